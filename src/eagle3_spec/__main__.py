@@ -1,0 +1,3 @@
+from eagle3_spec.cli import main
+
+raise SystemExit(main())

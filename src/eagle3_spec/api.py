@@ -1,0 +1,94 @@
+"""From a source to a report."""
+
+import re
+from collections.abc import Iterable
+from functools import partial
+from typing import get_args
+
+from eagle3_spec.checkpoint import Checkpoint
+from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.io.source import Progress, Source, no_progress
+from eagle3_spec.profiles import load_profile
+from eagle3_spec.report import DEPTHS, Contract, Depth, FailOn, Report, reaches
+from eagle3_spec.rules import Options, Selection, run_rules
+from eagle3_spec.rules.run import ForwardResult
+from eagle3_spec.rules.selection import rule_names
+from eagle3_spec.spec.layout import Layout
+from eagle3_spec.wording import printable
+
+_DEVICE = re.compile(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?")
+
+
+def validate_checkpoint(
+    source: SourceLike,
+    *,
+    depth: Depth | None = None,
+    device: str = "auto",
+    profile: SourceLike | None = None,
+    expect_parameters: int | None = None,
+    contract: Contract | None = None,
+    select: Iterable[str] = (),
+    ignore: Iterable[str] = (),
+    fail_on: FailOn = "error",
+    progress: Progress | None = None,
+) -> Report:
+    """Check an EAGLE-3 draft. A bad checkpoint gets a report, not an exception.
+
+    Args:
+        source: A folder, a weights file in one, a lone config, or a Hub repository (`hf://org/name[@revision]`).
+        depth: `config`, `structure`, `values` or `forward`. The default is `values` for a folder,
+            `structure` for the Hub and `config` for a lone config.
+        device: Where the forward pass runs: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        profile: The name of a built-in profile, or the path of your own.
+        expect_parameters: The total that the draft must have, vocabulary maps included.
+        contract: `v1` to demand a classic draft.
+        select: Count only these rules or families.
+        ignore: Do not count these rules or families.
+        fail_on: The lowest severity that makes the report fail.
+        progress: Called during long work with the task's name, the work done and the work in all.
+
+    Raises:
+        UsageError: An argument is wrong, or the source does not exist.
+        CannotCheckError: Nothing failed, but a check could not be carried out. Its `report` says what was
+            and was not checked.
+    """
+    _check_choice("depth", depth, (None, *DEPTHS))
+    _check_choice("contract", contract, (None, *get_args(Contract)))
+    _check_choice("fail_on", fail_on, get_args(FailOn))
+    check_device(device)
+    if expect_parameters is not None and (type(expect_parameters) is not int or expect_parameters < 1):
+        raise UsageError(f"The expected parameter count must be a positive integer, not {expect_parameters!r}.")
+    selection = Selection(rule_names(select, "select"), rule_names(ignore, "ignore"), fail_on)
+    loaded_profile = None if profile is None else load_profile(profile)
+    location = locate(source)
+    depth = depth or location.default_depth
+    options = Options(
+        depth,
+        contract,
+        loaded_profile,
+        expect_parameters,
+        partial(_run_forward, device),
+        progress or no_progress,
+    )
+    report = run_rules(Checkpoint(location, reaches(depth, "structure")), options, selection)
+    if report.incomplete and not report.failures:
+        raise CannotCheckError(printable(report.incomplete), report)
+    return report
+
+
+def check_device(device: str) -> None:
+    if not _DEVICE.fullmatch(str(device)):
+        raise UsageError(f"There is no device {device!r}. Use auto, cpu, cuda, cuda:N or mps.")
+
+
+def _check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(filter(None, choices))}, not {value!r}.")
+
+
+def _run_forward(device: str, source: Source, layout: Layout) -> ForwardResult:
+    from eagle3_spec.runtime.check import run_forward
+    from eagle3_spec.runtime.device import choose_device
+
+    return run_forward(source, layout, choose_device(device))

@@ -1,0 +1,31 @@
+"""The package's exceptions. A bad checkpoint is not one of them: it gets a report."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from eagle3_spec.report import Report
+
+
+class Eagle3SpecError(Exception):
+    """The base of everything that this package raises on purpose."""
+
+    report: Report | None
+    """What was found before the exception, where a validation had begun."""
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class UsageError(Eagle3SpecError):
+    """The call is wrong: a missing path, an unknown name or a bad argument. Exit status 2."""
+
+
+class CannotCheckError(Eagle3SpecError):
+    """A check could not be carried out, so the draft is neither passed nor failed. Exit status 3."""
+
+
+class InvalidCheckpointError(Eagle3SpecError):
+    """The checkpoint is broken, and the caller needed a sound one. Exit status 1."""

@@ -1,0 +1,91 @@
+"""What can be wrong with a file, before its meaning comes into it."""
+
+from typing import Literal
+
+from eagle3_spec.report import Severity
+from eagle3_spec.wording import count, size
+
+# Each is the slug of the rule that reports it.
+FaultKind = Literal[
+    "config-missing",
+    "config-syntax",
+    "duplicate-key",
+    "weights-missing",
+    "file-unreadable",
+    "file-placeholder",
+    "file-truncated",
+    "file-corrupt",
+    "limit-exceeded",
+    "unsafe-pickle",
+    "shard-index",
+    "stray-weights",
+]
+
+FETCH_AGAIN = "Download or export the file again."
+EXPORT_HINT = "Export the draft with its trainer's export command, and validate the folder that it writes."
+SNIFF_BYTES = 256
+
+
+class FileFault(Exception):
+    """Raised where reading cannot go on, and collected where it can."""
+
+    def __init__(
+        self,
+        kind: FaultKind,
+        file: str | None,
+        message: str,
+        hint: str,
+        *,
+        line: int | None = None,
+        pointer: str | None = None,
+        tensors: tuple[str, ...] = (),
+        severity: Severity = "error",
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.file = file
+        self.message = message
+        self.hint = hint
+        self.line = line
+        self.pointer = pointer
+        self.tensors = tensors
+        self.severity = severity
+
+
+class UnsupportedFile(Exception):
+    """A container that may be sound, but that this package cannot read."""
+
+
+def corrupt(file: str, reason: str) -> FileFault:
+    return FileFault("file-corrupt", file, f"{file} is damaged: {reason}.", FETCH_AGAIN)
+
+
+def truncated(file: str, actual: int, needed: int, exact: bool = True) -> FileFault:
+    missing = f"{'' if exact else 'at least '}{count(needed - actual, 'byte')}"
+    message = f"{file} is truncated: it has {count(actual, 'byte')}, with {missing} missing."
+    return FileFault("file-truncated", file, message, f"A download or copy was cut short. {FETCH_AGAIN}")
+
+
+def over_limit(file: str, what: str, limit: str) -> FileFault:
+    hint = "No real draft comes near this limit. Check that this is the right file."
+    return FileFault("limit-exceeded", file, f"{file} {what}, past the limit of {limit}.", hint)
+
+
+def check_size(file: str, what: str, nbytes: int, limit: int) -> None:
+    if nbytes > limit:
+        raise over_limit(file, f"{what} {size(nbytes)}", f"{limit // 10**6} MB")
+
+
+def check_placeholder(file: str, head: bytes) -> None:
+    """Name the things that end up on disk in place of a real file."""
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        what, hint = "is empty", FETCH_AGAIN
+    elif text.startswith(b"version https://git-lfs"):
+        what, hint = "is a Git LFS pointer, not the file itself", "Run `git lfs pull`, or use `hf download`."
+    elif text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml")):
+        what = "is an HTML or XML page, probably a server's error or login page"
+        hint = "Download the file again: log in first, and use its /resolve/ address, not /blob/."
+    else:
+        return
+    raise FileFault("file-placeholder", file, f"{file} {what}.", hint)

@@ -1,0 +1,48 @@
+"""Turn what the user typed into a Source."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from eagle3_spec.errors import UsageError
+from eagle3_spec.io.source import LocalSource, Source
+from eagle3_spec.io.weights import SUFFIXES
+from eagle3_spec.report import Depth
+
+SourceLike = str | os.PathLike[str]
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class Location:
+    label: str
+    """The source as it was given."""
+    source: Source
+    config_name: str = CONFIG
+    chosen: str | None = None
+    """The weights file that was named, if one was."""
+    lone_config: bool = False
+
+    @property
+    def default_depth(self) -> Depth:
+        """The deepest that needs neither torch nor a download of weights."""
+        if self.lone_config:
+            return "config"
+        return "values" if isinstance(self.source, LocalSource) else "structure"
+
+
+def locate(given: SourceLike) -> Location:
+    if not isinstance(given, str | os.PathLike) or not (label := os.fsdecode(given)) or "\0" in label:
+        raise UsageError(f"A source is the path of a folder or a file, or a Hub repository, not {given!r}.")
+    path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        return Location(label, LocalSource(path))
+    if os.path.lexists(path):
+        # The parent as given: in the Hub's cache, the file itself is a link into a folder of blobs.
+        source = LocalSource(path.parent)
+        if path.name.endswith(SUFFIXES):
+            return Location(label, source, chosen=path.name)
+        if path.name.endswith(".index.json"):
+            return Location(label, source)
+        return Location(label, source, config_name=path.name, lone_config=True)
+    raise UsageError(f"{label} does not exist. Give a draft's folder, its weights file or its config.")

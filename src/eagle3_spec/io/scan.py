@@ -1,0 +1,132 @@
+"""Read every weight once. Floats are judged by their bits, so bfloat16 and FP8 need no conversion."""
+
+import os
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle3_spec.io.arrays import chunks
+from eagle3_spec.io.source import Progress, Source
+from eagle3_spec.spec.tensors import BITS, StoredTensor
+
+_TASK_BYTES = 64 * 2**20
+_MOST_THREADS = 8
+# The least magnitude that rounds to infinity in float16.
+_FLOAT16_OVERFLOW = 65520.0
+
+
+@dataclass(frozen=True)
+class _Format:
+    """Thresholds on a float's bits without its sign, which sort as the magnitudes do."""
+
+    infinite: int | None
+    nan: int
+    large: int | None = None
+    negative_zero_is_nan: bool = False
+
+
+def _bits_of(code: str, value: float) -> int:
+    return int.from_bytes(struct.pack(f"<{code}", value), "little")
+
+
+_FORMATS = {
+    "BF16": _Format(0x7F80, 0x7F81, (_bits_of("f", _FLOAT16_OVERFLOW) >> 16) + 1),
+    "F16": _Format(0x7C00, 0x7C01),
+    "F32": _Format(0x7F80_0000, 0x7F80_0001, _bits_of("f", _FLOAT16_OVERFLOW)),
+    "F64": _Format(0x7FF << 52, (0x7FF << 52) + 1, _bits_of("d", _FLOAT16_OVERFLOW)),
+    "F8_E4M3": _Format(None, 0x7F),
+    "F8_E5M2": _Format(0x7C, 0x7D),
+    "F8_E4M3FNUZ": _Format(None, 0x80, negative_zero_is_nan=True),
+    "F8_E5M2FNUZ": _Format(None, 0x80, negative_zero_is_nan=True),
+}
+
+
+@dataclass
+class Tally:
+    count: int = 0
+    first: int | None = None
+    """The flat index of the first, in row order."""
+
+    def add(self, count: int, first: int | None) -> None:
+        self.count += count
+        self.first = first if self.first is None else self.first
+
+    def add_mask(self, mask: NDArray[np.bool_], offset: int) -> None:
+        if count := int(np.count_nonzero(mask)):
+            self.add(count, offset + int(mask.argmax()))
+
+
+class Scan:
+    """What one tensor's values hold."""
+
+    def __init__(self) -> None:
+        self.nan, self.infinite = Tally(), Tally()
+        self.large = Tally()
+        """Finite, but beyond float16."""
+        self.all_zero = True
+        self.any_negative = False
+
+    def extend(self, later: "Scan") -> None:
+        for mine, theirs in (
+            (self.nan, later.nan),
+            (self.infinite, later.infinite),
+            (self.large, later.large),
+        ):
+            mine.add(theirs.count, theirs.first)
+        self.all_zero &= later.all_zero
+        self.any_negative |= later.any_negative
+
+
+def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress) -> dict[str, Scan]:
+    """Scan the floating-point tensors, by stored name."""
+    floats = [tensor for tensor in tensors if tensor.dtype in _FORMATS]
+    paths = {file: source.path(file) for file in dict.fromkeys(tensor.file for tensor in floats)}
+    tasks = [
+        (paths[tensor.file], tensor, start, min(start + _TASK_BYTES, tensor.nbytes))
+        for tensor in floats
+        for start in range(0, tensor.nbytes, _TASK_BYTES)
+    ]
+    scans = {tensor.name: Scan() for tensor in floats}
+    done, total = 0, sum(tensor.nbytes for tensor in floats)
+    # Reads and reductions both release the GIL.
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        for (_, tensor, start, stop), part in zip(tasks, pool.map(lambda task: _scan(*task), tasks), strict=True):
+            scans[tensor.name].extend(part)
+            done += stop - start
+            progress("Reading weights", done, total)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return scans
+
+
+def _scan(path: Path, tensor: StoredTensor, start: int, stop: int) -> Scan:
+    form, width = _FORMATS[tensor.dtype], BITS[tensor.dtype] // 8
+    sign, alarm = 1 << (8 * width - 1), form.large or form.infinite or form.nan
+    unsigned, signed = np.dtype(f"<u{width}"), np.dtype(f"<i{width}")
+    scan, offset = Scan(), start // width
+    for chunk in chunks(path, tensor, start, stop):
+        bits = np.frombuffer(chunk, unsigned)
+        # Read as unsigned, the maximum is the largest negative value; as signed, the largest positive one.
+        negative, positive = int(bits.max()) - sign, int(bits.view(signed).max())
+        scan.all_zero &= max(negative, positive) <= 0
+        scan.any_negative |= negative > 0
+        if form.negative_zero_is_nan:
+            scan.nan.add_mask(bits == sign, offset)
+        elif max(negative, positive) >= alarm:
+            _classify(bits & (sign - 1), form, scan, offset)
+        offset += len(bits)
+    return scan
+
+
+def _classify(magnitudes: NDArray[Any], form: _Format, scan: Scan, offset: int) -> None:
+    scan.nan.add_mask(magnitudes >= form.nan, offset)
+    if form.infinite:
+        scan.infinite.add_mask(magnitudes == form.infinite, offset)
+        if form.large:
+            scan.large.add_mask((magnitudes >= form.large) & (magnitudes < form.infinite), offset)

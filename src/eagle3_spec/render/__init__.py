@@ -1,0 +1,1 @@
+"""Pure functions from results to text. Whatever came from a file stays text in every format."""

@@ -1,0 +1,16 @@
+"""JSON, one object a line."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel
+
+
+def dump_json(value: Any, indent: int | None = None) -> str:
+    """ASCII only, and with nothing in it that a CI runner reads as a command."""
+    return json.dumps(value, indent=indent).replace("##", "#\\u0023") + "\n"
+
+
+def render_json(records: Iterable[BaseModel]) -> str:
+    return "".join(dump_json(record.model_dump(mode="json")) for record in records)

@@ -1,0 +1,38 @@
+"""Lines for a terminal or a log."""
+
+import textwrap
+from dataclasses import dataclass
+
+from eagle3_spec.wording import printable
+
+_CODES = {"bold": "1", "dim": "2", "red": "1;31", "green": "1;32", "yellow": "1;33", "blue": "1;34"}
+
+
+def inert(line: str) -> str:
+    """One line that neither a terminal nor a CI runner takes as a command."""
+    line = printable(line).replace("##[", "##\\[").replace("##vso[", "##vso\\[")
+    return line.replace("::", "\\::", 1) if line.lstrip().startswith("::") else line
+
+
+@dataclass(frozen=True)
+class Terminal:
+    width: int | None = None
+    """None for a pipe or a file, where lines stay whole so that they can be searched."""
+    colour: bool = False
+
+    def paint(self, text: str, style: str) -> str:
+        return f"\x1b[{_CODES[style]}m{inert(text)}\x1b[0m" if self.colour else inert(text)
+
+    def paragraph(self, text: str, indent: int = 0) -> str:
+        return " " * indent + self._wrapped(text, indent)
+
+    def row(self, label: str, text: str, column: int, style: str = "dim") -> str:
+        """A label, and text that hangs from the given column."""
+        return "  " + self.paint(label.ljust(column - 2), style) + self._wrapped(text, column)
+
+    def _wrapped(self, text: str, indent: int) -> str:
+        text = printable(text)
+        if self.width is None:
+            return inert(text)
+        lines = textwrap.wrap(text, max(self.width - indent, 20), break_long_words=False, break_on_hyphens=False)
+        return ("\n" + " " * indent).join(map(inert, lines))

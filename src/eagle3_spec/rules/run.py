@@ -1,0 +1,130 @@
+"""What the rules can ask for. An input that is not there turns the asking rule into a recorded skip."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from eagle3_spec.checkpoint import Checkpoint
+from eagle3_spec.io.maps import read_maps
+from eagle3_spec.io.source import Progress, Source, no_progress
+from eagle3_spec.profiles import Profile
+from eagle3_spec.report import Contract, Depth, Finding, Forward
+from eagle3_spec.rules.registry import RULES, Blocked
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.layout import Layout
+from eagle3_spec.spec.maps import VocabMaps
+from eagle3_spec.spec.parse import ParsedConfig
+from eagle3_spec.spec.tensors import StoredTensor
+
+if TYPE_CHECKING:
+    from eagle3_spec.io.scan import Scan
+
+
+@dataclass(frozen=True)
+class StepResult:
+    finite: bool
+    flat: bool
+    """Every token got the same logit."""
+    deaf: bool
+    """Every row got the same logits."""
+
+
+@dataclass(frozen=True)
+class ForwardResult:
+    summary: Forward
+    steps: list[StepResult]
+    """The prefill first."""
+
+
+@dataclass(frozen=True)
+class Options:
+    depth: Depth
+    contract: Contract | None = None
+    profile: Profile | None = None
+    expect_parameters: int | None = None
+    run_forward: Callable[[Source, Layout], ForwardResult] | None = None
+    """Handed in from above, since the rules do not import torch."""
+    progress: Progress = no_progress
+
+
+@dataclass
+class Run:
+    checkpoint: Checkpoint
+    options: Options
+    findings: list[Finding] = field(default_factory=list)
+    """Everything found so far, whether or not the caller selected it."""
+    forward: Forward | None = None
+
+    def _lacking(self, what: str) -> Blocked:
+        if self.checkpoint.look_alike:
+            return Blocked("this is not an EAGLE-3 draft")
+        if self.checkpoint.document is None:
+            return Blocked("the config could not be read")
+        if self.checkpoint.location.lone_config and not self.checkpoint.uncovered:
+            return Blocked("a lone config has no weights")
+        return Blocked("this variant is not covered" if self.checkpoint.uncovered else f"{what} could not be read")
+
+    @property
+    def parsed(self) -> ParsedConfig:
+        if self.checkpoint.parsed is None:
+            raise self._lacking("the config")
+        return self.checkpoint.parsed
+
+    @property
+    def declared(self) -> DraftSpec:
+        if self.checkpoint.declared is None:
+            raise self._lacking("the config")
+        return self.checkpoint.declared
+
+    def trusted(self, *fields: str) -> DraftSpec:
+        """The config's own spec, provided that no other rule has found fault with these fields."""
+        implied = {item.field for item in self.checkpoint.layout.implied} if self.checkpoint.layout else set()
+        if doubted := [name for name in fields if name in self.parsed.unreadable or name in implied]:
+            raise Blocked(f"{doubted[0]} is wrong")
+        return self.declared
+
+    @property
+    def layout(self) -> Layout:
+        if self.checkpoint.layout is None:
+            raise self._lacking("the weights")
+        return self.checkpoint.layout
+
+    @property
+    def whole_layout(self) -> Layout:
+        """For rules that conclude something from a tensor's absence."""
+        layout = self.layout
+        self.need_every_file()
+        return layout
+
+    def need_every_file(self) -> None:
+        weights = self.checkpoint.weights
+        if weights is None or not weights.complete or self.checkpoint.look_alike:
+            raise self._lacking("the weights")
+
+    def need_every_byte(self, tensors: list[StoredTensor]) -> None:
+        if not all(map(self.checkpoint.is_whole, tensors)):
+            raise Blocked("a file is truncated")
+
+    @cached_property
+    def maps(self) -> VocabMaps:
+        self.need_every_byte([self.layout.tensors[name] for name in ("d2t", "t2d") if name in self.layout.tensors])
+        return read_maps(self.checkpoint.source, self.layout)
+
+    @property
+    def stored(self) -> list[StoredTensor]:
+        if self.checkpoint.weights is None or self.checkpoint.look_alike:
+            raise self._lacking("the weights")
+        return list(self.checkpoint.weights.tensors.values())
+
+    @cached_property
+    def scans(self) -> dict[str, "Scan"]:
+        from eagle3_spec.io.scan import scan_tensors  # numpy is slow to import
+
+        whole = [tensor for tensor in self.stored if self.checkpoint.is_whole(tensor)]
+        return scan_tensors(self.checkpoint.source, whole, self.options.progress)
+
+    def errors_from(self, names: tuple[str, ...]) -> list[str]:
+        """The rules among these slugs and families that have found an error."""
+        slugs = dict.fromkeys(finding.rule for finding in self.findings if finding.severity == "error")
+        return [slug for slug in slugs if slug in names or RULES[slug].family in names]

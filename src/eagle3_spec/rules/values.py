@@ -1,0 +1,100 @@
+"""The weights' values."""
+
+from collections.abc import Iterator
+
+from eagle3_spec.rules.registry import Problem, rule
+from eagle3_spec.rules.run import Run
+from eagle3_spec.spec.names import WEIGHT_SCALES
+from eagle3_spec.spec.tensors import StoredTensor
+from eagle3_spec.wording import are, clip, count, show
+
+_EARLIER = "Export an earlier checkpoint, and find out what went wrong in training or conversion."
+
+
+def _index(tensor: StoredTensor, flat: int) -> str:
+    index = []
+    for length in reversed(tensor.shape):
+        flat, position = divmod(flat, length)
+        index.append(position)
+    return show(index[::-1])
+
+
+def _need_everything(run: Run) -> None:
+    """Called last: what could be read is reported, but the rule does not count as passed."""
+    run.need_every_file()
+    run.need_every_byte(run.stored)
+
+
+@rule("non-finite", "error", "values")
+def non_finite(run: Run) -> Iterator[Problem]:
+    """No weight is NaN or infinite.
+
+    Why: One such value turns every logit into NaN, and the engines load it unchecked.
+    Mend: Export a checkpoint from before training diverged.
+    """
+    for tensor in run.stored:
+        if (scan := run.scans.get(tensor.name)) and (scan.nan.count or scan.infinite.count):
+            tallies = {"NaN value": scan.nan, "infinite value": scan.infinite}
+            found = " and ".join(count(tally.count, noun) for noun, tally in tallies.items() if tally.count)
+            first = _index(tensor, min(tally.first for tally in tallies.values() if tally.first is not None))
+            message = f"{clip(tensor.name)} holds {found} among {tensor.elements:,}, the first at index {first}."
+            yield Problem(message, _EARLIER, None, [tensor.name], "finite values", found)
+    _need_everything(run)
+
+
+@rule("all-zero", "error", "values")
+def all_zero(run: Run) -> Iterator[Problem]:
+    """No matrix, norm weight or weight scale is all zeros.
+
+    Why: Nothing passes through it. It was never trained, or never gathered from a sharded run.
+    Mend: Export again with the full weights.
+    """
+    layout = run.layout
+    needed = [
+        tensor
+        for name, tensor in layout.tensors.items()
+        if layout.table[name].used and layout.table[name].kind in ("matrix", "norm")
+    ]
+    needed += [scale for scale in layout.scales.values() if scale.name.endswith(WEIGHT_SCALES)]
+    if dead := [
+        tensor.name for tensor in needed if tensor.elements and (scan := run.scans.get(tensor.name)) and scan.all_zero
+    ]:
+        hint = "Export again, and check that the weights were trained and gathered from every rank."
+        yield Problem(f"{are(dead)} all zeros.", hint, None, dead, "trained values", "all zeros")
+    _need_everything(run)
+
+
+@rule("float16-overflow", "warning", "values")
+def float16_overflow(run: Run) -> Iterator[Problem]:
+    """No weight is too large for float16. Where the config's dtype is float16, that is an error.
+
+    Why: Such a value becomes infinite when the engine casts the draft, and trained weights are far smaller.
+    Mend: Check the training run. Otherwise serve in bfloat16.
+    """
+    layout = run.layout
+    for tensor in layout.tensors.values():
+        if (scan := run.scans.get(tensor.name)) and scan.large.first is not None:
+            found = f"{count(scan.large.count, 'value')} beyond ±65504"
+            yield Problem(
+                f"{clip(tensor.name)} holds {found}, the first at index {_index(tensor, scan.large.first)}. "
+                "That overflows float16.",
+                "Check whether training diverged. If not, state and serve bfloat16.",
+                tensors=[tensor.name],
+                expected="values within ±65504",
+                actual=found,
+                severity="error" if layout.spec.dtype == "float16" else None,
+            )
+    _need_everything(run)
+
+
+@rule("scale-sign", "error", "values")
+def scale_sign(run: Run) -> Iterator[Problem]:
+    """No quantisation scale is negative.
+
+    Why: A scale is a magnitude. The engines mark one that was never loaded with a large negative value.
+    Mend: Quantise and export the draft again.
+    """
+    scales = run.layout.scales.values()
+    if negative := [scale.name for scale in scales if (scan := run.scans.get(scale.name)) and scan.any_negative]:
+        yield Problem(f"{are(negative)} a scale with negative values.", "Quantise the draft again.", tensors=negative)
+    _need_everything(run)

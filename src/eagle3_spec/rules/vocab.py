@@ -1,0 +1,166 @@
+"""The vocabulary maps. The rules go from the most specific cause to the least, and stop at the first."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from eagle3_spec.rules.registry import Blocked, Problem, rule
+from eagle3_spec.rules.run import Run
+from eagle3_spec.spec.maps import VocabMaps
+from eagle3_spec.spec.tensors import INTEGERS
+from eagle3_spec.wording import count
+
+_RESTORE = "Restore the map that the head was trained with. A map that is built anew would not fit its rows."
+_SIZES = ("draft-vocab-size",)
+
+
+def _maps(run: Run) -> VocabMaps:
+    layout = run.layout
+    if run.maps.d2t is None and ("d2t" in layout.tensors or layout.spec.reduced):
+        raise Blocked("there is no usable d2t")
+    if "vocab_size" in run.parsed.unreadable - {item.field for item in layout.implied}:
+        raise Blocked("vocab_size is wrong")
+    return run.maps
+
+
+def _names(run: Run, *maps: str) -> list[str]:
+    return [run.layout.tensors[name].name for name in maps if name in run.layout.tensors]
+
+
+@rule("map-missing", "error", "structure")
+def map_missing(run: Run) -> Iterator[Problem]:
+    """A draft with a reduced vocabulary stores d2t. t2d is optional, since no engine uses it.
+
+    Why: Both engines silently take draft ids for target ids, and almost nothing is accepted.
+    Mend: Store the map that the head was trained with.
+    """
+    layout = run.whole_layout
+    spec = layout.spec
+    if spec.reduced and "d2t" not in layout.tensors:
+        run.trusted("vocab_size")
+        message = f"d2t is missing, though the draft has only {spec.draft_vocab_size} of {spec.vocab_size} tokens."
+        rebuild = " It may follow from the stored mask: d2t = t2d.nonzero() − arange(draft_vocab_size)."
+        hint = "Store the map that the head was trained with." + (rebuild if "t2d" in layout.tensors else "")
+        yield Problem(message, hint, None, ["d2t"], f"int64 [{spec.draft_vocab_size}]", "absent")
+
+
+@rule("map-dtype", "error", "structure")
+def map_dtype(run: Run) -> Iterator[Problem]:
+    """d2t holds integers, and t2d is a boolean mask.
+
+    Why: A map that was cast with the weights gives float token ids, and in 16 bits it loses their values.
+    Mend: Store d2t as int64 and t2d as bool, from the original map.
+    """
+    d2t, t2d = (run.layout.tensors.get(name) for name in ("d2t", "t2d"))
+    if d2t and d2t.dtype not in INTEGERS:
+        lossy = d2t.dtype not in ("F32", "F64")
+        hint = "Store it as int64" + (", from the original map: this type rounds large offsets." if lossy else ".")
+        message = f"d2t is stored as {d2t.type_name}, but its dtype must be an integer one."
+        yield Problem(message, hint, None, [d2t.name], "int64", d2t.type_name)
+    if t2d and (t2d.dtype not in ("BOOL", "U8") or (run.layout.fits("t2d") and run.maps.t2d is None)):
+        message = f"t2d must be a boolean mask over the target's tokens, but it holds {t2d.type_name} values."
+        yield Problem(message, "Store it as bool, true for each kept token.", None, [t2d.name], "bool", t2d.type_name)
+
+
+@rule("map-placeholder", "error", "structure", after=_SIZES)
+def map_placeholder(run: Run) -> Iterator[Problem]:
+    """With a reduced vocabulary, the maps are not the placeholders that trainers start with.
+
+    Why: An all-zero d2t lets the draft propose only the lowest token ids, while training metrics look fine.
+    Mend: Load the vocabulary mapping before the export.
+    """
+    maps = _maps(run)
+    if not run.layout.spec.reduced or maps.d2t is None:
+        return
+    if not any(maps.d2t):
+        message = f"d2t is all zeros, a placeholder that was never filled: only ids below {len(maps.d2t)} are drafted."
+        names = _names(run, "d2t", *(["t2d"] if maps.mask_is_uniform else []))
+        yield Problem(message, _RESTORE, None, names, "offsets to the kept tokens", "all zeros")
+    elif maps.mask_is_uniform:
+        found = "all true" if maps.kept else "all false"
+        hint = "Set t2d true at i + d2t[i] for every i, or leave t2d out."
+        message = f"t2d is {found}, a placeholder that was never filled."
+        yield Problem(message, hint, None, _names(run, "t2d"), f"{len(maps.d2t)} true", found)
+
+
+@rule("map-absolute", "error", "structure", after=_SIZES)
+def map_absolute(run: Run) -> Iterator[Problem]:
+    """d2t holds offsets, not absolute token ids. A map that makes sense both ways is only a warning.
+
+    Why: The engines draft token i + d2t[i], so with absolute ids nearly every token is wrong.
+    Mend: Subtract the index: d2t − arange(draft_vocab_size).
+    """
+    maps, hint = _maps(run), "Subtract each entry's index: d2t − arange(draft_vocab_size)."
+    if maps.holds_absolute_ids:
+        message = "d2t holds absolute token ids, but the engines read offsets: draft token i is i + d2t[i]."
+        yield Problem(message, hint, None, _names(run, "d2t"), "offsets", "absolute ids")
+    elif maps.reads_both_ways:
+        message = "d2t may hold absolute token ids: read as offsets, it keeps no two neighbouring tokens."
+        hint = f"If they are offsets, store t2d too, which settles it. If not: {hint}"
+        yield Problem(message, hint, tensors=_names(run, "d2t"), severity="warning")
+
+
+@rule("map-range", "error", "structure", after=(*_SIZES, "map-absolute"))
+def map_range(run: Run) -> Iterator[Problem]:
+    """Every draft token maps into the target's vocabulary.
+
+    Why: vLLM fails at the first step, and SGLang proposes tokens that do not exist.
+    Mend: Restore the map, or correct vocab_size.
+    """
+    maps = _maps(run)
+    if outside := [index for index, token in enumerate(maps.targets) if not 0 <= token < maps.vocab_size]:
+        first, limit = outside[0], f"0 to {maps.vocab_size - 1}"
+        message = (
+            f"d2t maps {count(len(outside), 'draft token')} out of the range {limit}. "
+            f"The first is {first}, which becomes {maps.targets[first]}."
+        )
+        yield Problem(message, _RESTORE, None, _names(run, "d2t"), limit, maps.targets[first])
+
+
+@rule("map-duplicates", "error", "structure", after=(*_SIZES, "map-absolute", "map-range"))
+def map_duplicates(run: Run) -> Iterator[Problem]:
+    """No two draft tokens map to the same target token.
+
+    Why: vLLM scatters the logits by target token, so one silently overwrites the other.
+    Mend: Restore the map.
+    """
+    targets = _maps(run).targets
+    if surplus := len(targets) - len(set(targets)):
+        token = next(token for token, times in Counter(targets).items() if times > 1)
+        first = targets.index(token)
+        message = (
+            f"d2t has {count(surplus, 'duplicate')}: draft tokens {first} and {targets.index(token, first + 1)} "
+            f"both become target token {token}."
+        )
+        yield Problem(message, _RESTORE, None, _names(run, "d2t"), f"{len(targets)} distinct", len(targets) - surplus)
+
+
+@rule(
+    "map-agreement",
+    "error",
+    "structure",
+    after=(*_SIZES, "map-placeholder", "map-absolute", "map-range", "map-duplicates"),
+)
+def map_agreement(run: Run) -> Iterator[Problem]:
+    """Where t2d is stored, it marks exactly the tokens that d2t maps to, in the same order.
+
+    Why: Trainers pick the head's rows with t2d, and engines read them with d2t.
+    Mend: Take both maps from the run that trained the head.
+    """
+    maps, spec = _maps(run), run.layout.spec
+    if maps.t2d is None and "t2d" in run.layout.tensors:
+        raise Blocked("there is no usable t2d")
+    targets = list(range(spec.vocab_size)) if maps.d2t is None and maps.t2d else maps.targets
+    # At the full vocabulary, some trainers never fill the mask.
+    if maps.t2d is None or maps.kept == targets or not (maps.kept or spec.reduced):
+        return
+    hint, names = "Take both maps from the run that trained the head.", _names(run, "d2t", "t2d")
+    if len(maps.kept) != len(targets):
+        message = f"t2d and d2t disagree: t2d marks {len(maps.kept)} tokens, but the draft has {len(targets)}."
+        yield Problem(message, hint, None, names, len(targets), len(maps.kept))
+        return
+    index = next(index for index, token in enumerate(targets) if token != maps.kept[index])
+    message = f"t2d and d2t disagree: draft token {index} is {maps.kept[index]} by t2d, and {targets[index]} by d2t."
+    if sorted(targets) == maps.kept:
+        message += " They keep the same tokens in another order."
+        hint = "If the head's rows follow the order of d2t, remove t2d."
+    yield Problem(message, hint, None, names, maps.kept[index], targets[index])

@@ -1,0 +1,109 @@
+"""Grouped-query and latent (MLA) attention over a key/value cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from eagle3_spec.runtime.layers import Linear, RMSNorm
+from eagle3_spec.runtime.rope import Rotation, magnitude
+from eagle3_spec.spec.draft import DraftSpec
+
+
+class Cache:
+    """The keys and values of every row so far, and the rows' positions."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.positions: Tensor | None = None
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def add_positions(self, positions: Tensor) -> Tensor:
+        self.rows += len(positions)
+        self.positions = positions if self.positions is None else torch.cat([self.positions, positions])
+        return self.positions
+
+    def add(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if layer in self._layers:
+            old_keys, old_values = self._layers[layer]
+            keys, values = torch.cat([old_keys, keys], -2), torch.cat([old_values, values], -2)
+        self._layers[layer] = keys, values
+        return keys, values
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one layer's attention needs to know about the rows."""
+
+    layer: int
+    cache: Cache
+    rotate: Rotation
+    visible: Tensor
+    """[new rows, all rows]"""
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        keys, values = self.cache.add(self.layer, keys, values)
+        group = queries.shape[1] // keys.shape[1]
+        keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, self.visible, scale=scale)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+def _heads(x: Tensor, number: int) -> Tensor:
+    """[B, T, heads × d] to [B, heads, T, d]."""
+    return torch.unflatten(x, -1, (number, -1)).transpose(1, 2)
+
+
+class GroupedAttention(nn.Module):
+    def __init__(self, spec: DraftSpec, inputs: int, output_bias: bool) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, width = spec.num_attention_heads, spec.num_key_value_heads, spec.head_dim
+        self.scale = width**-0.5
+        self.q_proj = Linear(inputs, self.heads * width, spec.attention_bias)
+        self.k_proj = Linear(inputs, self.kv_heads * width, spec.attention_bias)
+        self.v_proj = Linear(inputs, self.kv_heads * width, spec.attention_bias)
+        self.o_proj = Linear(self.heads * width, spec.hidden_size, output_bias)
+        self.q_norm = RMSNorm(width, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(width, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        queries = context.rotate(self.q_norm(_heads(self.q_proj(x), self.heads)))
+        keys = context.rotate(self.k_norm(_heads(self.k_proj(x), self.kv_heads)))
+        values = _heads(self.v_proj(x), self.kv_heads)
+        output: Tensor = self.o_proj(context.attend(queries, keys, values, self.scale))
+        return output
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, spec: DraftSpec, inputs: int, output_bias: bool) -> None:
+        super().__init__()
+        self.spec = spec
+        heads, still, turning = spec.num_attention_heads, spec.qk_nope_head_dim, spec.qk_rope_head_dim
+        self.scale = (still + turning) ** -0.5
+        if spec.rope.kind != "default":
+            self.scale *= magnitude(spec.rope, spec.rope.options.mscale_all_dim or 0) ** 2
+        if spec.q_lora_rank is None:
+            self.q_proj = Linear(inputs, heads * (still + turning))
+        else:
+            self.q_a_proj = Linear(inputs, spec.q_lora_rank, spec.attention_bias)
+            self.q_a_layernorm = RMSNorm(spec.q_lora_rank, spec.rms_norm_eps)
+            self.q_b_proj = Linear(spec.q_lora_rank, heads * (still + turning))
+        self.kv_a_proj_with_mqa = Linear(inputs, spec.kv_lora_rank + turning, spec.attention_bias)
+        self.kv_a_layernorm = RMSNorm(spec.kv_lora_rank, spec.rms_norm_eps)
+        self.kv_b_proj = Linear(spec.kv_lora_rank, heads * (still + spec.v_head_dim))
+        self.o_proj = Linear(heads * spec.v_head_dim, spec.hidden_size, output_bias)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        spec = self.spec
+        heads, still, rank = spec.num_attention_heads, spec.qk_nope_head_dim, spec.kv_lora_rank
+        flat = self.q_proj(x) if spec.q_lora_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        queries = _heads(flat, heads)
+        queries = torch.cat([queries[..., :still], context.rotate(queries[..., still:], adjacent=True)], -1)
+        compressed = self.kv_a_proj_with_mqa(x)
+        expanded = _heads(self.kv_b_proj(self.kv_a_layernorm(compressed[..., :rank])), heads)
+        # All heads share one rotary key.
+        shared = context.rotate(compressed[:, None, :, rank:], adjacent=True).expand(-1, heads, -1, -1)
+        keys = torch.cat([expanded[..., :still], shared], -1)
+        output: Tensor = self.o_proj(context.attend(queries, keys, expanded[..., still:], self.scale))
+        return output

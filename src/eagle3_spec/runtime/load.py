@@ -1,0 +1,45 @@
+"""Build the draft without memory, then hand it the checkpoint's own tensors."""
+
+import torch
+
+from eagle3_spec.errors import UsageError
+from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.io.source import Source
+from eagle3_spec.rules import loadable_layout
+from eagle3_spec.runtime.device import choose_device, device_failures
+from eagle3_spec.runtime.model import Draft
+from eagle3_spec.runtime.state import state_dict, stored_dtype
+from eagle3_spec.spec.layout import Layout
+
+
+def load_draft(
+    source: SourceLike, device: str | torch.device = "cpu", dtype: torch.dtype | None = torch.float32
+) -> Draft:
+    """Load a draft as a torch module.
+
+    Call the module with `input_embeds` [B, T, H] and `aux_hidden_states` [B, T, n × Ht]. It runs the first
+    draft step at positions 0 to T−1, and returns the logits [B, T, Vd] and the next step's state [B, T, H].
+
+    Args:
+        source: A folder, a weights file in one, or a Hub repository.
+        device: A torch device, or `"auto"` for CUDA, then MPS, then the CPU.
+        dtype: The type to compute in. `None` keeps the stored type, which needs no copy of the weights.
+
+    Raises:
+        InvalidCheckpointError: The tensors do not fit the config.
+        CannotCheckError: The device is absent or out of memory, or the variant is not covered.
+        UsageError: An argument is wrong.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise UsageError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
+    chosen, location = choose_device(device), locate(source)
+    layout = loadable_layout(location)
+    with device_failures(chosen):
+        return build_draft(location.source, layout, chosen, dtype)
+
+
+def build_draft(source: Source, layout: Layout, device: torch.device, dtype: torch.dtype | None) -> Draft:
+    with torch.device("meta"):
+        draft = Draft(layout.spec, layout.tensors)
+    draft.load_state_dict(state_dict(source, layout, device, dtype or stored_dtype(layout)), strict=True, assign=True)
+    return draft.eval()

@@ -1,0 +1,135 @@
+"""Match a checkpoint's tensors with the table, and trace what does not fit to its cause."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
+
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.fields import MAX_LAYERS
+from eagle3_spec.spec.inference import Implied, infer_sizes
+from eagle3_spec.spec.names import is_rotary_cache, is_scale, layer_of, portable_name, split_name
+from eagle3_spec.spec.table import FLAGS, Row, tensor_table
+from eagle3_spec.spec.tensors import StoredTensor
+
+_MOST_CANDIDATES = 32
+
+
+@dataclass
+class Layout:
+    spec: DraftSpec
+    """The draft as its tensors show it. Later checks use this, so that one cause gives one finding."""
+    table: dict[str, Row] = field(default_factory=dict)
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    """By their names in the table."""
+    scales: dict[str, StoredTensor] = field(default_factory=dict)
+    unknown: list[StoredTensor] = field(default_factory=list)
+    doubles: list[tuple[StoredTensor, StoredTensor]] = field(default_factory=list)
+    """One tensor under two accepted names."""
+    misnamed: list[str] = field(default_factory=list)
+    implied: list[Implied] = field(default_factory=list)
+    flags: dict[str, list[str]] = field(default_factory=dict)
+    """Flags that the tensors contradict, each with the tensors that are there or are not."""
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    @property
+    def missing(self) -> list[Row]:
+        return [row for name, row in self.table.items() if row.required and name not in self.tensors]
+
+    def fits(self, name: str) -> bool:
+        return name in self.tensors and self.tensors[name].shape == self.table[name].shape
+
+    def stored_name(self, name: str) -> str:
+        """The name as it is stored, or for an absent tensor as its neighbours are."""
+        if name in self.tensors and name not in self.misnamed:
+            return self.tensors[name].name
+        numbered = any("layers.0." in tensor.name for tensor in self.tensors.values())
+        return name if numbered else portable_name(name, self.spec.num_hidden_layers)
+
+
+def match_tensors(
+    spec: DraftSpec, stored: Mapping[str, StoredTensor], unreadable: frozenset[str], complete: bool
+) -> Layout:
+    """With `complete` false some file could not be read, so that an absence proves nothing."""
+    layout = Layout(spec)
+    _index(layout, stored)
+    if complete:
+        _settle_layers(layout)
+    for flag in FLAGS:
+        _settle_flag(layout, flag, complete)
+    layout.spec, sizes = infer_sizes(layout.spec, layout.shapes, unreadable)
+    layout.implied += sizes
+    layout.table = tensor_table(layout.spec, layout.tensors)
+    layout.unknown += [layout.tensors.pop(name) for name in list(layout.tensors) if name not in layout.table]
+    if complete:
+        _pair_misnamed(layout)
+    return layout
+
+
+def _index(layout: Layout, stored: Mapping[str, StoredTensor]) -> None:
+    named = [(split_name(tensor.name), tensor) for tensor in stored.values() if not is_rotary_cache(tensor.name)]
+    # Unprefixed names go first: 'vision.norm.weight' must not take the place of 'norm.weight'.
+    for name, tensor in sorted(named, key=lambda pair: len(pair[0].prefix)):
+        home = layout.scales if is_scale(name.canonical) else layout.tensors
+        first = home.setdefault(name.canonical, tensor)
+        if first is tensor:
+            continue
+        if name.prefix in (split_name(first.name).prefix, "model."):
+            layout.doubles.append((first, tensor))
+        else:
+            layout.unknown.append(tensor)
+
+
+def _settle_layers(layout: Layout) -> None:
+    spec = layout.spec
+    # A layer is there if it has an MLP or attention; a stray norm does not make one.
+    layers = {
+        index: name
+        for name in layout.tensors
+        if (index := layer_of(name)) is not None and name.endswith("_proj.weight")
+    }
+    found = len(layers)
+    if 0 < found <= MAX_LAYERS and found == max(layers) + 1 and found != spec.num_hidden_layers:
+        layout.spec = spec.stating("num_hidden_layers", found)
+        layout.implied.append(Implied("num_hidden_layers", found, tuple(layers.values())))
+
+
+def _settle_flag(layout: Layout, flag: str, complete: bool) -> None:
+    spec = layout.spec
+    on, off = (tensor_table(spec.stating(flag, value), layout.tensors) for value in (True, False))
+    own = [name for name, row in on.items() if row.required and not (name in off and off[name].required)]
+    present = [name for name in own if name in layout.tensors]
+    if getattr(spec, flag):
+        if own and not present and complete:
+            layout.spec = spec.stating(flag, False)
+            layout.flags[flag] = own
+    elif surplus := [name for name in present if name not in off]:
+        layout.spec = replace(spec.stating(flag, True), undecided=spec.undecided - {flag})
+        if flag not in spec.undecided:
+            layout.flags[flag] = surplus
+
+
+def _pair_misnamed(layout: Layout) -> None:
+    """Give each absent tensor the most alike unknown one of its shape."""
+    by_shape: dict[tuple[int, ...], list[StoredTensor]] = {}
+    for tensor in layout.unknown:
+        by_shape.setdefault(tensor.shape, []).append(tensor)
+    absent = [row for name, row in layout.table.items() if name not in layout.tensors and row.used]
+    pairs = [
+        (_likeness(row.name, tensor.name), row, tensor)
+        for row in absent[: 4 * _MOST_CANDIDATES]
+        for tensor in by_shape.get(row.shape, [])[:_MOST_CANDIDATES]
+    ]
+    taken: set[str] = set()
+    for likeness, row, tensor in sorted(pairs, key=lambda pair: -pair[0]):
+        if row.name not in layout.tensors and tensor.name not in taken and (row.required or likeness > 0.75):
+            layout.tensors[row.name] = tensor
+            layout.misnamed.append(row.name)
+            taken.add(tensor.name)
+    layout.unknown = [tensor for tensor in layout.unknown if tensor.name not in taken]
+
+
+def _likeness(canonical: str, stored: str) -> float:
+    return SequenceMatcher(None, canonical, split_name(stored).canonical[-80:].lower()).ratio()
