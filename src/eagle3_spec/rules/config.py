@@ -42,7 +42,7 @@ def architecture(run: Run) -> Iterator[Problem]:
         ("architectures",),
         expected=best,
         actual=clip(spec.architecture),
-        severity="warning" if "eagle3" in spec.architecture.lower() else None,
+        severity="warning" if "eagle3" in spec.architecture.lower() or run.checkpoint.uncovered else None,
     )
 
 

@@ -32,6 +32,7 @@ _FOREIGN = frozenset(
             "swa_rope_theta",
         ),
         *("sliding_window_size", "partial_rotary_factors", "mtp_num_hidden_layers", "attention_head_dim"),
+        "modal_type",
     }
 )
 

@@ -20,7 +20,7 @@ class Layout:
     """The draft as its tensors show it. Later checks use this, so that one cause gives one finding."""
     table: dict[str, Row] = field(default_factory=dict)
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
-    """By their names in the table."""
+    """By their names in the table, and in its order."""
     scales: dict[str, StoredTensor] = field(default_factory=dict)
     unknown: list[StoredTensor] = field(default_factory=list)
     doubles: list[tuple[StoredTensor, StoredTensor]] = field(default_factory=list)
@@ -65,6 +65,7 @@ def match_tensors(
     layout.unknown += [layout.tensors.pop(name) for name in list(layout.tensors) if name not in layout.table]
     if complete:
         _pair_misnamed(layout)
+    layout.tensors = {name: layout.tensors[name] for name in layout.table if name in layout.tensors}
     return layout
 
 
