@@ -61,7 +61,7 @@ def validate_checkpoint(
         raise UsageError(f"The expected parameter count must be a positive integer, not {expect_parameters!r}.")
     selection = Selection(rule_names(select, "select"), rule_names(ignore, "ignore"), fail_on)
     loaded_profile = None if profile is None else load_profile(profile)
-    location = locate(source)
+    location = locate(source, may_download=depth in ("values", "forward"))
     depth = depth or location.default_depth
     options = Options(
         depth,

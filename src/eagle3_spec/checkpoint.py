@@ -26,6 +26,10 @@ class Checkpoint:
         self.source = location.source
         self.with_weights = with_weights and not location.lone_config
 
+    def read_headers(self) -> None:
+        """Read what every rule needs, so that a network failure is raised once and up front."""
+        _ = self.faults
+
     @cached_property
     def _config(self) -> JsonDocument | FileFault:
         name = self.location.config_name

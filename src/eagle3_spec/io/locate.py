@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagle3_spec.errors import UsageError
+from eagle3_spec.io.hubname import HubName, parse_hub_name
 from eagle3_spec.io.source import LocalSource, Source
 from eagle3_spec.io.weights import SUFFIXES
 from eagle3_spec.report import Depth
@@ -28,10 +29,11 @@ class Location:
         """The deepest that needs neither torch nor a download of weights."""
         if self.lone_config:
             return "config"
-        return "values" if isinstance(self.source, LocalSource) else "structure"
+        return "structure" if self.source.revision else "values"
 
 
-def locate(given: SourceLike) -> Location:
+def locate(given: SourceLike, may_download: bool = False) -> Location:
+    """`may_download` lets a Hub source fetch a whole file from a server that has no byte ranges."""
     if not isinstance(given, str | os.PathLike) or not (label := os.fsdecode(given)) or "\0" in label:
         raise UsageError(f"A source is the path of a folder or a file, or a Hub repository, not {given!r}.")
     path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
@@ -45,4 +47,15 @@ def locate(given: SourceLike) -> Location:
         if path.name.endswith(".index.json"):
             return Location(label, source)
         return Location(label, source, config_name=path.name, lone_config=True)
-    raise UsageError(f"{label} does not exist. Give a draft's folder, its weights file or its config.")
+    if isinstance(given, str) and (name := parse_hub_name(label)):
+        return _on_hub(label, name, may_download)
+    raise UsageError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
+
+
+def _on_hub(label: str, name: HubName, may_download: bool) -> Location:
+    from eagle3_spec.io.hub import open_hub  # huggingface_hub is slow to import
+
+    source = open_hub(name, may_download)
+    if name.file and name.file not in source.names:
+        raise UsageError(f"{name.repo} has no file {name.file} at its top level, where the engines look for a draft.")
+    return Location(label, source, chosen=name.file if name.file and name.file.endswith(SUFFIXES) else None)

@@ -26,6 +26,8 @@ def no_progress(task: str, done: int, total: int) -> None:
 class Source(ABC):
     revision: str | None = None
     """The commit that every read is pinned to, on the Hub."""
+    partial: bool = False
+    """True for the Hub's cache, where a file may be absent because it was never downloaded."""
 
     @property
     @abstractmethod

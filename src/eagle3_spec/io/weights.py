@@ -70,7 +70,16 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
         weights.give_up(fault)
     if suffix == ".safetensors" and group and "pytorch_model.bin" in source.names:
         weights.faults.append(_bin_beside_safetensors())
+    if source.partial and not weights.complete:
+        _excuse_absences(weights)
     return weights
+
+
+def _excuse_absences(weights: Weights) -> None:
+    absences = [fault for fault in weights.faults if fault.kind in ("weights-missing", "shard-index")]
+    if absences:
+        weights.faults = [fault for fault in weights.faults if fault not in absences]
+        weights.unsupported = "The Hub's cache lacks some of the weights, and offline mode (HF_HUB_OFFLINE) is on."
 
 
 def unsafe_pickles(source: Source, chosen: str | None, done: list[str]) -> list[FileFault]:

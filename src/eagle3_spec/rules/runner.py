@@ -26,6 +26,7 @@ class _Outcome:
 
 def run_rules(checkpoint: Checkpoint, options: Options, selection: Selection) -> Report:
     run = Run(checkpoint, options)
+    checkpoint.read_headers()
     outcomes = {}
     for rule in RULES.values():
         outcome = _apply(rule, run)

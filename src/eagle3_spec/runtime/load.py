@@ -32,7 +32,7 @@ def load_draft(
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UsageError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
-    chosen, location = choose_device(device), locate(source)
+    chosen, location = choose_device(device), locate(source, may_download=True)
     layout = loadable_layout(location)
     with device_failures(chosen):
         return build_draft(location.source, layout, chosen, dtype)

@@ -1,0 +1,48 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from drafts import Draft
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "ci", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("ci"), derandomize=False, max_examples=3000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+torch.set_num_threads(1)  # the tests run in parallel processes
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
+
+
+@pytest.fixture
+def draft(tmp_path):
+    return Draft(tmp_path / "draft")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    if not (folder := os.environ.get("EAGLE3_SPEC_TEST_DATA")):
+        pytest.skip("EAGLE3_SPEC_TEST_DATA does not name the folder of reference data")
+    return Path(folder)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command in this process, and return its status, its output and its complaints."""
+    from eagle3_spec.cli import main
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        assert "An unexpected" not in err, err
+        return status, out, err
+
+    return run

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+from drafts import IDS, found, only, validate
+
+from eagle3_spec import UsageError
+
+KIMI = {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "head_dim": 128,
+    "vocab_size": 163840,
+    "draft_vocab_size": 32000,
+    "rope_theta": 50000.0,
+    "eagle_config": {IDS: [2, 30, 58], "use_aux_hidden_state": True},
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_text(json.dumps(content))
+        return tmp_path / name
+
+    return write
+
+
+def test_kimi_has_the_published_count(write):
+    report = validate(write("kimi.json", KIMI), profile="kimi-k2-instruct", expect_parameters=1_191_144_704)
+    counted = report.parameters
+    assert (counted.total, counted.weights, counted.vocab_maps) == (1_191_144_704, 1_190_948_864, 32_000 + 163_840)
+    assert counted.assumed == "a head, both vocabulary maps and no embedding table"
+    assert (report.findings, report.depth, report.contract) == ([], "config", "v1")
+
+
+def test_the_count_is_computed_not_looked_up(write):
+    report = validate(write("kimi.json", KIMI | {"intermediate_size": 18433}), profile="kimi-k2-instruct")
+    assert report.parameters.total == 1_191_144_704 + 3 * 7168
+    assert (only(report).rule, only(report).expected, only(report).actual) == ("profile-mismatch", "18432", "18433")
+
+
+def test_a_pinned_field_that_is_absent_is_named(write):
+    config = {key: value for key, value in KIMI.items() if key != "head_dim"}
+    assert "head_dim is absent" in only(validate(write("kimi.json", config), profile="kimi-k2-instruct")).message
+
+
+def test_own_profile_pins_values_and_counts(draft, write):
+    profile = {"properties": {"head_dim": {"$ref": "#/$defs/wide"}}, "$defs": {"wide": {"minimum": 32}}}
+    assert only(draft.validate(profile=write("p.json", profile))).pointer == "/head_dim"
+    assert found(draft.validate(profile=write("p.json", {"x-parameters": {"vocab_maps": 320}}))) == []
+    assert found(draft.validate(profile=write("p.json", {"x-parameters": {"weights": 1}}))) == ["parameter-count"]
+
+
+def test_the_expected_count_is_held_against_the_file(draft):
+    total = sum(tensor.numel() for tensor in draft.tensors.values())
+    assert found(draft.put("extra.weight", 5, 5).validate(expect_parameters=total), "error") == ["parameter-count"]
+
+
+@pytest.mark.parametrize(
+    ("profile", "words"),
+    [
+        ({"properties": {"a": {"$ref": "other.json"}}}, "Nothing is fetched"),
+        ({"$ref": "#/$defs/absent"}, "leads nowhere"),
+        ({"$ref": "#"}, "in a circle"),
+        ({"properties": 3}, "not a JSON Schema"),
+        ({"hidden_size": 64}, "pins nothing"),
+        ({"x-parameters": 5}, "whole numbers"),
+        ([], "not a JSON object"),
+    ],
+)
+def test_bad_profile_is_a_wrong_call(draft, write, profile, words):
+    with pytest.raises(UsageError, match=words):
+        draft.validate(profile=write("p.json", profile))
