@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+FUZZ_SECONDS ?= 600
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: env demo test lint generate docs bench
+.PHONY: env demo test lint generate docs bench fuzz
 
 env: $(READY)
 
@@ -33,6 +34,10 @@ generate: $(READY)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
+
+fuzz: $(READY)
+	$(BIN)/pip install --quiet atheris
+	for parser in header pickle json; do $(BIN)/python scripts/fuzz.py $$parser -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py $(ONLY)

@@ -76,7 +76,7 @@ def test_a_depth_that_is_not_reached_never_exits_0(draft, cli):
 
 def test_an_absent_gpu_exits_3_and_nothing_falls_back(draft, cli, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    status, out, err = cli("validate", draft.save(), "--depth=forward", "--device=cuda", "--format=json")
+    status, out, err = cli("validate", draft.save(), "--device=cuda", "--format=json")
     assert status == 3
     assert "cuda is not available" in err
     assert (json.loads(out)["ok"], json.loads(out)["forward"]) == (False, None)
@@ -113,7 +113,7 @@ def on_a_terminal(*arguments, **environment):
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=base | {"TERM": "xterm"} | environment):
         os.close(theirs)
         output = b""
-        with open(ours, "rb", buffering=0) as screen:
+        with os.fdopen(ours, "rb", buffering=0) as screen:
             try:
                 while chunk := screen.read(4096):
                     output += chunk

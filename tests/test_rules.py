@@ -118,11 +118,7 @@ CASES = [
     error("flag-mismatch", "mlp_bias is true", lambda d: d.set(mlp_bias=True)),
     error("flag-mismatch", "does not select Qwen3", lambda d: d.qk_norms()),
     error("flag-mismatch", "Write LlamaForCausalLMEagle3", lambda d: d.set(architectures=["Qwen3ForCausalLM"])),
-    error(
-        "flag-mismatch",
-        "does not select MLA",
-        lambda d: d.mla().set(architectures=["LlamaForCausalLMEagle3"]).unset("kv_lora_rank"),
-    ),
+    error("flag-mismatch", "selects MLA", lambda d: d.set(architectures=["Eagle3DeepseekV2ForCausalLM"])),
     error("tensor-missing", f"{Q} and {UP} are missing", lambda d: d.drop(Q, UP)),
     error("tensor-missing", "fc_norm.1.weight", lambda d: d.set(fc_norm=True).fc_norms().drop("fc_norm.1.weight")),
     error("tensor-missing", "embed_tokens", lambda d: d.narrow().drop("embed_tokens.weight")),
@@ -166,6 +162,53 @@ CASES = [
     warning("float16-overflow", "[0, 1]", lambda d: d.poke(HEAD, (0, 1), -65536)),
     error("scale-sign", "negative", lambda d: d.fp8().poke(f"{Q}_scale", ..., -1)),
     error("parameter-count", "size of t2d", lambda d: d.drop("t2d"), expect_parameters=55_872),
+    error("tensor-name", f"to {HEAD}", lambda d: d.full_vocab().replace("lm_head", "output")),
+    warning("unused-fc", "never used", lambda d: d.set(eagle_config={"use_aux_hidden_state": False})),
+    error(
+        "weights-imply",
+        "num_attention_heads 4 or num_key_value_heads 4",
+        lambda d: d.unset("head_dim").set(num_attention_heads=8),
+    ),
+    error("weights-imply", "imply num_attention_heads 4.", lambda d: d.unset("head_dim").set(num_attention_heads=3)),
+    error("config-field", "imply num_attention_heads 4", lambda d: d.unset("head_dim", "num_attention_heads")),
+    error("config-field", "imply num_hidden_layers 1", lambda d: d.unset("num_hidden_layers")),
+    error("config-field", 'Write ["LlamaFor', lambda d: d.set(architectures="LlamaForCausalLMEagle3")),
+    error("weights-imply", "not stated and defaults to 128", lambda d: d.unset("head_dim").set(model_type="qwen3")),
+    error(
+        "weights-imply",
+        "num_aux_hidden_states 4",
+        lambda d: d.set(fc_norm=True).fc_norms().put("fc_norm.3.weight", 64).put("fc.weight", 64, 256),
+    ),
+    error(
+        "tensor-shape",
+        "wrong in the same way",
+        lambda d: [d.change(name, lambda t: t.T.contiguous()) for name in (Q, K, V, GATE, UP, DOWN)],
+    ),
+    error(
+        "tensor-shape", "imply vocab_size 256.", lambda d: d.full_vocab().unset("draft_vocab_size").set(vocab_size=100)
+    ),
+    error("tensor-shape", "target_hidden_size 64", lambda d: d.set(target_hidden_size=32)),
+    error("tensor-shape", "imply draft_vocab_size 256", lambda d: d.full_vocab().set(draft_vocab_size=50)),
+    error("tensor-shape", "set vocab_size to 256", lambda d: d.set(vocab_size=40), expect_parameters=55_872),
+    error("config-conflict", "torch_dtype", lambda d: d.set(dtype="float16")),
+    error(
+        "rope-conflict", "linear", lambda d: d.set(rope_parameters={"type": "linear", "factor": 2}, rope_scaling=YARN)
+    ),
+    error("map-dtype", "t2d holds", lambda d: d.change("d2t", torch.Tensor.half).change("t2d", torch.Tensor.half)),
+    error(
+        "non-finite", "5 more tensors", lambda d: [d.poke(name, ..., torch.nan) for name in (Q, K, V, GATE, UP, DOWN)]
+    ),
+    warning(
+        "zero-stretch",
+        "50%",
+        lambda d: (
+            d.set(intermediate_size=8192)
+            .put(GATE, 8192, 64)
+            .put(UP, 8192, 64)
+            .put(DOWN, 64, 8192)
+            .poke(UP, slice(4096), 0)
+        ),
+    ),
     error("forward-pass", "every token", lambda d: d.poke(HEAD, ..., 0.5)),
     error("forward-pass", "not finite in float16", lambda d: d.cast(torch.float16).poke("fc.weight", ..., 6e4)),
 ]
@@ -210,8 +253,8 @@ def test_rule_says_what_why_and_how_to_mend(rule):
 def test_one_run_reports_everything(draft):
     draft.set(rms_norm_eps="small", intermediate_size=128, num_key_value_heads=4, rope_parameters={"rope_theta": 5.0})
     draft.drop("norm.weight").poke("d2t", 9, 999).poke(Q, (0, 0), torch.nan).prefix("module.")
-    expected = ["config-field", "rope-conflict", "tensor-prefix", "weights-imply", "weights-imply"]
-    assert found(draft.validate()) == [*expected, "tensor-missing", "map-range", "non-finite"]
+    expected = ["config-field", "rope-conflict", "tensor-prefix", "tensor-missing", "weights-imply"]
+    assert found(draft.validate()) == [*expected, "weights-imply", "map-range", "non-finite"]
 
 
 def test_finding_has_its_place_and_values(draft):

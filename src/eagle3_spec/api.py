@@ -39,7 +39,8 @@ def validate_checkpoint(
         source: A folder, a weights file in one, a lone config, or a Hub repository (`hf://org/name[@revision]`).
         depth: `config`, `structure`, `values` or `forward`. The default is `values` for a folder,
             `structure` for the Hub and `config` for a lone config.
-        device: Where the forward pass runs: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        device: Where the forward pass runs: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. Naming a GPU makes
+            `forward` the default depth.
         profile: The name of a built-in profile, or the path of your own.
         expect_parameters: The total that the draft must have, vocabulary maps included.
         contract: `v1` to demand a classic draft.
@@ -61,6 +62,8 @@ def validate_checkpoint(
         raise UsageError(f"The expected parameter count must be a positive integer, not {expect_parameters!r}.")
     selection = Selection(rule_names(select, "select"), rule_names(ignore, "ignore"), fail_on)
     loaded_profile = None if profile is None else load_profile(profile)
+    if depth is None and str(device) not in ("auto", "cpu"):  # to name a GPU is to ask for it to be used
+        depth = "forward"
     location = locate(source, may_download=depth in ("values", "forward"))
     depth = depth or location.default_depth
     options = Options(

@@ -24,6 +24,7 @@ MAX_HEADER_BYTES = 100_000_000
 METADATA = "__metadata__"
 _FIELDS = ("dtype", "shape", "data_offsets")
 _MAX_UNSIGNED = 2**64 - 1
+_DEEPEST_ENTRY = 126
 _VALUES_PER_TENSOR = 12
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -106,7 +107,7 @@ def _refuse(text: str) -> None:
 
 
 def _integer(text: str) -> int | float:
-    return -0.0 if text == "-0" else int(text)  # as the library's parser has it
+    return _float(text) if text == "-0" or len(text) > 20 else int(text)  # as the library's parser has it
 
 
 def _float(text: str) -> float:
@@ -117,6 +118,14 @@ def _float(text: str) -> float:
 
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) and not _LONE_SURROGATE.search(value)
+
+
+def _is_parsable(value: Any, depth: int) -> bool:
+    """Whether the library's parser gets through a value that it then ignores."""
+    if not isinstance(value, list | _Pairs):
+        return not isinstance(value, str) or _is_text(value)
+    members = [part for pair in value for part in pair] if isinstance(value, _Pairs) else value
+    return depth > 0 and all(_is_parsable(member, depth - 1) for member in members)
 
 
 def _metadata(name: str, values: list[Any]) -> dict[str, str]:
@@ -140,7 +149,11 @@ def _entry(name: str, key: str, value: Any) -> tuple[str, tuple[int, ...], int, 
     members = dict(known)
     if not _is_text(key) or not len(known) == len(members) == len(_FIELDS):
         raise corrupt(name, f"the entry {clip(key)} needs one dtype, one shape and one data_offsets")
+    if len(value) > len(known) and not _is_parsable(value, _DEEPEST_ENTRY):
+        raise corrupt(name, f"the entry {clip(key)} is nested too deeply, or holds invalid text")
     dtype, shape, offsets = (members[field] for field in _FIELDS)
+    if isinstance(dtype, _Pairs) and len(dtype) == 1 and dtype[0][1] is None:  # and {"U8": null} for "U8"
+        dtype = dtype[0][0]
     if not isinstance(dtype, str) or dtype not in BITS:
         raise corrupt(name, f"{clip(key)} has the unknown dtype {show(dtype)}")
     if not _is_sizes(shape) or not _is_sizes(offsets) or len(offsets) != 2:

@@ -68,16 +68,14 @@ class Scan:
         self.nan, self.infinite = Tally(), Tally()
         self.large = Tally()
         """Finite, but beyond float16."""
+        self.zeros = Tally()
+        """In chunks that hold nothing else."""
         self.all_zero = True
         self.any_negative = False
 
     def extend(self, later: "Scan") -> None:
-        for mine, theirs in (
-            (self.nan, later.nan),
-            (self.infinite, later.infinite),
-            (self.large, later.large),
-        ):
-            mine.add(theirs.count, theirs.first)
+        for name in ("nan", "infinite", "large", "zeros"):
+            getattr(self, name).add(getattr(later, name).count, getattr(later, name).first)
         self.all_zero &= later.all_zero
         self.any_negative |= later.any_negative
 
@@ -114,7 +112,10 @@ def _scan(path: Path, tensor: StoredTensor, start: int, stop: int) -> Scan:
         bits = np.frombuffer(chunk, unsigned)
         # Read as unsigned, the maximum is the largest negative value; as signed, the largest positive one.
         negative, positive = int(bits.max()) - sign, int(bits.view(signed).max())
-        scan.all_zero &= max(negative, positive) <= 0
+        if max(negative, positive) > 0:
+            scan.all_zero = False
+        else:
+            scan.zeros.add(len(bits), offset)
         scan.any_negative |= negative > 0
         if form.negative_zero_is_nan:
             scan.nan.add_mask(bits == sign, offset)

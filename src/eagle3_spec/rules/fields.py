@@ -18,11 +18,6 @@ _LOCAL_PATH = re.compile(r"(/|~/|\.{1,2}[/\\]|[A-Za-z]:[/\\]|\\\\|file://)[^\s/\
 _TOP_LEVEL_ONLY = ("fc_norm", "norm_output", "norm_before_residual", "draft_vocab_size")
 
 
-def _misspelling(run: Run, place: Place) -> Place | None:
-    misses = near_misses(run.parsed.model, run.parsed.data)
-    return next((miss.place for miss in misses if (*miss.place[:-1], miss.meant) == place), None)
-
-
 def _field_problem(run: Run, violation: Violation) -> Problem:
     name, layout = dotted(violation.place), run.checkpoint.layout
     implied = (
@@ -30,13 +25,17 @@ def _field_problem(run: Run, violation: Violation) -> Problem:
     )
     evidence = "" if implied is None else f" The weights imply {violation.place[-1]} {implied}."
     if violation.value is ABSENT:
-        typo = _misspelling(run, violation.place)
+        typo = run.misspelling(violation.place)
         hint = f"Rename {dotted(typo)} to {violation.place[-1]}." if typo else f"Add {name} as it was in training."
         return Problem(
             f"{name} is missing.{evidence}", hint, typo or violation.place, expected=implied, actual="absent"
         )
     meant = implied if violation.meant is ABSENT else violation.meant
-    hint = f"Give {name} the value that it had in training." if meant is None else f"Write {show(meant)} there."
+    hint = (
+        f"Correct {name}. `eagle3-spec schema config/v2` describes it."
+        if meant is None
+        else f"Write {show(meant)} there."
+    )
     quoted = "the string " if isinstance(violation.value, str) else ""
     message = f"{name} is {quoted}{show(violation.value)}, but should {violation.demand}.{evidence}"
     expected = violation.demand.removeprefix("be ") if meant is None else show(meant)
@@ -48,7 +47,7 @@ def config_field(run: Run) -> Iterator[Problem]:
     """Required fields are present, and each field has the type and range that the schema gives.
 
     Why: transformers refuses a wrong type, and fills a missing size with that of a 7B Llama.
-    Mend: Give the field the value that it had in training.
+    Mend: Correct the field, as the config reference describes it.
     """
     for violation in run.parsed.violations:
         yield _field_problem(run, violation)

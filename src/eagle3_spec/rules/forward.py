@@ -8,7 +8,7 @@ from eagle3_spec.spec.table import MAPS
 
 _LOADABLE = (
     *("config-field", "head-counts", "head-size", "draft-vocab-size", "rope-settings"),
-    *("tensors", "quantisation", "vocab", "values", "file-truncated", "file-corrupt"),
+    *("tensors", "shapes", "quantisation", "vocab", "values", "file-truncated", "file-corrupt"),
 )
 
 

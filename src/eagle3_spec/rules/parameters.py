@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from eagle3_spec.profiles import Deviation
 from eagle3_spec.rules.registry import Blocked, Problem, Skipped, rule
 from eagle3_spec.rules.run import Run
+from eagle3_spec.spec.inference import SIZE_FIELDS
 from eagle3_spec.spec.pointers import ABSENT, dotted, pointer
 from eagle3_spec.wording import clip, show
 
@@ -55,7 +56,7 @@ def parameter_count(run: Run) -> Iterator[Problem]:
         wanted.insert(0, ("total", options.expect_parameters, "the caller"))
     if not wanted:
         raise Skipped("no count was given to expect")
-    run.trusted()
+    run.trusted(*SIZE_FIELDS)
     if (counted := run.checkpoint.parameters) is None:
         raise Blocked("the config gives no count")
     for part, number, who in wanted:
@@ -64,7 +65,7 @@ def parameter_count(run: Run) -> Iterator[Problem]:
             yield Problem(message, _explanation(run, actual - number), expected=number, actual=actual)
             return
     if counted.stored not in (None, counted.total):
-        if causes := run.errors_from(("tensors", "map-missing")):
+        if causes := run.errors_from(("tensors", "shapes", "map-missing")):
             raise Blocked(f"{causes[0]} failed")
         extra = [tensor.name for tensor in run.layout.unknown]
         message = f"The config gives the expected {counted.total:,} parameters, but the files hold {counted.stored:,}."

@@ -12,6 +12,8 @@ from eagle3_spec.spec.pointers import Place
 if TYPE_CHECKING:
     from eagle3_spec.rules.run import Run
 
+EXPORT_AGAIN = "Export the draft again, from the training checkpoint that belongs to this config."
+
 
 class Skipped(Exception):
     """The rule needs an input that the caller did not give."""

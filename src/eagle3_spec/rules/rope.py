@@ -49,12 +49,14 @@ def rope_conflict(run: Run) -> Iterator[Problem]:
     Mend: Put the trained values in both spellings.
     """
     statements = _statements(run.parsed)
-    for stated in statements.values():
+    kinds = statements.get("rope_type", {})
+    mixed = len(set(kinds.values())) > 1  # then their other settings differ as a matter of course
+    for stated in [kinds] if mixed else statements.values():
         (first, wins), *others = stated.items()
         for place, value in [item for item in others if item[1] != wins][:1]:
             message = f"{dotted(place)} is {show(value)}, but {dotted(first)} is {show(wins)}."
             yield Problem(message, _BOTH, place, expected=show(wins), actual=show(value))
-    if len(objects := _objects(run.parsed)) < 2:
+    if len(objects := _objects(run.parsed)) < 2 or mixed:
         return
     only_there = [key for key, stated in statements.items() if all("rope_parameters" in place for place in stated)]
     harmless = {

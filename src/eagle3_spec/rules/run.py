@@ -12,9 +12,11 @@ from eagle3_spec.profiles import Profile
 from eagle3_spec.report import Contract, Depth, Finding, Forward
 from eagle3_spec.rules.registry import RULES, Blocked
 from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.keys import near_misses
 from eagle3_spec.spec.layout import Layout
 from eagle3_spec.spec.maps import VocabMaps
 from eagle3_spec.spec.parse import ParsedConfig
+from eagle3_spec.spec.pointers import Place
 from eagle3_spec.spec.tensors import StoredTensor
 
 if TYPE_CHECKING:
@@ -79,10 +81,17 @@ class Run:
 
     def trusted(self, *fields: str) -> DraftSpec:
         """The config's own spec, provided that no other rule has found fault with these fields."""
-        implied = {item.field for item in self.checkpoint.layout.implied} if self.checkpoint.layout else set()
+        layout = self.checkpoint.layout
+        items = [*layout.implied, *layout.readings] if layout else []
+        implied = {rival.field for item in items for rival in (item, *item.rivals)}
         if doubted := [name for name in fields if name in self.parsed.unreadable or name in implied]:
-            raise Blocked(f"{doubted[0]} is wrong")
+            raise Blocked(f"{doubted[0]} is in doubt")
         return self.declared
+
+    def misspelling(self, place: Place) -> Place | None:
+        """The unknown key that was probably meant to stand at this place."""
+        misses = near_misses(self.parsed.model, self.parsed.data)
+        return next((miss.place for miss in misses if (*miss.place[:-1], miss.meant) == place), None)
 
     @property
     def layout(self) -> Layout:

@@ -8,6 +8,8 @@ from eagle3_spec.spec.names import WEIGHT_SCALES
 from eagle3_spec.spec.tensors import StoredTensor
 from eagle3_spec.wording import are, clip, count, show
 
+_FEW = 4
+_SUSPECT_ZERO_SHARE = 1 / 16
 _EARLIER = "Export an earlier checkpoint, and find out what went wrong in training or conversion."
 
 
@@ -32,13 +34,17 @@ def non_finite(run: Run) -> Iterator[Problem]:
     Why: One such value turns every logit into NaN, and the engines load it unchecked.
     Mend: Export a checkpoint from before training diverged.
     """
-    for tensor in run.stored:
-        if (scan := run.scans.get(tensor.name)) and (scan.nan.count or scan.infinite.count):
-            tallies = {"NaN value": scan.nan, "infinite value": scan.infinite}
-            found = " and ".join(count(tally.count, noun) for noun, tally in tallies.items() if tally.count)
-            first = _index(tensor, min(tally.first for tally in tallies.values() if tally.first is not None))
-            message = f"{clip(tensor.name)} holds {found} among {tensor.elements:,}, the first at index {first}."
-            yield Problem(message, _EARLIER, None, [tensor.name], "finite values", found)
+    scans = run.scans
+    spoilt = [t for t in run.stored if t.name in scans and (scans[t.name].nan.count or scans[t.name].infinite.count)]
+    # A few are separate accidents. More have one cause, such as a run that diverged.
+    for tensor, *others in [spoilt] if len(spoilt) > _FEW else [[tensor] for tensor in spoilt]:
+        tallies = {"NaN value": scans[tensor.name].nan, "infinite value": scans[tensor.name].infinite}
+        found = " and ".join(count(tally.count, noun) for noun, tally in tallies.items() if tally.count)
+        first = _index(tensor, min(tally.first for tally in tallies.values() if tally.first is not None))
+        message = f"{clip(tensor.name)} holds {found} among {tensor.elements:,}, the first at index {first}."
+        if others:
+            message += f" {len(others)} more tensors hold such values."
+        yield Problem(message, _EARLIER, None, [item.name for item in (tensor, *others)], "finite values", found)
     _need_everything(run)
 
 
@@ -61,6 +67,22 @@ def all_zero(run: Run) -> Iterator[Problem]:
     ]:
         hint = "Export again, and check that the weights were trained and gathered from every rank."
         yield Problem(f"{are(dead)} all zeros.", hint, None, dead, "trained values", "all zeros")
+    _need_everything(run)
+
+
+@rule("zero-stretch", "warning", "values")
+def zero_stretch(run: Run) -> Iterator[Problem]:
+    """No sixteenth of a weight lies in stretches of 512 KiB that are all zeros.
+
+    Why: That is the trace of a shard that was never gathered, or of a download into a preallocated file.
+    Mend: Download or export the draft again.
+    """
+    for tensor in run.layout.tensors.values():
+        scan = run.scans.get(tensor.name)
+        if scan and not scan.all_zero and scan.zeros.count > _SUSPECT_ZERO_SHARE * tensor.elements:
+            share, first = scan.zeros.count / tensor.elements, _index(tensor, scan.zeros.first or 0)
+            message = f"{share:.0%} of {tensor.name} lies in long stretches of zeros, the first at index {first}."
+            yield Problem(message, "Download or export it again, unless that is padding.", tensors=[tensor.name])
     _need_everything(run)
 
 

@@ -35,10 +35,11 @@ def map_missing(run: Run) -> Iterator[Problem]:
     """
     layout = run.whole_layout
     spec = layout.spec
-    if spec.reduced and "d2t" not in layout.tensors:
-        run.trusted("vocab_size")
+    if "vocab_size" in run.parsed.unreadable:
+        raise Blocked("vocab_size is in doubt")
+    if any(row.name == "d2t" for row in layout.missing):
         message = f"d2t is missing, though the draft has only {spec.draft_vocab_size} of {spec.vocab_size} tokens."
-        rebuild = " It may follow from the stored mask: d2t = t2d.nonzero() − arange(draft_vocab_size)."
+        rebuild = " It may follow from the stored mask: d2t = t2d.nonzero().flatten() − arange(draft_vocab_size)."
         hint = "Store the map that the head was trained with." + (rebuild if "t2d" in layout.tensors else "")
         yield Problem(message, hint, None, ["d2t"], f"int64 [{spec.draft_vocab_size}]", "absent")
 
@@ -51,14 +52,19 @@ def map_dtype(run: Run) -> Iterator[Problem]:
     Mend: Store d2t as int64 and t2d as bool, from the original map.
     """
     d2t, t2d = (run.layout.tensors.get(name) for name in ("d2t", "t2d"))
+    wrong = {}
     if d2t and d2t.dtype not in INTEGERS:
-        lossy = d2t.dtype not in ("F32", "F64")
-        hint = "Store it as int64" + (", from the original map: this type rounds large offsets." if lossy else ".")
-        message = f"d2t is stored as {d2t.type_name}, but its dtype must be an integer one."
-        yield Problem(message, hint, None, [d2t.name], "int64", d2t.type_name)
+        wrong["an integer dtype"] = d2t
     if t2d and (t2d.dtype not in ("BOOL", "U8") or (run.layout.fits("t2d") and run.maps.t2d is None)):
-        message = f"t2d must be a boolean mask over the target's tokens, but it holds {t2d.type_name} values."
-        yield Problem(message, "Store it as bool, true for each kept token.", None, [t2d.name], "bool", t2d.type_name)
+        wrong["a boolean mask"] = t2d
+    if wrong:
+        facts = [f"{tensor.name} holds {tensor.type_name} values, but needs {need}." for need, tensor in wrong.items()]
+        lossy = d2t and d2t.dtype in ("BF16", "F16")
+        hint = "Store d2t as int64 and t2d as bool" + (
+            ", from the original map: 16 bits round offsets." if lossy else "."
+        )
+        tensors = list(wrong.values())
+        yield Problem(" ".join(facts), hint, None, [t.name for t in tensors], next(iter(wrong)), tensors[0].type_name)
 
 
 @rule("map-placeholder", "error", "structure", after=_SIZES)
@@ -113,7 +119,8 @@ def map_range(run: Run) -> Iterator[Problem]:
             f"d2t maps {count(len(outside), 'draft token')} out of the range {limit}. "
             f"The first is {first}, which becomes {maps.targets[first]}."
         )
-        yield Problem(message, _RESTORE, None, _names(run, "d2t"), limit, maps.targets[first])
+        hint = _RESTORE if maps.t2d else f"Check that vocab_size is the target's. If it is: {_RESTORE}"
+        yield Problem(message, hint, None, _names(run, "d2t"), limit, maps.targets[first])
 
 
 @rule("map-duplicates", "error", "structure", after=(*_SIZES, "map-absolute", "map-range"))

@@ -20,6 +20,8 @@ def choose_device(name: str | torch.device) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
         cause = f"torch sees {found} CUDA GPUs" if torch.version.cuda else "this build of torch has no CUDA"
         raise CannotCheckError(f"The device {name} is not available: {cause}. Use --device cpu, or a GPU machine.")
+    if device.type not in ("cpu", "cuda", "mps", "meta"):
+        raise UsageError(f"The device {name} is not supported. Use auto, cpu, cuda, cuda:N or mps.")
     if device.type == "mps" and not _has_mps():
         raise CannotCheckError("The device mps is not available: it needs Apple silicon. Use --device cpu.")
     return device

@@ -30,70 +30,95 @@ SIZE_FIELDS = (
 )
 
 
+_MOST_HEADS = 512
+
+
 @dataclass(frozen=True)
 class Implied:
     field: str
     value: int
     tensors: tuple[str, ...]
     """The tensors that bear it out."""
+    rivals: tuple["Implied", ...] = ()
+    """Other values that would explain the same tensors."""
 
 
 def infer_sizes(spec: DraftSpec, shapes: Shapes, unknown: frozenset[str]) -> tuple[DraftSpec, list[Implied]]:
     """Adopt each value that several tensors agree on. One tensor will do for a field that is unknown."""
     adopted: list[Implied] = []
     for _ in SIZE_FIELDS:
-        trusted = (item for item in explanations(spec, shapes) if len(item.tensors) > 1 or item.field in unknown)
-        best = max(trusted, key=lambda item: (len(item.tensors), item.field in unknown), default=None)
-        if best is None:
+        trusted = [item for item in explanations(spec, shapes) if len(item.tensors) > 1 or item.field in unknown]
+        if not trusted:
             break
-        adopted.append(best)
+        best = max(trusted, key=lambda item: (len(item.tensors), item.field in unknown))
+        rivals = tuple(item for item in trusted if item is not best and item.tensors == best.tensors)
+        adopted.append(replace(best, rivals=rivals))
         spec = spec.stating(best.field, best.value)
     return spec, adopted
 
 
 def explanations(spec: DraftSpec, shapes: Shapes) -> list[Implied]:
     """Each change of one field after which every axis that depends on the field fits."""
+    table = tensor_table(_short(spec), shapes)
+    # A transposed tensor says nothing against the config.
+    shapes = {name: shape for name, shape in shapes.items() if not (name in table and table[name].transposes(shape))}
     before = _axes(spec, shapes)
     wrong = {axis for axis, dim in before.items() if dim.value != _length(shapes, axis)}
     found = []
     for field, value in dict.fromkeys(_candidates(spec, shapes, before, wrong)):
-        after = _axes(spec.stating(field, value), shapes)
-        moved = [axis for axis in before if axis in after and after[axis].value != before[axis].value]
+        changed = spec.stating(field, value)
+        after = _axes(changed, shapes)
+        moved = [axis for axis in after if axis not in before or after[axis].value != before[axis].value]
         misfits = [axis for axis in moved if after[axis].value != _length(shapes, axis)]
+        witnesses = tuple(dict.fromkeys(axis[0] for axis in moved if axis not in misfits))
         # An axis that was wrong already may hang on a second wrong field too.
-        excused = all(axis in wrong and set(after[axis].fields) != {field} for axis in misfits)
-        witnesses = dict.fromkeys(axis[0] for axis in moved if axis not in misfits)
-        if witnesses and excused and (not misfits or len(witnesses) > 2):
-            found.append(Implied(field, value, tuple(witnesses)))
+        excused = len(witnesses) > 2 and all(axis in wrong and set(after[axis].fields) != {field} for axis in misfits)
+        if witnesses and (excused or not misfits) and _is_possible(changed, field, len(witnesses)):
+            found.append(Implied(field, value, witnesses))
     return found
+
+
+def _is_possible(spec: DraftSpec, field: str, witnesses: int) -> bool:
+    if field in ("num_attention_heads", "num_key_value_heads"):
+        return spec.mla or spec.num_key_value_heads <= spec.num_attention_heads
+    return "vocab" not in field or witnesses > 1 or spec.draft_vocab_size <= spec.vocab_size
 
 
 def _length(shapes: Shapes, axis: Axis) -> int:
     return shapes[axis[0]][axis[1]]
 
 
+def _short(spec: DraftSpec) -> DraftSpec:
+    """Layers after the second repeat it, and would only cost time."""
+    return replace(spec, num_hidden_layers=min(spec.num_hidden_layers, 2))
+
+
 def _axes(spec: DraftSpec, shapes: Shapes) -> dict[Axis, Dim]:
-    # Layers after the second repeat it, and would only cost time.
-    short = replace(spec, num_hidden_layers=min(spec.num_hidden_layers, 2))
     return {
         (name, index): dim
-        for name, row in tensor_table(short, shapes).items()
+        for name, row in tensor_table(_short(spec), shapes).items()
         if name in shapes and len(shapes[name]) == len(row.dims)
         for index, dim in enumerate(row.dims)
     }
 
 
 def _candidates(spec: DraftSpec, shapes: Shapes, axes: dict[Axis, Dim], wrong: set[Axis]) -> Iterator[tuple[str, int]]:
-    """Every axis is linear in each of its fields, so one step gives the slope to solve with."""
     for field in SIZE_FIELDS:
         concerned = sorted(axis for axis in wrong if field in axes[axis].fields)
-        if not concerned:
-            continue
-        current = getattr(spec, field)
-        step: dict[str, Any] = {field: current + 1}
-        stepped = _axes(replace(spec, **step), shapes)
-        for axis in concerned:
-            change, rest = divmod(_length(shapes, axis) - axes[axis].value, stepped[axis].value - axes[axis].value)
-            value = current + change
-            if not rest and value > 0 and (field != "num_aux_hidden_states" or value <= MAX_AUX_STATES):
-                yield field, value
+        values = _solutions(spec, field, shapes, {axis: axes[axis].value for axis in concerned}) if concerned else []
+        yield from ((field, value) for value in values if field != "num_aux_hidden_states" or value <= MAX_AUX_STATES)
+        # A default is wrong where the field that it follows is.
+        if field == "draft_vocab_size" and field in spec.defaulted:
+            yield from (("vocab_size", value) for value in values)
+        if field == "head_dim" and field in spec.defaulted and concerned:
+            heads = range(1, _MOST_HEADS + 1)
+            yield from (("num_attention_heads", value) for value in heads if spec.hidden_size % value == 0)
+
+
+def _solutions(spec: DraftSpec, field: str, shapes: Shapes, expected: dict[Axis, int]) -> list[int]:
+    """Every axis is linear in each of its fields, so one step gives the slope to solve with."""
+    current: int = getattr(spec, field)
+    step: dict[str, Any] = {field: current + 1}
+    stepped = _axes(replace(spec, **step), shapes)
+    changes = (divmod(_length(shapes, axis) - now, stepped[axis].value - now) for axis, now in expected.items())
+    return [current + change for change, rest in changes if not rest and current + change > 0]

@@ -1,14 +1,14 @@
 """Match a checkpoint's tensors with the table, and trace what does not fit to its cause."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.fields import MAX_LAYERS
-from eagle3_spec.spec.inference import Implied, infer_sizes
+from eagle3_spec.spec.inference import Implied, explanations, infer_sizes
 from eagle3_spec.spec.names import is_rotary_cache, is_scale, layer_of, portable_name, split_name
-from eagle3_spec.spec.table import FLAGS, Row, tensor_table
+from eagle3_spec.spec.table import FLAGS, HEAD, Row, tensor_table
 from eagle3_spec.spec.tensors import StoredTensor
 
 _MOST_CANDIDATES = 32
@@ -27,6 +27,8 @@ class Layout:
     """One tensor under two accepted names."""
     misnamed: list[str] = field(default_factory=list)
     implied: list[Implied] = field(default_factory=list)
+    readings: list[Implied] = field(default_factory=list)
+    """Values that one tensor alone implies, so that the tensor may be what is wrong."""
     flags: dict[str, list[str]] = field(default_factory=dict)
     """Flags that the tensors contradict, each with the tensors that are there or are not."""
 
@@ -36,15 +38,20 @@ class Layout:
 
     @property
     def missing(self) -> list[Row]:
-        return [row for name, row in self.table.items() if row.required and name not in self.tensors]
+        """The required tensors that are absent, however the config is read."""
+        others = [tensor_table(self.spec.stating(item.field, item.value), self.tensors) for item in self.readings]
+        absent = (name for name in self.table if name not in self.tensors)
+        tables = (self.table, *others)
+        return [self.table[name] for name in absent if all(name in table and table[name].required for table in tables)]
 
     def fits(self, name: str) -> bool:
         return name in self.tensors and self.tensors[name].shape == self.table[name].shape
 
-    def stored_name(self, name: str) -> str:
-        """The name as it is stored, or for an absent tensor as its neighbours are."""
-        if name in self.tensors and name not in self.misnamed:
-            return self.tensors[name].name
+    def stored_names(self, names: Iterable[str]) -> list[str]:
+        return [self.tensors[name].name if name in self.tensors else self.proper_name(name) for name in names]
+
+    def proper_name(self, name: str) -> str:
+        """The name that the tensor should have, spelt as its neighbours are."""
         numbered = any("layers.0." in tensor.name for tensor in self.tensors.values())
         return name if numbered else portable_name(name, self.spec.num_hidden_layers)
 
@@ -56,11 +63,12 @@ def match_tensors(
     layout = Layout(spec)
     _index(layout, stored)
     if complete:
-        _settle_layers(layout)
+        _settle_layers(layout, unreadable)
     for flag in FLAGS:
         _settle_flag(layout, flag, complete)
     layout.spec, sizes = infer_sizes(layout.spec, layout.shapes, unreadable)
     layout.implied += sizes
+    layout.readings = explanations(layout.spec, layout.shapes)
     layout.table = tensor_table(layout.spec, layout.tensors)
     layout.unknown += [layout.tensors.pop(name) for name in list(layout.tensors) if name not in layout.table]
     if complete:
@@ -83,7 +91,7 @@ def _index(layout: Layout, stored: Mapping[str, StoredTensor]) -> None:
             layout.unknown.append(tensor)
 
 
-def _settle_layers(layout: Layout) -> None:
+def _settle_layers(layout: Layout, unreadable: frozenset[str]) -> None:
     spec = layout.spec
     # A layer is there if it has an MLP or attention; a stray norm does not make one.
     layers = {
@@ -92,7 +100,8 @@ def _settle_layers(layout: Layout) -> None:
         if (index := layer_of(name)) is not None and name.endswith("_proj.weight")
     }
     found = len(layers)
-    if 0 < found <= MAX_LAYERS and found == max(layers) + 1 and found != spec.num_hidden_layers:
+    differs = found != spec.num_hidden_layers or "num_hidden_layers" in unreadable
+    if 0 < found <= MAX_LAYERS and found == max(layers) + 1 and differs:
         layout.spec = spec.stating("num_hidden_layers", found)
         layout.implied.append(Implied("num_hidden_layers", found, tuple(layers.values())))
 
@@ -125,7 +134,11 @@ def _pair_misnamed(layout: Layout) -> None:
     ]
     taken: set[str] = set()
     for likeness, row, tensor in sorted(pairs, key=lambda pair: -pair[0]):
-        if row.name not in layout.tensors and tensor.name not in taken and (row.required or likeness > 0.75):
+        if (
+            row.name not in layout.tensors
+            and tensor.name not in taken
+            and (row.required or row.name == HEAD or likeness > 0.75)
+        ):
             layout.tensors[row.name] = tensor
             layout.misnamed.append(row.name)
             taken.add(tensor.name)

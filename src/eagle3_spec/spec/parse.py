@@ -28,6 +28,7 @@ _PLACEHOLDERS: dict[str | int, Any] = {
     "verifier": {},
     LAYER_KEY: {},
 }
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,9 @@ def violations_of(model: type[ConfigModel], data: dict[str, Any]) -> list[Violat
         for item in error.errors(include_url=False, include_input=False):
             place = item["loc"] if item["type"] == "missing" else _existing(data, item["loc"])
             value = lookup(data, place)
-            violation = Violation(place, value, _demand(item["type"], item["msg"]), _meant(value, item["type"]))
+            violation = Violation(
+                place, value, _demand(item["type"], item["msg"]), _meant(value, item["type"], item["msg"])
+            )
             earlier = found.get(_field(place))
             if earlier is None or len(place) > len(earlier.place):
                 found[_field(place)] = violation
@@ -121,9 +124,13 @@ def _demand(kind: str, message: str) -> str:
     return demand.replace(" after validation", "").replace("a valid ", "of type ").replace("'", '"')
 
 
-def _meant(value: Any, kind: str) -> Any:
-    if isinstance(value, list):
-        return ABSENT
+def _meant(value: Any, kind: str, message: str) -> Any:
+    if isinstance(value, str) and kind == "list_type" and value.isidentifier():
+        return [value]
+    if isinstance(value, str) and kind == "literal_error":
+        plain = value.strip().lower().removeprefix("torch.")
+        choice = _SHORT_DTYPES.get(plain, plain)
+        return choice if f"'{choice}'" in message else ABSENT
     if kind == "bool_type" and value in (0, 1):
         return bool(value)
     if isinstance(value, str) and kind in ("int_type", "float_type", "bool_type") and len(value) < 40:

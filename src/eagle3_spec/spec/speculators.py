@@ -33,7 +33,7 @@ class SpeculatorsSettings(ConfigModel):
         "The ways of drafting. vLLM takes the first."
     )
     default_proposal_method: str = optional("The proposal_type to use by default.", "greedy")
-    verifier: Verifier = required("The target that the draft was trained for.")
+    verifier: Verifier = required("The target model.")
 
 
 class SpeculatorsConfig(DraftFields):

@@ -55,6 +55,9 @@ class Row:
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    def transposes(self, shape: tuple[int, ...]) -> bool:
+        return shape != self.shape and shape[::-1] == self.shape
+
     @property
     def formula(self) -> str:
         return f"[{', '.join(dim.formula for dim in self.dims)}]"

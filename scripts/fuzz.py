@@ -1,0 +1,89 @@
+"""Fuzz one of the parsers: `fuzz.py header|pickle|json [libFuzzer options]`. Failing inputs land in build/."""
+
+import io
+import json
+import sys
+import tempfile
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+import safetensors
+
+with atheris.instrument_imports(include=["eagle3_spec.io", "eagle3_spec.spec"]):
+    from eagle3_spec.io.faults import FileFault, UnsupportedFile
+    from eagle3_spec.io.jsondoc import parse_json
+    from eagle3_spec.io.safetensors import read_safetensors
+    from eagle3_spec.io.source import MemorySource
+    from eagle3_spec.io.torchzip import read_torch_file
+    from eagle3_spec.spec.pointers import walk
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def fuzz_header(data: bytes) -> None:
+    """As it is, and behind a right length, which a blind mutation would seldom keep."""
+    text, _, payload = data.partition(b"\xff")
+    for raw in (data, len(text).to_bytes(8, "little") + text + payload):
+        ours = theirs = False
+        with suppress(FileFault):
+            ours = all(
+                "duplicate name" in fault.message for fault in read_safetensors(MemorySource({"f": raw}), "f").faults
+            )
+        with suppress(safetensors.SafetensorError):
+            theirs = safetensors.deserialize(raw) is not None
+        assert ours == theirs
+
+
+def fuzz_pickle(data: bytes) -> None:
+    """As a whole file, and as the pickle in a sound archive."""
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, content in {"data.pkl": data, "data/0": bytes(64), "data/1": bytes(64)}.items():
+            archive.writestr(f"a/{name}", content)
+    for raw in (data, packed.getvalue()):
+        with suppress(FileFault, UnsupportedFile):
+            for tensor in read_torch_file(MemorySource({"f": raw}), "f").tensors:
+                assert tensor.offset + tensor.span <= len(raw)
+
+
+def fuzz_json(data: bytes) -> None:
+    with suppress(FileFault):
+        document = parse_json("f", data)
+        lines = document.text.split("\n")
+        for place, _ in walk(document.data):
+            assert not place or lines[document.line(place) - 1].strip()
+        if not any(fault.severity == "error" for fault in document.faults):
+            json.loads(data.decode())
+
+
+def seeds(parser: str) -> list[bytes]:
+    if parser == "json":
+        configs = [path.read_bytes() for path in ROOT.glob("tests/data/golden/*/config.json")]
+        return [*configs, b'\xef\xbb\xbf{"a": [1, {"b": 2,},], // c\n"a": /* d */ 3}', '{"a": 1}'.encode("utf-16")]
+    import torch
+    from safetensors.torch import save
+
+    tensors = {"a": torch.ones(2, 3).bfloat16(), "b": torch.ones(4).to(torch.float8_e4m3fn)}
+    if parser == "header":
+        raw = save(tensors, {"k": "v"})
+        return [raw, raw[8:-16] + b"\xff" + raw[-16:]]
+    found = []
+    for options in ({"pickle_protocol": 2}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}):
+        torch.save(tensors | {"c": torch.nn.Parameter(tensors["a"].T)}, file := io.BytesIO(), **options)
+        found.append(file.getvalue())
+        if "pickle_protocol" in options:
+            found.append(zipfile.ZipFile(file).read("archive/data.pkl"))
+    return found
+
+
+if __name__ == "__main__":
+    parser, *options = sys.argv[1:]
+    (ROOT / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as corpus:
+        for number, seed in enumerate(seeds(parser)):
+            Path(corpus, str(number)).write_bytes(seed)
+        limits = ["-timeout=5", "-rss_limit_mb=1024", f"-artifact_prefix={ROOT}/build/{parser}-"]
+        atheris.Setup([sys.argv[0], corpus, *limits, *options], globals()[f"fuzz_{parser}"])
+        atheris.Fuzz()

@@ -1,0 +1,191 @@
+"""The Hub source, through the real client, against a real HTTP server on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from drafts import Q, found, only, validate
+from hub_server import COMMIT, REPO, Hub
+from huggingface_hub import constants
+from test_profiles import KIMI
+
+from eagle3_spec import CannotCheckError, UsageError
+from eagle3_spec.io import hubcalls
+from eagle3_spec.io.safetensors import header_bytes
+from eagle3_spec.spec.dialects import draft_spec
+from eagle3_spec.spec.parse import parse_config
+from eagle3_spec.spec.table import usual_rows
+from eagle3_spec.spec.tensors import StoredTensor
+
+SOURCE = f"hf://{REPO}"
+
+
+@pytest.fixture
+def hub(draft, tmp_path, monkeypatch):
+    with Hub(draft.save()) as server:
+        # The client reads its environment once, on import.
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hubcalls, "_FIRST_WAIT", 0)
+        yield server
+
+
+def cached_weights(tmp_path):
+    return list(tmp_path.glob("cache/*/snapshots/*/*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        SOURCE,
+        REPO,
+        f"{SOURCE}/",
+        f"{SOURCE}@refs/pr/1",
+        f"{REPO}@{COMMIT}",
+        "{}/org/draft/tree/main",
+        "{}/org/draft/blob/main/model.safetensors?x",
+    ],
+)
+def test_each_way_of_naming_a_repository(hub, tmp_path, source):
+    report = validate(source.format(hub.url))
+    assert (report.ok, report.depth, report.revision) == (True, "structure", COMMIT)
+    assert all(COMMIT in path for path in hub.requests if "/resolve/" in path)
+    assert cached_weights(tmp_path) == []
+
+
+@pytest.mark.parametrize("sizes", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda d: d.as_bin().poke("d2t", 0, -5),
+        lambda d: d.sharded().drop(Q),
+        lambda d: d.rewrite("model.safetensors", lambda raw: raw[:-9]),
+        lambda d: d.rewrite("model.safetensors", lambda raw: b""),
+    ],
+)
+def test_the_hub_gives_the_findings_that_a_folder_does(hub, draft, change, sizes):
+    local, hub.sizes = change(draft).validate(depth="structure"), sizes
+    assert validate(SOURCE).findings == local.findings != []
+
+
+def test_structure_of_the_full_size_draft_moves_under_1_mb(hub, draft):
+    """The weights are a hole in a sparse file, which depth structure never reads."""
+    types = {"d2t": "I64", "t2d": "BOOL"}
+    rows = usual_rows(draft_spec(parse_config(KIMI)))
+    tensors = [StoredTensor(row.name, types.get(row.name, "BF16"), row.shape, "", 0) for row in rows]
+    (draft.folder / "config.json").write_text(json.dumps(KIMI))
+    with (draft.folder / "model.safetensors").open("wb") as file:
+        file.write(header_bytes(tensors, {}))
+        file.seek(2 * 1_190_948_864, os.SEEK_CUR)
+        file.write(torch.ones(32_000, dtype=torch.int64).numpy().tobytes() + b"\0" + b"\1" * 32_000 + bytes(131_839))
+    report = validate(SOURCE, profile="kimi-k2-instruct")
+    assert (report.ok, report.parameters.stored) == (True, 1_191_144_704)
+    assert 32_000 * 8 + 163_840 < hub.sent < 1_000_000
+    print(f"The server sent {hub.sent:,} bytes in {len(hub.requests)} requests.")
+
+
+def test_deeper_checks_use_the_cache_which_then_serves_offline(hub, draft, tmp_path, monkeypatch):
+    draft.sharded().save()
+    assert validate(SOURCE, depth="forward").ok
+    assert len(cached_weights(tmp_path)) == 2
+    hub.requests.clear()
+    assert validate(SOURCE, depth="values").ok
+    assert len(hub.requests) == 1
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (validate(SOURCE, depth="values").ok, validate(SOURCE).revision, len(hub.requests)) == (True, COMMIT, 1)
+    cached_weights(tmp_path)[0].unlink()
+    assert (found(validate(SOURCE)), "offline" in validate(SOURCE).incomplete) == ([], True)
+    with pytest.raises(CannotCheckError, match="not in the Hub's cache"):
+        validate("hf://org/other")
+
+
+def test_a_server_that_ignores_range(hub, tmp_path):
+    hub.ranges = False
+    with pytest.raises(CannotCheckError, match="ignores Range"):
+        validate(SOURCE)
+    assert cached_weights(tmp_path) == []
+    assert validate(SOURCE, depth="values").ok
+
+
+def test_a_gated_repository_needs_the_login(hub, cli, monkeypatch):
+    hub.token = "hf_test"
+    status, _, err = cli("validate", SOURCE)
+    assert (status, "gated" in err, len([path for path in hub.requests if "resolve" in path])) == (3, True, 1)
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert cli("validate", SOURCE)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("hf://org/absent", "not found"),
+        ("org/absent", "does not exist as a path"),
+        (f"{SOURCE}@v9", "no revision v9"),
+        ("hf://org", "names no Hub repository"),
+        (f"{SOURCE}@../x", "names no"),
+    ],
+)
+def test_a_missing_repository_is_a_wrong_call(hub, source, words):
+    with pytest.raises(UsageError, match=words):
+        validate(source)
+
+
+@pytest.mark.parametrize("where", ["/api/", "model.safetensors"])
+@pytest.mark.parametrize(
+    ("mishap", "words"), [(429, "HTTP 429"), (503, "HTTP 503"), ("cut", "was cut"), ("hang", "timed out")]
+)
+def test_retries_are_bounded_and_end_in_a_clear_message(hub, monkeypatch, where, mishap, words):
+    if mishap == "hang":
+        monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.4)
+    hub.mishaps[where] = [mishap]
+    assert validate(SOURCE).ok
+    hub.mishaps[where] = [mishap] * 10
+    with pytest.raises(CannotCheckError, match=words):
+        validate(SOURCE)
+    assert len(hub.mishaps[where]) == 10 - hubcalls.ATTEMPTS
+
+
+def test_a_login_page_in_place_of_the_listing(hub):
+    hub.mishaps["/api/"] = ["html"] * 10
+    with pytest.raises(CannotCheckError, match="not a repository listing"):
+        validate(SOURCE)
+
+
+def test_a_failed_download_leaves_the_run_incomplete(hub):
+    hub.mishaps["model.safetensors"] = [None] * 3 + [403] * 10
+    report = validate(SOURCE, depth="forward")
+    assert (report.ok, found(report), "tensor-shape" in report.passed) == (False, [], True)
+    assert "non-finite" not in report.passed
+
+
+def test_a_full_model_is_named_without_a_download(hub, draft, tmp_path):
+    draft.tensors = {f"model.layers.{index}.mlp.up_proj.weight": torch.ones(2, 2) for index in range(3)}
+    draft.ids().unset("draft_vocab_size").set(architectures=["LlamaForCausalLM"], num_hidden_layers=3).save()
+    assert "full model" in only(validate(SOURCE, depth="forward")).message
+    assert cached_weights(tmp_path) == []
+
+
+def test_a_real_full_model_through_the_real_client(tmp_path):
+    command = [sys.executable, "-m", "eagle3_spec", "validate", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path)}
+    result = subprocess.run(
+        [*command, "--depth=values", "--format=json"], capture_output=True, text=True, env=environment
+    )
+    if result.returncode in (2, 3) and "Hub" in result.stderr:
+        pytest.skip(result.stderr)
+    (finding,) = json.loads(result.stdout)["findings"]
+    assert (result.returncode, "a full model" in finding["message"]) == (1, True)
+    assert list(tmp_path.rglob("*.safetensors")) == []
