@@ -1,7 +1,7 @@
 """From a source to a report."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import get_args
 
@@ -45,7 +45,7 @@ def validate_checkpoint(
         expect_parameters: The total that the draft must have, vocabulary maps included.
         contract: `v1` to demand a classic draft.
         select: Count only these rules or families.
-        ignore: Do not count these rules or families.
+        ignore: Do not count these rules or families. A dictionary gives a reason for each.
         fail_on: The lowest severity that makes the report fail.
         progress: Called during long work with the task's name, the work done and the work in all.
 
@@ -60,7 +60,9 @@ def validate_checkpoint(
     check_device(device)
     if expect_parameters is not None and (type(expect_parameters) is not int or expect_parameters < 1):
         raise UsageError(f"The expected parameter count must be a positive integer, not {expect_parameters!r}.")
-    selection = Selection(rule_names(select, "select"), rule_names(ignore, "ignore"), fail_on)
+    reasons = ignore if isinstance(ignore, Mapping) else {}
+    ignored = {name: str(reasons.get(name, "")) for name in rule_names(ignore, "ignore")}
+    selection = Selection(rule_names(select, "select"), ignored, fail_on)
     loaded_profile = None if profile is None else load_profile(profile)
     if depth is None and str(device) not in ("auto", "cpu"):  # to name a GPU is to ask for it to be used
         depth = "forward"

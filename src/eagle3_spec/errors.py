@@ -23,6 +23,10 @@ class UsageError(Eagle3SpecError):
     """The call is wrong: a missing path, an unknown name or a bad argument. Exit status 2."""
 
 
+class SourceError(UsageError):
+    """One source does not exist, so that a run over several can go on with the others."""
+
+
 class CannotCheckError(Eagle3SpecError):
     """A check could not be carried out, so the draft is neither passed nor failed. Exit status 3."""
 

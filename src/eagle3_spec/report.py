@@ -81,6 +81,7 @@ class Report(Record):
     report_version: Literal[1] = Field(default=1, description="The version of this format.")
     tool_version: str = Field(default=__version__, description="The release of eagle3-spec that wrote it.")
     source: Text = Field(description="The checkpoint, as it was given.")
+    folder: Text | None = Field(default=None, description="The folder of the findings' files. Null for the Hub.")
     revision: str | None = Field(default=None, description="The commit that was read, for a Hub source.")
     ok: bool = Field(description="The depth was reached, with no finding at or above fail_on.")
     depth: Depth = Field(description="The depth that was asked for, or the source's default.")

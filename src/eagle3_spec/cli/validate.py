@@ -1,14 +1,19 @@
 """eagle3-spec validate"""
 
 import argparse
+from pathlib import Path
+from typing import Any, get_args
 
 from eagle3_spec.api import validate_checkpoint
-from eagle3_spec.cli import console, status
-from eagle3_spec.cli.arguments import DEVICE_HELP, SOURCE_HELP, AddCommand, whole_number
-from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.render.jsonlines import render_json
-from eagle3_spec.render.text import render_text
-from eagle3_spec.report import DEPTHS, Report
+from eagle3_spec.cli import console, output, status
+from eagle3_spec.cli.arguments import DEVICE_HELP, SOURCE_HELP, AddCommand, add_format, whole_number
+from eagle3_spec.cli.settings import find_settings
+from eagle3_spec.errors import CannotCheckError, SourceError
+from eagle3_spec.io.locate import local_checkpoint
+from eagle3_spec.report import DEPTHS, Contract, FailOn, Report
+from eagle3_spec.rules.selection import rule_names
+
+_PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract")
 
 
 def register(add_command: AddCommand) -> None:
@@ -16,29 +21,46 @@ def register(add_command: AddCommand) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help=SOURCE_HELP)
-    add(
-        "--depth",
-        choices=DEPTHS,
-        help="default: values for a folder, structure for the Hub, config for a config",
-    )
-    add("--device", default="auto", metavar="DEV", help=f"for depth forward: {DEVICE_HELP}")
+    add("--depth", choices=DEPTHS, help="default: values for a folder, structure for the Hub, config for a config")
+    add("--device", default="auto", metavar="DEV", help=f"{DEVICE_HELP}; naming a GPU implies depth forward")
     add("--profile", metavar="NAME|FILE", help="pin the values of one model, such as kimi-k2-instruct")
     add("--expect-parameters", type=whole_number, metavar="N", help="the total, vocabulary maps included")
-    add("--contract", choices=("v1", "v2"), help="v1 demands a classic draft")
-    add("--format", choices=("text", "json"), default="text", help="default: text")
+    add("--contract", choices=get_args(Contract), help="v1 demands a classic draft")
+    add("--select", action="append", default=[], metavar="R", help="count only these rules or families")
+    add("--ignore", action="append", default=[], metavar="R", help="do not count these rules or families")
+    add("--fail-on", choices=get_args(FailOn), help="the lowest severity that fails the run; default: error")
+    add_format(parser, output.FORMATS)
+    add("--output", type=Path, metavar="FILE", help="write that format to a file, and show the text")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    reports = [_validate(source, arguments) for source in arguments.sources]
-    console.write(render_json(reports) if arguments.format == "json" else render_text(reports, console.terminal()))
-    return status.of_reports(reports)
+    checkpoints = [path for source in arguments.sources if (path := local_checkpoint(source))]
+    options = {name: getattr(arguments, name) for name in _PASSED_ON} | _gate(arguments, checkpoints)
+    if arguments.output:
+        output.check_output(arguments.output, checkpoints)
+    reports, wrong_call = [], False
+    for source in arguments.sources:
+        try:
+            with console.progress_bar() as progress:
+                reports.append(validate_checkpoint(source, progress=progress, **options))
+        except (CannotCheckError, SourceError) as error:
+            # One bad source must not cost the others their reports.
+            console.complain(str(error))
+            wrong_call |= isinstance(error, SourceError)
+            unread = Report(source=source, ok=False, depth=arguments.depth or "config", incomplete=str(error))
+            reports.append(error.report or unread)
+    if not wrong_call or len(reports) > 1 or arguments.output:
+        output.emit(reports, arguments.format, arguments.output)
+    return status.WRONG_CALL if wrong_call else status.of_reports(reports)
 
 
-def _validate(source: str, arguments: argparse.Namespace) -> Report:
-    names = ("depth", "device", "profile", "expect_parameters", "contract")
-    try:
-        with console.progress_bar() as progress:
-            return validate_checkpoint(source, progress=progress, **{name: getattr(arguments, name) for name in names})
-    except CannotCheckError as error:
-        console.complain(f"{source}: {error}")
-        return error.report or Report(source=source, ok=False, depth=arguments.depth or "config", incomplete=str(error))
+def _gate(arguments: argparse.Namespace, checkpoints: list[Path]) -> dict[str, Any]:
+    """--select and --fail-on replace the settings, and --ignore adds to them."""
+    select, ignore = rule_names(arguments.select, "--select"), rule_names(arguments.ignore, "--ignore")
+    settings = find_settings(Path.cwd(), checkpoints)
+    still_ignored = {name: reason for name, reason in settings.ignore.items() if name not in select}
+    return {
+        "select": select or settings.select,
+        "ignore": dict.fromkeys(ignore, "") | still_ignored,
+        "fail_on": arguments.fail_on or settings.fail_on,
+    }

@@ -7,7 +7,7 @@ from typing import TypeVar
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
-from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, UsageError
+from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, SourceError
 from eagle3_spec.io.hubname import HubName
 from eagle3_spec.wording import clip
 
@@ -63,11 +63,11 @@ def _explained(name: HubName, error: BaseException, attempts: int) -> Eagle3Spec
     if isinstance(error, errors.GatedRepoError):
         return CannotCheckError(f"{name.repo} is gated. Ask for access on its Hub page. {_LOG_IN}")
     if isinstance(error, errors.RevisionNotFoundError):
-        return UsageError(f"{name.repo} has no revision {name.revision}. Give a branch, a tag or a commit.")
+        return SourceError(f"{name.repo} has no revision {name.revision}. Give a branch, a tag or a commit.")
     absent = isinstance(error, errors.RepositoryNotFoundError) or status == 404 or (name.bare and status in (401, 403))
     if absent and not isinstance(error, errors.EntryNotFoundError):
         where = "does not exist as a path, and was not found on the Hub" if name.bare else "was not found on the Hub"
-        return UsageError(f"{name.repo} {where}. Check the name. If the repository is private: {_LOG_IN}")
+        return SourceError(f"{name.repo} {where}. Check the name. If the repository is private: {_LOG_IN}")
     if status in (401, 403):
         return CannotCheckError(f"The Hub refused access to {name.repo} (HTTP {status}). {_LOG_IN}")
     tried = f", {attempts} times" if attempts > 1 else ""

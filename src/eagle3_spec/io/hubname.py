@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote
 
-from eagle3_spec.errors import UsageError
+from eagle3_spec.errors import SourceError
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = rf"(?P<repo>{_PART}/{_PART})"
@@ -39,7 +39,7 @@ def parse_hub_name(text: str) -> HubName | None:
         match = _URL_PATH.fullmatch(re.split("[?#]", path)[0])
     if name := _name(match, bare=False) if match else None:
         return name
-    raise UsageError(f"{text} names no Hub repository. Write hf://org/name[@revision]; a mirror needs HF_ENDPOINT.")
+    raise SourceError(f"{text} names no Hub repository. Write hf://org/name[@revision]; a mirror needs HF_ENDPOINT.")
 
 
 def _name(match: re.Match[str], bare: bool) -> HubName | None:

@@ -1,13 +1,14 @@
 """Turn what the user typed into a Source."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from eagle3_spec.errors import UsageError
+from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.hubname import HubName, parse_hub_name
 from eagle3_spec.io.source import LocalSource, Source
-from eagle3_spec.io.weights import SUFFIXES
+from eagle3_spec.io.weights import SUFFIXES, is_weight_file
 from eagle3_spec.report import Depth
 
 SourceLike = str | os.PathLike[str]
@@ -25,6 +26,13 @@ class Location:
     lone_config: bool = False
 
     @property
+    def folder(self) -> Path | None:
+        """None for the Hub."""
+        return (
+            self.source.folder.resolve() if isinstance(self.source, LocalSource) and not self.source.revision else None
+        )
+
+    @property
     def default_depth(self) -> Depth:
         """The deepest that needs neither torch nor a download of weights."""
         if self.lone_config:
@@ -35,7 +43,7 @@ class Location:
 def locate(given: SourceLike, may_download: bool = False) -> Location:
     """`may_download` lets a Hub source fetch a whole file from a server that has no byte ranges."""
     if not isinstance(given, str | os.PathLike) or not (label := os.fsdecode(given)) or "\0" in label:
-        raise UsageError(f"A source is the path of a folder or a file, or a Hub repository, not {given!r}.")
+        raise SourceError(f"A source is the path of a folder or a file, or a Hub repository, not {given!r}.")
     path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return Location(label, LocalSource(path))
@@ -49,7 +57,19 @@ def locate(given: SourceLike, may_download: bool = False) -> Location:
         return Location(label, source, config_name=path.name, lone_config=True)
     if isinstance(given, str) and (name := parse_hub_name(label)):
         return _on_hub(label, name, may_download)
-    raise UsageError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
+    raise SourceError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
+
+
+def local_checkpoint(given: str) -> Path | None:
+    """What a local source covers: its folder, or the file alone for a config that has no weights beside it."""
+    if not os.path.lexists(os.path.expanduser(given)):  # noqa: PTH111
+        return None
+    location = locate(given)
+    assert location.folder is not None
+    with suppress(CannotCheckError):
+        if location.lone_config and not any(map(is_weight_file, location.source.names)):
+            return location.folder / location.config_name
+    return location.folder
 
 
 def _on_hub(label: str, name: HubName, may_download: bool) -> Location:
@@ -57,5 +77,5 @@ def _on_hub(label: str, name: HubName, may_download: bool) -> Location:
 
     source = open_hub(name, may_download)
     if name.file and name.file not in source.names:
-        raise UsageError(f"{name.repo} has no file {name.file} at its top level, where the engines look for a draft.")
+        raise SourceError(f"{name.repo} has no file {name.file} at its top level, where the engines look for a draft.")
     return Location(label, source, chosen=name.file if name.file and name.file.endswith(SUFFIXES) else None)

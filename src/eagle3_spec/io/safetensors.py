@@ -79,7 +79,7 @@ def _header_length(name: str, head: bytes, nbytes: int) -> int:
 
 
 def _parse(name: str, raw: bytes) -> _Pairs:
-    if raw.count(b'"data_offsets"') > MAX_TENSORS + 1:  # quicker than parsing
+    if raw.count(b'"data_offsets"') > MAX_TENSORS:  # quicker than parsing
         raise _too_many(name)
     check_values(name, raw, MAX_TENSORS * _VALUES_PER_TENSOR)
     try:

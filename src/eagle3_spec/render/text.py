@@ -5,7 +5,7 @@ from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.report import Finding, Report
 from eagle3_spec.wording import listing
 
-_STYLES = {"error": "red", "warning": "yellow", "note": "blue"}
+SEVERITY_STYLES = {"error": "red", "warning": "yellow", "note": "blue"}
 _STATUS_STYLES = {"PASSED": "green", "FAILED": "red", "INCOMPLETE": "yellow"}
 _COLUMN = 15
 
@@ -29,7 +29,7 @@ def _report(report: Report, terminal: Terminal) -> str:
 
 
 def _finding(finding: Finding, terminal: Terminal) -> list[str]:
-    title = terminal.paint(f"{finding.severity}[{finding.rule}]", _STYLES[finding.severity])
+    title = terminal.paint(f"{finding.severity}[{finding.rule}]", SEVERITY_STYLES[finding.severity])
     lines = [
         f"{title} {terminal.paint(summary.place(finding), 'dim')}".rstrip(),
         terminal.paragraph(finding.message, 2),

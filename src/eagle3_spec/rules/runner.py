@@ -37,6 +37,7 @@ def run_rules(checkpoint: Checkpoint, options: Options, selection: Selection) ->
     incomplete = checkpoint.uncovered or _lacks_weights(checkpoint, options) or _incomplete(outcomes, failed)
     return Report(
         source=checkpoint.location.label,
+        folder=str(checkpoint.location.folder or "") or None,
         revision=checkpoint.source.revision,
         ok=not failed and not incomplete,
         depth=options.depth,

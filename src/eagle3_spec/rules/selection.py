@@ -1,7 +1,7 @@
 """Which findings count. Every rule runs regardless, so that what depends on it knows its result."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from eagle3_spec.errors import UsageError
 from eagle3_spec.report import FailOn
@@ -12,13 +12,15 @@ from eagle3_spec.wording import suggestion
 @dataclass(frozen=True)
 class Selection:
     select: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
+    ignore: Mapping[str, str] = field(default_factory=dict)
+    """Each name with its reason, which may be empty."""
     fail_on: FailOn = "error"
 
     def exclusion(self, rule: Rule) -> str | None:
         """Why the rule does not count. A slug outranks a family, and ignoring outranks selecting."""
         if rule.slug in self.ignore or (rule.family in self.ignore and rule.slug not in self.select):
-            return "ignored"
+            reason = self.ignore.get(rule.slug) or self.ignore.get(rule.family)
+            return f"ignored ({reason})" if reason else "ignored"
         if self.select and rule.slug not in self.select and rule.family not in self.select:
             return "not selected"
         return None

@@ -1,0 +1,59 @@
+"""Send reports where the flags say, in the format that they say."""
+
+import os
+from pathlib import Path
+
+from eagle3_spec.cli import console
+from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.render.jsonlines import render_json
+from eagle3_spec.render.terminal import Terminal
+from eagle3_spec.render.text import render_text
+from eagle3_spec.report import Report
+
+FORMATS = ("text", "json", "sarif", "junit", "github", "markdown")
+
+
+def check_output(output: Path, protected: list[Path]) -> None:
+    """Before the work, so that none of it is lost."""
+    # Both as written and resolved: in the Hub's cache, a checkpoint's files are links that lead out of it.
+    places = (output.resolve(), output.parent.resolve() / output.name)
+    if any(place.is_relative_to(path) for place in places for path in protected):
+        raise UsageError(f"--output {output} lies in a checkpoint, which is never written to. Name another place.")
+    if output.is_dir():
+        raise UsageError(f"--output {output} is a folder. Name a file.")
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--output {output} cannot be written: {error.strerror}. Name another place.") from None
+
+
+def emit(reports: list[Report], form: str, output: Path | None) -> None:
+    if output is None:
+        console.write(_render(reports, form, console.terminal()))
+    else:
+        console.write(render_text(reports, console.terminal()))
+        _write(output, _render(reports, form, Terminal()), "w")
+    if form == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+        try:
+            _write(Path(summary), _render(reports, "markdown", Terminal()) + "\n", "a")
+        except CannotCheckError as error:  # the annotations are out, and the status must not depend on the format
+            console.complain(str(error))
+
+
+def _render(reports: list[Report], form: str, terminal: Terminal) -> str:
+    if form in ("text", "json"):
+        return render_json(reports) if form == "json" else render_text(reports, terminal)
+    from eagle3_spec.render import github, junit, markdown, sarif  # kept off the usual path, for start-up time
+
+    if form in ("junit", "markdown"):
+        return junit.render_junit(reports) if form == "junit" else markdown.render_markdown(reports)
+    root = Path(os.environ.get("GITHUB_WORKSPACE") or Path.cwd()).resolve()
+    return sarif.render_sarif(reports, root) if form == "sarif" else github.render_github(reports, root)
+
+
+def _write(path: Path, text: str, mode: str) -> None:
+    try:
+        with path.open(mode, encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise CannotCheckError(f"Cannot write {path}: {error.strerror}. Name another place.") from None

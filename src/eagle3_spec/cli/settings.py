@@ -1,0 +1,70 @@
+"""[tool.eagle3-spec] in the caller's pyproject.toml."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from eagle3_spec.cli import console
+from eagle3_spec.errors import UsageError
+from eagle3_spec.report import FailOn
+from eagle3_spec.rules.selection import rule_names
+from eagle3_spec.wording import suggestion
+
+TABLE = "eagle3-spec"
+_KEYS = ("select", "ignore", "fail-on")
+
+
+@dataclass(frozen=True)
+class Settings:
+    select: tuple[str, ...] = ()
+    ignore: dict[str, str] = field(default_factory=dict)
+    """Each name with its reason."""
+    fail_on: FailOn = "error"
+
+
+def find_settings(start: Path, checkpoints: list[Path]) -> Settings:
+    """From the nearest pyproject.toml. A checkpoint may not choose its own checks, so one inside it is passed over."""
+    for folder in (start, *start.parents):
+        if not (path := folder / "pyproject.toml").is_file():
+            continue
+        if not any(folder.is_relative_to(checkpoint) for checkpoint in checkpoints):
+            return _settings(path, _table(path))
+        console.complain(f"{path} lies in the checkpoint, so no setting is read from it.")
+    return Settings()
+
+
+def _table(path: Path) -> Any:
+    import tomllib
+
+    try:
+        raw = path.read_bytes()
+        # Editors on Windows add a byte-order mark, or save as UTF-16.
+        text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        tools = tomllib.loads(text).get("tool", {})
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read the settings in {path}: {error}. Mend it, and save it as UTF-8.") from None
+    if isinstance(tools, dict) and "eagle3_spec" in tools:
+        raise UsageError(f"In {path}, write [tool.{TABLE}], with a hyphen.")
+    return tools.get(TABLE, {}) if isinstance(tools, dict) else {}
+
+
+def _settings(path: Path, table: Any) -> Settings:
+    where = f"{path}, [tool.{TABLE}]"
+    if not isinstance(table, dict):
+        raise UsageError(f"{where} must be a table.")
+    for key in table:
+        if key not in _KEYS:
+            raise UsageError(
+                f"{where}: there is no setting {key!r}.{suggestion(key, _KEYS)} Known: {', '.join(_KEYS)}."
+            )
+    if (fail_on := table.get("fail-on", "error")) not in get_args(FailOn):
+        raise UsageError(f'{where}: fail-on must be "error" or "warning", not {fail_on!r}.')
+    ignore = table.get("ignore", [])
+    reasons = ignore if isinstance(ignore, dict) else {}
+    if not all(isinstance(reason, str) for reason in reasons.values()):
+        raise UsageError(f'{where}: ignore is a list of names, or a table of name = "reason".')
+    return Settings(
+        select=rule_names(table.get("select", []), f"{where} select"),
+        ignore={name: reasons.get(name, "") for name in rule_names(ignore, f"{where} ignore")},
+        fail_on=fail_on,
+    )

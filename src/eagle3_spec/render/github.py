@@ -1,0 +1,40 @@
+"""Workflow commands, which GitHub Actions shows as annotations."""
+
+from pathlib import Path
+
+from eagle3_spec.render import summary
+from eagle3_spec.render.paths import anchor
+from eagle3_spec.render.terminal import inert
+from eagle3_spec.report import SEVERITIES, Finding, Report
+
+_COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
+
+
+def render_github(reports: list[Report], root: Path) -> str:
+    pairs = [(report, finding) for report in reports for finding in report.findings]
+    # A step shows only its first few annotations.
+    pairs.sort(key=lambda pair: SEVERITIES.index(pair[1].severity))
+    lines = [
+        _command("error", {"title": "Not checked"}, f"{report.source}: {report.incomplete}")
+        for report in reports
+        if report.incomplete
+    ]
+    lines += [_annotation(report, finding, root) for report, finding in pairs]
+    lines += [inert(f"{summary.status(report)} {summary.tally(report)} ({report.source})") for report in reports]
+    return "\n".join(lines) + "\n"
+
+
+def _annotation(report: Report, finding: Finding, root: Path) -> str:
+    place = anchor(report, finding, root)
+    properties = {"file": place[0].as_posix(), "line": str(place[1])} if place else {}
+    text = ("" if place else f"{report.source}: ") + f"{finding.message} {finding.hint}"
+    return _command(_COMMANDS[finding.severity], properties | {"title": finding.rule}, text)
+
+
+def _command(name: str, properties: dict[str, str], text: str) -> str:
+    pairs = (f"{key}={_data(value).replace(':', '%3A').replace(',', '%2C')}" for key, value in properties.items())
+    return f"::{name} {','.join(pairs)}::{_data(text)}"
+
+
+def _data(text: str) -> str:
+    return inert(text).replace("%", "%25")

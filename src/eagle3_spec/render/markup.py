@@ -1,0 +1,29 @@
+"""Building blocks of Markdown."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+
+from eagle3_spec.wording import printable
+
+# An underscore inside a word is no markup, and names are full of them.
+_SPECIAL = re.compile(r"[\\`*\[\]|#!]|(?<![^\W_])_|_(?![^\W_])")
+_ENTITIES = re.compile(r"[~$@{]")
+_AUTOLINK = re.compile(r"(?i)(:|www)(?=//|\.)")
+
+
+def escape(text: str) -> str:
+    """Text that shows as it is: no markup, HTML, link or mention."""
+    text = _SPECIAL.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
+    text = _ENTITIES.sub(lambda match: f"&#{ord(match[0])};", text)
+    return _AUTOLINK.sub(r"\1&#8288;", text).replace("&#64;", "&#64;&#8288;")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are Markdown already."""
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+
+
+def fenced(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

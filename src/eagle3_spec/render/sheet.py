@@ -1,0 +1,130 @@
+"""Spec sheets, alone or side by side."""
+
+import io
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from eagle3_spec.render.markup import escape, table
+from eagle3_spec.render.terminal import Terminal, inert
+from eagle3_spec.sheet import COMPONENTS, Sheet
+from eagle3_spec.wording import count, size
+
+DIFFERS = "≠"
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_ABSENT = "–"
+
+
+@dataclass(frozen=True)
+class _Row:
+    label: str
+    cells: list[str]
+
+    @property
+    def differs(self) -> bool:
+        # Bars and shares move with the total, so only what stands before them counts.
+        return len({cell.strip().split("  ")[0] for cell in self.cells}) > 1
+
+
+def _value(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value.is_integer() else f"{value:g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _bar(share: float, width: int) -> str:
+    full, eighths = divmod(round(share * width * 8), 8)
+    return ("█" * full + _EIGHTHS[eighths]).rstrip()
+
+
+def _parameters(sheet: Sheet, largest: int, bar_width: int) -> dict[str, str]:
+    total = sheet.parameters.total
+    cells = {
+        name: f"{number:>{len(f'{total:,}')},}  {number / total:>4.0%} {_bar(number / largest, bar_width)}".rstrip()
+        for name, number in sheet.components.items()
+    }
+    return cells | {"total": f"{total:,}"}
+
+
+def _sections(sheet: Sheet, largest: int, bar_width: int) -> dict[str, dict[str, str]]:
+    kept = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
+    ids = {f"aux ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
+    summary = {"commit": sheet.revision, "dialect": sheet.dialect, "contract": sheet.contract or "none"}
+    summary["validate"] = f"finds {count(sheet.errors, 'error')}" if sheet.errors else None
+    return {
+        "Checkpoint": {label: text for label, text in summary.items() if text},
+        "Files": {name: size(nbytes) for name, nbytes in sheet.files.items()},
+        "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
+        "Inputs and outputs": {
+            "aux states": str(sheet.aux_states),
+            **(ids or ({"aux ids": "the engines' default"} if sheet.aux_states else {})),
+            "draft vocabulary": kept,
+            "embedding": sheet.embedding,
+            "head": sheet.head,
+            "key/value cache": f"{sheet.kv_cache_bytes_per_token:,} bytes/token",
+        },
+        "Parameters": _parameters(sheet, largest, bar_width),
+    }
+
+
+def _rows(sheets: list[Sheet], bar_width: int) -> dict[str, list[_Row]]:
+    largest = max(number for sheet in sheets for number in sheet.components.values())
+    columns = [_sections(sheet, largest, bar_width) for sheet in sheets]
+    result = {}
+    for section in columns[0]:
+        order = [*COMPONENTS, "total"] if section == "Parameters" else _merged([list(c[section]) for c in columns])
+        labels = [label for label in order if any(label in column[section] for column in columns)]
+        result[section] = [_Row(label, [column[section].get(label, _ABSENT) for column in columns]) for label in labels]
+    return result
+
+
+def _merged(lists: list[list[str]]) -> list[str]:
+    """Every label once, each after the one that it follows in its own list."""
+    merged: list[str] = []
+    for labels in lists:
+        for index, label in enumerate(labels):
+            if label not in merged:
+                merged.insert(merged.index(labels[index - 1]) + 1 if index else len(merged), label)
+    return merged
+
+
+def _titles(sheets: list[Sheet]) -> list[str]:
+    """Side by side, the folders that all sources share only take room."""
+    sources = [sheet.source.rstrip("/") for sheet in sheets]
+    shared = commonprefix(sources).rfind("/") + 1 if len(sheets) > 1 else 0
+    return [source[shared:] for source in sources]
+
+
+def sheets_text(sheets: list[Sheet], terminal: Terminal) -> str:
+    width = terminal.width or 10_000
+    grid = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
+    for title in ("", *_titles(sheets)):
+        grid.add_column(Text(inert(title)), overflow="fold")
+    for section, rows in _rows(sheets, min(max((width - 28) // len(sheets) - 22, 0), 24)).items():
+        grid.add_row(Text(section, "bold blue"))
+        for row in rows:
+            label = f"{DIFFERS if row.differs else ' '} {inert(row.label)}"
+            grid.add_row(Text(label), *(Text(inert(cell)) for cell in row.cells), style="yellow" if row.differs else "")
+    output = io.StringIO()
+    system = "standard" if terminal.colour else None
+    Console(file=output, width=width, force_terminal=terminal.colour, color_system=system).print(grid)  # type: ignore[arg-type]
+    lines = [line.rstrip() for line in output.getvalue().splitlines()]
+    # Folding a long cell can bring any part of it to the start of a line.
+    return "".join(f"{inert(line) if line.lstrip().startswith('::') else line}\n" for line in lines)
+
+
+def sheets_markdown(sheets: list[Sheet]) -> str:
+    blocks, titles = [], [escape(title) for title in _titles(sheets)]
+    for section, rows in _rows(sheets, 12).items():
+        cells = (
+            [
+                f"**{escape(row.label)}** {DIFFERS}" if row.differs else escape(row.label),
+                *(escape(" ".join(cell.split())) for cell in row.cells),
+            ]
+            for row in rows
+        )
+        blocks.append(table([section, *(titles if len(sheets) > 1 else [""])], cells))
+    return "\n\n".join(blocks) + "\n"
