@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: env demo test lint generate docs bench fuzz
+.PHONY: env demo test test-install lint generate docs bench fuzz
 
 env: $(READY)
 
@@ -21,6 +21,9 @@ demo: $(READY)
 
 test: lint docs
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-install: $(READY)
+	$(BIN)/pytest -m install
 
 lint: $(READY)
 	$(BIN)/ruff check .

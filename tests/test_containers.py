@@ -149,6 +149,18 @@ def test_an_index_that_disagrees_with_its_shards(draft, change, words):
     assert words in finding.message
 
 
+def test_a_stale_index_and_a_clone_without_lfs_are_one_finding_each(draft):
+    assert "delete it" in only(draft.sharded().remove(FIRST).remove(SECOND).extra_file(WEIGHTS).validate()).hint
+    draft.edits.clear()
+    for shard in (FIRST, SECOND):
+        draft.rewrite(shard, lambda _: b"version https://git-lfs.github.com/spec/v1")
+    assert SECOND in only(draft.validate()).message
+
+
+def test_a_folder_above_the_draft_points_to_it(draft):
+    assert "draft/config.json" in only(validate(draft.save().parent)).message
+
+
 def test_a_tensor_in_two_shards(draft):
     both = {name: tensor for name, tensor in draft.tensors.items() if name == Q or "layer" not in name}
     assert only(draft.sharded().extra_file(SECOND, both).validate()).tensors == [Q]
@@ -188,7 +200,7 @@ def test_a_state_dict_of_parameters_is_read(draft, protocol):
     draft.fp8().change("fc.weight", torch.nn.Parameter).poke("norm.weight", 7, torch.inf)
     draft.tensors = collections.OrderedDict(draft.tensors)
     draft.tensors._metadata = {"": {"version": 1}}
-    assert "index [7]" in only(draft.as_bin(pickle_protocol=protocol).validate()).message
+    assert "index [7]" in draft.as_bin(pickle_protocol=protocol).validate().failures[0].message
 
 
 def test_only_a_views_own_elements_count(draft):

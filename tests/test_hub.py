@@ -164,6 +164,14 @@ def test_a_login_page_in_place_of_the_listing(hub):
         validate(SOURCE)
 
 
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize(("mishap", "words"), [("html", "HTML page"), (404, "does not serve")])
+def test_a_bad_answer_for_a_listed_file_is_not_blamed_on_the_draft(hub, file, mishap, words):
+    hub.mishaps[file] = [mishap] * 10
+    with pytest.raises(CannotCheckError, match=words):
+        validate(SOURCE)
+
+
 def test_a_failed_download_leaves_the_run_incomplete(hub):
     hub.mishaps["model.safetensors"] = [None] * 3 + [403] * 10
     report = validate(SOURCE, depth="forward")

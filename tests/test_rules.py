@@ -6,7 +6,7 @@ from drafts import ATTENTION, DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, Trap,
 
 from eagle3_spec.rules import RULES
 
-WEIGHTS, HEAD = "model.safetensors", "lm_head.weight"
+WEIGHTS, BIN, HEAD = "model.safetensors", "pytorch_model.bin", "lm_head.weight"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
 YARN = {"rope_type": "yarn", "factor": 4.0}
 DEFAULT_ROPE = {"rope_type": "default", "rope_theta": 1e6}
@@ -136,7 +136,7 @@ CASES = [
     warning("tensor-dtype", "float32", lambda d: d.change(Q, lambda t: t.float())),
     error("fp8-scales", "no weight_scale", lambda d: d.fp8().drop(f"{Q}_scale")),
     error("fp8-scales", "does not fit", lambda d: d.fp8(scale_shape=(7,))),
-    error("fp8-scales", "no quantization_config", lambda d: d.fp8().unset("quantization_config")),
+    error("quantisation-config", "no quantization_config", lambda d: d.fp8().unset("quantization_config")),
     warning("unused-scales", "no FP8", lambda d: d.put(f"{ATTENTION}q_proj.weight_scale", torch.ones(1))),
     error("map-missing", "64 of 256", lambda d: d.drop("d2t", "t2d")),
     error("map-dtype", "bfloat16", lambda d: d.change("d2t", lambda t: t.bfloat16())),
@@ -160,7 +160,7 @@ CASES = [
     error("non-finite", "1 infinite value", lambda d: d.poke("norm.weight", 0, -torch.inf)),
     error("all-zero", HEAD, lambda d: d.poke(HEAD, ..., -0.0)),
     warning("float16-overflow", "[0, 1]", lambda d: d.poke(HEAD, (0, 1), -65536)),
-    error("scale-sign", "negative", lambda d: d.fp8().poke(f"{Q}_scale", ..., -1)),
+    error("scale-values", "negative", lambda d: d.fp8().poke(f"{Q}_scale", ..., -1)),
     error("parameter-count", "size of t2d", lambda d: d.drop("t2d"), expect_parameters=55_872),
     error("tensor-name", f"to {HEAD}", lambda d: d.full_vocab().replace("lm_head", "output")),
     warning("unused-fc", "never used", lambda d: d.set(eagle_config={"use_aux_hidden_state": False})),
@@ -209,6 +209,25 @@ CASES = [
             .poke(UP, slice(4096), 0)
         ),
     ),
+    error("scale-values", "inverted", lambda d: d.fp8().poke(f"{Q}_scale", ..., 1e30)),
+    warning("scale-values", "inverted", lambda d: d.fp8().poke(f"{Q}_scale", ..., 64)),
+    error("quantisation-config", "static", lambda d: d.fp8(activation_scheme="static")),
+    error("quantisation-config", "ignored_layers", lambda d: d.fp8(ignored_layers=[f"{ATTENTION}q_proj"])),
+    error("quantisation-config", "no weight is", lambda d: d.set(quantization_config={"quant_method": "awq"})),
+    error("fp8-scales", "weight_block_size", lambda d: d.fp8(Q, (2, 4)).fp8(K, (1, 4))),
+    error("fp8-scales", "one value", lambda d: d.fp8().put(f"{ATTENTION}q_proj.input_scale", torch.ones(7))),
+    error(
+        "file-checksum", "fc.weight", lambda d: d.as_bin().rewrite(BIN, lambda raw: raw[:9000] + bytes(9) + raw[9009:])
+    ),
+    error("file-corrupt", "follow", lambda d: d.rewrite(WEIGHTS, lambda raw: raw[:2000] + b"\r" + raw[2000:])),
+    warning("file-corrupt", "protocol 4", lambda d: d.as_bin(pickle_protocol=4)),
+    error("file-truncated", "at least 5", lambda d: d.as_bin().rewrite(BIN, lambda raw: raw[:60_000])),
+    error("stray-weights", "tokenizer.bin", lambda d: d.as_bin().then(lambda f: (f / "tokenizer.bin").write_text("x"))),
+    error("aux-ids", "empty", lambda d: d.set(eagle_config={IDS: []})),
+    error(
+        "config-field", "are missing", lambda d: setattr(d, "config", {"error": "Invalid credentials", "rope_theta": 5})
+    ),
+    error("tensor-missing", "store zeros", lambda d: d.set(attention_bias=True).biases(Q, K, V)),
     error("forward-pass", "every token", lambda d: d.poke(HEAD, ..., 0.5)),
     error("forward-pass", "not finite in float16", lambda d: d.cast(torch.float16).poke("fc.weight", ..., 6e4)),
 ]

@@ -36,3 +36,11 @@ def test_scan_agrees_with_torch(tmp_path, monkeypatch, dtype, transposed):
     for tally, mask in ((result.nan, wide.isnan()), (result.infinite, wide.isinf()), (result.large, overflows)):
         assert (tally.count, tally.first) == (mask.sum(), next(iter(mask.nonzero().flatten().tolist()), None))
     assert not result.all_zero
+
+
+@pytest.mark.parametrize("dtype", [*FP8, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("value", [2**-9, -0.75, 224.0])
+def test_peak_is_the_largest_magnitude(tmp_path, dtype, value):
+    save_file({"x": torch.tensor([0.0, value]).to(dtype)}, tmp_path / "model.safetensors")
+    source = LocalSource(tmp_path)
+    assert scan.scan_tensors(source, list(read_weights(source).tensors.values()), no_progress)["x"].peak == abs(value)

@@ -22,6 +22,8 @@ jobs:
           cache-dependency-path: constraints.txt
       - name: Lint, types, docs and tests
         run: .ci/run
+      - name: Install it as others do
+        run: make test-install
       - uses: actions/upload-artifact@v4
         if: matrix.python == '3.11'
         with:

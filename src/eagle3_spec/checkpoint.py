@@ -35,6 +35,12 @@ class Checkpoint:
         name = self.location.config_name
         if not self.location.lone_config and name not in self.source.names:
             others = [other for other in self.source.names if "config" in other.lower()]
+            if folder := self.location.folder:  # a training run's folder, or a repository in the Hub's cache
+                others += [
+                    str(path.relative_to(folder))
+                    for level in ("*", "snapshots/*")
+                    for path in sorted(folder.glob(f"{level}/{name}"))
+                ]
             found = f" The folder has {listing(others)}." if others else ""
             hint = f"Give the folder that holds {name} and the weights, or add the draft's {name} to this one."
             return FileFault("config-missing", name, f"There is no {name}.{found}", hint)
@@ -124,5 +130,6 @@ class Checkpoint:
         return count_parameters(spec, layout)
 
     def is_whole(self, tensor: StoredTensor) -> bool:
-        """False for a tensor that a truncated file has lost part of."""
-        return tensor.offset + tensor.span <= self.source.size(tensor.file)
+        """False for a tensor that a truncated file has lost part of, or whose bytes may have shifted."""
+        damaged = any(f.kind == "file-corrupt" and f.severity == "error" and f.file == tensor.file for f in self.faults)
+        return not damaged and tensor.offset + tensor.span <= self.source.size(tensor.file)

@@ -62,7 +62,7 @@ def make_sheet(checkpoint: Checkpoint, report: Report) -> Sheet:
     assert spec is not None
     layout = checkpoint.layout if weights and weights.complete else None
     rows = counted_rows(spec, layout)
-    names, assumed = {row.name for row in rows}, "" if layout else " (assumed)"
+    names = {row.name for row in rows}
     ids = {"eagle_config": spec.nested_ids, "top level": spec.top_level_ids, "AngelSlim": spec.angelslim_ids}
     return Sheet(
         source=report.source,
@@ -76,8 +76,8 @@ def make_sheet(checkpoint: Checkpoint, report: Report) -> Sheet:
         aux_ids={place: list(values) for place, values in ids.items() if values},
         vocab_size=spec.vocab_size,
         draft_vocab_size=spec.draft_vocab_size,
-        embedding=("its own" if EMBEDDING in names else "the target's") + assumed,
-        head=("its own" if HEAD in names else "tied" if spec.tie_word_embeddings else "the target's") + assumed,
+        embedding="its own" if EMBEDDING in names else "the target's",
+        head="its own" if HEAD in names else "tied" if spec.tie_word_embeddings else "the target's",
         parameters=count_parameters(spec, layout),
         components=_components(spec, rows),
         kv_cache_bytes_per_token=_cache_bytes(spec),

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_hub_url, is_offline_mode
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
 
-from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.hubcalls import ATTEMPTS, BadAnswer, T, call, timeout
 from eagle3_spec.io.hubname import HubName
 from eagle3_spec.io.source import LocalSource, Source
@@ -120,6 +120,10 @@ class HubSource(Source):
             hf_raise_for_status(response)
             if response.status_code == 206:
                 return self._partial(name, response, start, length)
+            sent, kind = response.headers.get("Content-Length"), response.headers.get("Content-Type", "")
+            listed = self._sizes[name] if "Content-Encoding" not in response.headers else None
+            if "html" in kind or (sent and listed is not None and sent != str(listed)):
+                raise BadAnswer(f"it sent something else than {name}, such as an HTML page. Check any proxy")
             if not name.endswith(".json"):
                 raise _RangeIgnored
             whole = _body(response, _MOST_UNRANGED_BYTES + 1)
@@ -165,6 +169,8 @@ class HubSource(Source):
                 return call(self._name, action, attempts)
             except CannotCheckError as error:
                 self._failure = error
+            except SourceError:  # the repository has been listed, so it is there
+                self._failure = CannotCheckError(f"The Hub lists a file of {self._name.repo} that it does not serve.")
         raise self._failure
 
 

@@ -87,4 +87,6 @@ def _cause(error: BaseException) -> str:
         return f"no connection ({detail}). Check the network and HF_ENDPOINT, or set HF_HUB_OFFLINE=1 to use the cache"
     if isinstance(error, httpx.TransportError):
         return f"the connection was cut ({detail}). Try again"
-    return detail
+    if isinstance(error, BadAnswer):
+        return str(error)
+    return f"{detail.rstrip('.')}. Try again, and check the disk and any proxy"

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from eagle3_spec.io.checksums import Checksum
 from eagle3_spec.io.faults import (
     SNIFF_BYTES,
     FileFault,
@@ -37,6 +38,7 @@ class Container:
     faults: list[FileFault] = field(default_factory=list)
     """Faults that leave the list of tensors whole."""
     metadata: dict[str, str] = field(default_factory=dict)
+    checksums: list[Checksum] = field(default_factory=list)
 
 
 class _Pairs(tuple[tuple[str, Any], ...]):

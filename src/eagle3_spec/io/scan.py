@@ -1,5 +1,6 @@
 """Read every weight once. Floats are judged by their bits, so bfloat16 and FP8 need no conversion."""
 
+import math
 import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_spec.io.arrays import chunks
+from eagle3_spec.io.arrays import chunks, unpack
 from eagle3_spec.io.source import Progress, Source
-from eagle3_spec.spec.tensors import BITS, StoredTensor
+from eagle3_spec.spec.tensors import BITS, FP8, StoredTensor
 
 _TASK_BYTES = 64 * 2**20
 _MOST_THREADS = 8
@@ -72,12 +73,15 @@ class Scan:
         """In chunks that hold nothing else."""
         self.all_zero = True
         self.any_negative = False
+        self.peak = 0.0
+        """The largest magnitude, in chunks without NaN or infinity."""
 
     def extend(self, later: "Scan") -> None:
         for name in ("nan", "infinite", "large", "zeros"):
             getattr(self, name).add(getattr(later, name).count, getattr(later, name).first)
         self.all_zero &= later.all_zero
         self.any_negative |= later.any_negative
+        self.peak = max(self.peak, later.peak)
 
 
 def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress) -> dict[str, Scan]:
@@ -107,7 +111,7 @@ def _scan(path: Path, tensor: StoredTensor, start: int, stop: int) -> Scan:
     form, width = _FORMATS[tensor.dtype], BITS[tensor.dtype] // 8
     sign, alarm = 1 << (8 * width - 1), form.large or form.infinite or form.nan
     unsigned, signed = np.dtype(f"<u{width}"), np.dtype(f"<i{width}")
-    scan, offset = Scan(), start // width
+    scan, offset, peak = Scan(), start // width, 0
     for chunk in chunks(path, tensor, start, stop):
         bits = np.frombuffer(chunk, unsigned)
         # Read as unsigned, the maximum is the largest negative value; as signed, the largest positive one.
@@ -117,12 +121,24 @@ def _scan(path: Path, tensor: StoredTensor, start: int, stop: int) -> Scan:
         else:
             scan.zeros.add(len(bits), offset)
         scan.any_negative |= negative > 0
+        if max(negative, positive) < (form.infinite or form.nan):
+            peak = max(peak, negative, positive)
         if form.negative_zero_is_nan:
             scan.nan.add_mask(bits == sign, offset)
         elif max(negative, positive) >= alarm:
             _classify(bits & (sign - 1), form, scan, offset)
         offset += len(bits)
+    scan.peak = _magnitude(tensor.dtype, peak)
     return scan
+
+
+def _magnitude(dtype: str, bits: int) -> float:
+    if dtype not in FP8:
+        return float(unpack(dtype, bits.to_bytes(BITS[dtype] // 8, "little"))[0])
+    places = 3 if "E4" in dtype else 2
+    bias = 2 ** (6 - places) - ("FNUZ" not in dtype)
+    exponent, fraction = divmod(bits, 2**places)
+    return math.ldexp(bool(exponent) + fraction / 2**places, max(exponent, 1) - bias)
 
 
 def _classify(magnitudes: NDArray[Any], form: _Format, scan: Scan, offset: int) -> None:

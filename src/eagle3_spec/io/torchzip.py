@@ -1,6 +1,7 @@
 """The tensors of a torch.save file: an uncompressed zip of one pickle and the raw storages."""
 
 import io
+import math
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -8,9 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from eagle3_spec.io import pickles
+from eagle3_spec.io.checksums import Checksum
 from eagle3_spec.io.faults import (
     EXPORT_HINT,
-    FETCH_AGAIN,
     SNIFF_BYTES,
     FileFault,
     UnsupportedFile,
@@ -18,6 +19,7 @@ from eagle3_spec.io.faults import (
     check_size,
     corrupt,
     over_limit,
+    truncated,
 )
 from eagle3_spec.io.pickles import MAX_PICKLE_BYTES, TensorView
 from eagle3_spec.io.safetensors import Container
@@ -27,6 +29,7 @@ from eagle3_spec.wording import clip, listing
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_PICKLE_GUESS_BYTES = 256 * 1024
 _LEGACY_PICKLES = 5
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _RESAVE = "Load it with torch.load(weights_only=True) and save it as safetensors."
@@ -45,7 +48,12 @@ def read_torch_file(source: Source, name: str) -> Container:
         state = pickles.read_pickle(io.BytesIO(raw))
     if "byteorder" in archive.entries and archive.read("byteorder") != b"little":
         raise UnsupportedFile(f"{name} was saved on a big-endian machine. {_RESAVE}")
-    return Container([archive.locate(key, view) for key, view in _views(name, state).items()])
+    tensors = [archive.locate(key, view) for key, view in _views(name, state).items()]
+    container = Container(tensors, checksums=list(archive.checksums.values()))
+    if raw.startswith((b"\x80\x04", b"\x80\x05")):
+        message = f"{name} uses pickle protocol {raw[1]}, which torch.load refuses with weights_only."
+        container.faults.append(FileFault("file-corrupt", name, message, "Save it as safetensors.", severity="warning"))
+    return container
 
 
 @contextmanager
@@ -98,6 +106,7 @@ class _Archive:
     def __init__(self, source: Source, name: str) -> None:
         self._source, self._name = source, name
         self._starts: dict[str, int] = {}
+        self.checksums: dict[str, Checksum] = {}
         entries = self._directory()
         self.entries = {entry.filename.partition("/")[2]: entry for entry in entries}
         # With two of a name, torch could load another pickle than the one that was checked.
@@ -114,11 +123,19 @@ class _Archive:
         except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error) as error:
             if "not a zip file" not in str(error):
                 raise corrupt(self._name, f"its zip directory cannot be read ({clip(str(error))})") from None
-        message = (
-            f"{self._name} is truncated: its {self._source.size(self._name):,} bytes lack the zip directory "
-            "that ends such a file, so how many are missing cannot be told."
-        )
-        raise FileFault("file-truncated", self._name, message, f"A download or copy was cut short. {FETCH_AGAIN}")
+        nbytes = self._source.size(self._name)
+        raise truncated(self._name, nbytes, max(self._least_size(), nbytes + 1), exact=False)
+
+    def _least_size(self) -> int:
+        """Without the directory that ends a zip, the pickle at its start still tells what should follow."""
+        head = self._source.read(self._name, 0, min(self._source.size(self._name), _PICKLE_GUESS_BYTES))
+        try:
+            start: int = _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack_from(head)[1:])
+            state = pickles.read_pickle(io.BytesIO(head[start:]))
+        except (struct.error, pickles.BadPickle):
+            return 0
+        views = [view for view in state.values() if isinstance(view, TensorView)] if isinstance(state, dict) else []
+        return start + sum({view.storage: math.prod(view.shape) * BITS[view.dtype] // 8 for view in views}.values())
 
     def read(self, key: str) -> bytes:
         if key in self.entries:
@@ -155,6 +172,10 @@ class _Archive:
         # A stride of 0 could make a few bytes into a tensor of any size.
         if skipped + tensor.span > room or tensor.nbytes > room:
             raise corrupt(self._name, f"{clip(key)} is larger than its storage")
+        if crc := self.entries[entry].CRC:  # torch can be told to write none
+            self.checksums.setdefault(
+                entry, Checksum(StoredTensor(key, "U8", (room,), self._name, self._start(entry)), crc)
+            )
         return tensor
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from eagle3_spec.io.checksums import Checksum
 from eagle3_spec.io.faults import EXPORT_HINT, FileFault, UnsupportedFile, over_limit
 from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.safetensors import Container, read_safetensors
@@ -35,6 +36,7 @@ class Weights:
     """False where a file could not be listed, so that a tensor's absence proves nothing."""
     unsupported: str | None = None
     metadata: dict[str, str] = field(default_factory=dict)
+    checksums: list[Checksum] = field(default_factory=list)
 
     def give_up(self, fault: FileFault) -> None:
         self.faults.append(fault)
@@ -68,8 +70,8 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
             weights.give_up(_no_weights(source))
     except FileFault as fault:
         weights.give_up(fault)
-    if suffix == ".safetensors" and group and "pytorch_model.bin" in source.names:
-        weights.faults.append(_bin_beside_safetensors())
+    if group and (others := [name for name in _candidates(source) if not name.endswith(suffix)]):
+        weights.faults.append(_other_kind(others, suffix))
     if source.partial and not weights.complete:
         _excuse_absences(weights)
     return weights
@@ -96,11 +98,14 @@ def unsafe_pickles(source: Source, chosen: str | None, done: list[str]) -> list[
     return faults
 
 
+def _candidates(source: Source) -> list[str]:
+    return [name for name in source.names if is_weight_file(name) and not _TRAINING_STATE.fullmatch(name)]
+
+
 def _group(source: Source, chosen: str | None) -> tuple[str, list[str]]:
     """Engines take the first kind of file that the folder has, and every file of that kind."""
-    candidates = [name for name in source.names if is_weight_file(name) and not _TRAINING_STATE.fullmatch(name)]
     for suffix in SUFFIXES:
-        group = [name for name in dict.fromkeys([*candidates, chosen or ""]) if name.endswith(suffix)]
+        group = [name for name in dict.fromkeys([*_candidates(source), chosen or ""]) if name.endswith(suffix)]
         if (group or _INDEXES.get(suffix) in source.names) and (chosen is None or chosen in group):
             return suffix, group
     return "", []
@@ -111,15 +116,17 @@ def _no_weights(source: Source) -> FileFault:
         message = f"This is a raw training checkpoint ({listing(raw)}), with no exported weights."
         return FileFault("weights-missing", raw[0], message, EXPORT_HINT)
     message = "There are no weights: no .safetensors, .bin or .pt file lies beside the config."
+    if others := [name for name in source.names if name.endswith((".pth", ".gguf"))]:
+        message += f" SGLang and vLLM do not pick up {listing(others)}."
     return FileFault("weights-missing", None, message, "Add model.safetensors, or pass --depth config.")
 
 
-def _bin_beside_safetensors() -> FileFault:
+def _other_kind(others: list[str], suffix: str) -> FileFault:
     message = (
-        "pytorch_model.bin lies beside safetensors weights, and its tensors were not checked. "
-        "The engines load the safetensors, but the original EAGLE code prefers the .bin."
+        f"{are(others)} beside the {suffix} weights, and was not checked. "
+        "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
     )
-    return FileFault("stray-weights", "pytorch_model.bin", message, "Publish one of the two.", severity="warning")
+    return FileFault("stray-weights", others[0], message, "Publish one set of weights.", severity="warning")
 
 
 def _weight_map(source: Source, weights: Weights, index: str | None) -> dict[str, str] | None:
@@ -147,6 +154,7 @@ def _open(source: Source, weights: Weights, name: str) -> list[StoredTensor] | N
         weights.unsupported, weights.complete = str(error), False
         return None
     weights.faults += container.faults
+    weights.checksums += container.checksums
     weights.metadata = weights.metadata or container.metadata
     if len(weights.tensors) + len(weights.shadowed) + len(container.tensors) > MAX_TENSORS:
         raise over_limit(name, "brings too many tensors", f"{MAX_TENSORS:,}")
@@ -167,9 +175,15 @@ def _read_indexed(source: Source, weights: Weights, weight_map: dict[str, str], 
     shards, present = sorted(set(weight_map.values())), set(source.names)
     absent = [shard for shard in shards if shard not in present]
     if outside := [shard for shard in absent if "/" in shard or "\\" in shard]:
-        complain(f"{weights.index} points outside its own folder, at {listing(outside)}. That was not read.", [])
+        complain(
+            f"{weights.index} names paths, which may lead outside its own folder: {listing(outside)}.",
+            [],
+            "List bare file names.",
+        )
     if lost := sorted(set(absent) - set(outside)):
-        complain(f"{are(lost)} listed in {weights.index}, but missing.", [], "Download or copy every shard.")
+        stale = lost == shards and set(group) & set(_USUAL)
+        hint = "If the index is left from an earlier save, delete it." if stale else "Download or copy every shard."
+        complain(f"{are(lost)} listed in {weights.index}, but missing.", [], hint)
     weights.complete = not absent
     held: dict[str, set[str]] = {}
     for shard in sorted(set(shards) & present):
@@ -180,9 +194,9 @@ def _read_indexed(source: Source, weights: Weights, weight_map: dict[str, str], 
     if lacking := [name for name, shard in weight_map.items() if shard in held and name not in held[shard]]:
         complain(f"{are(lacking)} missing from the shard that {weights.index} names for it.", lacking)
         weights.complete = weights.complete and all(name in weights.tensors for name in lacking)
-    if unlisted := [name for name in weights.tensors if name not in weight_map]:
+    elif unlisted := [name for name in weights.tensors if name not in weight_map]:
         complain(f"{are(unlisted)} stored in a shard, but not listed in {weights.index}.", unlisted)
-    if strays := [name for name in group if name not in shards]:
+    if not absent and (strays := [name for name in group if name not in shards]):
         message = f"{are(strays)} not in the index and not checked. TensorRT-LLM ignores the index and loads all."
         weights.faults.append(_stray(strays[0], message, [], "warning"))
 
@@ -190,6 +204,8 @@ def _read_indexed(source: Source, weights: Weights, weight_map: dict[str, str], 
 def _read_loose(source: Source, weights: Weights, group: list[str], chosen: str | None) -> None:
     for name in sorted(group, key=lambda name: (name != chosen, name not in _USUAL, name)):
         tensors = _open(source, weights, name) or []
+        if not tensors and name != chosen and name not in _USUAL and set(group) & set(_USUAL):
+            _blame_stray(weights, name)
         names = [tensor.name for tensor in tensors]
         if len(group) > 1 and name != chosen and name not in _USUAL and names and not any(map(is_draft_name, names)):
             weights.shadowed += tensors
@@ -203,6 +219,14 @@ def _read_loose(source: Source, weights: Weights, group: list[str], chosen: str 
             weights.faults.append(_stray(name, message, again, "error"))
     if lost := _lost_shards(group):
         weights.give_up(FileFault("shard-index", None, f"{are(lost)} missing.", "Download or copy every shard."))
+
+
+def _blame_stray(weights: Weights, name: str) -> None:
+    """Beside whole weights, a file that holds none needs moving, not mending."""
+    fault = weights.faults[-1] if weights.faults else None
+    if fault and fault.file == name and fault.kind not in ("unsafe-pickle", "limit-exceeded"):
+        message = f"The engines would load {name} beside the draft, and fail: it holds no readable weights."
+        weights.faults[-1] = _stray(name, message, [], "error")
 
 
 def _lost_shards(group: list[str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import io
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from rich.console import Console
 from rich.table import Table
@@ -51,6 +50,7 @@ def _parameters(sheet: Sheet, largest: int, bar_width: int) -> dict[str, str]:
 
 def _sections(sheet: Sheet, largest: int, bar_width: int) -> dict[str, dict[str, str]]:
     kept = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
+    assumed = "  (assumed)" if sheet.parameters.assumed else ""
     ids = {f"aux ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
     summary = {"commit": sheet.revision, "dialect": sheet.dialect, "contract": sheet.contract or "none"}
     summary["validate"] = f"finds {count(sheet.errors, 'error')}" if sheet.errors else None
@@ -62,8 +62,8 @@ def _sections(sheet: Sheet, largest: int, bar_width: int) -> dict[str, dict[str,
             "aux states": str(sheet.aux_states),
             **(ids or ({"aux ids": "the engines' default"} if sheet.aux_states else {})),
             "draft vocabulary": kept,
-            "embedding": sheet.embedding,
-            "head": sheet.head,
+            "embedding": sheet.embedding + assumed,
+            "head": sheet.head + assumed,
             "key/value cache": f"{sheet.kv_cache_bytes_per_token:,} bytes/token",
         },
         "Parameters": _parameters(sheet, largest, bar_width),
@@ -92,10 +92,14 @@ def _merged(lists: list[list[str]]) -> list[str]:
 
 
 def _titles(sheets: list[Sheet]) -> list[str]:
-    """Side by side, the folders that all sources share only take room."""
-    sources = [sheet.source.rstrip("/") for sheet in sheets]
-    shared = commonprefix(sources).rfind("/") + 1 if len(sheets) > 1 else 0
-    return [source[shared:] for source in sources]
+    """Side by side, what does not tell the sources apart only takes room."""
+    paths = [sheet.source.rstrip("/").split("/") for sheet in sheets]
+    names = [parts[-1] for parts in paths]
+    if len(set(names)) == len(sheets) > 1:
+        return names
+    while len(sheets) > 1 and all(len(parts) > 1 and parts[0] == paths[0][0] for parts in paths):
+        paths = [parts[1:] for parts in paths]
+    return ["/".join(parts) for parts in paths]
 
 
 def sheets_text(sheets: list[Sheet], terminal: Terminal) -> str:

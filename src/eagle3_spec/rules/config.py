@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from eagle3_spec.rules.registry import Problem, rule
 from eagle3_spec.rules.run import Run
-from eagle3_spec.spec.dialects import DTYPE_ALIASES, aux_counts, id_lists
+from eagle3_spec.spec.dialects import DTYPE_ALIASES, IDS_KEY, aux_counts, id_lists
 from eagle3_spec.spec.pointers import Place, dotted
 from eagle3_spec.spec.table import HEAD
 from eagle3_spec.wording import clip, show
@@ -130,11 +130,15 @@ def draft_vocab_size(run: Run) -> Iterator[Problem]:
 
 @rule("aux-ids", "error", "config")
 def aux_ids(run: Run) -> Iterator[Problem]:
-    """The aux layer ids in each list are distinct.
+    """The aux layer ids in each list are distinct, and the list is not empty where aux states are used.
 
     Why: The engines capture a repeated layer once, and fc then gets too few states.
     Mend: List the layers that the draft was trained on.
     """
+    eagle = run.parsed.flat.eagle_config
+    if eagle and eagle.use_aux_hidden_state and eagle.eagle_aux_hidden_state_layer_ids == []:
+        hint = "List the layers that the draft was trained on, or remove the key to get the default ones."
+        yield Problem("The list of aux layers is empty, so SGLang captures none.", hint, ("eagle_config", IDS_KEY))
     for place, ids in id_lists(run.parsed).items():
         if len(set(ids)) < len(ids):
             message = f"{dotted(place)} is {show(ids)}, with a duplicate: the aux layers must be distinct."

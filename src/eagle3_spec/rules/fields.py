@@ -10,7 +10,7 @@ from eagle3_spec.spec.config import ConfigV1
 from eagle3_spec.spec.keys import near_misses
 from eagle3_spec.spec.parse import Violation, violations_of
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, walk
-from eagle3_spec.wording import clip, show
+from eagle3_spec.wording import clip, listing, show
 
 _STRICT_FLOATS = ("rms_norm_eps", "initializer_range")
 _LOCAL_PATH = re.compile(r"(/|~/|\.{1,2}[/\\]|[A-Za-z]:[/\\]|\\\\|file://)[^\s/\\]")
@@ -49,7 +49,12 @@ def config_field(run: Run) -> Iterator[Problem]:
     Why: transformers refuses a wrong type, and fills a missing size with that of a 7B Llama.
     Mend: Correct the field, as the config reference describes it.
     """
-    for violation in run.parsed.violations:
+    violations = run.parsed.violations
+    if len(absent := [item.place for item in violations if item.value is ABSENT]) > 2:
+        message = f"{listing(map(dotted, absent), 8)} are missing."
+        yield Problem(message, "Check that this is the draft's own, whole config.", absent[0], actual="absent")
+        violations = [item for item in violations if item.value is not ABSENT]
+    for violation in violations:
         yield _field_problem(run, violation)
 
 

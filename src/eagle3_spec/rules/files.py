@@ -5,10 +5,22 @@ from collections.abc import Iterator
 from eagle3_spec.io.faults import FaultKind, FileFault
 from eagle3_spec.rules.registry import Blocked, Problem, rule
 from eagle3_spec.rules.run import Run
+from eagle3_spec.wording import listing
 
 
 def _faults(run: Run, kind: FaultKind) -> list[FileFault]:
-    return [fault for fault in run.checkpoint.faults if fault.kind == kind]
+    faults = [fault for fault in run.checkpoint.faults if fault.kind == kind]
+    if kind == "file-placeholder" and len(faults) > 1 and len({fault.hint for fault in faults}) == 1:
+        first, *others = faults  # one clone or one download
+        return [
+            FileFault(
+                kind,
+                first.file,
+                f"{first.message} So {'is' if len(others) == 1 else 'are'} {listing(fault.file for fault in others)}.",
+                first.hint,
+            )
+        ]
+    return faults
 
 
 def _config_faults(run: Run, kind: FaultKind) -> list[FileFault]:
@@ -118,7 +130,10 @@ def weights_missing(run: Run) -> list[FileFault]:
     Why: A raw training checkpoint has optimiser state around the weights, which no engine unpacks.
     Mend: Export the draft with its trainer. To check a config alone, pass `--depth config`.
     """
-    return _weight_faults(run, "weights-missing")
+    faults = _weight_faults(run, "weights-missing")
+    if _faults(run, "config-missing") and not any(fault.file for fault in faults) and faults:
+        raise Blocked("the folder holds no draft")
+    return faults
 
 
 @rule("file-truncated", "error", "structure")

@@ -4,40 +4,74 @@ from collections.abc import Iterator
 
 from eagle3_spec.rules.registry import Problem, rule
 from eagle3_spec.rules.run import Run
-from eagle3_spec.spec.names import WEIGHT_SCALES
+from eagle3_spec.spec.layout import Layout
+from eagle3_spec.spec.names import WEIGHT_SCALES, split_name
 from eagle3_spec.spec.scales import block_grid, block_shape, scale_of
-from eagle3_spec.spec.tensors import FLOATS, FP8
-from eagle3_spec.wording import are, show
+from eagle3_spec.spec.tensors import FLOAT16_MAX, FLOATS, FP8, StoredTensor
+from eagle3_spec.wording import are, listing, show
 
 _AGAIN = "Quantise and export the draft again."
+_PLACE = ("quantization_config",)
+# Trained weights stay far below this.
+_SUSPECT_WEIGHT = 256
+
+
+def _quantised(layout: Layout) -> dict[str, StoredTensor]:
+    return {name: tensor for name, tensor in layout.tensors.items() if tensor.dtype in FP8 and len(tensor.shape) == 2}
+
+
+@rule("quantisation-config", "error", "structure")
+def quantisation_config(run: Run) -> Iterator[Problem]:
+    """The config's quantization_config describes the weights that are stored.
+
+    Why: The engines build their layers from it, and silently cast whatever they then load.
+    Mend: Keep the quantiser's settings with a quantised draft, and remove the target's from a plain one.
+    """
+    layout, settings = run.whole_layout, run.parsed.flat.quantization_config or {}
+    quantised = _quantised(layout)
+    names = [tensor.name for tensor in quantised.values()]
+    if not quantised and not layout.scales and settings.get("quant_method"):
+        message = f"quantization_config names {show(settings['quant_method'])}, but no weight is quantised."
+        yield Problem(message, "Remove quantization_config. It was probably copied from the target.", _PLACE)
+    if quantised and not settings and "hf_quant_config.json" not in run.checkpoint.source.names:
+        message = "The weights are FP8, but the config has no quantization_config, so no scale would be applied."
+        yield Problem(message, "Restore the quantiser's quantization_config.", _PLACE, names)
+    ignored = settings.get("ignored_layers")
+    plain = {f"{split_name(str(name)).canonical}.weight" for name in ignored} if isinstance(ignored, list) else set()
+    if wrong := layout.stored_names(name for name in quantised if name in plain):
+        yield Problem(f"{are(wrong)} stored as FP8, but listed in ignored_layers.", _AGAIN, _PLACE, wrong)
+    unscaled = [name for name in quantised if name.removesuffix("weight") + "input_scale" not in layout.scales]
+    if settings.get("activation_scheme") == "static" and unscaled:
+        message = f"activation_scheme is static, but {are(layout.stored_names(unscaled))} without an input_scale."
+        yield Problem(message, "Calibrate the scales, or make the scheme dynamic.", _PLACE, names)
 
 
 @rule("fp8-scales", "error", "structure")
 def fp8_scales(run: Run) -> Iterator[Problem]:
-    """Each FP8 matrix has a float scale for the whole, each row or each block, and the config says so.
+    """Each FP8 matrix has a float scale for the whole, for each row, or for each block.
 
     Why: An FP8 weight that is loaded without its scale is off by orders of magnitude, silently.
-    Mend: Quantise and export the draft again, and keep its quantization_config.
+    Mend: Quantise and export the draft again.
     """
     layout = run.whole_layout
-    quantised = {
-        name: tensor for name, tensor in layout.tensors.items() if tensor.dtype in FP8 and len(tensor.shape) == 2
-    }
-    scales = {name: scale_of(layout, name) for name in quantised}
-    if bare := [quantised[name].name for name, scale in scales.items() if scale is None]:
+    scales = {name: scale_of(layout, name) for name in _quantised(layout)}
+    if bare := layout.stored_names(name for name, scale in scales.items() if scale is None):
         yield Problem(f"{are(bare)} stored in an FP8 dtype, with no weight_scale.", _AGAIN, tensors=bare)
-    elif quantised and not layout.spec.quantised and "hf_quant_config.json" not in run.checkpoint.source.names:
-        message = "The weights are FP8, but the config has no quantization_config, so no scale would be applied."
-        names = [tensor.name for tensor in quantised.values()]
-        yield Problem(message, "Restore the quantiser's quantization_config.", ("quantization_config",), names)
-    for name, scale in scales.items():
-        shape, block = quantised[name].shape, layout.spec.scale_block
-        if scale and layout.fits(name) and block_shape(layout.spec, shape, scale.shape) is None:
-            expected = show(block_grid(block, shape)) if block else f"one value, or {shape[0]}"
-            message = f"{scale.name} has the shape {show(scale.shape)}, which does not fit a {show(shape)} weight."
-            yield Problem(message, _AGAIN, None, [scale.name], expected, show(scale.shape))
-        elif scale and scale.dtype not in (*FLOATS, "F8_E8M0"):
-            yield Problem(f"{scale.name} is {scale.type_name}.", _AGAIN, None, [scale.name], "a float", scale.type_name)
+    misfits = {
+        scale: layout.table[name].shape
+        for name, scale in scales.items()
+        if scale and layout.fits(name) and block_shape(layout.spec, layout.table[name].shape, scale.shape) is None
+    }
+    if misfits:
+        (scale, weight), block = next(iter(misfits.items())), layout.spec.scale_block
+        expected = show(block_grid(block, weight)) if block else f"one value, or {weight[0]}"
+        message = f"{scale.name} has the shape {show(scale.shape)}, which does not fit a {show(weight)} weight."
+        hint = f"For block scales, check weight_block_size in quantization_config. Otherwise: {_AGAIN}"
+        yield Problem(message, hint, None, [scale.name for scale in misfits], expected, show(scale.shape))
+    if odd := [scale.name for scale in layout.scales.values() if scale.dtype not in (*FLOATS, "F8_E8M0")]:
+        yield Problem(f"{are(odd)} a scale that is not floating point.", _AGAIN, tensors=odd)
+    if odd := [scale.name for name, scale in layout.scales.items() if "input_scale" in name and scale.elements != 1]:
+        yield Problem(f"{listing(odd)} must hold one value.", _AGAIN, tensors=odd)
 
 
 @rule("unused-scales", "warning", "structure")
@@ -48,13 +82,33 @@ def unused_scales(run: Run) -> Iterator[Problem]:
     Mend: Remove the scales of a dequantised draft.
     """
     layout = run.whole_layout
-    used = {
-        scale.name
-        for name, tensor in layout.tensors.items()
-        if tensor.dtype in FP8 and (scale := scale_of(layout, name))
-    }
+    used = {scale_of(layout, name) for name in _quantised(layout)}
     if spare := [
-        scale.name for scale in layout.scales.values() if scale.name.endswith(WEIGHT_SCALES) and scale.name not in used
+        item.name for item in layout.scales.values() if item.name.endswith(WEIGHT_SCALES) and item not in used
     ]:
         message = f"{are(spare)} stored beside no FP8 weight, and was not applied."
         yield Problem(message, "Remove the scales if the weights are dequantised already.", tensors=spare)
+
+
+@rule("scale-values", "error", "values")
+def scale_values(run: Run) -> Iterator[Problem]:
+    """Scales are not negative, and keep the weights within float16. Weights above 256 are a warning.
+
+    Why: An inverted scale, or one that was never calibrated, makes every weight wrong by the same factor.
+    Mend: Quantise and export the draft again. The stored weight times its scale must give the original.
+    """
+    layout, scans = run.layout, run.scans
+    run.need_every_byte(run.stored)
+    if negative := [
+        item.name for item in layout.scales.values() if item.name in scans and scans[item.name].any_negative
+    ]:
+        yield Problem(f"{are(negative)} a scale with negative values.", _AGAIN, tensors=negative)
+    peaks = {
+        scale.name: scans[tensor.name].peak * scans[scale.name].peak
+        for name, tensor in _quantised(layout).items()
+        if (scale := scale_of(layout, name)) and scale.name in scans
+    }
+    if large := {name: peak for name, peak in peaks.items() if peak > _SUSPECT_WEIGHT}:
+        worst = max(large.values())
+        message = f"With {listing(large)}, the weights reach up to {worst:.3g}. The scale may be inverted."
+        yield Problem(message, _AGAIN, tensors=list(large), severity=None if worst > FLOAT16_MAX else "warning")

@@ -113,7 +113,7 @@ class Run:
 
     def need_every_byte(self, tensors: list[StoredTensor]) -> None:
         if not all(map(self.checkpoint.is_whole, tensors)):
-            raise Blocked("a file is truncated")
+            raise Blocked("a file is damaged")
 
     @cached_property
     def maps(self) -> VocabMaps:

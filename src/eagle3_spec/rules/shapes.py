@@ -14,6 +14,12 @@ from eagle3_spec.spec.tensors import FLOATS, FP8
 from eagle3_spec.wording import are, clip, count, show
 
 
+def _need_readable_sizes(run: Run) -> None:
+    """What follows from a placeholder is no advice."""
+    if doubted := run.parsed.unreadable & {*SIZE_FIELDS} - {item.field for item in run.layout.implied}:
+        raise Blocked(f"{min(doubted)} is in doubt")
+
+
 def _shapes(row: Row, actual: tuple[int, ...]) -> str:
     return f"{show(actual)}, not {row.formula} = {show(row.shape)}"
 
@@ -40,6 +46,8 @@ def weights_imply(run: Run) -> Iterator[Problem]:
     Mend: Put the implied value in the config.
     """
     layout, spec = run.layout, run.declared
+    if layout.implied:
+        _need_readable_sizes(run)
     for item in layout.implied:
         if item.field in run.parsed.unreadable:
             continue
@@ -75,14 +83,13 @@ def tensor_shape(run: Run) -> Iterator[Problem]:
     Mend: Export the draft again, or correct the field that the finding names.
     """
     layout = run.layout
-    doubted = run.parsed.unreadable & {*SIZE_FIELDS} - {item.field for item in layout.implied}
     groups = defaultdict(list)
     for name, tensor in layout.tensors.items():
         row = layout.table[name]
         if tensor.shape != row.shape and (row.used or name != FC):
             groups[_misfit(row, tensor.shape)].append(name)
-    if groups and doubted:
-        raise Blocked(f"{min(doubted)} is in doubt")
+    if groups:
+        _need_readable_sizes(run)
     for names in groups.values():
         yield _shape_problem(layout, names)
 

@@ -132,7 +132,9 @@ def tensor_missing(run: Run) -> Iterator[Problem]:
         names = [layout.proper_name(row.name) for row in rows]
         shape = f"{rows[0].formula} = {show(rows[0].shape)}"
         detail = f" Its shape should be {shape}.{_MISSING_REASONS.get(rows[0].name, '')}" if len(rows) == 1 else ""
-        yield Problem(f"{are(names)} missing.{detail}", EXPORT_AGAIN, tensors=names, expected=shape, actual="absent")
+        only_biases = all(row.kind == "bias" for row in rows)
+        hint = "If it was trained without them, store zeros: one flag covers them all." if only_biases else EXPORT_AGAIN
+        yield Problem(f"{are(names)} missing.{detail}", hint, tensors=names, expected=shape, actual="absent")
     elif doubted:
         raise Blocked(f"{min(doubted)} is wrong")
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from eagle3_spec.io.faults import FETCH_AGAIN
 from eagle3_spec.rules.registry import Problem, rule
 from eagle3_spec.rules.run import Run
 from eagle3_spec.spec.names import WEIGHT_SCALES
-from eagle3_spec.spec.tensors import StoredTensor
-from eagle3_spec.wording import are, clip, count, show
+from eagle3_spec.spec.tensors import FLOAT16_MAX, StoredTensor
+from eagle3_spec.wording import are, clip, count, listing, show
 
 _FEW = 4
 _SUSPECT_ZERO_SHARE = 1 / 16
@@ -50,7 +51,7 @@ def non_finite(run: Run) -> Iterator[Problem]:
 
 @rule("all-zero", "error", "values")
 def all_zero(run: Run) -> Iterator[Problem]:
-    """No matrix, norm weight or weight scale is all zeros.
+    """No matrix, norm weight or scale is all zeros.
 
     Why: Nothing passes through it. It was never trained, or never gathered from a sharded run.
     Mend: Export again with the full weights.
@@ -61,7 +62,7 @@ def all_zero(run: Run) -> Iterator[Problem]:
         for name, tensor in layout.tensors.items()
         if layout.table[name].used and layout.table[name].kind in ("matrix", "norm")
     ]
-    needed += [scale for scale in layout.scales.values() if scale.name.endswith(WEIGHT_SCALES)]
+    needed += [scale for scale in layout.scales.values() if scale.name.endswith((*WEIGHT_SCALES, "input_scale"))]
     if dead := [
         tensor.name for tensor in needed if tensor.elements and (scan := run.scans.get(tensor.name)) and scan.all_zero
     ]:
@@ -93,30 +94,34 @@ def float16_overflow(run: Run) -> Iterator[Problem]:
     Why: Such a value becomes infinite when the engine casts the draft, and trained weights are far smaller.
     Mend: Check the training run. Otherwise serve in bfloat16.
     """
-    layout = run.layout
-    for tensor in layout.tensors.values():
-        if (scan := run.scans.get(tensor.name)) and scan.large.first is not None:
-            found = f"{count(scan.large.count, 'value')} beyond ±65504"
-            yield Problem(
-                f"{clip(tensor.name)} holds {found}, the first at index {_index(tensor, scan.large.first)}. "
-                "That overflows float16.",
-                "Check whether training diverged. If not, state and serve bfloat16.",
-                tensors=[tensor.name],
-                expected="values within ±65504",
-                actual=found,
-                severity="error" if layout.spec.dtype == "float16" else None,
-            )
+    layout, scans = run.layout, run.scans
+    if large := [
+        tensor for tensor in layout.tensors.values() if tensor.name in scans and scans[tensor.name].large.count
+    ]:
+        tally = scans[large[0].name].large
+        found, first = f"{count(tally.count, 'value')} beyond ±{FLOAT16_MAX}", _index(large[0], tally.first or 0)
+        yield Problem(
+            f"{clip(large[0].name)} holds {found}, the first at index {first}. That overflows float16.",
+            "Check whether training diverged. If not, state and serve bfloat16.",
+            tensors=[tensor.name for tensor in large],
+            expected=f"values within ±{FLOAT16_MAX}",
+            actual=found,
+            severity="error" if layout.spec.dtype == "float16" else None,
+        )
     _need_everything(run)
 
 
-@rule("scale-sign", "error", "values")
-def scale_sign(run: Run) -> Iterator[Problem]:
-    """No quantisation scale is negative.
+@rule("file-checksum", "error", "values")
+def file_checksum(run: Run) -> Iterator[Problem]:
+    """In a .bin file, each tensor's bytes match the checksum stored with them. safetensors has none.
 
-    Why: A scale is a magnitude. The engines mark one that was never loaded with a large negative value.
-    Mend: Quantise and export the draft again.
+    Why: torch.load does not look at the checksums, so damaged weights load without a word.
+    Mend: Download or export the file again.
     """
-    scales = run.layout.scales.values()
-    if negative := [scale.name for scale in scales if (scan := run.scans.get(scale.name)) and scan.any_negative]:
-        yield Problem(f"{are(negative)} a scale with negative values.", "Quantise the draft again.", tensors=negative)
-    _need_everything(run)
+    run.need_every_file()
+    assert run.checkpoint.weights is not None
+    if damaged := [item.storage for item in run.checkpoint.weights.checksums if not item.holds(run.checkpoint.source)]:
+        names = [storage.name for storage in damaged]
+        yield Problem(
+            f"{damaged[0].file} is damaged: the checksum fails for {listing(names)}.", FETCH_AGAIN, tensors=names
+        )

@@ -156,6 +156,9 @@ def _scale_block(config: ConfigV2) -> tuple[int, int] | None:
         named = place[-1:] in (("weight_block_size",), ("block_structure",))
         if named and isinstance(value, list) and len(value) == 2 and all(type(n) is int and n > 0 for n in value):
             return value[0], value[1]
+        if place[-1:] == ("weights",) and isinstance(value, dict) and value.get("strategy") == "group":
+            size = value.get("group_size")
+            return (1, size) if type(size) is int and size > 0 else None
     return None
 
 

@@ -49,7 +49,7 @@ On = Annotated[bool, Field(json_schema_extra={"const": True}), _only(True)]
 
 Names = Annotated[list[str], Field(min_length=1, max_length=16)]
 TokenIds = Annotated[list[Integer], Field(max_length=1024)]
-LayerIds = Annotated[list[Count], Field(min_length=1, max_length=MAX_AUX_STATES)]
+LayerIds = Annotated[list[Count], Field(max_length=MAX_AUX_STATES)]
 ThreeLayerIds = Annotated[list[Count], Field(min_length=3, max_length=3)]
 Sections = Annotated[list[Count], Field(max_length=16)]
 Factors = Annotated[list[Positive], Field(max_length=4096)]

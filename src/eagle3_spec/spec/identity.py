@@ -37,6 +37,8 @@ def look_alike(config: dict[str, Any], tensors: Tensors) -> str | None:
     if config.get("speculators_model_type") == "eagle":
         return _EAGLE_1
     names = {split_name(name).canonical for name in tensors}
+    if "hidden_norm.weight" in tensors and "block_size" in config:
+        return _BY_NAME["dflash"]
     if any(name.endswith("hidden_norm.weight") or name in ("d2t", "t2d") for name in names):
         return None
     claimed = _claims_eagle3(labels) or is_speculators(config) or any(key in config for key in _EAGLE_3_KEYS)
@@ -55,6 +57,9 @@ def uncovered(config: dict[str, Any], tensors: Tensors) -> str | None:
         return "a mixture-of-experts layer"
     if _is_packed(config, tensors):
         return "packed or integer-quantised weights"
+    fused = ("qkv_proj.weight_scale", "gate_up_proj.weight_scale")
+    if any(name.endswith(fused) and tensor.shape in ((2,), (3,)) for name, tensor in tensors.items()):
+        return "a scale for each part of a fused projection"
     if any(split_name(name).canonical.startswith(("lm_head.down", "lm_head.up")) for name in tensors):
         return "a factored head"
     eagle = config.get("eagle_config")

@@ -17,6 +17,9 @@ def scale_of(layout: Layout, weight: str) -> StoredTensor | None:
 def block_shape(spec: DraftSpec, weight: tuple[int, ...], scale: tuple[int, ...]) -> tuple[int, int] | None:
     """The rows and columns that one scale covers, or None if the scale does not fit the weight."""
     rows, columns = weight
+    if len(scale) == 4 and scale[1::2] == (1, 1) and all(scale):  # ModelOpt's blocks, which its config does not size
+        blocks = ((128, 128), (max(rows // scale[0], 1), max(columns // scale[2], 1)))
+        return next((block for block in blocks if block_grid(block, weight) == scale[::2]), None)
     if spec.scale_block:
         return spec.scale_block if scale == block_grid(spec.scale_block, weight) else None
     if scale in ((rows,), (rows, 1)):

@@ -21,6 +21,7 @@ FP8 = {
 INTEGERS = {f"{sign[0].upper()}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)}
 TORCH_NAMES = {**FLOATS, **FP8, **INTEGERS, "BOOL": "bool", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"}
 
+FLOAT16_MAX = 65504
 MAX_TENSORS = 100_000
 
 

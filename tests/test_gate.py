@@ -1,0 +1,130 @@
+"""Selection, settings and --output."""
+
+import json
+
+import pytest
+import torch
+from drafts import Draft, Q, found
+
+from eagle3_spec import UsageError
+
+
+@pytest.fixture
+def flawed(draft):
+    """One error, non-finite, and one warning, tied-head."""
+    return draft.set(tie_word_embeddings=True).poke(Q, (0, 0), torch.nan)
+
+
+@pytest.fixture
+def settings(tmp_path, monkeypatch):
+    (tmp_path / "sub").mkdir()
+    monkeypatch.chdir(tmp_path / "sub")
+    return lambda text: (tmp_path / "pyproject.toml").write_text(f"[tool.eagle3-spec]\n{text}\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "rules", "ok"),
+    [
+        ({}, ["non-finite", "tied-head"], False),
+        ({"ignore": ["non-finite"]}, ["tied-head"], True),
+        ({"ignore": "values,tied-head"}, [], True),
+        ({"ignore": ["values"], "fail_on": "warning"}, ["tied-head"], False),
+        ({"select": ["config"]}, ["tied-head"], True),
+        ({"select": ["non-finite"], "ignore": ["values"]}, ["non-finite"], False),
+    ],
+)
+def test_selection(flawed, options, rules, ok):
+    report = flawed.validate(**options)
+    assert (found(report), report.ok) == (rules, ok)
+    assert not {"non-finite", "tied-head"} & set(report.passed)
+
+
+def test_an_ignored_finding_is_recorded_with_its_reason(flawed):
+    skips = {skip.rule: skip.reason for skip in flawed.validate(ignore={"non-finite": "known"}).skipped}
+    assert skips["non-finite"] == "ignored (known), with 1 finding"
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "blocked"),
+    [
+        (lambda d: d.drop(Q), ["--ignore=tensor-missing", "--depth=forward"], "forward-pass"),
+        (lambda d: d.drop(Q), ["--select=config", "--depth=forward"], "forward-pass"),
+        (lambda d: d.drop("d2t"), ["--ignore=map-missing"], "map-range"),
+        (lambda d: d.remove("config.json"), ["--ignore=config-missing"], "tensor-shape"),
+        (lambda d: d.remove("model.safetensors"), ["--ignore=files"], "non-finite"),
+        (lambda d: d.rewrite("model.safetensors", lambda raw: raw[:-999]), ["--select=non-finite"], "non-finite"),
+    ],
+)
+def test_an_ignored_error_never_lets_what_depends_on_it_pass(draft, cli, change, flags, blocked):
+    status, out, _ = cli("validate", change(draft).save(), *flags, "--format=json")
+    report = json.loads(out)
+    assert (status, report["ok"]) == (3, False)
+    assert blocked in {skip["rule"] for skip in report["skipped"]} - set(report["passed"])
+
+
+def test_an_unknown_slug_is_a_wrong_call_with_a_suggestion(draft, cli):
+    status, _, err = cli("validate", draft.save(), "--ignore", "non-finit")
+    assert (status, "Did you mean non-finite?" in err) == (2, True)
+    with pytest.raises(UsageError, match="no rule"):
+        draft.validate(select=["nothing"])
+
+
+def test_several_sources_each_get_a_report(flawed, cli, tmp_path):
+    good, bad = Draft(tmp_path / "good").save(), flawed.save()
+    assert cli("validate", good, bad)[0] == 1
+    status, out, _ = cli("validate", good, tmp_path / "absent", bad, "--format=json")
+    assert (status, [json.loads(line)["ok"] for line in out.splitlines()]) == (2, [True, False, False])
+
+
+def test_settings_come_from_the_nearest_pyproject_and_flags_win(flawed, cli, settings):
+    settings('fail-on = "warning"\nignore = { non-finite = "a known fault" }')
+    status, out, _ = cli("validate", flawed.save())
+    assert (status, "a known fault" in out) == (1, True)
+    assert cli("validate", flawed.folder, "--fail-on=error")[0] == 0
+    assert cli("validate", flawed.folder, "--ignore=tied-head")[0] == 0
+    assert cli("validate", flawed.folder, "--select=non-finite")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('fail_on = "error"', "Did you mean fail-on?"),
+        ('fail-on = "note"', "must be"),
+        ("ignore = [3]", "names of rules"),
+        ('select = ["x"]', "no rule"),
+        ("ignore = [", "Cannot read"),
+    ],
+)
+def test_bad_settings_are_a_wrong_call(draft, cli, settings, text, words):
+    settings(text)
+    status, _, err = cli("validate", draft.save())
+    assert (status, words in err, "pyproject.toml" in err) == (2, True, True)
+
+
+@pytest.mark.parametrize("source", [".", "model.safetensors", "config.json"])
+def test_no_setting_is_read_from_the_checkpoint(draft, cli, monkeypatch, source):
+    (draft.ids([1, 1, 8]).save() / "pyproject.toml").write_text('[tool.eagle3-spec]\nignore = ["aux-ids"]')
+    monkeypatch.chdir(draft.folder)
+    assert cli("validate", source)[0] == 1
+
+
+def test_output_writes_the_file_and_still_shows_the_text(flawed, cli, tmp_path):
+    status, out, _ = cli("validate", flawed.save(), "--format=json", "--output", tmp_path / "new" / "report.json")
+    assert (status, "error[non-finite]" in out, "\x1b" in out) == (1, True, False)
+    assert json.loads((tmp_path / "new" / "report.json").read_text())["ok"] is False
+
+
+def test_output_is_never_written_into_the_checkpoint(draft, cli):
+    config = draft.save() / "config.json"
+    before = config.read_bytes()
+    assert [cli("validate", source, "--output", config)[0] for source in (draft.folder, config)] == [2, 2]
+    assert config.read_bytes() == before
+
+
+def test_rules_explain_and_schema(cli):
+    assert "map-absolute" in cli("rules")[1]
+    assert "i + d2t[i]" in cli("explain", "map-absolute")[1]
+    assert json.loads(cli("explain", "non-finite", "--format=json")[1])["depth"] == "values"
+    assert json.loads(cli("schema", "config/v1")[1])["$id"] == "urn:eagle3-spec:config:v1"
+    assert cli("--version")[1].startswith("eagle3-spec ")
+    assert (cli("explain", "nothing")[0], cli("schema", "config/v9")[0]) == (2, 2)

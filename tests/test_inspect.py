@@ -1,0 +1,62 @@
+import json
+
+import pytest
+from drafts import ATTENTION, K, Q, V
+from test_profiles import KIMI
+
+from eagle3_spec.checkpoint import Checkpoint
+from eagle3_spec.io.locate import locate
+from eagle3_spec.render.sheet import sheets_text
+from eagle3_spec.render.terminal import Terminal
+from eagle3_spec.rules import Options, Selection, run_rules
+from eagle3_spec.sheet import make_sheet
+
+
+@pytest.fixture
+def kimis(tmp_path):
+    for name, heads in (("kimi.json", 64), ("grouped.json", 8)):
+        (tmp_path / name).write_text(json.dumps(KIMI | {"num_key_value_heads": heads}))
+    return tmp_path / "kimi.json", tmp_path / "grouped.json"
+
+
+def sheet(cli, source):
+    return json.loads(cli("inspect", source, "--format=json")[1])
+
+
+def test_kimi_figures(cli, kimis):
+    result = sheet(cli, kimis[0])
+    assert result["components"]["attention: key, value"] == 2 * 8192 * 14336
+    assert sum(result["components"].values()) == result["parameters"]["total"] == 1_191_144_704
+    assert result["kv_cache_bytes_per_token"] == 2 * 64 * 128 * 2
+    assert (result["embedding"], result["aux_ids"]) == ("the target's", {"eagle_config": [2, 30, 58]})
+
+
+def test_side_by_side_marks_only_the_differences(cli, kimis):
+    marked = [line[2:].split("  ")[0] for line in cli("inspect", *kimis)[1].splitlines() if line.startswith("≠")]
+    expected = ["num_key_value_heads", "key/value cache", "attention: key, value", "total"]
+    assert [label for label in marked if not label.endswith(".json")] == expected
+    assert "| **num_key_value_heads** ≠ | 64 | 8 |" in cli("inspect", *kimis, "--format=markdown")[1]
+
+
+def test_two_sheets_fit_80_columns_without_folding(kimis):
+    checkpoints = [Checkpoint(locate(path), False) for path in kimis]
+    sheets = [make_sheet(item, run_rules(item, Options("config"), Selection())) for item in checkpoints]
+    narrow, unlimited = (sheets_text(sheets, Terminal(width)).splitlines() for width in (80, None))
+    assert max(map(len, narrow)) <= 80
+    assert len(narrow) == len(unlimited)
+
+
+def test_a_folder_shows_what_is_stored(draft, cli):
+    result = sheet(cli, draft.embedding().fuse(f"{ATTENTION}qkv_proj.weight", Q, K, V).save())
+    assert result["files"] == {path.name: path.stat().st_size for path in draft.folder.iterdir()}
+    assert (result["embedding"], result["components"]["attention: key, value"]) == ("its own", 2 * 32 * 128)
+
+
+def test_mla_caches_its_latent(draft, cli):
+    assert sheet(cli, draft.mla().save())["kv_cache_bytes_per_token"] == (20 + 8) * 2
+
+
+def test_a_broken_draft_is_shown_with_a_word_of_warning(draft, cli):
+    assert "finds 1 error" in cli("inspect", draft.drop(Q).save())[1]
+    status, _, err = cli("inspect", draft.set(architectures=["MedusaModel"]).save())
+    assert (status, "Medusa" in err) == (1, True)
