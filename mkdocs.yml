@@ -20,6 +20,33 @@ markdown_extensions:
 validation:
   anchors: warn
   omitted_files: warn
+extra_css: [extra.css]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            docstring_section_style: list
 nav:
   - Quick start: index.md
-  - Performance: performance.md
+  - Guides:
+      - gate.md
+      - sources.md
+      - how-it-works.md
+      - kimi-k2.md
+  - Reference:
+      - reference/config.md
+      - reference/tensors.md
+      - reference/rules.md
+      - reference/cli.md
+      - reference/report.md
+      - reference/api.md
+  - Project:
+      - performance.md
+      - limits.md
+      - contributing.md

@@ -4,13 +4,16 @@ import argparse
 import sys
 from pathlib import Path
 
+from reference import PAGES
+
 from eagle3_spec import catalog
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
 def generated() -> dict[Path, str]:
-    return {ROOT / "schemas" / f"{name}.json": catalog.schema_text(name) for name in catalog.MODELS}
+    schemas = {ROOT / "schemas" / f"{name}.json": catalog.schema_text(name) for name in catalog.MODELS}
+    return schemas | {ROOT / "docs" / "reference" / f"{name}.md": write() for name, write in PAGES.items()}
 
 
 def main() -> int:

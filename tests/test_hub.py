@@ -10,15 +10,10 @@ import torch
 from drafts import Q, found, only, validate
 from hub_server import COMMIT, REPO, Hub
 from huggingface_hub import constants
-from test_profiles import KIMI
+from kimi import write_hollow_kimi
 
 from eagle3_spec import CannotCheckError, UsageError
 from eagle3_spec.io import hubcalls
-from eagle3_spec.io.safetensors import header_bytes
-from eagle3_spec.spec.dialects import draft_spec
-from eagle3_spec.spec.parse import parse_config
-from eagle3_spec.spec.table import usual_rows
-from eagle3_spec.spec.tensors import StoredTensor
 
 SOURCE = f"hf://{REPO}"
 
@@ -82,15 +77,7 @@ def test_the_hub_gives_the_findings_that_a_folder_does(hub, draft, change, sizes
 
 
 def test_structure_of_the_full_size_draft_moves_under_1_mb(hub, draft):
-    """The weights are a hole in a sparse file, which depth structure never reads."""
-    types = {"d2t": "I64", "t2d": "BOOL"}
-    rows = usual_rows(draft_spec(parse_config(KIMI)))
-    tensors = [StoredTensor(row.name, types.get(row.name, "BF16"), row.shape, "", 0) for row in rows]
-    (draft.folder / "config.json").write_text(json.dumps(KIMI))
-    with (draft.folder / "model.safetensors").open("wb") as file:
-        file.write(header_bytes(tensors, {}))
-        file.seek(2 * 1_190_948_864, os.SEEK_CUR)
-        file.write(torch.ones(32_000, dtype=torch.int64).numpy().tobytes() + b"\0" + b"\1" * 32_000 + bytes(131_839))
+    write_hollow_kimi(draft.folder)
     report = validate(SOURCE, profile="kimi-k2-instruct")
     assert (report.ok, report.parameters.stored) == (True, 1_191_144_704)
     assert 32_000 * 8 + 163_840 < hub.sent < 1_000_000

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from drafts import ATTENTION, K, Q, V
-from test_profiles import KIMI
+from kimi import KIMI
 
 from eagle3_spec.checkpoint import Checkpoint
 from eagle3_spec.io.locate import locate

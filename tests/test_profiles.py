@@ -1,24 +1,10 @@
 import json
 
 import pytest
-from drafts import IDS, found, only, validate
+from drafts import found, only, validate
+from kimi import KIMI
 
 from eagle3_spec import UsageError
-
-KIMI = {
-    "architectures": ["LlamaForCausalLMEagle3"],
-    "model_type": "llama",
-    "num_hidden_layers": 1,
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 64,
-    "head_dim": 128,
-    "vocab_size": 163840,
-    "draft_vocab_size": 32000,
-    "rope_theta": 50000.0,
-    "eagle_config": {IDS: [2, 30, 58], "use_aux_hidden_state": True},
-}
 
 
 @pytest.fixture

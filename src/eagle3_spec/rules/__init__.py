@@ -10,7 +10,7 @@ from eagle3_spec.rules.selection import Selection
 from eagle3_spec.spec.layout import Layout
 
 # isort: off
-from eagle3_spec.rules import files, fields, config, rope, tensors, shapes, quantisation, vocab  # noqa: F401
+from eagle3_spec.rules import files, fields, config, rope, tensors, shapes, vocab, quantisation  # noqa: F401
 from eagle3_spec.rules import values, parameters, forward  # noqa: F401
 # isort: on
 

@@ -1,0 +1,43 @@
+"""The published facts of the Kimi-K2 draft."""
+
+import json
+import os
+
+import torch
+from drafts import IDS
+
+from eagle3_spec.io.safetensors import header_bytes
+from eagle3_spec.spec.dialects import draft_spec
+from eagle3_spec.spec.names import portable_name
+from eagle3_spec.spec.parse import parse_config
+from eagle3_spec.spec.table import usual_rows
+from eagle3_spec.spec.tensors import StoredTensor
+
+KIMI = {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "head_dim": 128,
+    "vocab_size": 163840,
+    "draft_vocab_size": 32000,
+    "rope_theta": 50000.0,
+    "max_position_embeddings": 131072,
+    "dtype": "bfloat16",
+    "eagle_config": {IDS: [2, 30, 58], "use_aux_hidden_state": True},
+}
+
+
+def write_hollow_kimi(folder, config=KIMI):
+    """The full-size draft. Its weights are a hole in a sparse file, which depth structure never reads."""
+    types, rows = {"d2t": "I64", "t2d": "BOOL"}, usual_rows(draft_spec(parse_config(KIMI)))
+    tensors = [StoredTensor(portable_name(row.name, 1), types.get(row.name, "BF16"), row.shape, "", 0) for row in rows]
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(header_bytes(tensors, {}))
+        file.seek(2 * 1_190_948_864, os.SEEK_CUR)
+        file.write(torch.ones(32_000, dtype=torch.int64).numpy().tobytes() + b"\0" + b"\1" * 32_000 + bytes(131_839))
