@@ -10,6 +10,14 @@ inputs:
     description: The name or file of a profile.
   expect-parameters:
     description: The total that the draft must have.
+  target:
+    description: The model that the draft is for.
+  engine:
+    description: Engines whose verdicts gate the run, with commas between.
+  tp:
+    description: The tensor-parallel size.
+  contract:
+    description: v1 demands a classic draft.
   select:
     description: Count only these rules or families, with commas between.
   ignore:
@@ -45,6 +53,10 @@ runs:
         DEPTH: ${{ inputs.depth }}
         PROFILE: ${{ inputs.profile }}
         EXPECT_PARAMETERS: ${{ inputs.expect-parameters }}
+        TARGET: ${{ inputs.target }}
+        ENGINE: ${{ inputs.engine }}
+        TP: ${{ inputs.tp }}
+        CONTRACT: ${{ inputs.contract }}
         SELECT: ${{ inputs.select }}
         IGNORE: ${{ inputs.ignore }}
         FAIL_ON: ${{ inputs.fail-on }}
@@ -56,6 +68,10 @@ runs:
         option depth "$DEPTH"
         option profile "$PROFILE"
         option expect-parameters "$EXPECT_PARAMETERS"
+        option target "$TARGET"
+        option engine "$ENGINE"
+        option tp "$TP"
+        option contract "$CONTRACT"
         option select "$SELECT"
         option ignore "$IGNORE"
         option fail-on "$FAIL_ON"

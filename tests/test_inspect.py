@@ -40,7 +40,7 @@ def test_side_by_side_marks_only_the_differences(cli, kimis):
 
 def test_two_sheets_fit_80_columns_without_folding(kimis):
     checkpoints = [Checkpoint(locate(path), False) for path in kimis]
-    sheets = [make_sheet(item, run_rules(item, Options("config"), Selection())) for item in checkpoints]
+    sheets = [make_sheet(item, run_rules(item, Options("config"), Selection()), None, {}) for item in checkpoints]
     narrow, unlimited = (sheets_text(sheets, Terminal(width)).splitlines() for width in (80, None))
     assert max(map(len, narrow)) <= 80
     assert len(narrow) == len(unlimited)

@@ -2,19 +2,25 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import get_args
 
 from eagle3_spec.checkpoint import Checkpoint
+from eagle3_spec.engines import engine_keys
+from eagle3_spec.engines.base import Issue
+from eagle3_spec.engines.launch import Launch, plan_launch
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.io.source import Progress, Source, no_progress
 from eagle3_spec.profiles import load_profile
 from eagle3_spec.report import DEPTHS, Contract, Depth, FailOn, Report, reaches
 from eagle3_spec.rules import Options, Selection, run_rules
-from eagle3_spec.rules.run import ForwardResult
+from eagle3_spec.rules.run import ForwardResult, Run
+from eagle3_spec.rules.runner import complete
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.layout import Layout
+from eagle3_spec.target import Target, open_target
 from eagle3_spec.wording import printable
 
 _DEVICE = re.compile(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?")
@@ -27,6 +33,9 @@ def validate_checkpoint(
     device: str = "auto",
     profile: SourceLike | None = None,
     expect_parameters: int | None = None,
+    target: SourceLike | None = None,
+    engines: Iterable[str] = (),
+    tp: int | None = None,
     contract: Contract | None = None,
     select: Iterable[str] = (),
     ignore: Iterable[str] = (),
@@ -43,6 +52,9 @@ def validate_checkpoint(
             `forward` the default depth.
         profile: The name of a built-in profile, or the path of your own.
         expect_parameters: The total that the draft must have, vocabulary maps included.
+        target: The model that the draft is for: a folder, a Hub repository or a lone config.
+        engines: Engines whose verdicts gate the run, such as `sglang` or `vllm@0.11.0`.
+        tp: The tensor-parallel size that the draft must split over.
         contract: `v1` to demand a classic draft.
         select: Count only these rules or families.
         ignore: Do not count these rules or families. A dictionary gives a reason for each.
@@ -60,6 +72,9 @@ def validate_checkpoint(
     check_device(device)
     if expect_parameters is not None and (type(expect_parameters) is not int or expect_parameters < 1):
         raise UsageError(f"The expected parameter count must be a positive integer, not {expect_parameters!r}.")
+    if tp is not None and (type(tp) is not int or tp < 1):
+        raise UsageError(f"The tensor-parallel size must be a positive integer, not {tp!r}.")
+    named = engine_keys(engines)
     reasons = ignore if isinstance(ignore, Mapping) else {}
     ignored = {name: str(reasons.get(name, "")) for name in rule_names(ignore, "ignore")}
     selection = Selection(rule_names(select, "select"), ignored, fail_on)
@@ -69,17 +84,35 @@ def validate_checkpoint(
     location = locate(source, may_download=depth in ("values", "forward"))
     depth = depth or location.default_depth
     options = Options(
-        depth,
-        contract,
-        loaded_profile,
-        expect_parameters,
-        partial(_run_forward, device),
-        progress or no_progress,
+        depth=depth,
+        contract=contract,
+        profile=loaded_profile,
+        expect_parameters=expect_parameters,
+        run_forward=partial(_run_forward, device),
+        progress=progress or no_progress,
+        target=None if target is None else open_target(target),
+        engines=named,
+        tp=tp,
     )
     report = run_rules(Checkpoint(location, reaches(depth, "structure")), options, selection)
     if report.incomplete and not report.failures:
         raise CannotCheckError(printable(report.incomplete), report)
     return report
+
+
+def plan_launches(
+    checkpoint: Checkpoint, target: Target, keys: list[str], tp: int | None = None, depth: Depth = "structure"
+) -> dict[str, Launch]:
+    """For each engine, its command or the reasons why there is none. A draft with an error has none."""
+    run = Run(
+        checkpoint, Options(depth if checkpoint.with_weights else "config", target=target, engines=tuple(keys), tp=tp)
+    )
+    report = complete(run, Selection(ignore={"engine-verdict": ""}))
+    if report.incomplete and not report.failures:
+        raise CannotCheckError(printable(report.incomplete), report)
+    errors = [Issue("fails", finding.message.removesuffix(".")) for finding in report.failures]
+    judgements = {key: replace(run.judgements[key], lasting=errors) if errors else run.judgements[key] for key in keys}
+    return {key: plan_launch(judgement, None if errors else run.case, tp) for key, judgement in judgements.items()}
 
 
 def check_device(device: str) -> None:

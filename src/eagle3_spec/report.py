@@ -11,6 +11,8 @@ from eagle3_spec.wording import encodable, printable
 Severity = Literal["error", "warning", "note"]
 Depth = Literal["config", "structure", "values", "forward"]
 FailOn = Literal["error", "warning"]
+VerdictName = Literal["ok", "fails", "degrades", "unknown"]
+Evidence = Literal["run", "source"]
 Contract = Literal["v1", "v2"]
 
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
@@ -75,6 +77,18 @@ class Forward(Record):
     stand_ins: list[str] = Field(default=[], description="The target's tensors that seeded rows replaced.")
 
 
+class Verdict(Record):
+    """What one engine version does with the draft, under its default flags."""
+
+    version: str = Field(description="The engine's release, or the commit that was read.")
+    evidence: Evidence = Field(description="run: checked against the engine's own loader. source: only read.")
+    verdict: VerdictName = Field(description="fails: it raises. degrades: it runs, silently not as intended.")
+    taps: list[int] | None = Field(default=None, description="The taps that it captures, where that is known.")
+    reasons: list[Text] = Field(default=[], description="Why it fails or degrades.")
+    undecided: list[Text] = Field(default=[], description="What the files given do not decide.")
+    flags_mend: bool = Field(default=False, description="The flags that launch prints mend every reason.")
+
+
 class Report(Record):
     """The result of validating one EAGLE-3 draft checkpoint."""
 
@@ -94,6 +108,8 @@ class Report(Record):
     passed: list[str] = Field(default=[], description="The rules that ran and found nothing.")
     skipped: list[Skip] = Field(default=[], description="What was not checked, and why.")
     forward: Forward | None = Field(default=None, description="Null unless a forward pass ran.")
+    target: Text | None = Field(default=None, description="The target, as it was given.")
+    engines: dict[str, Verdict] = Field(default={}, description="sglang, vllm, and any other that was named.")
 
     @property
     def failures(self) -> list[Finding]:

@@ -4,12 +4,15 @@ from collections import Counter
 from contextlib import suppress
 
 from eagle3_spec.checkpoint import Checkpoint
+from eagle3_spec.engines.launch import Launch
+from eagle3_spec.engines.taps import trained_taps
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.report import Parameters, Record, Report, Text
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.parameters import count_parameters, counted_rows
 from eagle3_spec.spec.table import EMBEDDING, HEAD, MAPS, Row
 from eagle3_spec.spec.tensors import BITS, FLOATS
+from eagle3_spec.target import Target
 
 COMPONENTS = (
     "embedding",
@@ -48,6 +51,8 @@ class Sheet(Record):
     architecture: dict[str, int | float | Text | None]
     aux_states: int
     aux_ids: dict[str, list[int]]
+    taps: list[int] | None
+    """Those that the draft was presumably trained on, where the files given tell."""
     vocab_size: int
     draft_vocab_size: int
     embedding: str
@@ -55,9 +60,10 @@ class Sheet(Record):
     parameters: Parameters
     components: dict[str, int]
     kv_cache_bytes_per_token: int
+    launch: dict[str, Launch]
 
 
-def make_sheet(checkpoint: Checkpoint, report: Report) -> Sheet:
+def make_sheet(checkpoint: Checkpoint, report: Report, target: Target | None, launches: dict[str, Launch]) -> Sheet:
     spec, weights = checkpoint.spec, checkpoint.weights
     assert spec is not None
     layout = checkpoint.layout if weights and weights.complete else None
@@ -74,6 +80,8 @@ def make_sheet(checkpoint: Checkpoint, report: Report) -> Sheet:
         architecture=_architecture(spec),
         aux_states=spec.num_aux_hidden_states if spec.use_aux_hidden_state else 0,
         aux_ids={place: list(values) for place, values in ids.items() if values},
+        taps=list(taps) if (taps := trained_taps(spec, target.spec if target else None).taps) else None,
+        launch=launches,
         vocab_size=spec.vocab_size,
         draft_vocab_size=spec.draft_vocab_size,
         embedding="its own" if EMBEDDING in names else "the target's",

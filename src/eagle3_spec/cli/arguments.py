@@ -4,14 +4,32 @@ import argparse
 import re
 from collections.abc import Callable
 
+from eagle3_spec.engines import ENGINES
+
 AddCommand = Callable[[str, str], argparse.ArgumentParser]
 
 SOURCE_HELP = "a folder, a weights file in one, a lone config, or a Hub repository (hf://org/name[@revision])"
+ENGINE_HELP = ", ".join(ENGINES)
 DEVICE_HELP = "auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps"
 
 
 def add_format(parser: argparse.ArgumentParser, formats: tuple[str, ...] = ("text", "json", "markdown")) -> None:
     parser.add_argument("--format", choices=formats, default="text", help="default: text")
+
+
+def add_target(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    text = "the model that the draft is for: a folder, a Hub repository or a lone config"
+    parser.add_argument("--target", required=required, metavar="SOURCE", help=text)
+
+
+def add_tp(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tp", type=positive_number, metavar="N", help="the tensor-parallel size")
+
+
+def positive_number(text: str) -> int:
+    if not (number := whole_number(text)):
+        raise argparse.ArgumentTypeError("it must be 1 or more")
+    return number
 
 
 def whole_number(text: str) -> int:

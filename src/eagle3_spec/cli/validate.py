@@ -6,14 +6,23 @@ from typing import Any, get_args
 
 from eagle3_spec.api import validate_checkpoint
 from eagle3_spec.cli import console, output, status
-from eagle3_spec.cli.arguments import DEVICE_HELP, SOURCE_HELP, AddCommand, add_format, whole_number
+from eagle3_spec.cli.arguments import (
+    DEVICE_HELP,
+    ENGINE_HELP,
+    SOURCE_HELP,
+    AddCommand,
+    add_format,
+    add_target,
+    add_tp,
+    whole_number,
+)
 from eagle3_spec.cli.settings import find_settings
 from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.locate import local_checkpoint
 from eagle3_spec.report import DEPTHS, Contract, FailOn, Report
 from eagle3_spec.rules.selection import rule_names
 
-_PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract")
+_PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract", "target", "engines", "tp")
 
 
 def register(add_command: AddCommand) -> None:
@@ -26,6 +35,16 @@ def register(add_command: AddCommand) -> None:
     add("--profile", metavar="NAME|FILE", help="pin the values of one model, such as kimi-k2-instruct")
     add("--expect-parameters", type=whole_number, metavar="N", help="the total, vocabulary maps included")
     add("--contract", choices=get_args(Contract), help="v1 demands a classic draft")
+    add_target(parser)
+    add(
+        "--engine",
+        action="append",
+        default=[],
+        dest="engines",
+        metavar="NAME[@VERSION]",
+        help=f"make its verdict gate the run: {ENGINE_HELP}",
+    )
+    add_tp(parser)
     add("--select", action="append", default=[], metavar="R", help="count only these rules or families")
     add("--ignore", action="append", default=[], metavar="R", help="do not count these rules or families")
     add("--fail-on", choices=get_args(FailOn), help="the lowest severity that fails the run; default: error")

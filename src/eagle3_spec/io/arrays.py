@@ -39,6 +39,12 @@ def read_vector(source: Source, tensor: StoredTensor) -> tuple[Any, ...]:
     return tuple(values[index * tensor.strides[0]] for index in range(tensor.elements))
 
 
+def read_row(source: Source, tensor: StoredTensor, row: int) -> tuple[Any, ...]:
+    """One row of a contiguous matrix, by byte range."""
+    length = tensor.nbytes // tensor.shape[0]
+    return unpack(tensor.dtype, source.read(tensor.file, tensor.offset + row * length, length))
+
+
 def chunks(path: Path, tensor: StoredTensor, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
     """The tensor's bytes from `start` to `stop`, through one reused buffer."""
     stop = tensor.nbytes if stop is None else stop

@@ -24,6 +24,7 @@ class Location:
     chosen: str | None = None
     """The weights file that was named, if one was."""
     lone_config: bool = False
+    hub: HubName | None = None
 
     @property
     def folder(self) -> Path | None:
@@ -78,4 +79,4 @@ def _on_hub(label: str, name: HubName, may_download: bool) -> Location:
     source = open_hub(name, may_download)
     if name.file and name.file not in source.names:
         raise SourceError(f"{name.repo} has no file {name.file} at its top level, where the engines look for a draft.")
-    return Location(label, source, chosen=name.file if name.file and name.file.endswith(SUFFIXES) else None)
+    return Location(label, source, hub=name, chosen=name.file if name.file and name.file.endswith(SUFFIXES) else None)

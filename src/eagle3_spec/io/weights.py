@@ -15,7 +15,7 @@ from eagle3_spec.wording import are, clip, count, listing
 
 SUFFIXES = (".safetensors", ".bin", ".pt")
 MAX_INDEX_BYTES = 64_000_000
-_INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
+INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
 _USUAL = ("model.safetensors", "pytorch_model.bin")
 _SKIPPED_BY_ENGINES = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
 _TRAINING_STATE = re.compile(r"training_state.*\.pt|.*(optim|scheduler|model)_state.*\.pt|.*\.(distcp|ckpt)")
@@ -61,7 +61,7 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
     weights = Weights()
     suffix, group = _group(source, chosen)
     try:
-        weight_map = _weight_map(source, weights, _INDEXES.get(suffix))
+        weight_map = _weight_map(source, weights, INDEXES.get(suffix))
         if weight_map is not None and (chosen is None or chosen in weight_map.values()):
             _read_indexed(source, weights, weight_map, group)
         elif group:
@@ -106,7 +106,7 @@ def _group(source: Source, chosen: str | None) -> tuple[str, list[str]]:
     """Engines take the first kind of file that the folder has, and every file of that kind."""
     for suffix in SUFFIXES:
         group = [name for name in dict.fromkeys([*_candidates(source), chosen or ""]) if name.endswith(suffix)]
-        if (group or _INDEXES.get(suffix) in source.names) and (chosen is None or chosen in group):
+        if (group or INDEXES.get(suffix) in source.names) and (chosen is None or chosen in group):
             return suffix, group
     return "", []
 

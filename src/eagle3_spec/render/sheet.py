@@ -7,7 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from eagle3_spec.render.markup import escape, table
+from eagle3_spec.engines import ENGINES
+from eagle3_spec.engines.launch import Launch
+from eagle3_spec.render.markup import escape, fenced, table
 from eagle3_spec.render.terminal import Terminal, inert
 from eagle3_spec.sheet import COMPONENTS, Sheet
 from eagle3_spec.wording import count, size
@@ -61,6 +63,7 @@ def _sections(sheet: Sheet, largest: int, bar_width: int) -> dict[str, dict[str,
         "Inputs and outputs": {
             "aux states": str(sheet.aux_states),
             **(ids or ({"aux ids": "the engines' default"} if sheet.aux_states else {})),
+            **({"taps": str(sheet.taps)} if sheet.taps else {}),
             "draft vocabulary": kept,
             "embedding": sheet.embedding + assumed,
             "head": sheet.head + assumed,
@@ -102,6 +105,18 @@ def _titles(sheets: list[Sheet]) -> list[str]:
     return ["/".join(parts) for parts in paths]
 
 
+def _launches(sheets: list[Sheet]) -> list[tuple[str, Launch]]:
+    return [
+        (ENGINES[key].label + (f", {title}" if len(sheets) > 1 else ""), launch)
+        for sheet, title in zip(sheets, _titles(sheets), strict=True)
+        for key, launch in sheet.launch.items()
+    ]
+
+
+def _refusal(launch: Launch) -> str:
+    return f"No flag makes it serve this draft as intended: {'; '.join(launch.obstacles)}."
+
+
 def sheets_text(sheets: list[Sheet], terminal: Terminal) -> str:
     width = terminal.width or 10_000
     grid = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
@@ -116,6 +131,9 @@ def sheets_text(sheets: list[Sheet], terminal: Terminal) -> str:
     system = "standard" if terminal.colour else None
     Console(file=output, width=width, force_terminal=terminal.colour, color_system=system).print(grid)  # type: ignore[arg-type]
     lines = [line.rstrip() for line in output.getvalue().splitlines()]
+    for title, launch in _launches(sheets):
+        lines += ["", terminal.paint(title, "blue"), launch.command or terminal.paragraph(_refusal(launch), 2)]
+        lines += [terminal.paragraph(note, 2) for note in launch.notes]
     # Folding a long cell can bring any part of it to the start of a line.
     return "".join(f"{inert(line) if line.lstrip().startswith('::') else line}\n" for line in lines)
 
@@ -131,4 +149,7 @@ def sheets_markdown(sheets: list[Sheet]) -> str:
             for row in rows
         )
         blocks.append(table([section, *(titles if len(sheets) > 1 else [""])], cells))
+    for title, launch in _launches(sheets):
+        blocks += [f"**{escape(title)}**", fenced(launch.command, "sh") if launch.command else escape(_refusal(launch))]
+        blocks += map(escape, launch.notes)
     return "\n\n".join(blocks) + "\n"

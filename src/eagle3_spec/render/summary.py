@@ -2,8 +2,18 @@
 
 from collections import Counter, defaultdict
 
-from eagle3_spec.report import SEVERITIES, Finding, Report
+from eagle3_spec.engines import ENGINES
+from eagle3_spec.report import DEPTHS, SEVERITIES, Finding, Report, Verdict
 from eagle3_spec.wording import count, listing
+
+_FLAGS = {
+    **{f"needs depth {depth}": f"--depth {depth}" for depth in DEPTHS},
+    "no target was given": "--target",
+    "no tensor-parallel size was given": "--tp",
+    "no profile was given": "--profile",
+    "no count was given to expect": "--expect-parameters",
+    "no contract was named": "--contract",
+}
 
 
 def status(report: Report) -> str:
@@ -45,15 +55,25 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("forward", f"prefill and {forward.steps} draft steps on {forward.device} in {forward.dtype}"))
         stand_ins = f"; seeded rows stood in for {listing(forward.stand_ins)}" if forward.stand_ins else ""
         rows.append(("", f"the module has {forward.weights:,} weights{stand_ins}"))
+    rows += [
+        (ENGINES[key].title if key in ENGINES else key, _verdict(verdict)) for key, verdict in report.engines.items()
+    ]
     return rows + [("" if index else "not checked", text) for index, text in enumerate(_unchecked(report))]
 
 
+def _verdict(verdict: Verdict) -> str:
+    taps = f", taps {', '.join(map(str, verdict.taps))}" if verdict.taps else ""
+    evidence = "" if verdict.evidence == "run" else ", from source"
+    reasons = "; ".join(verdict.reasons or verdict.undecided)
+    mend = " (a launch flag mends it)" if verdict.flags_mend else ""
+    return f"{verdict.verdict} ({verdict.version}{evidence}){taps}{': ' if reasons else ''}{reasons}{mend}"
+
+
 def _unchecked(report: Report) -> list[str]:
+    """Rules that only wait for a depth or an option share one line. The JSON lists each."""
     by_reason = defaultdict(list)
     for skip in report.skipped:
         by_reason[skip.reason].append(skip.rule)
-    # The options that were not used go on one line.
-    unused = [rule for reason in list(by_reason) if reason.startswith("no ") for rule in by_reason.pop(reason)]
-    if unused:
-        by_reason["not asked for"] = unused
-    return [f"{listing(rules, 3)}: {reason}" for reason, rules in by_reason.items()]
+    waiting = [flag for reason, flag in _FLAGS.items() if by_reason.pop(reason, None)]
+    lines = [f"what needs {listing(waiting, len(waiting))}"] if waiting else []
+    return lines + [f"{listing(rules, 3)}: {reason}" for reason, rules in by_reason.items()]

@@ -7,7 +7,7 @@ from eagle3_spec.wording import listing
 
 SEVERITY_STYLES = {"error": "red", "warning": "yellow", "note": "blue"}
 _STATUS_STYLES = {"PASSED": "green", "FAILED": "red", "INCOMPLETE": "yellow"}
-_COLUMN = 15
+_COLUMN = 16
 
 
 def render_text(reports: list[Report], terminal: Terminal) -> str:
@@ -18,13 +18,12 @@ def render_text(reports: list[Report], terminal: Terminal) -> str:
 
 
 def _report(report: Report, terminal: Terminal) -> str:
-    head = [terminal.paint(report.source, "bold")]
-    head += [terminal.row(label, text, _COLUMN) for label, text in summary.facts(report)]
-    status = summary.status(report)
+    status, title = summary.status(report), terminal.paint(report.source, "bold")
+    facts = [terminal.row(label, text, _COLUMN) for label, text in summary.facts(report)]
     foot = [f"{terminal.paint(status, _STATUS_STYLES[status])} {summary.tally(report)}"]
     if report.incomplete:
         foot.append(terminal.paragraph(report.incomplete, 2))
-    blocks = [head, *(_finding(finding, terminal) for finding in report.findings), foot]
+    blocks = [[title, *facts], *(_finding(finding, terminal) for finding in report.findings), foot]
     return "\n\n".join("\n".join(block) for block in blocks)
 
 

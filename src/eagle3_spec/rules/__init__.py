@@ -11,7 +11,7 @@ from eagle3_spec.spec.layout import Layout
 
 # isort: off
 from eagle3_spec.rules import files, fields, config, rope, tensors, shapes, vocab, quantisation  # noqa: F401
-from eagle3_spec.rules import values, parameters, forward  # noqa: F401
+from eagle3_spec.rules import values, parameters, target, forward, engines  # noqa: F401
 # isort: on
 
 __all__ = ["RULES", "Options", "Selection", "loadable_layout", "run_rules"]

@@ -254,7 +254,8 @@ def norm_output(run: Run) -> Iterator[Problem]:
     Mend: If SpecForge trained the draft with true, remove the key. With false, train again without it.
     """
     spec = run.declared
-    if spec.dialect != "specforge" or run.parsed.data.get("norm_output") is None:
+    converted = "speculators_version" in run.parsed.data
+    if spec.dialect != "specforge" or converted or run.parsed.data.get("norm_output") is None:
         return
     if spec.norm_output:
         effect = "the engines feed the normed state to the next step, which SpecForge 0.2.0 never trains on"

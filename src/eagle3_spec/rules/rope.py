@@ -113,12 +113,12 @@ def _width_problems(run: Run, place: Place, hint: str) -> Iterator[Problem]:
 
 @rule("rope-default", "note", "config")
 def rope_default(run: Run) -> Iterator[Problem]:
-    """The config states its RoPE base.
+    """The config states its RoPE base. With a target, target-rope says more.
 
     Why: Without one the engines use 10000. That is right only if the trainer did too, which no file shows.
     Mend: State rope_theta.
     """
     spec = run.trusted("rope_theta", *_OBJECTS)
-    if "rope_theta" in spec.defaulted and not run.errors_from(("rope",)):
+    if "rope_theta" in spec.defaulted and not run.errors_from(("rope",)) and run.options.target is None:
         message = f"There is no rope_theta, so the engines use {DEFAULT_THETA:g}."
         yield Problem(message, "State the base that the draft was trained with.", spec.place("rope_theta"))

@@ -1,23 +1,30 @@
 """What the rules can ask for. An input that is not there turns the asking rule into a recorded skip."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from eagle3_spec.checkpoint import Checkpoint
+from eagle3_spec.engines import ALWAYS_SHOWN, ENGINES
+from eagle3_spec.engines.case import Case
+from eagle3_spec.engines.judge import Judgement, judge, refusal
+from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.maps import read_maps
 from eagle3_spec.io.source import Progress, Source, no_progress
 from eagle3_spec.profiles import Profile
 from eagle3_spec.report import Contract, Depth, Finding, Forward
-from eagle3_spec.rules.registry import RULES, Blocked
+from eagle3_spec.rules.registry import RULES, Blocked, Skipped
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.keys import near_misses
 from eagle3_spec.spec.layout import Layout
 from eagle3_spec.spec.maps import VocabMaps
 from eagle3_spec.spec.parse import ParsedConfig
 from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors import StoredTensor
+from eagle3_spec.target import Target
 
 if TYPE_CHECKING:
     from eagle3_spec.io.scan import Scan
@@ -48,6 +55,10 @@ class Options:
     run_forward: Callable[[Source, Layout], ForwardResult] | None = None
     """Handed in from above, since the rules do not import torch."""
     progress: Progress = no_progress
+    target: Target | None = None
+    engines: tuple[str, ...] = ()
+    """The keys of the engines whose verdicts gate the run."""
+    tp: int | None = None
 
 
 @dataclass
@@ -87,6 +98,35 @@ class Run:
         if doubted := [name for name in fields if name in self.parsed.unreadable or name in implied]:
             raise Blocked(f"{doubted[0]} is in doubt")
         return self.declared
+
+    def best_spec(self, *fields: str) -> DraftSpec:
+        """The spec with what the weights imply put right, provided that these fields are then certain."""
+        layout = self.checkpoint.layout
+        settled = {item.field for item in layout.implied if not item.rivals} if layout else set()
+        declared = self.trusted(*(name for name in fields if name not in settled))
+        return layout.spec if layout else declared
+
+    @property
+    def target(self) -> TargetSpec:
+        if self.options.target is None:
+            raise Skipped("no target was given")
+        return self.options.target.spec
+
+    @cached_property
+    def case(self) -> Case:
+        maps = None
+        with suppress(Blocked, CannotCheckError):  # the map rules say why
+            maps = self.maps
+        return Case(self.checkpoint, self.parsed, self.declared, self.options.target, self.findings, maps)
+
+    @cached_property
+    def judgements(self) -> dict[str, Judgement]:
+        """To be asked for after the other rules, whose findings the engines' readers use."""
+        checkpoint, engines = self.checkpoint, {key: ENGINES[key] for key in (*ALWAYS_SHOWN, *self.options.engines)}
+        if checkpoint.parsed is None or checkpoint.uncovered or (checkpoint.weights and not checkpoint.layout):
+            errors = [finding.rule for finding in self.findings if finding.severity == "error"]
+            return {key: refusal(engine, errors, "this variant is not covered") for key, engine in engines.items()}
+        return {key: judge(engine, self.case) for key, engine in engines.items()}
 
     def misspelling(self, place: Place) -> Place | None:
         """The unknown key that was probably meant to stand at this place."""

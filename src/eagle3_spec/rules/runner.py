@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from eagle3_spec.checkpoint import Checkpoint
+from eagle3_spec.engines import ALWAYS_SHOWN, ENGINES
+from eagle3_spec.engines.judge import refusal
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.report import SEVERITIES, Finding, Report, Skip, reaches
+from eagle3_spec.report import SEVERITIES, Finding, Report, Skip, Verdict, reaches
 from eagle3_spec.rules.registry import RULES, Blocked, Problem, Rule, Skipped
 from eagle3_spec.rules.run import Options, Run
 from eagle3_spec.rules.selection import Selection
@@ -25,7 +27,12 @@ class _Outcome:
 
 
 def run_rules(checkpoint: Checkpoint, options: Options, selection: Selection) -> Report:
-    run = Run(checkpoint, options)
+    return complete(Run(checkpoint, options), selection)
+
+
+def complete(run: Run, selection: Selection) -> Report:
+    """For callers that go on to use the run's judgements."""
+    checkpoint, options = run.checkpoint, run.options
     checkpoint.read_headers()
     outcomes = {}
     for rule in RULES.values():
@@ -50,7 +57,17 @@ def run_rules(checkpoint: Checkpoint, options: Options, selection: Selection) ->
         passed=[slug for slug, outcome in outcomes.items() if not outcome.findings and not outcome.skipped],
         skipped=[Skip(rule=slug, reason=outcome.skipped) for slug, outcome in outcomes.items() if outcome.skipped],
         forward=run.forward,
+        target=options.target.location.label if options.target else None,
+        engines=_verdicts(run),
     )
+
+
+def _verdicts(run: Run) -> dict[str, Verdict]:
+    try:
+        return {key: judgement.verdict() for key, judgement in run.judgements.items()}
+    except (CannotCheckError, FileFault) as error:  # the rule engine-verdict has recorded it
+        keys = (*ALWAYS_SHOWN, *run.options.engines)
+        return {key: refusal(ENGINES[key], [], str(error)).verdict() for key in keys}
 
 
 def _apply(rule: Rule, run: Run) -> _Outcome:

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from eagle3_spec.runtime.layers import Linear, RMSNorm
-from eagle3_spec.runtime.rope import Rotation, magnitude
+from eagle3_spec.runtime.rope import Rotation
 from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.frequencies import magnitude
 
 
 class Cache:

@@ -10,7 +10,7 @@ _ROOT = re.compile(
 )
 _LAYER = re.compile(rf"layers\.{_INDEX}\.")
 _MIDLAYER = re.compile(rf"^midlayer\.(?:{_INDEX}\.)?")
-_LEGACY_NORMS = {"aux_norm_low": "fc_norm.0", "aux_norm_mid": "fc_norm.1", "aux_norm_high": "fc_norm.2"}
+LEGACY_NORMS = {"aux_norm_low": "fc_norm.0", "aux_norm_mid": "fc_norm.1", "aux_norm_high": "fc_norm.2"}
 _ROTARY_CACHES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
@@ -30,7 +30,7 @@ def split_name(stored: str) -> Name:
         return Name("", stored)
     rest = _MIDLAYER.sub(lambda match: f"layers.{match[1] or 0}.", stored[root.start() :])
     first, dot, tail = rest.partition(".")
-    return Name(stored[: root.start()], _LEGACY_NORMS.get(first, first) + dot + tail)
+    return Name(stored[: root.start()], LEGACY_NORMS.get(first, first) + dot + tail)
 
 
 def is_draft_name(stored: str) -> bool:

@@ -1,0 +1,102 @@
+"""What a target's config says, as far as a draft depends on it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from eagle3_spec.spec.dialects import DTYPE_ALIASES
+
+# Multimodal models keep their language model's fields one level down.
+_NESTINGS = ("thinker_config", "text_config", "language_config", "llm_config")
+_CONTEXT_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
+_ROTATED = re.compile(r"quarot|spinquant|hadamard|is_rot_used': True", re.IGNORECASE)
+_MOST_LAYERS = 10_000
+
+
+class NotATarget(Exception):
+    """The config lacks what every language model's has."""
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    architecture: str
+    model_type: str
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    head_dim: int | None
+    dtype: str | None
+    context: int
+    rope_theta: float | None
+    token_ids: dict[str, frozenset[int]]
+    tied: bool
+    mla: bool
+    quantised: bool
+    rotated: bool
+    """Quantised in another basis than the original model's."""
+    early_vision_layers: int
+    """The first layers, after each of which image features are added."""
+    remote_code: bool
+
+    @property
+    def default_taps(self) -> tuple[int, ...]:
+        return 2, self.layers // 2, self.layers - 3
+
+
+def target_spec(config: dict[str, Any]) -> TargetSpec:
+    text = dict(config)
+    for key in _NESTINGS:
+        text |= {name: value for name, value in _object(text, key).items() if value is not None}
+    layers = _size(text, "num_hidden_layers", "num_layers", "n_layer")
+    width, vocabulary = _size(text, "hidden_size", "n_embd"), _size(text, "vocab_size")
+    if not (layers and width and vocabulary) or layers > _MOST_LAYERS:
+        raise NotATarget
+    names, heads = config.get("architectures"), _size(text, "num_attention_heads")
+    dtype, settings = text.get("dtype") or text.get("torch_dtype"), _object(text, "quantization_config")
+    deepstack = _object(text, "vision_config").get("deepstack_visual_indexes")
+    return TargetSpec(
+        architecture=str(names[0]) if isinstance(names, list) and names else "",
+        model_type=str(config.get("model_type", "")),
+        layers=layers,
+        hidden_size=width,
+        vocab_size=vocabulary,
+        head_dim=_size(text, "head_dim") or (width // heads if heads else None),
+        dtype=DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else None,
+        context=context_length(text),
+        rope_theta=_number(_rope(text).get("rope_theta")) or _number(text.get("rope_theta")),
+        token_ids={key: token_set(text.get(key)) for key in ("bos_token_id", "eos_token_id")},
+        tied=bool(text.get("tie_word_embeddings")),
+        mla=bool(text.get("kv_lora_rank")),
+        quantised=bool(settings),
+        rotated=bool(_ROTATED.search(str(settings))),
+        early_vision_layers=len(deepstack) if isinstance(deepstack, list) else 0,
+        remote_code=bool(config.get("auto_map")),
+    )
+
+
+def context_length(config: dict[str, Any]) -> int:
+    """The longest context of a target or a draft, as SGLang derives it."""
+    rope = _rope(config)
+    stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
+    factor = _number(rope.get("factor")) if stretches and "original_max_position_embeddings" not in rope else None
+    return int((_size(config, *_CONTEXT_KEYS, "n_positions") or 2048) * (factor or 1))
+
+
+def token_set(value: Any) -> frozenset[int]:
+    return frozenset(item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int))
+
+
+def _object(config: dict[str, Any], key: str) -> dict[str, Any]:
+    return value if isinstance(value := config.get(key), dict) else {}
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    return _object(config, "rope_scaling") or _object(config, "rope_parameters")
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float) and 0 < value < 1e18 else None
+
+
+def _size(config: dict[str, Any], *keys: str) -> int | None:
+    return next((int(number) for key in keys if (number := _number(config.get(key)))), None)
