@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: env demo test test-install lint generate docs bench fuzz
+.PHONY: env demo test test-install lint generate docs bench fuzz conformance
 
 env: $(READY)
 
@@ -37,6 +37,15 @@ generate: $(READY)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
+
+# The engines ask for a newer torch and for GPU kernels. Neither is needed here, so nothing is resolved.
+$(VENV)-conformance/.ready: conformance/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+conformance: $(VENV)-conformance/.ready
+	PYTHONPATH=src $(<D)/bin/python conformance/run.py $(ONLY)
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris

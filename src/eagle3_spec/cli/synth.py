@@ -8,7 +8,6 @@ from eagle3_spec.checkpoint import Checkpoint
 from eagle3_spec.cli import console, status
 from eagle3_spec.cli.arguments import AddCommand, whole_number
 from eagle3_spec.io.locate import CONFIG, Location, locate
-from eagle3_spec.io.output import refuse_existing
 from eagle3_spec.io.source import MemorySource
 from eagle3_spec.profiles import load_profile
 from eagle3_spec.rules import Options, Selection, run_rules
@@ -26,6 +25,7 @@ def register(add_command: AddCommand) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.io.output import refuse_existing
     from eagle3_spec.synth import write_synthetic  # numpy is slow to import
 
     refuse_existing(arguments.out)

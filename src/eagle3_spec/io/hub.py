@@ -14,6 +14,7 @@ from eagle3_spec.io.hubname import HubName
 from eagle3_spec.io.source import LocalSource, Source
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_ESCAPING = re.compile(r"\\|^/|(^|/)\.\.(/|$)")
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 # The first read of a file fetches this much, which holds most headers and configs whole.
 _HEAD_BYTES = 32 * 1024
@@ -64,12 +65,15 @@ class HubSource(Source):
             raise BadAnswer("its answer is not a repository listing. Check HF_ENDPOINT and any proxy") from None
         if not _COMMIT.fullmatch(info.sha or ""):
             raise BadAnswer("its answer names no commit. Check HF_ENDPOINT")
-        files = {file.rfilename: file.size for file in info.siblings or () if not re.search(r"[/\\]", file.rfilename)}
+        files = {file.rfilename: file.size for file in info.siblings or () if not _ESCAPING.search(file.rfilename)}
         return str(info.sha), files
 
     @property
     def names(self) -> list[str]:
-        return sorted(self._sizes)
+        return sorted(name for name in self._sizes if "/" not in name)
+
+    def tree(self) -> tuple[list[str], list[str]]:
+        return sorted(self._sizes), []
 
     def _is_cached(self, name: str) -> bool:
         return self._cache.path(name).is_file()

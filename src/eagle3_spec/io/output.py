@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +19,16 @@ def refuse_existing(out: Path) -> None:
 
 
 @contextmanager
+def _janitor(folder: str) -> Iterator[None]:
+    """A process that removes the folder when its input closes, which happens even if this one is killed outright."""
+    script = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+    quiet = subprocess.DEVNULL
+    command = [sys.executable, "-I", "-S", "-c", script, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+        yield
+
+
+@contextmanager
 def new_folder(out: Path, nbytes: int) -> Iterator[Path]:
     """Yield a hidden folder beside `out`, and rename it to `out` if the block ends well."""
     refuse_existing(out)
@@ -24,7 +36,10 @@ def new_folder(out: Path, nbytes: int) -> Iterator[Path]:
         out.parent.mkdir(parents=True, exist_ok=True)
         if nbytes > (free := shutil.disk_usage(out.parent).free):
             raise CannotCheckError(f"{out} needs {size(nbytes)}, but its disk has {size(free)} free.")
-        with tempfile.TemporaryDirectory(prefix=f".{out.name[:64]}.partial-", dir=out.parent) as holder:
+        with (
+            tempfile.TemporaryDirectory(prefix=f".{out.name[:64]}.partial-", dir=out.parent) as holder,
+            _janitor(holder),
+        ):
             folder = Path(holder, "draft")  # made by mkdir, so that it gets the user's usual permissions
             folder.mkdir()
             yield folder

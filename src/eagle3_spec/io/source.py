@@ -45,6 +45,10 @@ class Source(ABC):
     def path(self, name: str) -> Path:
         """The whole file on this machine, downloaded if need be."""
 
+    def tree(self) -> tuple[list[str], list[str]]:
+        """Every file at any depth, and apart from them those that a copy must leave out."""
+        return self.names, []
+
 
 class LocalSource(Source):
     def __init__(self, folder: Path) -> None:
@@ -80,6 +84,20 @@ class LocalSource(Source):
 
     def path(self, name: str) -> Path:
         return self.folder / name
+
+    def tree(self) -> tuple[list[str], list[str]]:
+        """A link that leads out of the folder could put a private file into what is published."""
+        root = self.folder.resolve()
+        homes = [root, *([root.parent.parent] if root.parent.name == "snapshots" else [])]  # the Hub's cache
+        inside: list[str] = []
+        outside: list[str] = []
+        for parent, folders, files in os.walk(root):
+            links = [name for name in folders if Path(parent, name).is_symlink()]
+            folders[:] = [name for name in folders if name not in (".git", ".cache")]
+            for path in (Path(parent, name) for name in (*files, *links)):
+                is_own = path.is_file() and any(path.resolve().is_relative_to(home) for home in homes)
+                (inside if is_own else outside).append(path.relative_to(root).as_posix())
+        return sorted(inside), sorted(outside)
 
 
 class MemorySource(Source):

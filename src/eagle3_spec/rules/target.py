@@ -92,7 +92,7 @@ def target_taps(run: Run) -> Iterator[Problem]:
         )
         yield Problem(message, "List the layers that the draft was trained on.", place)
     elif stated and max(stated) > target.layers:
-        message = f"The aux layer ids ask for the state after layer {max(stated)}, out of the range of a target with {target.layers} layers."
+        message = f"The aux layer ids reach tap {max(stated)}, out of range for a target of {target.layers} layers."
         yield Problem(message, _RIGHT_PAIR, place, expected=f"taps up to {target.layers}", actual=show(taps))
 
 

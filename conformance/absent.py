@@ -1,0 +1,37 @@
+"""Stand-ins for packages that need a GPU. They can be imported, and raise if anything in them is called."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class _Anything(type):
+    def __getattr__(cls, name):
+        return _member(cls.__name__, name)
+
+    def __call__(cls, *_, **__):
+        raise SystemExit(f"{cls.__name__} was called, but is only a stand-in")
+
+
+def _member(owner: str, name: str):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Anything(f"{owner}.{name}", (), {})
+
+
+class _Importer:
+    def __init__(self, packages) -> None:
+        self.packages = packages
+
+    def find_spec(self, name, *_):
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in self.packages else None
+
+    def create_module(self, spec):
+        return ModuleType(spec.name)
+
+    def exec_module(self, module) -> None:
+        module.__getattr__ = lambda name: _member(module.__name__, name)
+
+
+def pretend(*packages: str) -> None:
+    sys.meta_path.append(_Importer(packages))
