@@ -78,7 +78,8 @@ def config_page() -> str:
         fields(v2["$defs"]["EagleConfig"], v1["$defs"]["EagleConfigV1"]),
         *definitions(v2, skip=("EagleConfig",)),
         "## The speculators layout",
-        "Its schema is `speculators/v1`, and it counts as contract v2. LayerConfig holds the Llama fields above.",
+        "Its schema is `speculators/v1`, and it counts as contract v2. LayerConfig holds the Llama fields: those "
+        f"of the flat layout from `model_type` to `{list(nested['$defs']['LayerConfig']['properties'])[-1]}`.",
         fields(nested),
         *definitions(nested, skip=("LayerConfig", "RopeConfig")),
     )
@@ -117,13 +118,14 @@ def tensors_page() -> str:
             [*kimi, ["**Total**", "", f"**{sum(classic[n].elements for n in stored):,}**"]],
         ),
         "## With a flag",
-        "`aux_norm_low`, `aux_norm_mid` and `aux_norm_high` are older names of `fc_norm.0` to `fc_norm.2`.",
+        "`aux_norm_low`, `aux_norm_mid` and `aux_norm_high` are older names of `fc_norm.0` to `fc_norm.2`. "
+        "With `bias`, `o_proj.bias` is optional.",
         table(header, flagged.values()),
         "## Later layers",
         table(header, added(replace(KIMI, num_hidden_layers=2))),
         "## Fused projections",
         "Each may replace its parts.",
-        table(header, added(KIMI, fused)),
+        table(header[:3], [cells[:3] for cells in added(KIMI, fused)]),
         "## MLA",
         "These replace q, k, v and o. With a null `q_lora_rank`, one `q_proj` replaces the q ones.",
         table(header, added(KIMI.stating("mla", True))),

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from drafts import Draft
+from engine_cases import write_target
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -22,6 +23,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def draft(tmp_path):
     return Draft(tmp_path / "draft")
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return write_target(tmp_path_factory.mktemp("target"))
 
 
 @pytest.fixture(scope="session")

@@ -41,3 +41,14 @@ def write_hollow_kimi(folder, config=KIMI):
         file.write(header_bytes(tensors, {}))
         file.seek(2 * 1_190_948_864, os.SEEK_CUR)
         file.write(torch.ones(32_000, dtype=torch.int64).numpy().tobytes() + b"\0" + b"\1" * 32_000 + bytes(131_839))
+
+
+KIMI_TARGET = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "kimi_k2",
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "vocab_size": 163840,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}

@@ -62,6 +62,36 @@ def test_an_ignored_error_never_lets_what_depends_on_it_pass(draft, cli, change,
     assert blocked in {skip["rule"] for skip in report["skipped"]} - set(report["passed"])
 
 
+@pytest.mark.parametrize("flags", [["--select=forward-pass"], ["--select=values", "--ignore=values"]])
+def test_a_run_that_checks_nothing_does_not_pass(draft, cli, flags):
+    assert cli("validate", draft.save(), *flags)[0] == 3
+
+
+def test_an_option_that_asks_for_a_check_selects_it(draft):
+    assert found(draft.validate(select=["config"], expect_parameters=5)) == ["parameter-count"]
+
+
+def test_a_project_file_without_our_table_is_passed_over(draft, cli, settings, tmp_path):
+    settings('fail-on = "warning"')
+    (tmp_path / "sub" / "pyproject.toml").write_text('[project.scripts]\neagle3-spec = "x"')
+    assert cli("validate", draft.set(tie_word_embeddings=True).save())[0] == 1
+    (tmp_path / "sub" / "pyproject.toml").write_text("[tools.Eagle3_spec]")
+    assert cli("validate", draft.folder)[0] == 2
+
+
+def test_an_output_that_cannot_be_written(flawed, cli, tmp_path):
+    assert cli("validate", flawed.save(), "--output", tmp_path / ("a" * 300))[0] == 2
+    assert cli("validate", flawed.folder, "--output", "/dev/full")[0] == 1
+
+
+def test_the_github_log_tells_of_ignored_findings(flawed, cli, monkeypatch):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    assert (
+        "non-finite: ignored, with 1 finding"
+        in cli("validate", flawed.save(), "--ignore=non-finite", "--format=github")[1]
+    )
+
+
 def test_an_unknown_slug_is_a_wrong_call_with_a_suggestion(draft, cli):
     status, _, err = cli("validate", draft.save(), "--ignore", "non-finit")
     assert (status, "Did you mean non-finite?" in err) == (2, True)

@@ -99,3 +99,38 @@ def test_complete_listings_match_the_table(reference_data):
         payload = sum(tensor.nbytes for tensor in layout.tensors.values())
         ours = {"elements": counted.total, "weights_without_maps": counted.weights, "payload_bytes": payload}
         assert all(reported[key] == value for key, value in ours.items() if key in reported)
+
+
+def test_verdicts_equal_what_the_engines_did(reference_data):
+    cases, names = reference_data / "engine-cases", {"error": "fails", "silent": "degrades", "loads": "ok"}
+    differing = {}
+    for case in read(cases / "verdicts.json"):
+        ours = validate(cases / case["case"], target=cases / "_target").engines
+        differing |= {
+            (case["case"], key): ours[key].verdict for key in ours if ours[key].verdict != names[case[key]["verdict"]]
+        }
+    assert differing == {("rope_theta_absent", "sglang"): "unknown", ("rope_theta_absent", "vllm"): "unknown"}
+
+
+def test_no_good_draft_in_the_corpus_gets_an_error_against_its_target(reference_data):
+    corpus = reference_data / "corpus"
+    pairs = [
+        item
+        for item in read(corpus / "index.json")
+        if item.get("verdict") == "ok" and str(item.get("target")).endswith(".json")
+    ]
+    assert len(pairs) > 20
+    assert {
+        item["file"]: errors
+        for item in pairs
+        if (errors := found(validate(corpus / item["file"], target=corpus / item["target"]), "error"))
+    } == {}
+
+
+def test_kimi_against_its_published_target(reference_data):
+    corpus = reference_data / "corpus"
+    report = validate(
+        corpus / "drafts/kimi-k2-saved-form-specforge-pr476.json", target=corpus / "targets/kimi-k2-instruct.json"
+    )
+    assert [(item.verdict, item.taps) for item in report.engines.values()] == [("ok", [2, 30, 58])] * 2
+    assert found(report, "warning") == []

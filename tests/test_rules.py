@@ -3,6 +3,8 @@
 import pytest
 import torch
 from drafts import ATTENTION, DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, Trap, V, found, only
+from engine_cases import write_target
+from test_target import TARGET_CASES
 
 from eagle3_spec.rules import RULES
 
@@ -61,10 +63,10 @@ CASES = [
     error("contract-version", "fc_norm", lambda d: d.set(fc_norm=True).fc_norms(), contract="v1"),
     warning("near-miss-key", "mean draft_vocab_size", lambda d: d.set(draft_vocab_sze=64)),
     warning(
-        "near-miss-key", "mean use_aux_hidden_state", lambda d: d.set(eagle_config={"use_aux_hidden_states": True})
+        "near-miss-key", "mean use_aux_hidden_state", lambda d: d.set(eagle_config={IDS: [1, 5, 8], "use_aux_hidden_states": True})
     ),
     warning("near-miss-key", "mean head_dim", lambda d: d.set(haed_dim=16)),
-    warning("near-miss-key", "Move it", lambda d: d.set(eagle_config={"norm_output": True})),
+    warning("near-miss-key", "Move it", lambda d: d.set(eagle_config={IDS: [1, 5, 8], "norm_output": True})),
     warning("local-path", "/data/run", lambda d: d.set(_name_or_path="/data/run")),
     warning("local-path", "C:", lambda d: d.set(_name_or_path="C:\\runs\\1")),
     error("architecture", "MistralForCausalLM", lambda d: d.set(architectures=["MistralForCausalLM"])),
@@ -251,7 +253,8 @@ def sound_report(tmp_path_factory):
     (folder / "profile.json").write_text('{"properties": {"hidden_size": {"const": 64}}}')
     draft = Draft(folder / "draft")
     total = sum(tensor.numel() for tensor in draft.tensors.values())
-    return draft.validate(depth="forward", contract="v1", profile=folder / "profile.json", expect_parameters=total)
+    pins = {"contract": "v1", "profile": folder / "profile.json", "expect_parameters": total}
+    return draft.validate(depth="forward", target=write_target(folder / "target"), tp=2, **pins)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -260,7 +263,7 @@ def test_rule_passes_on_a_sound_draft(sound_report, rule):
 
 
 def test_every_rule_has_a_failing_case():
-    assert {item.values[0] for item in CASES} | {"profile-mismatch"} == set(RULES)
+    assert {item.values[0] for item in CASES} | {"profile-mismatch"} | {item[0] for item in TARGET_CASES} == set(RULES)
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

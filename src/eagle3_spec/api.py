@@ -77,7 +77,15 @@ def validate_checkpoint(
     named = engine_keys(engines)
     reasons = ignore if isinstance(ignore, Mapping) else {}
     ignored = {name: str(reasons.get(name, "")) for name in rule_names(ignore, "ignore")}
-    selection = Selection(rule_names(select, "select"), ignored, fail_on)
+    selected = rule_names(select, "select")
+    asked: dict[str, object] = {
+        "profile-mismatch": profile,
+        "parameter-count": expect_parameters or profile,
+        "contract-version": contract,
+    }
+    asked |= {"tensor-parallel": tp, "engine-verdict": named}
+    # An option that asks for a check selects it.
+    selection = Selection(selected and (*selected, *(slug for slug, given in asked.items() if given)), ignored, fail_on)
     loaded_profile = None if profile is None else load_profile(profile)
     if depth is None and str(device) not in ("auto", "cpu"):  # to name a GPU is to ask for it to be used
         depth = "forward"

@@ -15,16 +15,16 @@ FORMATS = ("text", "json", "sarif", "junit", "github", "markdown")
 
 def check_output(output: Path, protected: list[Path]) -> None:
     """Before the work, so that none of it is lost."""
-    # Both as written and resolved: in the Hub's cache, a checkpoint's files are links that lead out of it.
-    places = (output.resolve(), output.parent.resolve() / output.name)
-    if any(place.is_relative_to(path) for place in places for path in protected):
-        raise UsageError(f"--output {output} lies in a checkpoint, which is never written to. Name another place.")
-    if output.is_dir():
-        raise UsageError(f"--output {output} is a folder. Name a file.")
     try:
+        # Both as written and resolved: in the Hub's cache, a checkpoint's files are links that lead out of it.
+        places = (output.resolve(), output.parent.resolve() / output.name)
+        if any(place.is_relative_to(path) for place in places for path in protected):
+            raise UsageError(f"--output {output} lies in a checkpoint, which is never written to. Name another place.")
+        if output.is_dir():
+            raise UsageError(f"--output {output} is a folder. Name a file.")
         output.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"--output {output} cannot be written: {error.strerror}. Name another place.") from None
+    except (OSError, RuntimeError) as error:  # the latter for a loop of links
+        raise UsageError(f"--output {output} cannot be written: {error}. Name another place.") from None
 
 
 def emit(reports: list[Report], form: str, output: Path | None) -> None:

@@ -1,5 +1,6 @@
 """[tool.eagle3-spec] in the caller's pyproject.toml."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -8,6 +9,7 @@ from eagle3_spec.cli import console
 from eagle3_spec.errors import UsageError
 from eagle3_spec.report import FailOn
 from eagle3_spec.rules.selection import rule_names
+from eagle3_spec.spec.pointers import ABSENT, dotted, lookup, walk
 from eagle3_spec.wording import suggestion
 
 TABLE = "eagle3-spec"
@@ -23,13 +25,14 @@ class Settings:
 
 
 def find_settings(start: Path, checkpoints: list[Path]) -> Settings:
-    """From the nearest pyproject.toml. A checkpoint may not choose its own checks, so one inside it is passed over."""
+    """From the nearest pyproject.toml that has our table. A checkpoint may not choose its own checks."""
     for folder in (start, *start.parents):
         if not (path := folder / "pyproject.toml").is_file():
             continue
-        if not any(folder.is_relative_to(checkpoint) for checkpoint in checkpoints):
-            return _settings(path, _table(path))
-        console.complain(f"{path} lies in the checkpoint, so no setting is read from it.")
+        if any(folder.is_relative_to(checkpoint) for checkpoint in checkpoints):
+            console.complain(f"{path} lies in the checkpoint, so no setting is read from it.")
+        elif (table := _table(path)) is not None:
+            return _settings(path, table)
     return Settings()
 
 
@@ -40,12 +43,13 @@ def _table(path: Path) -> Any:
         raw = path.read_bytes()
         # Editors on Windows add a byte-order mark, or save as UTF-16.
         text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        tools = tomllib.loads(text).get("tool", {})
+        document = tomllib.loads(text)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot read the settings in {path}: {error}. Mend it, and save it as UTF-8.") from None
-    if isinstance(tools, dict) and "eagle3_spec" in tools:
-        raise UsageError(f"In {path}, write [tool.{TABLE}], with a hyphen.")
-    return tools.get(TABLE, {}) if isinstance(tools, dict) else {}
+    for place, _ in walk(document):
+        if place != ("tool", TABLE) and re.fullmatch(r"(tools?\.)?eagle.?3.?spec", dotted(place).lower()):
+            raise UsageError(f"In {path}, write [tool.{TABLE}], not [{dotted(place)}].")
+    return None if (table := lookup(document, ("tool", TABLE))) is ABSENT else table
 
 
 def _settings(path: Path, table: Any) -> Settings:

@@ -69,7 +69,11 @@ def run(arguments: argparse.Namespace) -> int:
             unread = Report(source=source, ok=False, depth=arguments.depth or "config", incomplete=str(error))
             reports.append(error.report or unread)
     if not wrong_call or len(reports) > 1 or arguments.output:
-        output.emit(reports, arguments.format, arguments.output)
+        try:
+            output.emit(reports, arguments.format, arguments.output)
+        except CannotCheckError as error:
+            console.complain(str(error))
+            return status.of_reports(reports) or status.COULD_NOT_CHECK
     return status.WRONG_CALL if wrong_call else status.of_reports(reports)
 
 

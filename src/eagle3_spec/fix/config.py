@@ -108,7 +108,7 @@ def _mend_rope(rewrite: Rewrite) -> None:
     rope = case.declared.rope
     if case.rope_is_in_doubt and case.target:
         raise Refusal(
-            f"The config states no rope_theta, and the files cannot tell 10000 from the target's {case.target.rope_theta:g}. "
+            f"There is no rope_theta, and the files cannot tell 10000 from the target's {case.target.rope_theta:g}. "
             "Add the base that the draft was trained with to its config."
         )
     if "rope_theta" in case.declared.defaulted:

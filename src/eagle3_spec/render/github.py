@@ -20,7 +20,9 @@ def render_github(reports: list[Report], root: Path) -> str:
         if report.incomplete
     ]
     lines += [_annotation(report, finding, root) for report, finding in pairs]
-    lines += [inert(f"{summary.status(report)} {summary.tally(report)} ({report.source})") for report in reports]
+    for report in reports:
+        lines.append(inert(f"{summary.status(report)} {summary.tally(report)} ({report.source})"))
+        lines += [inert(f"  {label:<14}{text}") for label, text in summary.facts(report)]
     return "\n".join(lines) + "\n"
 
 

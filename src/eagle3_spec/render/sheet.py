@@ -16,6 +16,7 @@ from eagle3_spec.wording import count, size
 
 DIFFERS = "≠"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
+_LABEL_WIDTH = 27
 _ABSENT = "–"
 
 
@@ -42,9 +43,12 @@ def _bar(share: float, width: int) -> str:
 
 
 def _parameters(sheet: Sheet, largest: int, bar_width: int) -> dict[str, str]:
+    """A negative width leaves no room for the shares either."""
     total = sheet.parameters.total
     cells = {
         name: f"{number:>{len(f'{total:,}')},}  {number / total:>4.0%} {_bar(number / largest, bar_width)}".rstrip()
+        if bar_width >= 0
+        else f"{number:,}"
         for name, number in sheet.components.items()
     }
     return cells | {"total": f"{total:,}"}
@@ -55,10 +59,12 @@ def _sections(sheet: Sheet, largest: int, bar_width: int) -> dict[str, dict[str,
     assumed = "  (assumed)" if sheet.parameters.assumed else ""
     ids = {f"aux ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
     summary = {"commit": sheet.revision, "dialect": sheet.dialect, "contract": sheet.contract or "none"}
-    summary["validate"] = f"finds {count(sheet.errors, 'error')}" if sheet.errors else None
+    summary["validate"] = (
+        f"finds {count(sheet.errors, 'error')}; below is the draft as it should be" if sheet.errors else None
+    )
     return {
         "Checkpoint": {label: text for label, text in summary.items() if text},
-        "Files": {name: size(nbytes) for name, nbytes in sheet.files.items()},
+        "Files": {name if len(sheet.files) > 1 else "config": size(nbytes) for name, nbytes in sheet.files.items()},
         "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
         "Inputs and outputs": {
             "aux states": str(sheet.aux_states),
@@ -120,9 +126,10 @@ def _refusal(launch: Launch) -> str:
 def sheets_text(sheets: list[Sheet], terminal: Terminal) -> str:
     width = terminal.width or 10_000
     grid = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
-    for title in ("", *_titles(sheets)):
+    grid.add_column(max_width=terminal.width and _LABEL_WIDTH, no_wrap=True)
+    for title in _titles(sheets):
         grid.add_column(Text(inert(title)), overflow="fold")
-    for section, rows in _rows(sheets, min(max((width - 28) // len(sheets) - 22, 0), 24)).items():
+    for section, rows in _rows(sheets, min((width - _LABEL_WIDTH) // len(sheets) - 22, 24)).items():
         grid.add_row(Text(section, "bold blue"))
         for row in rows:
             label = f"{DIFFERS if row.differs else ' '} {inert(row.label)}"

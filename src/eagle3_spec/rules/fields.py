@@ -60,10 +60,10 @@ def config_field(run: Run) -> Iterator[Problem]:
 
 @rule("number-type", "error", "config")
 def number_type(run: Run) -> Iterator[Problem]:
-    """Integers are written without a decimal point, and the two strict floats with one.
+    """Integers are written without a decimal point, and rms_norm_eps and initializer_range with one.
 
     Why: To JSON Schema 4096.0 is an integer. transformers and the engines refuse it.
-    Mend: Write 4096.
+    Mend: Write 4096 for an integer, and 0.0 for a float.
     """
     read = run.parsed.model.model_dump(exclude_unset=True, exclude={"quantization_config"})
     faulted = {violation.place for violation in run.parsed.violations}

@@ -107,6 +107,8 @@ def _lacks_weights(checkpoint: Checkpoint, options: Options) -> str | None:
 def _incomplete(outcomes: dict[str, _Outcome], failed: bool) -> str | None:
     if cause := next((outcome.incomplete for outcome in outcomes.values() if outcome.incomplete), None):
         return cause
+    if not failed and all(outcome.skipped and outcome.incomplete is None for outcome in outcomes.values()):
+        return "No rule that counts could run. Select others, or give the depth and the options that they need."
     blocked = [slug for slug, outcome in outcomes.items() if outcome.incomplete is not None]
     if failed or not blocked:
         return None

@@ -7,7 +7,7 @@ from eagle3_spec.rules.run import Run
 from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.table import EMBEDDING
 from eagle3_spec.spec.target import context_length, token_set
-from eagle3_spec.wording import show
+from eagle3_spec.wording import clip, show
 
 _RIGHT_PAIR = "Check that this is the target that the draft was trained for."
 _LLAMA_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
@@ -108,7 +108,7 @@ def taps_ambiguous(run: Run) -> Iterator[Problem]:
     hint = "State the trained taps with `eagle3-spec fix --taps`, where tap t is the state after t layers."
     if trained.doubt:
         yield Problem(trained.doubt, hint, place)
-    elif trained.is_default and "eagle_aux_hidden_state_layer_ids" not in run.parsed.unreadable:
+    elif trained.is_default and not any(finding.severity == "error" for finding in run.findings):
         taps = show(trained.taps) if trained.taps else "2, N // 2 and N − 3"
         message = f"The config lists no aux layers, so the engines presume the taps {taps}."
         yield Problem(message, f"That is what most trainers use. If yours did not: {hint}", place, severity="note")
@@ -145,7 +145,7 @@ def target_dtype(run: Run) -> Iterator[Problem]:
 
 @rule("target-rope", "warning", "config")
 def target_rope(run: Run) -> Iterator[Problem]:
-    """The draft does not leave its RoPE base to a default that differs from the target's. A stated one is a note.
+    """The draft does not leave its RoPE base to a default that differs from the target's. Other differences are notes.
 
     Why: A draft that was trained with the target's base is silently served with 10000. Some good drafts are trained
     with a base of their own.
@@ -153,6 +153,10 @@ def target_rope(run: Run) -> Iterator[Problem]:
     """
     target, spec = run.target, run.trusted("rope_theta")
     if target.rope_theta in (None, spec.rope.theta):
+        if target.rope_scaling and spec.rope.kind == "default":
+            message = f"The target has RoPE scaling of type {clip(target.rope_scaling)}, and the draft has none."
+            hint = "Nothing, if the draft was trained so. A converter may have dropped rope_scaling."
+            yield Problem(message, hint, spec.place("rope_scaling"), severity="note")
         return
     message = f"rope_theta is {spec.rope.theta:,.0f}, but the target's is {target.rope_theta:,.0f}."
     hint = "Nothing, if the draft was trained so."

@@ -73,7 +73,7 @@ def all_zero(run: Run) -> Iterator[Problem]:
 
 @rule("zero-stretch", "warning", "values")
 def zero_stretch(run: Run) -> Iterator[Problem]:
-    """No sixteenth of a weight lies in stretches of 512 KiB that are all zeros.
+    """No large part of a weight is zeros: less than a sixteenth, counted in blocks of 512 KiB.
 
     Why: That is the trace of a shard that was never gathered, or of a download into a preallocated file.
     Mend: Download or export the draft again.

@@ -28,6 +28,7 @@ class TargetSpec:
     dtype: str | None
     context: int
     rope_theta: float | None
+    rope_scaling: str | None
     token_ids: dict[str, frozenset[int]]
     tied: bool
     mla: bool
@@ -64,6 +65,7 @@ def target_spec(config: dict[str, Any]) -> TargetSpec:
         dtype=DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else None,
         context=context_length(text),
         rope_theta=_number(_rope(text).get("rope_theta")) or _number(text.get("rope_theta")),
+        rope_scaling=None if (kind := _rope_kind(text)) in ("default", "mrope") else kind,
         token_ids={key: token_set(text.get(key)) for key in ("bos_token_id", "eos_token_id")},
         tied=bool(text.get("tie_word_embeddings")),
         mla=bool(text.get("kv_lora_rank")),
@@ -77,7 +79,7 @@ def target_spec(config: dict[str, Any]) -> TargetSpec:
 def context_length(config: dict[str, Any]) -> int:
     """The longest context of a target or a draft, as SGLang derives it."""
     rope = _rope(config)
-    stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic")
+    stretches = _rope_kind(config) in ("linear", "dynamic")
     factor = _number(rope.get("factor")) if stretches and "original_max_position_embeddings" not in rope else None
     return int((_size(config, *_CONTEXT_KEYS, "n_positions") or 2048) * (factor or 1))
 
@@ -92,6 +94,10 @@ def _object(config: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
     return _object(config, "rope_scaling") or _object(config, "rope_parameters")
+
+
+def _rope_kind(config: dict[str, Any]) -> str:
+    return str(_rope(config).get("rope_type", _rope(config).get("type", "default")))
 
 
 def _number(value: Any) -> float | None:

@@ -1,0 +1,135 @@
+"""Verdicts, against what the engines did and what their source says."""
+
+import json
+from pathlib import Path
+
+import pytest
+from drafts import IDS, Draft, found, validate
+from engine_cases import CASES, YARN, write_target
+from kimi import KIMI, KIMI_TARGET
+
+from eagle3_spec.engines import ENGINES
+
+OBSERVED = json.loads((Path(__file__).parent / "data" / "engine-verdicts.json").read_text())
+OLD_SGLANG, OLD_VLLM, TENSORRT = "sglang@0.5.4", "vllm@0.11.0", "tensorrt-llm"
+
+
+def verdicts(report):
+    return {key: item.verdict for key, item in report.engines.items()}
+
+
+@pytest.mark.parametrize("name", OBSERVED)
+def test_verdicts_equal_what_the_loaders_did(tmp_path, target, name):
+    report = validate(CASES[name].write(tmp_path / "draft"), target=target)
+    undecidable = name == "rope_theta_absent"
+    assert verdicts(report) == (dict.fromkeys(OBSERVED[name], "unknown") if undecidable else OBSERVED[name])
+    if set(verdicts(report).values()) != {"ok"}:
+        assert found(report, "error") or found(report, "warning")
+    assert all(item.verdict == "ok" or item.reasons or item.undecided for item in report.engines.values())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_without_a_target_nothing_is_ok_and_no_alarm_is_false(tmp_path, target, name):
+    folder = CASES[name].write(tmp_path / "draft")
+    alone, known = (verdicts(validate(folder, target=given, engines=ENGINES)) for given in (None, target))
+    assert "ok" not in alone.values()
+    assert [key for key in ENGINES if alone[key] != "unknown" and known[key] == "ok"] == []
+
+
+@pytest.mark.parametrize(
+    ("nested", "top", "in_sglang", "in_vllm"),
+    [
+        (None, None, [2, 30, 58], [2, 30, 58]),
+        ([2, 30, 58], None, [2, 30, 58], [2, 30, 58]),
+        (None, [2, 30, 58], [2, 30, 58], [2, 30, 58]),
+        ([1, 29, 57], None, [2, 30, 58], [2, 30, 58]),
+        ([1, 29, 57], [1, 29, 57], [2, 30, 58], [1, 29, 57]),
+        ([3, 31, 59], None, [3, 31, 59], [2, 30, 58]),
+    ],
+)
+def test_the_kimi_table(tmp_path, nested, top, in_sglang, in_vllm):
+    (tmp_path / "draft.json").write_text(json.dumps(KIMI | {"eagle_config": {IDS: nested}, IDS: top}))
+    (tmp_path / "target.json").write_text(json.dumps(KIMI_TARGET))
+    report = validate(tmp_path / "draft.json", target=tmp_path / "target.json")
+    assert [item.taps for item in report.engines.values()] == [in_sglang, in_vllm]
+    assert verdicts(report) == {"sglang": "ok", "vllm": "ok" if in_sglang == in_vllm else "degrades"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "ids", "taps"),
+    [
+        ("Qwen3ForCausalLM", [2, 6, 9], [3, 7, 10]),
+        ("DeepseekV3ForCausalLM", [2, 6, 12], [2, 6, 12]),
+        ("GptOssForCausalLM", [2, 6, 12], [2, 6, 12]),
+        ("GptOssForCausalLM", [2, 6, 11], [3, 7, 12]),
+        ("LlamaForCausalLM", [2, 6, 11], [3, 7]),
+        ("MiniMaxM3SparseForConditionalGeneration", None, [3, 7, 10]),
+    ],
+)
+def test_sglang_numbers_layers_by_the_targets_class(draft, tmp_path, architecture, ids, taps):
+    target = write_target(tmp_path / "target", architectures=[architecture])
+    assert draft.ids(ids).validate(target=target).engines["sglang"].taps == taps
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("good", ["ok", "ok", "ok"]),
+        ("layers0_names", ["degrades", "ok", "ok"]),
+        ("rope_parameters", ["degrades", "degrades", "ok"]),
+        ("rope_yarn_mscales", ["degrades", "degrades", "ok"]),
+        ("fc_norm", ["degrades", "fails", "ok"]),
+        ("norm_before_fc", ["degrades", "fails", "degrades"]),
+        ("norm_output", ["degrades", "degrades", "ok"]),
+        ("two_layers", ["fails", "fails", "degrades"]),
+        ("ids_in_each_spelling", ["ok", "degrades", "degrades"]),
+        ("full_vocab_with_d2t", ["ok", "degrades", "ok"]),
+        ("embed_own", ["degrades", "degrades", "degrades"]),
+        ("fused_qkv", ["ok", "ok", "fails"]),
+        ("missing_d2t", ["degrades", "degrades", "fails"]),
+        ("heads_do_not_divide", ["ok", "ok", "fails"]),
+        ("arch_Eagle3Llama", ["fails", "ok", "ok"]),
+    ],
+)
+def test_engines_that_were_read_from_source(tmp_path, target, case, expected):
+    keys = (OLD_SGLANG, OLD_VLLM, TENSORRT)
+    engines = validate(CASES[case].write(tmp_path / "draft"), target=target, engines=keys).engines
+    assert [engines[key].verdict for key in keys] == expected
+    assert [item.evidence for item in engines.values()] == ["run", "run", "source", "source", "source"]
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (Draft.mla, {"sglang": "ok", "vllm": "ok"}),
+        (lambda d: d.mla(None), {"sglang": "fails", "vllm": "ok"}),
+        (
+            lambda d: d.mla().set(architectures=["LlamaForCausalLMEagle3"], model_type="llama"),
+            {"sglang": "degrades", "vllm": "fails"},
+        ),
+        (lambda d: d.fp8("fc.weight"), {"sglang": "degrades", "vllm": "ok"}),
+        (lambda d: d.set(use_sliding_window=True, sliding_window=64), {"sglang": "degrades", "vllm": "degrades"}),
+        (lambda d: d.set(rope_scaling=YARN | {"mrope_section": [2, 3, 3]}), {"sglang": "degrades"}),
+        (lambda d: d.put("mask_hidden", 1), {"sglang": "unknown", "vllm": "unknown"}),
+    ],
+)
+def test_forms_that_the_loaders_were_not_run_on(draft, target, change, expected):
+    assert verdicts(change(draft).validate(target=target)).items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("Glm4MoeForCausalLM", ["ok", "fails"]), ("NewForCausalLM", ["unknown"] * 2)]
+)
+def test_the_targets_class_must_hand_over_its_states(draft, tmp_path, name, expected):
+    assert (
+        list(verdicts(draft.validate(target=write_target(tmp_path / "t", architectures=[name]))).values()) == expected
+    )
+
+
+def test_a_named_engine_gates_the_run(draft, target, cli):
+    command = ("validate", draft.full_vocab(maps=True).save(), "--target", target)
+    assert [cli(*command, *flags)[0] for flags in ([], ["--engine=sglang"], ["--engine=vllm@0.35.0"])] == [0, 0, 1]
+    status, _, err = cli("validate", draft.folder, "--engine=sglang")
+    assert (status, "need the target" in err) == (3, True)
+    status, _, err = cli(*command, "--engine=vllm@9")
+    assert (status, "vllm@0.35.0" in err, "vllm@0.11.0" in err) == (2, True, True)
