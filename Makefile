@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: env demo test test-install lint generate docs bench fuzz conformance
+.PHONY: env demo test test-install test-slow lint generate docs bench fuzz conformance
 
 env: $(READY)
 
@@ -24,6 +24,9 @@ test: lint docs
 
 test-install: $(READY)
 	$(BIN)/pytest -m install
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -87,7 +87,7 @@ def step(target_path: str, draft_path: str, command: list | None) -> dict:
         spec_info=SimpleNamespace(hidden_states=states(taps).to(config.dtype)),
         mm_input_embeds=None,
         contains_mm_inputs=lambda: False,
-        mrope_positions=None,  # as for a text-only target
+        mrope_positions=POSITIONS.expand(3, -1),  # as SGLang gives them for text
     )
     normed, (carried,) = draft.model.model(TOKENS, POSITIONS, batch)
     logits = (normed @ draft.model.lm_head.weight.T)[:, : draft.model.logits_processor.vocab_size]

@@ -171,7 +171,7 @@ class Draft:
         return self.set(quantization_config={"quant_method": "fp8", **settings})
 
     def speculators(self, **settings):
-        layer = self.unset("architectures", "eagle_config").config
+        layer = self.unset("architectures", "eagle_config").set(hidden_act="silu").config
         self.config = {
             "architectures": ["Eagle3Speculator"],
             "speculators_model_type": "eagle3",

@@ -74,6 +74,11 @@ def input_norm(draft):
     return draft.set(norm_before_fc=True).put("input_norm.weight", 192)
 
 
+def nested_without(draft, key):
+    del draft.speculators(norm_before_residual=False).config["transformer_layer_config"][key]
+    return draft
+
+
 def rope(**settings):
     return variant(lambda d: d.set(**settings))
 
@@ -177,6 +182,12 @@ CASES = {
         lambda d: d.put("fc.weight", 64, 256).speculators(norm_before_residual=False, **{IDS: [1, 4, 7, 9]}),
         (1, 4, 7, 9),
     ),
+    **{
+        f"speculators_without_{key}": Case(
+            lambda d, key=key: nested_without(d, key), lambda d: d.set(rms_norm_eps=1e-6)
+        )
+        for key in ("hidden_act", "rms_norm_eps", "head_dim", "max_position_embeddings", "tie_word_embeddings")
+    },
     "qwen3_class": variant(lambda d: d.set(architectures=["Eagle3Qwen3ForCausalLM"], model_type="qwen3").qk_norms()),
     "qk_norms_in_llama_class": variant(lambda d: d.set(model_type="qwen3").qk_norms()),
     **{

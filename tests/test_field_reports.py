@@ -56,8 +56,8 @@ def unchanged(draft):
         report(
             "speculators 598: multimodal RoPE keys",
             lambda d: d.set(rope_parameters={"mrope_section": [2, 3, 3]}),
-            "engine-verdict",
-            "warning",
+            "rope-settings",
+            "note",
         ),
         report("vllm-ascend 6612: another base", lambda d: d.set(rope_theta=1e4), "target-rope", "note"),
         report(

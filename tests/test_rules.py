@@ -63,7 +63,9 @@ CASES = [
     error("contract-version", "fc_norm", lambda d: d.set(fc_norm=True).fc_norms(), contract="v1"),
     warning("near-miss-key", "mean draft_vocab_size", lambda d: d.set(draft_vocab_sze=64)),
     warning(
-        "near-miss-key", "mean use_aux_hidden_state", lambda d: d.set(eagle_config={IDS: [1, 5, 8], "use_aux_hidden_states": True})
+        "near-miss-key",
+        "mean use_aux_hidden_state",
+        lambda d: d.set(eagle_config={IDS: [1, 5, 8], "use_aux_hidden_states": True}),
     ),
     warning("near-miss-key", "mean head_dim", lambda d: d.set(haed_dim=16)),
     warning("near-miss-key", "Move it", lambda d: d.set(eagle_config={IDS: [1, 5, 8], "norm_output": True})),

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from eagle3_spec.errors import UsageError
+from eagle3_spec.probe_report import ProbeReport
 from eagle3_spec.report import Report
 from eagle3_spec.spec.config import ConfigV1, ConfigV2
 from eagle3_spec.spec.kimi import KimiK2Instruct
@@ -18,6 +19,7 @@ MODELS: dict[str, type[BaseModel]] = {
     "speculators/v1": SpeculatorsConfig,
     "profiles/kimi-k2-instruct": KimiK2Instruct,
     "report/v1": Report,
+    "probe/v1": ProbeReport,
 }
 PROFILES = [name.removeprefix("profiles/") for name in MODELS if name.startswith("profiles/")]
 

@@ -11,13 +11,14 @@ from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.source import Source
 from eagle3_spec.io.weights import INDEXES, MAX_INDEX_BYTES, is_weight_file, read_container
-from eagle3_spec.spec.table import EMBEDDING, HEAD
+from eagle3_spec.spec.table import EMBEDDING, FINAL_NORM, HEAD
 from eagle3_spec.spec.target import NotATarget, TargetSpec, target_spec
 from eagle3_spec.spec.tensors import FLOATS, StoredTensor
 
 _SUFFIXES = {
     EMBEDDING: (EMBEDDING, "wte.weight", "word_embeddings.weight", "embed_in.weight"),
     HEAD: (HEAD, "embed_out.weight"),
+    FINAL_NORM: (f"model.{FINAL_NORM}",),
 }
 _OTHER_TOWERS = ("vision", "visual", "audio", "talker", "mtp", "layers.")
 _SAMPLED_ROWS = 16
@@ -50,7 +51,7 @@ class Target:
         return found if isinstance(found, dict) else None
 
     def table(self, name: str) -> StoredTensor | None:
-        """The target's embedding table or head, where it is at hand and stored as plain floats."""
+        """The target's embedding table, head or final norm, where it is at hand and stored as plain floats."""
         if name not in self._tables:
             try:
                 tensor = None if self.location.lone_config else self._find(_SUFFIXES[name])
@@ -69,7 +70,12 @@ class Target:
             files = [file for name, file in self._weight_map.items() if wanted(name) and file in files]
         for file in files:
             for tensor in read_container(source, file).tensors:
-                if wanted(tensor.name) and len(tensor.shape) == 2 and tensor.dtype in FLOATS and not tensor.strides:
+                if (
+                    wanted(tensor.name)
+                    and tensor.shape[-1:] == (self.spec.hidden_size,)
+                    and tensor.dtype in FLOATS
+                    and not tensor.strides
+                ):
                     return tensor if tensor.offset + tensor.span <= source.size(file) else None
         return None
 

@@ -9,6 +9,7 @@ from eagle3_spec.engines import ENGINES
 AddCommand = Callable[[str, str], argparse.ArgumentParser]
 
 SOURCE_HELP = "a folder, a weights file in one, a lone config, or a Hub repository (hf://org/name[@revision])"
+WEIGHTS_HELP = "a folder, a weights file in one, or a Hub repository (hf://org/name[@revision])"
 ENGINE_HELP = ", ".join(ENGINES)
 DEVICE_HELP = "auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps"
 

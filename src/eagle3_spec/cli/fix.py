@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from eagle3_spec.cli import console, status
-from eagle3_spec.cli.arguments import ENGINE_HELP, SOURCE_HELP, AddCommand, add_format, add_target
+from eagle3_spec.cli.arguments import ENGINE_HELP, WEIGHTS_HELP, AddCommand, add_format, add_target
 from eagle3_spec.engines import ALWAYS_SHOWN, engine_keys
 from eagle3_spec.io.locate import locate
 from eagle3_spec.render.jsonlines import dump_json
@@ -19,7 +19,7 @@ def register(add_command: AddCommand) -> None:
     parser = add_command("fix", "Write a copy of a draft that is right for the engines.")
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("source", metavar="SOURCE", help=SOURCE_HELP.replace(" a lone config,", ""))
+    add("source", metavar="SOURCE", help=WEIGHTS_HELP)
     add("out", metavar="OUT", type=Path, help="a folder that does not exist yet")
     add_target(parser)
     add(

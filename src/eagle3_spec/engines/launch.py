@@ -49,9 +49,9 @@ def plan_launch(judgement: Judgement, case: Case | None, tp: int | None) -> Laun
     if engine.evidence == "source":
         notes.append(f"{engine.label} was read from its source, and not run.")
     if isinstance(engine, SGLang):
-        command = _join(_sglang(engine, case, draft, target, tp, notes))
+        command = shell_join(_sglang(engine, case, draft, target, tp, notes))
     elif isinstance(engine, VLLM):
-        command = _join(_vllm(draft, target, tp))
+        command = shell_join(_vllm(draft, target, tp))
     else:
         command = _tensorrt(case, draft, target, tp)
     return Launch(engine=engine.name, version=engine.version, command=command, obstacles=[], notes=notes)
@@ -107,10 +107,10 @@ def _tensorrt(case: Case, draft: _Name, target: _Name, tp: int | None) -> str:
         settings["eagle3_layers_to_capture"] = shifted(case.trained.taps, -1)
     options = json.dumps({"speculative_config": settings}, ensure_ascii=False)  # JSON is YAML too
     serve = ["trtllm-serve", target.path, *_flag("--tp_size", tp), "--config", _OPTIONS_FILE]
-    return f"printf '%s\\n' {_join([options])} > {_OPTIONS_FILE} && {_join(serve)}"
+    return f"printf '%s\\n' {shell_join([options])} > {_OPTIONS_FILE} && {shell_join(serve)}"
 
 
-def _join(words: list[str]) -> str:
+def shell_join(words: list[str]) -> str:
     return " ".join(map(_quote, words))
 
 

@@ -13,6 +13,7 @@ from eagle3_spec.spec.names import is_rotary_cache, is_scale
 from eagle3_spec.spec.table import EMBEDDING, HEAD, Row
 from eagle3_spec.wording import clip
 
+_NO_DEFAULTS = ("hidden_act", "rms_norm_eps")
 _OLD_CLASSES = {"LlamaForCausalLMEagle3": "llama", "Eagle3LlamaForCausalLM": "llama"}
 _CLASSES = {
     **_OLD_CLASSES,
@@ -29,6 +30,9 @@ class VLLM(Engine):
         kind = self._class(spec)
         if kind != "mla":
             common.refuse_null(case, "target_hidden_size")
+        # In the speculators layout, no config class fills in the Llama defaults.
+        if case.parsed.nested and (absent := [key for key in _NO_DEFAULTS if not case.parsed.states(key)]):
+            raise Raises(f"it needs {absent[0]} in transformer_layer_config", place=spec.place(absent[0]))
         if spec.model_type == "deepseek_v3":
             raise Raises("it takes a draft of model_type deepseek_v3 for an MTP head", place=spec.place("model_type"))
         states = common.nested_count(self, case)

@@ -10,12 +10,11 @@ from rich.text import Text
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.engines.launch import Launch
 from eagle3_spec.render.markup import escape, fenced, table
-from eagle3_spec.render.terminal import Terminal, inert
+from eagle3_spec.render.terminal import Terminal, bar, inert
 from eagle3_spec.sheet import COMPONENTS, Sheet
 from eagle3_spec.wording import count, size
 
 DIFFERS = "≠"
-_EIGHTHS = " ▏▎▍▌▋▊▉"
 _LABEL_WIDTH = 27
 _ABSENT = "–"
 
@@ -37,16 +36,11 @@ def _value(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def _bar(share: float, width: int) -> str:
-    full, eighths = divmod(round(share * width * 8), 8)
-    return ("█" * full + _EIGHTHS[eighths]).rstrip()
-
-
 def _parameters(sheet: Sheet, largest: int, bar_width: int) -> dict[str, str]:
     """A negative width leaves no room for the shares either."""
     total = sheet.parameters.total
     cells = {
-        name: f"{number:>{len(f'{total:,}')},}  {number / total:>4.0%} {_bar(number / largest, bar_width)}".rstrip()
+        name: f"{number:>{len(f'{total:,}')},}  {number / total:>4.0%} {bar(number / largest, bar_width)}".rstrip()
         if bar_width >= 0
         else f"{number:,}"
         for name, number in sheet.components.items()

@@ -6,6 +6,12 @@ from dataclasses import dataclass
 from eagle3_spec.wording import printable
 
 _CODES = {"bold": "1", "dim": "2", "red": "1;31", "green": "1;32", "yellow": "1;33", "blue": "1;34"}
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+def bar(share: float, width: int) -> str:
+    full, eighths = divmod(round(share * width * 8), 8)
+    return ("█" * full + _EIGHTHS[eighths]).rstrip()
 
 
 def inert(line: str) -> str:

@@ -109,6 +109,11 @@ def _width_problems(run: Run, place: Place, hint: str) -> Iterator[Problem]:
     if options.mrope_section and (total := sum(options.mrope_section)) != width // 2:
         message = f"mrope_section sums to {total}, for {width // 2} frequencies. vLLM refuses that."
         yield Problem(message, hint, (*place, "mrope_section"), (), width // 2, total, severity="warning")
+    elif options.mrope_section:
+        message = "mrope_section has no effect on text, and some releases of vLLM refuse a draft that has it."
+        yield Problem(
+            message, "Remove it unless the draft was trained on images.", (*place, "mrope_section"), severity="note"
+        )
 
 
 @rule("rope-default", "note", "config")

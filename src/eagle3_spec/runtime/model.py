@@ -16,7 +16,6 @@ class DecoderLayer(nn.Module):
     def __init__(self, spec: DraftSpec, first: bool, output_bias: bool) -> None:
         super().__init__()
         width, eps = spec.hidden_size, spec.rms_norm_eps
-        self.norm_before_residual = spec.norm_before_residual
         self.input_layernorm = RMSNorm(width, eps)
         self.hidden_norm = RMSNorm(width, eps) if first else None
         attention = LatentAttention if spec.mla else GroupedAttention
@@ -24,13 +23,13 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = RMSNorm(width, eps)
         self.mlp = MLP(spec)
 
-    def forward(self, embeds: Tensor, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, embeds: Tensor, hidden: Tensor, context: Context, norm_before_residual: bool) -> Tensor:
         if self.hidden_norm is None:
             inputs = self.input_layernorm(hidden)
         else:
             normed = self.hidden_norm(hidden)
             inputs = torch.cat([self.input_layernorm(embeds), normed], -1)
-            hidden = normed if self.norm_before_residual else hidden
+            hidden = normed if norm_before_residual else hidden
         hidden = hidden + self.self_attn(inputs, context)
         output: Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
         return output
@@ -94,7 +93,7 @@ class Draft(nn.Module):
         for index, layer in enumerate(self.layers):
             window = self.spec.windows.get(index)
             seen = visible if window is None else visible & (distance < window)
-            hidden = layer(embeds, hidden, Context(index, cache, rotate, seen))
+            hidden = layer(embeds, hidden, Context(index, cache, rotate, seen), self.spec.norm_before_residual)
         normed = self.norm(hidden)
         return normed, normed if self.spec.norm_output else hidden
 

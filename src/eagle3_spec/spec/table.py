@@ -11,6 +11,7 @@ Kind = Literal["matrix", "norm", "bias", "offsets", "mask"]
 
 HEAD = "lm_head.weight"
 EMBEDDING = "embed_tokens.weight"
+FINAL_NORM = "norm.weight"
 FC = "fc.weight"
 MAPS = ("d2t", "t2d")
 
@@ -180,7 +181,7 @@ def _output_rows(spec: DraftSpec) -> Iterator[Row]:
     hidden, drafted = _dim(spec, "hidden_size"), _dim(spec, "draft_vocab_size")
     when = "optional at the full vocabulary"
     borrowable = not spec.reduced and spec.target_hidden_size == spec.hidden_size
-    yield Row("norm.weight", (hidden,), "norm")
+    yield Row(FINAL_NORM, (hidden,), "norm")
     yield Row(
         HEAD,
         (drafted, hidden),

@@ -10,6 +10,7 @@ from eagle3_spec.spec.dialects import DTYPE_ALIASES
 _NESTINGS = ("thinker_config", "text_config", "language_config", "llm_config")
 _CONTEXT_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 _ROTATED = re.compile(r"quarot|spinquant|hadamard|is_rot_used': True", re.IGNORECASE)
+_ZERO_CENTRED_NORMS = ("gemma2", "gemma3_", "qwen3_next", "qwen3_5")
 _MOST_LAYERS = 10_000
 
 
@@ -30,6 +31,11 @@ class TargetSpec:
     rope_theta: float | None
     rope_scaling: str | None
     token_ids: dict[str, frozenset[int]]
+    rms_norm_eps: float
+    norm_offset: int
+    """1 where the final norm multiplies by one more than its weight."""
+    logit_scale: float
+    logit_cap: float | None
     tied: bool
     mla: bool
     quantised: bool
@@ -67,6 +73,10 @@ def target_spec(config: dict[str, Any]) -> TargetSpec:
         rope_theta=_number(_rope(text).get("rope_theta")) or _number(text.get("rope_theta")),
         rope_scaling=None if (kind := _rope_kind(text)) in ("default", "mrope") else kind,
         token_ids={key: token_set(text.get(key)) for key in ("bos_token_id", "eos_token_id")},
+        rms_norm_eps=_number(text.get("rms_norm_eps")) or 1e-6,
+        norm_offset=int(str(text.get("model_type")).startswith(_ZERO_CENTRED_NORMS)),
+        logit_scale=(_number(text.get("logit_scale")) or 1) / (_number(text.get("logits_scaling")) or 1),
+        logit_cap=_number(text.get("final_logit_softcapping")),
         tied=bool(text.get("tie_word_embeddings")),
         mla=bool(text.get("kv_lora_rank")),
         quantised=bool(settings),

@@ -1,0 +1,56 @@
+"""eagle3-spec probe"""
+
+import argparse
+
+from eagle3_spec.cli import console, status
+from eagle3_spec.cli.arguments import DEVICE_HELP, WEIGHTS_HELP, AddCommand, add_format, positive_number
+from eagle3_spec.probing import DTYPES, probe_checkpoint
+from eagle3_spec.render.jsonlines import render_json
+
+_PASSED_ON = (
+    "prompts",
+    "hidden_states",
+    "steps",
+    "diagnose",
+    "min_accept_length",
+    "device",
+    "dtype",
+    "trust_remote_code",
+)
+
+
+def register(add_command: AddCommand) -> None:
+    parser = add_command("probe", "Measure acceptance without a server, and recover the trained settings.")
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=WEIGHTS_HELP)
+    add(
+        "--target",
+        required=True,
+        metavar="SOURCE",
+        help="the model that the draft is for: a folder or a Hub repository",
+    )
+    add("--prompts", metavar="FILE", help="plain text with a prompt a line, or JSON Lines; default: a built-in set")
+    add("--hidden-states", metavar="DIR", help="states that SpecForge or vLLM captured, in place of running the target")
+    add("--steps", type=positive_number, default=3, metavar="N", help="the length of the draft's chain; default: 3")
+    add("--diagnose", action="store_true", help="try other taps, RoPE bases and flags")
+    add("--min-accept-length", type=float, metavar="X", help="exit 1 below this")
+    add("--device", default="auto", metavar="DEV", help=DEVICE_HELP)
+    add("--dtype", choices=DTYPES, help="default: float32 on a CPU, and else the stored type")
+    add("--trust-remote-code", action="store_true", help="let transformers run the target's own code")
+    add_format(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.render.probe import probe_markdown, probe_text  # kept off the usual path, for start-up time
+
+    with console.progress_bar() as progress:
+        options = {name: getattr(arguments, name) for name in _PASSED_ON}
+        report = probe_checkpoint(arguments.source, arguments.target, progress=progress, **options)
+    if arguments.format == "json":
+        console.write(render_json([report]))
+    else:
+        console.write(
+            probe_markdown(report) if arguments.format == "markdown" else probe_text(report, console.terminal())
+        )
+    return status.PASSED if report.ok else status.FAILED

@@ -1,0 +1,128 @@
+"""A probe's report, as text or Markdown."""
+
+from eagle3_spec.probe_report import Diagnosis, Interval, ProbeReport
+from eagle3_spec.render.markup import escape, fenced, table
+from eagle3_spec.render.terminal import Terminal, bar, inert
+from eagle3_spec.wording import count, show
+
+Rows = list[list[str]]
+_CHART_WIDTH = 12
+
+
+def _figure(value: float | None, interval: Interval | None, form: str) -> str:
+    if value is None:
+        return "–"
+    return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
+
+
+def _title(report: ProbeReport) -> str:
+    return f"{report.source} on {report.target}"
+
+
+def _setting(report: ProbeReport) -> str:
+    sequences = count(report.sequences, "sequence")
+    return f"{sequences}, taps {show(report.taps)}, {report.device}, {report.dtype}; intervals are 95%"
+
+
+def _steps(report: ProbeReport) -> Rows:
+    rows = [
+        [
+            str(number),
+            f"{step.rows:,}",
+            _figure(step.top1, step.top1_interval, ".1%"),
+            _figure(step.overlap, step.overlap_interval, ".3f"),
+        ]
+        for number, step in enumerate(report.steps, 1)
+    ]
+    return [["step", "rows", "top-1 agreement", "overlap"], *rows]
+
+
+def _accept_length(report: ProbeReport) -> str:
+    length = _figure(report.accept_length, report.accept_length_interval, ".2f")
+    return f"Accept length {length}, from {report.accept_rows:,} rows"
+
+
+def _gate(report: ProbeReport) -> str:
+    return f"{'PASSED' if report.ok else 'FAILED'}: the minimum is {report.min_accept_length:g}"
+
+
+def _ranking(diagnosis: Diagnosis) -> Rows:
+    rows = [
+        [_figure(item.gain, item.interval, "+.3f"), item.reading + (", at step 2" if item.step > 1 else "")]
+        for item in diagnosis.ranking
+    ]
+    return [["change in overlap", "reading"], *rows]
+
+
+def _chart(diagnosis: Diagnosis) -> list[str]:
+    """A column for each tap. The bars span only the range that occurs, so that small differences show."""
+    values = [value for column in diagnosis.by_layer for value in column.values()]
+    if not values:
+        return []
+    low, span = min(values), max(values) - min(values) or 1
+    bars = {value: bar(0.05 + 0.95 * (value - low) / span, _CHART_WIDTH) for value in values}
+    columns = [
+        [f"{'>' if layer == tap else ' '}{layer:>2} {value:.3f} {bars[value]}" for layer, value in column.items()]
+        for tap, column in zip(diagnosis.taps, diagnosis.by_layer, strict=True)
+    ]
+    rows = [
+        [column[index] if index < len(column) else "" for column in columns] for index in range(max(map(len, columns)))
+    ]
+    return ["Overlap by layer, with one tap moved at a time:", *_aligned(rows)]
+
+
+def _aligned(rows: Rows) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        inert("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))).rstrip()
+        for row in rows
+    ]
+
+
+def _samples(diagnosis: Diagnosis) -> str:
+    searched = count(diagnosis.searched_sequences, "sequence")
+    return f"Diagnosis: searched on {searched}, checked on {diagnosis.held_out_sequences} others"
+
+
+def _conclusion(diagnosis: Diagnosis) -> list[str]:
+    settings = f"taps {show(diagnosis.taps)} and rope_theta {diagnosis.rope_theta:.0f}"
+    result = f"The weights fit best with {settings}." if diagnosis.mends else f"No change is proposed to {settings}."
+    lines = [f"{'Conclusive' if diagnosis.conclusive else 'Not conclusive'}. {result}", *diagnosis.doubts]
+    if diagnosis.mends and diagnosis.accept_length and diagnosis.present_accept_length:
+        lengths = f"{diagnosis.present_accept_length:.2f} instead of {diagnosis.accept_length:.2f}"
+        lines.append(f"The present config gives an accept length of {lengths}. To mend it:")
+    return lines
+
+
+def probe_text(report: ProbeReport, terminal: Terminal) -> str:
+    blocks = [
+        [
+            terminal.paint(_title(report), "bold"),
+            *(terminal.paragraph(text, 2) for text in (_setting(report), *report.notes)),
+        ],
+        _aligned(_steps(report)),
+        [terminal.paint(_accept_length(report), "bold")],
+    ]
+    if diagnosis := report.diagnosis:
+        blocks += [[terminal.paint(_samples(diagnosis), "bold"), *_aligned(_ranking(diagnosis))], _chart(diagnosis)]
+        blocks.append(
+            [*map(terminal.paragraph, _conclusion(diagnosis)), *(f"  {inert(mend)}" for mend in diagnosis.mends)]
+        )
+    if report.min_accept_length is not None:
+        blocks.append([terminal.paint(_gate(report), "green" if report.ok else "red")])
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def probe_markdown(report: ProbeReport) -> str:
+    def grid(rows: Rows) -> str:
+        return table(rows[0], ([escape(cell) for cell in row] for row in rows[1:]))
+
+    blocks = [f"### {escape(_title(report))}", *map(escape, (_setting(report), *report.notes))]
+    blocks += [grid(_steps(report)), f"**{_accept_length(report)}**"]
+    if diagnosis := report.diagnosis:
+        blocks += [f"#### {_samples(diagnosis)}", grid(_ranking(diagnosis))]
+        blocks += [fenced("\n".join(chart))] if (chart := _chart(diagnosis)) else []
+        blocks += [*map(escape, _conclusion(diagnosis)), *(fenced(inert(mend)) for mend in diagnosis.mends)]
+    if report.min_accept_length is not None:
+        blocks.append(f"**{_gate(report)}**")
+    return "\n\n".join(blocks) + "\n"

@@ -1,0 +1,1 @@
+"""Run a draft on its target's real states."""

@@ -1,0 +1,112 @@
+"""Score a draft on one trace, with a chain from every row at once."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.runtime.attention import Cache
+from eagle3_spec.runtime.model import Draft
+from eagle3_spec.runtime.probe.trace import Taps, Trace
+
+_ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings that leave no trace in the weights."""
+
+    taps: Taps
+    rope_theta: float
+    norm_before_residual: bool
+    norm_output: bool
+    own_embedding: bool
+
+
+@dataclass(frozen=True)
+class Tally:
+    rows: int
+    total: float
+
+
+@dataclass(frozen=True)
+class Score:
+    """Sums over one sequence."""
+
+    hits: list[Tally]
+    overlaps: list[Tally]
+    """Empty without the target's distribution."""
+    accepted: Tally
+    greedy: Tally
+    """How often the text goes on with the target's first choice."""
+
+
+@dataclass(frozen=True)
+class Drafter:
+    draft: Draft
+    head: Tensor
+
+    def score(self, reading: Reading, trace: Trace, steps: int) -> Score:
+        draft, like = self._read_as(reading), self.draft.norm.weight
+        rows, first, scored = len(trace.tokens) - 1, trace.first, trace.scored.to(like.device)
+        embeds, cache = self._embeds(reading, trace), Cache()
+        hidden = draft.fuse(trace.joined(reading.taps)[None, :rows].to(like))
+        # A later step sees the real rows up to its start, and its own chain.
+        visible = torch.ones(rows, rows, dtype=torch.bool, device=like.device).tril()
+        hits, overlaps = [], []
+        for step in range(steps):
+            # Rows whose chain runs past the end are fed from the start, and not counted.
+            normed, hidden = draft.step(embeds.roll(-1 - step, 0)[None, :rows], hidden, cache, step, visible)
+            visible = torch.cat([visible, torch.eye(rows, dtype=torch.bool, device=like.device)], 1)
+            counted = max(len(trace.choices) - step, 0)
+            hit, overlap = self._compare(draft, normed[0, first : first + counted], trace, step)
+            mask = scored[first : first + counted] & scored[first + step : first + step + counted]
+            hits.append((hit, mask))
+            overlaps += [] if overlap is None else [_tally(overlap, mask)]
+        return Score([_tally(*pair) for pair in hits], overlaps, _accepted(hits), _greedy(trace))
+
+    def _read_as(self, reading: Reading) -> Draft:
+        draft, spec = copy.copy(self.draft), self.draft.spec
+        flags = {"norm_before_residual": reading.norm_before_residual, "norm_output": reading.norm_output}
+        draft.spec = replace(spec, rope=replace(spec.rope, theta=reading.rope_theta), **flags)  # type: ignore[arg-type]
+        return draft
+
+    def _embeds(self, reading: Reading, trace: Trace) -> Tensor:
+        like, own = self.draft.norm.weight, self.draft.embed_tokens
+        if own is not None and (reading.own_embedding or trace.embeds is None):
+            return own.weight[trace.tokens.to(like.device)]
+        if trace.embeds is None:
+            raise CannotCheckError(
+                "The draft borrows the target's embedding table. Give a --target that has its weights."
+            )
+        return trace.embeds.to(like)
+
+    def _compare(self, draft: Draft, normed: Tensor, trace: Trace, step: int) -> tuple[Tensor, Tensor | None]:
+        hits, overlaps = [], []
+        for index, part in enumerate(torch.split(normed, _ROWS_AT_ONCE)):
+            rows = slice(start := step + index * _ROWS_AT_ONCE, start + len(part))
+            logits = draft.logits(part, self.head).float()
+            if not logits.isfinite().all():
+                raise CannotCheckError(f"The draft's logits are not finite in {normed.dtype}. Try --dtype float32.")
+            hits.append(draft.target_ids(logits.argmax(-1)) == trace.choices[rows].to(logits.device))
+            if trace.chances is not None:
+                overlaps.append(torch.minimum(logits.softmax(-1), trace.chances[rows].to(logits)).sum(-1))
+        return torch.cat(hits), torch.cat(overlaps) if overlaps else None
+
+
+def _tally(values: Tensor, mask: Tensor) -> Tally:
+    return Tally(int(mask.sum()), float(values[mask].sum()))
+
+
+def _accepted(hits: list[tuple[Tensor, Tensor]]) -> Tally:
+    """A round gains the target's own token, and the drafted ones up to the first miss."""
+    whole = len(hits[-1][0])
+    runs = torch.stack([hit[:whole] for hit, _ in hits]).int().cumprod(0).sum(0)
+    return _tally(1 + runs, torch.stack([mask[:whole] for _, mask in hits]).all(0))
+
+
+def _greedy(trace: Trace) -> Tally:
+    following = trace.tokens[trace.first + 2 :].cpu()
+    return _tally(following == trace.choices[: len(following)].cpu(), trace.scored[trace.first + 1 :].cpu())

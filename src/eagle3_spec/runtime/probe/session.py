@@ -1,0 +1,183 @@
+"""One probe, from a validated draft to its report."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from eagle3_spec.engines import ALWAYS_SHOWN, ENGINES
+from eagle3_spec.engines.base import Raises
+from eagle3_spec.engines.launch import shell_join
+from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.io.prompts import Prompt
+from eagle3_spec.io.source import Progress
+from eagle3_spec.probe_report import Diagnosis, ProbeReport, Step
+from eagle3_spec.rules.run import Run
+from eagle3_spec.runtime.device import choose_device, device_failures
+from eagle3_spec.runtime.load import build_draft
+from eagle3_spec.runtime.probe.captured import CapturedTarget
+from eagle3_spec.runtime.probe.diagnose import Question, diagnose
+from eagle3_spec.runtime.probe.estimates import pooled
+from eagle3_spec.runtime.probe.live import LiveTarget
+from eagle3_spec.runtime.probe.score import Drafter, Reading, Score
+from eagle3_spec.runtime.probe.search import Bench
+from eagle3_spec.runtime.probe.tables import TargetTables
+from eagle3_spec.runtime.probe.trace import Spool, Taps, Trace
+from eagle3_spec.runtime.state import tensor_reader
+from eagle3_spec.spec.table import EMBEDDING, HEAD
+from eagle3_spec.target import Target
+
+MOST_DIAGNOSED = 64
+_MOSTLY_GREEDY = 0.9
+
+
+@dataclass(frozen=True)
+class Request:
+    target: Target
+    prompts: list[Prompt]
+    hidden_states: Path | None
+    steps: int
+    diagnose: bool
+    min_accept_length: float | None
+    device: str
+    dtype: str | None
+    trust_remote_code: bool
+    progress: Progress
+
+
+def run_probe(run: Run, request: Request) -> ProbeReport:
+    device = choose_device(request.device)
+    with device_failures(device), torch.inference_mode(), tempfile.TemporaryDirectory(prefix="eagle3-spec-") as scratch:
+        return _Session(run, request, device, Path(scratch)).report()
+
+
+class _Session:
+    def __init__(self, run: Run, request: Request, device: torch.device, scratch: Path) -> None:
+        self.run, self.request, self.device, self.scratch = run, request, device, scratch
+        self.notes = [doubt] if (doubt := run.case.trained.doubt) else []
+        spec, name = run.layout.spec, request.dtype or ("float32" if device.type == "cpu" else None)
+        dtype = getattr(torch, name) if name else None
+        self.live = None
+        if request.hidden_states is None:
+            self.live = LiveTarget(request.target, device, request.device == "auto", dtype, request.trust_remote_code)
+            dtype = self.live.model.dtype
+        draft = build_draft(run.checkpoint.source, run.layout, device, dtype)
+        self.drafter = Drafter(
+            draft, draft.head if draft.head is not None else self._borrowed_head().to(draft.norm.weight)
+        )
+        taps = run.case.trained.taps or ()
+        self.present = Reading(
+            taps, spec.rope.theta, spec.norm_before_residual, spec.norm_output, draft.embed_tokens is not None
+        )
+
+    def _borrowed_head(self) -> Tensor:
+        tied, target = self.run.layout.spec.tie_word_embeddings, self.request.target
+        if self.live:
+            module = self.live.model.get_input_embeddings() if tied else self.live.model.get_output_embeddings()
+            if not module.weight.is_meta:
+                return torch.as_tensor(module.weight)
+        if (table := target.table(EMBEDDING if tied else HEAD)) is None or target.location.hub:
+            raise CannotCheckError("The draft borrows the target's head. Give a --target folder that has it.")
+        return tensor_reader(target.location.source)(table)
+
+    def _traces(self) -> Iterator[Trace]:
+        request, spec = self.request, self.request.target.spec
+        draft_tokens = self.drafter.draft.target_ids(torch.arange(len(self.drafter.head), device=self.device))
+        if self.live:
+            taps = tuple(range(spec.layers + 1)) if request.diagnose else self.present.taps
+            return self.live.traces(request.prompts, taps, draft_tokens, request.progress)
+        assert request.hidden_states is not None
+        tables = TargetTables(request.target, self.scratch, self.device, request.progress)
+        captured = CapturedTarget(request.hidden_states, spec, tables, self.notes)
+        return captured.traces(self.present.taps, draft_tokens, request.progress)
+
+    def report(self) -> ProbeReport:
+        request, scores = self.request, []
+        halves = Spool(self.scratch / "search"), Spool(self.scratch / "held-out")
+        seen: set[int] = set()
+        for trace in self._traces():
+            scores.append(self.drafter.score(self.present, trace, request.steps))
+            # A sequence in both halves would not be held out.
+            if (
+                request.diagnose
+                and len(seen) < MOST_DIAGNOSED
+                and (key := hash(tuple(trace.tokens.tolist()))) not in seen
+            ):
+                halves[len(seen) % 2].add(trace)
+                seen.add(key)
+        self.live = None  # the search does not need the target
+        accepted = pooled([score.accepted for score in scores])
+        if not accepted.rows:
+            raise UsageError(
+                f"No answer is long enough for a chain of {request.steps} steps. Give longer ones, or fewer --steps."
+            )
+        if (greedy := pooled([score.greedy for score in scores])).rows and greedy.mean < _MOSTLY_GREEDY:
+            self.notes.append(
+                f"Only {greedy.mean:.0%} of the text is the target's first choice, so the accept length is approximate."
+            )
+        return ProbeReport(
+            source=self.run.checkpoint.location.label,
+            target=request.target.location.label,
+            ok=accepted.mean >= (request.min_accept_length or 0),
+            min_accept_length=request.min_accept_length,
+            device=str(self.device),
+            dtype=str(self.drafter.head.dtype).removeprefix("torch."),
+            taps=list(self.present.taps),
+            sequences=len(scores),
+            steps=[_step(scores, index) for index in range(request.steps)],
+            accept_length=accepted.mean,
+            accept_length_interval=accepted.interval(1, request.steps + 1),
+            accept_rows=accepted.rows,
+            diagnosis=self._diagnosis(scores, *halves) if request.diagnose else None,
+            notes=self.notes,
+        )
+
+    def _diagnosis(self, scores: list[Score], searching: Spool, held_out: Spool) -> Diagnosis:
+        request, target = self.request, self.request.target.spec
+        if not all(score.overlaps for score in scores):
+            raise CannotCheckError(f"--diagnose ranks by overlap. {self.notes[-1]}")
+        layers = target.layers if request.hidden_states is None else None
+        if layers is None:
+            self.notes.append("Other taps were not tried: the files hold only the captured layers.")
+        if len(scores) > len(searching) + len(held_out):
+            self.notes.append(f"The diagnosis used {len(searching) + len(held_out)} distinct sequences.")
+        engines = dict(self._engine_readings(layers))
+        question = Question(
+            self.present, layers, target.default_taps, target.rope_theta, engines, request.steps, self._fix_command
+        )
+        tasks = ((searching, "Trying other readings"), (held_out, "Checking on held-out sequences"))
+        return diagnose(question, *(Bench(self.drafter, traces, task, request.progress) for traces, task in tasks))
+
+    def _engine_readings(self, layers: int | None) -> Iterator[tuple[str, Reading]]:
+        case, present = self.run.case, self.present
+        for key in ALWAYS_SHOWN:
+            engine, taps = ENGINES[key], self.run.judgements[key].taps or ()
+            with suppress(Raises):  # then it has no reading
+                model = engine.build(case, flagged=True)
+                own = present.own_embedding and engine.borrows(EMBEDDING, case, model, stored=True) is None
+                flags = model.spec.norm_before_residual, model.spec.norm_output
+                if taps == present.taps or (layers and len(taps) == len(present.taps)):
+                    yield engine.title, Reading(taps, model.spec.rope.theta, *flags, own)
+
+    def _fix_command(self, taps: Taps) -> str:
+        source, target = self.run.checkpoint.location, self.request.target.location
+        out = f"{source.hub.repo.partition('/')[2] if source.hub else source.folder}-fixed"
+        return shell_join(
+            ["eagle3-spec", "fix", source.label, out, "--target", target.label, "--taps", ",".join(map(str, taps))]
+        )
+
+
+def _step(scores: list[Score], index: int) -> Step:
+    top1 = pooled([score.hits[index] for score in scores])
+    overlap = pooled([score.overlaps[index] for score in scores]) if all(score.overlaps for score in scores) else None
+    return Step(
+        rows=top1.rows,
+        top1=top1.mean,
+        top1_interval=top1.interval(0, 1),
+        overlap=overlap.mean if overlap else None,
+        overlap_interval=overlap.interval(0, 1) if overlap else None,
+    )

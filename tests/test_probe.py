@@ -1,0 +1,278 @@
+"""The probe on a tiny local target, against plain loops written here."""
+
+import gzip
+import json
+import shutil
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from drafts import IDS, Q
+from safetensors.torch import load_file, save_file
+from tiny_target import PROMPT_LENGTH, TAPS, greedy_sequences, write_fitted_draft, write_sequences, write_tiny_target
+
+from eagle3_spec import CannotCheckError, InvalidCheckpointError, ProbeReport, UsageError, probe_checkpoint
+from eagle3_spec.io.prompts import Question, read_prompts
+from eagle3_spec.runtime import load_draft
+from eagle3_spec.runtime.attention import Cache
+from eagle3_spec.runtime.probe import live, tables
+from eagle3_spec.runtime.probe.estimates import gain, pooled
+from eagle3_spec.runtime.probe.score import Tally
+from eagle3_spec.target import open_target
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    model = write_tiny_target(folder / "target")
+    sequences = greedy_sequences(model, 24, 22, seed=2)
+    return SimpleNamespace(
+        model=model,
+        target=folder / "target",
+        draft=write_fitted_draft(folder / "draft", model),
+        sequences=sequences,
+        prompts=write_sequences(folder / "prompts.jsonl", sequences),
+    )
+
+
+def probe(tiny, draft=None, **options):
+    prompts = {} if "hidden_states" in options else {"prompts": tiny.prompts}
+    return probe_checkpoint(draft or tiny.draft, options.pop("target", tiny.target), device="cpu", **prompts | options)
+
+
+def changed(tiny, tmp_path, **settings):
+    folder = shutil.copytree(tiny.draft, tmp_path / "draft")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    return folder
+
+
+def draft_and_verify(model, draft, tokens, steps):
+    """One round as a server runs it. The last of `tokens` has just been sampled. Returns the tokens gained."""
+    embed, cache = model.model.embed_tokens, Cache()
+    states = model(tokens[None, :-1], output_hidden_states=True).hidden_states
+    hidden, fed, drafted = draft.fuse(torch.cat([states[tap] for tap in TAPS], -1)), tokens[1:], []
+    for _ in range(steps):
+        normed, carried = draft.step(embed(fed)[None], hidden, cache)
+        fed, hidden = draft.target_ids(draft.logits(normed[0, -1:]).argmax(-1)), carried[:, -1:]
+        drafted.append(int(fed))
+    choices = model(torch.cat([tokens, torch.tensor(drafted)])[None]).logits[0, len(tokens) - 1 :].argmax(-1).tolist()
+    return 1 + next((index for index, token in enumerate(drafted) if token != choices[index]), steps)
+
+
+@pytest.mark.parametrize("settings", [{}, {"norm_output": True}, {"use_sliding_window": True, "sliding_window": 3}])
+def test_accept_length_equals_a_plain_draft_and_verify_loop(tiny, tmp_path, settings):
+    folder, sequences = changed(tiny, tmp_path, **settings), tiny.sequences[:6]
+    draft = load_draft(folder)
+    starts = range(PROMPT_LENGTH + 1, sequences.shape[1] - 1)
+    gained = [draft_and_verify(tiny.model, draft, row[:length], 3) for row in sequences for length in starts]
+    report = probe(tiny, folder, prompts=write_sequences(tmp_path / "six.jsonl", sequences))
+    assert set(gained) == {1, 2, 3, 4}
+    assert (report.accept_rows, report.accept_length) == (len(gained), pytest.approx(sum(gained) / len(gained)))
+
+
+def test_step_one_follows_its_definitions(tiny):
+    output, draft = tiny.model(tiny.sequences, output_hidden_states=True), load_draft(tiny.draft)
+    aux = torch.cat([output.hidden_states[tap] for tap in TAPS], -1)
+    logits, _ = draft(tiny.model.model.embed_tokens(tiny.sequences[:, 1:]), aux[:, :-1])
+    q = torch.zeros(24, 21, 256).index_copy(-1, torch.arange(200) + draft.d2t, logits.softmax(-1))[
+        :, PROMPT_LENGTH - 1 :
+    ]
+    p = output.logits[:, PROMPT_LENGTH:].softmax(-1)
+    first, second, third = probe(tiny).steps
+    assert (first.rows, second.rows, third.rows) == (24 * 16, 24 * 15, 24 * 14)
+    assert first.top1 == pytest.approx(float((p.argmax(-1) == q.argmax(-1)).float().mean()))
+    assert first.overlap == pytest.approx(float(torch.minimum(p, q).sum(-1).mean()), abs=1e-5)
+    assert first.overlap_interval[0] < first.overlap < first.overlap_interval[1]
+
+
+def test_intervals_are_students_over_sequences():
+    # For 1, 2, 3, 4, 5 the standard error is √0.5, and t is 2.776.
+    assert pooled([Tally(10, 10 * n) for n in range(1, 6)]).interval() == pytest.approx((1.037, 4.963), abs=1e-3)
+    assert pooled([Tally(10, 5)]).interval() is None
+    assert gain([Tally(2, n + 0.2) for n in range(9)], [Tally(2, n) for n in range(9)]).interval() == pytest.approx(
+        (0.1, 0.1)
+    )
+
+
+def test_batched_answers_equal_those_given_one_by_one(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "ANSWER_TOKENS", 12)
+    (tmp_path / "prompts.txt").write_text("Hi\nA much longer question?\nThe third\n")
+    together = probe(tiny, prompts=tmp_path / "prompts.txt")
+    monkeypatch.setattr(live, "_BATCH", 1)
+    assert (together.steps[0].rows, together.notes) == (36, [])
+    assert probe(tiny, prompts=tmp_path / "prompts.txt") == together
+
+
+def test_built_in_prompts_progress_and_formats(tiny, cli, monkeypatch):
+    monkeypatch.setattr(live, "ANSWER_TOKENS", 6)
+    calls = []
+    assert probe(tiny, prompts=None, progress=lambda *call: calls.append(call)).sequences == 48
+    assert calls[-1] == ("Probing", 48, 48)
+    command = ("probe", tiny.draft, "--target", tiny.target, "--prompts", tiny.prompts, "--device=cpu")
+    assert ProbeReport.model_validate_json(cli(*command, "--format=json")[1]) == probe(tiny)
+    assert all("Overlap by layer" in cli(*command, "--diagnose", "--format", form)[1] for form in ("text", "markdown"))
+
+
+def test_a_valid_map_to_the_wrong_tokens_fails_the_gate(tiny, tmp_path, cli):
+    folder = changed(tiny, tmp_path)
+    tensors = load_file(tiny.draft / "model.safetensors")
+    save_file(tensors | {"d2t": torch.full((200,), 56)}, folder / "model.safetensors")
+    flags = ("--target", tiny.target, "--prompts", tiny.prompts, "--min-accept-length=1.2", "--device=cpu")
+    assert [cli("probe", draft, *flags)[0] for draft in (tiny.draft, folder)] == [0, 1]
+    assert not probe(tiny, folder, diagnose=True).diagnosis.conclusive
+
+
+def test_diagnosis_leaves_a_sound_draft_alone(tiny):
+    diagnosis = probe(tiny, diagnose=True).diagnosis
+    assert (diagnosis.taps, diagnosis.rope_theta, diagnosis.mends) == (list(TAPS), 1e6, [])
+    assert (diagnosis.searched_sequences, diagnosis.held_out_sequences) == (12, 12)
+
+
+def test_diagnosis_finds_a_flipped_flag(tiny, tmp_path):
+    diagnosis = probe(tiny, changed(tiny, tmp_path, norm_before_residual=True), diagnose=True).diagnosis
+    assert "In config.json, set norm_before_residual to false." in diagnosis.mends
+    assert diagnosis.accept_length > diagnosis.present_accept_length
+
+
+def test_repeated_sequences_are_not_held_out(tiny, tmp_path):
+    report = probe(tiny, prompts=write_sequences(tmp_path / "same.jsonl", tiny.sequences[[0] * 20]), diagnose=True)
+    assert (report.diagnosis.conclusive, report.diagnosis.held_out_sequences) == (False, 0)
+
+
+def test_the_last_tap_is_the_state_before_the_final_norm(tiny):
+    target = live.LiveTarget(open_target(tiny.target), torch.device("cpu"), False, torch.float32, False)
+    (trace,) = target.traces(read_prompts(tiny.prompts, 256)[:1], (6,), torch.arange(256), lambda *_: None)
+    after = tiny.model(tiny.sequences[:1], output_hidden_states=True).hidden_states[-1][0]
+    torch.testing.assert_close(tiny.model.model.norm(trace.states[0]), after)
+    assert not torch.allclose(trace.states[0], after)
+
+
+def capture(tiny, folder, form):
+    folder.mkdir()
+    for index, tokens in enumerate(tiny.sequences):
+        last = []
+        with tiny.model.model.norm.register_forward_pre_hook(lambda _, given, last=last: last.append(given[0][0])):
+            states = tiny.model(tokens[None], output_hidden_states=True).hidden_states
+        aux = [states[tap][0] for tap in TAPS]
+        if form.startswith("vllm"):
+            layers = torch.stack(aux + (last if form == "vllm" else []), 1)
+            save_file({"token_ids": tokens.clone(), "hidden_states": layers}, folder / f"hs_{index}.safetensors")
+            continue
+        sample = {"input_ids": tokens, "loss_mask": (torch.arange(22) >= PROMPT_LENGTH).long()}
+        torch.save(
+            sample | {"aux_hidden_state": torch.cat(aux, -1)[None], "hidden_state": states[-1]},
+            path := folder / f"{index}.ckpt",
+        )
+        if form == "gzip":
+            path.with_suffix(".ckpt.gz").write_bytes(gzip.compress(path.read_bytes()))
+            path.unlink()
+    return folder
+
+
+def figures(report):
+    return pytest.approx(
+        [report.accept_length, *(x for step in report.steps for x in (step.rows, step.top1, step.overlap))], abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("form", ["specforge", "gzip", "vllm"])
+def test_captured_states_give_the_live_figures_without_transformers(tiny, tmp_path, monkeypatch, form):
+    whole = tmp_path / "whole.jsonl"  # vLLM's files have no mask, so every row counts
+    whole.write_text(tiny.prompts.read_text().replace(f'"prompt_length": {PROMPT_LENGTH}', '"prompt_length": 1'))
+    expected, folder = (
+        probe(tiny, prompts=whole if form == "vllm" else tiny.prompts),
+        capture(tiny, tmp_path / "states", form),
+    )
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setattr(tables, "_BLOCK_BYTES", 10_000)
+    assert figures(probe(tiny, hidden_states=folder)).expected == figures(expected)
+    with pytest.raises(CannotCheckError, match="needs transformers"):
+        probe(tiny)
+
+
+def test_captured_states_say_which_figures_they_allow(tiny, tmp_path):
+    folder = capture(tiny, tmp_path / "states", "vllm without the last layer")
+    report = probe(tiny, hidden_states=folder)
+    assert (report.steps[0].overlap, report.steps[0].rows) == (None, 24 * 20)
+    assert any("no overlap" in note for note in report.notes)
+    with pytest.raises(CannotCheckError, match="ranks by overlap"):
+        probe(tiny, hidden_states=folder, diagnose=True)
+    with pytest.raises(CannotCheckError, match="embedding table"):
+        probe(tiny, hidden_states=folder, target=tiny.target / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "words"),
+    [
+        ({"other": torch.ones(1)}, "not a file of captured states"),
+        ({"token_ids": torch.tensor([1, 999]), "hidden_states": torch.ones(2, 3, 64)}, "does not have"),
+        ({"token_ids": torch.tensor([1, 2]), "hidden_states": torch.ones(2, 2, 64)}, "reads 3 states of width 64"),
+    ],
+)
+def test_a_bad_capture_is_named(tiny, tmp_path, tensors, words):
+    save_file(tensors, tmp_path / "hs_0.safetensors")
+    with pytest.raises(UsageError, match=words):
+        probe(tiny, hidden_states=tmp_path)
+
+
+def test_the_targets_own_code_is_never_run_unasked(tiny, tmp_path):
+    target = shutil.copytree(tiny.target, tmp_path / "target")
+    config = json.loads((target / "config.json").read_text()) | {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.Config"},
+    }
+    (target / "config.json").write_text(json.dumps(config))
+    (target / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(CannotCheckError, match="--trust-remote-code"):
+        probe(tiny, target=target)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_broken_draft_is_not_probed(tiny, draft):
+    with pytest.raises(InvalidCheckpointError, match="tensor-missing"):
+        probe(tiny, draft.set(eagle_config={IDS: [0, 2, 4]}).drop(Q).save())
+
+
+def test_a_draft_without_a_head_borrows_the_targets(tiny, draft):
+    files = draft.ids([0, 2, 4]).full_vocab().put("lm_head.weight", tiny.model.lm_head.weight.clone())
+    own = probe(tiny, files.save())
+    assert probe(tiny, files.drop("lm_head.weight").save()).steps == own.steps
+
+
+@pytest.mark.parametrize(
+    "options", [{"steps": 0}, {"min_accept_length": 9}, {"min_accept_length": float("nan")}, {"dtype": "int8"}]
+)
+def test_a_wrong_argument_raises(tiny, options):
+    with pytest.raises(UsageError):
+        probe(tiny, **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompt_files_as_people_save_them(tmp_path, encoding):
+    chat = [{"role": "user", "content": "Ça va?"}]
+    lines = [{"prompt": "Ça va?"}, {"messages": [*chat, {"role": "assistant", "content": "Oui"}]}]
+    (tmp_path / "a.txt").write_bytes("Ça va?\r\n\r\nÇa va? \r\n".encode(encoding))
+    (tmp_path / "b").write_bytes("\n".join(map(json.dumps, lines)).encode(encoding))
+    assert read_prompts(tmp_path / "a.txt", 9) == read_prompts(tmp_path / "b", 9) == [Question(chat)] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("{", "not JSON"),
+        ('{"text": "a"}', "no prompt"),
+        ('{"token_ids": [1, 9], "prompt_length": 1}', "0 to 8"),
+        ('{"token_ids": [1, 2]}', "prompt_length"),
+    ],
+)
+def test_a_bad_prompt_is_named_with_its_line(tmp_path, line, words):
+    (tmp_path / "p.jsonl").write_text(f'{{"prompt": "a"}}\n\n{line}')
+    with pytest.raises(UsageError, match=f"line 3: .*{words}"):
+        read_prompts(tmp_path / "p.jsonl", 9)
+
+
+@pytest.mark.gpu
+def test_cuda_gives_the_cpus_figures(tiny):
+    on_gpu = probe_checkpoint(tiny.draft, tiny.target, prompts=tiny.prompts, device="cuda", dtype="float32")
+    assert figures(on_gpu).expected == figures(probe(tiny))

@@ -1,0 +1,60 @@
+"""The probe on a draft that was trained for SmolLM2-135M-Instruct. `make test-slow` runs the long ones."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from drafts import IDS
+from safetensors.torch import load_file, save_file
+
+from eagle3_spec import CannotCheckError, UsageError, probe_checkpoint
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def trained(reference_data, tmp_path):
+    torch.set_num_threads(2)
+    yield shutil.copytree(reference_data / "golden/smollm2-draft", tmp_path / "draft", copy_function=shutil.copyfile)
+    torch.set_num_threads(1)
+
+
+def probe(draft, **options):
+    try:
+        return probe_checkpoint(draft, TARGET, device="cpu", **options)
+    except (CannotCheckError, UsageError) as error:
+        if "Hub" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+def edit(draft, **settings):
+    (draft / "config.json").write_text(json.dumps(json.loads((draft / "config.json").read_text()) | settings))
+    return draft
+
+
+def test_recorded_agreement_and_a_stale_map(trained, reference_data, tmp_path):
+    recorded = json.loads((reference_data / "golden/smollm2-draft.eval.json").read_text("utf-8"))
+    (prompts := tmp_path / "eval.jsonl").write_text("\n".join(map(json.dumps, recorded["sequences"])))
+    report = probe(trained, prompts=prompts, min_accept_length=1.2)
+    assert (report.ok, report.steps[0].rows, report.steps[0].top1 * 1008) == (True, 1008, pytest.approx(370, abs=3))
+    tensors = {name: tensor.clone() for name, tensor in load_file(trained / "model.safetensors").items()}
+    save_file(tensors | {"d2t": tensors["d2t"] + 1, "t2d": tensors["t2d"].roll(1)}, trained / "model.safetensors")
+    assert not probe(trained, prompts=prompts, min_accept_length=1.2).ok
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ids", [[1, 14, 26], [0, 13, 25], [2, 15, 27], [4, 9, 19], [6, 20, 23]], ids=str)
+def test_diagnosis_recovers_the_trained_taps(trained, ids):
+    diagnosis = probe(edit(trained, eagle_config={IDS: ids}), diagnose=True).diagnosis
+    assert (diagnosis.taps, diagnosis.rope_theta, diagnosis.conclusive) == ([2, 15, 27], 100_000, True)
+    assert [mend.split()[-1] for mend in diagnosis.mends] == ([] if ids == [1, 14, 26] else ["2,15,27"])
+
+
+@pytest.mark.slow
+def test_diagnosis_of_a_wrong_base(trained):
+    edit(trained, rope_theta=1e4, rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+    diagnosis = probe(trained, diagnose=True).diagnosis
+    assert diagnosis.taps == [2, 15, 27]
+    assert diagnosis.rope_theta == 100_000 or not diagnosis.conclusive
