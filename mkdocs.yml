@@ -36,6 +36,8 @@ nav:
   - Quick start: index.md
   - Guides:
       - gate.md
+      - engines.md
+      - probe.md
       - sources.md
       - how-it-works.md
       - kimi-k2.md
@@ -43,8 +45,10 @@ nav:
       - reference/config.md
       - reference/tensors.md
       - reference/rules.md
+      - reference/compatibility.md
       - reference/cli.md
       - reference/report.md
+      - reference/probe.md
       - reference/api.md
   - Project:
       - performance.md

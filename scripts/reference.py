@@ -4,6 +4,8 @@ import argparse
 import json
 from dataclasses import replace
 
+from compatibility import compatibility_table
+
 from eagle3_spec import catalog
 from eagle3_spec.cli import build_parser
 from eagle3_spec.profiles import load_profile
@@ -33,6 +35,8 @@ def allowed(schema: dict) -> str:
         return f"{schema['$ref'].rpartition('/')[2]} object"
     if "const" in schema or "enum" in schema:
         return ", ".join(f"`{json.dumps(value)}`" for value in schema.get("enum") or [schema["const"]])
+    if "prefixItems" in schema:
+        return "pair of numbers"
     if schema["type"] == "array":
         return f"list of {'3 × ' if schema.get('minItems') == 3 else ''}{allowed(schema['items'])}"
     if "minimum" in schema and schema["minimum"] == schema.get("maximum"):
@@ -159,4 +163,27 @@ def cli_page() -> str:
     return page("Command line", *blocks)
 
 
-PAGES = {"config": config_page, "tensors": tensors_page, "rules": rules_page, "cli": cli_page, "report": report_page}
+def probe_page() -> str:
+    schema = catalog.schema("probe/v1")
+    intro = "`probe --format json` prints this. Its schema is `probe/v1`. Keys may be added."
+    return page("The probe's report", intro, fields(schema), "## Parts", *definitions(schema))
+
+
+def compatibility_page() -> str:
+    return page(
+        "Engine compatibility",
+        "Each row is a small draft for a 12-layer Llama, with the verdict of [each engine's reader](../engines.md) "
+        "under the engine's default flags. *flag* means that `launch` mends it, and *fix* that `fix` does.",
+        compatibility_table(),
+    )
+
+
+PAGES = {
+    "compatibility": compatibility_page,
+    "probe": probe_page,
+    "config": config_page,
+    "tensors": tensors_page,
+    "rules": rules_page,
+    "cli": cli_page,
+    "report": report_page,
+}

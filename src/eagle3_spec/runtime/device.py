@@ -37,10 +37,12 @@ def device_failures(device: torch.device) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
-        detail = next(iter(str(error).splitlines()), type(error).__name__)
+        detail = next(iter(str(error).strip().splitlines()), type(error).__name__)
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
             text in detail.lower() for text in _OUT_OF_MEMORY
         ):
             advice = "Free some, or choose another --device."
             raise CannotCheckError(f"The device {device} ran out of memory ({detail}). {advice}") from None
+        if isinstance(error, OSError):
+            raise CannotCheckError(f"A file could not be read or written: {detail}. Check the disk.") from None
         raise CannotCheckError(f"torch could not run on {device}: {detail}") from error

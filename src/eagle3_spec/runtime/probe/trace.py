@@ -52,7 +52,14 @@ class Spool:
         self._folder.mkdir(exist_ok=True)
         self._paths.append(self._folder / str(len(self)))
         tensors = {item.name: getattr(trace, item.name) for item in fields(trace)}
-        save_file({name: t.contiguous().cpu() for name, t in tensors.items() if t is not None}, self._paths[-1])
+        save_file(
+            {
+                name: t.cpu().clone(memory_format=torch.contiguous_format)
+                for name, t in tensors.items()
+                if t is not None
+            },
+            self._paths[-1],
+        )
 
     def __iter__(self) -> Iterator[Trace]:
         return (Trace(**load_file(path)) for path in self._paths)

@@ -1,0 +1,82 @@
+"""The compatibility table: the engines' readers, run on the tests' drafts."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+
+from engine_cases import CASES, write_target
+
+from eagle3_spec import InvalidCheckpointError, validate_checkpoint
+from eagle3_spec.engines import ENGINES
+from eagle3_spec.fix import fix_checkpoint
+from eagle3_spec.io.locate import locate
+from eagle3_spec.render.markup import table
+from eagle3_spec.rules import Options
+from eagle3_spec.target import open_target
+
+ROWS = {
+    "good": "A classic draft",
+    "aux_ids_eagle_config": "Other taps, ids in `eagle_config` only",
+    "aux_ids_top_level": "Other taps, ids at the top level only",
+    "aux_ids_both_same": "The same ids in both places",
+    "ids_in_each_spelling": "Other taps, ids in each engine's spelling",
+    "aux4_eagle_config": "Four aux states, ids in `eagle_config`",
+    "speculators_plain": "The speculators layout, with other taps and `norm_output`",
+    "arch_Eagle3Llama": "`Eagle3LlamaForCausalLM`",
+    "original_layout": "The original EAGLE layout, with the target's layer count",
+    "layers0_names": "`layers.0` names",
+    "prefix_model_hf_style": "A `model.` prefix",
+    "fused_qkv": "A fused `qkv_proj`",
+    "extra_tensor": "An unknown tensor",
+    "full_vocab_with_d2t": "The full vocabulary, with `d2t`",
+    "draft_vocab_absent_full": "The full vocabulary, without `draft_vocab_size`",
+    "no_head": "No head, with an integer `draft_vocab_size`",
+    "tie_embeddings": "`tie_word_embeddings` beside a head",
+    "embed_own": "An embedding table that differs from the target's",
+    "two_layers": "Two layers",
+    "fc_norm": "`fc_norm`",
+    "norm_before_fc": "`norm_before_fc`",
+    "norm_output": "`norm_output`",
+    "norm_before_residual": "`norm_before_residual`",
+    "qwen3_class": "Qwen3's query and key norms",
+    "attn_bias_with_flag": "Attention biases",
+    "heads_do_not_divide": "Heads that do not divide `hidden_size`",
+    "rope_parameters": "RoPE in `rope_parameters` only",
+    "rope_dynamic": "Dynamic RoPE",
+    "rope_yarn_mscales": "YaRN with `mscale` and `mscale_all_dim`",
+    "rope_partial_nested": "Partial rotary in `rope_parameters` only",
+    "fp16_weights": "float16, for a bfloat16 target",
+    "max_position_small": "A shorter context than the target's",
+    "head_dim_omitted": "A lost `head_dim`",
+    "d2t_absolute": "Absolute ids in `d2t`",
+    "missing_q_proj": "A missing weight",
+    "nan_weights": "A NaN",
+}
+
+
+def cell(draft: Path, target: Path, key: str) -> str:
+    verdict = validate_checkpoint(draft, target=target, engines=[key], ignore=["engines"]).engines[key]
+    if verdict.verdict in ("ok", "unknown"):
+        return verdict.verdict
+    if verdict.flags_mend:
+        return f"**{verdict.verdict}**, *flag*"
+    try:
+        options = Options("values", target=open_target(target), engines=(key,))
+        fix_checkpoint(locate(draft), draft.with_name("out"), options, None, dry_run=True)
+    except InvalidCheckpointError:
+        return f"**{verdict.verdict}**"
+    return f"**{verdict.verdict}**, *fix*"
+
+
+def compatibility_table() -> str:
+    header = [
+        f"{engine.label}<br>({'run' if engine.evidence == 'run' else 'from source'})" for engine in ENGINES.values()
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        target, rows = write_target(Path(scratch, "target")), []
+        for name, words in ROWS.items():
+            draft = CASES[name].write(Path(scratch, name))
+            rows.append([words, *(cell(draft, target, key) for key in ENGINES)])
+    return table(["Draft", *header], rows)
