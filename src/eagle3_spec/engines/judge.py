@@ -180,7 +180,7 @@ def _tap_issues(engine: Engine, case: Case, model: Model, flagged: bool) -> Iter
         reason = f"it captures the taps {show(taps)}, but builds fc for {model.spec.num_aux_hidden_states}"
         yield Issue("fails", reason, "target-taps", place)
     elif taps is not None and trained.taps is not None and taps != trained.taps:
-        why = "" if engine.reads_ids(case) else ": it finds no ids where it looks"
+        why = "" if engine.reads_ids(case) else ", since it finds no ids where it looks"
         yield Issue("degrades", f"it captures the taps {show(taps)}, not {show(trained.taps)}{why}", rule, place)
     elif taps is None and not engine.reads_ids(case) and not trained.is_default and not flagged:
         # Even without the target, ids can rule out the default under either numbering.

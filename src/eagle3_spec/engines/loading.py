@@ -1,6 +1,6 @@
 """Load the stored tensors as an engine would, and compare the result with the draft's meaning."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from eagle3_spec.engines.base import Engine, Issue, Model, Raises
 from eagle3_spec.engines.case import Case
@@ -20,9 +20,14 @@ def weight_issues(engine: Engine, case: Case, model: Model) -> Iterator[Issue]:
     yield from _dropped(case, model, loaded, parameters)
     if unfilled := [name for name, row in parameters.items() if row.required and name not in {*loaded, *_TABLES}]:
         names = map(case.layout.proper_name, unfilled)
-        yield Issue("degrades", f"it never loads {listing(names)}, and runs on initial values", _cause(case))
+        yield Issue("degrades", f"it never loads {_some(names)}, and runs on initial values", _cause(case))
     for name in _TABLES:
         yield from _table_issues(engine, case, model, name, loaded.get(name))
+
+
+def _some(names: Iterable[str]) -> str:
+    """A verdict has room for one name. The contract's findings list them all."""
+    return listing(names, 1)
 
 
 def _cause(case: Case) -> str | None:
@@ -59,7 +64,7 @@ def _misfits(engine: Engine, loaded: Loaded, parameters: dict[str, Row]) -> Iter
     harmless = {name for name, fit in fits.items() if fit == "padded" and ".mlp." in name and len(widths) == 1}
     for fit, verb in (("cut", "silently cuts"), ("padded", "pads with zeros"), ("unchecked", "does not check")):
         if names := [wrong[name].name for name in fits if fits[name] == fit and name not in harmless]:
-            yield Issue("degrades", f"it {verb} the misshapen {listing(names)}")
+            yield Issue("degrades", f"it {verb} the misshapen {_some(names)}")
 
 
 def _dropped(case: Case, model: Model, loaded: Loaded, parameters: dict[str, Row]) -> Iterator[Issue]:
@@ -75,7 +80,7 @@ def _dropped(case: Case, model: Model, loaded: Loaded, parameters: dict[str, Row
             lost.append(tensor.name)
     lost += [name for finding in case.errors("tensor-unexpected") for name in finding.tensors]
     if lost:
-        yield Issue("degrades", f"it does not use the stored {listing(lost)}", _cause(case))
+        yield Issue("degrades", f"it does not use the stored {_some(lost)}", _cause(case))
 
 
 def _table_issues(engine: Engine, case: Case, model: Model, name: str, loaded: StoredTensor | None) -> Iterator[Issue]:

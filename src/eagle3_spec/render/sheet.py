@@ -58,7 +58,9 @@ def _sections(sheet: Sheet, largest: int, bar_width: int) -> dict[str, dict[str,
     )
     return {
         "Checkpoint": {label: text for label, text in summary.items() if text},
-        "Files": {name if len(sheet.files) > 1 else "config": size(nbytes) for name, nbytes in sheet.files.items()},
+        "Files": {
+            name if len(sheet.files) > 1 else "config.json": size(nbytes) for name, nbytes in sheet.files.items()
+        },
         "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
         "Inputs and outputs": {
             "aux states": str(sheet.aux_states),

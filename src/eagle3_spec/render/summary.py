@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.report import DEPTHS, SEVERITIES, Finding, Report, Verdict
+from eagle3_spec.rules.registry import EXPLAINED
 from eagle3_spec.wording import count, listing
 
 _FLAGS = {
@@ -55,16 +56,18 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("forward", f"prefill and {forward.steps} draft steps on {forward.device} in {forward.dtype}"))
         stand_ins = f"; seeded rows stood in for {listing(forward.stand_ins)}" if forward.stand_ins else ""
         rows.append(("", f"the module has {forward.weights:,} weights{stand_ins}"))
+    told = {finding.engine for finding in report.findings}
     rows += [
-        (ENGINES[key].title if key in ENGINES else key, _verdict(verdict)) for key, verdict in report.engines.items()
+        (ENGINES[key].title if key in ENGINES else key, _verdict(verdict, key in told))
+        for key, verdict in report.engines.items()
     ]
     return rows + [("" if index else "not checked", text) for index, text in enumerate(_unchecked(report))]
 
 
-def _verdict(verdict: Verdict) -> str:
+def _verdict(verdict: Verdict, has_finding: bool) -> str:
     taps = f", taps {', '.join(map(str, verdict.taps))}" if verdict.taps else ""
     evidence = "" if verdict.evidence == "run" else ", from source"
-    reasons = "; ".join(verdict.reasons or verdict.undecided)
+    reasons = "" if has_finding else "; ".join(verdict.reasons or verdict.undecided)
     mend = " (a launch flag mends it)" if verdict.flags_mend else ""
     return f"{verdict.verdict} ({verdict.version}{evidence}){taps}{': ' if reasons else ''}{reasons}{mend}"
 
@@ -74,6 +77,7 @@ def _unchecked(report: Report) -> list[str]:
     by_reason = defaultdict(list)
     for skip in report.skipped:
         by_reason[skip.reason].append(skip.rule)
+    by_reason.pop(EXPLAINED, None)  # the verdicts themselves are shown
     waiting = [flag for reason, flag in _FLAGS.items() if by_reason.pop(reason, None)]
     lines = [f"what needs {listing(waiting, len(waiting))}"] if waiting else []
     return lines + [f"{listing(rules, 3)}: {reason}" for reason, rules in by_reason.items()]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.rules.registry import Problem, Skipped, rule
+from eagle3_spec.rules.registry import EXPLAINED, Problem, Skipped, rule
 from eagle3_spec.rules.run import Run
 from eagle3_spec.wording import listing
 
@@ -49,12 +49,14 @@ def engine_verdict(run: Run) -> Iterator[Problem]:
     named, reported = run.options.engines, {finding.rule for finding in run.findings}
     judgements = run.judgements
     if not named and any(finding.severity == "error" for finding in run.findings):
-        raise Skipped("the draft has errors")
+        raise Skipped(EXPLAINED)
+    explained = False
     for key in named or judgements:
         judgement = judgements[key]
         issues = [
             issue for issue in judgement.issues if issue.kind != "unknown" and (named or issue.rule not in reported)
         ]
+        explained |= not issues and judgement.name in ("fails", "degrades")
         if issues:
             effect = "fails on" if judgement.name == "fails" else "silently degrades"
             yield Problem(
@@ -69,6 +71,10 @@ def engine_verdict(run: Run) -> Iterator[Problem]:
     for judgement in (judgements[key] for key in named if judgements[key].name == "unknown"):
         reasons = "; ".join(issue.reason for issue in judgement.issues)
         raise CannotCheckError(f"The verdict of {judgement.engine.label} is unknown: {reasons}.")
+    if not named and run.options.target is None:
+        raise Skipped("no target was given")
+    if explained:
+        raise Skipped(EXPLAINED)
 
 
 def _mend(judgement: Judgement, key: str) -> str:

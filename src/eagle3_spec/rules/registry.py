@@ -12,6 +12,7 @@ from eagle3_spec.spec.pointers import Place
 if TYPE_CHECKING:
     from eagle3_spec.rules.run import Run
 
+EXPLAINED = "other findings give the cause"
 EXPORT_AGAIN = "Export the draft again, from the training checkpoint that belongs to this config."
 
 
