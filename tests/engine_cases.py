@@ -169,6 +169,7 @@ CASES = {
     # The conformance run alone holds those below against the engines.
     "ids_in_each_spelling": variant(lambda d: d.ids([0, 3, 7], [1, 4, 8]), (1, 4, 8)),
     "ids_unsorted": variant(lambda d: d.ids([7, 0, 3], [8, 1, 4]), (1, 4, 8)),
+    "ids_under_another_key": variant(lambda d: d.set(target_layer_ids=[0, 3, 7]), (1, 4, 8)),
     "last_tap": variant(lambda d: d.ids([1, 5, 11], [2, 6, 12]), (2, 6, 12)),
     "one_aux_state": variant(lambda d: d.ids([7], [8]).put("fc.weight", 64, 64), (8,)),
     "angelslim_ids": variant(

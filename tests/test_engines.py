@@ -110,6 +110,7 @@ def test_engines_that_were_read_from_source(tmp_path, target, case, expected):
         (lambda d: d.fp8("fc.weight"), {"sglang": "degrades", "vllm": "ok"}),
         (lambda d: d.set(use_sliding_window=True, sliding_window=64), {"sglang": "degrades", "vllm": "degrades"}),
         (lambda d: d.set(rope_scaling=YARN | {"mrope_section": [2, 3, 3]}), {"sglang": "degrades"}),
+        (lambda d: d.set(rope_is_neox_style=False), {"sglang": "unknown", "vllm": "unknown"}),
         (lambda d: d.put("mask_hidden", 1), {"sglang": "unknown", "vllm": "unknown"}),
     ],
 )

@@ -136,7 +136,7 @@ def test_taps_are_written_in_each_engines_spelling(draft, tmp_path, cli, archite
         (lambda d: d.ids([1, 5, 8], [1, 5, 8]), [], "--taps"),
         (lambda d: d.ids([2, 6, 9]), [], "equal the default taps"),
         (lambda d: d.set(aux_hidden_states_layer_ids=[8, 5, 1]).ids(), [], "ascending order"),
-        (lambda d: d, ["--taps=2,6"], "reads 3 aux states"),
+        (lambda d: d, ["--taps=2,6"], "reads 3 aux"),
         (lambda d: d, ["--taps=0,6,9"], "cannot be written for SGLang"),
         (lambda d: d.set(rope_parameters={"rope_theta": 5.0}), [], "rope_parameters"),
         (lambda d: d.unset("rope_theta"), [], "cannot tell 10000"),
@@ -199,3 +199,35 @@ def test_a_kill_leaves_nothing(draft, tmp_path):
     while len(list(tmp_path.iterdir())) > 1 and time.monotonic() < deadline:
         time.sleep(0.02)
     assert list(tmp_path.iterdir()) == [draft.folder]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda d: d.ids().unset("rope_theta").set(architectures=["LlamaForCausalLM"]),
+        lambda d: d.speculators(rms_norm_eps=0.1, tie_word_embeddings=True, rope_parameters={"rope_theta": 5.0}),
+        lambda d: d.set(norm_output=True, norm_before_residual=True).speculators(),
+        lambda d: d.ids().set(target_layer_ids=[0, 3, 7]),
+    ],
+)
+def test_what_the_old_layout_implied_survives_it(draft, tmp_path, target, cli, change):
+    intended = behaviour(change(draft).save())
+    assert cli("fix", draft.folder, tmp_path / "out", "--target", target)[0] == 0
+    torch.testing.assert_close(behaviour(tmp_path / "out"), intended)
+    assert validate(tmp_path / "out", target=target, engines=["sglang", "vllm"]).ok
+    assert "nothing needed changing" in cli("fix", tmp_path / "out", tmp_path / "again", "--target", target)[1]
+
+
+@pytest.mark.parametrize(
+    ("change", "taps"),
+    [(lambda d: d.ids().put("fc.weight", 64, 256), "2,4,6,9"), (lambda d: d.ids([1, 3, 5, 8], [2, 6]), "2,6,9")],
+)
+def test_stated_taps_replace_a_list_of_the_wrong_length(draft, tmp_path, target, cli, change, taps):
+    assert cli("fix", change(draft).save(), tmp_path / "out", "--target", target, "--taps", taps)[0] == 0
+    assert validate(tmp_path / "out", target=target).engines["sglang"].taps == json.loads(f"[{taps}]")
+
+
+def test_files_that_no_loader_takes_are_kept(draft, tmp_path, cli):
+    torch.save({"step": 1}, draft.save() / "training_state.pt")
+    assert cli("fix", draft.folder, tmp_path / "out")[0] == 0
+    assert "training_state.pt" in contents(tmp_path / "out")

@@ -37,7 +37,5 @@ def run(arguments: argparse.Namespace) -> int:
     if launch.command:
         return status.PASSED
     reasons = "".join(f"\n  - {reason}" for reason in launch.obstacles)
-    console.complain(
-        f"No flag makes {ENGINES[key].label} serve this draft as intended:{reasons}\n`eagle3-spec fix` may mend it."
-    )
+    console.complain(f"{ENGINES[key].label} cannot serve this draft as intended, with any flag:{reasons}")
     return status.FAILED

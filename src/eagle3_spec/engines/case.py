@@ -13,6 +13,7 @@ from eagle3_spec.spec.layout import Layout, match_tensors
 from eagle3_spec.spec.maps import VocabMaps
 from eagle3_spec.spec.names import portable_name
 from eagle3_spec.spec.parse import ParsedConfig
+from eagle3_spec.spec.rope import DEFAULT_THETA_TRAINERS
 from eagle3_spec.spec.table import HEAD, usual_rows
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors import StoredTensor
@@ -71,10 +72,10 @@ class Case:
 
     @property
     def rope_is_in_doubt(self) -> bool:
-        """No base is stated, and the target's is another. The EAGLE and AngelSlim trainers do use the default."""
+        """No base is stated, and the target's is another."""
         spec = self.declared
         differs = self.target is not None and self.target.rope_theta not in (None, spec.rope.theta)
-        return differs and "rope_theta" in spec.defaulted and spec.dialect not in ("eagle", "angelslim")
+        return differs and "rope_theta" in spec.defaulted and spec.dialect not in DEFAULT_THETA_TRAINERS
 
     def maps_overshoot(self, vocab_size: int | None = None) -> bool:
         """Whether the draft can propose a token beyond this vocabulary, by default its own."""

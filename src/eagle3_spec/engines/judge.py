@@ -24,6 +24,7 @@ _SERVED_WRONG = (
     *("rope-conflict", "tensor-dtype", "quantisation-config", "fp8-scales", "scale-values", "map-duplicates"),
     *("non-finite", "all-zero", "float16-overflow", "file-checksum", "forward-pass"),
 )
+_UNMODELLED = ("rope_is_neox_style", "is_causal")
 _UNREAD_FIELDS = ("/step_num", "/target_model_type")
 _WIDEST_HEAD = 4096
 
@@ -80,6 +81,7 @@ def _issues(engine: Engine, case: Case, flagged: bool) -> list[Issue]:
         _refuse_broken_files(case)
         model = engine.build(case, flagged)
         # Extended one by one, so that what was found before a raise is kept.
+        issues.extend(_config_issues(case))
         issues.extend(_target_issues(engine, case, model))
         issues.extend(engine.quirks(case, model, flagged))
         issues.extend(weight_issues(engine, case, model))
@@ -108,11 +110,18 @@ def _value_issues(case: Case) -> Iterator[Issue]:
         yield Issue("unknown", "it follows d2t, which t2d contradicts", "map-agreement")
 
 
-def _target_issues(engine: Engine, case: Case, model: Model) -> Iterator[Issue]:
-    target, spec = case.target, case.declared
+def _config_issues(case: Case) -> Iterator[Issue]:
+    spec = case.declared
     if any(finding.rule == "model-type" for finding in case.findings):
         yield Issue("unknown", f"it may not know the model_type {clip(spec.model_type)}", "model-type")
-    if target is None:
+    if case.errors("tensor-parallel"):
+        yield Issue("fails", "it cannot split the model over that many GPUs", "tensor-parallel")
+    if unmodelled := [key for key in _UNMODELLED if case.parsed.data.get(key) is False]:
+        yield Issue("unknown", f"{unmodelled[0]} is false, which only one engine reads and the contract does not cover")
+
+
+def _target_issues(engine: Engine, case: Case, model: Model) -> Iterator[Issue]:
+    if (target := case.target) is None:
         yield Issue("unknown", "the taps, width, context and dtype need the target")
         return
     if target.architecture in engine.refused_targets:
@@ -180,7 +189,13 @@ def _tap_issues(engine: Engine, case: Case, model: Model, flagged: bool) -> Iter
         reason = f"it captures the taps {show(taps)}, but builds fc for {model.spec.num_aux_hidden_states}"
         yield Issue("fails", reason, "target-taps", place)
     elif taps is not None and trained.taps is not None and taps != trained.taps:
-        why = "" if engine.reads_ids(case) else ", since it finds no ids where it looks"
+        why = (
+            f". {trained.doubt[:-1]}"
+            if trained.doubt
+            else ""
+            if engine.reads_ids(case)
+            else ", since it finds no ids where it looks"
+        )
         yield Issue("degrades", f"it captures the taps {show(taps)}, not {show(trained.taps)}{why}", rule, place)
     elif taps is None and not engine.reads_ids(case) and not trained.is_default and not flagged:
         # Even without the target, ids can rule out the default under either numbering.

@@ -12,6 +12,7 @@ from eagle3_spec.engines.taps import shifted
 from eagle3_spec.engines.vllm import VLLM
 from eagle3_spec.io.locate import CONFIG, Location
 from eagle3_spec.report import Record, Text
+from eagle3_spec.wording import show
 
 DRAFT_STEPS = 3
 _OPTIONS_FILE = "eagle3-options.yaml"
@@ -44,6 +45,10 @@ def plan_launch(judgement: Judgement, case: Case | None, tp: int | None) -> Laun
         return Launch(engine=engine.name, version=engine.version, command=None, obstacles=obstacles, notes=[])
     draft = _name(case.checkpoint.location, "DRAFT", notes)
     target = _name(case.target_files.location, "TARGET", notes)
+    if case.trained.doubt:
+        notes.append(
+            f"{case.trained.doubt} This command presumes {show(case.trained.taps)}. If that is wrong, run fix --taps."
+        )
     if case.target_files.spec.remote_code:
         notes.append("The target has code of its own. If the engine asks for it and you trust it, allow remote code.")
     if engine.evidence == "source":
@@ -52,6 +57,10 @@ def plan_launch(judgement: Judgement, case: Case | None, tp: int | None) -> Laun
         command = shell_join(_sglang(engine, case, draft, target, tp, notes))
     elif isinstance(engine, VLLM):
         command = shell_join(_vllm(draft, target, tp))
+        if not engine.old and (limit := case.declared.rope.yarn_limit) and limit < case.target_files.spec.context:
+            notes.append(
+                f"vLLM will hold the server to {limit:,} positions, which is as far as the draft's YaRN reaches."
+            )
     else:
         command = _tensorrt(case, draft, target, tp)
     return Launch(engine=engine.name, version=engine.version, command=command, obstacles=[], notes=notes)

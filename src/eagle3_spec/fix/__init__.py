@@ -18,6 +18,9 @@ from eagle3_spec.report import Depth, Finding, Report
 from eagle3_spec.rules import Options, Selection
 from eagle3_spec.rules.run import Run
 from eagle3_spec.rules.runner import complete
+from eagle3_spec.spec.dialects import IDS_KEY
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.frequencies import amplitude, frequencies
 from eagle3_spec.spec.pointers import ABSENT, lookup
 from eagle3_spec.wording import printable
 
@@ -47,11 +50,11 @@ def fix_checkpoint(location: Location, out: Path, options: Options, taps: Taps |
         mend_config(rewrite, taps)
         mend_tensors(rewrite)
         planned = plan_files(rewrite)
-        report = _verify(planned, str(out), options, "structure")
+        report = _verify(planned, str(out), options, "structure", run.layout.spec)
         if not dry_run:
             with new_folder(out, sum(map(planned.size, planned.files))) as folder:
                 _write(planned, folder, options)
-                report = _verify(LocalSource(folder), str(out), options, "values")
+                report = _verify(LocalSource(folder), str(out), options, "values", run.layout.spec)
     except Refusal as refusal:
         raise _refused([str(refusal)]) from None
     except FileFault as fault:
@@ -98,10 +101,11 @@ def _is_mendable(run: Run, finding: Finding, taps: Taps | None) -> bool:
         return not layout.misnamed and not layout.doubles
     if finding.rule == "config-field":  # every field could be read, as "4096" can
         return True
-    return finding.rule in _MENDABLE or (finding.rule in _MENDED_BY_TAPS and taps is not None)
+    about_ids = finding.rule in _MENDED_BY_TAPS or (finding.pointer or "").endswith(IDS_KEY)
+    return finding.rule in _MENDABLE or (about_ids and taps is not None)
 
 
-def _verify(source: Source, label: str, options: Options, depth: Depth) -> Report:
+def _verify(source: Source, label: str, options: Options, depth: Depth, meant: DraftSpec) -> Report:
     run = Run(Checkpoint(Location(label, source), with_weights=True), replace(options, depth=depth))
     report = _checked(run)
     reasons = [f"{item.message} {item.hint}" for item in report.failures] or [
@@ -110,8 +114,19 @@ def _verify(source: Source, label: str, options: Options, depth: Depth) -> Repor
         for issue in judgement.obstacles
     ]
     if reasons:
-        raise _refused(reasons)
-    return report
+        serving = [key for key in options.engines if not report.failures and not run.judgements[key].obstacles]
+        raise _refused(reasons + [f"With --engine {key} alone, it can be written." for key in serving])
+    if _function(run.layout.spec) != _function(meant):
+        raise _refused(["The rewritten config would mean another draft. Please report this."])
+    # Every obstacle has been ruled out, and the verdicts show what a launch flag must mend.
+    return report.model_copy(update={"skipped": [skip for skip in report.skipped if skip.rule != "engine-verdict"]})
+
+
+def _function(spec: DraftSpec) -> tuple[object, ...]:
+    """The settings that change what a draft computes, and that no shape would betray."""
+    rope = spec.rope
+    settings = (spec.norm_output, spec.norm_before_residual, spec.rms_norm_eps, spec.logit_scale, dict(spec.windows))
+    return (*settings, spec.num_attention_heads, frequencies(rope, spec.rotary_width, 1), amplitude(rope))
 
 
 def _write(planned: PlannedSource, folder: Path, options: Options) -> None:

@@ -4,11 +4,13 @@ from typing import Any
 
 from eagle3_spec.engines.sglang import LLAMA_CLASS, MLA_CLASS
 from eagle3_spec.engines.taps import Taps, ascending, sglang_ids, sglang_taps, shifted
+from eagle3_spec.engines.targets import sglang_numbering
 from eagle3_spec.fix.draft import Refusal, Rewrite
+from eagle3_spec.spec.config import ConfigV2, LayerConfig
 from eagle3_spec.spec.dialects import ANGELSLIM_IDS_KEY, IDS_KEY
 from eagle3_spec.spec.pointers import ABSENT, lookup, replaced, walk
-from eagle3_spec.spec.rope import active_key
-from eagle3_spec.spec.speculators import LAYER_KEY
+from eagle3_spec.spec.rope import DEFAULT_THETA_TRAINERS, active_key
+from eagle3_spec.spec.speculators import LAYER_KEY, TOP_LEVEL_KEYS
 from eagle3_spec.spec.table import HEAD
 from eagle3_spec.wording import show
 
@@ -49,14 +51,18 @@ def _mend_spelling(rewrite: Rewrite) -> None:
 
 
 def _flatten(rewrite: Rewrite) -> None:
+    """A key that stands on the wrong level has no effect, and must not gain one."""
     config, spec = rewrite.config, rewrite.case.declared
-    top = {key: value for key, value in config.items() if key not in _SPECULATORS_ONLY and value is not None}
+    layer_keys = {*LayerConfig.model_fields}
+    flat_only = {*ConfigV2.model_fields} - layer_keys
+    layer = {key: value for key, value in config[LAYER_KEY].items() if key not in flat_only}
+    ignored_on_top = {*layer_keys, *flat_only, *_SPECULATORS_ONLY} - {*TOP_LEVEL_KEYS}
+    top = {key: value for key, value in config.items() if key not in ignored_on_top and value is not None}
+    # The version is the record that norm_output has the engines' meaning.
     stated = {"model_type": spec.model_type, "draft_vocab_size": spec.draft_vocab_size}
-    # The version stays, as the record that norm_output has the engines' meaning.
-    rewrite.config = {"speculators_version": None} | config[LAYER_KEY] | top | stated
-    rewrite.changes.append(
-        f"the speculators layout becomes the flat one: the fields of {LAYER_KEY} move to the top level"
-    )
+    rewrite.config = {"speculators_version": "unknown"} | layer | top | stated
+    rewrite.changes.append(f"the speculators layout becomes the flat one: {LAYER_KEY} moves to the top level")
+    rewrite.set(("norm_before_residual",), spec.norm_before_residual, "the default of speculators; vLLM's was true")
 
 
 def _mend_sizes(rewrite: Rewrite) -> None:
@@ -112,7 +118,9 @@ def _mend_rope(rewrite: Rewrite) -> None:
             "Add the base that the draft was trained with to its config."
         )
     if "rope_theta" in case.declared.defaulted:
-        return
+        if case.declared.dialect not in DEFAULT_THETA_TRAINERS:
+            return
+        rewrite.set(("rope_theta",), rope.theta, "this draft's trainer always uses it")
     given: dict[str, Any] = rewrite.config.get(active_key(case.parsed.flat)) or {}
     if "rope_type" not in given:
         given = {"rope_type": rope.kind} | given
@@ -153,7 +161,7 @@ def _mend_ids(rewrite: Rewrite, stated: Taps | None) -> None:
         raise Refusal(f"The {why} {cause}.")
     if nested or lookup(rewrite.config, ("eagle_config", IDS_KEY)) is not ABSENT:
         rewrite.set(("eagle_config", IDS_KEY), list(nested) if nested else ABSENT, f"{why}, as SGLang reads them")
-    if nested is None and len(taps) != 3:
+    if rewrite.config.get("num_aux_hidden_states") or (nested is None and len(taps) != 3):
         rewrite.set(("num_aux_hidden_states",), len(taps), "vLLM sizes fc by it")
 
 
@@ -162,17 +170,20 @@ def _taps(rewrite: Rewrite, stated: Taps | None) -> Taps | None:
     spec, trained = rewrite.case.layout.spec, rewrite.case.trained
     states = spec.num_aux_hidden_states if spec.use_aux_hidden_state else 0
     if stated is not None:
-        if len(stated) != states:
-            raise Refusal(f"--taps names {len(stated)} layers, but the draft reads {states} aux states.")
+        possible = [item.value for item in rewrite.case.layout.readings if item.field == "num_aux_hidden_states"]
+        if len(stated) not in (possible or [states]):
+            raise Refusal(
+                f"--taps names {len(stated)} layers, but the draft reads {(possible or [states])[0]} aux states."
+            )
         return stated
-    if trained.is_default or not states:
+    target = rewrite.case.target
+    own_default = target is not None and sglang_numbering(target.architecture) == "shifted-default"
+    if (trained.is_default and not own_default) or not states:
         return None
     if trained.doubt:
         raise Refusal(f"{trained.doubt} {_ASK_FOR_TAPS}")
     if trained.taps is None:
-        raise Refusal(
-            f"What the ids {show(spec.nested_ids)} mean depends on the target's class. Give --target, or --taps too."
-        )
+        raise Refusal(f"What the ids {show(spec.nested_ids)} mean depends on the target's class. Give --target.")
     if trained.taps != ascending(trained.taps):
         raise Refusal(
             f"fc reads the taps in the order {show(trained.taps)}, but the engines join them in ascending order."

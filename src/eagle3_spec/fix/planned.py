@@ -1,6 +1,7 @@
 """The output of fix as a Source, so that it can be validated before a byte is written."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,14 @@ from eagle3_spec.io.arrays import chunks
 from eagle3_spec.io.locate import CONFIG
 from eagle3_spec.io.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.source import Source
-from eagle3_spec.io.weights import INDEXES, is_weight_file
 from eagle3_spec.spec.tensors import StoredTensor
 from eagle3_spec.wording import listing
 
 WEIGHTS = "model.safetensors"
+# Beside safetensors, no loader opens any other .bin or .pt.
+_COMPETING = re.compile(
+    r"[^/.][^/]*\.safetensors|model\.safetensors\.index\.json|pytorch_model[^/]*\.bin(\.index\.json)?"
+)
 Part = bytes | StoredTensor
 
 
@@ -71,11 +75,7 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
     inside, outside = source.tree()
     # The config and the weights have been validated, so they are what they seem wherever they lie.
     inside, outside = sorted({*inside, *own, CONFIG}), [name for name in outside if name not in (*own, CONFIG)]
-    strays = [
-        name
-        for name in inside
-        if name not in own and "/" not in name and (is_weight_file(name) or name in INDEXES.values())
-    ]
+    strays = [name for name in inside if name not in own and _COMPETING.fullmatch(name)]
     files = {name: _whole(source, name) for name in inside if name not in strays}
     if rewrite.changes:
         files[CONFIG] = [(json.dumps(rewrite.config, indent=2) + "\n").encode()]
@@ -86,7 +86,7 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
         if own != [WEIGHTS]:
             rewrite.changes.append(f"{listing(own)} → {WEIGHTS}")
     if strays:
-        rewrite.changes.append(f"{listing(strays)} left out (no part of the draft, but an engine could load it)")
+        rewrite.changes.append(f"{listing(strays)} left out (no part of the draft, but a loader could take it for one)")
     if outside:
         rewrite.changes.append(f"{listing(outside)} left out (not a file within the checkpoint)")
     return PlannedSource(source, files)

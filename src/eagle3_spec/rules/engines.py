@@ -37,6 +37,10 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
         yield Problem(
             f"A tensor-parallel size of {size} does not divide {sizes}.", "Choose another --tp.", spec.place(uneven[0])
         )
+    elif run.options.target and (heads := run.target.heads) and heads % size:
+        yield Problem(
+            f"A tensor-parallel size of {size} does not divide the target's {heads} heads.", "Choose another --tp."
+        )
 
 
 @rule("engine-verdict", "warning", "config")

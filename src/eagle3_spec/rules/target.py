@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from eagle3_spec.engines.sglang import run_dtype
 from eagle3_spec.rules.registry import Problem, Skipped, rule
 from eagle3_spec.rules.run import Run
 from eagle3_spec.spec.rope import DEFAULT_THETA
@@ -126,6 +127,12 @@ def target_context(run: Run) -> Iterator[Problem]:
         message = f"The draft's context is {own:,} positions, but the target's is {target.context:,}."
         hint = f"Launch SGLang with --context-length {own}, or raise max_position_embeddings if the draft holds up."
         yield Problem(message, hint, spec.place("max_position_embeddings"), expected=target.context, actual=own)
+    elif (limit := spec.rope.yarn_limit) and limit < target.context:
+        message = (
+            f"The draft's YaRN reaches {limit:,} positions, so vLLM holds the server to that, not {target.context:,}."
+        )
+        hint = "Raise the factor if the draft holds up, or accept the shorter context."
+        yield Problem(message, hint, spec.place("rope_scaling"), expected=target.context, actual=limit, engine="vllm")
 
 
 @rule("target-dtype", "warning", "config")
@@ -136,10 +143,11 @@ def target_dtype(run: Run) -> Iterator[Problem]:
     Mend: Launch SGLang with `--dtype`, as `eagle3-spec launch` prints it.
     """
     target, spec = run.target, run.trusted("dtype", "torch_dtype")
-    if target.dtype and spec.dtype != target.dtype:
+    wanted = run_dtype(target.dtype, target.model_type)
+    if target.dtype and run_dtype(spec.dtype, spec.model_type) != wanted:
         message = f"The draft's dtype is {spec.dtype or 'not stated'}, but the target's is {target.dtype}."
         yield Problem(
-            message, f"Launch SGLang with --dtype {target.dtype}.", spec.place("dtype"), (), target.dtype, spec.dtype
+            message, f"Launch SGLang with --dtype {wanted}.", spec.place("dtype"), (), target.dtype, spec.dtype
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from eagle3_spec.spec.config import ConfigV2, EagleConfig
 from eagle3_spec.spec.draft import Dialect, DraftSpec
 from eagle3_spec.spec.parse import ParsedConfig
-from eagle3_spec.spec.pointers import Place, walk
+from eagle3_spec.spec.pointers import Place, lookup, walk
 from eagle3_spec.spec.rope import active_key, resolve_rope
 
 IDS_KEY = "eagle_aux_hidden_state_layer_ids"
@@ -81,7 +81,7 @@ def draft_spec(parsed: ParsedConfig) -> DraftSpec:
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
         nested_ids=_ids(eagle.eagle_aux_hidden_state_layer_ids),
-        top_level_ids=_ids(config.eagle_aux_hidden_state_layer_ids),
+        top_level_ids=_ids(config.eagle_aux_hidden_state_layer_ids) or _fallback_ids(parsed),
         angelslim_ids=_ids(config.aux_hidden_states_layer_ids),
         undecided=frozenset(flag for flag, on in allowed.items() if on and not demanded[flag]),
         places=_places(parsed),
@@ -111,6 +111,15 @@ def aux_counts(parsed: ParsedConfig) -> dict[Place, int]:
 
 def _ids(ids: list[int] | None) -> tuple[int, ...] | None:
     return tuple(ids) if ids else None
+
+
+def _fallback_ids(parsed: ParsedConfig) -> tuple[int, ...] | None:
+    """Other drafters' keys, which vLLM reads in place of absent top-level ids."""
+    for place, shift in ((parsed.place("target_layer_ids"), 1), (parsed.place("eagle_config", "layer_ids"), 0)):
+        ids = lookup(parsed.data, place)
+        if isinstance(ids, list) and ids and all(type(index) is int for index in ids):
+            return tuple(index + shift for index in ids)
+    return None
 
 
 def _stated_sizes(parsed: ParsedConfig) -> dict[str, Any]:

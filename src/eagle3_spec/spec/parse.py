@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from eagle3_spec.report import Contract
-from eagle3_spec.spec.config import ConfigV1, ConfigV2
+from eagle3_spec.spec.config import ConfigV1, ConfigV2, LayerConfig
 from eagle3_spec.spec.fields import ConfigModel
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
 from eagle3_spec.spec.speculators import LAYER_KEY, TOP_LEVEL_KEYS, SpeculatorsConfig, is_speculators
@@ -59,7 +59,9 @@ class ParsedConfig:
     def place(self, key: str, *inner: str) -> Place:
         """Where a key of the flat layout stands, or would stand, in this file."""
         in_layer = key not in TOP_LEVEL_KEYS or (
-            self.data.get(key) is None and lookup(self.data, (LAYER_KEY, key)) not in (ABSENT, None)
+            key in LayerConfig.model_fields
+            and self.data.get(key) is None
+            and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
         )
         return (LAYER_KEY, key, *inner) if self.nested and in_layer else (key, *inner)
 

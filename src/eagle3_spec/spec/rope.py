@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from eagle3_spec.spec.config import LayerConfig, RopeConfig
 
 DEFAULT_THETA = 10000.0
+# These dialects' trainers use the default base, whatever the config says.
+DEFAULT_THETA_TRAINERS = ("eagle", "angelslim")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,10 @@ class Rope:
     @property
     def factor(self) -> float:
         return self.options.factor or self.max_length / self.original_length
+
+    @property
+    def yarn_limit(self) -> int | None:
+        return int(self.original_length * self.factor) if self.kind == "yarn" else None
 
 
 def kind_of(options: RopeConfig) -> str:

@@ -25,6 +25,7 @@ class TargetSpec:
     layers: int
     hidden_size: int
     vocab_size: int
+    heads: int | None
     head_dim: int | None
     dtype: str | None
     context: int
@@ -67,6 +68,7 @@ def target_spec(config: dict[str, Any]) -> TargetSpec:
         layers=layers,
         hidden_size=width,
         vocab_size=vocabulary,
+        heads=heads,
         head_dim=_size(text, "head_dim") or (width // heads if heads else None),
         dtype=DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else None,
         context=context_length(text),
