@@ -12,6 +12,7 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("ci"), derandomize=False, max_examples=3000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+os.environ["EAGLE3_SPEC_DEBUG"] = "1"  # an unexpected error is a traceback here, not exit 3
 torch.set_num_threads(1)  # the tests run in parallel processes
 
 
@@ -48,7 +49,6 @@ def cli(capsys):
         except SystemExit as stop:
             status = stop.code
         out, err = capsys.readouterr()
-        assert "An unexpected" not in err, err
         return status, out, err
 
     return run

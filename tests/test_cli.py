@@ -162,5 +162,7 @@ def test_synth_overwrites_nothing_and_leaves_nothing_behind(draft, cli, tmp_path
 def test_synth_takes_its_shape_from_a_profile(draft, cli, tmp_path):
     profile = tmp_path / "profile.json"
     profile.write_text(json.dumps({"properties": {key: {"const": value} for key, value in draft.config.items()}}))
+    (tmp_path / "out").mkdir()
     assert cli("synth", tmp_path / "out", "--profile", profile)[0] == 0
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["config.json", "model.safetensors"]
     assert json.loads((tmp_path / "out" / "config.json").read_text()) == draft.config

@@ -16,7 +16,7 @@ from eagle3_spec import CannotCheckError, InvalidCheckpointError, ProbeReport, U
 from eagle3_spec.io.prompts import Question, read_prompts
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
-from eagle3_spec.runtime.probe import live, tables
+from eagle3_spec.runtime.probe import live, score, tables
 from eagle3_spec.runtime.probe.estimates import gain, pooled
 from eagle3_spec.runtime.probe.score import Tally
 from eagle3_spec.target import open_target
@@ -61,7 +61,8 @@ def draft_and_verify(model, draft, tokens, steps):
 
 
 @pytest.mark.parametrize("settings", [{}, {"norm_output": True}, {"use_sliding_window": True, "sliding_window": 3}])
-def test_accept_length_equals_a_plain_draft_and_verify_loop(tiny, tmp_path, settings):
+def test_accept_length_equals_a_plain_draft_and_verify_loop(tiny, tmp_path, monkeypatch, settings):
+    monkeypatch.setattr(score, "_ROWS_AT_ONCE", 4)
     folder, sequences = changed(tiny, tmp_path, **settings), tiny.sequences[:6]
     draft = load_draft(folder)
     starts = range(PROMPT_LENGTH + 1, sequences.shape[1] - 1)
@@ -229,6 +230,29 @@ def test_the_targets_own_code_is_never_run_unasked(tiny, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_target_without_a_tokenizer_needs_token_ids(tiny, tmp_path):
+    target = shutil.copytree(tiny.target, tmp_path / "target", ignore=shutil.ignore_patterns("tokenizer*"))
+    assert probe(tiny, target=target).ok
+    with pytest.raises(CannotCheckError, match="no tokenizer files"):
+        probe(tiny, target=target, prompts=None)
+
+
+def test_the_context_limits_each_prompt_on_its_own(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "ANSWER_TOKENS", 10)
+    target = shutil.copytree(tiny.target, tmp_path / "target")
+    config = json.loads((target / "config.json").read_text())
+    (target / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 20}))
+    (tmp_path / "prompts.txt").write_text(f"a\n{'b' * 15}\nc")
+    assert probe(tiny, target=target, prompts=tmp_path / "prompts.txt").steps[0].rows == 10 + 2 + 10
+    with pytest.raises(UsageError, match="22 tokens"):
+        probe(tiny, target=target)
+
+
+def test_captured_states_never_vouch_for_the_taps(tiny, tmp_path):
+    diagnosis = probe(tiny, hidden_states=capture(tiny, tmp_path / "states", "specforge"), diagnose=True).diagnosis
+    assert (diagnosis.conclusive, diagnosis.mends, diagnosis.by_layer) == (False, [], [])
+
+
 def test_a_broken_draft_is_not_probed(tiny, draft):
     with pytest.raises(InvalidCheckpointError, match="tensor-missing"):
         probe(tiny, draft.set(eagle_config={IDS: [0, 2, 4]}).drop(Q).save())
@@ -254,7 +278,13 @@ def test_prompt_files_as_people_save_them(tmp_path, encoding):
     lines = [{"prompt": "Ça va?"}, {"messages": [*chat, {"role": "assistant", "content": "Oui"}]}]
     (tmp_path / "a.txt").write_bytes("Ça va?\r\n\r\nÇa va? \r\n".encode(encoding))
     (tmp_path / "b").write_bytes("\n".join(map(json.dumps, lines)).encode(encoding))
-    assert read_prompts(tmp_path / "a.txt", 9) == read_prompts(tmp_path / "b", 9) == [Question(chat)] * 2
+    (tmp_path / "c.json").write_bytes(json.dumps([lines[1], "Ça va?"], indent=2).encode(encoding))
+    assert (
+        read_prompts(tmp_path / "c.json", 9)
+        == read_prompts(tmp_path / "a.txt", 9)
+        == read_prompts(tmp_path / "b", 9)
+        == [Question(chat)] * 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from strategies import JSON, sound_configs
 
 from eagle3_spec.cli import main
+from eagle3_spec.engines import ENGINES
 from eagle3_spec.spec.config import ConfigV2
 
 
@@ -96,9 +97,15 @@ def test_one_map_entry_out_of_range_is_caught(index, token, with_mask):
     st.sets(st.sampled_from(sorted(CONFIG)), max_size=2),
     st.booleans(),
 )
-def test_any_config_gets_a_report(changes, dropped, nested):
+def test_any_config_gets_a_report(target, changes, dropped, nested):
     with tempfile.TemporaryDirectory() as scratch:
         draft = Draft(scratch).speculators() if nested else Draft(scratch)
         (draft.config.get("transformer_layer_config") or draft.config).update(changes)
         report = draft.unset(*dropped).validate(depth="forward")
         assert report.ok == (report.forward is not None and not report.failures)
+        for depth in ("config", "structure"):
+            assert set(validate(draft.folder, depth=depth, target=target, engines=ENGINES, tp=2).engines) == set(
+                ENGINES
+            )
+        for command in (["inspect", scratch], ["fix", scratch, f"{scratch}-fixed", "--dry-run"]):
+            assert main([*command, "--target", str(target)]) in (0, 1, 3)

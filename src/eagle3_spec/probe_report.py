@@ -41,7 +41,7 @@ class Diagnosis(Record):
     mends: list[Text] = Field(description="The command or config changes to make. Empty if the config is right.")
     accept_length: float | None = Field(description="With those mends, on the held-out sequences.")
     present_accept_length: float | None = Field(description="Without them, on the same sequences.")
-    ranking: list[Comparison] = Field(description="Readings that were tried, the best first.")
+    ranking: list[Comparison] = Field(description="Readings that were tried, by step and then the best first.")
     by_layer: list[dict[int, float]] = Field(description="For each tap, the overlap when it alone is moved to a layer.")
     searched_sequences: int = Field(description="The sequences that the search used.")
     held_out_sequences: int = Field(description="The sequences that it did not.")

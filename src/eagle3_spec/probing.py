@@ -92,5 +92,5 @@ def _check_numbers(steps: int, least: float | None) -> None:
         raise UsageError(f"steps must be an integer from 1 to {MOST_STEPS}, not {steps!r}.")
     if least is not None and not (isinstance(least, int | float) and math.isfinite(least) and 1 <= least <= steps + 1):
         raise UsageError(
-            f"With {steps} steps an accept length lies from 1 to {steps + 1}, so {least!r} cannot be the minimum."
+            f"With this many steps an accept length lies from 1 to {steps + 1}, so {least!r} cannot be the minimum."
         )

@@ -37,7 +37,7 @@ def write_synthetic(
     )
     header = header_bytes(tensors, {"format": "pt", "synthetic": f"random weights, seed {seed}"})
     total = len(header) + sum(tensor.nbytes for tensor in tensors)
-    with new_folder(out, total) as folder, (folder / WEIGHTS).open("wb") as file:
+    with new_folder(out, total, allow_empty=True) as folder, (folder / WEIGHTS).open("wb") as file:
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         file.write(header)
         for index, tensor in enumerate(tensors):

@@ -17,7 +17,7 @@ from eagle3_spec.wording import size
 def register(add_command: AddCommand) -> None:
     parser = add_command("synth", "Write a checkpoint with seeded random weights, for testing.")
     parser.set_defaults(run=run)
-    parser.add_argument("out", metavar="OUT", type=Path, help="a folder that does not exist yet")
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
     shape = parser.add_mutually_exclusive_group(required=True)
     shape.add_argument("--profile", metavar="NAME", help="take the shape from a profile's name or file")
     shape.add_argument("--config", metavar="FILE", help="take the shape from a config")
@@ -25,10 +25,8 @@ def register(add_command: AddCommand) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from eagle3_spec.io.output import refuse_existing
     from eagle3_spec.synth import write_synthetic  # numpy is slow to import
 
-    refuse_existing(arguments.out)
     checkpoint = Checkpoint(_location(arguments), with_weights=False)
     run_rules(checkpoint, Options("config"), Selection()).raise_for_errors()
     assert checkpoint.document and checkpoint.declared and checkpoint.parameters

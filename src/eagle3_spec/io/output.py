@@ -13,8 +13,8 @@ from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.wording import size
 
 
-def refuse_existing(out: Path) -> None:
-    if os.path.lexists(out):
+def refuse_existing(out: Path, allow_empty: bool = False) -> None:
+    if os.path.lexists(out) and not (allow_empty and out.is_dir() and not any(out.iterdir())):
         raise UsageError(f"{out} exists already, and nothing is ever overwritten. Name a new folder.")
 
 
@@ -29,21 +29,21 @@ def _janitor(folder: str) -> Iterator[None]:
 
 
 @contextmanager
-def new_folder(out: Path, nbytes: int) -> Iterator[Path]:
-    """Yield a hidden folder beside `out`, and rename it to `out` if the block ends well."""
-    refuse_existing(out)
+def new_folder(out: Path, nbytes: int, allow_empty: bool = False) -> Iterator[Path]:
+    """Yield a hidden folder, and make its content that of `out` if the block ends well."""
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if nbytes > (free := shutil.disk_usage(out.parent).free):
+        refuse_existing(out, allow_empty)
+        home = out if out.is_dir() else out.parent
+        home.mkdir(parents=True, exist_ok=True)
+        if nbytes > (free := shutil.disk_usage(home).free):
             raise CannotCheckError(f"{out} needs {size(nbytes)}, but its disk has {size(free)} free.")
-        with (
-            tempfile.TemporaryDirectory(prefix=f".{out.name[:64]}.partial-", dir=out.parent) as holder,
-            _janitor(holder),
-        ):
+        with tempfile.TemporaryDirectory(prefix=".eagle3-spec-partial-", dir=home) as holder, _janitor(holder):
             folder = Path(holder, "draft")  # made by mkdir, so that it gets the user's usual permissions
             folder.mkdir()
             yield folder
-            refuse_existing(out)
-            folder.rename(out)
+            moves = {path: out / path.name for path in folder.iterdir()} if home == out else {folder: out}
+            for made, place in moves.items():
+                refuse_existing(place)
+                made.rename(place)
     except OSError as error:
         raise CannotCheckError(f"Cannot write {out}: {error.strerror}. Nothing was left there.") from None

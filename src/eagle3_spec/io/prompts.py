@@ -38,15 +38,31 @@ def read_prompts(given: SourceLike | None, vocab_size: int) -> list[Prompt]:
     lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         raise UsageError(f"{path} holds no prompt. Write one a line.")
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or next(iter(lines.values())).startswith('{"')
+    if isinstance(whole := _parsed(text), list) and whole:  # one JSON list in place of lines
+        lines = {
+            number: json.dumps(item if isinstance(item, dict) else {"prompt": item})
+            for number, item in enumerate(whole, 1)
+        }
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or isinstance(
+        _parsed(next(iter(lines.values()))), dict
+    )
     prompts = []
     for number, line in lines.items():
         try:
             prompts.append(_prompt(json.loads(line) if is_json else {"prompt": line}, vocab_size))
         except (ValueError, RecursionError) as error:
             cause = f"it is not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
-            raise UsageError(f"{path}, line {number}: {cause}. {_FORMS}") from None
+            raise UsageError(
+                f"{path}, {'item' if isinstance(whole, list) else 'line'} {number}: {cause}. {_FORMS}"
+            ) from None
     return prompts
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _text(path: Path) -> str:

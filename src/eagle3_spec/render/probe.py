@@ -39,7 +39,7 @@ def _steps(report: ProbeReport) -> Rows:
 
 def _accept_length(report: ProbeReport) -> str:
     length = _figure(report.accept_length, report.accept_length_interval, ".2f")
-    return f"Accept length {length}, from {report.accept_rows:,} rows"
+    return f"Accept length {length}, from {count(report.accept_rows, 'row')}"
 
 
 def _gate(report: ProbeReport) -> str:
@@ -48,7 +48,7 @@ def _gate(report: ProbeReport) -> str:
 
 def _ranking(diagnosis: Diagnosis) -> Rows:
     rows = [
-        [_figure(item.gain, item.interval, "+.3f"), item.reading + (", at step 2" if item.step > 1 else "")]
+        [_figure(item.gain, item.interval, "+.3f"), item.reading + (", measured at step 2" if item.step > 1 else "")]
         for item in diagnosis.ranking
     ]
     return [["change in overlap", "reading"], *rows]
@@ -86,11 +86,14 @@ def _samples(diagnosis: Diagnosis) -> str:
 
 def _conclusion(diagnosis: Diagnosis) -> list[str]:
     settings = f"taps {show(diagnosis.taps)} and rope_theta {diagnosis.rope_theta:.0f}"
-    result = f"The weights fit best with {settings}." if diagnosis.mends else f"No change is proposed to {settings}."
+    flags = [flag for flag in ("norm_before_residual", "norm_output") if getattr(diagnosis, flag)]
+    settings += f", with {' and '.join(flags)}" if flags else ""
+    result = f"The best reading found has {settings}." if diagnosis.mends else f"No change is proposed to {settings}."
     lines = [f"{'Conclusive' if diagnosis.conclusive else 'Not conclusive'}. {result}", *diagnosis.doubts]
     if diagnosis.mends and diagnosis.accept_length and diagnosis.present_accept_length:
         lengths = f"{diagnosis.present_accept_length:.2f} instead of {diagnosis.accept_length:.2f}"
-        lines.append(f"The present config gives an accept length of {lengths}. To mend it:")
+        verb = "mend" if diagnosis.conclusive else "try"
+        lines.append(f"The present config gives an accept length of {lengths}. To {verb} it:")
     return lines
 
 

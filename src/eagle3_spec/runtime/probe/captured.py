@@ -47,7 +47,8 @@ class CapturedTarget:
             if path.is_file() and path.name.endswith(_SUFFIXES)
         )
         if not found:
-            raise UsageError(f"{folder} holds no captured states: no {listing(_SUFFIXES)} file.")
+            fault = "holds no captured states" if folder.exists() else "does not exist"
+            raise UsageError(f"{folder} {fault}. Give a folder of {' or '.join(_SUFFIXES)} files.")
         self.files = found[:: -(-len(found) // MOST_FILES)]
         self._spec, self._tables, self._notes = spec, tables, notes
         self._note("Captured files do not name their layers. They are taken to be the draft's taps.")

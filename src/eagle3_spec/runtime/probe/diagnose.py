@@ -41,7 +41,7 @@ def diagnose(question: Question, searching: Bench, held_out: Bench) -> Diagnosis
     found = search.search(searching, present, question.layers, starts, question.thetas)
     best, doubts = found, []
     for field in _changed(found, present):
-        if not held_out.gain(found, having(found, field, getattr(present, field))).is_positive:
+        if not _holds(question, held_out, found, having(found, field, getattr(present, field))):
             best = having(best, field, getattr(present, field))
             doubts.append(
                 f"The search preferred {_setting(found, field)}, but the held-out sequences do not bear that out."
@@ -58,11 +58,21 @@ def diagnose(question: Question, searching: Bench, held_out: Bench) -> Diagnosis
         mends=[_mend(question, best, field) for field in _changed(best, present)],
         accept_length=lengths[0].mean if lengths[0].rows else None,
         present_accept_length=lengths[1].mean if lengths[1].rows else None,
-        ranking=_ranking(question, found, held_out),
+        ranking=_ranking(question, found, held_out) if len(held_out.traces) else [],
         by_layer=_by_layer(question, best, searching),
         searched_sequences=len(searching.traces),
         held_out_sequences=len(held_out.traces),
     )
+
+
+def _holds(question: Question, held_out: Bench, new: Reading, old: Reading) -> bool:
+    """A change that acts on later steps alone must also lengthen the chain."""
+    if new.norm_output != old.norm_output:
+        steps = max(question.steps, 2)
+        longer, shorter = (pooled([score.accepted for score in held_out.scores(item, steps)]) for item in (new, old))
+        if longer.mean <= shorter.mean:
+            return False
+    return held_out.gain(new, old).is_positive
 
 
 def _changed(new: Reading, old: Reading) -> list[str]:
@@ -82,12 +92,14 @@ def _mend(question: Question, best: Reading, field: str) -> str:
     if field == "taps":
         return question.fix_command(best.taps)
     where = ", wherever it stands" if field == "rope_theta" else ""
+    if field == "norm_before_residual" and best.norm_before_residual:
+        where = ", and serve with vLLM: SGLang ignores it"
     return f"In config.json, set {field} to {_value(best, field)}{where}."
 
 
 def _doubts(question: Question, best: Reading, held_out: Bench) -> Iterator[str]:
     if len(held_out.traces) < _FEWEST_HELD_OUT:
-        yield f"Too few sequences were held out to tell. Give at least {2 * _FEWEST_HELD_OUT}."
+        yield f"Too few sequences were held out to tell. Give at least {2 * _FEWEST_HELD_OUT} distinct ones."
     elif held_out.overlap(best) < _LEAST_OVERLAP:
         yield "No reading makes this draft agree with the target. Suspect its map, its weights or the target."
     else:
@@ -100,6 +112,7 @@ def _doubts(question: Question, best: Reading, held_out: Bench) -> Iterator[str]
 
 def _tap_doubts(question: Question, best: Reading, held_out: Bench) -> Iterator[str]:
     if (layers := question.layers) is None:
+        yield "The taps were not tested: captured files hold no other layers."
         return
     shifts = search.all_shifted(best.taps, layers, (-1, 1))
     moves = [taps for index in range(len(best.taps)) for taps in search.one_moved(best.taps, index, layers, 1)]
@@ -137,7 +150,7 @@ def _ranking(question: Question, found: Reading, held_out: Bench) -> list[Compar
         comparisons.append(
             Comparison(reading=label, step=step, gain=gain.mean, interval=gain.interval() if words else None)
         )
-    return sorted(comparisons, key=lambda item: -item.gain)
+    return sorted(comparisons, key=lambda item: (item.step, -item.gain))
 
 
 def _by_layer(question: Question, best: Reading, searching: Bench) -> list[dict[int, float]]:

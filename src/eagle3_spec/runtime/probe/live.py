@@ -1,5 +1,6 @@
 """Traces from a target that transformers runs here."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -20,6 +21,7 @@ ANSWER_TOKENS = 80
 _BATCH = 24
 _BATCH_TOKENS = 8192
 _ROWS_AT_ONCE = 256
+_TOKENIZER_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
 _EXTRA = 'Install the probe extra: `pip install "transformers>=5" accelerate`.'
 
 
@@ -56,6 +58,7 @@ class LiveTarget:
         """With `spread`, a large target is laid over every GPU."""
         location, self.spec = target.location, target.spec
         self._name = location.hub.repo if location.hub else str(location.folder)
+        self._has_tokenizer = any(map(_TOKENIZER_FILE.fullmatch, location.source.names))
         self._options = {"revision": location.source.revision, "trust_remote_code": trust}
         if device.type != "cpu" and not find_spec("accelerate"):
             raise CannotCheckError(f"Placing the target on {device} needs accelerate. {_EXTRA}")
@@ -72,6 +75,8 @@ class LiveTarget:
 
     @cached_property
     def _tokenizer(self) -> Any:
+        if not self._has_tokenizer:  # for some models, transformers would make up an empty one
+            raise CannotCheckError("The target has no tokenizer files. Add them, or give --prompts as token_ids.")
         with _loading("tokenizer") as transformers:
             return transformers.AutoTokenizer.from_pretrained(self._name, **self._options)
 
@@ -89,8 +94,13 @@ class LiveTarget:
         batch: list[Finished] = []
         for prompt in prompts:
             sequence = self._encode(prompt) if isinstance(prompt, Question) else prompt
+            if len(sequence.token_ids) + isinstance(prompt, Question) > self.spec.context:
+                sizes = f"{len(sequence.token_ids):,} tokens, and the target's context is {self.spec.context:,}"
+                raise UsageError(f"A prompt has {sizes}. Shorten it.")
             longest = max(len(item.token_ids) for item in (*batch, sequence)) + ANSWER_TOKENS
-            if batch and (len(batch) == _BATCH or longest * (len(batch) + 1) > _BATCH_TOKENS):
+            # Near the context's end an answer must be shorter, which must not shorten the others.
+            full = len(batch) == _BATCH or longest * (len(batch) + 1) > _BATCH_TOKENS or longest > self.spec.context
+            if batch and full:
                 yield batch
                 batch = []
             batch.append(sequence)
@@ -105,8 +115,6 @@ class LiveTarget:
                 tokens = tokenizer("\n".join(message["content"] for message in question.messages))["input_ids"]
         if not tokens or max(tokens) >= self.spec.vocab_size:
             raise CannotCheckError("The target has no tokenizer that fits it. Give --prompts as token_ids.")
-        if len(tokens) >= self.spec.context:
-            raise UsageError(f"A prompt has {len(tokens):,} tokens, which fills the target's context. Shorten it.")
         return Finished(tokens, len(tokens))
 
     def _finish(self, batch: list[Finished]) -> list[Finished]:

@@ -1,6 +1,7 @@
 """Score a draft on one trace, with a chain from every row at once."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,23 +50,32 @@ class Drafter:
     head: Tensor
 
     def score(self, reading: Reading, trace: Trace, steps: int) -> Score:
-        draft, like = self._read_as(reading), self.draft.norm.weight
-        rows, first, scored = len(trace.tokens) - 1, trace.first, trace.scored.to(like.device)
-        embeds, cache = self._embeds(reading, trace), Cache()
-        hidden = draft.fuse(trace.joined(reading.taps)[None, :rows].to(like))
-        # A later step sees the real rows up to its start, and its own chain.
-        visible = torch.ones(rows, rows, dtype=torch.bool, device=like.device).tril()
+        draft, first = self._read_as(reading), trace.first
+        scored = trace.scored.to(self.head.device)[first:]
         hits, overlaps = [], []
-        for step in range(steps):
-            # Rows whose chain runs past the end are fed from the start, and not counted.
-            normed, hidden = draft.step(embeds.roll(-1 - step, 0)[None, :rows], hidden, cache, step, visible)
-            visible = torch.cat([visible, torch.eye(rows, dtype=torch.bool, device=like.device)], 1)
+        for step, normed in enumerate(self._chain(draft, reading, trace, steps)):
             counted = max(len(trace.choices) - step, 0)
-            hit, overlap = self._compare(draft, normed[0, first : first + counted], trace, step)
-            mask = scored[first : first + counted] & scored[first + step : first + step + counted]
+            hit, overlap = self._compare(draft, normed[0, :counted], trace, step)
+            mask = scored[:counted] & scored[step : step + counted]
             hits.append((hit, mask))
             overlaps += [] if overlap is None else [_tally(overlap, mask)]
         return Score([_tally(*pair) for pair in hits], overlaps, _accepted(hits), _greedy(trace))
+
+    def _chain(self, draft: Draft, reading: Reading, trace: Trace, steps: int) -> Iterator[Tensor]:
+        """The head's input at each step, for the chains that start at the first scored row or later."""
+        rows, first, cache = len(trace.tokens) - 1, trace.first, Cache()
+        embeds, states = self._embeds(reading, trace)[None], trace.joined(reading.taps)[None, :rows].to(self.head)
+        pieces = zip(torch.split(embeds[:, 1:], _ROWS_AT_ONCE, 1), torch.split(states, _ROWS_AT_ONCE, 1), strict=True)
+        outputs = [draft.step(embedded, draft.fuse(state), cache) for embedded, state in pieces]
+        normed, hidden = (torch.cat(parts, 1)[:, first:] for parts in zip(*outputs, strict=True))
+        yield normed
+        # A later step sees the real rows up to its start, and its own chain.
+        visible = torch.ones(rows - first, rows, dtype=torch.bool, device=self.head.device).tril(first)
+        for step in range(1, steps):
+            visible = torch.cat([visible, torch.eye(rows - first, dtype=torch.bool, device=self.head.device)], 1)
+            # Chains that run past the end are fed the sequence's first tokens, and not counted.
+            normed, hidden = draft.step(embeds.roll(-1 - step, 1)[:, first:rows], hidden, cache, first + step, visible)
+            yield normed
 
     def _read_as(self, reading: Reading) -> Draft:
         draft, spec = copy.copy(self.draft), self.draft.spec

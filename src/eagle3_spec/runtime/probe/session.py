@@ -12,6 +12,7 @@ from torch import Tensor
 from eagle3_spec.engines import ALWAYS_SHOWN, ENGINES
 from eagle3_spec.engines.base import Raises
 from eagle3_spec.engines.launch import shell_join
+from eagle3_spec.engines.taps import sglang_ids
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.io.prompts import Prompt
 from eagle3_spec.io.source import Progress
@@ -30,6 +31,7 @@ from eagle3_spec.runtime.probe.trace import Spool, Taps, Trace
 from eagle3_spec.runtime.state import tensor_reader
 from eagle3_spec.spec.table import EMBEDDING, HEAD
 from eagle3_spec.target import Target
+from eagle3_spec.wording import count
 
 MOST_DIAGNOSED = 64
 _MOSTLY_GREEDY = 0.9
@@ -141,10 +143,8 @@ class _Session:
         if not all(score.overlaps for score in scores):
             raise CannotCheckError(f"--diagnose ranks by overlap. {self.notes[-1]}")
         layers = target.layers if request.hidden_states is None else None
-        if layers is None:
-            self.notes.append("Other taps were not tried: the files hold only the captured layers.")
         if len(scores) > len(searching) + len(held_out):
-            self.notes.append(f"The diagnosis used {len(searching) + len(held_out)} distinct sequences.")
+            self.notes.append(f"The diagnosis used {count(len(searching) + len(held_out), 'distinct sequence')}.")
         engines = dict(self._engine_readings(layers))
         question = Question(
             self.present, layers, target.default_taps, target.rope_theta, engines, request.steps, self._fix_command
@@ -166,9 +166,11 @@ class _Session:
     def _fix_command(self, taps: Taps) -> str:
         source, target = self.run.checkpoint.location, self.request.target.location
         out = f"{source.hub.repo.partition('/')[2] if source.hub else source.folder}-fixed"
-        return shell_join(
-            ["eagle3-spec", "fix", source.label, out, "--target", target.label, "--taps", ",".join(map(str, taps))]
-        )
+        words = ["eagle3-spec", "fix", source.label, out, "--target", target.label, "--taps", ",".join(map(str, taps))]
+        sglang, spec = ENGINES["sglang"], self.request.target.spec
+        expressible = sglang_ids(taps, spec) and max(taps) <= sglang.last_tap(self.run.case, spec.layers)
+        beyond_sglang = not expressible or self.present.norm_before_residual or self.run.layout.spec.qk_norm
+        return shell_join([*words, *(["--engine", "vllm"] if beyond_sglang else [])])
 
 
 def _step(scores: list[Score], index: int) -> Step:
