@@ -25,6 +25,7 @@ def main(scratch: Path) -> None:
     if not draft.exists():
         print("The probe was not measured: EAGLE3_SPEC_TEST_DATA does not name the folder with the trained draft.\n")
         return
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     run_once([sys.executable, "-c", FETCH])
     answering = run_once([sys.executable, "-c", ANSWER])
     rows = [["transformers answers the prompts", f"{answering.seconds:.0f} s", "", f"{answering.mebibytes:,.0f} MiB"]]

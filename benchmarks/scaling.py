@@ -22,8 +22,8 @@ def main(scratch: Path) -> None:
         rows.append(
             [
                 f"{label} of depth `{depth}`",
-                f"{small:.2f} {unit}",
-                f"{large:.2f} {unit}",
+                f"{small:.3g} {unit}",
+                f"{large:.3g} {unit}",
                 against(large / small, 1.25, "×"),
             ]
         )

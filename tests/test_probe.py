@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shlex
 import shutil
 import sys
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from eagle3_spec import CannotCheckError, InvalidCheckpointError, ProbeReport, U
 from eagle3_spec.io.prompts import Question, read_prompts
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
-from eagle3_spec.runtime.probe import live, score, tables
+from eagle3_spec.runtime.probe import live, score, session, tables
 from eagle3_spec.runtime.probe.estimates import gain, pooled
 from eagle3_spec.runtime.probe.score import Tally
 from eagle3_spec.target import open_target
@@ -134,6 +135,18 @@ def test_diagnosis_finds_a_flipped_flag(tiny, tmp_path):
     diagnosis = probe(tiny, changed(tiny, tmp_path, norm_before_residual=True), diagnose=True).diagnosis
     assert "In config.json, set norm_before_residual to false." in diagnosis.mends
     assert diagnosis.accept_length > diagnosis.present_accept_length
+
+
+@pytest.mark.parametrize("taps", [(2, 4, 5), (0, 2, 4), (2, 4, 6)])
+def test_the_fix_command_for_any_taps_works(tiny, tmp_path, cli, monkeypatch, taps):
+    questions = []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(session, "diagnose", lambda question, *_: questions.append(question))
+    probe(tiny, changed(tiny, tmp_path).name, diagnose=True)
+    words = shlex.split(questions[0].fix_command(taps))
+    assert words[:4] == ["eagle3-spec", "fix", "draft", "draft-fixed"]
+    assert cli(*words[1:])[0] == 0
+    assert probe(tiny, "draft-fixed").taps == list(taps)
 
 
 def test_repeated_sequences_are_not_held_out(tiny, tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_spec.errors import UsageError
-from eagle3_spec.io.locate import CONFIG
+from eagle3_spec.io.locate import CONFIG, WEIGHTS
 from eagle3_spec.io.output import new_folder
 from eagle3_spec.io.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.source import Progress, no_progress
@@ -19,7 +19,6 @@ from eagle3_spec.spec.names import portable_name
 from eagle3_spec.spec.table import Row, usual_rows
 from eagle3_spec.spec.tensors import FLOATS, StoredTensor
 
-WEIGHTS = "model.safetensors"
 _CHUNK_ELEMENTS = 2**18
 _MAP_TYPES = {"offsets": "I64", "mask": "BOOL"}
 

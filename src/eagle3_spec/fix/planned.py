@@ -9,13 +9,12 @@ from pathlib import Path
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.fix.draft import Piece, Rewrite
 from eagle3_spec.io.arrays import chunks
-from eagle3_spec.io.locate import CONFIG
+from eagle3_spec.io.locate import CONFIG, WEIGHTS
 from eagle3_spec.io.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.source import Source
 from eagle3_spec.spec.tensors import StoredTensor
 from eagle3_spec.wording import listing
 
-WEIGHTS = "model.safetensors"
 # Beside safetensors, no loader opens any other .bin or .pt.
 _COMPETING = re.compile(
     r"[^/.][^/]*\.safetensors|model\.safetensors\.index\.json|pytorch_model[^/]*\.bin(\.index\.json)?"

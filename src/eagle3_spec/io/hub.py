@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_hub_url, is_offline_mode
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.hubcalls import ATTEMPTS, BadAnswer, T, call, timeout
@@ -134,7 +135,7 @@ class HubSource(Source):
             self._sizes[name] = len(whole)
             return whole[start : start + length]
 
-    def _partial(self, name: str, response: httpx.Response, start: int, length: int) -> bytes:
+    def _partial(self, name: str, response: Any, start: int, length: int) -> bytes:
         match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
         if match is None or int(match[1]) != start or self._sizes[name] not in (None, int(match[3])):
             raise BadAnswer(f"it sent another range of {name} than was asked for. Check any proxy")
@@ -178,7 +179,7 @@ class HubSource(Source):
         raise self._failure
 
 
-def _body(response: httpx.Response, most: int) -> bytes:
+def _body(response: Any, most: int) -> bytes:
     data = bytearray()
     for chunk in response.iter_bytes():
         data += chunk

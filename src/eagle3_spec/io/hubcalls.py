@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from importlib import import_module
+from typing import Any, TypeVar
 
-from huggingface_hub import constants, errors
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub import constants, errors, utils
 
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, SourceError
 from eagle3_spec.io.hubname import HubName
 from eagle3_spec.wording import clip
+
+# huggingface_hub 2 names its HTTP library, and version 1 uses httpx itself.
+httpx: Any = getattr(utils, "httpx", None) or import_module("httpx")
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from eagle3_spec.io.weights import SUFFIXES, is_weight_file
 from eagle3_spec.report import Depth
 
 SourceLike = str | os.PathLike[str]
-CONFIG = "config.json"
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
 @dataclass(frozen=True)

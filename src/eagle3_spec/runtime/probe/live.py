@@ -22,7 +22,7 @@ _BATCH = 24
 _BATCH_TOKENS = 8192
 _ROWS_AT_ONCE = 256
 _TOKENIZER_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
-_EXTRA = 'Install the probe extra: `pip install "transformers>=5" accelerate`.'
+_EXTRA = 'Install the probe extra: `pip install "transformers>=5.19" accelerate`.'
 
 
 @contextmanager

@@ -165,7 +165,8 @@ class _Session:
 
     def _fix_command(self, taps: Taps) -> str:
         source, target = self.run.checkpoint.location, self.request.target.location
-        out = f"{source.hub.repo.partition('/')[2] if source.hub else source.folder}-fixed"
+        folder = Path(source.hub.repo.partition("/")[2] if source.hub else str(source.folder))
+        out = f"{folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder}-fixed"
         words = ["eagle3-spec", "fix", source.label, out, "--target", target.label, "--taps", ",".join(map(str, taps))]
         sglang, spec = ENGINES["sglang"], self.request.target.spec
         expressible = sglang_ids(taps, spec) and max(taps) <= sglang.last_tap(self.run.case, spec.layers)
