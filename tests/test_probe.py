@@ -17,7 +17,7 @@ from eagle3_spec import CannotCheckError, InvalidCheckpointError, ProbeReport, U
 from eagle3_spec.io.prompts import Question, read_prompts
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
-from eagle3_spec.runtime.probe import live, score, session, tables
+from eagle3_spec.runtime.probe import live, measure, score, tables
 from eagle3_spec.runtime.probe.estimates import gain, pooled
 from eagle3_spec.runtime.probe.score import Tally
 from eagle3_spec.target import open_target
@@ -141,7 +141,7 @@ def test_diagnosis_finds_a_flipped_flag(tiny, tmp_path):
 def test_the_fix_command_for_any_taps_works(tiny, tmp_path, cli, monkeypatch, taps):
     questions = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(session, "diagnose", lambda question, *_: questions.append(question))
+    monkeypatch.setattr(measure, "diagnose", lambda question, *_: questions.append(question))
     probe(tiny, changed(tiny, tmp_path).name, diagnose=True)
     words = shlex.split(questions[0].fix_command(taps))
     assert words[:4] == ["eagle3-spec", "fix", "draft", "draft-fixed"]

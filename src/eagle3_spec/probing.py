@@ -70,7 +70,7 @@ def probe_checkpoint(
     if not run.layout.spec.use_aux_hidden_state:
         raise CannotCheckError("The probe does not cover a draft that reads no aux states.")
 
-    from eagle3_spec.runtime.probe.session import Request, run_probe
+    from eagle3_spec.runtime.probe.measure import Request, run_probe
 
     request = Request(
         target=opened,

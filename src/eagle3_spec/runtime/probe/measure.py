@@ -54,10 +54,10 @@ class Request:
 def run_probe(run: Run, request: Request) -> ProbeReport:
     device = choose_device(request.device)
     with device_failures(device), torch.inference_mode(), tempfile.TemporaryDirectory(prefix="eagle3-spec-") as scratch:
-        return _Session(run, request, device, Path(scratch)).report()
+        return _Probe(run, request, device, Path(scratch)).report()
 
 
-class _Session:
+class _Probe:
     def __init__(self, run: Run, request: Request, device: torch.device, scratch: Path) -> None:
         self.run, self.request, self.device, self.scratch = run, request, device, scratch
         self.notes = [doubt] if (doubt := run.case.trained.doubt) else []
