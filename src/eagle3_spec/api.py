@@ -18,7 +18,7 @@ from eagle3_spec.report import DEPTHS, Contract, Depth, FailOn, Report, reaches
 from eagle3_spec.rules import Options, Selection, run_rules
 from eagle3_spec.rules.run import ForwardResult, Run
 from eagle3_spec.rules.runner import complete
-from eagle3_spec.rules.selection import rule_names
+from eagle3_spec.rules.selection import VERDICTS_APART, rule_names
 from eagle3_spec.spec.layout import Layout
 from eagle3_spec.target import Target, open_target
 from eagle3_spec.wording import printable
@@ -103,8 +103,7 @@ def validate_checkpoint(
         tp=tp,
     )
     report = run_rules(Checkpoint(location, reaches(depth, "structure")), options, selection)
-    if report.incomplete and not report.failures:
-        raise CannotCheckError(printable(report.incomplete), report)
+    _raise_if_undecided(report)
     return report
 
 
@@ -115,12 +114,16 @@ def plan_launches(
     run = Run(
         checkpoint, Options(depth if checkpoint.with_weights else "config", target=target, engines=tuple(keys), tp=tp)
     )
-    report = complete(run, Selection(ignore={"engine-verdict": ""}))
-    if report.incomplete and not report.failures:
-        raise CannotCheckError(printable(report.incomplete), report)
+    report = complete(run, VERDICTS_APART)
+    _raise_if_undecided(report)
     errors = [Issue("fails", finding.message.removesuffix(".")) for finding in report.failures]
     judgements = {key: replace(run.judgements[key], lasting=errors) if errors else run.judgements[key] for key in keys}
     return {key: plan_launch(judgement, None if errors else run.case, tp) for key, judgement in judgements.items()}
+
+
+def _raise_if_undecided(report: Report) -> None:
+    if report.incomplete and not report.failures:
+        raise CannotCheckError(printable(report.incomplete), report)
 
 
 def check_device(device: str) -> None:

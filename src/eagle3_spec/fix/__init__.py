@@ -15,9 +15,10 @@ from eagle3_spec.io.locate import Location
 from eagle3_spec.io.output import new_folder, refuse_existing
 from eagle3_spec.io.source import LocalSource, Source
 from eagle3_spec.report import Depth, Finding, Report
-from eagle3_spec.rules import Options, Selection
+from eagle3_spec.rules import Options
 from eagle3_spec.rules.run import Run
 from eagle3_spec.rules.runner import complete
+from eagle3_spec.rules.selection import VERDICTS_APART
 from eagle3_spec.spec.dialects import IDS_KEY
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.frequencies import amplitude, frequencies
@@ -27,7 +28,6 @@ from eagle3_spec.wording import printable
 # Errors that fix can mend, or that the check of its result will meet again. Rewriting could hide any other.
 _MENDABLE = ("config-syntax", "number-type", "architecture", "tensor-prefix", "map-absolute", "map-dtype")
 _MENDED_BY_TAPS = ("aux-ids", "target-taps")
-_VERDICTS_APART = Selection(ignore={"engine-verdict": ""})
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _check_places(location: Location, out: Path) -> None:
 
 
 def _checked(run: Run) -> Report:
-    report = complete(run, _VERDICTS_APART)
+    report = complete(run, VERDICTS_APART)
     if run.checkpoint.uncovered or (report.incomplete and not report.failures):
         raise CannotCheckError(printable(report.incomplete or ""), report)
     return report

@@ -26,6 +26,10 @@ class Selection:
         return None
 
 
+# For launch and fix, which weigh the engines' judgements themselves.
+VERDICTS_APART = Selection(ignore={"engine-verdict": ""})
+
+
 def rule_names(given: str | Iterable[str], option: str) -> tuple[str, ...]:
     """Slugs and families, from strings that may each hold several with commas between."""
     items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
