@@ -48,6 +48,9 @@ nav:
       - reference/compatibility.md
       - reference/cli.md
       - reference/report.md
+      - reference/inspect.md
+      - reference/launch.md
+      - reference/fix.md
       - reference/probe.md
       - reference/api.md
   - Project:

@@ -9,7 +9,7 @@ from measure import CLI, against, compare, table
 
 
 def with_other_names(draft: Path, folder: Path) -> Path:
-    """The same weights under layers.0, so that fix has to write the whole file anew."""
+    """The same weights under layers.0. SGLang 0.5.4 does not load that, so fix has to write the whole file anew."""
     shutil.copytree(draft, folder)
     with (folder / "model.safetensors").open("r+b") as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
@@ -27,7 +27,7 @@ def main(scratch: Path) -> None:
     commands = {
         "copy": ["cp", "-R", source, out],
         "validate": [*CLI, "validate", draft],
-        "fix": [*CLI, "fix", source, out, "--taps", "2,30,58"],
+        "fix": [*CLI, "fix", source, out, "--taps", "2,30,58", "--engine", "sglang@0.5.4,vllm"],
     }
     costs = compare(commands, between=lambda: shutil.rmtree(out, ignore_errors=True))
     shutil.rmtree(source)

@@ -10,7 +10,7 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FETCH = f"import transformers; transformers.AutoModelForCausalLM.from_pretrained('{TARGET}')"
 ANSWER = f"""
 import torch, transformers
-from eagle3_spec.io.prompts import read_prompts
+from eagle3_spec.commands.probe.prompts import read_prompts
 tokenizer = transformers.AutoTokenizer.from_pretrained("{TARGET}", padding_side="left")
 model = transformers.AutoModelForCausalLM.from_pretrained("{TARGET}", dtype=torch.float32)
 chats = [prompt.messages for prompt in read_prompts(None, 1)]

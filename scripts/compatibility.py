@@ -8,13 +8,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from engine_cases import CASES, write_target
 
-from eagle3_spec import InvalidCheckpointError, validate_checkpoint
+from eagle3_spec import InvalidCheckpointError, fix_checkpoint, validate_checkpoint
 from eagle3_spec.engines import ENGINES
-from eagle3_spec.fix import fix_checkpoint
-from eagle3_spec.io.locate import locate
 from eagle3_spec.render.markup import table
-from eagle3_spec.rules import Options
-from eagle3_spec.target import open_target
 
 ROWS = {
     "good": "A classic draft",
@@ -63,17 +59,15 @@ def cell(draft: Path, target: Path, key: str) -> str:
     if verdict.flags_mend:
         return f"**{verdict.verdict}**, *flag*"
     try:
-        options = Options("values", target=open_target(target), engines=(key,))
-        fix_checkpoint(locate(draft), draft.with_name("out"), options, None, dry_run=True)
+        fix_checkpoint(draft, draft.with_name("out"), target, [key], dry_run=True)
     except InvalidCheckpointError:
         return f"**{verdict.verdict}**"
     return f"**{verdict.verdict}**, *fix*"
 
 
 def compatibility_table() -> str:
-    header = [
-        f"{engine.label}<br>({'run' if engine.evidence == 'run' else 'from source'})" for engine in ENGINES.values()
-    ]
+    evidence = {"run": "run", "source": "from source"}
+    header = [f"{engine.label}<br>({evidence[engine.release.evidence]})" for engine in ENGINES.values()]
     with tempfile.TemporaryDirectory() as scratch:
         target, rows = write_target(Path(scratch, "target")), []
         for name, words in ROWS.items():

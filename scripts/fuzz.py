@@ -12,11 +12,11 @@ import atheris
 import safetensors
 
 with atheris.instrument_imports(include=["eagle3_spec.io", "eagle3_spec.spec"]):
+    from eagle3_spec.io.containers.safetensors import read_safetensors
+    from eagle3_spec.io.containers.torchzip import read_torch_file
     from eagle3_spec.io.faults import FileFault, UnsupportedFile
     from eagle3_spec.io.jsondoc import parse_json
-    from eagle3_spec.io.safetensors import read_safetensors
-    from eagle3_spec.io.source import MemorySource
-    from eagle3_spec.io.torchzip import read_torch_file
+    from eagle3_spec.io.sources.memory import MemorySource
     from eagle3_spec.spec.pointers import walk
 
 ROOT = Path(__file__).resolve().parent.parent

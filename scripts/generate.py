@@ -6,14 +6,14 @@ from pathlib import Path
 
 from reference import PAGES
 
-from eagle3_spec import catalog
+from eagle3_spec.spec import schemas
 
 ROOT = Path(__file__).resolve().parent.parent
 
 
 def generated() -> dict[Path, str]:
-    schemas = {ROOT / "schemas" / f"{name}.json": catalog.schema_text(name) for name in catalog.MODELS}
-    return schemas | {ROOT / "docs" / "reference" / f"{name}.md": write() for name, write in PAGES.items()}
+    files = {ROOT / "schemas" / f"{name}.json": schemas.schema_text(name) for name in schemas.MODELS}
+    return files | {ROOT / "docs" / "reference" / f"{name}.md": write() for name, write in PAGES.items()}
 
 
 def main() -> int:

@@ -3,19 +3,20 @@
 import argparse
 import json
 from dataclasses import replace
+from functools import partial
 
 from compatibility import compatibility_table
 
-from eagle3_spec import catalog
 from eagle3_spec.cli import build_parser
-from eagle3_spec.profiles import load_profile
 from eagle3_spec.render.markup import table
 from eagle3_spec.render.rules import rules_markdown
-from eagle3_spec.rules import RULES
-from eagle3_spec.spec.dialects import draft_spec
-from eagle3_spec.spec.fields import MAX_SIZE
-from eagle3_spec.spec.parse import parse_config
-from eagle3_spec.spec.table import FLAGS, Row, tensor_table, usual_rows
+from eagle3_spec.rules.families import RULES
+from eagle3_spec.rules.profiles import load_profile
+from eagle3_spec.spec import schemas
+from eagle3_spec.spec.config.fields import MAX_SIZE
+from eagle3_spec.spec.config.parse import parse_config
+from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.spec.tensors.table import FLAGS, Row, tensor_table, usual_rows
 
 KIMI = draft_spec(parse_config(load_profile("kimi-k2-instruct").example()))
 DTYPES = {"offsets": "integer", "mask": "bool"}
@@ -35,6 +36,8 @@ def allowed(schema: dict) -> str:
         return f"{schema['$ref'].rpartition('/')[2]} object"
     if "const" in schema or "enum" in schema:
         return ", ".join(f"`{json.dumps(value)}`" for value in schema.get("enum") or [schema["const"]])
+    if "pattern" in schema:
+        return "name of a class with a plain Llama layer"
     if "prefixItems" in schema:
         return "pair of numbers"
     if schema["type"] == "array":
@@ -70,10 +73,11 @@ def definitions(schema: dict, skip: tuple[str, ...] = ()) -> list[str]:
 
 
 def config_page() -> str:
-    v1, v2, nested = map(catalog.schema, ("config/v1", "config/v2", "speculators/v1"))
+    v1, v2, nested = map(schemas.schema, ("config/v1", "config/v2", "speculators/v1"))
     return page(
         "config.json",
-        "Contract **v1** is the classic draft: one layer, three aux states, no extra norms. **v2** is all of v1, and "
+        "Contract **v1** is the classic draft: one plain Llama layer, with or without biases, and three aux states. "
+        "It has no extra norms, no MLA, no experts and no `parallel_drafting`. **v2** is all of v1, and "
         "the rest. The tables give v2, and mark where v1 is narrower. Unknown keys are allowed. "
         "`eagle3-spec schema config/v1` prints a schema that any JSON Schema tool can use alone.",
         "## The flat layout",
@@ -89,10 +93,14 @@ def config_page() -> str:
     )
 
 
-def report_page() -> str:
-    schema = catalog.schema("report/v1")
-    intro = "`validate --format json` prints one report a line. Its schema is `report/v1`. Keys may be added."
-    return page("The JSON report", intro, fields(schema), "## Parts", *definitions(schema))
+def result_page(title: str, command: str, name: str, shared: tuple[str, ...] = ()) -> str:
+    """`shared` names the parts that another page describes."""
+    schema = schemas.schema(name)
+    intro = f"`{command} --format json` prints one such object a line. Its schema is `{name}`. Keys may be added."
+    if shared:
+        intro += " The parts that are not described here are those of [the report](report.md) and [launch](launch.md)."
+    parts = definitions(schema, shared) if "$defs" in schema else []
+    return page(title, intro, fields(schema), *(["## Parts", *parts] if parts else []))
 
 
 def tensor_cells(row: Row) -> list[str]:
@@ -108,7 +116,7 @@ def tensors_page() -> str:
 
     kimi = [[f"`{name}`", str(list(row.shape)), f"{row.elements:,}"] for name, row in classic.items() if name in stored]
     flagged = {
-        cells[0]: cells for flag in reversed(FLAGS) if flag != "mla" for cells in added(KIMI.stating(flag, True))
+        cells[0]: cells for flag in reversed(FLAGS) if flag != "mla" for cells in added(KIMI.with_value(flag, True))
     }
     fused = ("layers.0.self_attn.qkv_proj.weight", "layers.0.mlp.gate_up_proj.weight")
     return page(
@@ -132,7 +140,7 @@ def tensors_page() -> str:
         table(header[:3], [cells[:3] for cells in added(KIMI, fused)]),
         "## MLA",
         "These replace q, k, v and o. With a null `q_lora_rank`, one `q_proj` replaces the q ones.",
-        table(header, added(KIMI.stating("mla", True))),
+        table(header, added(KIMI.with_value("mla", True))),
     )
 
 
@@ -140,7 +148,8 @@ def rules_page() -> str:
     intro = (
         "An **error** means that the files break the contract, or contradict themselves or the target, whatever an "
         "engine tolerates. A **warning** means a consistent draft that some engine mishandles, or that may well be "
-        "wrong. A **note** is worth knowing. `--select` and `--ignore` take a rule, or a family as headed here."
+        "wrong. A **note** is worth knowing. `--select` and `--ignore` take a rule, or a family as headed here. "
+        "`--select` also takes the rules that are marked as selected by that family."
     )
     return page("Rules", intro, rules_markdown(RULES.values()).strip())
 
@@ -163,12 +172,6 @@ def cli_page() -> str:
     return page("Command line", *blocks)
 
 
-def probe_page() -> str:
-    schema = catalog.schema("probe/v1")
-    intro = "`probe --format json` prints this. Its schema is `probe/v1`. Keys may be added."
-    return page("The probe's report", intro, fields(schema), "## Parts", *definitions(schema))
-
-
 def compatibility_page() -> str:
     return page(
         "Engine compatibility",
@@ -178,12 +181,16 @@ def compatibility_page() -> str:
     )
 
 
+REPORT_PARTS = ("Report", "Launch", *schemas.schema("report/v1")["$defs"])
 PAGES = {
     "compatibility": compatibility_page,
-    "probe": probe_page,
     "config": config_page,
     "tensors": tensors_page,
     "rules": rules_page,
     "cli": cli_page,
-    "report": report_page,
+    "report": partial(result_page, "The JSON report", "validate", "report/v1"),
+    "inspect": partial(result_page, "The result of inspect", "inspect", "inspect/v1", REPORT_PARTS),
+    "launch": partial(result_page, "The result of launch", "launch", "launch/v1"),
+    "fix": partial(result_page, "The result of fix", "fix", "fix/v1", REPORT_PARTS),
+    "probe": partial(result_page, "The probe's report", "probe", "probe/v1"),
 }

@@ -6,6 +6,7 @@ Each case is a sound draft with the taps that it means, and then what is done to
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 
 import torch
 from drafts import ATTENTION, CONFIG, DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, V, weight
@@ -81,6 +82,31 @@ def nested_without(draft, key):
 
 def rope(**settings):
     return variant(lambda d: d.set(**settings))
+
+
+def setting(**values):
+    return Case(lambda d: d.set(**values))
+
+
+def repeat_a_name(raw):
+    """List the header's last tensor twice."""
+    length = int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8 : 8 + length])
+    text = f"{json.dumps(header)[:-1]}, {json.dumps(dict([header.popitem()]))[1:]}".encode()
+    return len(text).to_bytes(8, "little") + text + raw[8 + length :]
+
+
+def index_with(**entries):
+    def edit(raw):
+        index = json.loads(raw)
+        return json.dumps(index | {"weight_map": index["weight_map"] | entries}).encode()
+
+    return Case(lambda d: d.sharded().rewrite("model.safetensors.index.json", edit))
+
+
+def foreign_pickle(folder):
+    """torch.load refuses it with weights_only, though loading it would be harmless."""
+    torch.save({"x": Fraction(1, 2)}, folder / "pytorch_model.bin")
 
 
 def only_new_rope(**settings):
@@ -232,4 +258,41 @@ CASES = {
     "rope_partial_top_level": rope(partial_rotary_factor=0.5),
     "rope_partial_nested": only_new_rope(partial_rotary_factor=0.5),
     "rope_mrope": only_new_rope(mrope_section=[2, 3, 3]),
+    # These hold the effects that the rules declare against the engines.
+    "ids_empty": setting(eagle_config={IDS: []}),
+    "ids_empty_at_the_top": setting(**{IDS: []}),
+    "name_twice_in_the_header": Case(lambda d: d.rewrite("model.safetensors", repeat_a_name)),
+    "foreign_pickle_beside": Case(lambda d: d.then(foreign_pickle)),
+    "foreign_pickle_alone": Case(lambda d: d.then(foreign_pickle).remove("model.safetensors")),
+    "pickle_protocol_4": Case(lambda d: d.as_bin(pickle_protocol=4)),
+    "index_lists_a_ghost": index_with(ghost="model-00001-of-00002.safetensors"),
+    "index_names_the_wrong_shard": index_with(**{Q: "model-00002-of-00002.safetensors"}),
+    "shard_missing_without_an_index": Case(
+        lambda d: d.sharded().remove("model.safetensors.index.json").remove("model-00001-of-00002.safetensors")
+    ),
+    "rope_factor_without_a_type": Case(
+        lambda d: d.set(rope_scaling={"factor": 8.0}), lambda d: d.set(rope_scaling={"type": "linear", "factor": 8.0})
+    ),
+    "rope_type_without_a_factor": setting(rope_scaling={"rope_type": "linear"}),
+    "rope_theta_null": setting(rope_theta=None),
+    "dtype_conflict": setting(dtype="bfloat16", torch_dtype="float16"),
+    "dtype_misspelt": setting(torch_dtype="bf16"),
+    "hidden_act_gelu": setting(hidden_act="gelu"),
+    "hidden_size_absent": Case(lambda d: d.unset("hidden_size")),
+    "intermediate_size_absent": Case(lambda d: d.unset("intermediate_size")),
+    "model_type_absent": Case(lambda d: d.unset("model_type")),
+    "layer_types_too_long": setting(layer_types=["full_attention"] * 2),
+    "quoted_flag": setting(tie_word_embeddings="false"),
+    "quoted_token_id": setting(bos_token_id="1"),
+    "quoted_rope_theta": setting(rope_theta="1000000.0"),
+    "quoted_step_num": setting(step_num="3"),
+    "integer_for_float": setting(initializer_range=0),
+    "heads_do_not_divide_in_qwen3": variant(
+        lambda d: d.set(model_type="qwen3", num_attention_heads=6).put(Q, 96, 128).put(OUT, 64, 96)
+    ),
+    "initializer_range_above_one": setting(initializer_range=2.0),
+    "no_positions": setting(max_position_embeddings=0),
+    "sliding_without_a_window": setting(layer_types=["sliding_attention"]),
+    "ids_negative": Case(lambda d: d.ids([-1, 5, 8])),
+    "t2d_unfilled": Case(lambda d: d.poke("t2d", ..., False)),
 }

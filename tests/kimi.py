@@ -6,12 +6,12 @@ import os
 import torch
 from drafts import IDS
 
-from eagle3_spec.io.safetensors import header_bytes
-from eagle3_spec.spec.dialects import draft_spec
-from eagle3_spec.spec.names import portable_name
-from eagle3_spec.spec.parse import parse_config
-from eagle3_spec.spec.table import usual_rows
-from eagle3_spec.spec.tensors import StoredTensor
+from eagle3_spec.io.containers.safetensors import header_bytes
+from eagle3_spec.spec.config.parse import parse_config
+from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.spec.tensors.names import portable_name
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import usual_rows
 
 KIMI = {
     "architectures": ["LlamaForCausalLMEagle3"],

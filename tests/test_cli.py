@@ -9,7 +9,7 @@ import torch
 from drafts import Q, validate
 
 from eagle3_spec import InvalidCheckpointError, UsageError, validate_checkpoint
-from eagle3_spec.runtime import check, device
+from eagle3_spec.runtime import device, forward
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from eagle3_spec.cli import main; sys.exit(main())"
 
@@ -69,7 +69,8 @@ def test_raise_for_errors(draft):
 
 def test_a_depth_that_is_not_reached_never_exits_0(draft, cli):
     status, _, err = cli("validate", draft.save() / "config.json", "--depth", "values")
-    assert (status, "lone config" in err) == (3, True)
+    assert status == 3
+    assert "lone config" in err
     assert cli("validate", draft.remove("model.safetensors").save())[0] == 1
     assert cli("validate", draft.folder, "--depth", "config")[0] == 0
 
@@ -90,7 +91,7 @@ def test_auto_prefers_cuda_then_mps(monkeypatch, cuda, mps, chosen):
 
 
 def test_running_out_of_memory_exits_3(draft, cli, monkeypatch):
-    monkeypatch.setattr(check, "build_draft", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(forward, "build_draft", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     status, _, err = cli("validate", draft.save(), "--depth=forward", "--device=cpu")
     assert status == 3
     assert "ran out of memory" in err
@@ -137,7 +138,8 @@ def test_no_color_holds_and_lines_fit_the_terminal(draft):
 def test_synth_is_seeded(draft, cli, tmp_path):
     def weights(name, seed):
         status, out, _ = cli("synth", tmp_path / name, "--config", draft.save() / "config.json", "--seed", seed)
-        assert (status, "random weights" in out) == (0, True)
+        assert status == 0
+        assert "random weights" in out
         return (tmp_path / name / "model.safetensors").read_bytes()
 
     assert weights("a", 1) == weights("b", 1)
@@ -153,9 +155,11 @@ def test_synth_overwrites_nothing_and_leaves_nothing_behind(draft, cli, tmp_path
     status, _, err = cli(
         "synth", tmp_path / "out", "--config", draft.set(intermediate_size=2**31 - 1, hidden_size=2**20).save()
     )
-    assert (status, "free" in err) == (3, True)
+    assert status == 3
+    assert "free" in err
     status, _, err = cli("synth", tmp_path / "out", "--config", draft.set(num_key_value_heads=3).save())
-    assert (status, "head-counts" in err) == (1, True)
+    assert status == 1
+    assert "head-counts" in err
     assert list(tmp_path.iterdir()) == [draft.folder]
 
 

@@ -12,7 +12,7 @@ from drafts import Draft, Q, Trap, found, only, validate
 from safetensors.torch import save_file
 
 from eagle3_spec import InvalidCheckpointError
-from eagle3_spec.report import DEPTHS
+from eagle3_spec.report.validation import DEPTHS
 from eagle3_spec.runtime import load_draft
 
 CONFIG, WEIGHTS, BIN, INDEX = "config.json", "model.safetensors", "pytorch_model.bin", "model.safetensors.index.json"

@@ -8,6 +8,7 @@ from drafts import IDS, Draft, found, validate
 from engine_cases import CASES, YARN, write_target
 from kimi import KIMI, KIMI_TARGET
 
+from eagle3_spec import inspect_checkpoint
 from eagle3_spec.engines import ENGINES
 
 OBSERVED = json.loads((Path(__file__).parent / "data" / "engine-verdicts.json").read_text())
@@ -131,6 +132,18 @@ def test_a_named_engine_gates_the_run(draft, target, cli):
     command = ("validate", draft.full_vocab(maps=True).save(), "--target", target)
     assert [cli(*command, *flags)[0] for flags in ([], ["--engine=sglang"], ["--engine=vllm@0.35.0"])] == [0, 0, 1]
     status, _, err = cli("validate", draft.folder, "--engine=sglang")
-    assert (status, "need the target" in err) == (3, True)
+    assert status == 3
+    assert "without a target" in err
     status, _, err = cli(*command, "--engine=vllm@9")
-    assert (status, "vllm@0.35.0" in err, "vllm@0.11.0" in err) == (2, True, True)
+    assert status == 2
+    assert "vllm@0.35.0" in err
+    assert "vllm@0.11.0" in err
+
+
+@pytest.mark.parametrize(("producer", "taps"), [({}, [3, 7, 10]), ({"use_last_layernorm": True}, [4, 8, 11])])
+def test_modelopt_counts_the_layers_outputs_whatever_the_target(draft, tmp_path, producer, taps):
+    """For a DeepSeek target, SGLang takes these ids as they are."""
+    target = write_target(tmp_path / "target", architectures=["DeepseekV3ForCausalLM"])
+    sglang = draft.set(eagle_config={IDS: [3, 7, 10]} | producer).validate(target=target).engines["sglang"]
+    assert inspect_checkpoint(draft.folder, target).taps == taps
+    assert (sglang.taps, sglang.verdict) == ([3, 7, 10], "degrades" if producer else "ok")

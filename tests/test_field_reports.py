@@ -121,7 +121,8 @@ def test_report_gets_its_finding(draft, tmp_path, change, target_change, engines
 def test_launch_names_the_method(draft, target, cli):
     """sglang 21272 and AngelSlim 15: launched as EAGLE, not EAGLE-3."""
     sglang, vllm = (cli("launch", draft.save(), "--target", target, "--engine", name)[1] for name in ("sglang", "vllm"))
-    assert ("--speculative-algorithm EAGLE3 " in sglang, '"method": "eagle3"' in vllm) == (True, True)
+    assert "--speculative-algorithm EAGLE3 " in sglang
+    assert '"method": "eagle3"' in vllm
 
 
 def test_the_target_given_as_the_draft(target):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -81,11 +82,27 @@ def test_fix_keeps_the_meaning_and_a_second_fix_changes_nothing(target, meanings
         assert (contents(twice), contents(draft.folder)) == (contents(once), before)
 
 
+# What cannot be mended without a guess, or cannot be expressed for both engines. Every other case must be mended.
+REFUSED = re.compile(
+    # Something is lost, damaged or unsafe.
+    "missing_(?!t2d)|nan_weights|truncated_file|d2t_(zeros|short)|shard_missing|stray_file_sorts|index_|name_twice"
+    "|foreign_pickle|extra_tensor|qkv_width_H|fc_width_2H|lm_head_rows_fewer"
+    # The config contradicts itself, the weights or the target, or leaves a value open.
+    "|.*_config_(more|fewer|larger|smaller)|.*_no_flag|attn_bias_flag_no|fc_bias$|vocab_size_mismatch|.*_conflict"
+    "|aux_(count|id_out|ids_both_same)|ids_empty$|rope_theta_(absent|null)|rope_.*_without_|.*_size_absent"
+    "|model_type_absent|hidden_act_gelu|layer_types_too_long|initializer_range_above|no_positions|sliding_without"
+    "|ids_negative|t2d_unfilled"
+    # One of the engines has no way to serve it.
+    "|embed_own|speculators_format|norm_before_residual|attn_bias_with_flag|mlp_bias|fc_bias_with_flag|qwen3_class"
+    "|qk_norms_in|heads_do_not_divide$|model_type_deepseek_v3|last_tap|one_aux_state|rope_dynamic|rope_yarn_attention"
+)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_each_case_is_mended_as_meant_or_refused(tmp_path, target, cli, name):
     case, out = CASES[name], tmp_path / "out"
     status, _, err = cli("fix", case.write(tmp_path / "draft"), out, "--target", target)
-    assert (status, out.exists()) in ((0, True), (1, False)), err
+    assert (status, out.exists()) == ((1, False) if REFUSED.match(name) else (0, True)), err
     if status == 0 and "no_head" not in name:
         torch.testing.assert_close(behaviour(out), behaviour(case.sound(tmp_path / "sound").save()), atol=1e-6, rtol=0)
         assert [item.taps for item in validate(out, target=target).engines.values()] == [list(case.taps)] * 2
@@ -99,14 +116,17 @@ def test_weights_are_copied_byte_for_byte_and_other_files_are_kept(draft, tmp_pa
     (tmp_path / "secret").write_text("private")
     (draft.folder / "notes.txt").symlink_to(tmp_path / "secret")
     status, out, _ = cli("fix", draft.folder, tmp_path / "out")
-    assert (status, "pytorch_model.bin → model.safetensors" in out, "notes.txt left out" in out) == (0, True, True)
+    assert status == 0
+    assert "pytorch_model.bin → model.safetensors" in out
+    assert "notes.txt left out" in out
     assert set(contents(tmp_path / "out")) == {"README.md", "assets/plot.png", "config.json", "model.safetensors"}
     torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), draft.tensors, atol=0, rtol=0)
 
 
 def test_dry_run_only_prints(draft, tmp_path, cli):
     status, out, _ = cli("fix", draft.set(tie_word_embeddings=True).save(), tmp_path / "out", "--dry-run")
-    assert (status, "tie_word_embeddings: true → false" in out) == (0, True)
+    assert status == 0
+    assert "tie_word_embeddings: true → false" in out
     assert list(tmp_path.iterdir()) == [draft.folder]
 
 
@@ -137,7 +157,7 @@ def test_taps_are_written_in_each_engines_spelling(draft, tmp_path, cli, archite
         (lambda d: d.ids([2, 6, 9]), [], "equal the default taps"),
         (lambda d: d.set(aux_hidden_states_layer_ids=[8, 5, 1]).ids(), [], "ascending order"),
         (lambda d: d, ["--taps=2,6"], "reads 3 aux"),
-        (lambda d: d, ["--taps=0,6,9"], "cannot be written for SGLang"),
+        (lambda d: d, ["--taps=0,6,9"], "SGLang 1.0.1 cannot be given the taps"),
         (lambda d: d.set(rope_parameters={"rope_theta": 5.0}), [], "rope_parameters"),
         (lambda d: d.unset("rope_theta"), [], "cannot tell 10000"),
         (lambda d: d.set(num_key_value_heads=4), [], "weights imply"),
@@ -150,7 +170,8 @@ def test_taps_are_written_in_each_engines_spelling(draft, tmp_path, cli, archite
 )
 def test_it_never_guesses(draft, tmp_path, target, cli, change, flags, reason):
     status, _, err = cli("fix", change(draft).save(), tmp_path / "out", "--target", target, *flags)
-    assert (status, reason in err) == (1, True), err
+    assert status == 1
+    assert reason in err
     assert list(tmp_path.iterdir()) == [draft.folder]
 
 
@@ -158,7 +179,7 @@ def test_what_one_engine_cannot_express_is_fine_for_the_other(draft, tmp_path, t
     intended = behaviour(draft.speculators(norm_before_residual=True).save())
     assert cli("fix", draft.folder, tmp_path / "out", "--target", target, "--engine=vllm")[0] == 0
     torch.testing.assert_close(behaviour(tmp_path / "out"), intended)
-    assert validate(tmp_path / "out").dialect != "speculators"
+    assert cli("fix", draft.folder, tmp_path / "both", "--target", target)[0] == 1
 
 
 def test_it_never_touches_the_source_or_an_existing_folder(draft, tmp_path, cli):
@@ -183,14 +204,15 @@ def test_a_full_disk_leaves_nothing(draft, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from eagle3_spec.cli import main; sys.exit(main())"
     command = [sys.executable, "-B", "-c", script, "fix", draft.save(), tmp_path / "out"]
     result = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
-    assert (result.returncode, "Cannot write" in result.stderr) == (3, True)
+    assert result.returncode == 3
+    assert "Cannot write" in result.stderr
     assert list(tmp_path.iterdir()) == [draft.folder]
     assert subprocess.run(command, capture_output=True).returncode == 0
 
 
 def test_a_kill_leaves_nothing(draft, tmp_path):
     script = (
-        "import os, sys; from eagle3_spec import cli, fix; write = fix._write;"
+        "import os, sys; from eagle3_spec import cli; from eagle3_spec.commands import fix; write = fix._write;"
         "fix._write = lambda *given: (write(*given), os.kill(os.getpid(), 9)); cli.main()"
     )
     assert subprocess.run([sys.executable, "-c", script, "fix", draft.save(), tmp_path / "out"]).returncode == -9
@@ -231,3 +253,12 @@ def test_files_that_no_loader_takes_are_kept(draft, tmp_path, cli):
     torch.save({"step": 1}, draft.save() / "training_state.pt")
     assert cli("fix", draft.folder, tmp_path / "out")[0] == 0
     assert "training_state.pt" in contents(tmp_path / "out")
+
+
+@pytest.mark.parametrize(("offset", "status"), [(100, 0), (301, 1)])
+def test_a_bfloat16_map_is_refused_where_it_may_be_rounded(draft, tmp_path, cli, offset, status):
+    """bfloat16 holds every integer up to 256, and rounds 301 to 300."""
+    draft.set(vocab_size=512).drop("t2d").put("d2t", torch.full((64,), offset).bfloat16())
+    result, _, err = cli("fix", draft.save(), tmp_path / "out")
+    assert result == status
+    assert ("may have rounded" in err) == bool(status)

@@ -94,7 +94,8 @@ def test_the_github_log_tells_of_ignored_findings(flawed, cli, monkeypatch):
 
 def test_an_unknown_slug_is_a_wrong_call_with_a_suggestion(draft, cli):
     status, _, err = cli("validate", draft.save(), "--ignore", "non-finit")
-    assert (status, "Did you mean non-finite?" in err) == (2, True)
+    assert status == 2
+    assert "Did you mean non-finite?" in err
     with pytest.raises(UsageError, match="no rule"):
         draft.validate(select=["nothing"])
 
@@ -109,7 +110,8 @@ def test_several_sources_each_get_a_report(flawed, cli, tmp_path):
 def test_settings_come_from_the_nearest_pyproject_and_flags_win(flawed, cli, settings):
     settings('fail-on = "warning"\nignore = { non-finite = "a known fault" }')
     status, out, _ = cli("validate", flawed.save())
-    assert (status, "a known fault" in out) == (1, True)
+    assert status == 1
+    assert "a known fault" in out
     assert cli("validate", flawed.folder, "--fail-on=error")[0] == 0
     assert cli("validate", flawed.folder, "--ignore=tied-head")[0] == 0
     assert cli("validate", flawed.folder, "--select=non-finite")[0] == 1
@@ -128,7 +130,9 @@ def test_settings_come_from_the_nearest_pyproject_and_flags_win(flawed, cli, set
 def test_bad_settings_are_a_wrong_call(draft, cli, settings, text, words):
     settings(text)
     status, _, err = cli("validate", draft.save())
-    assert (status, words in err, "pyproject.toml" in err) == (2, True, True)
+    assert status == 2
+    assert words in err
+    assert "pyproject.toml" in err
 
 
 @pytest.mark.parametrize("source", [".", "model.safetensors", "config.json"])
@@ -140,7 +144,9 @@ def test_no_setting_is_read_from_the_checkpoint(draft, cli, monkeypatch, source)
 
 def test_output_writes_the_file_and_still_shows_the_text(flawed, cli, tmp_path):
     status, out, _ = cli("validate", flawed.save(), "--format=json", "--output", tmp_path / "new" / "report.json")
-    assert (status, "error[non-finite]" in out, "\x1b" in out) == (1, True, False)
+    assert status == 1
+    assert "error[non-finite]" in out
+    assert "\x1b" not in out
     assert json.loads((tmp_path / "new" / "report.json").read_text())["ok"] is False
 
 

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import JSON
 
+from eagle3_spec.io.containers.safetensors import read_safetensors
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.safetensors import read_safetensors
-from eagle3_spec.io.source import MemorySource
+from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.spec.pointers import ABSENT, replaced, walk
-from eagle3_spec.spec.tensors import BITS
+from eagle3_spec.spec.tensors.stored import BITS
 
 ENTRY = '{"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}'
 
@@ -103,4 +103,4 @@ def test_same_verdict_on_corner_cases(header):
 
 def test_a_duplicate_name_is_reported_though_the_library_accepts_it():
     container = read_safetensors(MemorySource({"f": pack(f'{{"a": {ENTRY}, "a": {ENTRY}}}')}), "f")
-    assert [fault.tensors for fault in container.faults] == [("a",)]
+    assert [fault.tensors for fault in container.faults] == [["a"]]

@@ -10,10 +10,10 @@ import torch
 from drafts import Q, found, only, validate
 from hub_server import COMMIT, REPO, Hub
 from huggingface_hub import constants
-from kimi import write_hollow_kimi
+from kimi import KIMI, write_hollow_kimi
 
 from eagle3_spec import CannotCheckError, UsageError
-from eagle3_spec.io import hubcalls
+from eagle3_spec.io.sources import hubcalls
 
 SOURCE = f"hf://{REPO}"
 
@@ -94,7 +94,8 @@ def test_deeper_checks_use_the_cache_which_then_serves_offline(hub, draft, tmp_p
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert (validate(SOURCE, depth="values").ok, validate(SOURCE).revision, len(hub.requests)) == (True, COMMIT, 1)
     cached_weights(tmp_path)[0].unlink()
-    assert (found(validate(SOURCE)), "offline" in validate(SOURCE).incomplete) == ([], True)
+    assert found(validate(SOURCE)) == []
+    assert "offline" in validate(SOURCE).incomplete
     with pytest.raises(CannotCheckError, match="not in the Hub's cache"):
         validate("hf://org/other")
 
@@ -110,7 +111,9 @@ def test_a_server_that_ignores_range(hub, tmp_path):
 def test_a_gated_repository_needs_the_login(hub, cli, monkeypatch):
     hub.token = "hf_test"
     status, _, err = cli("validate", SOURCE)
-    assert (status, "gated" in err, len([path for path in hub.requests if "resolve" in path])) == (3, True, 1)
+    assert status == 3
+    assert "gated" in err
+    assert len([path for path in hub.requests if "resolve" in path]) == 1
     monkeypatch.setenv("HF_TOKEN", hub.token)
     assert cli("validate", SOURCE)[0] == 0
 
@@ -162,7 +165,9 @@ def test_a_bad_answer_for_a_listed_file_is_not_blamed_on_the_draft(hub, file, mi
 def test_a_failed_download_leaves_the_run_incomplete(hub):
     hub.mishaps["model.safetensors"] = [None] * 3 + [403] * 10
     report = validate(SOURCE, depth="forward")
-    assert (report.ok, found(report), "tensor-shape" in report.passed) == (False, [], True)
+    assert not report.ok
+    assert found(report) == []
+    assert "tensor-shape" in report.passed
     assert "non-finite" not in report.passed
 
 
@@ -182,5 +187,19 @@ def test_a_real_full_model_through_the_real_client(tmp_path):
     if result.returncode in (2, 3) and "Hub" in result.stderr:
         pytest.skip(result.stderr)
     (finding,) = json.loads(result.stdout)["findings"]
-    assert (result.returncode, "a full model" in finding["message"]) == (1, True)
+    assert result.returncode == 1
+    assert "a full model" in finding["message"]
     assert list(tmp_path.rglob("*.safetensors")) == []
+
+
+def test_the_url_of_another_file_checks_that_file(hub, draft):
+    (draft.folder / "other.json").write_text(json.dumps(draft.config | {"num_key_value_heads": 3}))
+    report = validate(f"{hub.url}/{REPO}/blob/main/other.json")
+    assert (report.depth, only(report).rule, only(report).file) == ("config", "head-counts", "other.json")
+    assert validate(f"{hub.url}/{REPO}/blob/main/config.json").depth == "structure"
+
+
+def test_trying_fix_for_the_advice_reads_no_range_twice(hub, draft):
+    write_hollow_kimi(draft.folder, KIMI | {"tie_word_embeddings": True, "eagle_config": None})
+    assert "`eagle3-spec fix`" in validate(SOURCE).findings[0].hint
+    assert hub.sent < 500_000

@@ -4,12 +4,9 @@ import pytest
 from drafts import ATTENTION, K, Q, V
 from kimi import KIMI
 
-from eagle3_spec.checkpoint import Checkpoint
-from eagle3_spec.io.locate import locate
-from eagle3_spec.render.sheet import sheets_text
+from eagle3_spec import inspect_checkpoint
+from eagle3_spec.render.inspection import sheets_text
 from eagle3_spec.render.terminal import Terminal
-from eagle3_spec.rules import Options, Selection, run_rules
-from eagle3_spec.sheet import make_sheet
 
 
 @pytest.fixture
@@ -39,8 +36,7 @@ def test_side_by_side_marks_only_the_differences(cli, kimis):
 
 
 def test_two_sheets_fit_80_columns_without_folding(kimis):
-    checkpoints = [Checkpoint(locate(path), False) for path in kimis]
-    sheets = [make_sheet(item, run_rules(item, Options("config"), Selection()), None, {}) for item in checkpoints]
+    sheets = [inspect_checkpoint(path) for path in kimis]
     narrow, unlimited = (sheets_text(sheets, Terminal(width)).splitlines() for width in (80, None))
     assert max(map(len, narrow)) <= 80
     assert len(narrow) == len(unlimited)
@@ -59,4 +55,5 @@ def test_mla_caches_its_latent(draft, cli):
 def test_a_broken_draft_is_shown_with_a_word_of_warning(draft, cli):
     assert "finds 1 error" in cli("inspect", draft.drop(Q).save())[1]
     status, _, err = cli("inspect", draft.set(architectures=["MedusaModel"]).save())
-    assert (status, "Medusa" in err) == (1, True)
+    assert status == 1
+    assert "Medusa" in err

@@ -68,7 +68,8 @@ def test_pre_commit_hook(tmp_path):
     options = {"cwd": tmp_path / "repo", "env": os.environ | {"PRE_COMMIT_HOME": str(tmp_path / "home")}}
     assert "Passed" in succeed(*command, "good/config.json", **options)
     failed = run(*command, "bad/config.json", **options)
-    assert (failed.returncode, "head-counts" in failed.stdout) == (1, True)
+    assert failed.returncode == 1
+    assert "head-counts" in failed.stdout
 
 
 def test_action_steps_as_a_script(tmp_path):

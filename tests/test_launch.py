@@ -86,9 +86,12 @@ def test_a_hub_draft_goes_by_its_id(hub, target, cli):  # noqa: F811
 )
 def test_it_refuses_where_no_flag_helps(draft, target, cli, change, engine, reason):
     status, out, err = cli("launch", change(draft).save(), "--target", target, "--engine", engine)
-    assert (status, out, reason in err) == (1, "", True)
+    assert status == 1
+    assert out == ""
+    assert reason in err
 
 
 def test_a_presumption_about_the_taps_is_said(draft, target, cli):
     status, _, err = cli("launch", draft.ids([2, 6, 9]).save(), "--target", target, "--engine=sglang")
-    assert (status, "presumes [3, 7, 10]" in err) == (0, True)
+    assert status == 0
+    assert "presumes [3, 7, 10]" in err

@@ -221,3 +221,8 @@ def test_cuda_matches_the_cpu(name):
 def test_auto_takes_cuda(draft, name):
     report = ODDITIES[name](draft).validate(depth="forward", device="auto")
     assert (report.ok, report.forward.device) == (True, "cuda")
+
+
+def test_logit_scale_multiplies_the_logits_and_not_the_state(draft):
+    logits, state = outputs(draft)
+    torch.testing.assert_close(outputs(draft.set(logit_scale=0.25)), (logits / 4, state))

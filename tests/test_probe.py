@@ -14,13 +14,13 @@ from safetensors.torch import load_file, save_file
 from tiny_target import PROMPT_LENGTH, TAPS, greedy_sequences, write_fitted_draft, write_sequences, write_tiny_target
 
 from eagle3_spec import CannotCheckError, InvalidCheckpointError, ProbeReport, UsageError, probe_checkpoint
-from eagle3_spec.io.prompts import Question, read_prompts
+from eagle3_spec.checkpoint.target import open_target
+from eagle3_spec.commands.probe import live, measure, score, tables
+from eagle3_spec.commands.probe.estimates import gain, pooled
+from eagle3_spec.commands.probe.prompts import Question, read_prompts
+from eagle3_spec.commands.probe.score import Tally
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
-from eagle3_spec.runtime.probe import live, measure, score, tables
-from eagle3_spec.runtime.probe.estimates import gain, pooled
-from eagle3_spec.runtime.probe.score import Tally
-from eagle3_spec.target import open_target
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from strategies import JSON, sound_configs
 
 from eagle3_spec.cli import main
 from eagle3_spec.engines import ENGINES
-from eagle3_spec.spec.config import ConfigV2
+from eagle3_spec.spec.config.models import ConfigV2
 
 
 @contextmanager

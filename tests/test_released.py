@@ -13,15 +13,28 @@ from drafts import Draft, Q, found
 from jsonschema import Draft202012Validator
 
 import eagle3_spec
-from eagle3_spec import ProbeReport, Report, runtime
+from eagle3_spec import FixResult, Inspection, Launch, ProbeReport, Report, runtime
 from eagle3_spec.cli import build_parser
 
 RELEASED = Path(__file__).parent / "data" / "released"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())
 SCHEMAS = json.loads((RELEASED / "schemas.json").read_text())
-MODELS = {"validate": (Report, "report/v1"), "probe": (ProbeReport, "probe/v1")}
+MODELS = {
+    "validate": (Report, "report/v1"),
+    "probe": (ProbeReport, "probe/v1"),
+    "inspect": (Inspection, "inspect/v1"),
+    "launch": (Launch, "launch/v1"),
+    "fix": (FixResult, "fix/v1"),
+}
 # Where a schema was corrected on purpose, so that it refuses something that it once accepted.
-CORRECTED = {}
+CORRECTED = {
+    # v1 passed Qwen3 layers, experts and parallel drafting, none of which is a classic draft.
+    "config/v1": (
+        "/properties/architectures/items/pattern",
+        "/properties/parallel_drafting/",
+        "/$defs/EagleConfigV1/properties/parallel_draft_step/anyOf/0/maximum",
+    ),
+}
 
 
 def stored(command):

@@ -6,7 +6,7 @@ from drafts import ATTENTION, DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, Trap,
 from engine_cases import write_target
 from test_target import TARGET_CASES
 
-from eagle3_spec.rules import RULES
+from eagle3_spec.rules.families import RULES
 
 WEIGHTS, BIN, HEAD = "model.safetensors", "pytorch_model.bin", "lm_head.weight"
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
@@ -271,7 +271,7 @@ def test_every_rule_has_a_failing_case():
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_rule_says_what_why_and_how_to_mend(rule):
     assert all(rule.sections)
-    assert set(rule.after) <= {*RULES, *(other.family for other in RULES.values())}
+    assert set(rule.after) <= {*RULES, *(other.family.name for other in RULES.values())}
 
 
 def test_one_run_reports_everything(draft):

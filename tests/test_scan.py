@@ -5,7 +5,9 @@ import torch
 from safetensors.torch import save_file
 
 from eagle3_spec.io import arrays, scan
-from eagle3_spec.io.source import LocalSource, no_progress
+from eagle3_spec.io.sources import local
+from eagle3_spec.io.sources.base import no_progress
+from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.io.weights import read_weights
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
@@ -22,7 +24,8 @@ def samples(dtype):
 @pytest.mark.parametrize("dtype", [*FP8, torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_scan_agrees_with_torch(tmp_path, monkeypatch, dtype, transposed):
-    monkeypatch.setattr(arrays, "CHUNK_BYTES", 64)
+    for module in (arrays, local):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 64)
     monkeypatch.setattr(scan, "_TASK_BYTES", 192)
     values = samples(dtype)
     if transposed:

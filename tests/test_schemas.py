@@ -9,14 +9,15 @@ from jsonschema import Draft202012Validator
 from pydantic import ValidationError
 from strategies import JSON, SCALARS
 
-from eagle3_spec import Report, catalog
-from eagle3_spec.spec.config import ConfigV2, EagleConfig, LayerConfig, RopeConfig
+from eagle3_spec import Report
+from eagle3_spec.spec import schemas
+from eagle3_spec.spec.config.models import ConfigV2, EagleConfig, LayerConfig, RopeConfig
+from eagle3_spec.spec.config.speculators import SpeculatorsConfig
 from eagle3_spec.spec.pointers import ABSENT, replaced, walk
-from eagle3_spec.spec.speculators import SpeculatorsConfig
 
 SCHEMAS = Path(__file__).parent.parent / "schemas"
 VALIDATORS = {
-    name: Draft202012Validator(json.loads((SCHEMAS / f"{name}.json").read_text("utf-8"))) for name in catalog.MODELS
+    name: Draft202012Validator(json.loads((SCHEMAS / f"{name}.json").read_text("utf-8"))) for name in schemas.MODELS
 }
 NESTED = Draft("unused").speculators().config
 FLAT_PLACES = [
@@ -35,7 +36,7 @@ VALUES = st.just(ABSENT) | SCALARS | st.lists(SCALARS, max_size=4) | JSON
 def accepts(name, config):
     """The verdict, on which the model and the exported schema must agree."""
     try:
-        catalog.MODELS[name].model_validate(config)
+        schemas.MODELS[name].model_validate(config)
     except ValidationError:
         assert not VALIDATORS[name].is_valid(config)
         return False
@@ -76,10 +77,10 @@ def test_known_verdicts(change, v1, v2):
 
 def test_committed_schemas_are_not_stale():
     committed = {path.relative_to(SCHEMAS).as_posix(): path.read_text("utf-8") for path in SCHEMAS.rglob("*.json")}
-    assert committed == {f"{name}.json": catalog.schema_text(name) for name in catalog.MODELS}
+    assert committed == {f"{name}.json": schemas.schema_text(name) for name in schemas.MODELS}
 
 
-@pytest.mark.parametrize("name", catalog.MODELS)
+@pytest.mark.parametrize("name", schemas.MODELS)
 def test_schema_is_valid_and_describes_every_field(name):
     schema = VALIDATORS[name].schema
     Draft202012Validator.check_schema(schema)

@@ -102,3 +102,11 @@ def test_a_bad_target_is_a_wrong_call(draft, tmp_path, content, words):
 def test_a_draft_without_ids_gets_a_note(draft):
     finding = only(draft.set(eagle_config={IDS: None}).validate())
     assert (finding.rule, finding.severity) == ("taps-ambiguous", "note")
+
+
+@pytest.mark.parametrize(("change", "rules"), [(0.003, []), (0.03, ["target-embedding"])])
+def test_an_embedding_may_differ_from_the_targets_only_by_rounding(draft, target, change, rules):
+    assert (
+        found(targets_embedding(draft).change(EMBEDDING, lambda t: t.float() * (1 + change)).validate(target=target))
+        == rules
+    )

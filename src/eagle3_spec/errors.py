@@ -1,11 +1,11 @@
-"""The package's exceptions. A bad checkpoint is not one of them: it gets a report."""
+"""The package's exceptions. A bad checkpoint gets a report, and raises none of them."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from eagle3_spec.report import Report
+    from eagle3_spec.report.validation import Report
 
 
 class Eagle3SpecError(Exception):

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from eagle3_spec.engines import ENGINES
 
-AddCommand = Callable[[str, str], argparse.ArgumentParser]
+Handler = Callable[[argparse.Namespace], int]
+AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
 
 SOURCE_HELP = "a folder, a weights file in one, a lone config, or a Hub repository (hf://org/name[@revision])"
 WEIGHTS_HELP = "a folder, a weights file in one, or a Hub repository (hf://org/name[@revision])"
-ENGINE_HELP = ", ".join(ENGINES)
 DEVICE_HELP = "auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps"
 
 
@@ -21,6 +21,11 @@ def add_format(parser: argparse.ArgumentParser, formats: tuple[str, ...] = ("tex
 def add_target(parser: argparse.ArgumentParser, required: bool = False) -> None:
     text = "the model that the draft is for: a folder, a Hub repository or a lone config"
     parser.add_argument("--target", required=required, metavar="SOURCE", help=text)
+
+
+def add_engines(parser: argparse.ArgumentParser, purpose: str) -> None:
+    text = f"{purpose}. Known: {', '.join(ENGINES)}"
+    parser.add_argument("--engine", action="append", default=[], dest="engines", metavar="NAME[@VERSION]", help=text)
 
 
 def add_tp(parser: argparse.ArgumentParser) -> None:

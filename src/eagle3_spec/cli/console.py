@@ -4,14 +4,17 @@ import io
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from eagle3_spec.io.source import Progress, no_progress
-from eagle3_spec.render.terminal import Terminal, inert
+from eagle3_spec.io.sources.base import Progress, no_progress
+from eagle3_spec.render.jsonlines import render_json
+from eagle3_spec.render.terminal import Terminal, safe_line
+from eagle3_spec.report.base import Result
 
-_WIDEST = 110
+T = TypeVar("T", bound=Result | list[Any])
+_MAX_WIDTH = 110
 
 
 def prepare_streams() -> None:
@@ -25,20 +28,28 @@ def terminal() -> Terminal:
     if not sys.stdout.isatty():
         return Terminal()
     colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return Terminal(min(shutil.get_terminal_size().columns, _WIDEST), colour)
+    return Terminal(min(shutil.get_terminal_size().columns, _MAX_WIDTH), colour)
 
 
 def write(text: str) -> None:
     try:
         sys.stdout.write(text)
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader has left, as head does: the exit status still counts
+    except BrokenPipeError:  # a reader such as head has closed the pipe, but the exit status still counts
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def complain(message: str) -> None:
+def show(form: str, results: T, text: Callable[[T, Terminal], str], markdown: Callable[[T], str]) -> None:
+    """Print one result, or a list of them, in the format that was asked for."""
+    if form == "json":
+        write(render_json(results if isinstance(results, list) else [results]))
+    else:
+        write(markdown(results) if form == "markdown" else text(results, terminal()))
+
+
+def write_stderr(message: str) -> None:
     first, *rest = message.split("\n")
-    print("\n".join(map(inert, [f"eagle3-spec: {first}", *rest])), file=sys.stderr)
+    print("\n".join(map(safe_line, [f"eagle3-spec: {first}", *rest])), file=sys.stderr)
 
 
 @contextmanager
@@ -47,31 +58,20 @@ def progress_bar() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield no_progress
         return
-    bars: list[Any] = []
+    from rich import progress  # slow to import
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
+    label = progress.TextColumn("{task.description}", markup=False)
+    bar = progress.Progress(label, *columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    row = bar.add_task("")
 
     def update(task: str, done: int, total: int) -> None:
-        if not bars:
-            bars.append(_start_bar())
-        bars[0].update(bars[0].task_ids[0], description=inert(task), completed=done, total=total)
+        bar.update(row, description=safe_line(task), completed=done, total=total)
+        bar.start()  # it does nothing after the first call
 
     try:
         yield update
     finally:
-        for bar in bars:
+        if bar.live.is_started:
             bar.stop()
-
-
-def _start_bar() -> Any:
-    from rich import progress  # slow to import
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-    bar.add_task("")
-    bar.start()
-    return bar

@@ -1,4 +1,4 @@
-"""Send reports where the flags say, in the format that they say."""
+"""Write the reports of `validate`, in the format and to the place that its flags name."""
 
 import os
 from pathlib import Path
@@ -8,15 +8,15 @@ from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.render.jsonlines import render_json
 from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.render.text import render_text
-from eagle3_spec.report import Report
+from eagle3_spec.report.validation import Report
 
 FORMATS = ("text", "json", "sarif", "junit", "github", "markdown")
 
 
 def check_output(output: Path, protected: list[Path]) -> None:
-    """Before the work, so that none of it is lost."""
+    """Check the path before the validation starts, so that no work is lost to a wrong one."""
     try:
-        # Both as written and resolved: in the Hub's cache, a checkpoint's files are links that lead out of it.
+        # Check the path both with and without following it: in the Hub's cache, a checkpoint's files are links.
         places = (output.resolve(), output.parent.resolve() / output.name)
         if any(place.is_relative_to(path) for place in places for path in protected):
             raise UsageError(f"--output {output} lies in a checkpoint, which is never written to. Name another place.")
@@ -37,7 +37,7 @@ def emit(reports: list[Report], form: str, output: Path | None) -> None:
         try:
             _write(Path(summary), _render(reports, "markdown", Terminal()) + "\n", "a")
         except CannotCheckError as error:  # the annotations are out, and the status must not depend on the format
-            console.complain(str(error))
+            console.write_stderr(str(error))
 
 
 def _render(reports: list[Report], form: str, terminal: Terminal) -> str:

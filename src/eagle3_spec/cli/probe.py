@@ -4,32 +4,17 @@ import argparse
 
 from eagle3_spec.cli import console, status
 from eagle3_spec.cli.arguments import DEVICE_HELP, WEIGHTS_HELP, AddCommand, add_format, positive_number
-from eagle3_spec.probing import DTYPES, probe_checkpoint
-from eagle3_spec.render.jsonlines import render_json
+from eagle3_spec.commands.probe import DTYPES, probe_checkpoint
+from eagle3_spec.render.probe import probe_markdown, probe_text
 
-_PASSED_ON = (
-    "prompts",
-    "hidden_states",
-    "steps",
-    "diagnose",
-    "min_accept_length",
-    "device",
-    "dtype",
-    "trust_remote_code",
-)
+_PASSED_ON = ("prompts", "hidden_states", "steps", "diagnose", "min_accept_length", "device", "dtype")
 
 
 def register(add_command: AddCommand) -> None:
-    parser = add_command("probe", "Measure acceptance without a server, and recover the trained settings.")
-    parser.set_defaults(run=run)
+    parser = add_command("probe", "Measure acceptance without a server, and recover the trained settings.", run)
     add = parser.add_argument
     add("source", metavar="SOURCE", help=WEIGHTS_HELP)
-    add(
-        "--target",
-        required=True,
-        metavar="SOURCE",
-        help="the model that the draft is for: a folder or a Hub repository",
-    )
+    add("--target", required=True, metavar="SOURCE", help="the model that it is for: a folder or a Hub repository")
     add("--prompts", metavar="FILE", help="plain text with a prompt a line, or JSON Lines; default: a built-in set")
     add("--hidden-states", metavar="DIR", help="states that SpecForge or vLLM captured, in place of running the target")
     add("--steps", type=positive_number, default=3, metavar="N", help="the length of the draft's chain; default: 3")
@@ -42,15 +27,8 @@ def register(add_command: AddCommand) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from eagle3_spec.render.probe import probe_markdown, probe_text  # kept off the usual path, for start-up time
-
+    options = {name: getattr(arguments, name) for name in (*_PASSED_ON, "trust_remote_code")}
     with console.progress_bar() as progress:
-        options = {name: getattr(arguments, name) for name in _PASSED_ON}
         report = probe_checkpoint(arguments.source, arguments.target, progress=progress, **options)
-    if arguments.format == "json":
-        console.write(render_json([report]))
-    else:
-        console.write(
-            probe_markdown(report) if arguments.format == "markdown" else probe_text(report, console.terminal())
-        )
+    console.show(arguments.format, report, probe_text, probe_markdown)
     return status.PASSED if report.ok else status.FAILED

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from eagle3_spec.cli import console
 from eagle3_spec.errors import UsageError
-from eagle3_spec.report import FailOn
+from eagle3_spec.report.validation import FailOn
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.pointers import ABSENT, dotted, lookup, walk
 from eagle3_spec.wording import suggestion
@@ -30,7 +30,7 @@ def find_settings(start: Path, checkpoints: list[Path]) -> Settings:
         if not (path := folder / "pyproject.toml").is_file():
             continue
         if any(folder.is_relative_to(checkpoint) for checkpoint in checkpoints):
-            console.complain(f"{path} lies in the checkpoint, so no setting is read from it.")
+            console.write_stderr(f"{path} lies in the checkpoint, so no setting is read from it.")
         elif (table := _table(path)) is not None:
             return _settings(path, table)
     return Settings()

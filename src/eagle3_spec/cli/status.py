@@ -1,7 +1,7 @@
 """Exit statuses. They are the same in every format."""
 
 from eagle3_spec.errors import Eagle3SpecError, InvalidCheckpointError, UsageError
-from eagle3_spec.report import Report
+from eagle3_spec.report.validation import Report
 
 PASSED, FAILED, WRONG_CALL, COULD_NOT_CHECK = 0, 1, 2, 3
 

@@ -4,51 +4,34 @@ import argparse
 from pathlib import Path
 from typing import Any, get_args
 
-from eagle3_spec.api import validate_checkpoint
+from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console, output, status
-from eagle3_spec.cli.arguments import (
-    DEVICE_HELP,
-    ENGINE_HELP,
-    SOURCE_HELP,
-    AddCommand,
-    add_format,
-    add_target,
-    add_tp,
-    whole_number,
-)
 from eagle3_spec.cli.settings import find_settings
+from eagle3_spec.commands.validate import validate_checkpoint
 from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.locate import local_checkpoint
-from eagle3_spec.report import DEPTHS, Contract, FailOn, Report
+from eagle3_spec.report.validation import DEPTHS, Contract, FailOn, Report
 from eagle3_spec.rules.selection import rule_names
 
 _PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract", "target", "engines", "tp")
 
 
-def register(add_command: AddCommand) -> None:
-    parser = add_command("validate", "Check drafts against the contract.")
-    parser.set_defaults(run=run)
+def register(add_command: shared.AddCommand) -> None:
+    parser = add_command("validate", "Check drafts against the contract.", run)
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help=SOURCE_HELP)
+    add("sources", nargs="+", metavar="SOURCE", help=shared.SOURCE_HELP)
     add("--depth", choices=DEPTHS, help="default: values for a folder, structure for the Hub, config for a config")
-    add("--device", default="auto", metavar="DEV", help=f"{DEVICE_HELP}; naming a GPU implies depth forward")
+    add("--device", default="auto", metavar="DEV", help=f"{shared.DEVICE_HELP}; a GPU implies depth forward")
     add("--profile", metavar="NAME|FILE", help="pin the values of one model, such as kimi-k2-instruct")
-    add("--expect-parameters", type=whole_number, metavar="N", help="the total, vocabulary maps included")
+    add("--expect-parameters", type=shared.whole_number, metavar="N", help="the total, vocabulary maps included")
     add("--contract", choices=get_args(Contract), help="v1 demands a classic draft")
-    add_target(parser)
-    add(
-        "--engine",
-        action="append",
-        default=[],
-        dest="engines",
-        metavar="NAME[@VERSION]",
-        help=f"make its verdict gate the run: {ENGINE_HELP}",
-    )
-    add_tp(parser)
+    shared.add_target(parser)
+    shared.add_engines(parser, "make this engine's verdict gate the run")
+    shared.add_tp(parser)
     add("--select", action="append", default=[], metavar="R", help="count only these rules or families")
     add("--ignore", action="append", default=[], metavar="R", help="do not count these rules or families")
     add("--fail-on", choices=get_args(FailOn), help="the lowest severity that fails the run; default: error")
-    add_format(parser, output.FORMATS)
+    shared.add_format(parser, output.FORMATS)
     add("--output", type=Path, metavar="FILE", help="write that format to a file, and show the text")
 
 
@@ -64,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
                 reports.append(validate_checkpoint(source, progress=progress, **options))
         except (CannotCheckError, SourceError) as error:
             # One bad source must not cost the others their reports.
-            console.complain(str(error))
+            console.write_stderr(str(error))
             wrong_call |= isinstance(error, SourceError)
             unread = Report(source=source, ok=False, depth=arguments.depth or "config", incomplete=str(error))
             reports.append(error.report or unread)
@@ -72,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             output.emit(reports, arguments.format, arguments.output)
         except CannotCheckError as error:
-            console.complain(str(error))
+            console.write_stderr(str(error))
             return status.of_reports(reports) or status.COULD_NOT_CHECK
     return status.WRONG_CALL if wrong_call else status.of_reports(reports)
 

@@ -1,43 +1,42 @@
-"""How each engine version reads a checkpoint, and how it is launched."""
+"""How each engine reads a checkpoint, and how it is launched."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from eagle3_spec.engines import targets
 from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.releases import SGLANG_RELEASES, TENSORRT_LLM_RELEASES, VLLM_RELEASES, Release
 from eagle3_spec.engines.sglang import SGLang
 from eagle3_spec.engines.tensorrt import TensorRTLLM
 from eagle3_spec.engines.vllm import VLLM
 from eagle3_spec.errors import UsageError
 from eagle3_spec.wording import suggestion
 
-_LATER = frozenset(targets.SGLANG | targets.VLLM)
+ENGINES: dict[str, Engine] = {}
+"""By the key that reports use: the bare name for an engine's newest release, and name@version for the others."""
+DEFAULT_ENGINES = ("sglang", "vllm")
+"""Every report shows their verdicts."""
 
-# An engine's newest version goes by its bare name.
-ENGINES: dict[str, Engine] = {
-    "sglang": SGLang("sglang", "SGLang", "1.0.1", "run", frozenset(targets.SGLANG)),
-    "vllm": VLLM("vllm", "vLLM", "0.35.0", "run", frozenset(targets.VLLM), frozenset(targets.NOT_IN_VLLM)),
-    "sglang@0.5.4": SGLang(
-        "sglang", "SGLang", "0.5.4", "source", frozenset(targets.SGLANG_OLD), _LATER - targets.SGLANG_OLD, old=True
-    ),
-    "vllm@0.11.0": VLLM(
-        "vllm", "vLLM", "0.11.0", "source", frozenset(targets.VLLM_OLD), _LATER - targets.VLLM_OLD, old=True
-    ),
-    "tensorrt-llm": TensorRTLLM("tensorrt-llm", "TensorRT-LLM", "00458fc", "source", frozenset(targets.TENSORRT_LLM)),
-}
-ALWAYS_SHOWN = ("sglang", "vllm")
-_ALIASES = {"trtllm": "tensorrt-llm", "trt-llm": "tensorrt-llm", "tensorrt": "tensorrt-llm"}
+
+def register(engine: type[Engine], releases: Sequence[Release]) -> None:
+    """Make an engine known to every command. Its newest release comes first."""
+    for index, release in enumerate(releases):
+        ENGINES[f"{engine.name}@{release.version}" if index else engine.name] = engine(release)
+
+
+register(SGLang, SGLANG_RELEASES)
+register(VLLM, VLLM_RELEASES)
+register(TensorRTLLM, TENSORRT_LLM_RELEASES)
 
 
 def engine_key(given: object) -> str:
     """The key in ENGINES for NAME or NAME@VERSION."""
     name, at, version = str(given).strip().lower().replace("_", "-").partition("@")
-    name = _ALIASES.get(name, name)
-    for key, engine in ENGINES.items():
-        if engine.name == name and (engine.version == version.removeprefix("v") if at else key == name):
+    matching = [key for key, engine in ENGINES.items() if name in (engine.name, *engine.aliases)]
+    for key in matching:
+        if not at or ENGINES[key].release.version == version.removeprefix("v"):
             return key
-    known = [f"{engine.name}@{engine.version}" for engine in ENGINES.values()]
-    close = "" if name in ENGINES else suggestion(name, ENGINES)
-    raise UsageError(f"There is no reader for the engine {given!r}.{close} Known: {', '.join(known)}.")
+    known = ", ".join(f"{engine.name}@{engine.release.version}" for engine in ENGINES.values())
+    close = "" if matching else suggestion(name, ENGINES)
+    raise UsageError(f"The engine {given!r} is not known.{close} Known: {known}.")
 
 
 def engine_keys(given: str | Iterable[str]) -> tuple[str, ...]:

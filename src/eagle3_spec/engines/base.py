@@ -1,109 +1,126 @@
 """An engine is a reader: it says what it would build from the files, or where it would raise."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
-from eagle3_spec.engines.case import Case
-from eagle3_spec.engines.taps import Taps
-from eagle3_spec.report import Evidence, VerdictName
-from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines import common
+from eagle3_spec.engines.issues import Issue, Raises
+from eagle3_spec.engines.releases import Feature, Release
+from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import Place
-from eagle3_spec.spec.table import Row
-from eagle3_spec.spec.tensors import StoredTensor
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import Row
 
 Fit = Literal["cut", "padded", "refused", "unchecked"]
+Spelling = tuple[Place, Any, str]
+"""A place in the flat config, the value that it needs (ABSENT to remove it), and the reason."""
+
+_VOCABULARY_PADDING = 64
 
 
 @dataclass(frozen=True)
-class Issue:
-    """One way in which an engine departs from the draft's meaning."""
+class Serving:
+    """What a launch command is asked to serve. A revision is set if the user pinned one."""
 
-    kind: VerdictName
-    reason: str
-    rule: str | None = None
-    """A rule that reports the same cause."""
-    place: Place | None = None
-
-
-class Raises(Exception):
-    """The engine raises here, so that nothing after it is known."""
-
-    def __init__(self, reason: str, rule: str | None = None, place: Place | None = None) -> None:
-        self.issue = Issue("fails", reason, rule, place)
-
-
-@dataclass(frozen=True)
-class Model:
-    """The draft that an engine builds from the config."""
-
-    spec: DraftSpec
-    amplitude: float
-    """The factor on RoPE's cosines and sines."""
-    later_norm: str
-    """The name under which it reads the norm before attention, in layers after the first."""
+    draft: str
+    draft_revision: str | None
+    target: str
+    target_revision: str | None
+    tp: int | None
+    draft_tokens: int
 
 
 @dataclass(frozen=True)
 class Engine(ABC):
-    """Methods that take `flagged` answer for the default flags, or for those that `launch` prints."""
+    """One release of an engine. `with_flags` is false for its default flags, and true for those of its `command`."""
 
-    name: str
-    title: str
-    version: str
-    evidence: Evidence
-    targets: frozenset[str]
-    """The target classes that are known to hand over aux states."""
-    refused_targets: frozenset[str] = frozenset()
-    old: bool = False
-    """From the time of transformers 4, before EAGLE-3.1."""
+    name: ClassVar[str]
+    title: ClassVar[str]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    later_norm: ClassVar[str] = "input_layernorm"
+    """The name under which it reads the norm before attention, in the layers after the first."""
+
+    release: Release
 
     @property
     def label(self) -> str:
-        return f"{self.title} {self.version}"
+        return f"{self.title} {self.release.version}"
+
+    @property
+    def ids_place(self) -> Place | None:
+        """Where in the config it reads the aux layer ids, if it does."""
+        return None
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.release.features
+
+    def layer_kind(self, architecture: str) -> str | None:
+        """The kind of layer that it builds for a class name. None if it has no such draft class."""
+        return self.release.draft_classes.get(architecture)
 
     @abstractmethod
-    def build(self, case: Case, flagged: bool) -> Model:
-        """Read the config. Raises where the engine does."""
+    def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
+        """The model that it builds from the config. Raises `Raises` where the engine raises."""
+
+    def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
+        """What that model can load. A row is required if it has no usable value until it is loaded."""
+        return common.parameter_table(draft, built, self.later_norm)
 
     @abstractmethod
-    def parameters(self, case: Case, model: Model) -> dict[str, Row]:
-        """What the model can load. A row is required if it must be loaded to hold a usable value."""
+    def parameter_for(self, stored: str, built: DraftSpec, parameters: dict[str, Row]) -> str | None:
+        """The parameter that a stored tensor is loaded into, or None if it is skipped. It may raise `Raises`."""
+
+    def misfit(self, row: Row, tensor: StoredTensor) -> Fit:
+        """What the loader does with a tensor whose shape is not its parameter's."""
+        return "cut" if row.excess(tensor.shape) > 0 else "refused"
 
     @abstractmethod
-    def slot(self, stored: str, model: Model, parameters: dict[str, Row]) -> str | None:
-        """The parameter that a stored tensor is loaded into, or None if it is skipped. Raises likewise."""
+    def borrows(self, name: str, draft: Checkpoint, built: DraftSpec, is_stored: bool) -> str | None:
+        """The target's tensor that it uses as the draft's embedding table or head. None if it uses the draft's own."""
 
-    @abstractmethod
-    def borrows(self, name: str, case: Case, model: Model, stored: bool) -> str | None:
-        """The target's tensor that takes the place of the draft's embedding or head, if one does."""
+    def taps(self, draft: Checkpoint, with_flags: bool) -> Taps | None:
+        """The taps that it asks the target for. None if they depend on a target that is not given."""
+        return draft.target.default_taps if draft.target else None
 
-    @abstractmethod
-    def taps(self, case: Case, flagged: bool) -> Taps | None:
-        """The taps that it asks the target for. None where that depends on a target that is not given."""
-
-    @abstractmethod
-    def reads_ids(self, case: Case) -> bool:
-        """Whether the config holds ids where this engine looks for them."""
-
-    def last_tap(self, case: Case, layers: int) -> int:
-        return layers
-
-    def misfit(self, name: str, row: Row, tensor: StoredTensor) -> Fit:
-        """What loading does with a tensor of another shape than its parameter."""
-        axis = sharded_axis(name, row.shape, tensor.shape)
-        return "cut" if axis is not None and tensor.shape[axis] > row.shape[axis] else "refused"
-
-    def quirks(self, case: Case, model: Model, flagged: bool) -> Iterable[Issue]:
-        """Whatever else goes wrong, once the weights are loaded."""
+    def other_issues(self, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterable[Issue]:
+        """What goes wrong in this engine that the methods above do not show."""
         return ()
 
-
-def sharded_axis(name: str, expected: tuple[int, ...], actual: tuple[int, ...]) -> int | None:
-    """The axis that tensor parallelism slices, if no other is wrong. Slicing never checks the length."""
-    module = name.split(".")[-2:][0]
-    axis = {**dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 0), "o_proj": 1, "down_proj": 1}
-    if module not in axis or len(actual) != 2 or len(expected) != 2:
+    def context_cap(self, draft: Checkpoint) -> int | None:
+        """The length to which it shortens the server's context for this draft, if it does so by itself."""
         return None
-    return axis[module] if actual[1 - axis[module]] == expected[1 - axis[module]] else None
+
+    def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
+        """Each config size that it splits over `tp` GPUs, and whether that works."""
+        splits = {name: getattr(spec, name) % tp == 0 for name in ("num_attention_heads", "intermediate_size")}
+        groups = spec.num_key_value_heads
+        splits["num_key_value_heads"] = spec.mla or groups % tp == 0 or tp % groups == 0  # fewer than tp are copied
+        for name in ("vocab_size", "draft_vocab_size"):
+            splits[name] = math.ceil(getattr(spec, name) / _VOCABULARY_PADDING) * _VOCABULARY_PADDING % tp == 0
+        return splits
+
+    def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
+        """What `fix` must write so that this engine reads the draft as it is meant, with these taps.
+
+        It raises `Raises` if there is no way to write that.
+        """
+        spec, classes = draft.spec, self.release.draft_classes
+        if classes and not spec.dialect.nested and self.layer_kind(spec.architecture) != spec.layer_kind:
+            names = [name for name, kind in classes.items() if kind == spec.layer_kind]
+            if not names:
+                raise Raises(f"has no draft class with a {spec.layer_kind} layer")
+            yield ("architectures",), names[:1], f"the class that {self.title} has for these tensors"
+        if self.release.transformers == 4:
+            yield from common.transformers_4_rope(draft)
+
+    @abstractmethod
+    def command(self, draft: Checkpoint, serving: Serving) -> str:
+        """The shell line that serves the draft."""
+
+    def notes(self, draft: Checkpoint) -> Iterable[str]:
+        """What the user should know before running that command."""
+        return ()

@@ -1,76 +1,96 @@
-"""Readings that several engines share."""
+"""Steps that several engines share when they read a config."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from eagle3_spec.engines.base import Engine, Raises
-from eagle3_spec.engines.case import Case
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines.issues import Raises
+from eagle3_spec.engines.releases import Release
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.frequencies import magnitude
-from eagle3_spec.spec.names import split_name
-from eagle3_spec.spec.pointers import ABSENT, lookup
-from eagle3_spec.spec.rope import DEFAULT_THETA, resolve_rope
-from eagle3_spec.spec.table import Row, tensor_table
+from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
+from eagle3_spec.spec.rope import DEFAULT_THETA, active_key, resolve_rope, yarn_mscale
+from eagle3_spec.spec.tensors.names import split_name
+from eagle3_spec.spec.tensors.table import Row, tensor_table
 
 
-def stated_spec(engine: Engine, case: Case) -> DraftSpec:
-    """The config as transformers hands it over: every layer that it states, and none of a producer's habits."""
-    config = case.parsed.flat
-    spec = replace(case.declared, num_hidden_layers=config.num_hidden_layers, qk_norm=False, mla=False)
-    if engine.old:  # transformers 4 has no rope_parameters, and these engines have no EAGLE-3.1
+def parsed_spec(release: Release, draft: Checkpoint) -> DraftSpec:
+    """The spec as this release's transformers parses it, without trainer-specific overrides."""
+    config = draft.parsed.flat
+    spec = replace(draft.declared, num_hidden_layers=config.num_hidden_layers, qk_norm=False, mla=False)
+    if "eagle3.1" not in release.features:
+        spec = replace(spec, fc_norm=False, norm_before_fc=False, norm_output=False, use_aux_hidden_state=True)
+    if release.transformers == 4:  # it has no rope_parameters, and fills in no rope_type
+        if (given := config.rope_scaling) and given.factor and not given.model_fields_set & {"rope_type", "type"}:
+            raise Raises("needs a rope_type in rope_scaling", place=spec.place("rope_scaling"))
         rope = resolve_rope(config.model_copy(update={"rope_parameters": None}))
-        rope = replace(rope, theta=config.rope_theta or DEFAULT_THETA)
-        return replace(
-            spec, rope=rope, fc_norm=False, norm_before_fc=False, norm_output=False, use_aux_hidden_state=True
-        )
-    if spec.model_type == "llama" and spec.hidden_size % spec.num_attention_heads:
-        reason = "transformers 5 refuses a llama config whose heads do not divide hidden_size"
-        raise Raises(reason, "head-size", spec.place("num_attention_heads"))
+        spec = replace(spec, rope=replace(rope, theta=config.rope_theta or DEFAULT_THETA))
+    elif spec.model_type == "llama" and spec.hidden_size % spec.num_attention_heads:
+        reason = "runs on transformers 5, which refuses a llama config whose heads do not divide hidden_size"
+        raise Raises(reason, "head count", spec.place("num_attention_heads"))
+    if spec.rope.kind == "yarn" and "yarn-mscale" not in release.features:
+        return with_amplitude(spec, yarn_mscale(spec.rope, 1.0))
     return spec
 
 
-def refuse_speculators(case: Case) -> None:
-    if case.parsed.nested:
-        raise Raises(
-            "it does not read the speculators layout, which has no top-level model_type", place=("speculators_config",)
-        )
+def transformers_4_rope(draft: Checkpoint) -> Iterator[tuple[Place, Any, str]]:
+    """The older spelling of whatever the config states only in rope_parameters."""
+    config, rope, why = draft.parsed.flat, draft.spec.rope, "transformers 4 reads it here"
+    if (config.rope_theta or DEFAULT_THETA) != rope.theta:
+        yield ("rope_theta",), rope.theta, why
+    if (config.partial_rotary_factor or 1) != rope.share:
+        yield ("partial_rotary_factor",), rope.share, why
+    if rope.kind != "default" and active_key(config) != "rope_scaling":
+        given = lookup(draft.parsed.data, draft.parsed.place("rope_parameters"))
+        yield ("rope_scaling",), {"rope_type": rope.kind} | replaced(given, ("rope_theta",), ABSENT), why
 
 
-def refuse_null(case: Case, key: str) -> None:
-    if not case.parsed.nested and lookup(case.parsed.data, (key,)) is None:
-        raise Raises(f"it raises on a null {key}", place=(key,))
+def refuse_nested(draft: Checkpoint) -> None:
+    if draft.spec.dialect.nested:
+        reason = "does not read the speculators layout, which has no top-level model_type"
+        raise Raises(reason, place=("speculators_config",))
 
 
-def refuse_absent(case: Case, key: str) -> None:
-    if lookup(case.parsed.data, (key,)) is ABSENT:
-        raise Raises(f"it needs the key {key}", place=(key,))
+def is_null(draft: Checkpoint, key: str) -> bool:
+    """Whether a flat config states null for the key. Most engines tell that from an absent key."""
+    return not draft.spec.dialect.nested and lookup(draft.parsed.data, (key,)) is None
 
 
-def nested_count(engine: Engine, case: Case) -> int:
-    """The aux states that fc is built for, where only eagle_config's ids count."""
-    ids = case.declared.nested_ids
-    return 3 if engine.old else case.parsed.flat.num_aux_hidden_states or (len(ids) if ids else 3)
+def refuse_null(draft: Checkpoint, key: str) -> None:
+    if is_null(draft, key):
+        raise Raises(f"raises because {key} is null", place=(key,))
 
 
-def old_amplitude(spec: DraftSpec) -> float:
-    return magnitude(spec.rope, 1.0) if spec.rope.kind == "yarn" else 1.0
+def aux_count(release: Release, draft: Checkpoint, *places: Place) -> int:
+    """The number of aux states that fc is built for, if only the ids at these places are counted."""
+    counts = (draft.parsed.flat.num_aux_hidden_states, *(len(draft.spec.ids.get(place, ())) for place in places))
+    return next(filter(None, counts), 3) if "eagle3.1" in release.features else 3
 
 
-def always_stretched(spec: DraftSpec) -> DraftSpec:
-    """Dynamic RoPE with the base of the longest context, at every length."""
+def with_amplitude(spec: DraftSpec, amplitude: float) -> DraftSpec:
+    options = spec.rope.options.model_copy(update={"attention_factor": amplitude})
+    return replace(spec, rope=replace(spec.rope, options=options))
+
+
+def with_longest_dynamic_rope(spec: DraftSpec) -> DraftSpec:
+    """Dynamic RoPE with the base for the longest context, used at every length."""
     rope, width = spec.rope, max(spec.rotary_width, 4)
     if rope.kind != "dynamic" or rope.options.alpha:
         return spec
-    return replace(
-        spec, rope=replace(rope, theta=rope.theta * (rope.factor * (rope.factor - 1) + 1) ** (width / (width - 2)))
-    )
+    stretch = (rope.factor * (rope.factor - 1) + 1) ** (width / (width - 2))
+    return replace(spec, rope=replace(rope, theta=rope.theta * stretch))
 
 
-def table_of(case: Case, spec: DraftSpec, later_norm: str) -> dict[str, Row]:
-    """The engine's parameters, with fused projections where the files have them."""
-    fused = [
-        name for tensor in case.stored if "qkv_proj" in (name := split_name(tensor.name).canonical) or "gate_up" in name
-    ]
-    norms = [f"layers.{index}.{later_norm}.weight" for index in range(1, spec.num_hidden_layers)]
-    table = tensor_table(spec, {*fused, *norms})
+def parameter_table(draft: Checkpoint, spec: DraftSpec, later_norm: str) -> dict[str, Row]:
+    """An engine's parameters, with fused projections where the files have them."""
+    stored = {split_name(tensor.name).canonical for tensor in draft.tensors_to_load}
+    fused = {name for name in stored if "qkv_proj" in name or "gate_up_proj" in name}
+    table = tensor_table(spec, fused | {f"layers.{n}.{later_norm}.weight" for n in range(1, spec.num_hidden_layers)})
     del table["t2d"]
     return table
+
+
+def output_biases(draft: Checkpoint, spec: DraftSpec) -> dict[str, Row]:
+    """SGLang and vLLM give o_proj a bias if either attention_bias or bias is set."""
+    table = tensor_table(replace(spec, attention_bias=draft.declared.attention_bias or draft.declared.bias))
+    return {name: row for name, row in table.items() if row.role == "output" and row.kind == "bias"}

@@ -1,32 +1,24 @@
 """A verdict is the difference between what an engine builds and what the draft means."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from eagle3_spec.engines.base import Engine, Issue, Model, Raises
-from eagle3_spec.engines.case import Case
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.issues import Effect, Issue, Raises, Topic
 from eagle3_spec.engines.loading import weight_issues
-from eagle3_spec.engines.taps import Taps, could_be_default, shifted
-from eagle3_spec.report import Verdict, VerdictName
-from eagle3_spec.spec.frequencies import amplitude, frequencies
+from eagle3_spec.report.validation import Verdict, VerdictName
+from eagle3_spec.spec.config.dialects import IDS_KEY, NESTED_IDS
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.pointers import dotted
 from eagle3_spec.spec.rope import DEFAULT_THETA
+from eagle3_spec.spec.taps import ascending, could_be_default, shifted
+from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import clip, listing, show
 
-_WORST_FIRST: tuple[VerdictName, ...] = ("fails", "degrades", "unknown")
-# Faults whose effect does not depend on the engine.
-_REFUSED = (
-    *("config-missing", "config-syntax", "file-unreadable", "file-placeholder", "limit-exceeded", "unsafe-pickle"),
-    *("not-eagle3", "weights-missing", "file-truncated", "file-corrupt", "config-field", "number-type"),
-    *("head-counts", "rope-settings", "layer-settings"),
-)
-_SERVED_WRONG = (
-    *("rope-conflict", "tensor-dtype", "quantisation-config", "fp8-scales", "scale-values", "map-duplicates"),
-    *("non-finite", "all-zero", "float16-overflow", "file-checksum", "forward-pass"),
-)
-_UNMODELLED = ("rope_is_neox_style", "is_causal")
-_UNREAD_FIELDS = ("/step_num", "/target_model_type")
-_WIDEST_HEAD = 4096
+_WORST_FIRST: tuple[Effect, ...] = ("fails", "unreadable", "degrades", "unknown")
+# Each is read by one engine only.
+_UNCOVERED_FLAGS = ("rope_is_neox_style", "is_causal")
 
 
 @dataclass(frozen=True)
@@ -34,171 +26,142 @@ class Judgement:
     engine: Engine
     issues: list[Issue]
     """Under the engine's default flags."""
-    lasting: list[Issue]
+    issues_with_flags: list[Issue]
     """Those that remain under the flags that `launch` prints."""
     taps: Taps | None = None
+    draft_has_errors: bool = False
 
     @property
     def name(self) -> VerdictName:
-        return next((kind for kind in _WORST_FIRST if any(issue.kind == kind for issue in self.issues)), "ok")
+        effects = {issue.effect for issue in self.issues}
+        if any(issue.is_decided for issue in self.issues):
+            return "fails" if "fails" in effects else "degrades"
+        return "unknown" if effects else "ok"
 
     @property
-    def obstacles(self) -> list[Issue]:
-        """What no flag mends."""
-        return [issue for issue in self.lasting if issue.kind != "unknown"]
+    def blocking_issues(self) -> list[Issue]:
+        """What keeps `launch` from printing a command. A draft with an error gets no benefit of the doubt."""
+        return [issue for issue in self.issues_with_flags if issue.is_decided or self.draft_has_errors]
+
+    def sentence(self, issue: Issue) -> str:
+        return f"{self.engine.title} {issue.reason}"
 
     def verdict(self) -> Verdict:
-        issues = sorted(self.issues, key=lambda issue: _WORST_FIRST.index(issue.kind))
+        issues = sorted(self.issues, key=lambda issue: _WORST_FIRST.index(issue.effect))
         return Verdict(
-            version=self.engine.version,
-            evidence=self.engine.evidence,
+            version=self.engine.release.version,
+            evidence=self.engine.release.evidence,
             verdict=self.name,
             taps=None if self.taps is None else list(self.taps),
-            reasons=[issue.reason for issue in issues if issue.kind != "unknown"],
-            undecided=[issue.reason for issue in issues if issue.kind == "unknown"],
-            flags_mend=self.name in ("fails", "degrades") and not self.obstacles,
+            reasons=[self.sentence(issue) for issue in issues if issue.is_decided],
+            undecided=[self.sentence(issue) for issue in issues if not issue.is_decided],
+            flags_mend=self.name in ("fails", "degrades") and not self.blocking_issues,
         )
 
 
-def refusal(engine: Engine, errors: list[str], otherwise: str) -> Judgement:
-    """For files that give no draft to read."""
-    causes = [rule for rule in errors if rule in (*_REFUSED, "shard-index")]
-    issue = (
-        Issue("fails", f"it cannot load these files ({causes[0]})", causes[0])
-        if causes
-        else Issue("unknown", otherwise)
-    )
-    return Judgement(engine, [issue], [issue])
+def judge(engine: Engine, draft: Checkpoint, known: tuple[Issue, ...], has_errors: bool, tp: int | None) -> Judgement:
+    """`known` holds the effects of the rules' findings, which are the same in every engine."""
+    worst = sorted(known, key=lambda issue: _WORST_FIRST.index(issue.effect))[:1]
+    fatal = [issue for issue in worst if issue.effect in ("fails", "unreadable")]
+    if not draft.has_config or draft.uncovered or (draft.weights and not draft.has_layout):
+        issues = fatal or [Issue("unknown", f"cannot be judged, because {draft.blocked()}")]
+        return Judgement(engine, issues, issues, None, has_errors)
+    default, flagged = (fatal or [*_read(engine, draft, with_flags, tp), *known] for with_flags in (False, True))
+    taps = None if IDS_KEY in draft.parsed.unreadable else captured_taps(engine, draft, False)
+    return Judgement(engine, default, flagged, taps, has_errors)
 
 
-def judge(engine: Engine, case: Case) -> Judgement:
-    return Judgement(engine, _issues(engine, case, False), _issues(engine, case, True), _captured(engine, case, False))
-
-
-def _issues(engine: Engine, case: Case, flagged: bool) -> list[Issue]:
-    issues: list[Issue] = []
+def _read(engine: Engine, draft: Checkpoint, with_flags: bool, tp: int | None) -> Iterator[Issue]:
     try:
-        _refuse_broken_files(case)
-        model = engine.build(case, flagged)
-        # Extended one by one, so that what was found before a raise is kept.
-        issues.extend(_config_issues(case))
-        issues.extend(_target_issues(engine, case, model))
-        issues.extend(engine.quirks(case, model, flagged))
-        issues.extend(weight_issues(engine, case, model))
-        issues.extend(_setting_issues(case, model))
-        issues.extend(_tap_issues(engine, case, model, flagged))
-        issues.extend(_value_issues(case))
+        built = engine.build(draft, with_flags)
+        if tp and (sizes := uneven_sizes(engine, built, draft.target, tp)):
+            yield Issue("fails", f"cannot split {listing(sizes.values(), 6)} over {tp} GPUs")
+        yield from _target_issues(engine, draft, built)
+        yield from engine.other_issues(draft, built, with_flags)
+        yield from weight_issues(engine, draft, built)
+        yield from setting_issues(draft, built)
+        yield from _tap_issues(engine, draft, built, with_flags)
     except Raises as raised:
-        issues.append(raised.issue)
-    return issues
+        yield raised.issue
 
 
-def _refuse_broken_files(case: Case) -> None:
-    for finding in case.errors(*_REFUSED):
-        if finding.pointer not in _UNREAD_FIELDS:
-            raise Raises(f"it cannot load these files ({finding.rule})", finding.rule)
-    if (weights := case.checkpoint.weights) and not weights.complete:
-        raise Raises("it cannot read every weights file", "shard-index")
+def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp: int) -> dict[str, str]:
+    """What the engine cannot split over `tp` GPUs, in words, by config key. The target's heads have the key ""."""
+    sizes = {name: f"{name} {getattr(spec, name)}" for name, fits in engine.splits(spec, tp).items() if not fits}
+    if not sizes and target and target.heads and target.heads % tp:
+        return {"": f"the target's {target.heads} heads"}
+    return sizes
 
 
-def _value_issues(case: Case) -> Iterator[Issue]:
-    for finding in case.errors(*_SERVED_WRONG):
-        yield Issue("degrades", f"it serves the broken draft without a word ({finding.rule})", finding.rule)
-    if any("d2t" in finding.tensors[0] for finding in case.errors("map-placeholder")):
-        yield Issue("degrades", "it proposes only the lowest token ids", "map-placeholder")
-    if case.errors("map-agreement"):
-        yield Issue("unknown", "it follows d2t, which t2d contradicts", "map-agreement")
-
-
-def _config_issues(case: Case) -> Iterator[Issue]:
-    spec = case.declared
-    if any(finding.rule == "model-type" for finding in case.findings):
-        yield Issue("unknown", f"it may not know the model_type {clip(spec.model_type)}", "model-type")
-    if case.errors("tensor-parallel"):
-        yield Issue("fails", "it cannot split the model over that many GPUs", "tensor-parallel")
-    if unmodelled := [key for key in _UNMODELLED if case.parsed.data.get(key) is False]:
-        yield Issue("unknown", f"{unmodelled[0]} is false, which only one engine reads and the contract does not cover")
-
-
-def _target_issues(engine: Engine, case: Case, model: Model) -> Iterator[Issue]:
-    if (target := case.target) is None:
-        yield Issue("unknown", "the taps, width, context and dtype need the target")
+def _target_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
+    if (target := draft.target) is None:
+        yield Issue("unknown", "cannot be judged on the taps, width, context and dtype without a target")
         return
-    if target.architecture in engine.refused_targets:
-        yield Issue("fails", f"its {target.architecture} cannot hand over aux states")
-    elif target.architecture not in engine.targets:
-        yield Issue(
-            "unknown", f"{clip(target.architecture) or 'the target'} is not known to hand over aux states in it"
-        )
-    if case.errors("target-hidden-size"):
-        yield Issue("fails", "the target's states have another width than the draft reads", "target-hidden-size")
-    if model.spec.vocab_size < target.vocab_size:
-        yield Issue("unknown", "the target has tokens beyond the draft's vocab_size", "target-vocab")
-    if case.maps_overshoot(target.vocab_size) and not case.errors("map-absolute", "map-range"):
-        yield Issue("degrades", "the draft proposes tokens that the target does not have", "target-vocab")
-    if case.rope_is_in_doubt:
-        yield Issue("unknown", f"it uses the RoPE base {DEFAULT_THETA:g}, since the config states none", "target-rope")
+    if target.architecture in engine.release.refused_targets:
+        yield Issue("fails", f"cannot capture aux hidden states from {target.architecture}")
+    elif target.architecture not in engine.release.targets:
+        name = clip(target.architecture) or "a target without architectures"
+        yield Issue("unknown", f"is not known to capture aux hidden states from {name}")
+    if getattr(draft.spec, key := draft.spec.state_width_key) != target.hidden_size:
+        yield Issue("fails", f"raises at the first request, because {key} is not the target's hidden_size")
+    if built.vocab_size < target.vocab_size:
+        yield Issue("unknown", "cannot be judged, because the target has tokens beyond the draft's vocab_size")
+    if max(draft.proposed_tokens, default=draft.spec.draft_vocab_size - 1) >= target.vocab_size:
+        yield Issue("degrades", "lets the draft propose tokens beyond the target's vocab_size")
+    if draft.rope_theta_is_unknown:
+        yield Issue("unknown", f"uses the RoPE base {DEFAULT_THETA:g}, because the config has no rope_theta")
 
 
-def _setting_issues(case: Case, model: Model) -> Iterator[Issue]:
-    meant, built = case.layout.spec, model.spec
-    for flag in ("norm_before_residual", "norm_output"):
-        if getattr(meant, flag) != getattr(built, flag):
-            reason = f"it ignores {flag}" if getattr(meant, flag) else f"it reads an absent {flag} as true"
-            yield Issue("degrades", reason, place=meant.place(flag))
-    longest = case.target.context if case.target else meant.rope.max_length
-    windows = [{layer: size for layer, size in spec.windows.items() if size < longest} for spec in (meant, built)]
-    if windows[0] != windows[1]:
-        yield Issue("degrades", "it ignores the sliding window", place=meant.place("sliding_window"))
-    if meant.head_dim == built.head_dim <= _WIDEST_HEAD and (differences := _rope_differences(case, model)):
-        yield Issue(
-            "degrades",
-            f"its RoPE has another {listing(differences)} than the config means",
-            place=meant.place("rope_theta"),
-        )
+def setting_issues(draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
+    """Compare the settings that no shape shows. The taps are compared apart, since they depend on the target."""
+    spec, context = draft.declared, draft.target.context if draft.target else draft.declared.rope.max_length
+    meant, used = spec.meaning(context), built.meaning(context)
+    differences = meant.differences(used)
+    # If the engine builds another kind of attention, the tensors show that, and RoPE adds nothing.
+    if (rope := [name for name in differences if name.startswith("rope_")]) and spec.mla == built.mla:
+        reason = f"differs from the config in its RoPE {listing(name.removeprefix('rope_') for name in rope)}"
+        yield Issue("degrades", reason, place=spec.place("rope_theta"))
+    for name in (name for name in differences if name not in rope):
+        reason = f"ignores {name}" if getattr(meant, name) else f"turns {name} on if the key is absent"
+        yield Issue("degrades", reason, place=spec.place(name))
+    for name in _UNCOVERED_FLAGS:
+        if draft.parsed.data.get(name) is False:
+            yield Issue("unknown", f"cannot be judged, because the contract does not cover a false {name}")
 
 
-def _rope_differences(case: Case, model: Model) -> list[str]:
-    meant, built = case.layout.spec, model.spec
-    if meant.rotary_width != built.rotary_width:
-        return ["width"] if meant.mla == built.mla else []
-    ours, theirs = (frequencies(spec.rope, min(spec.rotary_width, _WIDEST_HEAD), 1) for spec in (meant, built))
-    same = {
-        "base or scaling": all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(ours, theirs, strict=True)),
-        "amplitude": math.isclose(amplitude(meant.rope), model.amplitude, rel_tol=1e-3),
-    }
-    return [what for what, equal in same.items() if not equal]
-
-
-def _captured(engine: Engine, case: Case, flagged: bool) -> Taps | None:
-    """Ids that repeat, or that match no layer, are skipped without a word."""
-    if not case.declared.use_aux_hidden_state:
-        return ()
-    if (asked := engine.taps(case, flagged)) is None:
-        return None
-    last = engine.last_tap(case, case.target.layers) if case.target else max(asked)
+def captured_taps(engine: Engine, draft: Checkpoint, with_flags: bool) -> Taps | None:
+    """The engines silently skip an id that repeats or that matches no layer."""
+    asked = engine.taps(draft, with_flags) if draft.declared.use_aux_hidden_state else ()
+    if not asked:
+        return asked
+    last, able = max(asked), engine.release.last_tap_targets
+    if target := draft.target:
+        last = target.layers if able is None or target.architecture in able else target.layers - 1
     return tuple(sorted({tap for tap in asked if 0 <= tap <= last}))
 
 
-def _tap_issues(engine: Engine, case: Case, model: Model, flagged: bool) -> Iterator[Issue]:
-    spec, trained, taps = case.declared, case.trained, _captured(engine, case, flagged)
+def _tap_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterator[Issue]:
+    spec, taps = draft.declared, captured_taps(engine, draft, with_flags)
     if not spec.use_aux_hidden_state:
         return
-    place, rule = spec.place("num_aux_hidden_states"), "taps-ambiguous" if trained.doubt else None
-    if taps is not None and len(taps) != model.spec.num_aux_hidden_states:
-        reason = f"it captures the taps {show(taps)}, but builds fc for {model.spec.num_aux_hidden_states}"
-        yield Issue("fails", reason, "target-taps", place)
-    elif taps is not None and trained.taps is not None and taps != trained.taps:
-        why = (
-            f". {trained.doubt[:-1]}"
-            if trained.doubt
-            else ""
-            if engine.reads_ids(case)
-            else ", since it finds no ids where it looks"
-        )
-        yield Issue("degrades", f"it captures the taps {show(taps)}, not {show(trained.taps)}{why}", rule, place)
-    elif taps is None and not engine.reads_ids(case) and not trained.is_default and not flagged:
-        # Even without the target, ids can rule out the default under either numbering.
-        ids = tuple(sorted(spec.nested_ids or ()))
-        if not any(map(could_be_default, [trained.taps] if trained.taps else [ids, shifted(ids)])):
-            yield Issue("degrades", "it finds no ids where it looks, and captures its default taps", rule, place)
+    place, why = spec.place("num_aux_hidden_states"), _why_no_ids(engine, spec)
+    topic: Topic | None = "taps" if spec.taps_doubt else None
+    if taps is not None and len(taps) != built.num_aux_hidden_states:
+        reason = f"captures the taps {show(taps)}, but builds fc for {built.num_aux_hidden_states} states"
+        yield Issue("fails", reason, place=place)
+    elif taps is not None and spec.taps is not None and taps != spec.taps:
+        why = f". {spec.taps_doubt.removesuffix('.')}" if spec.taps_doubt else why
+        yield Issue("degrades", f"captures the taps {show(taps)}, not {show(spec.taps)}{why}", topic, place)
+    elif taps is None and why and not spec.uses_default_taps and not with_flags:
+        # Even without the target, the ids can rule out the default taps under either numbering.
+        ids = ascending(spec.ids.get(NESTED_IDS, ()))
+        if not any(map(could_be_default, [spec.taps] if spec.taps else [ids, shifted(ids)])):
+            yield Issue("degrades", f"captures its default taps{why}", topic, place)
+
+
+def _why_no_ids(engine: Engine, spec: DraftSpec) -> str:
+    """A clause on why the engine finds no aux layer ids. Empty if it finds them."""
+    if (place := engine.ids_place) is None:
+        return ", because it reads no aux layer ids from the config"
+    level = "the top-level " if len(place) == 1 else ""
+    return "" if spec.ids.get(place) else f", because it reads only {level}{dotted(place)}, which is absent"

@@ -1,115 +1,101 @@
-"""Load the stored tensors as an engine would, and compare the result with the draft's meaning."""
+"""Load the stored tensors as an engine would, and compare the result with what the draft means."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from eagle3_spec.engines.base import Engine, Issue, Model, Raises
-from eagle3_spec.engines.case import Case
-from eagle3_spec.spec.names import layer_of
-from eagle3_spec.spec.table import EMBEDDING, HEAD, Row
-from eagle3_spec.spec.tensors import StoredTensor
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.issues import Issue, Raises, Topic
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
 from eagle3_spec.wording import clip, listing, show
 
 Loaded = dict[str, StoredTensor]
 _TABLES = {EMBEDDING: "embedding table", HEAD: "head"}
+_MISFITS = {"cut": "silently cuts", "padded": "pads with zeros", "unchecked": "loads"}
 
 
-def weight_issues(engine: Engine, case: Case, model: Model) -> Iterator[Issue]:
-    parameters = engine.parameters(case, model)
-    loaded = _load(engine, case, model, parameters)
+def weight_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
+    """A reason names one tensor. The rules' findings list them all."""
+    parameters = engine.parameters(draft, built)
+    loaded = _load(engine, draft, built, parameters)
     yield from _misfits(engine, loaded, parameters)
-    yield from _dropped(case, model, loaded, parameters)
+    if unused := _unused(draft, loaded, parameters):
+        yield Issue("degrades", f"does not use the stored {listing(unused, 1)}", "tensors")
     if unfilled := [name for name, row in parameters.items() if row.required and name not in {*loaded, *_TABLES}]:
-        names = map(case.layout.proper_name, unfilled)
-        yield Issue("degrades", f"it never loads {_some(names)}, and runs on initial values", _cause(case))
+        names = listing(map(draft.layout_or_assumed.proper_name, unfilled), 1)
+        yield Issue("degrades", f"never loads {names}, and runs on initial values", "tensors")
     for name in _TABLES:
-        yield from _table_issues(engine, case, model, name, loaded.get(name))
+        if issue := _table_issue(draft, name, engine.borrows(name, draft, built, name in loaded), loaded.get(name)):
+            yield issue
 
 
-def _some(names: Iterable[str]) -> str:
-    """A verdict has room for one name. The contract's findings list them all."""
-    return listing(names, 1)
-
-
-def _cause(case: Case) -> str | None:
-    """A warning that already tells of names that do not load."""
-    rules = ("tensor-prefix", "tensor-unexpected", "stray-weights", "tensor-name", "ignored-layer-count")
-    return next((finding.rule for finding in case.findings if finding.rule in rules), None)
-
-
-def _load(engine: Engine, case: Case, model: Model, parameters: dict[str, Row]) -> Loaded:
+def _load(engine: Engine, draft: Checkpoint, built: DraftSpec, parameters: dict[str, Row]) -> Loaded:
     loaded = {}
-    for tensor in case.stored:
+    for tensor in draft.tensors_to_load:
         try:
-            name = engine.slot(tensor.name, model, parameters)
+            name = engine.parameter_for(tensor.name, built, parameters)
         except Raises as raised:
-            raise Raises(raised.issue.reason, raised.issue.rule or _cause(case)) from None
+            raise Raises(raised.issue.reason, "tensors") from None
         if name is None:
             continue
         row = parameters[name]
-        if tensor.shape != row.shape and row.used and engine.misfit(name, row, tensor) == "refused":
-            raise Raises(f"it expects {clip(tensor.name)} as {show(row.shape)}, not {show(tensor.shape)}")
+        if tensor.shape != row.shape and row.used and engine.misfit(row, tensor) == "refused":
+            raise Raises(f"expects {clip(tensor.name)} to have the shape {show(row.shape)}, not {show(tensor.shape)}")
         loaded[name] = tensor  # the last one wins
     return loaded
 
 
 def _misfits(engine: Engine, loaded: Loaded, parameters: dict[str, Row]) -> Iterator[Issue]:
-    wrong = {
-        name: tensor
-        for name, tensor in loaded.items()
-        if tensor.shape != parameters[name].shape and parameters[name].used
-    }
-    fits = {name: engine.misfit(name, parameters[name], tensor) for name, tensor in wrong.items()}
-    # Zeros added to all three matrices of an MLP are units that do nothing.
-    widths = {t.shape[".down_proj." in name] for name, t in loaded.items() if ".mlp." in name and len(t.shape) == 2}
-    harmless = {name for name, fit in fits.items() if fit == "padded" and ".mlp." in name and len(widths) == 1}
-    for fit, verb in (("cut", "silently cuts"), ("padded", "pads with zeros"), ("unchecked", "does not check")):
-        if names := [wrong[name].name for name in fits if fits[name] == fit and name not in harmless]:
-            yield Issue("degrades", f"it {verb} the misshapen {_some(names)}")
+    pairs = [(parameters[name], tensor) for name, tensor in loaded.items() if parameters[name].used]
+    # If all the matrices of the MLP are equally narrow, padding them only adds units that do nothing.
+    is_even = len({row.excess(t.shape) for row, t in pairs if row.role == "mlp" and row.kind == "matrix"}) == 1
+    for fit, verb in _MISFITS.items():
+        wrong = [(row, t) for row, t in pairs if t.shape != row.shape and engine.misfit(row, t) == fit]
+        if names := [t.name for row, t in wrong if not (fit == "padded" and row.role == "mlp" and is_even)]:
+            yield Issue("degrades", f"{verb} the misshapen {listing(names, 1)}")
 
 
-def _dropped(case: Case, model: Model, loaded: Loaded, parameters: dict[str, Row]) -> Iterator[Issue]:
-    layout, lost = case.layout, []
+def _unused(draft: Checkpoint, loaded: Loaded, parameters: dict[str, Row]) -> list[str]:
+    """The tensors that the draft needs, but whose values the engine does not compute with."""
+    layout, unused = draft.layout_or_assumed, []
     for name, tensor in layout.tensors.items():
-        identity_map = name == "d2t" and not layout.spec.reduced
-        if name in (*_TABLES, "t2d") or not layout.table[name].used or identity_map:
+        row = layout.table[name]
+        if name in (*_TABLES, "t2d") or not row.used or (name == "d2t" and not layout.spec.reduced):
             continue
-        is_disputed = bool(layer_of(name)) and name.endswith(("input_layernorm.weight", "hidden_norm.weight"))
-        slot = f"layers.{layer_of(name)}.{model.later_norm}.weight" if is_disputed else name
-        taken = loaded.get(slot) if slot in parameters and parameters[slot].used else None
-        if taken != tensor and not (taken and is_disputed and case.same_vector(taken, tensor)):
-            lost.append(tensor.name)
-    lost += [name for finding in case.errors("tensor-unexpected") for name in finding.tensors]
-    if lost:
-        yield Issue("degrades", f"it does not use the stored {_some(lost)}", _cause(case))
+        taken = next((loaded[key] for key in (name, row.twin) if key in loaded and parameters[key].used), None)
+        if taken != tensor and not (taken and row.twin and draft.same_vector(taken, tensor)):
+            unused.append(tensor.name)
+    return unused
 
 
-def _table_issues(engine: Engine, case: Case, model: Model, name: str, loaded: StoredTensor | None) -> Iterator[Issue]:
-    """The embedding and the head may each be the draft's own or the target's."""
-    layout, what = case.layout, _TABLES[name]
-    own, borrowed = layout.tensors.get(name), engine.borrows(name, case, model, loaded is not None)
+def _table_issue(draft: Checkpoint, name: str, borrowed: str | None, loaded: StoredTensor | None) -> Issue | None:
+    """The embedding table and the head may each be the draft's own or the target's."""
+    layout, what = draft.layout_or_assumed, _TABLES[name]
+    own, spec = layout.tensors.get(name), layout.spec
+    if borrowed is None and own and loaded != own:
+        return Issue("degrades", f"does not use the stored {own.name}", "tensors")
+    if borrowed is None and loaded is None:
+        place = ("draft_vocab_size",) if name == HEAD else None
+        return Issue("degrades", f"runs on an uninitialised {what}, because {name} is not stored", None, place)
     if borrowed is None:
-        if loaded is None or (own and loaded != own):
-            effect = "does not use the stored" if own else "runs on an uninitialised"
-            yield Issue(
-                "degrades", f"it {effect} {what}", _cause(case), None if own or name != HEAD else ("draft_vocab_size",)
-            )
-    elif own is None:
-        tied = layout.spec.tie_word_embeddings and name == HEAD
-        if layout.table[name].required:
-            yield Issue("degrades", f"it takes the target's {what}, which does not fit this draft", "tensor-missing")
-        elif tied and borrowed == HEAD and case.target and not case.target.tied:
-            yield Issue("degrades", "it takes the target's head, not the embedding table that the draft is tied to")
-    elif borrowed != name:
-        yield Issue(
-            "degrades", "it uses the embedding table as the head", "tied-head", layout.spec.place("tie_word_embeddings")
-        )
-    elif name == HEAD and layout.spec.reduced:
-        yield Issue("degrades", "it replaces the draft's head with the target's", _cause(case))
-    elif (likeness := case.likeness(name)) is None:
-        yield Issue("unknown", f"it replaces the draft's {what} with the target's, and the two could not be compared")
-    elif not likeness.same:
-        yield Issue(
-            "degrades",
-            f"it replaces the draft's {what} with the target's, which differs",
-            "target-embedding" if name == EMBEDDING else None,
-        )
+        return None
+    if own is None and layout.table[name].required:
+        return Issue("degrades", f"takes the target's {what} for the missing {name}, although it does not fit")
+    if own is None:
+        is_untied = spec.tie_word_embeddings and borrowed == HEAD and draft.target and not draft.target.tied
+        return Issue("degrades", "ignores tie_word_embeddings, and takes the target's head") if is_untied else None
+    if borrowed != name:
+        return Issue("degrades", "uses the embedding table as the head", "tied head", spec.place("tie_word_embeddings"))
+    return _replacement_issue(draft, name)
+
+
+def _replacement_issue(draft: Checkpoint, name: str) -> Issue | None:
+    """The engine uses the target's tensor although the draft stores one, which is harmless if they are the same."""
+    reason = f"replaces the stored {name} with the target's"
+    if name == HEAD and draft.spec.reduced:
+        return Issue("degrades", reason, "tensors")
+    if (similarity := draft.similarity(name)) is None:
+        return Issue("unknown", f"{reason}, and the two could not be compared")
+    topic: Topic | None = "embedding" if name == EMBEDDING else None
+    return None if similarity.same else Issue("degrades", f"{reason}, which differs", topic)

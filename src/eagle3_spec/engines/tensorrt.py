@@ -1,82 +1,93 @@
 """How TensorRT-LLM's PyTorch backend reads a draft: _torch/models/modeling_speculative.py."""
 
+import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
-from eagle3_spec.engines.base import Engine, Fit, Issue, Model, Raises
-from eagle3_spec.engines.case import Case
-from eagle3_spec.engines.taps import Taps, ascending
-from eagle3_spec.spec.frequencies import amplitude
-from eagle3_spec.spec.table import EMBEDDING, Row
-from eagle3_spec.spec.tensors import StoredTensor
+from eagle3_spec.engines.base import Engine, Fit, Serving, Spelling
+from eagle3_spec.engines.issues import Issue, Raises
+from eagle3_spec.engines.shell import flag, shell_join
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.pointers import ABSENT
+from eagle3_spec.spec.taps import ascending, shifted
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
 from eagle3_spec.wording import clip, listing
 
+_OPTIONS_FILE = "eagle3-options.yaml"
+_NEVER_NULL = ("target_hidden_size", "eagle_config")
 
-@dataclass(frozen=True)
+
 class TensorRTLLM(Engine):
-    def build(self, case: Case, flagged: bool) -> Model:
-        common.refuse_speculators(case)
-        for key in ("target_hidden_size", "eagle_config"):
-            common.refuse_null(case, key)
-        spec, config = common.stated_spec(self, case), case.parsed.flat
-        nested = config.eagle_config
-        spec = replace(
+    name, title, later_norm = "tensorrt-llm", "TensorRT-LLM", "hidden_norm"
+    aliases = ("trtllm", "trt-llm", "tensorrt")
+
+    def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
+        common.refuse_nested(draft)
+        for key in _NEVER_NULL:
+            common.refuse_null(draft, key)
+        spec, config = common.parsed_spec(self.release, draft), draft.parsed.flat
+        return replace(
             spec,
             mla=bool(config.kv_lora_rank),
-            num_aux_hidden_states=spec.num_aux_hidden_states if flagged else 3,
+            num_aux_hidden_states=spec.num_aux_hidden_states if with_flags else 3,
             fc_norm=bool(config.fc_norm),
-            norm_before_fc=bool(nested and nested.norm_before_fc and not config.fc_norm),
+            norm_before_fc=bool(config.eagle_config and config.eagle_config.norm_before_fc and not config.fc_norm),
             norm_before_residual=False,
             mlp_bias=False,
             windows={},
         )
-        return Model(spec, amplitude(spec.rope), "hidden_norm")
 
-    def parameters(self, case: Case, model: Model) -> dict[str, Row]:
-        return common.table_of(case, model.spec, model.later_norm)
-
-    def slot(self, stored: str, model: Model, parameters: dict[str, Row]) -> str | None:
+    def parameter_for(self, stored: str, built: DraftSpec, parameters: dict[str, Row]) -> str | None:
         if stored.startswith("model.") or "qkv_proj" in stored or "gate_up_proj" in stored:
-            raise Raises(f"it does not load {clip(stored)}, a prefixed or fused name", "tensor-prefix")
-        several = model.spec.num_hidden_layers > 1
-        name = re.sub(r"^midlayer\.", "layers." if several else "layers.0.", stored)
+            raise Raises(f"does not load {clip(stored)}, because its name has a prefix or it is fused")
+        name = re.sub(r"^midlayer\.", "layers." if built.num_hidden_layers > 1 else "layers.0.", stored)
         return name if name in parameters else None
 
-    def misfit(self, name: str, row: Row, tensor: StoredTensor) -> Fit:
+    def misfit(self, row: Row, tensor: StoredTensor) -> Fit:
         return "refused"
 
-    def borrows(self, name: str, case: Case, model: Model, stored: bool) -> str | None:
+    def borrows(self, name: str, draft: Checkpoint, built: DraftSpec, is_stored: bool) -> str | None:
         if name == EMBEDDING:
-            return name if model.spec.target_hidden_size == model.spec.hidden_size else None
-        return None if stored else name
+            return name if built.target_hidden_size == built.hidden_size else None
+        return None if is_stored else name
 
-    def reads_ids(self, case: Case) -> bool:
-        return False
-
-    def taps(self, case: Case, flagged: bool) -> Taps | None:
-        if flagged and (taps := case.trained.taps) and min(taps) > 0:  # its option counts layers' outputs
+    def taps(self, draft: Checkpoint, with_flags: bool) -> Taps | None:
+        if with_flags and (taps := draft.spec.taps) and min(taps) > 0:  # its option counts the layers' outputs
             return ascending(taps)
-        return case.target.default_taps if case.target else None
+        return super().taps(draft, with_flags)
 
-    def quirks(self, case: Case, model: Model, flagged: bool) -> Iterator[Issue]:
-        weights, spec = case.checkpoint.weights, case.declared
-        if (
-            weights
-            and weights.index
-            and (
-                strays := [
-                    f for f in case.checkpoint.source.names if f.endswith(".safetensors") and f not in weights.files
-                ]
-            )
-        ):
-            yield Issue("unknown", f"it ignores the index, and also loads {listing(strays)}", "stray-weights")
-        if weights and any(file.endswith(".pt") for file in weights.files):
-            yield Issue("fails", "it does not pick up .pt files")
-        if spec.reduced and "d2t" not in case.layout.tensors:
-            yield Issue("fails", "it needs d2t", "map-missing")
+    def other_issues(self, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterator[Issue]:
+        weights, spec = draft.weights, draft.declared
+        files = {name for name in draft.source.names if name.endswith(".safetensors")} if weights else set()
+        if weights and weights.index and (strays := sorted(files - set(weights.files))):
+            yield Issue("unknown", f"ignores {weights.index}, and also loads {listing(strays)}")
+        if weights and weights.container.suffix == ".pt":
+            yield Issue("fails", "does not pick up .pt files")
+        if spec.reduced and "d2t" not in draft.layout_or_assumed.tensors:
+            yield Issue("fails", "needs d2t")
         if spec.tie_word_embeddings or not spec.use_aux_hidden_state:
-            yield Issue("unknown", "how it treats a tied head, or a draft without aux states, is not established")
-        for finding in case.errors("map-absolute", "map-range"):
-            yield Issue("degrades", "it proposes the wrong tokens", finding.rule)
+            yield Issue("unknown", "cannot be judged on a draft with a tied head or without aux states")
+
+    def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
+        for key in _NEVER_NULL:
+            if common.is_null(draft, key):
+                yield (key,), ABSENT, "TensorRT-LLM raises on null"
+        if draft.spec.tie_word_embeddings and HEAD in draft.layout.tensors:
+            yield ("tie_word_embeddings",), False, "the draft has a head of its own"
+        if draft.spec.fc_norm:
+            yield ("fc_norm",), True, "TensorRT-LLM does not read use_aux_norm"
+        if draft.spec.norm_before_fc:
+            yield ("eagle_config", "norm_before_fc"), True, "TensorRT-LLM reads it here"
+
+    def command(self, draft: Checkpoint, serving: Serving) -> str:
+        settings: dict[str, object] = {"decoding_type": "Eagle3", "max_draft_len": serving.draft_tokens}
+        settings["speculative_model"] = serving.draft
+        if draft.spec.taps:
+            settings["eagle3_layers_to_capture"] = shifted(draft.spec.taps, -1)
+        options = json.dumps({"speculative_config": settings}, ensure_ascii=False)  # JSON is YAML too
+        serve = ["trtllm-serve", serving.target, *flag("--tp_size", serving.tp), "--config", _OPTIONS_FILE]
+        return f"printf '%s\\n' {shell_join([options])} > {_OPTIONS_FILE} && {shell_join(serve)}"

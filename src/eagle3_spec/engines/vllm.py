@@ -1,130 +1,147 @@
 """How vLLM reads a draft: model_executor/models/*_eagle3.py, eagle3_utils.py and configs/speculators."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
-from eagle3_spec.engines.base import Engine, Issue, Model, Raises
-from eagle3_spec.engines.case import Case
-from eagle3_spec.engines.taps import Taps, ascending
-from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.frequencies import amplitude
-from eagle3_spec.spec.names import is_rotary_cache, is_scale
-from eagle3_spec.spec.table import EMBEDDING, HEAD, Row
-from eagle3_spec.wording import clip
+from eagle3_spec.engines.base import Engine, Serving, Spelling
+from eagle3_spec.engines.issues import Issue, Raises
+from eagle3_spec.engines.shell import flag, shell_join
+from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.pointers import ABSENT, Place
+from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
+from eagle3_spec.wording import clip, show
 
+# In the speculators layout, no config class fills in the Llama defaults for these.
 _NO_DEFAULTS = ("hidden_act", "rms_norm_eps")
-_OLD_CLASSES = {"LlamaForCausalLMEagle3": "llama", "Eagle3LlamaForCausalLM": "llama"}
-_CLASSES = {
-    **_OLD_CLASSES,
-    **{f"Eagle3{name}ForCausalLM": "llama" for name in ("MiniMaxM2", "Qwen2_5vl", "Qwen3vl")},
-    **{f"Eagle3{name}ForCausalLM": "mla" for name in ("DeepseekV2", "DeepseekV3")},
-    "Eagle3Qwen3ForCausalLM": "qwen3",
-}
 
 
-@dataclass(frozen=True)
 class VLLM(Engine):
-    def build(self, case: Case, flagged: bool) -> Model:
-        spec, config = common.stated_spec(self, case), case.parsed.flat
-        kind = self._class(spec)
+    name, title = "vllm", "vLLM"
+
+    @property
+    def ids_place(self) -> Place | None:
+        return TOP_LEVEL_IDS if self.has("aux-ids") else None
+
+    def layer_kind(self, architecture: str) -> str | None:
+        is_marked = architecture.startswith("Eagle3") or architecture.endswith("Eagle3")
+        return super().layer_kind(architecture if is_marked else f"Eagle3{architecture}")
+
+    def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
+        spec, config, nested = common.parsed_spec(self.release, draft), draft.parsed.flat, draft.spec.dialect.nested
+        kind = self._nested_layer_kind(draft) if nested else self.layer_kind(spec.architecture)
+        if kind is None:
+            raise Raises(f"has no draft class {clip(spec.architecture)}", "class", ("architectures",))
         if kind != "mla":
-            common.refuse_null(case, "target_hidden_size")
-        # In the speculators layout, no config class fills in the Llama defaults.
-        if case.parsed.nested and (absent := [key for key in _NO_DEFAULTS if not case.parsed.states(key)]):
-            raise Raises(f"it needs {absent[0]} in transformer_layer_config", place=spec.place(absent[0]))
+            common.refuse_null(draft, "target_hidden_size")
+        if "sliding_attention" in (config.layer_types or ()) and not draft.parsed.states("sliding_window"):
+            raise Raises("needs sliding_window for a sliding_attention layer", place=spec.place("layer_types"))
         if spec.model_type == "deepseek_v3":
-            raise Raises("it takes a draft of model_type deepseek_v3 for an MTP head", place=spec.place("model_type"))
-        states = common.nested_count(self, case)
-        if kind == "qwen3" and spec.top_level_ids and not config.num_aux_hidden_states:
-            states = len(spec.top_level_ids)
+            raise Raises("takes a draft of model_type deepseek_v3 for an MTP head", place=spec.place("model_type"))
+        defaults_to_true = nested and not draft.parsed.states("norm_before_residual")
         spec = replace(
             spec,
             mla=kind == "mla",
             qk_norm=kind == "qwen3",
-            num_aux_hidden_states=states,
-            num_hidden_layers=1 if self.old else spec.num_hidden_layers,
+            num_aux_hidden_states=self._aux_count(draft, kind),
+            num_hidden_layers=spec.num_hidden_layers if self.has("several-layers") else 1,
             fc_norm=spec.fc_norm and bool(config.fc_norm),
             norm_before_fc=spec.norm_before_fc and kind != "mla",
-            norm_before_residual=spec.norm_before_residual
-            or (case.parsed.nested and not case.parsed.states("norm_before_residual")),
+            norm_before_residual=spec.norm_before_residual or defaults_to_true,
             windows=spec.windows if config.layer_types else {},
-            attention_bias=spec.attention_bias and not self.old,
+            attention_bias=spec.attention_bias and self.has("attention-bias"),
             tie_word_embeddings=False,
             bias=False,
         )
-        if self.old:
-            return Model(common.always_stretched(spec), common.old_amplitude(spec), "input_layernorm")
-        return Model(spec, amplitude(spec.rope), "input_layernorm")
+        return spec if self.has("dynamic-rope") else common.with_longest_dynamic_rope(spec)
 
-    def _class(self, spec: DraftSpec) -> str:
-        if spec.dialect == "speculators":
-            if not self.old and spec.model_type not in ("llama", "qwen3"):
-                raise Raises(
-                    f"it has no speculators layer of type {clip(spec.model_type)}", place=spec.place("model_type")
-                )
-            return "llama" if self.old else spec.model_type
-        name = spec.architecture
-        name = name if name.startswith("Eagle3") or name.endswith("Eagle3") else f"Eagle3{name}"
-        if kind := (_OLD_CLASSES if self.old else _CLASSES).get(name):
-            return kind
-        raise Raises(f"it has no draft class {clip(name)}", "architecture", ("architectures",))
+    def _nested_layer_kind(self, draft: Checkpoint) -> str:
+        spec, has_qwen3 = draft.spec, "qwen3" in self.release.draft_classes.values()
+        if has_qwen3 and spec.model_type not in ("llama", "qwen3"):
+            raise Raises(f"has no speculators layer of type {clip(spec.model_type)}", place=spec.place("model_type"))
+        if absent := [key for key in _NO_DEFAULTS if not draft.parsed.states(key)]:
+            raise Raises(f"needs {absent[0]} in transformer_layer_config", place=spec.place(absent[0]))
+        return spec.model_type if has_qwen3 else "llama"
 
-    def parameters(self, case: Case, model: Model) -> dict[str, Row]:
-        spec, declared = model.spec, case.declared
-        table = common.table_of(case, spec, model.later_norm)
-        if declared.attention_bias or declared.bias:
-            biased = common.table_of(case, replace(spec, attention_bias=True), model.later_norm)
-            table |= {name: row for name, row in biased.items() if name.endswith("o_proj.bias")}
-        if not self.old and spec.draft_vocab_size == (case.target or spec).vocab_size:
+    def _aux_count(self, draft: Checkpoint, kind: str) -> int:
+        """Only its Qwen3 class counts the top-level ids."""
+        return common.aux_count(self.release, draft, *([TOP_LEVEL_IDS] if kind == "qwen3" else []), NESTED_IDS)
+
+    def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
+        table = super().parameters(draft, built) | common.output_biases(draft, built)
+        if self.has("own-tables") and built.draft_vocab_size == (draft.target or built).vocab_size:
             del table["d2t"]
         return table
 
-    def slot(self, stored: str, model: Model, parameters: dict[str, Row]) -> str | None:
+    def parameter_for(self, stored: str, built: DraftSpec, parameters: dict[str, Row]) -> str | None:
         name = stored.replace("midlayer.", "layers.0.")
         if name in parameters:
             return name
-        skipped = (
-            name.endswith(".bias") or "input_norm." in name or ("fc." in name and not model.spec.use_aux_hidden_state)
-        )
-        if (
-            "t2d" in name
-            or is_rotary_cache(name)
-            or (is_scale(name) and model.spec.quantised)
-            or (skipped and not self.old)
-        ):
+        if "t2d" in name or is_rotary_cache(name) or (is_scale(name) and built.quantised):
+            return None
+        is_extra = name.endswith(".bias") or "input_norm." in name or ("fc." in name and not built.use_aux_hidden_state)
+        if is_extra and self.has("skips-extras"):
             return None
         if name == "d2t":
-            raise Raises("it has no parameter for d2t where the draft has the target's whole vocabulary")
-        raise Raises(f"it has no parameter for {clip(stored)}")
+            raise Raises("has no parameter for d2t if the draft has the target's whole vocabulary")
+        raise Raises(f"has no parameter for {clip(stored)}")
 
-    def borrows(self, name: str, case: Case, model: Model, stored: bool) -> str | None:
-        spec = model.spec
-        if not self.old:
-            return None if stored else name
-        same_shape = spec.target_hidden_size == spec.hidden_size and (name == EMBEDDING or not spec.reduced)
+    def borrows(self, name: str, draft: Checkpoint, built: DraftSpec, is_stored: bool) -> str | None:
+        if self.has("own-tables"):
+            return None if is_stored else name
+        same_shape = built.target_hidden_size == built.hidden_size and (name == EMBEDDING or not built.reduced)
         return name if same_shape else None
 
-    def reads_ids(self, case: Case) -> bool:
-        return case.declared.top_level_ids is not None and not self.old
+    def taps(self, draft: Checkpoint, with_flags: bool) -> Taps | None:
+        ids = draft.spec.ids.get(TOP_LEVEL_IDS)
+        return ascending(ids) if ids and self.has("aux-ids") else super().taps(draft, with_flags)
 
-    def taps(self, case: Case, flagged: bool) -> Taps | None:
-        if self.reads_ids(case):
-            return ascending(case.declared.top_level_ids or ())
-        return case.target.default_taps if case.target else None
+    def other_issues(self, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterator[Issue]:
+        tensors, sections = draft.layout_or_assumed.tensors, built.rope.options.mrope_section
+        if max(draft.proposed_tokens, default=0) >= draft.spec.vocab_size:
+            yield Issue("fails", "raises at the first step, because d2t points beyond vocab_size")
+        if "d2t" in tensors and tensors["d2t"].dtype in ("BF16", "F16"):
+            yield Issue("degrades", "uses the offsets in d2t, which 16 bits have rounded")
+        if built.target_hidden_size != built.hidden_size and self.has("own-tables") and {EMBEDDING, HEAD} - {*tensors}:
+            yield Issue("fails", "borrows the target's embedding table or head, whose width is not hidden_size")
+        if sections and sum(sections) != built.rotary_width // 2:
+            yield Issue("fails", "needs mrope_section to sum to the number of frequencies", "mrope")
+        if not self.has("draft-quantisation") and draft.target and draft.target.quantised != built.quantised:
+            yield Issue("fails", "builds the draft with the target's quantization_config")
 
-    def quirks(self, case: Case, model: Model, flagged: bool) -> Iterator[Issue]:
-        spec, tensors = model.spec, case.layout.tensors
-        for finding in case.errors("map-absolute", "map-range"):
-            yield Issue(
-                "fails" if case.maps_overshoot() else "degrades", "d2t points at the wrong tokens", finding.rule
-            )
-        if case.errors("map-dtype") and "d2t" in tensors and tensors["d2t"].dtype in ("BF16", "F16"):
-            yield Issue("degrades", "the offsets in d2t have been rounded", "map-dtype")
-        if spec.target_hidden_size != spec.hidden_size and not self.old and {EMBEDDING, HEAD} - set(tensors):
-            yield Issue("fails", "it borrows from the target a table of another width", "tensor-missing")
-        sections = spec.rope.options.mrope_section
-        if sections and sum(sections) != spec.rotary_width // 2:
-            yield Issue("fails", "mrope_section does not sum to the number of frequencies", "rope-settings")
-        if self.old and case.target and case.target.quantised != spec.quantised:
-            yield Issue("fails", "it builds the draft with the target's quantisation")
+    def context_cap(self, draft: Checkpoint) -> int | None:
+        limit = draft.spec.rope.yarn_limit if self.has("yarn-limit") else None
+        return limit if limit and draft.target and limit < draft.target.context else None
+
+    def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
+        yield from super().spellings(draft, taps)
+        spec, config = draft.spec, draft.parsed.flat
+        if common.is_null(draft, "target_hidden_size") and not spec.mla:
+            yield ("target_hidden_size",), ABSENT, "vLLM raises on null"
+        if spec.fc_norm:
+            yield ("fc_norm",), True, "vLLM does not read use_aux_norm"
+        if spec.windows and not config.layer_types:
+            layers = range(spec.num_hidden_layers)
+            kinds = ["sliding_attention" if layer in spec.windows else "full_attention" for layer in layers]
+            yield ("layer_types",), kinds, "vLLM applies the sliding window by this list"
+        if taps and self.has("aux-ids") and self.taps(draft, True) != taps:
+            yield TOP_LEVEL_IDS, list(taps), f"taps {show(taps)}, as vLLM reads them"
+        if taps and self._aux_count(draft, spec.layer_kind) != len(taps):
+            yield ("num_aux_hidden_states",), len(taps), "vLLM sizes fc by it"
+
+    def command(self, draft: Checkpoint, serving: Serving) -> str:
+        # Without the method, vLLM guesses it from the path.
+        settings = {"method": "eagle3", "model": serving.draft, "num_speculative_tokens": serving.draft_tokens}
+        settings |= {"revision": serving.draft_revision} if serving.draft_revision else {}
+        words = ["vllm", "serve", serving.target, *flag("--revision", serving.target_revision)]
+        words += flag("--tensor-parallel-size", serving.tp)
+        return shell_join([*words, "--speculative-config", json.dumps(settings, ensure_ascii=False)])
+
+    def notes(self, draft: Checkpoint) -> Iterator[str]:
+        if limit := self.context_cap(draft):
+            yield f"vLLM will limit the server to {limit:,} positions, which is as far as the draft's YaRN reaches."

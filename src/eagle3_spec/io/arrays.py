@@ -1,16 +1,13 @@
 """A stored tensor's elements, in row order, whatever its container and strides."""
 
+import mmap
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from eagle3_spec.io.faults import truncated
-from eagle3_spec.io.source import Source, unreadable
-from eagle3_spec.spec.tensors import BITS, StoredTensor
-
-# Small enough to stay in the processor's cache between the read and the work on it.
-CHUNK_BYTES = 512 * 1024
+from eagle3_spec.io.faults import truncated, unreadable
+from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
+from eagle3_spec.spec.tensors.stored import BITS, StoredTensor
 
 _CODES = {
     **dict(zip(("I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"), "bhiqBHIQ", strict=True)),
@@ -23,7 +20,7 @@ def has_numbers(tensor: StoredTensor) -> bool:
 
 
 def unpack(dtype: str, raw: bytes) -> tuple[Any, ...]:
-    """Python numbers, which spares the shallow depths the import of numpy."""
+    """Decode without numpy, which depths config and structure do not import."""
     if dtype == "BF16":  # the upper half of a float32
         wide = bytearray(2 * len(raw))
         wide[2::4], wide[3::4] = raw[0::2], raw[1::2]
@@ -45,31 +42,32 @@ def read_row(source: Source, tensor: StoredTensor, row: int) -> tuple[Any, ...]:
     return unpack(tensor.dtype, source.read(tensor.file, tensor.offset + row * length, length))
 
 
-def chunks(path: Path, tensor: StoredTensor, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-    """The tensor's bytes from `start` to `stop`, through one reused buffer."""
-    stop = tensor.nbytes if stop is None else stop
-    try:
-        if tensor.strides is not None:
-            yield from _gathered(path, tensor, start, stop)
-            return
-        buffer = memoryview(bytearray(min(CHUNK_BYTES, stop - start)))
-        with path.open("rb") as file:
-            file.seek(tensor.offset + start)
-            for position in range(start, stop, CHUNK_BYTES):
-                chunk = buffer[: stop - position]
-                if file.readinto(chunk) < len(chunk):
-                    raise truncated(tensor.file, path.stat().st_size, tensor.offset + tensor.span, exact=False)
-                yield chunk
-    except OSError as error:
-        raise unreadable(tensor.file, error.strerror) from None
-
-
-def _gathered(path: Path, tensor: StoredTensor, start: int, stop: int) -> Iterator[memoryview]:
+def tensor_chunks(source: Source, tensor: StoredTensor, start: int, stop: int) -> Iterator[bytes | memoryview]:
+    """The tensor's bytes from `start` to `stop`. Each piece is valid only until the next is asked for."""
+    if tensor.strides is None:
+        yield from source.chunks(tensor.file, tensor.offset + start, tensor.offset + stop)
+        return
     import numpy as np
 
     width = BITS[tensor.dtype] // 8
-    storage = np.memmap(path, f"<u{width}", "r", tensor.offset, (tensor.span // width,))
-    strides = [stride * width for stride in tensor.strides or ()]
-    view = np.lib.stride_tricks.as_strided(storage, tensor.shape, strides, writeable=False)
+    storage = np.frombuffer(storage_of(source, tensor), f"<u{width}")
+    view = np.lib.stride_tricks.as_strided(storage, tensor.shape, [n * width for n in tensor.strides], writeable=False)
     for position in range(start, stop, CHUNK_BYTES):
         yield view.flat[position // width : min(position + CHUNK_BYTES, stop) // width].data.cast("B")
+
+
+def storage_of(source: Source, tensor: StoredTensor) -> memoryview:
+    """The bytes that the tensor spans, mapped if the source has a file. Writing to them leaves the source as it is."""
+    if (path := source.path(tensor.file)) is None:
+        return memoryview(bytearray(source.read(tensor.file, tensor.offset, tensor.span)))
+    skipped = tensor.offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        with path.open("rb") as file:
+            mapped = mmap.mmap(
+                file.fileno(), skipped + tensor.span, access=mmap.ACCESS_COPY, offset=tensor.offset - skipped
+            )
+    except ValueError:  # the file has become shorter since its header was read
+        raise truncated(tensor.file, source.size(tensor.file), tensor.offset + tensor.span, exact=False) from None
+    except OSError as error:
+        raise unreadable(tensor.file, error.strerror) from None
+    return memoryview(mapped)[skipped:]

@@ -1,55 +1,40 @@
-"""What can be wrong with a file, before its meaning comes into it."""
+"""Faults in a file as such, whatever draft it holds."""
 
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from eagle3_spec.report import Severity
+from eagle3_spec.report.validation import Severity
 from eagle3_spec.wording import count, size
 
 # Each is the slug of the rule that reports it.
-FaultKind = Literal[
-    "config-missing",
-    "config-syntax",
-    "duplicate-key",
-    "weights-missing",
-    "file-unreadable",
-    "file-placeholder",
-    "file-truncated",
-    "file-corrupt",
-    "limit-exceeded",
-    "unsafe-pickle",
-    "shard-index",
-    "stray-weights",
-]
+_AnyFile = Literal["file-unreadable", "file-placeholder", "limit-exceeded", "config-syntax", "duplicate-key"]
+_Weights = Literal["file-truncated", "file-corrupt", "unsafe-pickle", "shard-index", "stray-weights"]
+FaultKind = Literal["config-missing", "weights-missing"] | _AnyFile | _Weights
 
 FETCH_AGAIN = "Download or export the file again."
 EXPORT_HINT = "Export the draft with its trainer's export command, and validate the folder that it writes."
 SNIFF_BYTES = 256
 
 
+@dataclass(eq=False)
 class FileFault(Exception):
-    """Raised where reading cannot go on, and collected where it can."""
+    """A fault in a file. It is raised if reading cannot go on, and collected if it can."""
 
-    def __init__(
-        self,
-        kind: FaultKind,
-        file: str | None,
-        message: str,
-        hint: str,
-        *,
-        line: int | None = None,
-        pointer: str | None = None,
-        tensors: tuple[str, ...] = (),
-        severity: Severity = "error",
-    ) -> None:
-        super().__init__(message)
-        self.kind = kind
-        self.file = file
-        self.message = message
-        self.hint = hint
-        self.line = line
-        self.pointer = pointer
-        self.tensors = tensors
-        self.severity = severity
+    kind: FaultKind
+    file: str | None
+    message: str
+    hint: str
+    _: KW_ONLY
+    line: int | None = None
+    pointer: str | None = None
+    tensors: Sequence[str] = ()
+    severity: Severity = "error"
+    fatal: bool = True
+    """False if the engines' loaders get past it."""
+
+    def __str__(self) -> str:
+        return self.message
 
 
 class UnsupportedFile(Exception):
@@ -66,6 +51,11 @@ def truncated(file: str, actual: int, needed: int, exact: bool = True) -> FileFa
     return FileFault("file-truncated", file, message, f"A download or copy was cut short. {FETCH_AGAIN}")
 
 
+def unreadable(file: str, reason: str | None) -> FileFault:
+    hint = "Check its permissions. If it was copied from the Hub's cache, copy with `cp -L` to follow the links."
+    return FileFault("file-unreadable", file, f"{file} cannot be read: {reason}.", hint)
+
+
 def over_limit(file: str, what: str, limit: str) -> FileFault:
     hint = "No real draft comes near this limit. Check that this is the right file."
     return FileFault("limit-exceeded", file, f"{file} {what}, past the limit of {limit}.", hint)
@@ -77,7 +67,7 @@ def check_size(file: str, what: str, nbytes: int, limit: int) -> None:
 
 
 def check_placeholder(file: str, head: bytes) -> None:
-    """Name the things that end up on disk in place of a real file."""
+    """Raise for what a failed clone or download leaves under the name of the real file."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         what, hint = "is empty", FETCH_AGAIN

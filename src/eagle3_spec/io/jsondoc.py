@@ -1,4 +1,4 @@
-"""JSON as people save it: name what a strict reader would refuse, read on, and find a value's line."""
+"""Read JSON leniently, report what a strict parser would refuse, and find the line of a value."""
 
 import codecs
 import json
@@ -10,14 +10,14 @@ from itertools import islice
 from typing import Any
 
 from eagle3_spec.io.faults import SNIFF_BYTES, FileFault, check_placeholder, check_size, over_limit
-from eagle3_spec.io.source import Source
+from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.pointers import Place, dotted, pointer, walk
 from eagle3_spec.wording import clip, show
 
 MAX_CONFIG_BYTES = 16_000_000
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
-_MOST_DUPLICATES = 20
+_MAX_DUPLICATES = 20
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _RAW_STRING = re.compile(_STRING.encode())
@@ -25,13 +25,6 @@ _COMMENT = re.compile(rf"{_STRING}|(//[^\n]*+|#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z))")
 _TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[\]}}])")
 _GAP = re.compile(r"[ \t\r\n,:]*")
 _DECODER = json.JSONDecoder()
-# UTF-32 goes first: its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
 _SAVE_AS_UTF8 = "Save it as UTF-8 without a byte-order mark: transformers reads nothing else."
 
 
@@ -59,29 +52,29 @@ class JsonDocument:
         return self._children[start]
 
 
-def read_json(source: Source, name: str, limit: int = MAX_CONFIG_BYTES, most_values: int = MAX_VALUES) -> JsonDocument:
+def read_json(source: Source, name: str, limit: int = MAX_CONFIG_BYTES, max_values: int = MAX_VALUES) -> JsonDocument:
     nbytes = source.size(name)
     check_size(name, "is", nbytes, limit)
     raw = source.read(name, 0, nbytes)
-    check_values(name, raw, most_values)
+    check_values(name, raw, max_values)
     return parse_json(name, raw)
 
 
-def check_values(name: str, raw: bytes, most: int) -> None:
+def check_values(name: str, raw: bytes, limit: int) -> None:
     """Count before parsing, since parsed JSON takes many times the memory of its text."""
 
     def values(start: int, end: int) -> int:
         return raw.count(b",", start, end) + raw.count(b"[", start, end) + raw.count(b"{", start, end)
 
-    if values(0, len(raw)) <= most:
+    if values(0, len(raw)) <= limit:
         return
     seen, start = 0, 0
     for string in _RAW_STRING.finditer(raw):  # what stands inside a string costs nothing
         seen, start = seen + values(start, string.start()), string.end()
-        if seen > most:
+        if seen > limit:
             break
-    if seen + values(start, len(raw)) > most:
-        raise over_limit(name, "holds too many JSON values", f"{most:,}")
+    if seen + values(start, len(raw)) > limit:
+        raise over_limit(name, "holds too many JSON values", f"{limit:,}")
 
 
 def parse_json(name: str, raw: bytes) -> JsonDocument:
@@ -98,34 +91,28 @@ def parse_json(name: str, raw: bytes) -> JsonDocument:
         except json.JSONDecodeError as error:
             raise _syntax_fault(name, error) from None
     if not isinstance(data, dict):
-        message = f"{name} holds {_kind(data)}, not a JSON object."
+        message = f"{name} holds {'a list' if isinstance(data, list) else show(data)}, not a JSON object."
         raise FileFault("config-syntax", name, message, "Check that this is the right file.", line=1)
     _check_depth(name, data)
     document = JsonDocument(name, text, data, faults)
-    faults += islice(_duplicate_faults(document, repeats), _MOST_DUPLICATES)
+    faults += islice(_duplicate_faults(document, repeats), _MAX_DUPLICATES)
     return document
 
 
-def _kind(data: Any) -> str:
-    return "a list" if isinstance(data, list) else show(data)
-
-
 def _decode(name: str, raw: bytes, faults: list[FileFault]) -> str:
-    def complain(what: str, line: int = 1) -> None:
+    def add_fault(what: str, line: int = 1) -> None:
         faults.append(FileFault("config-syntax", name, f"{name} {what}.", _SAVE_AS_UTF8, line=line))
 
-    if raw.startswith(codecs.BOM_UTF8):
-        complain("starts with a UTF-8 byte-order mark (BOM)")
+    if (encoding := json.detect_encoding(raw)) == "utf-8-sig":
+        add_fault("starts with a UTF-8 byte-order mark (BOM)")
         raw = raw.removeprefix(codecs.BOM_UTF8)
-    wide = next((encoding for mark, encoding in _MARKS.items() if raw.startswith(mark)), None)
-    wide = wide or {b"{\0": "UTF-16-LE", b"\0{": "UTF-16-BE"}.get(raw[:2])
-    if wide:
-        complain(f"is saved as {wide}")
-        return raw.decode(wide, "replace")
+    elif encoding != "utf-8":
+        add_fault(f"is saved as {encoding.upper()}")
+        return raw.decode(encoding, "replace")
     try:
         return raw.decode()
     except UnicodeDecodeError as error:
-        complain(f"is not UTF-8: it holds the byte {raw[error.start]:#04x}", raw.count(b"\n", 0, error.start) + 1)
+        add_fault(f"is not UTF-8: it holds the byte {raw[error.start]:#04x}", raw.count(b"\n", 0, error.start) + 1)
         return raw.decode("latin-1")
 
 
@@ -138,7 +125,7 @@ def _loads(name: str, text: str) -> tuple[Any, Repeats]:
 
     def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members = dict(pairs)
-        if len(members) < len(pairs) and len(repeats) < _MOST_DUPLICATES:
+        if len(members) < len(pairs) and len(repeats) < _MAX_DUPLICATES:
             repeats[id(members)] = (members, pairs)
         return members
 
@@ -153,7 +140,7 @@ def _loads(name: str, text: str) -> tuple[Any, Repeats]:
 
 
 def _blank(name: str, text: str, pattern: re.Pattern[str], what: str, faults: list[FileFault]) -> str:
-    """Put spaces in place of what JSON forbids, so that every position stays."""
+    """Replace what JSON forbids with spaces, so that every other position stays the same."""
     starts: list[int] = []
 
     def blank(match: re.Match[str]) -> str:
@@ -175,14 +162,9 @@ def _syntax_fault(name: str, error: json.JSONDecodeError) -> FileFault:
     rest = error.doc[error.pos :]
     hint = "Mend the JSON there: double quotes, commas between members, and true, false or null in lower case."
     if not error.doc.strip():
-        return FileFault(
-            "file-placeholder", name, f"{name} is empty but for white space or comments.", "Export it again."
-        )
+        return FileFault("file-placeholder", name, f"{name} holds only white space or comments.", "Export it again.")
     if not rest.strip() or (error.msg.startswith("Unterminated") and "\n" not in rest):
-        cause, hint = (
-            "it ends too early",
-            "The file was cut short, or lacks a closing bracket. Copy it again.",
-        )
+        cause, hint = "it ends too early", "The file was cut short, or lacks a closing bracket. Copy it again."
     else:
         cause = f"{error.msg.removesuffix(' at').lower()} at {clip(rest[:40].splitlines()[0], 30)!r}"
     message = f"{name} is not valid JSON, on line {error.lineno}, column {error.colno}: {cause}."
@@ -214,15 +196,9 @@ def _duplicate_faults(document: JsonDocument, repeats: Repeats) -> Iterator[File
                 f"{clip(dotted(here))} is a duplicate key: it is given as {show(first)}, "
                 f"and last as {show(value[key])}, which is the one that counts."
             )
-            line = document.line(here)
+            file, line = document.file, document.line(here)
             yield FileFault(
-                "duplicate-key",
-                document.file,
-                message,
-                "Keep one.",
-                line=line,
-                pointer=pointer(here),
-                severity="warning",
+                "duplicate-key", file, message, "Keep one.", line=line, pointer=pointer(here), severity="warning"
             )
 
 

@@ -2,14 +2,16 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eagle3_spec.errors import CannotCheckError, SourceError
-from eagle3_spec.io.hubname import HubName, parse_hub_name
-from eagle3_spec.io.source import LocalSource, Source
-from eagle3_spec.io.weights import SUFFIXES, is_weight_file
-from eagle3_spec.report import Depth
+from eagle3_spec.io.containers import container_of
+from eagle3_spec.io.sources.base import Source
+from eagle3_spec.io.sources.hubname import HubName, parse_hub_name
+from eagle3_spec.io.sources.local import LocalSource
+from eagle3_spec.io.weights import is_weight_file
+from eagle3_spec.report.validation import Depth
 
 SourceLike = str | os.PathLike[str]
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -28,10 +30,10 @@ class Location:
 
     @property
     def folder(self) -> Path | None:
-        """None for the Hub."""
-        return (
-            self.source.folder.resolve() if isinstance(self.source, LocalSource) and not self.source.revision else None
-        )
+        """None unless the source is a local folder."""
+        if isinstance(self.source, LocalSource) and not self.source.revision:
+            return self.source.folder.resolve()
+        return None
 
     @property
     def default_depth(self) -> Depth:
@@ -50,13 +52,9 @@ def locate(given: SourceLike, may_download: bool = False) -> Location:
         return Location(label, LocalSource(path))
     if os.path.lexists(path):
         # The parent as given: in the Hub's cache, the file itself is a link into a folder of blobs.
-        source = LocalSource(path.parent)
-        if path.name.endswith(SUFFIXES):
-            return Location(label, source, chosen=path.name)
-        if path.name.endswith(".index.json"):
-            return Location(label, source)
-        return Location(label, source, config_name=path.name, lone_config=True)
-    if isinstance(given, str) and (name := parse_hub_name(label)):
+        return _of_file(Location(label, LocalSource(path.parent)), path.name)
+    is_file_name = "://" not in label and (label.endswith(".json") or container_of(label))
+    if isinstance(given, str) and not is_file_name and (name := parse_hub_name(label)):
         return _on_hub(label, name, may_download)
     raise SourceError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
 
@@ -74,9 +72,18 @@ def local_checkpoint(given: str) -> Path | None:
 
 
 def _on_hub(label: str, name: HubName, may_download: bool) -> Location:
-    from eagle3_spec.io.hub import open_hub  # huggingface_hub is slow to import
+    from eagle3_spec.io.sources.hub import open_hub  # huggingface_hub is slow to import
 
     source = open_hub(name, may_download)
     if name.file and name.file not in source.names:
         raise SourceError(f"{name.repo} has no file {name.file} at its top level, where the engines look for a draft.")
-    return Location(label, source, hub=name, chosen=name.file if name.file and name.file.endswith(SUFFIXES) else None)
+    repository = Location(label, source, hub=name)
+    # The page of its config.json is how people often link to a repository.
+    return _of_file(repository, name.file) if name.file and name.file != CONFIG else repository
+
+
+def _of_file(folder: Location, name: str) -> Location:
+    """A weights file or a shard index stands for its draft. Any other file is read as a lone config."""
+    if container_of(name):
+        return replace(folder, chosen=name)
+    return folder if name.endswith(".index.json") else replace(folder, config_name=name, lone_config=True)

@@ -4,11 +4,11 @@ from typing import Any
 
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.arrays import has_numbers, read_vector
-from eagle3_spec.io.source import Source
-from eagle3_spec.spec.layout import Layout
-from eagle3_spec.spec.maps import VocabMaps
+from eagle3_spec.io.sources.base import Source
+from eagle3_spec.spec.tensors.match import Layout
+from eagle3_spec.spec.vocab import VocabMaps
 
-_MOST_BYTES = 16_000_000
+_MAX_BYTES = 16_000_000
 
 
 def read_maps(source: Source, layout: Layout) -> VocabMaps:
@@ -24,7 +24,7 @@ def read_maps(source: Source, layout: Layout) -> VocabMaps:
 def _read(source: Source, layout: Layout, name: str) -> tuple[Any, ...] | None:
     if not layout.fits(name) or not has_numbers(tensor := layout.tensors[name]):
         return None
-    if tensor.span > _MOST_BYTES:
+    if tensor.span > _MAX_BYTES:
         raise CannotCheckError(f"{name} has {tensor.elements:,} entries, more than eagle3-spec reads of a map.")
     values = read_vector(source, tensor)
     if not isinstance(values[0], float):

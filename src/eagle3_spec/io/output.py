@@ -19,8 +19,8 @@ def refuse_existing(out: Path, allow_empty: bool = False) -> None:
 
 
 @contextmanager
-def _janitor(folder: str) -> Iterator[None]:
-    """A process that removes the folder when its input closes, which happens even if this one is killed outright."""
+def _remove_at_exit(folder: str) -> Iterator[None]:
+    """Start a process that removes the folder once its input closes, which happens even if this one is killed."""
     script = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-I", "-S", "-c", script, folder]
@@ -30,18 +30,18 @@ def _janitor(folder: str) -> Iterator[None]:
 
 @contextmanager
 def new_folder(out: Path, nbytes: int, allow_empty: bool = False) -> Iterator[Path]:
-    """Yield a hidden folder, and make its content that of `out` if the block ends well."""
+    """Yield a hidden folder to write in, and move its content to `out` unless the block raises."""
     try:
         refuse_existing(out, allow_empty)
-        home = out if out.is_dir() else out.parent
-        home.mkdir(parents=True, exist_ok=True)
-        if nbytes > (free := shutil.disk_usage(home).free):
+        parent = out if out.is_dir() else out.parent
+        parent.mkdir(parents=True, exist_ok=True)
+        if nbytes > (free := shutil.disk_usage(parent).free):
             raise CannotCheckError(f"{out} needs {size(nbytes)}, but its disk has {size(free)} free.")
-        with tempfile.TemporaryDirectory(prefix=".eagle3-spec-partial-", dir=home) as holder, _janitor(holder):
-            folder = Path(holder, "draft")  # made by mkdir, so that it gets the user's usual permissions
+        with tempfile.TemporaryDirectory(prefix=".eagle3-spec-partial-", dir=parent) as temp, _remove_at_exit(temp):
+            folder = Path(temp, "draft")  # made by mkdir, so that it gets the user's usual permissions
             folder.mkdir()
             yield folder
-            moves = {path: out / path.name for path in folder.iterdir()} if home == out else {folder: out}
+            moves = {path: out / path.name for path in folder.iterdir()} if parent == out else {folder: out}
             for made, place in moves.items():
                 refuse_existing(place)
                 made.rename(place)

@@ -4,26 +4,25 @@ import math
 import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_spec.io.arrays import chunks, unpack
-from eagle3_spec.io.source import Progress, Source
-from eagle3_spec.spec.tensors import BITS, FP8, StoredTensor
+from eagle3_spec.io.arrays import tensor_chunks, unpack
+from eagle3_spec.io.sources.base import Progress, Source
+from eagle3_spec.spec.tensors.stored import BITS, FP8, StoredTensor
 
 _TASK_BYTES = 64 * 2**20
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 # The least magnitude that rounds to infinity in float16.
 _FLOAT16_OVERFLOW = 65520.0
 
 
 @dataclass(frozen=True)
 class _Format:
-    """Thresholds on a float's bits without its sign, which sort as the magnitudes do."""
+    """Thresholds on a float's bits without the sign. Read as integers, those bits sort as the magnitudes do."""
 
     infinite: int | None
     nan: int
@@ -62,19 +61,20 @@ class Tally:
             self.add(count, offset + int(mask.argmax()))
 
 
+@dataclass
 class Scan:
     """What one tensor's values hold."""
 
-    def __init__(self) -> None:
-        self.nan, self.infinite = Tally(), Tally()
-        self.large = Tally()
-        """Finite, but beyond float16."""
-        self.zeros = Tally()
-        """In chunks that hold nothing else."""
-        self.all_zero = True
-        self.any_negative = False
-        self.peak = 0.0
-        """The largest magnitude, in chunks without NaN or infinity."""
+    nan: Tally = field(default_factory=Tally)
+    infinite: Tally = field(default_factory=Tally)
+    large: Tally = field(default_factory=Tally)
+    """Values that are finite, but too large for float16."""
+    zeros: Tally = field(default_factory=Tally)
+    """The zeros of chunks that hold nothing else."""
+    all_zero: bool = True
+    any_negative: bool = False
+    peak: float = 0.0
+    """The largest magnitude, in the chunks without NaN or infinity."""
 
     def extend(self, later: "Scan") -> None:
         for name in ("nan", "infinite", "large", "zeros"):
@@ -87,16 +87,17 @@ class Scan:
 def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress) -> dict[str, Scan]:
     """Scan the floating-point tensors, by stored name."""
     floats = [tensor for tensor in tensors if tensor.dtype in _FORMATS]
-    paths = {file: source.path(file) for file in dict.fromkeys(tensor.file for tensor in floats)}
+    for file in dict.fromkeys(tensor.file for tensor in floats):
+        source.path(file)  # any download happens here, once, and not in each thread
     tasks = [
-        (paths[tensor.file], tensor, start, min(start + _TASK_BYTES, tensor.nbytes))
+        (source, tensor, start, min(start + _TASK_BYTES, tensor.nbytes))
         for tensor in floats
         for start in range(0, tensor.nbytes, _TASK_BYTES)
     ]
     scans = {tensor.name: Scan() for tensor in floats}
     done, total = 0, sum(tensor.nbytes for tensor in floats)
     # Reads and reductions both release the GIL.
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
     try:
         for (_, tensor, start, stop), part in zip(tasks, pool.map(lambda task: _scan(*task), tasks), strict=True):
             scans[tensor.name].extend(part)
@@ -107,12 +108,12 @@ def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress
     return scans
 
 
-def _scan(path: Path, tensor: StoredTensor, start: int, stop: int) -> Scan:
+def _scan(source: Source, tensor: StoredTensor, start: int, stop: int) -> Scan:
     form, width = _FORMATS[tensor.dtype], BITS[tensor.dtype] // 8
-    sign, alarm = 1 << (8 * width - 1), form.large or form.infinite or form.nan
+    sign, first_suspect = 1 << (8 * width - 1), form.large or form.infinite or form.nan
     unsigned, signed = np.dtype(f"<u{width}"), np.dtype(f"<i{width}")
     scan, offset, peak = Scan(), start // width, 0
-    for chunk in chunks(path, tensor, start, stop):
+    for chunk in tensor_chunks(source, tensor, start, stop):
         bits = np.frombuffer(chunk, unsigned)
         # Read as unsigned, the maximum is the largest negative value; as signed, the largest positive one.
         negative, positive = int(bits.max()) - sign, int(bits.view(signed).max())
@@ -125,7 +126,7 @@ def _scan(path: Path, tensor: StoredTensor, start: int, stop: int) -> Scan:
             peak = max(peak, negative, positive)
         if form.negative_zero_is_nan:
             scan.nan.add_mask(bits == sign, offset)
-        elif max(negative, positive) >= alarm:
+        elif max(negative, positive) >= first_suspect:
             _classify(bits & (sign - 1), form, scan, offset)
         offset += len(bits)
     scan.peak = _magnitude(tensor.dtype, peak)
@@ -135,10 +136,11 @@ def _scan(path: Path, tensor: StoredTensor, start: int, stop: int) -> Scan:
 def _magnitude(dtype: str, bits: int) -> float:
     if dtype not in FP8:
         return float(unpack(dtype, bits.to_bytes(BITS[dtype] // 8, "little"))[0])
-    places = 3 if "E4" in dtype else 2
-    bias = 2 ** (6 - places) - ("FNUZ" not in dtype)
-    exponent, fraction = divmod(bits, 2**places)
-    return math.ldexp(bool(exponent) + fraction / 2**places, max(exponent, 1) - bias)
+    mantissa_bits = 3 if "E4" in dtype else 2
+    bias = 2 ** (6 - mantissa_bits) - (0 if "FNUZ" in dtype else 1)
+    exponent, mantissa = divmod(bits, 2**mantissa_bits)
+    leading_digit = 1 if exponent else 0  # a zero exponent marks a subnormal number
+    return math.ldexp(leading_digit + mantissa / 2**mantissa_bits, max(exponent, 1) - bias)
 
 
 def _classify(magnitudes: NDArray[Any], form: _Format, scan: Scan, offset: int) -> None:

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from eagle3_spec.render import summary
-from eagle3_spec.render.paths import anchor
-from eagle3_spec.render.terminal import inert
-from eagle3_spec.report import SEVERITIES, Finding, Report
+from eagle3_spec.render.terminal import safe_line
+from eagle3_spec.report.validation import SEVERITIES, Finding, Report
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 
@@ -21,13 +20,13 @@ def render_github(reports: list[Report], root: Path) -> str:
     ]
     lines += [_annotation(report, finding, root) for report, finding in pairs]
     for report in reports:
-        lines.append(inert(f"{summary.status(report)} {summary.tally(report)} ({report.source})"))
-        lines += [inert(f"  {label:<14}{text}") for label, text in summary.facts(report)]
+        lines.append(safe_line(f"{summary.status(report)} {summary.tally(report)} ({report.source})"))
+        lines += [safe_line(f"  {label:<14}{text}") for label, text in summary.facts(report)]
     return "\n".join(lines) + "\n"
 
 
 def _annotation(report: Report, finding: Finding, root: Path) -> str:
-    place = anchor(report, finding, root)
+    place = summary.repository_place(report, finding, root)
     properties = {"file": place[0].as_posix(), "line": str(place[1])} if place else {}
     text = ("" if place else f"{report.source}: ") + f"{finding.message} {finding.hint}"
     return _command(_COMMANDS[finding.severity], properties | {"title": finding.rule}, text)
@@ -39,4 +38,4 @@ def _command(name: str, properties: dict[str, str], text: str) -> str:
 
 
 def _data(text: str) -> str:
-    return inert(text).replace("%", "%25")
+    return safe_line(text).replace("%", "%25")

@@ -3,8 +3,8 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from eagle3_spec.render import summary
-from eagle3_spec.render.terminal import inert
-from eagle3_spec.report import Finding, Report
+from eagle3_spec.render.terminal import safe_line
+from eagle3_spec.report.validation import Finding, Report
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -20,24 +20,26 @@ def render_junit(reports: list[Report]) -> str:
 
 
 def _suite(report: Report) -> Element:
-    source = inert(report.source)
+    source = safe_line(report.source)
     suite = Element("testsuite", name=source)
     skips = {skip.rule: skip.reason for skip in report.skipped}
     for rule in dict.fromkeys([*(finding.rule for finding in report.findings), *report.passed, *skips]):
         case = SubElement(suite, "testcase", classname=source, name=rule)
         findings = [finding for finding in report.findings if finding.rule == rule]
         if failures := [finding for finding in findings if finding.fails(report.fail_on)]:
-            SubElement(case, "failure", message=inert(failures[0].message), type=rule).text = _details(findings)
+            SubElement(case, "failure", message=safe_line(failures[0].message), type=rule).text = _details(findings)
             continue
         if rule in skips:
-            SubElement(case, "skipped", message=inert(skips[rule]))
+            SubElement(case, "skipped", message=safe_line(skips[rule]))
         if findings:
             SubElement(case, "system-out").text = _details(findings)
     if report.incomplete:
         case = SubElement(suite, "testcase", classname=source, name=f"depth {report.depth} is reached")
-        SubElement(case, "error", message=inert(report.incomplete))
+        SubElement(case, "error", message=safe_line(report.incomplete))
     return suite
 
 
 def _details(findings: list[Finding]) -> str:
-    return "\n".join(inert(f"{item.severity} {summary.place(item)}: {item.message} {item.hint}") for item in findings)
+    return "\n".join(
+        safe_line(f"{item.severity} {summary.place(item)}: {item.message} {item.hint}") for item in findings
+    )

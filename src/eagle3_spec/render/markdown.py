@@ -2,7 +2,7 @@
 
 from eagle3_spec.render import summary
 from eagle3_spec.render.markup import escape, table
-from eagle3_spec.report import Finding, Report
+from eagle3_spec.report.validation import Finding, Report
 
 
 def render_markdown(reports: list[Report]) -> str:

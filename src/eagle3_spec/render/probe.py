@@ -1,8 +1,10 @@
 """A probe's report, as text or Markdown."""
 
-from eagle3_spec.probe_report import Diagnosis, Interval, ProbeReport
+from itertools import zip_longest
+
 from eagle3_spec.render.markup import escape, fenced, table
-from eagle3_spec.render.terminal import Terminal, bar, inert
+from eagle3_spec.render.terminal import Terminal, bar, safe_line
+from eagle3_spec.report.probe import Diagnosis, Interval, ProbeReport
 from eagle3_spec.wording import count, show
 
 Rows = list[list[str]]
@@ -25,16 +27,11 @@ def _setting(report: ProbeReport) -> str:
 
 
 def _steps(report: ProbeReport) -> Rows:
-    rows = [
-        [
-            str(number),
-            f"{step.rows:,}",
-            _figure(step.top1, step.top1_interval, ".1%"),
-            _figure(step.overlap, step.overlap_interval, ".3f"),
-        ]
-        for number, step in enumerate(report.steps, 1)
-    ]
-    return [["step", "rows", "top-1 agreement", "overlap"], *rows]
+    rows = [["step", "rows", "top-1 agreement", "overlap"]]
+    for number, step in enumerate(report.steps, 1):
+        top1 = _figure(step.top1, step.top1_interval, ".1%")
+        rows.append([str(number), f"{step.rows:,}", top1, _figure(step.overlap, step.overlap_interval, ".3f")])
+    return rows
 
 
 def _accept_length(report: ProbeReport) -> str:
@@ -65,16 +62,14 @@ def _chart(diagnosis: Diagnosis) -> list[str]:
         [f"{'>' if layer == tap else ' '}{layer:>2} {value:.3f} {bars[value]}" for layer, value in column.items()]
         for tap, column in zip(diagnosis.taps, diagnosis.by_layer, strict=True)
     ]
-    rows = [
-        [column[index] if index < len(column) else "" for column in columns] for index in range(max(map(len, columns)))
-    ]
+    rows = [list(row) for row in zip_longest(*columns, fillvalue="")]
     return ["Overlap by layer, with one tap moved at a time:", *_aligned(rows)]
 
 
 def _aligned(rows: Rows) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        inert("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))).rstrip()
+        safe_line("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))).rstrip()
         for row in rows
     ]
 
@@ -98,18 +93,13 @@ def _conclusion(diagnosis: Diagnosis) -> list[str]:
 
 
 def probe_text(report: ProbeReport, terminal: Terminal) -> str:
-    blocks = [
-        [
-            terminal.paint(_title(report), "bold"),
-            *(terminal.paragraph(text, 2) for text in (_setting(report), *report.notes)),
-        ],
-        _aligned(_steps(report)),
-        [terminal.paint(_accept_length(report), "bold")],
-    ]
+    notes = [terminal.paragraph(text, 2) for text in (_setting(report), *report.notes)]
+    blocks = [[terminal.paint(_title(report), "bold"), *notes], _aligned(_steps(report))]
+    blocks.append([terminal.paint(_accept_length(report), "bold")])
     if diagnosis := report.diagnosis:
         blocks += [[terminal.paint(_samples(diagnosis), "bold"), *_aligned(_ranking(diagnosis))], _chart(diagnosis)]
         blocks.append(
-            [*map(terminal.paragraph, _conclusion(diagnosis)), *(f"  {inert(mend)}" for mend in diagnosis.mends)]
+            [*map(terminal.paragraph, _conclusion(diagnosis)), *(f"  {safe_line(mend)}" for mend in diagnosis.mends)]
         )
     if report.min_accept_length is not None:
         blocks.append([terminal.paint(_gate(report), "green" if report.ok else "red")])
@@ -125,7 +115,7 @@ def probe_markdown(report: ProbeReport) -> str:
     if diagnosis := report.diagnosis:
         blocks += [f"#### {_samples(diagnosis)}", grid(_ranking(diagnosis))]
         blocks += [fenced("\n".join(chart))] if (chart := _chart(diagnosis)) else []
-        blocks += [*map(escape, _conclusion(diagnosis)), *(fenced(inert(mend)) for mend in diagnosis.mends)]
+        blocks += [*map(escape, _conclusion(diagnosis)), *(fenced(safe_line(mend)) for mend in diagnosis.mends)]
     if report.min_accept_length is not None:
         blocks.append(f"**{_gate(report)}**")
     return "\n\n".join(blocks) + "\n"

@@ -7,31 +7,37 @@ from eagle3_spec.render.jsonlines import dump_json
 from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.render.text import SEVERITY_STYLES
 from eagle3_spec.rules.registry import Rule
+from eagle3_spec.wording import listing
+
+_SECTIONS = ("checks", "why", "mend")
+
+
+def _also_in(rule: Rule) -> str:
+    return f", also selected by {listing(rule.also_in)}" if rule.also_in else ""
 
 
 def rules_json(rules: Iterable[Rule]) -> str:
-    records = (
-        {"rule": rule.slug, "family": rule.family, "severity": rule.severity, "depth": rule.depth}
-        | dict(zip(("checks", "why", "mend"), rule.sections, strict=True))
-        for rule in rules
-    )
-    return "".join(map(dump_json, records))
+    def record(rule: Rule) -> dict[str, object]:
+        facts = {"rule": rule.slug, "family": rule.family.name, "severity": rule.severity, "depth": rule.depth}
+        return {**facts, "also_in": rule.also_in, **dict(zip(_SECTIONS, rule.sections, strict=True))}
+
+    return "".join(dump_json(record(rule)) for rule in rules)
 
 
 def rules_markdown(rules: Iterable[Rule]) -> str:
     blocks = []
-    for family, members in groupby(rules, lambda rule: rule.family):
+    for family, members in groupby(rules, lambda rule: rule.family.name):
         blocks.append(f"## {family}")
         for rule in members:
             what, why, mend = rule.sections
-            blocks += [f"### {rule.slug}", f"*{rule.severity}, from depth {rule.depth}.* {what}"]
+            blocks += [f"### {rule.slug}", f"*{rule.severity}, from depth {rule.depth}{_also_in(rule)}.* {what}"]
             blocks.append(f"- **Why:** {why}\n- **Mend:** {mend}")
     return "\n\n".join(blocks) + "\n"
 
 
 def rules_list(rules: Iterable[Rule], terminal: Terminal) -> str:
     lines = []
-    for family, members in groupby(rules, lambda rule: rule.family):
+    for family, members in groupby(rules, lambda rule: rule.family.name):
         lines.append(terminal.paint(family, "bold"))
         lines += [
             terminal.row(f"{rule.slug:<22}{rule.severity}", rule.sections[0], 33, SEVERITY_STYLES[rule.severity])
@@ -43,9 +49,8 @@ def rules_list(rules: Iterable[Rule], terminal: Terminal) -> str:
 def rules_explained(rules: Iterable[Rule], terminal: Terminal) -> str:
     blocks = []
     for rule in rules:
-        title = f"{terminal.paint(rule.slug, 'bold')} ({rule.severity}; family {rule.family}; from depth {rule.depth})"
-        rows = (
-            terminal.row(label, text, 10) for label, text in zip(("checks", "why", "mend"), rule.sections, strict=True)
-        )
+        facts = f"{rule.severity}; family {rule.family.name}{_also_in(rule)}; from depth {rule.depth}"
+        title = f"{terminal.paint(rule.slug, 'bold')} ({facts})"
+        rows = (terminal.row(label, text, 10) for label, text in zip(_SECTIONS, rule.sections, strict=True))
         blocks.append("\n".join([title, *rows]))
     return "\n\n".join(blocks) + "\n"

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from eagle3_spec.render import summary
 from eagle3_spec.render.jsonlines import dump_json
-from eagle3_spec.render.paths import anchor
-from eagle3_spec.report import Finding, Report
-from eagle3_spec.rules import RULES
+from eagle3_spec.report.validation import Finding, Report
+from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.registry import Rule
 from eagle3_spec.version import __version__
 from eagle3_spec.wording import printable
@@ -39,7 +39,7 @@ def _descriptor(rule: Rule) -> dict[str, Any]:
         "fullDescription": _message(f"{what} {why}"),
         "help": _message(mend),
         "defaultConfiguration": {"level": rule.severity},
-        "properties": {"tags": [rule.family]},
+        "properties": {"tags": [rule.family.name]},
     }
 
 
@@ -50,7 +50,8 @@ def _notifications(report: Report) -> list[dict[str, Any]]:
 
 
 def _result(report: Report, finding: Finding, root: Path) -> dict[str, Any]:
-    path, line = anchor(report, finding, root) or (Path(finding.file or "config.json"), finding.line or 1)
+    on_the_hub = Path(finding.file or "config.json"), finding.line or 1
+    path, line = summary.repository_place(report, finding, root) or on_the_hub
     uri = path.as_uri() if path.is_absolute() else quote(path.as_posix())
     location: dict[str, Any] = {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": line}}}
     if finding.tensors:

@@ -1,20 +1,12 @@
-"""The parts of a report that several formats put into words."""
+"""The parts of a report that several formats show."""
 
 from collections import Counter, defaultdict
+from pathlib import Path
 
 from eagle3_spec.engines import ENGINES
-from eagle3_spec.report import DEPTHS, SEVERITIES, Finding, Report, Verdict
-from eagle3_spec.rules.registry import EXPLAINED
+from eagle3_spec.io.containers import container_of
+from eagle3_spec.report.validation import DEPTHS, SEVERITIES, Finding, Report, Verdict, reaches
 from eagle3_spec.wording import count, listing
-
-_FLAGS = {
-    **{f"needs depth {depth}": f"--depth {depth}" for depth in DEPTHS},
-    "no target was given": "--target",
-    "no tensor-parallel size was given": "--tp",
-    "no profile was given": "--profile",
-    "no count was given to expect": "--expect-parameters",
-    "no contract was named": "--contract",
-}
 
 
 def status(report: Report) -> str:
@@ -42,12 +34,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         contract = f"contract {report.contract}" if report.contract else "meets no contract"
         rows.append(("config", f"{report.dialect} dialect, {contract}"))
     if counted := report.parameters:
-        rows.append(
-            (
-                "parameters",
-                f"{counted.total:,} = {counted.weights:,} weights + {counted.vocab_maps:,} in maps",
-            )
-        )
+        parts = f"{counted.weights:,} weights + {counted.vocab_maps:,} in maps"
+        rows.append(("parameters", f"{counted.total:,} = {parts}"))
         if counted.assumed:
             rows.append(("", f"assuming {counted.assumed}"))
         elif counted.stored != counted.total:
@@ -56,28 +44,38 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("forward", f"prefill and {forward.steps} draft steps on {forward.device} in {forward.dtype}"))
         stand_ins = f"; seeded rows stood in for {listing(forward.stand_ins)}" if forward.stand_ins else ""
         rows.append(("", f"the module has {forward.weights:,} weights{stand_ins}"))
-    told = {finding.engine for finding in report.findings}
-    rows += [
-        (ENGINES[key].title if key in ENGINES else key, _verdict(verdict, key in told))
-        for key, verdict in report.engines.items()
-    ]
+    for key, verdict in report.engines.items():
+        title = ENGINES[key].title if key in ENGINES else key
+        has_finding = any(finding.engine == key and finding.actual == verdict.verdict for finding in report.findings)
+        rows.append((title, _verdict(verdict, title, has_finding)))
     return rows + [("" if index else "not checked", text) for index, text in enumerate(_unchecked(report))]
 
 
-def _verdict(verdict: Verdict, has_finding: bool) -> str:
+def _verdict(verdict: Verdict, title: str, has_finding: bool) -> str:
     taps = f", taps {', '.join(map(str, verdict.taps))}" if verdict.taps else ""
     evidence = "" if verdict.evidence == "run" else ", from source"
-    reasons = "" if has_finding else "; ".join(verdict.reasons or verdict.undecided)
+    reasons = [] if has_finding else [reason.replace(title, "it", 1) for reason in verdict.reasons or verdict.undecided]
     mend = " (a launch flag mends it)" if verdict.flags_mend else ""
-    return f"{verdict.verdict} ({verdict.version}{evidence}){taps}{': ' if reasons else ''}{reasons}{mend}"
+    return f"{verdict.verdict} ({verdict.version}{evidence}){taps}{': ' if reasons else ''}{'; '.join(reasons)}{mend}"
 
 
 def _unchecked(report: Report) -> list[str]:
-    """Rules that only wait for a depth or an option share one line. The JSON lists each."""
-    by_reason = defaultdict(list)
+    """Rules that wait for a deeper depth or for a target share one line. The JSON lists each skip."""
+    kinds, by_reason = {skip.kind for skip in report.skipped}, defaultdict(list)
+    flags = [f"--depth {depth}" for depth in DEPTHS if "depth" in kinds and not reaches(report.depth, depth)]
+    flags += ["--target"] if "target" in kinds else []
     for skip in report.skipped:
-        by_reason[skip.reason].append(skip.rule)
-    by_reason.pop(EXPLAINED, None)  # the verdicts themselves are shown
-    waiting = [flag for reason, flag in _FLAGS.items() if by_reason.pop(reason, None)]
-    lines = [f"what needs {listing(waiting, len(waiting))}"] if waiting else []
+        # An option that only pins a value leaves no gap, and the verdicts that a finding explains are shown.
+        if skip.kind not in ("depth", "target", "option", "explained"):
+            by_reason[skip.reason].append(skip.rule)
+    lines = [f"what needs {listing(flags)}"] if flags else []
     return lines + [f"{listing(rules, 3)}: {reason}" for reason, rules in by_reason.items()]
+
+
+def repository_place(report: Report, finding: Finding, root: Path) -> tuple[Path, int] | None:
+    """The finding's path and line, or None for the Hub. Weights are seldom in git, so theirs go on the config."""
+    if report.folder is None:
+        return None
+    in_weights = finding.file is None or container_of(finding.file)
+    path = Path(report.folder, "config.json" if in_weights else str(finding.file))
+    return path.relative_to(root) if path.is_relative_to(root) else path, finding.line or 1

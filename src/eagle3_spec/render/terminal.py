@@ -14,8 +14,8 @@ def bar(share: float, width: int) -> str:
     return ("█" * full + _EIGHTHS[eighths]).rstrip()
 
 
-def inert(line: str) -> str:
-    """One line that neither a terminal nor a CI runner takes as a command."""
+def safe_line(line: str) -> str:
+    """Escape whatever a terminal or a CI runner would take as a command."""
     line = printable(line).replace("##[", "##\\[").replace("##vso[", "##vso\\[")
     return line.replace("::", "\\::", 1) if line.lstrip().startswith("::") else line
 
@@ -27,7 +27,7 @@ class Terminal:
     colour: bool = False
 
     def paint(self, text: str, style: str) -> str:
-        return f"\x1b[{_CODES[style]}m{inert(text)}\x1b[0m" if self.colour else inert(text)
+        return f"\x1b[{_CODES[style]}m{safe_line(text)}\x1b[0m" if self.colour else safe_line(text)
 
     def paragraph(self, text: str, indent: int = 0) -> str:
         return " " * indent + self._wrapped(text, indent)
@@ -39,6 +39,6 @@ class Terminal:
     def _wrapped(self, text: str, indent: int) -> str:
         text = printable(text)
         if self.width is None:
-            return inert(text)
+            return safe_line(text)
         lines = textwrap.wrap(text, max(self.width - indent, 20), break_long_words=False, break_on_hyphens=False)
-        return ("\n" + " " * indent).join(map(inert, lines))
+        return ("\n" + " " * indent).join(map(safe_line, lines))

@@ -2,7 +2,7 @@
 
 from eagle3_spec.render import summary
 from eagle3_spec.render.terminal import Terminal
-from eagle3_spec.report import Finding, Report
+from eagle3_spec.report.validation import Finding, Report
 from eagle3_spec.wording import listing
 
 SEVERITY_STYLES = {"error": "red", "warning": "yellow", "note": "blue"}

@@ -1,27 +1,16 @@
 """A rule is a small generator with a slug, a severity, and a docstring that is its documentation."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
 
+from eagle3_spec.engines.issues import Effect, Topic
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.report import Depth, Severity
+from eagle3_spec.report.validation import Depth, Severity
+from eagle3_spec.rules.context import Fixable, Run
 from eagle3_spec.spec.pointers import Place
 
-if TYPE_CHECKING:
-    from eagle3_spec.rules.run import Run
-
-EXPLAINED = "other findings give the cause"
 EXPORT_AGAIN = "Export the draft again, from the training checkpoint that belongs to this config."
-
-
-class Skipped(Exception):
-    """The rule needs an input that the caller did not give."""
-
-
-class Blocked(Exception):
-    """The rule cannot run on these files. A run with a blocked rule never passes."""
 
 
 @dataclass(frozen=True)
@@ -32,44 +21,55 @@ class Problem:
     hint: str
     place: Place | None = None
     """In the config. Without one, the finding is placed at the file of its first tensor."""
+    _: KW_ONLY
     tensors: Sequence[str] = ()
     expected: object = None
     actual: object = None
-    severity: Severity | None = None
-    """Where it differs from the rule's."""
     engine: str | None = None
-
-
-Check = Callable[["Run"], Iterable[Problem | FileFault]]
+    # Each of these overrides the rule's own.
+    severity: Severity | None = None
+    effect: Effect | Literal["none"] | None = None
+    fixable: Fixable | None = None
 
 
 @dataclass(frozen=True)
+class Family:
+    name: str
+    part_of: tuple[str, ...] = ()
+    """Wider families, which cover all these rules when they are selected."""
+    needs_verdicts: bool = False
+    """Its rules run after the engines have read the draft."""
+    rules: list["Rule"] = field(default_factory=list, repr=False)
+
+
+@dataclass(eq=False)
 class Rule:
+    """A rule's declaration. As a decorator, it adds the rule to its family."""
+
     slug: str
-    family: str
+    family: Family
     severity: Severity
     depth: Depth
-    after: tuple[str, ...]
+    _: KW_ONLY
+    after: tuple[str, ...] = ()
     """Rules or families whose errors make this rule's result meaningless."""
-    check: Check
+    effect: Effect | None = None
+    """What a problem of the rule's own severity does to every engine. None leaves it to each engine's reader."""
+    explains: Topic | None = None
+    """The engines' issues on this topic have the same cause, so they are not reported again."""
+    fixable: Fixable = False
+    also_in: tuple[str, ...] = ()
+    """Other families that cover this rule when they are selected."""
+
+    def __call__(self, check: Callable[[Run], Iterable[Problem | FileFault]]) -> "Rule":
+        self.check, self.also_in = check, (*self.family.part_of, *self.also_in)
+        self.family.rules.append(self)
+        return self
 
     @property
     def sections(self) -> tuple[str, str, str]:
         """What it checks, why that matters, and the mend."""
-        text = " ".join((inspect.getdoc(self.check) or "").split())
+        text = " ".join((self.check.__doc__ or "").split())
         what, _, rest = text.partition(" Why: ")
         why, _, mend = rest.partition(" Mend: ")
         return what, why, mend
-
-
-RULES: dict[str, Rule] = {}
-
-
-def rule(slug: str, severity: Severity, depth: Depth, after: tuple[str, ...] = ()) -> Callable[[Check], Check]:
-    """Register a rule. Its family is its module's name."""
-
-    def register(check: Check) -> Check:
-        RULES[slug] = Rule(slug, check.__module__.rpartition(".")[2], severity, depth, after, check)
-        return check
-
-    return register

@@ -1,33 +1,26 @@
 """Which findings count. Every rule runs regardless, so that what depends on it knows its result."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 from eagle3_spec.errors import UsageError
-from eagle3_spec.report import FailOn
-from eagle3_spec.rules.registry import RULES, Rule
+from eagle3_spec.rules.context import Options, Skipped
+from eagle3_spec.rules.families import RULES
+from eagle3_spec.rules.registry import Rule
 from eagle3_spec.wording import suggestion
 
 
-@dataclass(frozen=True)
-class Selection:
-    select: tuple[str, ...] = ()
-    ignore: Mapping[str, str] = field(default_factory=dict)
-    """Each name with its reason, which may be empty."""
-    fail_on: FailOn = "error"
-
-    def exclusion(self, rule: Rule) -> str | None:
-        """Why the rule does not count. A slug outranks a family, and ignoring outranks selecting."""
-        if rule.slug in self.ignore or (rule.family in self.ignore and rule.slug not in self.select):
-            reason = self.ignore.get(rule.slug) or self.ignore.get(rule.family)
-            return f"ignored ({reason})" if reason else "ignored"
-        if self.select and rule.slug not in self.select and rule.family not in self.select:
-            return "not selected"
-        return None
-
-
-# For launch and fix, which weigh the engines' judgements themselves.
-VERDICTS_APART = Selection(ignore={"engine-verdict": ""})
+def exclusion(rule: Rule, options: Options) -> Skipped | None:
+    """Why the rule does not count. A slug outranks a family, and ignoring outranks selecting."""
+    select, ignore = options.select, options.ignore
+    # `also_in` only widens a selection. To ignore a family must never hide more than the rules listed under it.
+    if rule.slug in ignore or (rule.family.name in ignore and rule.slug not in select):
+        reason = ignore.get(rule.slug) or ignore.get(rule.family.name)
+        return Skipped("ignored", f"ignored ({reason})" if reason else "ignored")
+    if select and not {rule.slug, rule.family.name, *(name for name in rule.also_in if name not in ignore)} & set(
+        select
+    ):
+        return Skipped("unselected", "not selected")
+    return None
 
 
 def rule_names(given: str | Iterable[str], option: str) -> tuple[str, ...]:
@@ -36,7 +29,7 @@ def rule_names(given: str | Iterable[str], option: str) -> tuple[str, ...]:
     if not all(isinstance(item, str) for item in items):
         raise UsageError(f"{option} takes the names of rules or families, not {given!r}.")
     names = tuple(name.strip() for item in items for name in str(item).split(",") if name.strip())
-    known = {*RULES, *(rule.family for rule in RULES.values())}
+    known = {*RULES, *(rule.family.name for rule in RULES.values())}
     for name in names:
         if name not in known:
             advice = "`eagle3-spec rules` lists them."

@@ -9,7 +9,7 @@ from torch.nn import functional
 from eagle3_spec.runtime.layers import Linear, RMSNorm
 from eagle3_spec.runtime.rope import Rotation
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.frequencies import magnitude
+from eagle3_spec.spec.rope import yarn_mscale
 
 
 class Cache:
@@ -80,31 +80,31 @@ class LatentAttention(nn.Module):
     def __init__(self, spec: DraftSpec, inputs: int, output_bias: bool) -> None:
         super().__init__()
         self.spec = spec
-        heads, still, turning = spec.num_attention_heads, spec.qk_nope_head_dim, spec.qk_rope_head_dim
-        self.scale = (still + turning) ** -0.5
+        heads, nope_dim, rope_dim = spec.num_attention_heads, spec.qk_nope_head_dim, spec.qk_rope_head_dim
+        self.scale = (nope_dim + rope_dim) ** -0.5
         if spec.rope.kind != "default":
-            self.scale *= magnitude(spec.rope, spec.rope.options.mscale_all_dim or 0) ** 2
+            self.scale *= yarn_mscale(spec.rope, spec.rope.options.mscale_all_dim or 0) ** 2
         if spec.q_lora_rank is None:
-            self.q_proj = Linear(inputs, heads * (still + turning))
+            self.q_proj = Linear(inputs, heads * (nope_dim + rope_dim))
         else:
             self.q_a_proj = Linear(inputs, spec.q_lora_rank, spec.attention_bias)
             self.q_a_layernorm = RMSNorm(spec.q_lora_rank, spec.rms_norm_eps)
-            self.q_b_proj = Linear(spec.q_lora_rank, heads * (still + turning))
-        self.kv_a_proj_with_mqa = Linear(inputs, spec.kv_lora_rank + turning, spec.attention_bias)
+            self.q_b_proj = Linear(spec.q_lora_rank, heads * (nope_dim + rope_dim))
+        self.kv_a_proj_with_mqa = Linear(inputs, spec.kv_lora_rank + rope_dim, spec.attention_bias)
         self.kv_a_layernorm = RMSNorm(spec.kv_lora_rank, spec.rms_norm_eps)
-        self.kv_b_proj = Linear(spec.kv_lora_rank, heads * (still + spec.v_head_dim))
+        self.kv_b_proj = Linear(spec.kv_lora_rank, heads * (nope_dim + spec.v_head_dim))
         self.o_proj = Linear(heads * spec.v_head_dim, spec.hidden_size, output_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         spec = self.spec
-        heads, still, rank = spec.num_attention_heads, spec.qk_nope_head_dim, spec.kv_lora_rank
+        heads, nope_dim, rank = spec.num_attention_heads, spec.qk_nope_head_dim, spec.kv_lora_rank
         flat = self.q_proj(x) if spec.q_lora_rank is None else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         queries = _heads(flat, heads)
-        queries = torch.cat([queries[..., :still], context.rotate(queries[..., still:], adjacent=True)], -1)
+        queries = torch.cat([queries[..., :nope_dim], context.rotate(queries[..., nope_dim:], adjacent=True)], -1)
         compressed = self.kv_a_proj_with_mqa(x)
         expanded = _heads(self.kv_b_proj(self.kv_a_layernorm(compressed[..., :rank])), heads)
         # All heads share one rotary key.
         shared = context.rotate(compressed[:, None, :, rank:], adjacent=True).expand(-1, heads, -1, -1)
-        keys = torch.cat([expanded[..., :still], shared], -1)
-        output: Tensor = self.o_proj(context.attend(queries, keys, expanded[..., still:], self.scale))
+        keys = torch.cat([expanded[..., :nope_dim], shared], -1)
+        output: Tensor = self.o_proj(context.attend(queries, keys, expanded[..., nope_dim:], self.scale))
         return output

@@ -1,5 +1,6 @@
-"""Choose a device, and never another one than was asked for."""
+"""Choose a device. One that is not available is an error, and nothing falls back to another."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,7 +8,7 @@ import torch
 
 from eagle3_spec.errors import CannotCheckError, UsageError
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed")
+_OUT_OF_MEMORY = "out of memory|can't allocate memory|cannot allocate memory|alloc_failed"
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -33,14 +34,12 @@ def _has_mps() -> bool:
 
 @contextmanager
 def device_failures(device: torch.device) -> Iterator[None]:
-    """A device that fails says nothing about the draft."""
+    """Turn a failure of the device into CannotCheckError, since it says nothing about the draft."""
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
         detail = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            text in detail.lower() for text in _OUT_OF_MEMORY
-        ):
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or re.search(_OUT_OF_MEMORY, detail.lower()):
             advice = "Free some, or choose another --device."
             raise CannotCheckError(f"The device {device} ran out of memory ({detail}). {advice}") from None
         if isinstance(error, OSError):

@@ -1,15 +1,16 @@
-"""Build the draft without memory, then hand it the checkpoint's own tensors."""
+"""Build the draft on the meta device, and then assign it the checkpoint's own tensors."""
 
 import torch
 
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.locate import SourceLike, locate
-from eagle3_spec.io.source import Source
-from eagle3_spec.rules import loadable_layout
+from eagle3_spec.io.sources.base import Source
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.runner import check
 from eagle3_spec.runtime.device import choose_device, device_failures
 from eagle3_spec.runtime.model import Draft
 from eagle3_spec.runtime.state import state_dict, stored_dtype
-from eagle3_spec.spec.layout import Layout
+from eagle3_spec.spec.tensors.match import Layout
 
 
 def load_draft(
@@ -33,9 +34,12 @@ def load_draft(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UsageError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
     chosen, location = choose_device(device), locate(source, may_download=True)
-    layout = loadable_layout(location)
+    if location.lone_config:
+        raise UsageError(f"{location.label} is a lone config. Give the folder that holds the weights.")
+    checked = check(location, Options("structure"))
+    checked.report.raise_for_errors()
     with device_failures(chosen):
-        return build_draft(location.source, layout, chosen, dtype)
+        return build_draft(location.source, checked.draft.layout, chosen, dtype)
 
 
 def build_draft(source: Source, layout: Layout, device: torch.device, dtype: torch.dtype | None) -> Draft:

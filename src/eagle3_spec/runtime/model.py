@@ -59,8 +59,8 @@ class Draft(nn.Module):
 
     def forward(self, input_embeds: Tensor, aux_hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """The first step, at positions 0 to T−1: the logits, and the state for the next step."""
-        normed, carried = self.step(input_embeds, self.fuse(aux_hidden_states), Cache())
-        return self.logits(normed), carried
+        normed, next_state = self.step(input_embeds, self.fuse(aux_hidden_states), Cache())
+        return self.logits(normed), next_state
 
     def fuse(self, aux_hidden_states: Tensor) -> Tensor:
         """Project the target's states, joined lowest layer first, to the draft's width."""
@@ -92,8 +92,8 @@ class Draft(nn.Module):
         rotate = Rotation(self.spec.rope, self.spec.rotary_width, positions, end)
         for index, layer in enumerate(self.layers):
             window = self.spec.windows.get(index)
-            seen = visible if window is None else visible & (distance < window)
-            hidden = layer(embeds, hidden, Context(index, cache, rotate, seen), self.spec.norm_before_residual)
+            mask = visible if window is None else visible & (distance < window)
+            hidden = layer(embeds, hidden, Context(index, cache, rotate, mask), self.spec.norm_before_residual)
         normed = self.norm(hidden)
         return normed, normed if self.spec.norm_output else hidden
 

@@ -1,21 +1,18 @@
 """A checkpoint's tensors as a state dict. They stay views of the mapped file unless they must change."""
 
-import mmap
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import cache
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from eagle3_spec.io.source import Source
+from eagle3_spec.io.arrays import storage_of
+from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.layout import Layout
-from eagle3_spec.spec.names import layer_of
-from eagle3_spec.spec.scales import block_shape, scale_of
-from eagle3_spec.spec.tensors import FLOATS, FP8, StoredTensor
+from eagle3_spec.spec.tensors.match import Layout
+from eagle3_spec.spec.tensors.names import layer_of
+from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
+from eagle3_spec.spec.tensors.stored import FLOATS, FP8, StoredTensor
 
 
 def stored_dtype(layout: Layout) -> torch.dtype:
@@ -28,34 +25,22 @@ def stored_dtype(layout: Layout) -> torch.dtype:
     return dtype
 
 
-def tensor_reader(source: Source) -> Callable[[StoredTensor], Tensor]:
-    @cache
-    def opened(file: str) -> Any:
-        if file.endswith(".safetensors"):  # through the library that the engines use
-            return safe_open(source.path(file), framework="pt")
-        with source.path(file).open("rb") as stream:  # never through torch.load
-            return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY)
-
-    def read(tensor: StoredTensor) -> Tensor:
-        if tensor.file.endswith(".safetensors"):
-            loaded: Tensor = opened(tensor.file).get_tensor(tensor.name)
-            return loaded
-        raw = torch.frombuffer(opened(tensor.file), dtype=torch.uint8, count=tensor.span, offset=tensor.offset)
-        flat = raw.view(getattr(torch, tensor.type_name))
-        return flat.view(tensor.shape) if tensor.strides is None else flat.as_strided(tensor.shape, tensor.strides)
-
-    return read
+def read_tensor(source: Source, tensor: StoredTensor) -> Tensor:
+    """The container's reader has found the bytes, so no pickle is ever loaded."""
+    raw, dtype = torch.frombuffer(storage_of(source, tensor), dtype=torch.uint8), getattr(torch, tensor.type_name)
+    flat = (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype)  # a copy is aligned
+    return flat.view(tensor.shape) if tensor.strides is None else flat.as_strided(tensor.shape, tensor.strides)
 
 
 def state_dict(source: Source, layout: Layout, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    read = tensor_reader(source)
     state: dict[str, Tensor] = {}
     for name, stored in layout.tensors.items():
         if name == "t2d" or not layout.table[name].used:  # t2d serves training only
             continue
-        tensor = read(stored)
+        tensor = read_tensor(source, stored)
         if stored.dtype in FP8 and (scale := scale_of(layout, name)):
-            tensor = _dequantised(tensor, read(scale), block_shape(layout.spec, stored.shape, scale.shape))
+            block = block_shape(layout.spec, stored.shape, scale.shape)
+            tensor = _dequantised(tensor, read_tensor(source, scale), block)
         tensor = tensor.to(device, torch.int64 if name == "d2t" else dtype)
         state.update(_module_names(layout.spec, name, tensor))
     return state
@@ -64,7 +49,7 @@ def state_dict(source: Source, layout: Layout, device: torch.device, dtype: torc
 def _dequantised(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -> Tensor:
     rows, columns = weight.shape
     height, width = block or (rows, columns)
-    grid = scale.float().reshape(-(-rows // height), -(-columns // width))
+    grid = scale.float().reshape(block_grid((height, width), (rows, columns)))
     result = weight.float()
     for index, band in enumerate(torch.split(result, height)):
         band *= grid[index].repeat_interleave(width)[:columns]
@@ -72,7 +57,7 @@ def _dequantised(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -
 
 
 def _module_names(spec: DraftSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Split fused projections, and give a later layer's one norm its one name."""
+    """Split fused projections, and rename a later layer's hidden_norm, which the module calls input_layernorm."""
     if ".qkv_proj." in name:
         keys = spec.num_key_value_heads * spec.head_dim
         parts = tensor.tensor_split([len(tensor) - 2 * keys, len(tensor) - keys])

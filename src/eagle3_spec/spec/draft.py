@@ -1,18 +1,52 @@
 """The one normalised description of a draft, whatever dialect its config is in."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
+from eagle3_spec.spec.config.dialects import Dialect
 from eagle3_spec.spec.pointers import Place
-from eagle3_spec.spec.rope import Rope
+from eagle3_spec.spec.rope import Rope, amplitude, frequencies
 
-Dialect = Literal["specforge", "eagle", "speculators", "modelopt", "angelslim", "torchspec"]
+Taps = tuple[int, ...]
+"""Tap t is the target's hidden state after t layers."""
+
+# A config may state any head size, and the frequencies of a wider head would only cost time.
+_MAX_ROTARY_WIDTH = 4096
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """The settings that change what a draft computes, although no tensor's shape shows them."""
+
+    taps: Taps | None
+    rope_theta: float
+    rope_frequencies: tuple[float, ...]
+    rope_amplitude: float
+    norm_before_residual: bool
+    norm_output: bool
+    sliding_window: tuple[tuple[int, int], ...]
+    rms_norm_eps: float
+    logit_scale: float
+    num_attention_heads: int
+
+    def differences(self, other: "Meaning") -> list[str]:
+        """The names of the settings that differ by more than rounding."""
+        pairs = {item.name: (getattr(self, item.name), getattr(other, item.name)) for item in fields(Meaning)}
+        # Configs state the amplitude to a few digits only.
+        return [name for name, pair in pairs.items() if not _same(*pair, 1e-3 if name == "rope_amplitude" else 1e-6)]
+
+
+def _same(one: Any, other: Any, tolerance: float) -> bool:
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(_same(a, b, tolerance) for a, b in zip(one, other, strict=True))
+    return math.isclose(one, other, rel_tol=tolerance) if isinstance(one, float) else bool(one == other)
 
 
 @dataclass(frozen=True)
 class DraftSpec:
-    """Fields bear the names of their config keys, where they have one."""
+    """A field that comes from one config key has the name of that key."""
 
     dialect: Dialect
     architecture: str
@@ -58,15 +92,28 @@ class DraftSpec:
     scale_block: tuple[int, int] | None
     """The rows and columns that one FP8 scale covers, in block quantisation."""
 
-    nested_ids: tuple[int, ...] | None
-    top_level_ids: tuple[int, ...] | None
-    angelslim_ids: tuple[int, ...] | None
+    ids: Mapping[Place, tuple[int, ...]]
+    """The lists of aux layer ids that are in use, by their place in the flat layout."""
 
     undecided: frozenset[str]
     """Flags that the config allows but does not demand, so that the tensors decide."""
     places: Mapping[str, Place]
     """Where each field stands in config.json, or would stand."""
     defaulted: frozenset[str]
+    """The fields that the config does not state."""
+
+    taps: Taps | None = None
+    """The presumed taps, in the order of fc's columns. None if they depend on a target that is not given."""
+    taps_doubt: str | None = None
+    """Why the ids could also stand for other taps."""
+
+    @property
+    def layer_kind(self) -> str:
+        return "mla" if self.mla else "qwen3" if self.qk_norm else "llama"
+
+    @property
+    def uses_default_taps(self) -> bool:
+        return self.use_aux_hidden_state and not any(self.ids.values())
 
     @property
     def reduced(self) -> bool:
@@ -77,22 +124,43 @@ class DraftSpec:
         return self.qk_rope_head_dim if self.mla else int(self.head_dim * self.rope.share)
 
     @property
+    def state_width_key(self) -> str:
+        """The key that gives the width of one of the target's states."""
+        is_stated = self.use_aux_hidden_state and "target_hidden_size" not in self.defaulted
+        return "target_hidden_size" if is_stated else "hidden_size"
+
+    @property
     def input_width(self) -> int:
         """The width of what the target hands to the first step."""
         if not self.use_aux_hidden_state:
             return self.hidden_size
         return self.num_aux_hidden_states * self.target_hidden_size
 
+    def meaning(self, context: float = math.inf) -> Meaning:
+        """A sliding window that covers the whole `context` has no effect, and is left out."""
+        return Meaning(
+            taps=self.taps,
+            rope_theta=self.rope.theta,
+            rope_frequencies=tuple(frequencies(self.rope, min(self.rotary_width, _MAX_ROTARY_WIDTH), 1)),
+            rope_amplitude=amplitude(self.rope),
+            norm_before_residual=self.norm_before_residual,
+            norm_output=self.norm_output,
+            sliding_window=tuple((layer, size) for layer, size in self.windows.items() if size < context),
+            rms_norm_eps=self.rms_norm_eps,
+            logit_scale=self.logit_scale,
+            num_attention_heads=self.num_attention_heads,
+        )
+
     def place(self, field: str) -> Place:
         return self.places.get(field, (field,))
 
-    def stating(self, field: str, value: Any) -> "DraftSpec":
-        """The spec if the config stated this value. Defaults that follow from it move with it."""
+    def with_value(self, field: str, value: Any) -> "DraftSpec":
+        """The spec as if the config stated this value. Defaults that derive from it are derived again."""
         spec = replace(self, defaulted=self.defaulted - {field}, **{field: value})
-        followers: dict[str, Any] = {
+        derived: dict[str, Any] = {
             "num_key_value_heads": spec.num_attention_heads,
             "head_dim": max(spec.hidden_size // spec.num_attention_heads, 1),
             "draft_vocab_size": spec.vocab_size,
             "target_hidden_size": spec.hidden_size,
         }
-        return replace(spec, **{name: new for name, new in followers.items() if name in spec.defaulted})
+        return replace(spec, **{name: new for name, new in derived.items() if name in spec.defaulted})

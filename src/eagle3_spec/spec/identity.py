@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from eagle3_spec.spec.names import layer_of, split_name
+from eagle3_spec.spec.config.dialects import class_name
+from eagle3_spec.spec.config.speculators import is_speculators
 from eagle3_spec.spec.pointers import lookup
-from eagle3_spec.spec.speculators import is_speculators
-from eagle3_spec.spec.tensors import BITS, INTEGERS, StoredTensor
+from eagle3_spec.spec.tensors.names import layer_of, split_name
+from eagle3_spec.spec.tensors.stored import BITS, INTEGERS, StoredTensor
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -28,7 +29,7 @@ _PACKED_METHODS = re.compile("gptq|awq|bitsandbytes|fp4|int4|int8|int-quantized|
 
 
 def look_alike(config: dict[str, Any], tensors: Tensors) -> str | None:
-    """What the thing seems to be, unless that is an EAGLE-3 draft."""
+    """What the files seem to be, or None if they are an EAGLE-3 draft."""
     labels = _labels(config)
     labels += [label for key, label in _BY_KEY.items() if config.get(key) and not _claims_eagle3(labels)]
     for pattern, kind in _BY_NAME.items():
@@ -45,21 +46,16 @@ def look_alike(config: dict[str, Any], tensors: Tensors) -> str | None:
     return _by_tensors(names, tensors) or (None if claimed else _by_config(config))
 
 
-def uncovered(config: dict[str, Any], tensors: Tensors) -> str | None:
-    """The EAGLE-3 variant that this is, if the tensor table does not describe it."""
+def uncovered_structure(config: dict[str, Any], tensors: Tensors) -> str | None:
+    """The part of the model that the tensor table does not describe, if there is one."""
     labels = " ".join(_labels(config))
     steps = lookup(config, ("eagle_config", "parallel_draft_step"))
     parallel = "peagle" in labels or config.get("parallel_drafting") is True or (isinstance(steps, int) and steps > 1)
     if parallel or any("mask_hidden" in name or "parallel_draft_heads" in name for name in tensors):
         return "parallel drafting (P-EAGLE)"
-    named_moe = "moe" in str(config.get("architectures")).lower()
-    if any(".experts." in name for name in tensors) or (named_moe and not _has_dense_mlp(tensors)):
+    has_dense_mlp = any(name.endswith("mlp.down_proj.weight") for name in tensors)
+    if any(".experts." in name for name in tensors) or ("moe" in class_name(config).lower() and not has_dense_mlp):
         return "a mixture-of-experts layer"
-    if _is_packed(config, tensors):
-        return "packed or integer-quantised weights"
-    fused = ("qkv_proj.weight_scale", "gate_up_proj.weight_scale")
-    if any(name.endswith(fused) and tensor.shape in ((2,), (3,)) for name, tensor in tensors.items()):
-        return "a scale for each part of a fused projection"
     if any(split_name(name).canonical.startswith(("lm_head.down", "lm_head.up")) for name in tensors):
         return "a factored head"
     eagle = config.get("eagle_config")
@@ -68,10 +64,18 @@ def uncovered(config: dict[str, Any], tensors: Tensors) -> str | None:
     return None
 
 
+def uncovered_storage(config: dict[str, Any], tensors: Tensors) -> str | None:
+    """The way of storing weights that the tensor table does not describe, if the draft uses one."""
+    if _is_packed(config, tensors):
+        return "packed or integer-quantised weights"
+    fused = ("qkv_proj.weight_scale", "gate_up_proj.weight_scale")
+    if any(name.endswith(fused) and tensor.shape in ((2,), (3,)) for name, tensor in tensors.items()):
+        return "a scale for each part of a fused projection"
+    return None
+
+
 def _labels(config: dict[str, Any]) -> list[str]:
-    names = config.get("architectures")
-    labels = [*(names[:1] if isinstance(names, list) else [names])]
-    labels += [config.get("model_type"), config.get("speculators_model_type")]
+    labels = [class_name(config), config.get("model_type"), config.get("speculators_model_type")]
     return [label.lower() for label in labels if isinstance(label, str)]
 
 
@@ -87,8 +91,8 @@ def _by_tensors(names: set[str], tensors: Tensors) -> str | None:
     fc = next((tensor for name, tensor in tensors.items() if split_name(name).canonical == "fc.weight"), None)
     if fc is None:
         return _FULL_MODEL if len({layer_of(name) for name in names} - {None}) > 1 else None
-    square_pair = len(fc.shape) == 2 and fc.shape[1] == 2 * fc.shape[0]
-    return _EAGLE_1 if square_pair and "norm.weight" not in names else None
+    reads_two_states = len(fc.shape) == 2 and fc.shape[1] == 2 * fc.shape[0]
+    return _EAGLE_1 if reads_two_states and "norm.weight" not in names else None
 
 
 def _by_config(config: dict[str, Any]) -> str:
@@ -97,10 +101,6 @@ def _by_config(config: dict[str, Any]) -> str:
     if not isinstance(layers, int):
         return "some other JSON file, with no draft's fields in it"
     return _EAGLE_1 if layers == 1 else _FULL_MODEL
-
-
-def _has_dense_mlp(tensors: Tensors) -> bool:
-    return any(name.endswith("mlp.down_proj.weight") for name in tensors)
 
 
 def _is_packed(config: dict[str, Any], tensors: Tensors) -> bool:

@@ -1,6 +1,6 @@
 """Places in a JSON document."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 Place = tuple[str | int, ...]
@@ -48,3 +48,9 @@ def walk(data: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
     if isinstance(data, dict | list):
         for step, value in data.items() if isinstance(data, dict) else enumerate(data):
             yield from walk(value, (*place, step))
+
+
+def first_conflict(values: Mapping[Place, object]) -> tuple[tuple[Place, object], tuple[Place, object]] | None:
+    """The first place that holds a value, and the first that holds another. None is no value."""
+    stated = [(place, value) for place, value in values.items() if value is not None]
+    return next(((stated[0], other) for other in stated if other[1] != stated[0][1]), None)

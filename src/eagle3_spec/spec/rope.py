@@ -1,12 +1,11 @@
-"""The rotary settings that a config's several spellings come to, by the precedence of transformers 5."""
+"""RoPE as transformers 5 has it: which of a config's spellings wins, and the frequencies that follow."""
 
+import math
 from dataclasses import dataclass
 
-from eagle3_spec.spec.config import LayerConfig, RopeConfig
+from eagle3_spec.spec.config.models import LayerConfig, RopeConfig
 
 DEFAULT_THETA = 10000.0
-# These dialects' trainers use the default base, whatever the config says.
-DEFAULT_THETA_TRAINERS = ("eagle", "angelslim")
 
 
 @dataclass(frozen=True)
@@ -50,3 +49,60 @@ def resolve_rope(config: LayerConfig) -> Rope:
         max_length=config.max_position_embeddings,
         options=options,
     )
+
+
+def frequencies(rope: Rope, width: int, length: int) -> list[float]:
+    """Radians per position for each pair of channels, in a sequence of this length."""
+    theta = _dynamic_theta(rope, width, length) if rope.kind == "dynamic" else rope.theta
+    plain = [theta ** (-2 * pair / width) for pair in range(width // 2)]
+    if rope.kind == "longrope":
+        divisors = rope.options.long_factor if length > rope.original_length else rope.options.short_factor
+        return [frequency / divisor for frequency, divisor in zip(plain, divisors or [], strict=False)]
+    shares = [_scaled_share(rope, width, pair, frequency) for pair, frequency in enumerate(plain)]
+    return [frequency * (1 - share + share / rope.factor) for frequency, share in zip(plain, shares, strict=True)]
+
+
+def amplitude(rope: Rope) -> float:
+    """The factor on the cosines and sines."""
+    options = rope.options
+    if rope.kind not in ("yarn", "longrope"):
+        return 1.0
+    if options.attention_factor:
+        return options.attention_factor
+    if rope.kind == "longrope":
+        return math.sqrt(1 + math.log(max(rope.factor, 1)) / math.log(max(rope.original_length, 2)))
+    if options.mscale and options.mscale_all_dim:
+        return yarn_mscale(rope, options.mscale) / yarn_mscale(rope, options.mscale_all_dim)
+    return yarn_mscale(rope, 1.0)
+
+
+def yarn_mscale(rope: Rope, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(rope.factor, 1))
+
+
+def _dynamic_theta(rope: Rope, width: int, length: int) -> float:
+    stretch = rope.options.alpha or rope.factor * (max(length / rope.max_length, 1) - 1) + 1
+    return float(rope.theta * stretch ** (width / max(width - 2, 1)))
+
+
+def _scaled_share(rope: Rope, width: int, pair: int, frequency: float) -> float:
+    """How far a pair is slowed by the factor: 0 not at all, 1 in full."""
+    options = rope.options
+    if rope.kind == "llama3":
+        turns = rope.original_length * frequency / math.tau
+        return 1 - _ramp(turns, options.low_freq_factor or 1, options.high_freq_factor or 4)
+    if rope.kind == "yarn":
+        low, high = (_pair_index(rope, width, turns) for turns in (options.beta_fast or 32, options.beta_slow or 1))
+        if options.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        return _ramp(pair, max(low, 0), min(high, width - 1))
+    return 1.0 if rope.kind == "linear" else 0.0
+
+
+def _pair_index(rope: Rope, width: int, turns: float) -> float:
+    """The index of the pair of channels that rotates this many times over the original context."""
+    return width * (math.log(rope.original_length) - math.log(turns * math.tau)) / (2 * math.log(rope.theta))
+
+
+def _ramp(value: float, low: float, high: float) -> float:
+    return min(max((value - low) / (high - low or 1e-3), 0.0), 1.0)

@@ -4,18 +4,19 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from eagle3_spec.spec.dialects import DTYPE_ALIASES
+from eagle3_spec.spec.config.dialects import class_name
+from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 
 # Multimodal models keep their language model's fields one level down.
 _NESTINGS = ("thinker_config", "text_config", "language_config", "llm_config")
 _CONTEXT_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 _ROTATED = re.compile(r"quarot|spinquant|hadamard|is_rot_used': True", re.IGNORECASE)
 _ZERO_CENTRED_NORMS = ("gemma2", "gemma3_", "qwen3_next", "qwen3_5")
-_MOST_LAYERS = 10_000
+_MAX_LAYERS = 10_000
 
 
 class NotATarget(Exception):
-    """The config lacks what every language model's has."""
+    """The config lacks the layer count, the width or the vocabulary size."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class TargetSpec:
     token_ids: dict[str, frozenset[int]]
     rms_norm_eps: float
     norm_offset: int
-    """1 where the final norm multiplies by one more than its weight."""
+    """1 if the final norm multiplies by 1 + weight, as Gemma's does."""
     logit_scale: float
     logit_cap: float | None
     tied: bool
@@ -57,13 +58,13 @@ def target_spec(config: dict[str, Any]) -> TargetSpec:
         text |= {name: value for name, value in _object(text, key).items() if value is not None}
     layers = _size(text, "num_hidden_layers", "num_layers", "n_layer")
     width, vocabulary = _size(text, "hidden_size", "n_embd"), _size(text, "vocab_size")
-    if not (layers and width and vocabulary) or layers > _MOST_LAYERS:
+    if not (layers and width and vocabulary) or layers > _MAX_LAYERS:
         raise NotATarget
-    names, heads = config.get("architectures"), _size(text, "num_attention_heads")
+    heads = _size(text, "num_attention_heads")
     dtype, settings = text.get("dtype") or text.get("torch_dtype"), _object(text, "quantization_config")
     deepstack = _object(text, "vision_config").get("deepstack_visual_indexes")
     return TargetSpec(
-        architecture=str(names[0]) if isinstance(names, list) and names else "",
+        architecture=class_name(config),
         model_type=str(config.get("model_type", "")),
         layers=layers,
         hidden_size=width,
@@ -94,6 +95,13 @@ def context_length(config: dict[str, Any]) -> int:
     stretches = _rope_kind(config) in ("linear", "dynamic")
     factor = _number(rope.get("factor")) if stretches and "original_max_position_embeddings" not in rope else None
     return int((_size(config, *_CONTEXT_KEYS, "n_positions") or 2048) * (factor or 1))
+
+
+def auto_dtype(dtype: str | None, model_type: str) -> str:
+    """The type that a model runs in under `--dtype auto`, for the dtype in its config."""
+    if dtype in (None, "float32"):
+        return "bfloat16" if model_type.startswith("gemma") else "float16"
+    return str(dtype)
 
 
 def token_set(value: Any) -> frozenset[int]:

@@ -1,0 +1,227 @@
+"""A lazy view of one draft and its target. Each part is read at most once."""
+
+from contextlib import suppress
+from functools import cached_property
+
+from eagle3_spec.checkpoint.target import Similarity, Target
+from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.io.arrays import has_numbers, read_vector
+from eagle3_spec.io.faults import FileFault
+from eagle3_spec.io.jsondoc import JsonDocument, read_json
+from eagle3_spec.io.locate import Location
+from eagle3_spec.io.maps import read_maps
+from eagle3_spec.io.weights import Weights, read_weights, unsafe_pickles
+from eagle3_spec.report.validation import Contract, Parameters
+from eagle3_spec.spec import identity
+from eagle3_spec.spec.config.models import ConfigV1
+from eagle3_spec.spec.config.parse import ParsedConfig, parse_config, violations_of
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
+from eagle3_spec.spec.tensors.match import Layout, match_tensors
+from eagle3_spec.spec.tensors.parameters import count_parameters
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import FLAGS, HEAD, MAPS, V1_FLAGS, usual_tensors
+from eagle3_spec.spec.vocab import VocabMaps
+from eagle3_spec.wording import listing
+
+
+class Blocked(Exception):
+    """The files do not give what a check needs. A run with a blocked rule never passes."""
+
+
+class Checkpoint:
+    """A property that the files do not give raises `Blocked`. `has_config` and `has_layout` tell beforehand."""
+
+    def __init__(self, location: Location, with_weights: bool, target: Target | None) -> None:
+        self.location, self.source = location, location.source
+        self.with_weights = with_weights and not location.lone_config
+        self.target_files, self.target = target, target.spec if target else None
+        self._similarities: dict[str, Similarity | None] = {}
+
+    @cached_property
+    def _config(self) -> JsonDocument | FileFault:
+        if not self.location.lone_config and self.location.config_name not in self.source.names:
+            return _missing_config(self.location)
+        try:
+            return read_json(self.source, self.location.config_name)
+        except FileFault as fault:
+            return fault
+
+    @property
+    def document(self) -> JsonDocument | None:
+        return self._config if isinstance(self._config, JsonDocument) else None
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        return read_weights(self.source, self.location.chosen) if self.with_weights else None
+
+    @property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """By their stored names. Empty without weights."""
+        return self.weights.tensors if self.weights else {}
+
+    @cached_property
+    def faults(self) -> list[FileFault]:
+        faults = list(self._config.faults) if isinstance(self._config, JsonDocument) else [self._config]
+        weights = None if self.look_alike else self.weights
+        faults += weights.faults if weights else []
+        if not self.location.lone_config:
+            faults += unsafe_pickles(self.source, self.location.chosen, weights.files if weights else [])
+        return faults
+
+    @cached_property
+    def look_alike(self) -> str | None:
+        return identity.look_alike(self.document.data, self.tensors) if self.document else None
+
+    @property
+    def has_config(self) -> bool:
+        return self.document is not None and not self.look_alike
+
+    @cached_property
+    def uncovered_structure(self) -> str | None:
+        return identity.uncovered_structure(self.document.data, self.tensors) if self.document else None
+
+    @cached_property
+    def uncovered(self) -> str | None:
+        """Why the tensors of this draft cannot be checked, although nothing may be wrong with them."""
+        if not self.has_config:
+            return None
+        if variant := self.uncovered_structure or identity.uncovered_storage(self.parsed.data, self.tensors):
+            return f"This is an EAGLE-3 variant with {variant}, whose tensors eagle3-spec does not cover."
+        return self.weights.unsupported if self.weights else None
+
+    @property
+    def has_layout(self) -> bool:
+        if self.weights is None or not self.has_config or self.uncovered:
+            return False
+        return bool(self.tensors) or self.weights.complete
+
+    def blocked(self) -> Blocked:
+        """Why there is no config or no layout."""
+        if not self.has_config:
+            return Blocked("this is not an EAGLE-3 draft" if self.look_alike else "the config could not be read")
+        if self.uncovered:
+            return Blocked("this variant is not covered")
+        return Blocked("a lone config has no weights" if self.location.lone_config else "the weights could not be read")
+
+    @cached_property
+    def parsed(self) -> ParsedConfig:
+        if self.document is None or self.look_alike:
+            raise self.blocked()
+        return parse_config(self.document.data)
+
+    @cached_property
+    def declared(self) -> DraftSpec:
+        """The draft that the config describes, as its trainer reads it."""
+        spec = draft_spec(self.parsed, self.target)
+        if spec.dialect.ignores_layer_count and not any("layers.1." in name for name in self.tensors):
+            return spec.with_value("num_hidden_layers", 1)
+        return spec
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The stored tensors, matched with the tensor table."""
+        if self.weights is None or not self.has_layout:
+            raise self.blocked()
+        return match_tensors(self.declared, self.tensors, self.parsed.unreadable, self.weights.complete)
+
+    @property
+    def complete_layout(self) -> Layout | None:
+        """The layout, if every weights file could be read, so that a tensor which is not in it is really missing."""
+        return self.layout if self.has_layout and self.weights and self.weights.complete else None
+
+    @property
+    def spec(self) -> DraftSpec:
+        """The draft as its tensors show it, or as its config does if there are none."""
+        return self.layout.spec if self.has_layout else self.declared
+
+    @cached_property
+    def tensors_to_load(self) -> list[StoredTensor]:
+        """What an engine loads, in its order. Without weights, the tensors that the config implies."""
+        if self.weights and self.has_layout:
+            return sorted([*self.tensors.values(), *self.weights.shadowed], key=lambda tensor: tensor.file)
+        spec = self.declared
+        # At the full vocabulary, the tie flag or a null draft_vocab_size says that no head is stored.
+        no_head = not spec.reduced and (spec.tie_word_embeddings or self.parsed.data.get("draft_vocab_size", 0) is None)
+        return [tensor for tensor in usual_tensors(spec) if not (no_head and tensor.name == HEAD)]
+
+    @cached_property
+    def layout_or_assumed(self) -> Layout:
+        """The layout, or without weights that of the tensors which the config implies."""
+        if self.has_layout:
+            return self.layout
+        return match_tensors(self.declared, {tensor.name: tensor for tensor in self.tensors_to_load}, frozenset(), True)
+
+    @cached_property
+    def contract(self) -> Contract | None:
+        """The lowest contract that the draft meets."""
+        if not self.has_config or self.parsed.violations:
+            return None
+        beyond_v1 = self.parsed.dialect.nested or self.features_beyond_v1 or violations_of(ConfigV1, self.parsed.data)
+        return "v2" if beyond_v1 else "v1"
+
+    @property
+    def features_beyond_v1(self) -> list[str]:
+        flags = [flag for flag in FLAGS if getattr(self.spec, flag) and flag not in V1_FLAGS]
+        return [self.uncovered_structure] if self.uncovered_structure else flags
+
+    @cached_property
+    def parameters(self) -> Parameters | None:
+        if not self.has_config or self.uncovered or self.parsed.unreadable & {*SIZE_FIELDS, "num_hidden_layers"}:
+            return None
+        spec = self.declared
+        for flag in spec.undecided if self.complete_layout else ():
+            spec = spec.with_value(flag, getattr(self.spec, flag))
+        return count_parameters(spec, self.complete_layout)
+
+    @property
+    def rope_theta_is_unknown(self) -> bool:
+        """The config states no RoPE base, and the trainer may have used either the default or the target's."""
+        spec = self.declared
+        differs = self.target is not None and self.target.rope_theta not in (None, spec.rope.theta)
+        return differs and "rope_theta" in spec.defaulted and not spec.dialect.ignores_rope_theta
+
+    def is_intact(self, tensor: StoredTensor) -> bool:
+        """False if a truncated file has lost part of the tensor, or its bytes may have shifted."""
+        errors = (fault for fault in self.faults if fault.severity == "error" and fault.fatal)
+        damaged = any(fault.kind == "file-corrupt" and fault.file == tensor.file for fault in errors)
+        return not damaged and tensor.offset + tensor.span <= self.source.size(tensor.file)
+
+    @cached_property
+    def maps(self) -> VocabMaps:
+        if not all(self.is_intact(self.layout.tensors[name]) for name in MAPS if name in self.layout.tensors):
+            raise Blocked("a file is damaged")
+        return read_maps(self.source, self.layout)
+
+    @cached_property
+    def proposed_tokens(self) -> list[int]:
+        """The target token of each draft token. Empty if there is no usable d2t, which the map rules report."""
+        with suppress(Blocked, CannotCheckError):
+            return self.maps.targets
+        return []
+
+    def similarity(self, name: str) -> Similarity | None:
+        """How the draft's own embedding table or head compares with the target's. None if that cannot be told."""
+        if name not in self._similarities:
+            own = self.layout.tensors[name] if self.has_layout and self.layout.fits(name) else None
+            if not (self.target_files and own and self.is_intact(own)):
+                return None
+            self._similarities[name] = self.target_files.compare(name, self.source, own)
+        return self._similarities[name]
+
+    def same_vector(self, one: StoredTensor, other: StoredTensor) -> bool:
+        """Whether two norm weights hold the same values."""
+        comparable = (one.shape, one.dtype) == (other.shape, other.dtype) and len(one.shape) == 1 and has_numbers(one)
+        return self.has_layout and comparable and read_vector(self.source, one) == read_vector(self.source, other)
+
+
+def _missing_config(location: Location) -> FileFault:
+    name = location.config_name
+    others = [other for other in location.source.names if "config" in other.lower()]
+    if folder := location.folder:  # it may be a training run's folder, or a repository in the Hub's cache
+        nested = (path for level in ("*", "snapshots/*") for path in sorted(folder.glob(f"{level}/{name}")))
+        others += [str(path.relative_to(folder)) for path in nested]
+    found = f" The folder has {listing(others)}." if others else ""
+    hint = f"Give the folder that holds {name} and the weights, or add the draft's {name} to this one."
+    return FileFault("config-missing", name, f"There is no {name}.{found}", hint)

@@ -1,0 +1,109 @@
+"""A lazy view of a target model. Only its config and a few rows of its weights are ever read."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from eagle3_spec.errors import UsageError
+from eagle3_spec.io.arrays import read_row
+from eagle3_spec.io.containers import CONTAINERS
+from eagle3_spec.io.faults import FileFault, UnsupportedFile
+from eagle3_spec.io.jsondoc import read_json
+from eagle3_spec.io.locate import Location, SourceLike, locate
+from eagle3_spec.io.sources.base import Source
+from eagle3_spec.io.weights import MAX_INDEX_BYTES, is_weight_file, read_contents
+from eagle3_spec.spec.target import NotATarget, TargetSpec, target_spec
+from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
+from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
+
+_NAME_ENDINGS = {
+    EMBEDDING: (EMBEDDING, "wte.weight", "word_embeddings.weight", "embed_in.weight"),
+    HEAD: (HEAD, "embed_out.weight"),
+    FINAL_NORM: (f"model.{FINAL_NORM}",),
+}
+_OTHER_TOWERS = ("vision", "visual", "audio", "talker", "mtp", "layers.")
+_SAMPLED_ROWS = 16
+# Well above what a cast between 16-bit types does to a row.
+_SAME_BELOW = 0.01
+
+
+@dataclass(frozen=True)
+class Similarity:
+    distance: float
+    """The sampled rows' difference, relative to the target's."""
+    cosine: float
+
+    @property
+    def same(self) -> bool:
+        return self.distance < _SAME_BELOW
+
+
+class Target:
+    def __init__(self, location: Location, spec: TargetSpec) -> None:
+        self.location = location
+        self.spec = spec
+        self._tables: dict[str, StoredTensor | None] = {}
+
+    @cached_property
+    def _weight_map(self) -> dict[str, str] | None:
+        source = self.location.source
+        index = next((item.index_name for item in CONTAINERS if item.index_name in source.names), None)
+        found = read_json(source, index, MAX_INDEX_BYTES).data.get("weight_map") if index else None
+        return found if isinstance(found, dict) else None
+
+    def table(self, name: str) -> StoredTensor | None:
+        """The target's embedding table, head or final norm, where it is at hand and stored as plain floats."""
+        if name not in self._tables:
+            try:
+                tensor = None if self.location.lone_config else self._find(_NAME_ENDINGS[name])
+            except (FileFault, UnsupportedFile):  # such as the pointers of a clone without LFS
+                tensor = None
+            self._tables[name] = tensor or (self.table(EMBEDDING) if name == HEAD and self.spec.tied else None)
+        return self._tables[name]
+
+    def _find(self, endings: tuple[str, ...]) -> StoredTensor | None:
+        def wanted(name: str) -> bool:
+            return name.endswith(endings) and not any(word in name for word in _OTHER_TOWERS)
+
+        source = self.location.source
+        names = [name for name in source.names if is_weight_file(name)]
+        files = [name for container in CONTAINERS for name in names if name.endswith(container.suffix)]
+        if self._weight_map is not None:
+            files = [file for name, file in self._weight_map.items() if wanted(name) and file in files]
+        for file in files:
+            for tensor in read_contents(source, file).tensors:
+                is_plain = tensor.dtype in FLOATS and not tensor.strides
+                if wanted(tensor.name) and is_plain and tensor.shape[-1:] == (self.spec.hidden_size,):
+                    return tensor if tensor.offset + tensor.span <= source.size(file) else None
+        return None
+
+    def compare(self, name: str, source: Source, own: StoredTensor) -> Similarity | None:
+        """Compare a sample of the draft's rows with the target's. None if they cannot be compared."""
+        theirs = self.table(name)
+        if theirs is None or own.dtype not in FLOATS or own.strides or own.shape[1:] != theirs.shape[1:]:
+            return None
+        rows = min(own.shape[0], theirs.shape[0])
+        sample = sorted({rows * index // _SAMPLED_ROWS for index in range(_SAMPLED_ROWS)})
+        mine = [value for row in sample for value in read_row(source, own, row)]
+        other = [value for row in sample for value in read_row(self.location.source, theirs, row)]
+        scale, distance = math.hypot(*other) or 1.0, math.dist(mine, other)
+        product = sum(a * b for a, b in zip(mine, other, strict=True))
+        return Similarity(distance / scale, product / scale / (math.hypot(*mine) or 1.0))
+
+
+def open_target(given: SourceLike) -> Target:
+    try:
+        location = locate(given)
+        if not location.lone_config and location.config_name not in location.source.names:
+            raise UsageError(f"{location.label} has no config.json.")
+        config = read_json(location.source, location.config_name).data
+        if "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower():
+            raise UsageError(f"{location.label} is itself a draft. Give the model that the draft was trained for.")
+        return Target(location, target_spec(config))
+    except FileFault as fault:
+        raise UsageError(f"The target cannot be read: {fault.message} {fault.hint}") from None
+    except NotATarget:
+        needs = "num_hidden_layers, hidden_size and vocab_size"
+        raise UsageError(f"The target's config must state {needs}, at the top level or in text_config.") from None
+    except UsageError as error:
+        raise UsageError(f"The target: {error}") from None

@@ -1,0 +1,104 @@
+"""`fix`: write a copy of a draft that is right for the engines. It is planned, checked, written and checked again."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from eagle3_spec.checkpoint.target import open_target
+from eagle3_spec.commands.fix.plan import plan_fix, try_fix, verify
+from eagle3_spec.commands.fix.planned import PlannedSource
+from eagle3_spec.commands.fix.rewrite import Refusal
+from eagle3_spec.engines import DEFAULT_ENGINES, engine_keys
+from eagle3_spec.errors import InvalidCheckpointError, UsageError
+from eagle3_spec.io.faults import FileFault
+from eagle3_spec.io.locate import Location, SourceLike, locate
+from eagle3_spec.io.output import new_folder, refuse_existing
+from eagle3_spec.io.sources.base import Progress, no_progress
+from eagle3_spec.io.sources.local import LocalSource
+from eagle3_spec.report.fix import FixResult
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.runner import check
+from eagle3_spec.spec.draft import Taps
+from eagle3_spec.wording import clip, printable, show
+
+
+def fix_checkpoint(
+    source: SourceLike,
+    out: SourceLike,
+    target: SourceLike | None = None,
+    engines: Iterable[str] = DEFAULT_ENGINES,
+    taps: Sequence[int] | None = None,
+    dry_run: bool = False,
+    *,
+    progress: Progress | None = None,
+) -> FixResult:
+    """Write a copy of a draft that the engines serve as intended. The source is never changed.
+
+    Args:
+        source: The draft: a folder, a weights file in one, or a Hub repository.
+        out: A folder that does not exist yet.
+        target: The model that the draft is for: a folder, a Hub repository or a lone config.
+        engines: The engines that must serve the copy. Only what one of them needs is changed.
+        taps: The taps that the draft was trained on, if its config does not show them. Tap t is the target's
+            hidden state after t layers.
+        dry_run: Only work out the changes.
+        progress: Called during long work with the task's name, the work done and the total work.
+
+    Raises:
+        InvalidCheckpointError: The draft cannot be mended without a guess. Nothing is written.
+        CannotCheckError: The draft could not be checked, or the copy could not be written.
+        UsageError: An argument is wrong, or the source does not exist.
+    """
+    keys, stated = engine_keys(engines) or DEFAULT_ENGINES, _checked_taps(taps)
+    opened, location = None if target is None else open_target(target), locate(source, may_download=not dry_run)
+    folder = _checked_folder(location, out)
+    depth = location.default_depth if dry_run else "values"
+    options = Options(depth, opened, keys, report_verdicts=False, progress=progress or no_progress)
+    checked = check(location, options)
+    try:
+        plan = plan_fix(checked, keys, stated, str(folder))
+        report = plan.report
+        if not dry_run:
+            with new_folder(folder, sum(map(plan.files.size, plan.files.parts))) as partial_folder:
+                _write(plan.files, partial_folder, options.progress)
+                report = verify(Location(str(folder), LocalSource(partial_folder)), options, plan.meaning)
+    except (Refusal, FileFault) as refusal:
+        reasons = [f"{refusal.message} {refusal.hint}"] if isinstance(refusal, FileFault) else list(refusal.args)
+        alone = [key for key in keys if len(keys) > 1 and try_fix(checked, (key,), stated)]
+        reasons += [f"With --engine {key} alone, it can be written." for key in alone]
+        lines = ["Nothing was written, since fix never guesses:", *(f"  - {reason}" for reason in reasons)]
+        raise InvalidCheckpointError("\n".join(map(printable, lines)), checked.report) from None
+    report = report.model_copy(update={"folder": str(folder.resolve())})
+    return FixResult(written=not dry_run, changes=plan.changes, report=report)
+
+
+def _checked_taps(taps: Sequence[int] | None) -> Taps | None:
+    if taps is None:
+        return None
+    if not isinstance(taps, Sequence) or not taps or not all(type(tap) is int and tap >= 0 for tap in taps):
+        raise UsageError(f"taps must be a list of layer counts, such as [2, 30, 58], not {clip(repr(taps))}.")
+    if list(taps) != sorted(set(taps)):
+        raise UsageError(f"The taps must be distinct and ascending, as the engines join them, not {show(list(taps))}.")
+    return tuple(taps)
+
+
+def _checked_folder(location: Location, out: SourceLike) -> Path:
+    if location.lone_config:
+        raise UsageError(f"{location.label} is a lone config. fix needs the folder that holds the weights.")
+    if not isinstance(out, str | os.PathLike) or "\0" in os.fsdecode(out):
+        raise UsageError(f"out must be the path of a new folder, not {clip(repr(out))}.")
+    folder = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    refuse_existing(folder)
+    if location.folder and folder.resolve().is_relative_to(location.folder):
+        raise UsageError(f"{folder} lies inside the source, which is never written to. Name a folder beside it.")
+    return folder
+
+
+def _write(files: PlannedSource, folder: Path, progress: Progress) -> None:
+    done, total = 0, sum(map(files.size, files.parts))
+    for name in files.parts:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("wb") as file:
+            for chunk in files.stream(name):
+                done += file.write(chunk)
+                progress("Writing", done, total)

@@ -1,0 +1,50 @@
+"""Advise `fix` in a finding only after trying it, so that the advice is given exactly where it works."""
+
+from functools import cache, partial
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.fix.plan import try_fix
+from eagle3_spec.commands.fix.taps import aux_states
+from eagle3_spec.engines import DEFAULT_ENGINES
+from eagle3_spec.report.validation import Report
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.families import RULES
+from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.spec.draft import Taps
+from eagle3_spec.wording import listing
+
+
+def with_fix_advice(checked: Checked) -> Report:
+    """The report, with a sentence added to the hint of each finding that `fix` mends."""
+    report, options = checked.report, checked.options
+    fixable = [item for item in checked.found if item.fixable and item.finding in report.findings]
+    # The trials do not read the values again, and `fix` mends no fault in them.
+    bad_values = any(RULES[item.finding.rule].depth == "values" for item in checked.draft_errors)
+    if not fixable or bad_values or not checked.draft.has_layout:
+        return report
+    # `fix` takes none of validate's other options, so it sees the draft without them.
+    source = check(checked.draft.location, Options("structure", options.target, report_verdicts=False))
+    trial = cache(partial(try_fix, source))
+    error_needs_taps = any(item.fixable == "with --taps" for item in source.draft_errors)
+    findings = list(report.findings)
+    for item in fixable:
+        finding = item.finding
+        named = (finding.engine,) if finding.engine else options.engines
+        taps = _example_taps(checked.draft) if error_needs_taps or item.fixable == "with --taps" else None
+        plan = trial(named or DEFAULT_ENGINES, taps)
+        if plan and not any(other.rule == finding.rule and other.severity != "note" for other in plan.report.findings):
+            hint = f"{finding.hint} {_advice(named, taps is not None, options.target is not None)}"
+            findings = [finding.model_copy(update={"hint": hint}) if old is finding else old for old in findings]
+    return report.model_copy(update={"findings": findings})
+
+
+def _example_taps(draft: Checkpoint) -> Taps:
+    """Only the user knows the trained taps. These stand in for them, since every engine can be given them."""
+    return tuple(range(2, 2 + aux_states(draft)))
+
+
+def _advice(engines: tuple[str, ...], needs_taps: bool, has_target: bool) -> str:
+    flags = (f" --engine {','.join(engines)}" if engines else "") + (" --taps A,B,C" if needs_taps else "")
+    inputs = [*(["the trained taps"] if needs_taps else []), *(["the same --target"] if has_target else [])]
+    given = f", given {listing(inputs)}," if inputs else ""
+    return f"`eagle3-spec fix{flags}`{given} writes a copy without this fault."

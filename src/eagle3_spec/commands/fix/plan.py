@@ -1,0 +1,80 @@
+"""Work out the fixed draft, and check it before a byte of it is written."""
+
+from dataclasses import dataclass, replace
+
+from eagle3_spec.commands.fix.config import mend_config
+from eagle3_spec.commands.fix.planned import PlannedSource, plan_files
+from eagle3_spec.commands.fix.rewrite import Piece, Refusal, Rewrite
+from eagle3_spec.commands.fix.taps import taps_to_write
+from eagle3_spec.commands.fix.tensors import mend_tensors
+from eagle3_spec.engines import ENGINES
+from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.io.faults import FileFault
+from eagle3_spec.io.locate import Location
+from eagle3_spec.report.validation import Report
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.spec.draft import Meaning, Taps
+from eagle3_spec.wording import listing, printable
+
+
+@dataclass(frozen=True)
+class Plan:
+    files: PlannedSource
+    changes: list[str]
+    meaning: Meaning
+    """What the copy must mean."""
+    report: Report
+
+
+def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Taps | None, label: str) -> Plan:
+    """`stated` are the trained taps, if the user gave them. It raises `Refusal` if there is no such draft."""
+    draft = checked.draft
+    _require_fixable(checked, stated is not None)
+    pieces = {name: Piece(tensor) for name, tensor in draft.tensors.items()}
+    broken = {item.explains for item in checked.draft_errors if item.explains}
+    rewrite = Rewrite(draft, [ENGINES[key] for key in engines], broken, draft.parsed.data, pieces)
+    taps = taps_to_write(rewrite, stated)
+    mend_config(rewrite, taps)
+    mend_tensors(rewrite)
+    files, meaning = plan_files(rewrite), replace(draft.spec.meaning(), taps=taps)
+    report = verify(Location(label, files), replace(checked.options, depth="structure", engines=engines), meaning)
+    if draft.contract not in (None, report.contract):
+        rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
+    return Plan(files, rewrite.changes, meaning, report)
+
+
+def try_fix(checked: Checked, engines: tuple[str, ...], stated: Taps | None) -> Plan | None:
+    """The plan, or None if `fix` would refuse."""
+    try:
+        return plan_fix(checked, engines, stated, checked.draft.location.label)
+    except (Refusal, FileFault, CannotCheckError):
+        return None
+
+
+def _require_fixable(checked: Checked, has_taps: bool) -> None:
+    """Rewriting a draft could hide an error that `fix` does not mend, so any such error is a refusal."""
+    draft = checked.draft
+    if draft.uncovered:
+        raise CannotCheckError(printable(draft.uncovered), checked.report)
+    checked.raise_if_undecided()
+    is_readable = draft.has_layout and not draft.parsed.unreadable
+    mended = ([True, "with --taps"] if has_taps else [True]) if is_readable else []
+    if errors := [item.finding for item in checked.draft_errors if item.fixable not in mended]:
+        raise Refusal(*(f"{finding.message} {finding.hint}" for finding in errors))
+
+
+def verify(copy: Location, options: Options, meaning: Meaning) -> Report:
+    """Check the copy like any other draft, and refuse it unless it is right."""
+    checked = check(copy, options)
+    checked.raise_if_undecided()
+    reasons = [f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors] or [
+        f"{ENGINES[key].label} would still not serve it as intended: it {issue.reason}."
+        for key in options.engines
+        for issue in checked.judgements[key].blocking_issues
+    ]
+    if reasons:
+        raise Refusal(*reasons)
+    if changed := meaning.differences(checked.draft.spec.meaning()):
+        raise Refusal(f"The copy would differ from the draft in {listing(changed)}. Please report this.")
+    return checked.report

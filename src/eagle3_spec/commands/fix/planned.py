@@ -1,0 +1,99 @@
+"""The output of fix as a Source, so that it can be validated before a byte is written."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+
+from eagle3_spec.commands.fix.rewrite import Piece, Rewrite
+from eagle3_spec.io.arrays import tensor_chunks
+from eagle3_spec.io.containers import CONTAINERS, SAFETENSORS, container_of
+from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
+from eagle3_spec.io.locate import CONFIG, WEIGHTS
+from eagle3_spec.io.sources.base import Source
+from eagle3_spec.io.weights import is_weight_file
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.wording import listing
+
+Part = bytes | StoredTensor
+
+
+class PlannedSource(Source):
+    """Each file is a list of parts: new bytes, or a range in one of the original's files."""
+
+    def __init__(self, original: Source, parts: dict[str, list[Part]]) -> None:
+        self._original, self.parts = original, parts
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(name for name in self.parts if "/" not in name)
+
+    def size(self, name: str) -> int:
+        return sum(map(_length, self.parts[name]))
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        data = b""
+        for part in self.parts[name]:
+            if (first := max(start, 0)) < (last := min(start + length, _length(part))):
+                data += self._slice(part, first, last)
+            start -= _length(part)
+        return data
+
+    def _slice(self, part: Part, first: int, last: int) -> bytes:
+        if isinstance(part, bytes):
+            return part[first:last]
+        if part.strides is None:
+            return self._original.read(part.file, part.offset + first, last - first)
+        return b"".join(map(bytes, tensor_chunks(self._original, part, first, last)))
+
+    def stream(self, name: str) -> Iterator[bytes | memoryview]:
+        for part in self.parts[name]:
+            yield from [part] if isinstance(part, bytes) else tensor_chunks(self._original, part, 0, part.nbytes)
+
+
+def _length(part: Part) -> int:
+    return len(part) if isinstance(part, bytes) else part.nbytes
+
+
+def _could_be_loaded(name: str) -> bool:
+    """Beside model.safetensors, a loader opens only other safetensors files, or files that have their usual name."""
+    usual = [(item.usual_name.removesuffix(item.suffix), item) for item in CONTAINERS if item.usual_name]
+    is_usual = any(name.startswith(stem) and name.endswith((item.suffix, str(item.index_name))) for stem, item in usual)
+    return "/" not in name and (is_usual or (is_weight_file(name) and container_of(name) is SAFETENSORS))
+
+
+def _whole(source: Source, name: str) -> list[Part]:
+    return [StoredTensor(name, "U8", (source.size(name),), name, 0)]
+
+
+def plan_files(rewrite: Rewrite) -> PlannedSource:
+    draft = rewrite.draft
+    source, weights = draft.source, draft.weights
+    assert weights is not None
+    own = [*dict.fromkeys(tensor.file for tensor in weights.tensors.values()), *filter(None, [weights.index])]
+    inside, outside = source.tree()
+    # The config and the weights have been validated, so they are copied even if they are links that lead outside.
+    inside, outside = sorted({*inside, *own, CONFIG}), [name for name in outside if name not in (*own, CONFIG)]
+    strays = [name for name in inside if name not in own and _could_be_loaded(name)]
+    files = {name: _whole(source, name) for name in inside if name not in strays}
+    if rewrite.config is not draft.parsed.data or (draft.document and draft.document.faults):
+        files[CONFIG] = [(json.dumps(rewrite.config, indent=2) + "\n").encode()]
+    if weights.container is not SAFETENSORS or rewrite.pieces != {
+        name: Piece(tensor) for name, tensor in weights.tensors.items()
+    }:
+        files = {name: parts for name, parts in files.items() if name not in own}
+        files[WEIGHTS] = _weights_file(rewrite.pieces, {"format": "pt"} | weights.metadata)
+        if own != [WEIGHTS]:
+            rewrite.changes.append(f"{listing(own)} → {WEIGHTS}")
+    if strays:
+        rewrite.changes.append(f"{listing(strays)} left out (no part of the draft, but a loader could take it for one)")
+    if outside:
+        rewrite.changes.append(f"{listing(outside)} left out (not a file within the checkpoint)")
+    return PlannedSource(source, files)
+
+
+def _weights_file(pieces: dict[str, Piece], metadata: dict[str, str]) -> list[Part]:
+    tensors = aligned_order([replace(piece.tensor, name=name) for name, piece in sorted(pieces.items())])
+    return [
+        header_bytes(tensors, metadata),
+        *(pieces[tensor.name].data or pieces[tensor.name].tensor for tensor in tensors),
+    ]

@@ -1,0 +1,46 @@
+"""The draft that fix is rewriting: its config and tensors so far, and what has changed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.issues import Topic
+from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, replaced
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.wording import show
+
+
+class Refusal(Exception):
+    """`fix` cannot express or cannot decide something. The arguments are the reasons, as sentences."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A tensor of the output."""
+
+    tensor: StoredTensor
+    """The tensor in the source."""
+    data: bytes | None = None
+    """Its new bytes, if they are not the source's."""
+
+
+@dataclass
+class Rewrite:
+    draft: Checkpoint
+    engines: list[Engine]
+    error_topics: set[Topic]
+    """What the draft has errors about. That is mended whether or not one of the engines minds."""
+    config: dict[str, Any]
+    pieces: dict[str, Piece]
+    """By their names in the output."""
+    changes: list[str] = field(default_factory=list)
+
+    def set(self, place: Place, value: Any, why: str) -> None:
+        """Change a config value, or with ABSENT remove it."""
+        old = lookup(self.config, place)
+        if old == value and type(old) is type(value):
+            return
+        self.config = replaced(self.config, place, value)
+        before, after = ("absent" if item is ABSENT else show(item) for item in (old, value))
+        self.changes.append(f"{dotted(place)}: {before} → {after} ({why})")

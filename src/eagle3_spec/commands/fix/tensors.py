@@ -1,0 +1,98 @@
+"""Changes to the tensors: their names and the vocabulary maps. No weight's bytes change."""
+
+import struct
+from dataclasses import replace
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.fix.rewrite import Piece, Refusal, Rewrite
+from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.issues import Raises
+from eagle3_spec.spec.config.dialects import dialect_of
+from eagle3_spec.spec.tensors.names import portable_name, split_name
+from eagle3_spec.spec.tensors.stored import INTEGERS
+from eagle3_spec.spec.tensors.table import MAPS
+from eagle3_spec.wording import count, listing
+
+# The magnitude below which each type holds every integer exactly.
+_EXACT_BELOW = {"BF16": 2**8, "F16": 2**11, "F32": 2**24, "F64": 2**53}
+
+
+def mend_tensors(rewrite: Rewrite) -> None:
+    _copy_later_norms(rewrite)
+    _mend_offsets(rewrite)
+    _mend_mask(rewrite)
+    _drop_identity_maps(rewrite)
+    names_load = all(_finds_tensors(engine, rewrite.draft) for engine in rewrite.engines)
+    if not names_load or "tensors" in rewrite.error_topics:
+        _rename(rewrite)
+
+
+def _finds_tensors(engine: Engine, draft: Checkpoint) -> bool:
+    layout = draft.layout
+    try:
+        found = {name: engine.parameter_for(t.name, layout.spec, layout.table) for name, t in layout.tensors.items()}
+    except Raises:
+        return False
+    return all(parameter == name for name, parameter in found.items() if name != "t2d")
+
+
+def _rename(rewrite: Rewrite) -> None:
+    layout = rewrite.draft.layout
+    known = rewrite.pieces.keys() - {tensor.name for tensor in layout.unknown}
+    names = {old: split_name(old).canonical for old in rewrite.pieces if old in known}
+    if not dialect_of(rewrite.config).nested:  # speculators itself loads only layers.N
+        names = {old: portable_name(new, layout.spec.num_hidden_layers) for old, new in names.items()}
+    rewrite.pieces = {names.get(old, old): piece for old, piece in rewrite.pieces.items()}
+    if changed := [old for old, new in names.items() if old != new]:
+        example = f"such as {changed[0]} → {names[changed[0]]}"
+        rewrite.changes.append(f"{count(len(changed), 'tensor')} renamed, {example} (the names that the engines load)")
+
+
+def _copy_later_norms(rewrite: Rewrite) -> None:
+    """Store a later layer's first norm under its other name too, if an engine reads that one."""
+    layout, read = rewrite.draft.layout, tuple(f".{engine.later_norm}.weight" for engine in rewrite.engines)
+    for name, tensor in layout.tensors.items():
+        twin = layout.table[name].twin
+        if not (twin and layout.table[name].used and twin.endswith(read)):
+            continue
+        other = layout.tensors.get(twin)
+        if other is None or not rewrite.draft.same_vector(tensor, other):
+            stored = other.name if other else f"{tensor.name.rsplit('.', 2)[0]}.{twin.split('.', 2)[2]}"
+            rewrite.pieces[stored] = Piece(tensor)
+            rewrite.changes.append(f"{twin} becomes a copy of {name} (the engines differ on which they read)")
+
+
+def _mend_offsets(rewrite: Rewrite) -> None:
+    if (tensor := rewrite.draft.layout.tensors.get("d2t")) is None:
+        return
+    if (maps := rewrite.draft.maps).d2t is None:
+        raise Refusal("d2t does not hold whole numbers. Restore the original map.")
+    offsets = list(maps.d2t)
+    if tensor.dtype not in INTEGERS:
+        # With t2d, the check of the copy shows whether they were rounded.
+        if maps.t2d is None and max(map(abs, offsets)) >= _EXACT_BELOW.get(tensor.dtype, 0):
+            raise Refusal(f"d2t is {tensor.type_name}, which may have rounded its offsets. Restore the original map.")
+        rewrite.changes.append(f"d2t: {tensor.type_name} → int64 (the same values)")
+    elif not maps.holds_absolute_ids:
+        return
+    if maps.holds_absolute_ids:
+        offsets = [token - index for index, token in enumerate(offsets)]
+        rewrite.changes.append("d2t: absolute token ids → offsets (the engines add the index)")
+    rewrite.pieces[tensor.name] = Piece(replace(tensor, dtype="I64"), struct.pack(f"<{len(offsets)}q", *offsets))
+
+
+def _mend_mask(rewrite: Rewrite) -> None:
+    tensor = rewrite.draft.layout.tensors.get("t2d")
+    if tensor and tensor.dtype not in ("BOOL", "U8") and (mask := rewrite.draft.maps.t2d):
+        rewrite.pieces[tensor.name] = Piece(replace(tensor, dtype="BOOL"), bytes(map(bool, mask)))
+        rewrite.changes.append(f"t2d: {tensor.type_name} → bool (the same values)")
+
+
+def _drop_identity_maps(rewrite: Rewrite) -> None:
+    draft, tensors = rewrite.draft, rewrite.draft.layout.tensors
+    if "d2t" not in tensors or any(rewrite.pieces[tensors["d2t"].name].data or draft.maps.d2t or ()):
+        return
+    if titles := [engine.title for engine in rewrite.engines if "d2t" not in engine.parameters(draft, draft.spec)]:
+        names = [tensors[name].name for name in MAPS if name in tensors]
+        rewrite.pieces = {name: piece for name, piece in rewrite.pieces.items() if name not in names}
+        rewrite.changes.append(f"{listing(names)} removed (at the full vocabulary, {titles[0]} fails on d2t)")

@@ -1,0 +1,142 @@
+"""`inspect`: the spec sheet of a draft."""
+
+from collections import Counter
+from contextlib import suppress
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.checkpoint.target import open_target
+from eagle3_spec.commands.arguments import check_positive
+from eagle3_spec.commands.launch import plan_launch
+from eagle3_spec.engines import ENGINES
+from eagle3_spec.io.faults import FileFault
+from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.report.inspection import COMPONENTS, Inspection, Origin, RopeSettings
+from eagle3_spec.report.launch import Launch
+from eagle3_spec.report.validation import Depth
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.pointers import pointer
+from eagle3_spec.spec.tensors.parameters import count_parameters, counted_rows
+from eagle3_spec.spec.tensors.stored import BITS, float_code
+from eagle3_spec.spec.tensors.table import Row, usual_tensors
+
+_SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "num_attention_heads")
+_GROUPED = ("num_key_value_heads", "head_dim")
+_LATENT = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+_OPTIONS = (
+    *("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm"),
+    *("attention_bias", "mlp_bias", "bias", "quantised"),
+)
+_ORIGINS = {"own": "its own", "tied": "tied", "target": "the target's"}
+_ID_LISTS = {NESTED_IDS: "eagle_config", TOP_LEVEL_IDS: "top level"}
+
+
+def inspect_checkpoint(source: SourceLike, target: SourceLike | None = None, tp: int | None = None) -> Inspection:
+    """Describe a draft, from its config, the headers of its weights files and its vocabulary maps.
+
+    Args:
+        source: The draft: a folder, a weights file in one, a lone config, or a Hub repository.
+        target: The model that it is for. With it, the result has the launch command for each engine.
+        tp: The tensor-parallel size for those commands.
+
+    Raises:
+        UsageError: An argument is wrong, or a source does not exist.
+        InvalidCheckpointError: The files are too broken to describe. A draft with lesser errors is described.
+        CannotCheckError: The draft could not be read, or is a variant that is not covered.
+    """
+    check_positive("tp", tp)
+    opened, location = None if target is None else open_target(target), locate(source)
+    keys = tuple(key for key, engine in ENGINES.items() if key == engine.name) if opened else ()
+    depth: Depth = "config" if location.lone_config else "structure"
+    checked = check(location, Options(depth, opened, keys, tp, report_verdicts=False))
+    if checked.draft.parameters is None:
+        checked.report.raise_for_errors()
+    if opened:
+        checked.raise_if_undecided()
+    return _describe(checked, {key: plan_launch(checked, key) for key in keys})
+
+
+def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
+    draft, spec, report = checked.draft, checked.draft.spec, checked.report
+    rows, rope = counted_rows(spec, draft.complete_layout), spec.rope
+    by_role, ids = _parameters_by_role(spec, rows), {place: list(ids) for place, ids in spec.ids.items() if ids}
+    embedding: Origin = "own" if "embedding" in by_role else "target"
+    head: Origin = "own" if "head" in by_role else "tied" if spec.tie_word_embeddings else "target"
+    options = [flag for flag in _OPTIONS if getattr(spec, flag)]
+    factor = None if rope.kind == "default" else rope.factor
+    tensors = draft.tensors.values() if draft.complete_layout else usual_tensors(spec)
+    return Inspection(
+        source=report.source,
+        revision=report.revision,
+        dialect=spec.dialect.name,
+        contract=report.contract,
+        errors=len(checked.draft_errors),
+        files=_files(draft),
+        architecture=_architecture(spec) | {"options": ", ".join(options) or None},
+        aux_states=spec.num_aux_hidden_states if spec.use_aux_hidden_state else 0,
+        aux_ids={_ID_LISTS.get(place, spec.dialect.title): values for place, values in ids.items()},
+        taps=list(spec.taps) if spec.taps else None,
+        vocab_size=spec.vocab_size,
+        draft_vocab_size=spec.draft_vocab_size,
+        embedding=_ORIGINS[embedding],
+        head=_ORIGINS[head],
+        parameters=count_parameters(spec, draft.complete_layout),
+        components=_components(by_role),
+        kv_cache_bytes_per_token=_cache_bytes(spec),
+        launch=launches,
+        embedding_origin=embedding,
+        head_origin=head,
+        rope=RopeSettings(type=rope.kind, theta=rope.theta, factor=factor, partial_rotary_factor=rope.share),
+        options=options,
+        aux_ids_by_pointer={pointer(place): values for place, values in ids.items()},
+        parameters_by_role=by_role,
+        weights_bytes=sum(tensor.nbytes for tensor in tensors),
+    )
+
+
+def _files(draft: Checkpoint) -> dict[str, int]:
+    location, sizes = draft.location, {}
+    for name in [location.config_name] if location.lone_config else draft.source.names:
+        with suppress(FileFault):
+            if location.lone_config or not name.startswith("."):
+                sizes[name] = draft.source.size(name)
+    return sizes
+
+
+def _architecture(spec: DraftSpec) -> dict[str, int | float | str | None]:
+    rope = spec.rope
+    return {
+        "architecture": spec.architecture,
+        "dtype": spec.dtype,
+        **{field: getattr(spec, field) for field in (*_SIZES, *(_LATENT if spec.mla else _GROUPED))},
+        "max_position_embeddings": rope.max_length,
+        "rope_theta": rope.theta,
+        "rope_type": rope.kind if rope.kind == "default" else f"{rope.kind} × {rope.factor:g}",
+        "partial_rotary_factor": rope.share if rope.share < 1 else None,
+        "sliding_window": next(iter(spec.windows.values()), None),
+        "rms_norm_eps": spec.rms_norm_eps,
+    }
+
+
+def _parameters_by_role(spec: DraftSpec, rows: list[Row]) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for row in rows:
+        if row.role == "fused_qkv":
+            queries = row.elements * spec.num_attention_heads * spec.head_dim // row.shape[0]
+            sizes.update(query=queries, key_value=row.elements - queries)
+        else:
+            sizes[row.role] += row.elements
+    return dict(sizes)
+
+
+def _components(by_role: dict[str, int]) -> dict[str, int]:
+    sizes = {label: sum(by_role.get(role, 0) for role in roles) for label, roles in COMPONENTS.items()}
+    return {label: size for label, size in sizes.items() if size}
+
+
+def _cache_bytes(spec: DraftSpec) -> int:
+    """MLA caches the latent and one rotary key. Without a stated dtype, the engines run in 16 bits."""
+    width = spec.kv_lora_rank + spec.qk_rope_head_dim if spec.mla else 2 * spec.num_key_value_heads * spec.head_dim
+    return spec.num_hidden_layers * width * BITS[float_code(spec.dtype)] // 8

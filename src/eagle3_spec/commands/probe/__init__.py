@@ -1,0 +1,82 @@
+"""`probe`: run a draft on its target's real hidden states, and measure how often its tokens are accepted."""
+
+import math
+from pathlib import Path
+
+from eagle3_spec.checkpoint.target import open_target
+from eagle3_spec.commands.arguments import check_choice, check_device
+from eagle3_spec.commands.probe.prompts import read_prompts
+from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.io.locate import CONFIG, SourceLike, locate
+from eagle3_spec.io.sources.base import Progress, no_progress
+from eagle3_spec.report.probe import ProbeReport
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.runner import check
+
+DTYPES = ("float32", "bfloat16", "float16")
+MAX_STEPS = 16
+
+
+def probe_checkpoint(
+    source: SourceLike,
+    target: SourceLike,
+    *,
+    prompts: SourceLike | None = None,
+    hidden_states: SourceLike | None = None,
+    steps: int = 3,
+    diagnose: bool = False,
+    min_accept_length: float | None = None,
+    device: str = "auto",
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+) -> ProbeReport:
+    """Measure how often the target accepts a draft's tokens, without a server.
+
+    Args:
+        source: The draft: a folder, a weights file in one, or a Hub repository.
+        target: The model that it is for: a folder or a Hub repository.
+        prompts: A text or JSON Lines file. The default is a built-in set.
+        hidden_states: A folder of states that SpecForge or vLLM captured. The target is then not run.
+        steps: The length of the draft's chain.
+        diagnose: Also search for the settings that fit the weights best.
+        min_accept_length: Below this, the report's `ok` is false.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. With `auto`, the target is spread over every GPU.
+        dtype: `float32`, `bfloat16` or `float16`. The default is float32 on a CPU, and else the stored type.
+        trust_remote_code: Let transformers run the target's own code.
+        progress: Called with the task's name, the work done and the total work.
+
+    Raises:
+        InvalidCheckpointError: The draft has an error at depth `values`, or does not fit the target.
+        CannotCheckError: torch or transformers is absent, or the target cannot be run.
+        UsageError: An argument is wrong.
+    """
+    check_device(device)
+    _check_numbers(steps, min_accept_length)
+    check_choice("dtype", dtype, (None, *DTYPES))
+    if prompts is not None and hidden_states is not None:
+        raise UsageError("Give prompts or hidden states, not both: captured states bring their own text.")
+    location, opened = locate(source, may_download=True), open_target(target)
+    if location.lone_config or (opened.location.config_name != CONFIG and hidden_states is None):
+        raise UsageError("A probe needs weights. Give the folders or Hub ids of the draft and its target.")
+    questions = read_prompts(prompts, opened.spec.vocab_size)
+    checked = check(location, Options("values", opened, progress=progress or no_progress))
+    checked.report.raise_for_errors()
+    if not checked.draft.spec.use_aux_hidden_state:
+        raise CannotCheckError("The probe does not cover a draft that reads no aux states.")
+
+    import eagle3_spec.runtime  # noqa: F401 (it raises a clear error if torch is absent)
+    from eagle3_spec.commands.probe.measure import Request, run_probe
+
+    captures, trust = None if hidden_states is None else Path(hidden_states), trust_remote_code is True
+    request = Request(opened, questions, captures, steps, diagnose, min_accept_length, device, dtype, trust)
+    return run_probe(checked, request)
+
+
+def _check_numbers(steps: int, least: float | None) -> None:
+    if type(steps) is not int or not 1 <= steps <= MAX_STEPS:
+        raise UsageError(f"steps must be an integer from 1 to {MAX_STEPS}, not {steps!r}.")
+    if least is not None and not (isinstance(least, int | float) and math.isfinite(least) and 1 <= least <= steps + 1):
+        raise UsageError(
+            f"With this many steps an accept length lies from 1 to {steps + 1}, so {least!r} cannot be the minimum."
+        )

@@ -1,0 +1,127 @@
+"""Score a draft on one trace, with a chain from every row at once."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from eagle3_spec.commands.probe.trace import Trace
+from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.runtime.attention import Cache
+from eagle3_spec.runtime.model import Draft
+from eagle3_spec.spec.draft import Meaning, Taps
+
+_ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to read the weights: the part of a draft's `Meaning` that the probe varies, and the embedding table."""
+
+    taps: Taps
+    rope_theta: float
+    norm_before_residual: bool
+    norm_output: bool
+    own_embedding: bool
+
+    @classmethod
+    def of(cls, meaning: Meaning, own_embedding: bool) -> "Reading":
+        flags = meaning.norm_before_residual, meaning.norm_output
+        return cls(meaning.taps or (), meaning.rope_theta, *flags, own_embedding)
+
+
+@dataclass(frozen=True)
+class Tally:
+    rows: int
+    total: float
+
+
+@dataclass(frozen=True)
+class Score:
+    """Sums over one sequence."""
+
+    hits: list[Tally]
+    overlaps: list[Tally]
+    """Empty without the target's distribution."""
+    accepted: Tally
+    greedy: Tally
+    """How often the text goes on with the target's first choice."""
+
+
+@dataclass(frozen=True)
+class Drafter:
+    draft: Draft
+    head: Tensor
+
+    def score(self, reading: Reading, trace: Trace, steps: int) -> Score:
+        draft, first = self._read_as(reading), trace.first
+        scored = trace.scored.to(self.head.device)[first:]
+        hits, overlaps = [], []
+        for step, normed in enumerate(self._chain(draft, reading, trace, steps)):
+            counted = max(len(trace.choices) - step, 0)
+            hit, overlap = self._compare(draft, normed[0, :counted], trace, step)
+            mask = scored[:counted] & scored[step : step + counted]
+            hits.append((hit, mask))
+            if overlap is not None:
+                overlaps.append(_tally(overlap, mask))
+        return Score([_tally(*pair) for pair in hits], overlaps, _accepted(hits), _greedy(trace))
+
+    def _chain(self, draft: Draft, reading: Reading, trace: Trace, steps: int) -> Iterator[Tensor]:
+        """The head's input at each step, for the chains that start at the first scored row or later."""
+        rows, first, cache = len(trace.tokens) - 1, trace.first, Cache()
+        embeds, states = self._embeds(reading, trace)[None], trace.joined(reading.taps)[None, :rows].to(self.head)
+        pieces = zip(torch.split(embeds[:, 1:], _ROWS_AT_ONCE, 1), torch.split(states, _ROWS_AT_ONCE, 1), strict=True)
+        outputs = [draft.step(embedded, draft.fuse(state), cache) for embedded, state in pieces]
+        normed, hidden = (torch.cat(parts, 1)[:, first:] for parts in zip(*outputs, strict=True))
+        yield normed
+        # A later step sees the real rows up to its start, and its own chain.
+        visible = torch.ones(rows - first, rows, dtype=torch.bool, device=self.head.device).tril(first)
+        for step in range(1, steps):
+            visible = torch.cat([visible, torch.eye(rows - first, dtype=torch.bool, device=self.head.device)], 1)
+            # Chains that run past the end are fed the sequence's first tokens, and not counted.
+            normed, hidden = draft.step(embeds.roll(-1 - step, 1)[:, first:rows], hidden, cache, first + step, visible)
+            yield normed
+
+    def _read_as(self, reading: Reading) -> Draft:
+        draft, spec = copy.copy(self.draft), self.draft.spec
+        flags = {"norm_before_residual": reading.norm_before_residual, "norm_output": reading.norm_output}
+        draft.spec = replace(spec, rope=replace(spec.rope, theta=reading.rope_theta), **flags)  # type: ignore[arg-type]
+        return draft
+
+    def _embeds(self, reading: Reading, trace: Trace) -> Tensor:
+        like, own = self.draft.norm.weight, self.draft.embed_tokens
+        if own is not None and (reading.own_embedding or trace.embeds is None):
+            return own.weight[trace.tokens.to(like.device)]
+        if trace.embeds is None:
+            raise CannotCheckError("The draft borrows the target's embedding table. Give a --target with its weights.")
+        return trace.embeds.to(like)
+
+    def _compare(self, draft: Draft, normed: Tensor, trace: Trace, step: int) -> tuple[Tensor, Tensor | None]:
+        hits, overlaps = [], []
+        for index, part in enumerate(torch.split(normed, _ROWS_AT_ONCE)):
+            rows = slice(start := step + index * _ROWS_AT_ONCE, start + len(part))
+            logits = draft.logits(part, self.head).float()
+            if not logits.isfinite().all():
+                raise CannotCheckError(f"The draft's logits are not finite in {normed.dtype}. Try --dtype float32.")
+            hits.append(draft.target_ids(logits.argmax(-1)) == trace.choices[rows].to(logits.device))
+            if trace.probabilities is not None:
+                overlaps.append(torch.minimum(logits.softmax(-1), trace.probabilities[rows].to(logits)).sum(-1))
+        return torch.cat(hits), torch.cat(overlaps) if overlaps else None
+
+
+def _tally(values: Tensor, mask: Tensor) -> Tally:
+    return Tally(int(mask.sum()), float(values[mask].sum()))
+
+
+def _accepted(hits: list[tuple[Tensor, Tensor]]) -> Tally:
+    """A round gains the target's own token, and the drafted ones up to the first miss."""
+    whole = len(hits[-1][0])
+    runs = torch.stack([hit[:whole] for hit, _ in hits]).int().cumprod(0).sum(0)
+    return _tally(1 + runs, torch.stack([mask[:whole] for _, mask in hits]).all(0))
+
+
+def _greedy(trace: Trace) -> Tally:
+    following = trace.tokens[trace.first + 2 :].cpu()
+    return _tally(following == trace.choices[: len(following)].cpu(), trace.scored[trace.first + 1 :].cpu())

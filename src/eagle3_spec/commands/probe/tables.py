@@ -1,0 +1,79 @@
+"""The parts of a target that captured states still need, read by byte range."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from eagle3_spec.checkpoint.target import Target
+from eagle3_spec.io.sources.base import Progress
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
+
+_BLOCK_BYTES = 32 * 2**20
+# Rows this close are fetched in one request.
+_GAP_BYTES = 256 * 1024
+
+
+class TargetTables:
+    def __init__(self, target: Target, scratch: Path, device: torch.device, progress: Progress) -> None:
+        self._target, self._scratch, self._device, self._progress = target, scratch, device, progress
+        self.embedding, self.head, self.norm = (target.table(name) for name in (EMBEDDING, HEAD, FINAL_NORM))
+
+    def _rows(self, table: StoredTensor, start: int, stop: int) -> Tensor:
+        length = table.nbytes // table.shape[0]
+        raw = self._target.location.source.read(table.file, table.offset + start * length, (stop - start) * length)
+        return torch.frombuffer(bytearray(raw), dtype=getattr(torch, table.type_name)).view(-1, *table.shape[1:])
+
+    def embed(self, tokens: Tensor) -> Tensor | None:
+        if (table := self.embedding) is None:
+            return None
+        wanted, places = torch.unique(tokens, return_inverse=True)
+        length, runs = table.nbytes // table.shape[0], [[int(wanted[0])]]
+        for token in wanted[1:].tolist():
+            near = (token - runs[-1][-1]) * length <= _GAP_BYTES and (token - runs[-1][0]) * length <= _BLOCK_BYTES
+            if not near:
+                runs.append([])
+            runs[-1].append(token)
+        rows: Tensor = torch.cat([self._rows(table, run[0], run[-1] + 1)[torch.tensor(run) - run[0]] for run in runs])
+        return rows[places]
+
+    def normed(self, states: Tensor) -> Tensor | None:
+        """The target's final norm."""
+        if self.norm is None:
+            return None
+        spec, states = self._target.spec, states.float()
+        weight = self._rows(self.norm, 0, self.norm.shape[0]).float() + spec.norm_offset
+        return states * torch.rsqrt(states.square().mean(-1, keepdim=True) + spec.rms_norm_eps) * weight
+
+    def distribution(self, final: Tensor, draft_tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The target's choices, and its probabilities of the draft's tokens. The head passes through in blocks."""
+        spec, final, kept = self._target.spec, final.to(self._device, torch.float32), draft_tokens.to(self._device)
+        picked = final.new_empty(len(final), len(kept))
+        totals, peaks, choices = [], [], []
+        for start, block in self._head_blocks():
+            logits = final @ block.to(final).T * spec.logit_scale
+            logits = spec.logit_cap * torch.tanh(logits / spec.logit_cap) if spec.logit_cap else logits
+            inside = (kept >= start) & (kept < start + len(block))
+            picked[:, inside] = logits[:, kept[inside] - start]
+            totals.append(logits.logsumexp(-1))
+            peaks.append(logits.amax(-1))
+            choices.append(logits.argmax(-1) + start)
+        best = torch.stack(choices).gather(0, torch.stack(peaks).argmax(0, keepdim=True))[0]
+        return best, (picked - torch.stack(totals).logsumexp(0)[:, None]).exp()
+
+    def _head_blocks(self) -> Iterator[tuple[int, Tensor]]:
+        assert self.head is not None
+        rows = self.head.shape[0]
+        step = max(_BLOCK_BYTES * rows // self.head.nbytes, 1)
+        for start in range(0, rows, step):
+            copy = self._scratch / f"head-{start}"
+            if copy.exists():
+                yield start, torch.load(copy, weights_only=True)
+                continue
+            block = self._rows(self.head, start, min(start + step, rows))
+            if self._target.location.hub:  # every sequence needs it again
+                torch.save(block, copy)
+                self._progress("Fetching the target's head", start + len(block), rows)
+            yield start, block

@@ -1,0 +1,88 @@
+"""`synth`: write a checkpoint with seeded random weights."""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle3_spec.errors import UsageError
+from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
+from eagle3_spec.io.locate import CONFIG, WEIGHTS, Location, locate
+from eagle3_spec.io.output import new_folder
+from eagle3_spec.io.sources.base import Progress
+from eagle3_spec.io.sources.memory import MemorySource
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.profiles import load_profile
+from eagle3_spec.rules.runner import check
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.tensors.names import split_name
+from eagle3_spec.spec.tensors.parameters import count_parameters
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import Row, tensor_table, usual_tensors
+
+_CHUNK_ELEMENTS = 2**18
+
+
+def synthesise(out: Path, config: str | None, profile: str | None, seed: int, progress: Progress) -> tuple[int, int]:
+    """Write the checkpoint that a config or a profile describes. Return its parameter count and its size in bytes."""
+    checked = check(_from_profile(profile or "") if config is None else locate(config), Options("config"))
+    checked.report.raise_for_errors()
+    spec, data = checked.draft.declared, checked.draft.parsed.data
+    if spec.quantised:
+        raise UsageError("synth writes unquantised weights. Remove quantization_config from the config.")
+    return count_parameters(spec, None).total, _write(out, data, spec, seed, progress)
+
+
+def _from_profile(given: str) -> Location:
+    profile = load_profile(given)
+    source = MemorySource({CONFIG: json.dumps(profile.example()).encode()})
+    return Location(f"The config made from the profile {profile.name}", source, lone_config=True)
+
+
+def _write(out: Path, config: dict[str, Any], spec: DraftSpec, seed: int, progress: Progress) -> int:
+    table, tensors = tensor_table(spec), aligned_order(usual_tensors(spec))
+    header = header_bytes(tensors, {"format": "pt", "synthetic": f"random weights, seed {seed}"})
+    total = len(header) + sum(tensor.nbytes for tensor in tensors)
+    with new_folder(out, total, allow_empty=True) as folder, (folder / WEIGHTS).open("wb") as file:
+        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        file.write(header)
+        for index, tensor in enumerate(tensors):
+            for chunk in _values(table[split_name(tensor.name).canonical], tensor, spec, seed, index):
+                file.write(chunk.data)
+                progress("Writing weights", file.tell(), total)
+    return total
+
+
+def _values(row: Row, tensor: StoredTensor, spec: DraftSpec, seed: int, index: int) -> Iterator[NDArray[Any]]:
+    if row.role == "map":
+        yield _vocabulary_map(row, spec, seed)
+        return
+    generator = np.random.default_rng([seed, 1, index])
+    # A matrix keeps its input's variance, so that activations stay moderate at any width.
+    centre, spread = (1.0, 0.5) if row.kind == "norm" else (0.0, math.sqrt(12 / row.shape[-1]))
+    for start in range(0, row.elements, _CHUNK_ELEMENTS):
+        values = generator.random(min(_CHUNK_ELEMENTS, row.elements - start), np.float32)
+        values *= spread
+        values += centre - spread / 2
+        if tensor.dtype == "BF16":
+            yield (values.view(np.uint32) >> 16).astype("<u2")
+        else:
+            yield values.astype(tensor.type_name)
+
+
+def _vocabulary_map(row: Row, spec: DraftSpec, seed: int) -> NDArray[Any]:
+    """Like a real map, it keeps the lowest ids and then thins out."""
+    generator = np.random.default_rng([seed, 0])
+    dense = spec.draft_vocab_size // 2
+    # Skipping one id keeps the result from ever being the identity, which reads as an unfilled map.
+    sparse = generator.choice(spec.vocab_size - dense - 1, spec.draft_vocab_size - dense, replace=False)
+    kept = np.concatenate([np.arange(dense), np.sort(sparse) + dense + 1])
+    if row.kind == "offsets":
+        return (kept - np.arange(len(kept))).astype("<i8")
+    mask = np.zeros(spec.vocab_size, np.uint8)
+    mask[kept] = 1
+    return mask

@@ -1,0 +1,102 @@
+"""`validate`: check a draft, and report what is wrong with it."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import get_args
+
+from eagle3_spec.checkpoint.target import open_target
+from eagle3_spec.commands.arguments import check_choice, check_device, check_positive
+from eagle3_spec.commands.fix.advice import with_fix_advice
+from eagle3_spec.engines import engine_keys
+from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.io.sources.base import Progress, Source, no_progress
+from eagle3_spec.report.validation import DEPTHS, Contract, Depth, FailOn, Report
+from eagle3_spec.rules.context import ForwardResult, Options
+from eagle3_spec.rules.profiles import load_profile
+from eagle3_spec.rules.runner import check
+from eagle3_spec.rules.selection import rule_names
+from eagle3_spec.spec.tensors.match import Layout
+
+
+def validate_checkpoint(
+    source: SourceLike,
+    *,
+    depth: Depth | None = None,
+    device: str = "auto",
+    profile: SourceLike | None = None,
+    expect_parameters: int | None = None,
+    target: SourceLike | None = None,
+    engines: Iterable[str] = (),
+    tp: int | None = None,
+    contract: Contract | None = None,
+    select: Iterable[str] = (),
+    ignore: Iterable[str] = (),
+    fail_on: FailOn = "error",
+    progress: Progress | None = None,
+) -> Report:
+    """Check an EAGLE-3 draft. A bad checkpoint gets a report, not an exception.
+
+    Args:
+        source: A folder, a weights file in one, a lone config, or a Hub repository (`hf://org/name[@revision]`).
+        depth: `config`, `structure`, `values` or `forward`. The default is `values` for a folder,
+            `structure` for the Hub and `config` for a lone config.
+        device: Where the forward pass runs: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. Naming a GPU makes
+            `forward` the default depth.
+        profile: The name of a built-in profile, or the path of your own.
+        expect_parameters: The total that the draft must have, vocabulary maps included.
+        target: The model that the draft is for: a folder, a Hub repository or a lone config.
+        engines: Engines whose verdicts gate the run, such as `sglang` or `vllm@0.11.0`.
+        tp: The tensor-parallel size that the draft must split over.
+        contract: `v1` to demand a classic draft.
+        select: Count only these rules or families.
+        ignore: Do not count these rules or families. A dictionary gives a reason for each.
+        fail_on: The lowest severity that makes the report fail.
+        progress: Called during long work with the task's name, the work done and the total work.
+
+    Raises:
+        UsageError: An argument is wrong, or the source does not exist.
+        CannotCheckError: Nothing failed, but a check could not be carried out. Its `report` says what was
+            and was not checked.
+    """
+    check_choice("depth", depth, (None, *DEPTHS))
+    check_choice("contract", contract, (None, *get_args(Contract)))
+    check_choice("fail_on", fail_on, get_args(FailOn))
+    check_device(device)
+    check_positive("expect_parameters", expect_parameters)
+    check_positive("tp", tp)
+    named, selected = engine_keys(engines), rule_names(select, "select")
+    reasons = ignore if isinstance(ignore, Mapping) else {}
+    ignored = {name: str(reasons.get(name, "")) for name in rule_names(ignore, "ignore")}
+    if selected:  # an option that asks for a check selects it
+        asked: dict[str, object] = {"target": target, "tensor-parallel": tp, "engine-verdict": named}
+        asked |= {"profile-mismatch": profile, "parameter-count": expect_parameters or profile}
+        asked |= {"contract-version": contract}
+        selected += tuple(name for name, given in asked.items() if given)
+    loaded_profile = None if profile is None else load_profile(profile)
+    if depth is None and str(device) not in ("auto", "cpu"):  # naming a GPU asks for it to be used
+        depth = "forward"
+    location = locate(source, may_download=depth in ("values", "forward"))
+    options = Options(
+        depth=depth or location.default_depth,
+        target=None if target is None else open_target(target),
+        engines=named,
+        tp=tp,
+        contract=contract,
+        profile=loaded_profile,
+        expect_parameters=expect_parameters,
+        select=selected,
+        ignore=ignored,
+        fail_on=fail_on,
+        run_forward=partial(_run_forward, device),
+        progress=progress or no_progress,
+    )
+    checked = check(location, options)
+    checked.raise_if_undecided()
+    return with_fix_advice(checked)
+
+
+def _run_forward(device: str, source: Source, layout: Layout) -> ForwardResult:
+    from eagle3_spec.runtime.device import choose_device
+    from eagle3_spec.runtime.forward import run_forward
+
+    return run_forward(source, layout, choose_device(device))

@@ -1,0 +1,36 @@
+"""What can go wrong when an engine serves a draft. The rules and the engines share these terms."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from eagle3_spec.spec.pointers import Place
+
+Effect = Literal["fails", "degrades", "unknown", "unreadable"]
+"""What a finding does to every engine. unreadable is like unknown, but leaves too little to go on reading the draft."""
+
+Topic = Literal["class", "context", "dtype", "embedding", "head count", "mrope", "tensors", "taps", "tied head"]
+"""The subject of an issue. If a finding explains that topic, the issue is not reported a second time."""
+
+
+@dataclass(frozen=True)
+class Issue:
+    """One way in which an engine departs from what the draft means."""
+
+    effect: Effect
+    reason: str
+    """The rest of a sentence that starts with the engine's name, such as "ignores norm_output"."""
+    topic: Topic | None = None
+    place: Place | None = None
+    from_finding: bool = False
+
+    @property
+    def is_decided(self) -> bool:
+        return self.effect in ("fails", "degrades")
+
+
+class Raises(Exception):
+    """The engine raises at this point, so nothing that would follow is known."""
+
+    def __init__(self, reason: str, topic: Topic | None = None, place: Place | None = None) -> None:
+        super().__init__(reason)
+        self.issue = Issue("fails", reason, topic, place)

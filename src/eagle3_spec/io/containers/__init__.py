@@ -1,0 +1,42 @@
+"""The table of containers: the file formats that hold tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from eagle3_spec.io.containers.base import Contents
+from eagle3_spec.io.containers.safetensors import read_safetensors
+from eagle3_spec.io.sources.base import Source
+
+
+@dataclass(frozen=True)
+class Container:
+    suffix: str
+    read: Callable[[Source, str], Contents]
+    """Lists the tensors of the named file, without reading their values. It raises FileFault for a broken file."""
+    usual_name: str | None = None
+    """The name of an unsharded file. The name of the shard index is derived from it."""
+    pickled: bool = False
+    """Loading such a file can run code, so it is checked at every depth."""
+
+    @property
+    def index_name(self) -> str | None:
+        return self.usual_name and f"{self.usual_name}.index.json"
+
+
+def _read_torch_file(source: Source, name: str) -> Contents:
+    from eagle3_spec.io.containers.torchzip import read_torch_file  # zipfile is slow to import
+
+    return read_torch_file(source, name)
+
+
+SAFETENSORS = Container(".safetensors", read_safetensors, "model.safetensors")
+# In the order in which the engines prefer them.
+CONTAINERS = [
+    SAFETENSORS,
+    Container(".bin", _read_torch_file, "pytorch_model.bin", pickled=True),
+    Container(".pt", _read_torch_file, pickled=True),
+]
+
+
+def container_of(name: str) -> Container | None:
+    return next((container for container in CONTAINERS if name.endswith(container.suffix)), None)

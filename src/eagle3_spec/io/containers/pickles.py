@@ -1,0 +1,203 @@
+"""Read the pickle of a torch.save file by following its opcodes. Nothing is imported and nothing is called."""
+
+import pickletools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from eagle3_spec.spec.tensors.stored import MAX_TENSORS, TORCH_NAMES
+
+MAX_PICKLE_BYTES = 16_000_000
+_MAX_OPCODES = 40 * MAX_TENSORS
+_MAX_STACK = 4 * MAX_TENSORS
+_MAX_RANK = 16
+
+_STORAGES = {"BFloat16": "BF16", "Half": "F16", "Float": "F32", "Double": "F64", "ComplexFloat": "C64"}
+_STORAGES |= {"Long": "I64", "Int": "I32", "Short": "I16", "Char": "I8", "Byte": "U8", "Bool": "BOOL"}
+_TYPES = {
+    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
+    **{f"torch.{name}": dtype for dtype, name in TORCH_NAMES.items()},
+    "torch.storage.UntypedStorage": "U8",
+}
+_ORDERED_DICT = "collections.OrderedDict"
+_TENSOR_V2, _TENSOR_V3 = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"
+_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+# Training checkpoints hold these beside the weights.
+_HARMLESS = ("torch.Size", "torch.device", "__builtin__.set", "builtins.set", "_codecs.encode")
+_ALLOWED = {*_TYPES, _ORDERED_DICT, _TENSOR_V2, _TENSOR_V3, *_PARAMETERS, *_HARMLESS}
+
+_CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LITERALS = re.compile(r"(SHORT_)?(BIN)?(INT[12]?|LONG[14]?|FLOAT|UNICODE8?|STRING|BYTES8?)")
+_LITERAL_OPCODES = frozenset(op.name for op in pickletools.opcodes if _LITERALS.fullmatch(op.name))
+# How torch.save refers to a storage: TUPLE, a memo opcode, BINPERSID.
+_STORAGE_REFERENCE = re.compile(rb"t(?:q.|r....|\x94)Q", re.S)
+
+
+class BadPickle(Exception):
+    """Not a well-formed pickle of tensors."""
+
+
+class UnsafePickle(Exception):
+    """Loading it would import or call the thing named."""
+
+
+class HugePickle(Exception):
+    """More objects than a draft within the limits has."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Global:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Storage:
+    key: str
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class TensorView:
+    storage: str
+    dtype: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def check_tensor_count(raw: bytes) -> None:
+    """Count the tensors quickly, because following every opcode of an oversized pickle takes seconds."""
+    if raw.count(b"Q") > MAX_TENSORS and _STORAGE_REFERENCE.subn(b"", raw)[1] > MAX_TENSORS:
+        raise HugePickle
+
+
+def read_pickle(stream: BinaryIO) -> Any:
+    """The next pickle as plain containers, with a TensorView for each tensor."""
+    machine = _Machine()
+    try:
+        for name, argument in _opcodes(stream):
+            machine.run(name, argument)
+        return machine.stack.pop()
+    except (IndexError, KeyError, ValueError, TypeError, OverflowError, DeprecationWarning) as error:
+        raise BadPickle(str(error) if type(error) is ValueError else "its opcodes do not fit together") from None
+
+
+def _opcodes(stream: BinaryIO) -> Iterator[tuple[str, Any]]:
+    for number, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+        if number > _MAX_OPCODES:
+            raise HugePickle
+        yield opcode.name, argument
+
+
+class _Machine:
+    """pickle's stack machine, limited to the opcodes that torch.save writes."""
+
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+
+    def run(self, name: str, argument: Any) -> None:
+        if name in _LITERAL_OPCODES:
+            self.stack.append(argument)
+        elif name in _CONSTANTS:
+            self.stack.append(_CONSTANTS[name])
+        elif name in _ACTIONS:
+            _ACTIONS[name](self, argument)
+        elif name in ("INST", "EXT1", "EXT2", "EXT4"):
+            raise UnsafePickle(str(argument).replace(" ", "."))
+        else:
+            raise BadPickle(f"it uses the opcode {name}, which torch.save does not write for tensors")
+        if len(self.stack) + len(self.marks) > _MAX_STACK or len(self.memo) > 3 * _MAX_STACK:
+            raise HugePickle
+
+    def take(self, number: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(number)][::-1]
+
+    def take_marked(self) -> list[Any]:
+        return self.take(len(self.stack) - self.marks.pop())
+
+    def push_global(self, module: Any, name: Any) -> None:
+        if not isinstance(module, str) or not isinstance(name, str):
+            raise TypeError
+        if f"{module}.{name}" not in _ALLOWED:
+            raise UnsafePickle(f"{module}.{name}")
+        self.stack.append(_Global(f"{module}.{name}"))
+
+    def set_items(self, items: list[Any]) -> None:
+        # Only plain keys: hashing a deeply nested tuple can take for ever.
+        if not isinstance(self.stack[-1], dict) or not all(isinstance(key, str | int) for key in items[::2]):
+            raise TypeError
+        self.stack[-1].update(zip(items[::2], items[1::2], strict=True))
+
+    def new_dict(self, items: list[Any]) -> None:
+        self.stack.append({})
+        self.set_items(items)
+
+    def append(self, items: list[Any]) -> None:
+        if not isinstance(self.stack[-1], list):
+            raise TypeError
+        self.stack[-1].extend(items)
+
+
+def _storage(reference: Any) -> _Storage:
+    if not isinstance(reference, tuple) or len(reference) < 5:
+        raise TypeError
+    _, kind, key = reference[:3]
+    if not isinstance(kind, _Global) or not isinstance(key, str):
+        raise TypeError
+    return _Storage(key, _TYPES[kind.name])
+
+
+def _result(function: Any, arguments: Any) -> Any:
+    """A description of what the call would have returned."""
+    if not isinstance(function, _Global) or not isinstance(arguments, tuple):
+        raise TypeError
+    if function.name == _ORDERED_DICT and not arguments:
+        return {}
+    if function.name in _PARAMETERS:
+        return arguments[0]
+    if function.name in (_TENSOR_V2, _TENSOR_V3):
+        return _view(arguments, arguments[6] if function.name == _TENSOR_V3 else None)
+    if function.name in _HARMLESS:
+        return None
+    raise TypeError
+
+
+def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView:
+    storage, offset, shape, strides = arguments[:4]
+    if not (isinstance(storage, _Storage) and isinstance(shape, tuple) and isinstance(strides, tuple)):
+        raise TypeError
+    if not len(shape) == len(strides) <= _MAX_RANK or not isinstance(dtype, _Global | None):
+        raise TypeError
+    if not all(type(number) is int and 0 <= number < 2**63 for number in (offset, *shape, *strides)):
+        raise ValueError("a tensor has a negative or oversized shape, stride or offset")
+    return TensorView(storage.key, _TYPES[dtype.name] if dtype else storage.dtype, offset, shape, strides)
+
+
+_Action = Callable[[_Machine, Any], object]
+_ACTIONS: dict[str, _Action] = {
+    **dict.fromkeys(("PROTO", "FRAME", "STOP"), lambda m, _: None),
+    **dict.fromkeys(("PUT", "BINPUT", "LONG_BINPUT"), lambda m, index: m.memo.__setitem__(index, m.stack[-1])),
+    **dict.fromkeys(("GET", "BINGET", "LONG_BINGET"), lambda m, index: m.stack.append(m.memo[index])),
+    "MEMOIZE": lambda m, _: m.memo.__setitem__(len(m.memo), m.stack[-1]),
+    "MARK": lambda m, _: m.marks.append(len(m.stack)),
+    "EMPTY_DICT": lambda m, _: m.stack.append({}),
+    "EMPTY_LIST": lambda m, _: m.stack.append([]),
+    "DICT": lambda m, _: m.new_dict(m.take_marked()),
+    "LIST": lambda m, _: m.stack.append(m.take_marked()),
+    "TUPLE": lambda m, _: m.stack.append(tuple(m.take_marked())),
+    "TUPLE1": lambda m, _: m.stack.append(tuple(m.take(1))),
+    "TUPLE2": lambda m, _: m.stack.append(tuple(m.take(2))),
+    "TUPLE3": lambda m, _: m.stack.append(tuple(m.take(3))),
+    "SETITEM": lambda m, _: m.set_items(m.take(2)),
+    "SETITEMS": lambda m, _: m.set_items(m.take_marked()),
+    "APPEND": lambda m, _: m.append(m.take(1)),
+    "APPENDS": lambda m, _: m.append(m.take_marked()),
+    "GLOBAL": lambda m, name: m.push_global(*name.split(" ", 1)),
+    "STACK_GLOBAL": lambda m, _: m.push_global(*m.take(2)),
+    "BINPERSID": lambda m, _: m.stack.append(_storage(m.stack.pop())),
+    "REDUCE": lambda m, _: m.stack.append(_result(*m.take(2))),
+    "BUILD": lambda m, _: m.stack.pop(),  # a state dict's _metadata, which holds no tensor
+}

@@ -1,0 +1,1 @@
+"""Where the files come from: a local folder, memory or the Hub."""

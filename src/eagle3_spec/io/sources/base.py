@@ -1,0 +1,76 @@
+"""A Source lists files, gives their sizes and reads byte ranges. Its readers do not know where the files are."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+# Small enough to stay in the processor's cache between the read and the work on it.
+CHUNK_BYTES = 512 * 1024
+
+Progress = Callable[[str, int, int], None]
+"""Called with the task's name, the work done and the total work."""
+
+
+def no_progress(task: str, done: int, total: int) -> None:
+    """The default for callers that show no progress."""
+
+
+class Source(ABC):
+    revision: str | None = None
+    """The commit that every read is pinned to, on the Hub."""
+    partial: bool = False
+    """True for the Hub's cache, where a file may be absent because it was never downloaded."""
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The files at the top level, sorted. Engines look no deeper."""
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def read(self, name: str, start: int, length: int) -> bytes:
+        """Exactly these bytes. The caller has checked the range against the file's size."""
+
+    def chunks(self, name: str, start: int, stop: int) -> Iterator[bytes | memoryview]:
+        """A long range, in pieces of CHUNK_BYTES. Each piece is valid only until the next is asked for."""
+        for position in range(start, stop, CHUNK_BYTES):
+            yield self.read(name, position, min(CHUNK_BYTES, stop - position))
+
+    def path(self, name: str) -> Path | None:
+        """The file on this machine, downloaded if need be, for a memory map. None for a source without files."""
+        return None
+
+    def tree(self) -> tuple[list[str], list[str]]:
+        """The files at any depth that a copy should take, and those that it must leave out."""
+        return self.names, []
+
+
+class RangeFile(io.RawIOBase):
+    """A seekable view of one file, for readers such as zipfile. `guard` sees each read's length first."""
+
+    def __init__(self, source: Source, name: str, guard: Callable[[int], None]) -> None:
+        self._source, self._name, self._guard = source, name, guard
+        self._size = source.size(name)
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        if position < 0:
+            raise OSError("a position before the file's start")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1, /) -> bytes:
+        left = max(self._size - self._position, 0)
+        length = left if size < 0 else min(size, left)
+        self._guard(length)
+        data = self._source.read(self._name, self._position, length) if length else b""
+        self._position += length
+        return data

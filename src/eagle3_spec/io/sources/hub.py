@@ -1,0 +1,196 @@
+"""A Hub repository as a Source, pinned to one commit."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_hub_url, is_offline_mode
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from eagle3_spec.errors import CannotCheckError, SourceError
+from eagle3_spec.io.sources.base import Source
+from eagle3_spec.io.sources.hubcalls import ATTEMPTS, BadAnswer, T, call, timeout
+from eagle3_spec.io.sources.hubname import HubName
+from eagle3_spec.io.sources.local import LocalSource
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_ESCAPING = re.compile(r"\\|^/|(^|/)\.\.(/|$)")
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
+# The first read of a file fetches this much, which holds most headers and configs whole.
+_HEAD_BYTES = 32 * 1024
+_MAX_UNRANGED_BYTES = 64_000_000
+_MAX_REMEMBERED_BYTES = 2**20
+_DOWNLOAD_ATTEMPTS = 2  # the Hub's client has retries of its own
+
+
+class _RangeIgnored(Exception):
+    """The server began to send a whole weights file."""
+
+
+def open_hub(name: HubName, may_download: bool) -> Source:
+    return _offline(name) if is_offline_mode() else HubSource(name, may_download)
+
+
+def _cache_folder(name: HubName) -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.repo.replace('/', '--')}"
+
+
+def _offline(name: HubName) -> Source:
+    commit = name.revision
+    with suppress(OSError):
+        commit = (_cache_folder(name) / "refs" / name.revision).read_text().strip()
+    source = LocalSource(_cache_folder(name) / "snapshots" / commit)
+    if not (source.folder / "config.json").exists():
+        path = " It is no local path either." if name.bare else ""
+        raise CannotCheckError(f"{name.repo} is not in the Hub's cache, and offline mode (HF_HUB_OFFLINE) is on.{path}")
+    source.revision, source.partial = commit, True
+    return source
+
+
+class HubSource(Source):
+    revision: str
+
+    def __init__(self, name: HubName, may_download: bool) -> None:
+        self._name, self._may_download = name, may_download
+        self.revision, self._sizes = call(name, self._list)
+        self._cache = LocalSource(_cache_folder(name) / "snapshots" / self.revision)
+        self._heads: dict[str, bytes] = {}
+        self._failure: CannotCheckError | None = None
+        # A trial of `fix` reads the maps and the sampled rows again.
+        self._fetch_small = lru_cache(maxsize=64)(self._fetch)
+
+    def _list(self) -> tuple[str, dict[str, int | None]]:
+        try:
+            info = HfApi().model_info(
+                self._name.repo, revision=self._name.revision, files_metadata=True, timeout=timeout()
+            )
+        except (ValueError, KeyError, TypeError):
+            raise BadAnswer("its answer is not a repository listing. Check HF_ENDPOINT and any proxy") from None
+        if not _COMMIT.fullmatch(info.sha or ""):
+            raise BadAnswer("its answer names no commit. Check HF_ENDPOINT")
+        files = {file.rfilename: file.size for file in info.siblings or () if not _ESCAPING.search(file.rfilename)}
+        return str(info.sha), files
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(name for name in self._sizes if "/" not in name)
+
+    def tree(self) -> tuple[list[str], list[str]]:
+        return sorted(self._sizes), []
+
+    def _is_cached(self, name: str) -> bool:
+        return self._cache.path(name).is_file()
+
+    def size(self, name: str) -> int:
+        if self._sizes[name] is None and not self._is_cached(name):  # mirrors may list no sizes
+            self._head(name)
+        return self._cache.size(name) if self._is_cached(name) else self._sizes[name] or 0
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        if not length:
+            return b""
+        if not self._is_cached(name):
+            head = self._head(name)
+            if start + length <= len(head):
+                return head[start : start + length]
+            fetch = self._fetch_small if length <= _MAX_REMEMBERED_BYTES else self._fetch
+            if (data := fetch(name, start, length)) is not None:
+                return data
+        return self._cache.read(name, start, length)
+
+    def _head(self, name: str) -> bytes:
+        if name not in self._heads:
+            self._heads[name] = self._fetch(name, 0, _HEAD_BYTES) or b""
+        return self._heads[name]
+
+    def _fetch(self, name: str, start: int, length: int) -> bytes | None:
+        """None if the file had to be downloaded instead."""
+        if self._is_cached(name):
+            return None
+        try:
+            return self._call(lambda: self._request(name, start, length))
+        except _RangeIgnored:
+            if not self._may_download:
+                raise CannotCheckError(
+                    f"The server ignores Range requests, so {name} cannot be read without downloading all of it. "
+                    "Pass --depth values to download it, or use another HF_ENDPOINT."
+                ) from None
+        self.path(name)
+        return None
+
+    def _request(self, name: str, start: int, length: int) -> bytes:
+        url = hf_hub_url(self._name.repo, name, revision=self.revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream("GET", url, headers=headers, timeout=timeout(), follow_redirects=True) as response:
+            if response.status_code == 416 and start == 0:  # an empty file has no first byte
+                self._sizes[name] = 0
+                return b""
+            hf_raise_for_status(response)
+            if response.status_code == 206:
+                return self._partial(name, response, start, length)
+            sent, kind = response.headers.get("Content-Length"), response.headers.get("Content-Type", "")
+            listed = self._sizes[name] if "Content-Encoding" not in response.headers else None
+            if "html" in kind or (sent and listed is not None and sent != str(listed)):
+                raise BadAnswer(f"it sent something other than {name}, such as an HTML page. Check any proxy")
+            if not name.endswith(".json"):
+                raise _RangeIgnored
+            whole = _body(response, _MAX_UNRANGED_BYTES + 1)
+            self._sizes[name] = len(whole)
+            return whole[start : start + length]
+
+    def _partial(self, name: str, response: Any, start: int, length: int) -> bytes:
+        match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        if match is None or int(match[1]) != start or self._sizes[name] not in (None, int(match[3])):
+            raise BadAnswer(f"it sent another range of {name} than was asked for. Check any proxy")
+        self._sizes[name] = int(match[3])
+        expected = min(length, int(match[3]) - start)
+        if len(data := _body(response, expected)) < expected:
+            raise BadAnswer(f"the connection was cut within {name}. Try again")
+        return data
+
+    def chunks(self, name: str, start: int, stop: int) -> Iterator[memoryview]:
+        self.path(name)  # one download is much quicker than thousands of range requests
+        return self._cache.chunks(name, start, stop)
+
+    def path(self, name: str) -> Path:
+        if not self._is_cached(name):
+            # With the config and any index beside it, the cached copy can be checked offline.
+            companions = [other for other in self.names if other == "config.json" or other.endswith(".index.json")]
+            for file in (*companions, name):
+                self._download(file)
+            self._record_commit()
+        return self._cache.path(name)
+
+    def _download(self, name: str) -> None:
+        self._call(lambda: hf_hub_download(self._name.repo, name, revision=self.revision), _DOWNLOAD_ATTEMPTS)
+
+    def _record_commit(self) -> None:
+        """Record the commit for offline mode. The Hub's client does so only for a branch that it resolves itself."""
+        if self._name.revision != self.revision:
+            ref = _cache_folder(self._name) / "refs" / self._name.revision
+            with suppress(OSError):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self.revision)
+
+    def _call(self, action: Callable[[], T], attempts: int = ATTEMPTS) -> T:
+        """Remember a failure, so that later rules get it without another round of retries."""
+        if self._failure is None:
+            try:
+                return call(self._name, action, attempts)
+            except CannotCheckError as error:
+                self._failure = error
+            except SourceError:  # the repository has been listed, so it is there
+                self._failure = CannotCheckError(f"The Hub lists a file of {self._name.repo} that it does not serve.")
+        raise self._failure
+
+
+def _body(response: Any, limit: int) -> bytes:
+    data = bytearray()
+    for chunk in response.iter_bytes():
+        data += chunk
+        if len(data) > limit:
+            break
+    return bytes(data[:limit])

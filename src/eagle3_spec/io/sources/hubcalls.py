@@ -1,0 +1,95 @@
+"""Bounded retries around calls to the Hub, and a clear message for each way in which they fail."""
+
+import time
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar
+
+from huggingface_hub import constants, errors, utils
+
+from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, SourceError
+from eagle3_spec.io.sources.hubname import HubName
+from eagle3_spec.wording import clip
+
+# huggingface_hub 2 names its HTTP library, and version 1 uses httpx itself.
+httpx: Any = getattr(utils, "httpx", None) or import_module("httpx")
+
+T = TypeVar("T")
+
+ATTEMPTS = 4
+_FIRST_WAIT = 0.5
+_MAX_WAIT = 10
+_MAX_TIMEOUT = 20
+_LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN."
+
+
+class BadAnswer(Exception):
+    """The server answered, but not with what was asked for. Asking again may help."""
+
+
+def timeout() -> float:
+    """For the small requests. A long time-out that is set for downloads would only delay the message."""
+    return float(min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _MAX_TIMEOUT))
+
+
+def call(name: HubName, action: Callable[[], T], attempts: int = ATTEMPTS) -> T:
+    attempt = 1
+    while True:
+        try:
+            return action()
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, BadAnswer, errors.EntryNotFoundError) as raised:
+            # A download wraps the reason in an error about its cache.
+            wrapped = isinstance(raised, errors.LocalEntryNotFoundError) and raised.__cause__
+            error = wrapped or raised
+            if attempt == attempts or not _is_transient(error):
+                raise _our_error(name, error, attempt) from None
+            time.sleep(_wait(error, attempt))
+            attempt += 1
+
+
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _is_transient(error: BaseException) -> bool:
+    status = _status(error) or 0
+    return status in (408, 429) or status >= 500 or isinstance(error, httpx.TransportError | BadAnswer)
+
+
+def _wait(error: BaseException, attempt: int) -> float:
+    asked = error.response.headers.get("Retry-After", "") if isinstance(error, errors.HfHubHTTPError) else ""
+    return float(min(int(asked) if asked.isdecimal() else _FIRST_WAIT * 2 ** (attempt - 1), _MAX_WAIT))
+
+
+def _our_error(name: HubName, error: BaseException, attempts: int) -> Eagle3SpecError:
+    status = _status(error)
+    if isinstance(error, errors.GatedRepoError):
+        return CannotCheckError(f"{name.repo} is gated. Ask for access on its Hub page. {_LOG_IN}")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return SourceError(f"{name.repo} has no revision {name.revision}. Give a branch, a tag or a commit.")
+    absent = isinstance(error, errors.RepositoryNotFoundError) or status == 404 or (name.bare and status in (401, 403))
+    if absent and not isinstance(error, errors.EntryNotFoundError):
+        where = "does not exist as a path, and was not found on the Hub" if name.bare else "was not found on the Hub"
+        return SourceError(f"{name.repo} {where}. Check the name. If the repository is private: {_LOG_IN}")
+    if status in (401, 403):
+        return CannotCheckError(f"The Hub refused access to {name.repo} (HTTP {status}). {_LOG_IN}")
+    tried = f", {attempts} times" if attempts > 1 else ""
+    path = " There is no local path of that name either." if name.bare else ""
+    return CannotCheckError(f"Could not read {name.repo} from the Hub{tried}: {_cause(error)}.{path}")
+
+
+def _cause(error: BaseException) -> str:
+    detail = clip(next(iter(str(error).splitlines()), ""))
+    if (status := _status(error)) == 429:
+        return "it limits the rate of requests (HTTP 429). Try again later, or log in for a higher limit"
+    if status:
+        return f"it answered HTTP {status}. Try again later"
+    if isinstance(error, httpx.TimeoutException):
+        return "the request timed out. Check the network, and try again"
+    if isinstance(error, httpx.ConnectError):
+        return f"no connection ({detail}). Check the network and HF_ENDPOINT, or set HF_HUB_OFFLINE=1 to use the cache"
+    if isinstance(error, httpx.TransportError):
+        return f"the connection was cut ({detail}). Try again"
+    if isinstance(error, BadAnswer):
+        return str(error)
+    return f"{detail.rstrip('.')}. Try again, and check the disk and any proxy"

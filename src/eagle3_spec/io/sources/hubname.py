@@ -1,0 +1,49 @@
+"""The ways of naming a Hub repository."""
+
+import os
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from eagle3_spec.errors import SourceError
+
+_PART = r"\w(?:[\w.-]{0,94}\w)?"
+_REPO = rf"(?P<repo>{_PART}/{_PART})"
+_NAME = re.compile(rf"{_REPO}/?(?:@(?P<revision>\S+?))?/?", re.ASCII)
+_URL_PATH = re.compile(
+    rf"/{_REPO}(?:/(?:tree|blob|resolve|commit)/(?P<revision>refs/\w+/[^/]+|[^/]+)(?:/(?P<file>[^/]+))?)?/?", re.ASCII
+)
+_HOSTS = ("https://huggingface.co", "https://www.huggingface.co", "https://hf.co")
+
+
+@dataclass(frozen=True)
+class HubName:
+    repo: str
+    revision: str = "main"
+    file: str | None = None
+    bare: bool = False
+    """Written without a scheme, so that it may be a mistyped path."""
+
+
+def parse_hub_name(text: str) -> HubName | None:
+    """None for text that can only be a path."""
+    if "://" not in text:
+        match = _NAME.fullmatch(text)
+        return _name(match, bare=True) if match else None
+    if text.startswith("hf://"):
+        match = _NAME.fullmatch(text.removeprefix("hf://"))
+    else:
+        hosts = (*_HOSTS, os.environ.get("HF_ENDPOINT", _HOSTS[0]).rstrip("/"))
+        path = next((text.removeprefix(host) for host in hosts if text.startswith(f"{host}/")), "")
+        match = _URL_PATH.fullmatch(re.split("[?#]", path)[0])
+    if name := _name(match, bare=False) if match else None:
+        return name
+    raise SourceError(f"{text} names no Hub repository. Write hf://org/name[@revision]; a mirror needs HF_ENDPOINT.")
+
+
+def _name(match: re.Match[str], bare: bool) -> HubName | None:
+    parts = {key: unquote(value) for key, value in match.groupdict().items() if value}
+    escapes = any(".." in value for value in parts.values()) or parts.get("revision", "").startswith("/")
+    if escapes or "--" in parts["repo"]:  # either could lead to another folder of the Hub's cache
+        return None
+    return HubName(parts["repo"], parts.get("revision", "main"), parts.get("file"), bare)

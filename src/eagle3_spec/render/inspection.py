@@ -1,0 +1,153 @@
+"""Spec sheets, alone or side by side."""
+
+import io
+from dataclasses import dataclass
+
+from eagle3_spec.render.launch import engine_label
+from eagle3_spec.render.markup import escape, fenced, table
+from eagle3_spec.render.terminal import Terminal, bar, safe_line
+from eagle3_spec.report.inspection import COMPONENTS, Inspection
+from eagle3_spec.report.launch import Launch
+from eagle3_spec.wording import count, size
+
+DIFFERS = "≠"
+_LABEL_WIDTH = 27
+_ABSENT = "–"
+
+
+@dataclass(frozen=True)
+class _Row:
+    label: str
+    cells: list[str]
+
+    @property
+    def differs(self) -> bool:
+        # A share and its bar change whenever the total does, so only the figure before them is compared.
+        return len({cell.strip().split("  ")[0] for cell in self.cells}) > 1
+
+
+def _value(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value.is_integer() else f"{value:g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _parameters(sheet: Inspection, largest: int, bar_width: int) -> dict[str, str]:
+    """With a negative bar width there is no room for the shares either, and only the counts are shown."""
+    total = sheet.parameters.total
+    cells, width = {}, len(f"{total:,}")
+    for name, number in sheet.components.items():
+        with_share = f"{number:>{width},}  {number / total:>4.0%} {bar(number / largest, bar_width)}".rstrip()
+        cells[name] = with_share if bar_width >= 0 else f"{number:,}"
+    return cells | {"total": f"{total:,}"}
+
+
+def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict[str, str]]:
+    kept = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
+    assumed = "  (assumed)" if sheet.parameters.assumed else ""
+    ids = {f"aux ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
+    summary = {"commit": sheet.revision, "dialect": sheet.dialect, "contract": sheet.contract or "none"}
+    summary["validate"] = (
+        f"finds {count(sheet.errors, 'error')}; the sheet follows the weights" if sheet.errors else None
+    )
+    return {
+        "Checkpoint": {label: text for label, text in summary.items() if text},
+        "Files": {name if len(sheet.files) > 1 else "config.json": size(n) for name, n in sheet.files.items()},
+        "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
+        "Inputs and outputs": {
+            "aux states": str(sheet.aux_states),
+            **(ids or ({"aux ids": "the engines' default"} if sheet.aux_states else {})),
+            **({"taps": str(sheet.taps)} if sheet.taps else {}),
+            "draft vocabulary": kept,
+            "embedding": sheet.embedding + assumed,
+            "head": sheet.head + assumed,
+            "key/value cache": f"{sheet.kv_cache_bytes_per_token:,} bytes/token",
+        },
+        "Parameters": _parameters(sheet, largest, bar_width),
+    }
+
+
+def _rows(sheets: list[Inspection], bar_width: int) -> dict[str, list[_Row]]:
+    largest = max(number for sheet in sheets for number in sheet.components.values())
+    columns = [_sections(sheet, largest, bar_width) for sheet in sheets]
+    result = {}
+    for section in columns[0]:
+        order = [*COMPONENTS, "total"] if section == "Parameters" else _merged([list(c[section]) for c in columns])
+        labels = [label for label in order if any(label in column[section] for column in columns)]
+        result[section] = [_Row(label, [column[section].get(label, _ABSENT) for column in columns]) for label in labels]
+    return result
+
+
+def _merged(lists: list[list[str]]) -> list[str]:
+    """Every label once, each after the one that it follows in its own list."""
+    merged: list[str] = []
+    for labels in lists:
+        for index, label in enumerate(labels):
+            if label not in merged:
+                merged.insert(merged.index(labels[index - 1]) + 1 if index else len(merged), label)
+    return merged
+
+
+def _titles(sheets: list[Inspection]) -> list[str]:
+    """To save room, leave out the parts of the paths that do not tell the sources apart."""
+    paths = [sheet.source.rstrip("/").split("/") for sheet in sheets]
+    names = [parts[-1] for parts in paths]
+    if len(set(names)) == len(sheets) > 1:
+        return names
+    while len(sheets) > 1 and all(len(parts) > 1 and parts[0] == paths[0][0] for parts in paths):
+        paths = [parts[1:] for parts in paths]
+    return ["/".join(parts) for parts in paths]
+
+
+def _launches(sheets: list[Inspection]) -> list[tuple[str, Launch]]:
+    return [
+        (engine_label(launch) + (f", {title}" if len(sheets) > 1 else ""), launch)
+        for sheet, title in zip(sheets, _titles(sheets), strict=True)
+        for launch in sheet.launch.values()
+    ]
+
+
+def _refusal(launch: Launch) -> str:
+    return f"No flag is known to make it serve this draft as intended: {'; '.join(launch.obstacles)}."
+
+
+def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:
+    from rich.console import Console  # rich is slow to import
+    from rich.table import Table
+    from rich.text import Text
+
+    width = terminal.width or 10_000
+    grid = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
+    grid.add_column(max_width=terminal.width and _LABEL_WIDTH, no_wrap=True)
+    for title in _titles(sheets):
+        grid.add_column(Text(safe_line(title)), overflow="fold")
+    for section, rows in _rows(sheets, min((width - _LABEL_WIDTH) // len(sheets) - 22, 24)).items():
+        grid.add_row(Text(section, "bold blue"))
+        for row in rows:
+            label = f"{DIFFERS if row.differs else ' '} {safe_line(row.label)}"
+            grid.add_row(
+                Text(label), *(Text(safe_line(cell)) for cell in row.cells), style="yellow" if row.differs else ""
+            )
+    output = io.StringIO()
+    system = "standard" if terminal.colour else None
+    Console(file=output, width=width, force_terminal=terminal.colour, color_system=system).print(grid)  # type: ignore[arg-type]
+    lines = [line.rstrip() for line in output.getvalue().splitlines()]
+    for title, launch in _launches(sheets):
+        lines += ["", terminal.paint(title, "blue"), launch.command or terminal.paragraph(_refusal(launch), 2)]
+        lines += [terminal.paragraph(note, 2) for note in launch.notes]
+    # Folding a long cell can bring any part of it to the start of a line.
+    return "".join(f"{safe_line(line) if line.lstrip().startswith('::') else line}\n" for line in lines)
+
+
+def sheets_markdown(sheets: list[Inspection]) -> str:
+    blocks, titles = [], [escape(title) for title in _titles(sheets)]
+    for section, rows in _rows(sheets, 12).items():
+        cells = []
+        for row in rows:
+            label = f"**{escape(row.label)}** {DIFFERS}" if row.differs else escape(row.label)
+            cells.append([label, *(escape(" ".join(cell.split())) for cell in row.cells)])
+        blocks.append(table([section, *(titles if len(sheets) > 1 else [""])], cells))
+    for title, launch in _launches(sheets):
+        blocks += [f"**{escape(title)}**", fenced(launch.command, "sh") if launch.command else escape(_refusal(launch))]
+        blocks += map(escape, launch.notes)
+    return "\n\n".join(blocks) + "\n"

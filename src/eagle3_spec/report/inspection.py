@@ -1,0 +1,63 @@
+"""What `inspect` returns."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from eagle3_spec.report.base import Record, Result, Text
+from eagle3_spec.report.launch import Launch
+from eagle3_spec.report.validation import Parameters
+
+Origin = Literal["own", "tied", "target"]
+# The keys of `components` in their order, each with the roles that it sums.
+COMPONENTS = {
+    "embedding": ("embedding",),
+    "fc": ("fc",),
+    "attention: query, output": ("query", "output"),
+    "attention: key, value": ("key_value",),
+    "MLP": ("mlp",),
+    "norms": ("norm",),
+    "head": ("head",),
+    "vocabulary maps": ("map",),
+}
+
+
+class RopeSettings(Record):
+    """The draft's RoPE, whichever spelling its config uses."""
+
+    type: str = Field(description="The scaling type. default means no scaling.")
+    theta: float = Field(description="The base.")
+    factor: float | None = Field(description="The context extension. Null without scaling.")
+    partial_rotary_factor: float = Field(description="The share of each head's channels that rotates.")
+
+
+class Inspection(Result):
+    """The spec sheet of a draft. If its config and its weights disagree, the sheet follows the weights."""
+
+    inspect_version: Literal[1] = Field(default=1, description="The version of this format.")
+    source: Text = Field(description="The checkpoint, as it was given.")
+    revision: str | None = Field(description="The commit that was read, for a Hub source.")
+    dialect: str = Field(description="The producer whose conventions the files show.")
+    contract: str | None = Field(description="The lowest contract that the draft meets.")
+    errors: int = Field(description="The errors that validate finds at depth structure, or in a lone config.")
+    files: dict[Text, int] = Field(description="The size of each file, in bytes.")
+    architecture: dict[str, int | float | Text | None] = Field(description="The settings, as they are displayed.")
+    aux_states: int = Field(description="The number of target states that the draft reads.")
+    aux_ids: dict[str, list[int]] = Field(description="The lists of aux layer ids, by a label for display.")
+    taps: list[int] | None = Field(description="The presumed taps. Null if they depend on a target that is not given.")
+    vocab_size: int = Field(description="The target's vocabulary.")
+    draft_vocab_size: int = Field(description="The tokens that the draft can propose.")
+    embedding: str = Field(description="embedding_origin, as it is displayed.")
+    head: str = Field(description="head_origin, as it is displayed.")
+    parameters: Parameters = Field(description="The parameter count.")
+    components: dict[str, int] = Field(description="The parameters of each part, by a label for display.")
+    kv_cache_bytes_per_token: int = Field(description="The draft's own key/value cache, for one token.")
+    launch: dict[str, Launch] = Field(description="With a target, the command for each engine.")
+    # These keys have defaults so that a sheet which was stored without them still opens.
+    embedding_origin: Origin | None = Field(default=None, description="Whose embedding table the draft uses.")
+    head_origin: Origin | None = Field(default=None, description="Whose head it uses. tied: the embedding table.")
+    rope: RopeSettings | None = Field(default=None, description="The RoPE settings.")
+    options: list[str] = Field(default=[], description="The flags that are on, such as fc_norm.")
+    aux_ids_by_pointer: dict[str, list[int]] = Field(default={}, description="The lists of ids, by JSON Pointer.")
+    parameters_by_role: dict[str, int] = Field(default={}, description="The parameters of each part, by its role.")
+    weights_bytes: int | None = Field(default=None, description="The size of the tensors. A lone config implies it.")

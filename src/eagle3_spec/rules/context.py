@@ -1,0 +1,152 @@
+"""What a rule can ask for. If an input is not there, asking for it turns the rule into a recorded skip."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
+from eagle3_spec.checkpoint.target import Target
+from eagle3_spec.engines.issues import Issue, Topic
+from eagle3_spec.engines.judge import Judgement
+from eagle3_spec.io.sources.base import Progress, Source, no_progress
+from eagle3_spec.report.validation import Contract, Depth, FailOn, Finding, Forward, SkipKind
+from eagle3_spec.rules.profiles import Profile
+from eagle3_spec.spec.config.keys import near_misses
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.target import TargetSpec
+from eagle3_spec.spec.tensors.match import Layout
+
+if TYPE_CHECKING:
+    from eagle3_spec.io.scan import Scan
+
+Fixable = bool | Literal["with --taps"]
+"""Whether `fix` mends a problem, or does so only if the user states the trained taps."""
+
+
+class Skipped(Exception):
+    """The rule gives no result, for a reason that does not keep the run from passing."""
+
+    def __init__(self, kind: SkipKind, reason: str) -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+@dataclass(frozen=True)
+class StepResult:
+    finite: bool
+    same_for_all_tokens: bool
+    same_for_all_inputs: bool
+
+
+ForwardResult = tuple[Forward, list[StepResult]]
+"""The summary for the report, and the logits' state after the prefill and after each draft step."""
+
+
+@dataclass(frozen=True)
+class Options:
+    depth: Depth
+    target: Target | None = None
+    engines: tuple[str, ...] = ()
+    """The keys of the engines that the caller named."""
+    tp: int | None = None
+    report_verdicts: bool = True
+    """False for a command that acts on the verdicts itself, and does not want them as findings."""
+    contract: Contract | None = None
+    profile: Profile | None = None
+    expect_parameters: int | None = None
+    select: tuple[str, ...] = ()
+    ignore: Mapping[str, str] = field(default_factory=dict)
+    """Each rule or family with its reason, which may be empty."""
+    fail_on: FailOn = "error"
+    run_forward: Callable[[Source, Layout], ForwardResult] | None = None
+    """The caller provides it, because the rules do not import torch."""
+    progress: Progress = no_progress
+
+
+@dataclass(frozen=True)
+class Found:
+    """A finding, with what its rule declares about it."""
+
+    finding: Finding
+    family: str
+    effect: Issue | None
+    explains: Topic | None
+    fixable: Fixable
+    unselected: bool
+
+
+@dataclass
+class Run:
+    draft: Checkpoint
+    options: Options
+    found: list[Found] = field(default_factory=list)
+    """Everything found so far, whether or not it counts."""
+    judgements: dict[str, Judgement] = field(default_factory=dict)
+    """For the default engines and the named ones. Empty until they have read the draft."""
+    forward: Forward | None = None
+
+    @property
+    def errors(self) -> list[Found]:
+        return [item for item in self.found if item.finding.severity == "error"]
+
+    def errors_from(self, *names: str) -> list[str]:
+        """The rules among these slugs and families that have found an error."""
+        slugs = (item.finding.rule for item in self.errors if item.finding.rule in names or item.family in names)
+        return list(dict.fromkeys(slugs))
+
+    def trusted(self, *fields: str) -> DraftSpec:
+        """The config's own spec. The rule is blocked if another finds one of these fields wrong."""
+        layout = self.draft.layout if self.draft.has_layout else None
+        items = [*layout.implied, *layout.weakly_implied] if layout else []
+        wrong = self.draft.parsed.unreadable | {other.field for item in items for other in (item, *item.alternatives)}
+        if names := [name for name in fields if name in wrong]:
+            raise until_corrected(names[0])
+        return self.draft.declared
+
+    def best_spec(self, *fields: str) -> DraftSpec:
+        """The spec as the weights correct it. The rule is blocked if one of these fields is still uncertain."""
+        implied = self.draft.layout.implied if self.draft.has_layout else []
+        corrected = {item.field for item in implied if not item.alternatives}
+        self.trusted(*(name for name in fields if name not in corrected))
+        return self.draft.spec
+
+    @property
+    def target(self) -> TargetSpec:
+        if self.draft.target is None:
+            raise Skipped("target", "no target was given")
+        return self.draft.target
+
+    def misspelling(self, place: Place) -> Place | None:
+        """The unknown key that was probably meant to stand at this place."""
+        misses = near_misses(self.draft.parsed.model, self.draft.parsed.data)
+        return next((miss.place for miss in misses if (*miss.place[:-1], miss.intended) == place), None)
+
+    @property
+    def complete_layout(self) -> Layout:
+        """For rules that conclude something from a tensor's absence."""
+        self.need_every_file()
+        return self.draft.layout
+
+    def need_every_file(self) -> None:
+        if self.draft.weights is None or not self.draft.weights.complete or self.draft.look_alike:
+            raise self.draft.blocked()
+
+    def need_every_byte(self) -> None:
+        if not all(map(self.draft.is_intact, self.draft.tensors.values())):
+            raise Blocked("a file is damaged")
+
+    @cached_property
+    def scans(self) -> dict[str, "Scan"]:
+        """What each intact tensor's values hold, by stored name."""
+        from eagle3_spec.io.scan import scan_tensors  # numpy is slow to import
+
+        if self.draft.weights is None or self.draft.look_alike:
+            raise self.draft.blocked()
+        intact = [tensor for tensor in self.draft.tensors.values() if self.draft.is_intact(tensor)]
+        return scan_tensors(self.draft.source, intact, self.options.progress)
+
+
+def until_corrected(key: str) -> Blocked:
+    return Blocked(f"skipped until {key} is corrected")

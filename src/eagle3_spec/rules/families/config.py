@@ -1,0 +1,238 @@
+"""Config fields that must agree with each other."""
+
+from collections.abc import Iterator, Mapping
+
+from eagle3_spec.engines import ENGINES
+from eagle3_spec.report.validation import Severity
+from eagle3_spec.rules.context import Fixable, Run
+from eagle3_spec.rules.registry import Family, Problem, Rule
+from eagle3_spec.spec.config.dialects import NESTED_IDS
+from eagle3_spec.spec.config.fields import DTYPE_ALIASES
+from eagle3_spec.spec.config.models import PORTABLE_CLASSES
+from eagle3_spec.spec.normalise import aux_counts, id_lists
+from eagle3_spec.spec.pointers import Place, dotted, first_conflict
+from eagle3_spec.spec.tensors.table import HEAD
+from eagle3_spec.wording import clip, show
+
+FAMILY = Family("config")
+_MODEL_TYPES = ["llama", "llama4_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"]
+_MODEL_TYPES += ["deepseek_v2", "deepseek_v3", "kimi_k2"]
+
+
+@Rule("architecture", FAMILY, "error", "config", explains="class", fixable=True)
+def architecture(run: Run) -> Iterator[Problem]:
+    """An engine has a draft class of this name. An unregistered name with Eagle3 in it is only a warning.
+
+    Why: Under the target's class name, an engine builds a full model and fails on the draft's tensors.
+    Mend: Write `["LlamaForCausalLMEagle3"]`, which every engine accepts.
+    """
+    spec = run.trusted("architectures")
+    is_known = any(engine.layer_kind(spec.architecture) for engine in ENGINES.values())
+    if is_known or spec.dialect.class_key != "architectures":
+        return
+    best = PORTABLE_CLASSES[spec.layer_kind]
+    message = f"architectures names {clip(spec.architecture)}, which no known engine has as a draft class."
+    hint = f'Write ["{best}"], unless your engine registers this name.'
+    place = ("architectures",)
+    severity: Severity | None = "warning" if "eagle3" in spec.architecture.lower() or run.draft.uncovered else None
+    yield Problem(message, hint, place, expected=best, actual=clip(spec.architecture), severity=severity)
+
+
+@Rule("model-type", FAMILY, "warning", "config", effect="unknown")
+def model_type(run: Run) -> Iterator[Problem]:
+    """model_type is one that drafts are known to load under.
+
+    Why: transformers refuses a type that it does not know, and another model's class brings other defaults.
+    Mend: Write `llama`, and put the target's type in target_model_type.
+    """
+    spec = run.trusted("model_type")
+    if spec.model_type not in _MODEL_TYPES:
+        message = f"model_type is {show(spec.model_type)}, under which no draft is known to load."
+        hint = 'Write "llama".'
+        yield Problem(message, hint, spec.place("model_type"), expected="llama", actual=clip(spec.model_type))
+
+
+@Rule("head-counts", FAMILY, "error", "config", effect="fails")
+def head_counts(run: Run) -> Iterator[Problem]:
+    """The key/value heads divide the query heads.
+
+    Why: Each key/value head serves a whole group of query heads. transformers does not check this.
+    Mend: Give both counts the values that they had in training.
+    """
+    spec = run.trusted("num_attention_heads", "num_key_value_heads")
+    heads, groups = spec.num_attention_heads, spec.num_key_value_heads
+    if heads % groups and not spec.mla:
+        message = f"num_key_value_heads {groups} does not divide num_attention_heads {heads}."
+        hint = "Set both as they were in training."
+        yield Problem(message, hint, spec.place("num_key_value_heads"), expected=f"a divisor of {heads}", actual=groups)
+
+
+@Rule("head-size", FAMILY, "error", "config", explains="head count")
+def head_size(run: Run) -> Iterator[Problem]:
+    """The heads divide hidden_size. With an explicit head_dim, the failure is only a warning.
+
+    Why: Otherwise the default head_dim is rounded down, and transformers 5 refuses such a llama config.
+    Mend: State head_dim. For transformers 5, train with a head count that divides hidden_size.
+    """
+    spec = run.trusted("hidden_size", "num_attention_heads", "head_dim")
+    heads, stated = spec.num_attention_heads, "head_dim" not in spec.defaulted
+    if spec.mla or spec.hidden_size % heads == 0 or (stated and spec.model_type != "llama"):
+        return
+    fact = f"hidden_size {spec.hidden_size} is not a multiple of num_attention_heads {heads}"
+    message, hint = f"{fact}, and there is no head_dim.", "Check both values, or state head_dim."
+    if stated:
+        message = f"{fact}. The shapes follow head_dim, but transformers 5 refuses such a llama config."
+        hint = "Serve it on transformers 4, or train with a head count that divides hidden_size."
+    place, expected = spec.place("num_attention_heads"), f"a divisor of {spec.hidden_size}"
+    yield Problem(message, hint, place, expected=expected, actual=heads, severity="warning" if stated else None)
+
+
+@Rule("draft-vocab-size", FAMILY, "error", "config", also_in=("vocab",))
+def draft_vocab_size(run: Run) -> Iterator[Problem]:
+    """draft_vocab_size is at most vocab_size.
+
+    Why: Each draft token stands for a different target token.
+    Mend: vocab_size is the target's vocabulary, and draft_vocab_size the rows of the head.
+    """
+    spec = run.trusted("vocab_size", "draft_vocab_size")
+    if spec.draft_vocab_size > spec.vocab_size:
+        message = f"draft_vocab_size {spec.draft_vocab_size} is larger than vocab_size {spec.vocab_size}."
+        hint = "Set vocab_size to the target's vocabulary, and draft_vocab_size to the rows of lm_head."
+        place = spec.place("draft_vocab_size")
+        yield Problem(message, hint, place, expected=f"at most {spec.vocab_size}", actual=spec.draft_vocab_size)
+
+
+@Rule("aux-ids", FAMILY, "error", "config", fixable="with --taps")
+def aux_ids(run: Run) -> Iterator[Problem]:
+    """The aux layer ids in each list are distinct, and the list is not empty where aux states are used.
+
+    Why: The engines capture a repeated layer once, and fc then gets too few states.
+    Mend: List the layers that the draft was trained on.
+    """
+    for place, ids in id_lists(run.draft.parsed).items():
+        if not ids and place == NESTED_IDS and run.draft.declared.use_aux_hidden_state:
+            hint = "List the layers that the draft was trained on, or remove the key to get the default ones."
+            yield Problem(f"{dotted(place)} is empty, so SGLang captures no layer.", hint, place)
+        if len(set(ids)) < len(ids):
+            message = f"{dotted(place)} is {show(ids)}, with a duplicate: the aux layers must be distinct."
+            hint = "List the layers that the draft was trained on, each once."
+            yield Problem(message, hint, place, expected="distinct ids", actual=show(ids))
+
+
+@Rule("config-conflict", FAMILY, "error", "config")
+def config_conflict(run: Run) -> Iterator[Problem]:
+    """A setting that is given in two places has one value: the dtype, the aux count, a flag or a width.
+
+    Why: Engines and their versions read different places, and so build different drafts.
+    Mend: Put the value that was used in training in both places.
+    """
+    parsed = run.draft.parsed
+    config, eagle = parsed.flat, parsed.flat.eagle_config
+    dtypes = {parsed.place(key): getattr(config, key) for key in ("dtype", "torch_dtype")}
+    settings: dict[str, Mapping[Place, object]] = {
+        "dtype": {place: DTYPE_ALIASES.get(name, name) for place, name in dtypes.items()},
+        "number of aux states": aux_counts(parsed),
+        "value": {
+            ("eagle_config", "norm_before_fc"): eagle and eagle.norm_before_fc,
+            ("norm_before_fc",): config.norm_before_fc if parsed.states("norm_before_fc") else None,
+        },
+        "width": {
+            ("target_hidden_size",): run.draft.declared.target_hidden_size,
+            ("eagle_config", "target_hidden_size"): eagle and eagle.target_hidden_size,
+        },
+    }
+    for what, statements in settings.items():
+        if conflict := first_conflict(statements):
+            (first, winner), (place, value) = conflict
+            message = f"{dotted(place)} gives the {what} {show(value)}, but {dotted(first)} gives {show(winner)}."
+            fixable: Fixable = "with --taps" if place in run.draft.declared.ids else False
+            hint = "Put the trained value in both."
+            yield Problem(message, hint, place, expected=show(winner), actual=show(value), fixable=fixable)
+
+
+@Rule("layer-settings", FAMILY, "error", "config", effect="fails")
+def layer_settings(run: Run) -> Iterator[Problem]:
+    """layer_types has one entry for each layer, and a sliding layer has a window.
+
+    Why: transformers refuses a list of another length, which is usually the target's.
+    Mend: List the draft's own layers, and state sliding_window.
+    """
+    kinds, layers = run.draft.parsed.flat.layer_types, run.draft.parsed.flat.num_hidden_layers
+    spec = run.trusted("num_hidden_layers", "sliding_window")
+    if kinds is not None and len(kinds) != layers:
+        message = f"layer_types has {len(kinds)} entries, but num_hidden_layers is {layers}."
+        hint = "List the draft's own layers."
+        yield Problem(message, hint, spec.place("layer_types"), expected=layers, actual=len(kinds))
+    elif kinds and "sliding_attention" in kinds and not spec.windows:
+        message = "layer_types has a sliding_attention layer, but there is no sliding_window."
+        hint = "State the window that it was trained with."
+        yield Problem(message, hint, spec.place("layer_types"), effect="unknown")
+
+
+@Rule("ignored-layer-count", FAMILY, "warning", "config", explains="tensors", fixable=True)
+def ignored_layer_count(run: Run) -> Iterator[Problem]:
+    """In the original EAGLE layout, num_hidden_layers is the number of layers stored.
+
+    Why: The original code builds one layer whatever the config says. The engines build as many as it says.
+    Mend: Write 1.
+    """
+    stated = run.draft.parsed.flat.num_hidden_layers
+    if stated != run.draft.declared.num_hidden_layers:
+        message = f"num_hidden_layers is {stated}. The original EAGLE code ignores that, but the engines do not."
+        yield Problem(message, "Set num_hidden_layers to 1.", ("num_hidden_layers",), expected=1, actual=stated)
+
+
+@Rule("tied-head", FAMILY, "warning", "config", explains="tied head", fixable=True)
+def tied_head(run: Run) -> Iterator[Problem]:
+    """tie_word_embeddings is false if the draft has a head of its own, as every reduced vocabulary has.
+
+    Why: With the flag set, SGLang silently uses the embedding table as the head.
+    Mend: Set it to false. It was probably copied from the target.
+    """
+    spec = run.draft.declared
+    if spec.tie_word_embeddings and (spec.reduced or (run.draft.has_layout and HEAD in run.draft.layout.tensors)):
+        reason = "the vocabulary is reduced" if spec.reduced else "lm_head is stored"
+        message = f"tie_word_embeddings is true, but {reason}. SGLang would use the embedding table as the head."
+        hint = "Set tie_word_embeddings to false."
+        yield Problem(message, hint, spec.place("tie_word_embeddings"), expected="false", actual="true")
+
+
+@Rule("token-ids", FAMILY, "warning", "config", also_in=("vocab",))
+def token_ids(run: Run) -> Iterator[Problem]:
+    """The special token ids lie within the vocabulary.
+
+    Why: They change no shape, but show that the config was copied from another model's.
+    Mend: Copy them from the target, and check the other fields too.
+    """
+    spec = run.trusted("vocab_size")
+    outside = {}
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        value = getattr(run.draft.parsed.flat, key)
+        if any(token >= spec.vocab_size for token in (value if isinstance(value, list) else [value or 0])):
+            outside[key] = value
+    if outside:
+        given = " and ".join(f"{key} {show(value)}" for key, value in outside.items())
+        message = f"The vocabulary of {spec.vocab_size} tokens does not hold {given}."
+        hint, place = "Copy the ids from the target's config.", spec.place(next(iter(outside)))
+        yield Problem(message, hint, place, expected=f"below {spec.vocab_size}", actual=given)
+
+
+@Rule("norm-output", FAMILY, "warning", "config")
+def norm_output(run: Run) -> Iterator[Problem]:
+    """A config that SpecForge may have written does not state norm_output.
+
+    Why: In SpecForge 0.2.0 the key switches the norm before the head. In the engines it chooses the state for
+    the next step. They agree only when it is absent.
+    Mend: If SpecForge trained the draft with true, remove the key. With false, train again without it.
+    """
+    spec = run.draft.declared
+    converted = "speculators_version" in run.draft.parsed.data
+    if not spec.dialect.redefines_norm_output or converted or run.draft.parsed.data.get("norm_output") is None:
+        return
+    if spec.norm_output:
+        effect = "the engines feed the normed state to the next step, which SpecForge 0.2.0 never trains on"
+        hint = "If SpecForge 0.2.0 trained this draft, remove the key. Otherwise ignore this rule."
+    else:
+        effect = "SpecForge 0.2.0 trains without the final norm, which the engines always apply"
+        hint = "If SpecForge 0.2.0 trained this draft, train it again without the key. Otherwise remove the key."
+    yield Problem(f"With norm_output {show(spec.norm_output)}, {effect}.", hint, ("norm_output",))

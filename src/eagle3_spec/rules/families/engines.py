@@ -1,0 +1,85 @@
+"""The engines' verdicts, as findings."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from eagle3_spec.checkpoint.draft import Blocked
+from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES
+from eagle3_spec.engines.issues import Issue
+from eagle3_spec.engines.judge import Judgement, uneven_sizes
+from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.rules.context import Run, Skipped
+from eagle3_spec.rules.registry import Family, Problem, Rule
+from eagle3_spec.wording import listing
+
+FAMILY = Family("engines", needs_verdicts=True)
+_EXPLAINED = "other findings give the cause"
+
+
+@Rule("tensor-parallel", FAMILY, "error", "config")
+def tensor_parallel(run: Run) -> Iterator[Problem]:
+    """The draft splits over the GPUs given with `--tp`, in the engines named, or else in both SGLang and vLLM.
+
+    Why: The engines raise at start-up, after they have loaded the target.
+    Mend: Choose another size. In vLLM, draft_tensor_parallel_size 1 keeps the draft whole.
+    """
+    if (tp := run.options.tp) is None:
+        raise Skipped("option", "no tensor-parallel size was given")
+    engines = {key: ENGINES[key] for key in run.options.engines or DEFAULT_ENGINES}
+    spec = run.best_spec(*(name for engine in engines.values() for name in engine.splits(run.draft.spec, tp)))
+    by_engine = {key: uneven_sizes(engine, spec, run.draft.target, tp) for key, engine in engines.items()}
+    if uneven := {key: sizes for key, sizes in by_engine.items() if sizes}:
+        sizes = {name: words for item in uneven.values() for name, words in item.items()}
+        first, titles = next(iter(sizes)), listing(dict.fromkeys(engines[key].title for key in uneven))
+        message = f"{titles} cannot split {listing(sizes.values(), 6)} over {tp} GPUs."
+        only_one = next(iter(uneven)) if len(uneven) == 1 < len(engines) else None
+        yield Problem(message, "Choose another --tp.", spec.place(first) if first else None, engine=only_one)
+
+
+@Rule("engine-verdict", FAMILY, "warning", "config")
+def engine_verdict(run: Run) -> Iterator[Problem]:
+    """SGLang and vLLM serve the draft as it is meant. For an engine named with `--engine`, a failure is an error.
+
+    Why: A draft can meet the contract and still be wrong in one engine, which mostly gives no warning.
+    Mend: The finding says whether `eagle3-spec launch` has a flag for it, or `eagle3-spec fix` can rewrite the draft.
+    """
+    if not run.options.engines:
+        yield from _warnings(run)
+        return
+    named = {key: run.judgements[key] for key in run.options.engines}
+    for key, judgement in named.items():
+        if issues := [issue for issue in judgement.issues if issue.is_decided]:
+            yield replace(_problem(key, judgement, issues), severity="error")
+    for judgement in named.values():
+        if judgement.name == "unknown":
+            reasons = "; ".join(f"it {issue.reason}" for issue in judgement.issues)
+            raise CannotCheckError(f"The verdict of {judgement.engine.label} is unknown: {reasons}.")
+
+
+def _warnings(run: Run) -> Iterator[Problem]:
+    """With no engine named, report only what no other finding explains."""
+    if run.errors:
+        if all(item.unselected for item in run.errors):
+            raise Blocked(f"{run.errors[0].finding.rule} failed")
+        raise Skipped("explained", _EXPLAINED)
+    topics, explained = {item.explains for item in run.found if item.explains and not item.unselected}, False
+    for key, judgement in run.judgements.items():
+        decided = [issue for issue in judgement.issues if issue.is_decided]
+        if issues := [issue for issue in decided if not issue.from_finding and issue.topic not in topics]:
+            yield _problem(key, judgement, issues)
+        elif decided:
+            explained = True
+    if run.draft.target is None:
+        raise Skipped("target", "no target was given")
+    if explained:
+        raise Skipped("explained", _EXPLAINED)
+
+
+def _problem(key: str, judgement: Judgement, issues: list[Issue]) -> Problem:
+    effect = "fails on" if judgement.name == "fails" else "silently degrades"
+    message = f"{judgement.engine.label} {effect} this draft: {'; '.join(f'it {item.reason}' for item in issues)}."
+    place, blocked = next((issue.place for issue in issues if issue.place), None), bool(judgement.blocking_issues)
+    hint = f"Launch it with the flags that `eagle3-spec launch --engine {key}` prints."
+    if blocked:
+        hint = "No launch flag mends this. Change the draft, or serve it with another engine."
+    return Problem(message, hint, place, expected="ok", actual=judgement.name, engine=key, fixable=blocked)

@@ -1,0 +1,160 @@
+"""Each config field on its own: its name, its type and its range."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Literal
+
+from eagle3_spec.engines.issues import Effect
+from eagle3_spec.report.validation import Severity
+from eagle3_spec.rules.context import Run, Skipped
+from eagle3_spec.rules.registry import Family, Problem, Rule
+from eagle3_spec.spec.config.keys import near_misses
+from eagle3_spec.spec.config.models import ConfigV1
+from eagle3_spec.spec.config.parse import Violation, violations_of
+from eagle3_spec.spec.config.speculators import LAYER_KEY
+from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, walk
+from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
+from eagle3_spec.wording import clip, listing, show
+
+FAMILY = Family("fields", part_of=("config",))
+_LOCAL_PATH = re.compile(r"(/|~/|\.{1,2}[/\\]|[A-Za-z]:[/\\]|\\\\|file://)[^\s/\\]")
+# Keys that the engines read in one of the two places only.
+_TOP_LEVEL_ONLY = ("fc_norm", "norm_output", "norm_before_residual", "draft_vocab_size")
+_UNREAD_FIELDS = ("step_num", "target_model_type")
+# A value of the wrong type in one of these makes transformers or the engine raise.
+_TYPE_CHECKED = (
+    *("architectures", "model_type", "dtype", "torch_dtype", "hidden_act", "rms_norm_eps", "initializer_range"),
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "vocab_size", "draft_vocab_size", "target_hidden_size", "max_position_embeddings", "use_cache"),
+    *("attention_bias", "mlp_bias", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "layer_types", "attention_dropout", "pretraining_tp"),
+)
+_RANGE_CHECKED = (*SIZE_FIELDS, "max_position_embeddings", "initializer_range")
+
+
+def _effect(place: Place, is_checked: bool) -> Effect | Literal["none"]:
+    """What the engines make of any other invalid value is not known."""
+    if place[0] in _UNREAD_FIELDS:
+        return "none"
+    key = place[1] if place[0] == LAYER_KEY and len(place) > 1 else place[0]
+    return "fails" if is_checked and key in _TYPE_CHECKED else "unreadable"
+
+
+def _field_problem(run: Run, violation: Violation) -> Problem:
+    name, key, place = dotted(violation.place), violation.place[-1], violation.place
+    candidates = run.draft.layout.implied if run.draft.has_layout else []
+    implied = next((item.value for item in candidates if item.field == key), None)
+    evidence = "" if implied is None else f" The weights imply {key} {implied}."
+    if violation.value is ABSENT:
+        typo = run.misspelling(place)
+        hint = f"Rename {dotted(typo)} to {key}." if typo else f"Add {name} as it was in training."
+        has_default = key in SIZE_FIELDS and place == (key,) and run.draft.parsed.flat.model_type == "llama"
+        effect = "none" if has_default else _effect(place, is_checked=key in ("architectures", "model_type"))
+        message = f"{name} is missing.{evidence}"
+        return Problem(message, hint, typo or place, expected=implied, actual="absent", effect=effect)
+    fixable, actual = violation.correction is not ABSENT, show(violation.value)
+    quoted = "the string " if isinstance(violation.value, str) else ""
+    message = f"{name} is {quoted}{actual}, but should be {violation.requirement}.{evidence}"
+    hint, expected = f"Correct {name}. `eagle3-spec schema config/v2` describes it.", violation.requirement
+    if (right := violation.correction if fixable else implied) is not None:
+        hint, expected = f"Write {show(right)} there.", show(right)
+    effect = _effect(place, violation.wrong_type or key in _RANGE_CHECKED)
+    return Problem(message, hint, place, expected=expected, actual=actual, effect=effect, fixable=fixable)
+
+
+@Rule("config-field", FAMILY, "error", "config", effect="unreadable")
+def config_field(run: Run) -> Iterator[Problem]:
+    """Required fields are present, and each field has the type and range that the schema gives.
+
+    Why: transformers refuses a wrong type, and fills a missing size with that of a 7B Llama.
+    Mend: Correct the field, as the config reference describes it.
+    """
+    violations = run.draft.parsed.violations
+    if len(absent := [item.place for item in violations if item.value is ABSENT]) > 2:
+        message = f"{listing(map(dotted, absent), 8)} are missing."
+        yield Problem(message, "Check that this is the draft's own, whole config.", absent[0], actual="absent")
+        violations = [item for item in violations if item.value is not ABSENT]
+    for violation in violations:
+        yield _field_problem(run, violation)
+
+
+@Rule("number-type", FAMILY, "error", "config", fixable=True)
+def number_type(run: Run) -> Iterator[Problem]:
+    """Integers are written without a decimal point, and rms_norm_eps and initializer_range with one.
+
+    Why: To JSON Schema 4096.0 is an integer. transformers and the engines refuse it.
+    Mend: Write 4096 for an integer, and 0.0 for a float.
+    """
+    reported = {violation.place for violation in run.draft.parsed.violations}
+    for place, given, value in run.draft.parsed.mistyped_values():
+        field = tuple(step for step in place if isinstance(step, str))
+        if place in reported or field in reported:
+            continue
+        reported.add(field)
+        kinds = "a float where an integer" if isinstance(given, float) else "an integer where a float"
+        message = f"{dotted(place)} is {show(given)}: {kinds} is needed."
+        hint = f"Write {show(value)}" + (", and the other items likewise." if field != place else ".")
+        severity: Severity | None = "warning" if place[0] in _UNREAD_FIELDS else None
+        effect = _effect(place, is_checked=True)
+        yield Problem(message, hint, place, expected=show(value), actual=show(given), severity=severity, effect=effect)
+
+
+@Rule("contract-version", FAMILY, "error", "config")
+def contract_version(run: Run) -> Iterator[Problem]:
+    """The draft meets the contract named with `--contract`. v1 allows one plain Llama layer, with or without biases.
+
+    Why: Older engines load only the classic form, v1, and silently skip what v2 adds.
+    Mend: Train a classic draft, or ask for v2.
+    """
+    if run.options.contract is None:
+        raise Skipped("option", "no contract was named")
+    if run.options.contract == "v2":
+        return
+    parsed, hint = run.draft.parsed, "Pass --contract v2, unless the draft was meant to be a classic one."
+    if parsed.dialect.nested:
+        yield Problem(f"The {parsed.dialect.title} layout is outside contract v1.", hint, ("speculators_config",))
+        return
+    invalid = {violation.place[0] for violation in parsed.violations}  # config-field reports these
+    violations = [item for item in violations_of(ConfigV1, parsed.data) if item.place[0] not in invalid]
+    for item in violations:
+        message = f"{dotted(item.place)} is {show(item.value)}, but under contract v1 should be {item.requirement}."
+        yield Problem(message, hint, item.place, expected=item.requirement, actual=show(item.value))
+    if not violations and (features := run.draft.features_beyond_v1):
+        yield Problem(f"The draft has {listing(features)}, which contract v1 does not allow.", hint, ("architectures",))
+
+
+@Rule("near-miss-key", FAMILY, "warning", "config")
+def near_miss_key(run: Run) -> Iterator[Problem]:
+    """No unknown key looks like a misspelt or misplaced known one.
+
+    Why: Unknown keys are ignored, so a typing error silently leaves the default in force.
+    Mend: Rename or move the key. If it is meant as it stands, ignore this rule.
+    """
+    parsed = run.draft.parsed
+    missing = {violation.place for violation in parsed.violations if violation.value is ABSENT}
+    for miss in near_misses(parsed.model, parsed.data):
+        if (*miss.place[:-1], miss.intended) not in missing:
+            message = f"{dotted(miss.place)} is not a known key, and nothing reads it. Did you mean {miss.intended}?"
+            hint = f"Rename it to {miss.intended}."
+            yield Problem(message, hint, miss.place, expected=miss.intended, actual=miss.place[-1])
+    right_places: dict[Place, Place] = {("eagle_config", key): (key,) for key in _TOP_LEVEL_ONLY}
+    right_places[("use_aux_hidden_state",)] = ("eagle_config", "use_aux_hidden_state")
+    for place, right_place in right_places.items():
+        given = lookup(parsed.data, place)
+        if given not in (ABSENT, None, getattr(run.draft.declared, str(place[-1]))):
+            yield Problem(f"No engine reads {dotted(place)} there.", f"Move it to {dotted(right_place)}.", place)
+
+
+@Rule("local-path", FAMILY, "warning", "config")
+def local_path(run: Run) -> Iterator[Problem]:
+    """No value is a path on the machine that trained the draft.
+
+    Why: It publishes names of people and systems, and speculators fails to load if its verifier path is gone.
+    Mend: Put the Hub id there, or remove the key.
+    """
+    values = walk(run.draft.parsed.data)
+    paths = ((place, value) for place, value in values if isinstance(value, str) and _LOCAL_PATH.match(value))
+    for place, value in islice(paths, 10):
+        message = f"{clip(dotted(place))} holds a local path, {show(value)}."
+        yield Problem(message, "Put the model's Hub id there, or remove the key.", place, actual=show(value))

@@ -1,0 +1,118 @@
+"""FP8 weights and their scales."""
+
+from collections.abc import Iterator
+
+from eagle3_spec.report.validation import Severity
+from eagle3_spec.rules.context import Run
+from eagle3_spec.rules.registry import Family, Problem, Rule
+from eagle3_spec.spec.tensors.match import Layout
+from eagle3_spec.spec.tensors.names import WEIGHT_SCALES, split_name
+from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
+from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, StoredTensor
+from eagle3_spec.wording import are, listing, show
+
+FAMILY = Family("quantisation")
+_QUANTISE_AGAIN = "Quantise and export the draft again."
+_PLACE = ("quantization_config",)
+# Trained weights stay far below this.
+_SUSPECT_WEIGHT = 256
+
+
+def _quantised(layout: Layout) -> dict[str, StoredTensor]:
+    return {name: tensor for name, tensor in layout.tensors.items() if tensor.dtype in FP8 and len(tensor.shape) == 2}
+
+
+@Rule("quantisation-config", FAMILY, "error", "structure", effect="degrades")
+def quantisation_config(run: Run) -> Iterator[Problem]:
+    """The config's quantization_config describes the weights that are stored.
+
+    Why: The engines build their layers from it, and silently cast whatever they then load.
+    Mend: Keep the quantiser's settings with a quantised draft, and remove the target's from a plain one.
+    """
+    layout, settings = run.complete_layout, run.draft.parsed.flat.quantization_config or {}
+    quantised = _quantised(layout)
+    names = [tensor.name for tensor in quantised.values()]
+    if not quantised and not layout.scales and settings.get("quant_method"):
+        message = f"quantization_config names {show(settings['quant_method'])}, but no weight is quantised."
+        yield Problem(message, "Remove quantization_config. It was probably copied from the target.", _PLACE)
+    if quantised and not settings and "hf_quant_config.json" not in run.draft.source.names:
+        message = "The weights are FP8, but the config has no quantization_config, so no scale would be applied."
+        yield Problem(message, "Restore the quantiser's quantization_config.", _PLACE, tensors=names)
+    ignored = settings.get("ignored_layers")
+    plain = {f"{split_name(str(name)).canonical}.weight" for name in ignored} if isinstance(ignored, list) else set()
+    if wrong := layout.stored_names(name for name in quantised if name in plain):
+        message = f"{are(wrong)} stored as FP8, but listed in ignored_layers."
+        yield Problem(message, _QUANTISE_AGAIN, _PLACE, tensors=wrong)
+    unscaled = [name for name in quantised if name.removesuffix("weight") + "input_scale" not in layout.scales]
+    if settings.get("activation_scheme") == "static" and unscaled:
+        message = f"activation_scheme is static, but {are(layout.stored_names(unscaled))} without an input_scale."
+        yield Problem(message, "Calibrate the scales, or make the scheme dynamic.", _PLACE, tensors=names)
+
+
+@Rule("fp8-scales", FAMILY, "error", "structure", effect="degrades", also_in=("tensors",))
+def fp8_scales(run: Run) -> Iterator[Problem]:
+    """Each FP8 matrix has a float scale for the whole, for each row, or for each block.
+
+    Why: An FP8 weight that is loaded without its scale is off by orders of magnitude, silently.
+    Mend: Quantise and export the draft again.
+    """
+    layout = run.complete_layout
+    scales = {name: scale_of(layout, name) for name in _quantised(layout)}
+    if bare := layout.stored_names(name for name, scale in scales.items() if scale is None):
+        yield Problem(f"{are(bare)} stored in an FP8 dtype, with no weight_scale.", _QUANTISE_AGAIN, tensors=bare)
+    misfits = {
+        scale: layout.table[name].shape
+        for name, scale in scales.items()
+        if scale and layout.fits(name) and block_shape(layout.spec, layout.table[name].shape, scale.shape) is None
+    }
+    if misfits:
+        (scale, weight), block = next(iter(misfits.items())), layout.spec.scale_block
+        expected = show(block_grid(block, weight)) if block else f"one value, or {weight[0]}"
+        message = f"{scale.name} has the shape {show(scale.shape)}, which does not fit a {show(weight)} weight."
+        hint = f"For block scales, check weight_block_size in quantization_config. Otherwise: {_QUANTISE_AGAIN}"
+        tensors = [scale.name for scale in misfits]
+        yield Problem(message, hint, tensors=tensors, expected=expected, actual=show(scale.shape))
+    if invalid := [scale.name for scale in layout.scales.values() if scale.dtype not in (*FLOATS, "F8_E8M0")]:
+        message = f"{listing(invalid)} must be floating point, as every scale is."
+        yield Problem(message, _QUANTISE_AGAIN, tensors=invalid)
+    if invalid := [
+        scale.name for name, scale in layout.scales.items() if "input_scale" in name and scale.elements != 1
+    ]:
+        yield Problem(f"{listing(invalid)} must hold one value.", _QUANTISE_AGAIN, tensors=invalid)
+
+
+@Rule("unused-scales", FAMILY, "warning", "structure", also_in=("tensors",))
+def unused_scales(run: Run) -> Iterator[Problem]:
+    """Each weight scale belongs to an FP8 matrix.
+
+    Why: Beside a wider weight, it cannot be told whether the scale has been applied already.
+    Mend: Remove the scales of a dequantised draft.
+    """
+    layout = run.complete_layout
+    used = {scale_of(layout, name) for name in _quantised(layout)}
+    if spare := [t.name for t in layout.scales.values() if t.name.endswith(WEIGHT_SCALES) and t not in used]:
+        message = f"{are(spare)} stored beside no FP8 weight, and was not applied."
+        yield Problem(message, "Remove the scales if the weights are dequantised already.", tensors=spare)
+
+
+@Rule("scale-values", FAMILY, "error", "values", effect="degrades", also_in=("values",))
+def scale_values(run: Run) -> Iterator[Problem]:
+    """Scales are not negative, and keep the weights within float16. Weights above 256 are a warning.
+
+    Why: An inverted scale, or one that was never calibrated, makes every weight wrong by the same factor.
+    Mend: Quantise and export the draft again. The stored weight times its scale must give the original.
+    """
+    layout, scans = run.draft.layout, run.scans
+    run.need_every_byte()
+    if negative := [t.name for t in layout.scales.values() if t.name in scans and scans[t.name].any_negative]:
+        yield Problem(f"There are negative values in {listing(negative)}.", _QUANTISE_AGAIN, tensors=negative)
+    peaks = {
+        scale.name: scans[tensor.name].peak * scans[scale.name].peak
+        for name, tensor in _quantised(layout).items()
+        if (scale := scale_of(layout, name)) and scale.name in scans
+    }
+    if large := {name: peak for name, peak in peaks.items() if peak > _SUSPECT_WEIGHT}:
+        worst = max(large.values())
+        message = f"With {listing(large)}, the weights reach up to {worst:.3g}. The scale may be inverted."
+        severity: Severity | None = None if worst > FLOAT16_MAX else "warning"
+        yield Problem(message, _QUANTISE_AGAIN, tensors=list(large), severity=severity)

@@ -1,0 +1,234 @@
+"""The draft against its target."""
+
+from collections.abc import Iterator
+
+from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES
+from eagle3_spec.rules.context import Run, Skipped
+from eagle3_spec.rules.registry import Family, Problem, Rule
+from eagle3_spec.spec.config.dialects import IDS_KEY
+from eagle3_spec.spec.target import auto_dtype, context_length, token_set
+from eagle3_spec.spec.tensors.table import EMBEDDING
+from eagle3_spec.wording import clip, show
+
+FAMILY = Family("target")
+_RIGHT_PAIR = "Check that this is the target that the draft was trained for."
+_LLAMA_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
+_UNRELATED_BELOW_COSINE = 0.2
+
+
+@Rule("target-hidden-size", FAMILY, "error", "config")
+def target_hidden_size(run: Run) -> Iterator[Problem]:
+    """The draft reads states of the target's width.
+
+    Why: The engines load the pair, and fail at the first request.
+    Mend: Use the target that the draft was trained for, or state target_hidden_size.
+    """
+    target, spec = run.target, run.best_spec("hidden_size", "target_hidden_size")
+    field = spec.state_width_key
+    if (width := getattr(spec, field)) != target.hidden_size:
+        message = f"The draft's {field} is {width}, but the target's hidden_size is {target.hidden_size}."
+        yield Problem(message, _RIGHT_PAIR, spec.place(field), expected=target.hidden_size, actual=width)
+
+
+@Rule("target-vocab", FAMILY, "error", "config", also_in=("vocab",))
+def target_vocab(run: Run) -> Iterator[Problem]:
+    """vocab_size is the target's.
+
+    Why: The draft reads and proposes the target's token ids. No engine checks that they mean the same.
+    Mend: Use the target that the draft was trained for, or copy its vocab_size.
+    """
+    target, spec = run.target, run.best_spec("vocab_size")
+    if spec.vocab_size != target.vocab_size:
+        message = f"vocab_size is {spec.vocab_size}, but the target's is {target.vocab_size}."
+        yield Problem(
+            message, _RIGHT_PAIR, spec.place("vocab_size"), expected=target.vocab_size, actual=spec.vocab_size
+        )
+
+
+@Rule("target-token-ids", FAMILY, "warning", "config", after=("target-vocab",))
+def target_token_ids(run: Run) -> Iterator[Problem]:
+    """The start and end tokens are the target's. Llama's defaults, 1 and 2, are only a note.
+
+    Why: The engines use the target's, but other ids suggest a config made for another tokenizer.
+    Mend: Copy them from the target.
+    """
+    target, config = run.target, run.draft.parsed.flat
+    own = {key: token_set(getattr(config, key)) for key in target.token_ids}
+    wrong = {key: sorted(ids) for key, ids in target.token_ids.items() if ids and own[key] and not ids & own[key]}
+    if wrong and not any(item.finding.rule == "token-ids" for item in run.found):
+        facts = (f"{key} is {show(getattr(config, key))}, but the target's is {show(wrong[key])}." for key in wrong)
+        defaults = all(getattr(config, key) == _LLAMA_TOKENS[key] for key in wrong)
+        hint, place = f"Copy the ids from the target. {_RIGHT_PAIR}", run.draft.declared.place(next(iter(wrong)))
+        yield Problem(" ".join(facts), hint, place, severity="note" if defaults else None)
+
+
+@Rule("target-taps", FAMILY, "error", "config", after=("aux-ids",), fixable="with --taps")
+def target_taps(run: Run) -> Iterator[Problem]:
+    """The target has every aux layer.
+
+    Why: The engines skip an id that matches no layer, and fc then gets too few states.
+    Mend: List the layers that the draft was trained on, or use the target that has them.
+    """
+    target, spec = run.target, run.draft.declared
+    taps, place = spec.taps or (), spec.place("num_aux_hidden_states")
+    # If the ids are ambiguous, object only if even the lowest reading, with each id as a tap, is out of range.
+    stated = [index for ids in spec.ids.values() for index in ids] if spec.taps_doubt else taps
+    if spec.uses_default_taps and (len(set(taps)) < len(taps) or min(taps) < 0 or max(taps) > target.layers):
+        message = f"No aux layers are listed, and the default {show(taps)} does not work for {target.layers} layers."
+        yield Problem(message, "List the layers that the draft was trained on.", place)
+    elif stated and max(stated) > target.layers:
+        message = f"The aux layer ids reach tap {max(stated)}, out of range for a target of {target.layers} layers."
+        yield Problem(message, _RIGHT_PAIR, place, expected=f"taps up to {target.layers}", actual=show(taps))
+
+
+@Rule(
+    "taps-ambiguous", FAMILY, "warning", "config", after=("aux-ids", "config-conflict", "target-taps"), explains="taps"
+)
+def taps_ambiguous(run: Run) -> Iterator[Problem]:
+    """The aux ids have one reading. A config without any is only a note.
+
+    Why: SGLang reads the ids in eagle_config and mostly adds one. vLLM reads the top-level ids as they are. The
+    weights do not show which taps were trained.
+    Mend: List the trained layers in each engine's numbering. `eagle3-spec fix --taps` does that for a folder.
+    """
+    spec = run.draft.declared
+    place = spec.place("num_aux_hidden_states")
+    hint = f"List the trained taps in the top-level {IDS_KEY}, where tap t is the target's state after t layers."
+    if spec.taps_doubt:
+        yield Problem(spec.taps_doubt, f"{hint} Make the ids in eagle_config agree.", place, fixable="with --taps")
+    elif spec.uses_default_taps and not run.errors:
+        taps = show(spec.taps) if spec.taps else "2, N // 2 and N − 3"
+        message = f"The config has no {IDS_KEY}, so the engines use the default taps {taps}."
+        yield Problem(message, "Most trainers use those. If yours did not, list its layers.", place, severity="note")
+
+
+@Rule("target-context", FAMILY, "warning", "config", explains="context")
+def target_context(run: Run) -> Iterator[Problem]:
+    """The draft's context is as long as the target's.
+
+    Why: SGLang refuses to start otherwise, and acceptance may fall beyond the length that was trained.
+    Mend: Launch with the flag that `eagle3-spec launch` prints.
+    """
+    target, spec = run.target, run.trusted("max_position_embeddings")
+    own = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
+    if own < target.context:
+        message = f"The draft's context is {own:,} positions, but the target's is {target.context:,}."
+        hint = f"Launch SGLang with --context-length {own}, or raise max_position_embeddings and check acceptance."
+        yield Problem(message, hint, spec.place("max_position_embeddings"), expected=target.context, actual=own)
+        return
+    for key in DEFAULT_ENGINES:
+        if limit := ENGINES[key].context_cap(run.draft):
+            message = f"The draft's YaRN reaches {limit:,} positions, so {ENGINES[key].title} serves no more."
+            hint = f"To serve the target's {target.context:,}, raise the factor and check that acceptance stays high."
+            yield Problem(message, hint, spec.place("rope_scaling"), expected=target.context, actual=limit, engine=key)
+
+
+@Rule("target-dtype", FAMILY, "warning", "config", explains="dtype")
+def target_dtype(run: Run) -> Iterator[Problem]:
+    """The draft's dtype is the target's.
+
+    Why: SGLang runs each in its own type, and fails at the first request. vLLM casts the draft.
+    Mend: Launch SGLang with `--dtype`, as `eagle3-spec launch` prints it.
+    """
+    target, spec = run.target, run.trusted("dtype", "torch_dtype")
+    wanted = auto_dtype(target.dtype, target.model_type)
+    if target.dtype and auto_dtype(spec.dtype, spec.model_type) != wanted:
+        message = f"The draft's dtype is {spec.dtype or 'not stated'}, but the target's is {target.dtype}."
+        hint = f"Launch SGLang with --dtype {wanted}."
+        yield Problem(message, hint, spec.place("dtype"), expected=target.dtype, actual=spec.dtype)
+
+
+@Rule("target-rope", FAMILY, "warning", "config", also_in=("rope",))
+def target_rope(run: Run) -> Iterator[Problem]:
+    """The draft does not leave its RoPE base to a default that differs from the target's. Other differences are notes.
+
+    Why: A draft that was trained with the target's base is silently served with 10000. Some good drafts are trained
+    with a base of their own.
+    Mend: State the base that the draft was trained with.
+    """
+    target, spec = run.target, run.trusted("rope_theta")
+    if target.rope_theta in (None, spec.rope.theta):
+        if target.rope_scaling and spec.rope.kind == "default":
+            message = f"The target has RoPE scaling of type {clip(target.rope_scaling)}, and the draft has none."
+            hint = "No change is needed if the draft was trained that way. A converter may have dropped rope_scaling."
+            yield Problem(message, hint, spec.place("rope_scaling"), severity="note")
+        return
+    ours, theirs, place = spec.rope.theta, target.rope_theta, spec.place("rope_theta")
+    if "rope_theta" in spec.defaulted:
+        message = f"There is no rope_theta, so the engines use {ours:g}. The target's is {theirs:,.0f}."
+        yield Problem(message, "State the base that the draft was trained with.", place, expected=theirs, actual=ours)
+    else:
+        message = f"rope_theta is {ours:,.0f}, but the target's is {theirs:,.0f}."
+        hint = "No change is needed if the draft was trained that way."
+        yield Problem(message, hint, place, expected=theirs, actual=ours, severity="note")
+
+
+@Rule(
+    "target-embedding",
+    FAMILY,
+    "warning",
+    "structure",
+    after=("target-hidden-size", "target-vocab"),
+    explains="embedding",
+)
+def target_embedding(run: Run) -> Iterator[Problem]:
+    """A stored embedding table of the target's width equals the target's, in a sample of 16 rows.
+
+    Why: SGLang replaces it with the target's and vLLM keeps it, so one of them serves what was never trained.
+    Mend: If the table was not trained, remove it. If it was, serve the draft with vLLM.
+    """
+    target, layout = run.target, run.draft.layout
+    if EMBEDDING not in layout.tensors or layout.spec.hidden_size != target.hidden_size:
+        return
+    if (similarity := run.draft.similarity(EMBEDDING)) is None:
+        raise Skipped("unavailable", "the target's embedding table is not at hand")
+    if not similarity.same:
+        message = f"{EMBEDDING} differs from the target's table, by {similarity.distance:.0%} in a sample."
+        if similarity.cosine < _UNRELATED_BELOW_COSINE:
+            message += " The two are unrelated, so it may be freshly initialised."
+        hint = "If it was not trained, remove embed_tokens.weight. If it was, serve with vLLM: SGLang replaces it."
+        yield Problem(message, hint, tensors=layout.stored_names([EMBEDDING]))
+
+
+@Rule("target-quantised", FAMILY, "note", "config", also_in=("quantisation",))
+def target_quantised(run: Run) -> Iterator[Problem]:
+    """The target is not quantised, or the draft is too. A target in a rotated basis is a warning.
+
+    Why: A draft can inherit the target's quantisation and fail to load. Rotation changes the states that it reads.
+    Mend: Launch with the flags that `eagle3-spec launch` prints. For a rotated target, train on that target.
+    """
+    if run.target.rotated:
+        message = "The target is quantised in a rotated basis, so its states differ from the original model's."
+        yield Problem(message, "Use a draft that was trained on this quantised target.", severity="warning")
+    elif run.target.quantised and not run.draft.declared.quantised:
+        hint = "Launch SGLang with --speculative-draft-model-quantization unquant."
+        yield Problem("The target is quantised and the draft is not.", hint)
+
+
+@Rule("target-attention", FAMILY, "note", "config", after=("target-hidden-size",))
+def target_attention(run: Run) -> Iterator[Problem]:
+    """The draft has the target's kind of attention and its head size.
+
+    Why: Some engine versions give the draft the target's attention backend or cache pages, and fail to start.
+    Mend: If start-up fails, choose the draft's attention backend yourself, or upgrade the engine.
+    """
+    target, spec = run.target, run.best_spec("head_dim")
+    hint = "If the engine fails to start, choose the draft's attention backend yourself, or upgrade the engine."
+    if target.mla != spec.mla:
+        yield Problem(f"Only the {'target' if target.mla else 'draft'} has MLA attention.", hint)
+    elif not spec.mla and target.head_dim not in (None, spec.head_dim):
+        message = f"The draft's head_dim is {spec.head_dim}, and the target's is {target.head_dim}."
+        yield Problem(message, hint, spec.place("head_dim"), expected=target.head_dim, actual=spec.head_dim)
+
+
+@Rule("target-vision", FAMILY, "warning", "config")
+def target_vision(run: Run) -> Iterator[Problem]:
+    """No tap lies where the target still adds image features.
+
+    Why: Trainer and engine may capture on opposite sides of that addition, and see different states for images.
+    Mend: Train with a first tap after those layers.
+    """
+    early, spec = run.target.early_vision_layers, run.draft.declared
+    if taps := [tap for tap in spec.taps or () if 0 < tap <= early]:
+        message = f"The target adds image features after its first {early} layers, and the draft has the tap {taps[0]}."
+        yield Problem(message, f"For image inputs, train with taps above {early}.", spec.place("num_aux_hidden_states"))

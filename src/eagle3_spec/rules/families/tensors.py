@@ -1,0 +1,163 @@
+"""Which tensors are stored, and under what names."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from eagle3_spec.rules.context import Run, until_corrected
+from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
+from eagle3_spec.spec.config.models import PORTABLE_CLASSES
+from eagle3_spec.spec.pointers import dotted
+from eagle3_spec.spec.tensors.names import is_numbered_midlayer, layer_of, split_name
+from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, MAPS
+from eagle3_spec.wording import are, clip, count, listing, show
+
+FAMILY = Family("tensors")
+_MISSING_REASONS = {
+    HEAD: " The target's head cannot stand in for it, since the vocabulary or the width differs.",
+    EMBEDDING: " The target's table cannot stand in for it, since target_hidden_size differs from hidden_size.",
+}
+# For each flag that the class selects: its description, its layer kind, and its model_type.
+_STRUCTURES = {
+    "qk_norm": ("Qwen3-style query and key norms", "qwen3", "qwen3"),
+    "mla": ("MLA attention", "mla", "deepseek_v2"),
+}
+
+
+@Rule("tensor-prefix", FAMILY, "error", "structure", explains="tensors", fixable=True)
+def tensor_prefix(run: Run) -> Iterator[Problem]:
+    """No tensor name has a wrapper's prefix. `model.` on all but the head and the maps is only a warning.
+
+    Why: SGLang silently drops what it cannot name, and serves uninitialised weights. vLLM refuses any prefix.
+    Mend: Save the draft's own state dict, not that of a module around it.
+    """
+    layout = run.draft.layout
+    groups = defaultdict(list)
+    for name, tensor in layout.tensors.items():
+        if name not in layout.misnamed and (prefix := split_name(tensor.name).prefix):
+            groups[prefix].append(name)
+    for prefix, names in groups.items():
+        first = clip(layout.tensors[names[0]].name)
+        tolerated = prefix == "model." and not {HEAD, *MAPS} & set(names)
+        effect = "vLLM fails on it" if tolerated else "Neither SGLang nor vLLM loads all of them"
+        message = f"The prefix {show(prefix)} is on {count(len(names), 'tensor name')}, such as {first}. {effect}."
+        hint, stored = f"Strip {show(prefix)} from the names.", layout.stored_names(names)
+        problem = Problem(message, hint, tensors=stored, expected=stored[0].removeprefix(prefix), actual=first)
+        yield replace(problem, severity="warning") if tolerated else problem
+
+
+@Rule("tensor-name", FAMILY, "error", "structure", explains="tensors")
+def tensor_name(run: Run) -> Iterator[Problem]:
+    """Each tensor is stored once, under a name that the engines know.
+
+    Why: SGLang silently drops a misnamed tensor, and serves an uninitialised one in its place.
+    Mend: Rename it.
+    """
+    layout = run.complete_layout
+    if layout.misnamed:
+        pairs = {layout.tensors[name].name: layout.proper_name(name) for name in layout.misnamed}
+        first, meant = next(iter(pairs.items()))
+        message = f"{are(list(pairs.values()))} missing, but seemingly stored under another name: {listing(pairs)}."
+        hint = f"Rename {clip(first)} to {meant}{', and the others likewise' if len(pairs) > 1 else ''}."
+        yield Problem(message, hint, tensors=[*pairs, *pairs.values()], expected=meant, actual=clip(first))
+    if layout.duplicates:
+        one, other = layout.duplicates[0]
+        message = f"One tensor is stored twice, as {one.name} and as {clip(other.name)}."
+        names = [tensor.name for pair in layout.duplicates for tensor in pair]
+        yield Problem(message, "Keep one of each duplicate: the last one loaded silently wins.", tensors=names)
+    if numbered := [tensor.name for tensor in layout.tensors.values() if is_numbered_midlayer(tensor.name)]:
+        several = layout.spec.num_hidden_layers > 1
+        effect = "Only TensorRT-LLM loads that" if several else "No engine loads that for one layer"
+        message = f"The layers are named midlayer.N. {effect}: SGLang silently drops them, and vLLM fails."
+        hint = "Rename midlayer.N to layers.N."
+        yield Problem(message, hint, tensors=numbered, severity="warning" if several else None, fixable=True)
+
+
+@Rule("flag-mismatch", FAMILY, "error", "structure")
+def flag_mismatch(run: Run) -> Iterator[Problem]:
+    """Each norm or bias flag has its tensors, and each such tensor has its flag.
+
+    Why: Without the flag an engine silently drops the tensor. Without the tensor it leaves it untrained.
+    Mend: Set the flag as it was in training.
+    """
+    layout, spec = run.complete_layout, run.draft.declared
+    for flag, names in layout.flags.items():
+        if run.draft.parsed.unreadable & {flag, *map(str, spec.place(flag))}:
+            continue
+        stored, is_on, place = layout.stored_names(names), getattr(spec, flag), spec.place(flag)
+        key, evidence = dotted(place), f"{are(stored)} {'missing' if is_on else 'stored'}"
+        if flag in _STRUCTURES:
+            what, kind, model_type = _STRUCTURES[flag]
+            right = "llama" if is_on else model_type
+            if spec.dialect.class_key == "architectures":
+                right = PORTABLE_CLASSES["llama" if is_on else kind]
+            message = f"{key} {'selects' if is_on else 'does not select'} {what}, but {evidence}."
+            yield Problem(message, f"Write {right} in {key}.", place, tensors=stored, expected=right)
+        else:
+            message = f"{key} is {'true' if is_on else 'not set'}, but {evidence}."
+            hint = f"Set {key} to {show(not is_on)} if the draft was trained {'without' if is_on else 'with'} them."
+            yield Problem(message, hint, place, tensors=stored, expected=show(not is_on), actual=show(is_on))
+
+
+@Rule("tensor-missing", FAMILY, "error", "structure")
+def tensor_missing(run: Run) -> Iterator[Problem]:
+    """Every weight that the config calls for is stored.
+
+    Why: SGLang and vLLM both load such a draft without a word, and serve uninitialised weights.
+    Mend: Export the draft again.
+    """
+    layout = run.complete_layout
+    rows = [row for row in layout.missing if row.name not in MAPS and row.when not in layout.flags]
+    # These sizes decide whether the head and the embedding table are needed.
+    if invalid := run.draft.parsed.unreadable & {"vocab_size", "draft_vocab_size", "hidden_size", "target_hidden_size"}:
+        rows = [row for row in rows if row.name not in _MISSING_REASONS]
+    if rows:
+        names = [layout.proper_name(row.name) for row in rows]
+        shape = f"{rows[0].formula} = {show(rows[0].shape)}"
+        detail = f" Its shape should be {shape}.{_MISSING_REASONS.get(rows[0].name, '')}" if len(rows) == 1 else ""
+        only_biases = all(row.kind == "bias" for row in rows)
+        hint = (
+            "If it was trained without them, store zeros, since one flag covers all." if only_biases else EXPORT_AGAIN
+        )
+        yield Problem(f"{are(names)} missing.{detail}", hint, tensors=names, expected=shape, actual="absent")
+    elif invalid:
+        raise until_corrected(min(invalid))
+
+
+@Rule("tensor-unexpected", FAMILY, "warning", "structure", explains="tensors")
+def tensor_unexpected(run: Run) -> Iterator[Problem]:
+    """No tensor is stored beyond the table. A bias or a norm that belongs to one of its modules is an error.
+
+    Why: vLLM fails on an unknown tensor. SGLang drops it, and serves another function than was trained.
+    Mend: Remove it if the draft does not need it.
+    """
+    layout = run.complete_layout
+    needed: list[str] = []
+    extra: list[str] = []
+    for tensor in layout.unknown:
+        name = split_name(tensor.name)
+        biased = name.canonical.endswith(".bias") and name.canonical.removesuffix("bias") + "weight" in layout.tensors
+        is_norm = name.canonical.endswith("norm.weight") and layer_of(name.canonical) is not None
+        part = name.prefix in ("", "model.") and (biased or is_norm or name.canonical.startswith("fc_norm."))
+        (needed if part else extra).append(tensor.name)
+    if needed:
+        message = f"{are(needed)} stored as part of the draft, but this config gives no engine a place for it."
+        hint = "If it was trained, the config is wrong or the engines cannot serve this draft. If not, remove it."
+        yield Problem(message, hint, tensors=needed, severity="error", effect="degrades")
+    if extra:
+        message = f"{are(extra)} not part of an EAGLE-3 draft. vLLM fails on most unexpected tensors."
+        yield Problem(message, "Remove what the draft does not need.", tensors=extra)
+
+
+@Rule("unused-fc", FAMILY, "warning", "structure")
+def unused_fc(run: Run) -> Iterator[Problem]:
+    """A draft that reads no aux states stores no fc.
+
+    Why: The engines then capture no aux states. If fc was trained, the draft gets an input that it never saw.
+    Mend: Set use_aux_hidden_state to true if it was trained so. Otherwise remove fc.
+    """
+    layout = run.draft.layout
+    if FC in layout.tensors and not layout.spec.use_aux_hidden_state:
+        message = "use_aux_hidden_state is false, so the stored fc.weight is never used."
+        hint = "Set it to true if the draft was trained on aux states. Otherwise remove fc.weight."
+        yield Problem(message, hint, layout.spec.place("use_aux_hidden_state"), tensors=layout.stored_names([FC]))

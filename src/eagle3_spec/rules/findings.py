@@ -1,0 +1,51 @@
+"""Turn a rule's problem into a finding with its file and line, and into its effect on the engines."""
+
+from typing import Any
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines.issues import Effect, Issue
+from eagle3_spec.io.faults import FileFault
+from eagle3_spec.report.validation import Finding
+from eagle3_spec.rules.context import Found
+from eagle3_spec.rules.registry import Problem, Rule
+from eagle3_spec.spec.pointers import dotted, pointer
+from eagle3_spec.wording import clip
+
+_MAX_TENSORS = 1000
+_REASONS: dict[Effect, str] = {
+    "fails": "fails because of {}",
+    "degrades": "silently serves the draft with a faulty {}",
+    "unknown": "cannot be judged because of {}",
+    "unreadable": "cannot be judged because of {}",
+}
+
+
+def record(rule: Rule, problem: Problem | FileFault, draft: Checkpoint, unselected: bool) -> Found:
+    if isinstance(problem, FileFault):
+        fields = {"file": problem.file, "line": problem.line, "pointer": problem.pointer}
+        # `fix` writes the weights anew and leaves stray files out, which ends most warnings about files.
+        effect, fixable = rule.effect if problem.fatal else None, rule.fixable or problem.severity == "warning"
+        subject = problem.file or "the weights files"
+    else:
+        fields = _fields(problem, draft)
+        inherited = rule.effect if problem.severity in (None, rule.severity) else None
+        effect = None if problem.effect == "none" else problem.effect or inherited
+        fixable = rule.fixable if problem.fixable is None else problem.fixable
+        subject = dotted(problem.place) if problem.place else next(iter(problem.tensors), "set of weights")
+    fields |= {"rule": rule.slug, "severity": problem.severity or rule.severity}
+    tensors = [clip(name, 500) for name in problem.tensors[:_MAX_TENSORS]]
+    finding = Finding.model_validate(fields | {"message": problem.message, "hint": problem.hint, "tensors": tensors})
+    reason = f"{_REASONS[effect].format(clip(subject))} (see {rule.slug})" if effect else ""
+    issue = Issue(effect, reason, from_finding=True) if effect else None
+    return Found(finding, rule.family.name, issue, rule.explains, fixable, unselected)
+
+
+def _fields(problem: Problem, draft: Checkpoint) -> dict[str, Any]:
+    values = {key: str(value) for key in ("expected", "actual") if (value := getattr(problem, key)) is not None}
+    fields = values | {"engine": problem.engine, "file": draft.location.config_name}
+    if problem.place is not None and draft.document:
+        return fields | {"line": draft.document.line(problem.place), "pointer": pointer(problem.place)}
+    if draft.weights and draft.weights.files and problem.tensors:
+        stored = draft.tensors.get(problem.tensors[0])
+        return fields | {"file": stored.file if stored else draft.weights.index or draft.weights.files[0]}
+    return fields

@@ -1,1 +1,0 @@
-"""Run a draft on its target's real states."""

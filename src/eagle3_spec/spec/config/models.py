@@ -1,0 +1,166 @@
+"""The config contract. These models own every single-field constraint; rules own those across fields."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from eagle3_spec.spec.config import fields as f
+from eagle3_spec.spec.config.fields import ConfigModel, optional, required
+
+# For each kind of layer, the class name that the most engines accept.
+PORTABLE_CLASSES = {
+    "llama": "LlamaForCausalLMEagle3",
+    "qwen3": "Eagle3Qwen3ForCausalLM",
+    "mla": "Eagle3DeepseekV2ForCausalLM",
+}
+
+
+class RopeConfig(ConfigModel):
+    """Rotary position settings, under `rope_parameters` or `rope_scaling`."""
+
+    rope_type: f.RopeType = optional("How the frequencies are scaled.", "default")
+    type: f.RopeType = optional("The older spelling of rope_type.", "default")
+    rope_theta: f.Base | None = optional("The base. It wins over the top-level rope_theta.")
+    partial_rotary_factor: f.Share | None = optional("The share of each head's channels that rotates.")
+    factor: f.Positive | None = optional("The context extension. Needed by linear, dynamic, llama3 and yarn.")
+    original_max_position_embeddings: f.Positive | None = optional(
+        "The context before the extension. Defaults to max_position_embeddings."
+    )
+    low_freq_factor: f.Positive | None = optional("llama3: below this many turns, a channel is fully scaled.")
+    high_freq_factor: f.Positive | None = optional("llama3: above this many turns, a channel is not scaled.")
+    beta_fast: f.NonNegative | None = optional("yarn: the turns at which scaling starts. Defaults to 32.")
+    beta_slow: f.NonNegative | None = optional("yarn: the turns at which scaling is full. Defaults to 1.")
+    mscale: f.NonNegative | None = optional("yarn: the weight in the amplitude's numerator.")
+    mscale_all_dim: f.NonNegative | None = optional("yarn: the weight in the amplitude's denominator.")
+    attention_factor: f.Positive | None = optional("yarn and longrope: the amplitude, given outright.")
+    truncate: bool = optional("yarn: round the ends of the ramp to whole channels.", True)
+    alpha: f.Positive | None = optional("dynamic: a fixed stretch of the base, whatever the length.")
+    short_factor: f.Factors | None = optional("longrope: a divisor per frequency in the original context.")
+    long_factor: f.Factors | None = optional("longrope: a divisor per frequency beyond it.")
+    mrope_section: f.Sections | None = optional("Frequencies for time, height and width. No effect on text.")
+
+
+class EagleConfig(ConfigModel):
+    """The `eagle_config` object."""
+
+    eagle_aux_hidden_state_layer_ids: f.LayerIds | None = optional(
+        "The target layers whose states feed the draft, as SGLang reads them: mostly by a layer's output."
+    )
+    use_aux_hidden_state: bool = optional("False: the draft reads one final state, and has no fc.", True)
+    norm_before_fc: bool | None = optional("As the top-level flag, over which it wins.")
+    num_aux_hidden_states: f.AuxCount | None = optional("A copy of the top-level field. No engine reads it.")
+    target_hidden_size: f.Size | None = optional("A copy of the top-level field. No engine reads it.")
+    parallel_draft_step: f.Count | None = optional("ModelOpt: above 1, the draft is a parallel drafter.")
+
+
+class LayerConfig(ConfigModel):
+    """The Llama fields, which describe the draft's decoder layers."""
+
+    model_type: str = optional("The transformers config class. Every engine accepts llama.", "llama")
+    hidden_size: f.Size = required("The width of the draft's residual stream.")
+    intermediate_size: f.Size = required("The width of the MLP.")
+    num_hidden_layers: f.LayerCount = required("The draft's own decoder layers, not the target's.")
+    num_attention_heads: f.Size = required("The query heads.")
+    num_key_value_heads: f.Size | None = optional("The key/value heads. Defaults to num_attention_heads.")
+    head_dim: f.Size | None = optional("The width of a head. Defaults to hidden_size // num_attention_heads.")
+    vocab_size: f.Size = required("The target's vocabulary, in which the draft reads its input.")
+    hidden_act: Literal["silu"] = optional("The MLP's activation. The engines have only silu.", "silu")
+    rms_norm_eps: f.Share = optional("The epsilon of every norm.", 1e-6)
+    max_position_embeddings: f.Size = optional("The longest context that the draft declares.", 2048)
+    rope_theta: f.Base | None = optional("The RoPE base in the older spelling. Defaults to 10000.")
+    rope_scaling: RopeConfig | None = optional("The older RoPE object. If set, it hides rope_parameters.")
+    rope_parameters: RopeConfig | None = optional("The RoPE object of transformers 5, base included.")
+    partial_rotary_factor: f.Share | None = optional("The share of each head's channels that rotates.")
+    original_max_position_embeddings: f.Size | None = optional("Wins over that key in the RoPE object.")
+    attention_bias: bool = optional("The attention projections have biases.", False)
+    mlp_bias: bool = optional("The MLP projections have biases.", False)
+    tie_word_embeddings: bool = optional("True makes SGLang use the embedding table as the head.", False)
+    dtype: f.Dtype | None = optional("The type of the weights. It wins over torch_dtype.")
+    torch_dtype: f.Dtype | None = optional("The older spelling of dtype.")
+    bos_token_id: f.Integer | None = optional("The target's start token.")
+    eos_token_id: f.Integer | f.TokenIds | None = optional("The target's end token, or several.")
+    pad_token_id: f.Integer | None = optional("The target's padding token.")
+    layer_types: f.LayerTypes | None = optional("The kind of attention in each layer.")
+    sliding_window: f.Count | None = optional("The positions that a sliding layer sees, its own included.")
+    use_sliding_window: bool | None = optional("Without layer_types, true makes the layers slide.")
+    max_window_layers: f.Count | None = optional("Qwen types: the layers before the first sliding one.")
+    use_qk_norm: bool | None = optional("Each query and key head is normalised, as in Qwen3.")
+    kv_lora_rank: f.Size | None = optional("MLA: the width of the key/value latent.")
+    q_lora_rank: f.Size | None = optional("MLA: the width of the query latent. Null: one plain q_proj.", 1536)
+    qk_nope_head_dim: f.Size | None = optional("MLA: a head's channels that do not rotate.", 128)
+    qk_rope_head_dim: f.Size | None = optional("MLA: a head's channels that rotate.", 64)
+    v_head_dim: f.Size | None = optional("MLA: the width of a value head.", 128)
+    logit_scale: f.Positive | None = optional("A factor on the logits. Only vLLM applies it.")
+    initializer_range: f.Fraction = optional("Training only, but transformers checks it.", 0.02)
+    attention_dropout: f.Fraction | None = optional("Training only, but transformers checks it.", 0.0)
+    pretraining_tp: f.Count | None = optional("Training only, but transformers checks it.", 1)
+    use_cache: bool = optional("Unused by the engines, but transformers checks it.", True)
+
+
+class DraftFields(ConfigModel):
+    """The EAGLE-3 fields that stand at the top level in every layout."""
+
+    draft_vocab_size: f.Size | None = optional("The rows of the head. Absent or null means vocab_size.")
+    target_hidden_size: f.Size | None = optional("The width of one target state. Defaults to hidden_size.")
+    eagle_aux_hidden_state_layer_ids: f.LayerIds | None = optional(
+        "The target layers whose states feed the draft, as vLLM reads them: by a layer's input."
+    )
+    fc_norm: bool | None = optional("EAGLE-3.1: each aux state has its own norm before fc.", False)
+    norm_before_fc: bool | None = optional("One norm, input_norm, covers the joined aux states.", False)
+    norm_output: bool | None = optional("EAGLE-3.1: the next step gets the state after the norm.", False)
+    norm_before_residual: bool | None = optional("The first residual is taken after hidden_norm.", False)
+    quantization_config: dict[str, Any] | None = optional("How the draft's own weights are quantised.")
+
+
+class ConfigV2(DraftFields, LayerConfig):
+    """An EAGLE-3 draft's config.json: v1, plus extra norms, more layers or aux states, other attention."""
+
+    architectures: f.Names = required("The model class. Every engine accepts LlamaForCausalLMEagle3.")
+    model_type: str = required("The transformers config class. Every engine accepts llama.")
+    eagle_config: EagleConfig | None = optional("The EAGLE settings that SGLang reads.")
+    num_aux_hidden_states: f.AuxCount | None = optional("How many states fc reads. Else one per id, else 3.")
+    aux_hidden_states_layer_ids: f.LayerIds | None = optional(
+        "AngelSlim's aux ids, by a layer's output. No engine reads them."
+    )
+    use_aux_norm: bool | None = optional("The older spelling of fc_norm. Only SGLang reads it.", False)
+    bias: bool | None = optional("fc has a bias, and o_proj may have one.", False)
+    target_model_type: str | None = optional("The target's model_type, for the record. No engine reads it.")
+    step_num: f.Size | None = optional("The draft steps in training, for the record. No engine reads it.")
+
+
+def _narrowed(model: type[ConfigModel], name: str) -> Any:
+    field = model.model_fields[name]
+    return Field(default=field.default, description=field.description)
+
+
+class EagleConfigV1(EagleConfig):
+    """The `eagle_config` object of a classic draft."""
+
+    eagle_aux_hidden_state_layer_ids: f.ThreeLayerIds | None = _narrowed(
+        EagleConfig, "eagle_aux_hidden_state_layer_ids"
+    )
+    use_aux_hidden_state: f.On = _narrowed(EagleConfig, "use_aux_hidden_state")
+    norm_before_fc: f.Off | None = _narrowed(EagleConfig, "norm_before_fc")
+    num_aux_hidden_states: f.Three | None = _narrowed(EagleConfig, "num_aux_hidden_states")
+    parallel_draft_step: f.AtMostOne | None = _narrowed(EagleConfig, "parallel_draft_step")
+
+
+class ConfigV1(ConfigV2):
+    """A classic EAGLE-3 draft's config.json: one plain Llama layer, three aux states, no extra norms."""
+
+    architectures: f.ClassicNames = required("The model class. Every engine accepts LlamaForCausalLMEagle3.")
+    num_hidden_layers: f.One = required("The draft's own decoder layers, not the target's.")
+    eagle_config: EagleConfigV1 | None = _narrowed(ConfigV2, "eagle_config")
+    num_aux_hidden_states: f.Three | None = _narrowed(ConfigV2, "num_aux_hidden_states")
+    eagle_aux_hidden_state_layer_ids: None = _narrowed(ConfigV2, "eagle_aux_hidden_state_layer_ids")
+    aux_hidden_states_layer_ids: f.ThreeLayerIds | None = _narrowed(ConfigV2, "aux_hidden_states_layer_ids")
+    fc_norm: f.Off | None = _narrowed(ConfigV2, "fc_norm")
+    use_aux_norm: f.Off | None = _narrowed(ConfigV2, "use_aux_norm")
+    norm_before_fc: f.Off | None = _narrowed(ConfigV2, "norm_before_fc")
+    norm_output: f.Off | None = _narrowed(ConfigV2, "norm_output")
+    norm_before_residual: f.Off | None = _narrowed(ConfigV2, "norm_before_residual")
+    use_qk_norm: f.Off | None = _narrowed(ConfigV2, "use_qk_norm")
+    use_sliding_window: f.Off | None = _narrowed(ConfigV2, "use_sliding_window")
+    layer_types: f.FullLayerTypes | None = _narrowed(ConfigV2, "layer_types")  # type: ignore[assignment]
+    kv_lora_rank: None = _narrowed(ConfigV2, "kv_lora_rank")
+    parallel_drafting: f.Off | None = optional("P-EAGLE: the draft proposes several tokens in one step.")

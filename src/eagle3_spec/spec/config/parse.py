@@ -1,0 +1,162 @@
+"""Check a config against its model, and keep what can be read, so that one run reports everything."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from eagle3_spec.spec.config.dialects import Dialect, dialect_of
+from eagle3_spec.spec.config.fields import ConfigModel
+from eagle3_spec.spec.config.models import ConfigV2, LayerConfig
+from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS, SpeculatorsConfig
+from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced, walk
+
+# A required field that cannot be read gets one of these, so that the others can be checked. No rule trusts them.
+# The sizes are the defaults of transformers' Llama config, which an engine would use for a missing one.
+_PLACEHOLDERS: dict[str | int, Any] = {
+    **{"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1},
+    **{"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000},
+    **{"speculators_model_type": "eagle3", "speculators_config": {"proposal_methods": [], "verifier": {}}},
+    **{"proposal_methods": [], "verifier": {}, LAYER_KEY: {}},
+}
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_STRICT_FLOATS = ("rms_norm_eps", "initializer_range")
+# What a value must be, by the type of pydantic's error. The braces are filled from the error's context.
+_REQUIREMENTS = {
+    **{"int_type": "an integer", "float_type": "a number", "bool_type": "a boolean", "string_type": "a string"},
+    **{"list_type": "a list", "dict_type": "an object", "model_type": "an object", "none_required": "null or absent"},
+    **{"literal_error": "{expected}", "value_error": "{error}"},
+    "greater_than": "greater than {gt:,.15g}",
+    "greater_than_equal": "at least {ge:,.15g}",
+    "less_than_equal": "at most {le:,.15g}",
+    "too_short": "a list of {min_length:,} or more items",
+    "too_long": "a list of at most {max_length:,} items",
+    "string_pattern_mismatch": "a class with a plain Llama layer, such as LlamaForCausalLMEagle3",
+}
+
+
+@dataclass(frozen=True)
+class Violation:
+    place: Place
+    value: Any
+    """ABSENT if a required field is missing."""
+    requirement: str
+    """What the value should be, such as 'an integer'."""
+    wrong_type: bool
+    """The value has the wrong type, or is not one of the field's choices. False if it is only out of range."""
+    correction: Any = ABSENT
+    """The value that was plainly intended, such as 4096 for "4096"."""
+
+
+@dataclass(frozen=True)
+class ParsedConfig:
+    data: dict[str, Any]
+    """The file's own content."""
+    dialect: Dialect
+    model: ConfigV2 | SpeculatorsConfig
+    flat: ConfigV2
+    violations: list[Violation]
+    unreadable: frozenset[str]
+    """Keys whose values were dropped or replaced by placeholders, and the objects around them."""
+
+    def place(self, key: str | int, *inner: str | int) -> Place:
+        """Where a key of the flat layout stands, or would stand, in this file."""
+        stated_in_layer_only = self.data.get(str(key)) is None and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
+        in_layer = key not in TOP_LEVEL_KEYS or (key in LayerConfig.model_fields and stated_in_layer_only)
+        return (LAYER_KEY, key, *inner) if self.dialect.nested and in_layer else (key, *inner)
+
+    def states(self, key: str) -> bool:
+        return lookup(self.data, self.place(key)) is not ABSENT
+
+    def mistyped_values(self) -> Iterator[tuple[Place, Any, Any]]:
+        """Each value that could be read but has the wrong type: its place, the given value and the right one."""
+        for place, value in walk(self.model.model_dump(exclude_unset=True, exclude={"quantization_config"})):
+            given = lookup(self.data, place)
+            is_tolerated = type(given) is int and type(value) is float and place[-1] not in _STRICT_FLOATS
+            differs = type(given) is not type(value) or given != value
+            if differs and not is_tolerated and isinstance(given, str | int | float):
+                yield place, given, value
+
+
+def parse_config(data: dict[str, Any]) -> ParsedConfig:
+    if data.get("speculators_model_type") == "peagle":  # a parallel drafter's config differs only in this label
+        data = data | {"speculators_model_type": "eagle3"}
+    dialect = dialect_of(data)
+    violations = violations_of(dialect.model, data)
+    usable, dropped = _salvage(dialect.model, data, violations)
+    model = dialect.model.model_validate(usable)
+    flat = model.flattened() if isinstance(model, SpeculatorsConfig) else model
+    unreadable = frozenset(step for place in dropped for step in place if isinstance(step, str))
+    return ParsedConfig(data, dialect, model, flat, violations, unreadable)
+
+
+def violations_of(model: type[ConfigModel], data: dict[str, Any]) -> list[Violation]:
+    """One violation per field, however many items or union branches pydantic objects to."""
+    found: dict[Place, Violation] = {}
+    try:
+        model.model_validate(data)
+    except ValidationError as error:
+        for item in error.errors(include_url=False, include_input=False):
+            kind = item["type"]
+            place = item["loc"] if kind == "missing" else _existing(data, item["loc"])
+            requirement = _REQUIREMENTS.get(kind, "valid").format(**item.get("ctx", {})).replace("'", '"')
+            value, wrong_type = lookup(data, place), kind.endswith("_type") or kind == "literal_error"
+            earlier = found.get(_field(place))
+            if earlier is None or len(place) > len(earlier.place):
+                correction = _correction(value, kind, requirement)
+                found[_field(place)] = Violation(place, value, requirement, wrong_type, correction)
+    return list(found.values())
+
+
+def _existing(data: Any, location: Place) -> Place:
+    """Drop the names of union branches, which pydantic mixes into its locations."""
+    place: Place = ()
+    for step in location:
+        if lookup(data, (*place, step)) is not ABSENT:
+            place = (*place, step)
+    return place
+
+
+def _field(place: Place) -> Place:
+    """The place without any list indices at its end."""
+    return _field(place[:-1]) if place and isinstance(place[-1], int) else place
+
+
+def _correction(value: Any, kind: str, requirement: str) -> Any:
+    if isinstance(value, str) and kind == "list_type" and value.isidentifier():
+        return [value]
+    if isinstance(value, str) and kind == "literal_error":
+        plain = value.strip().lower().removeprefix("torch.")
+        choice = _SHORT_DTYPES.get(plain, plain)
+        return choice if f'"{choice}"' in requirement else ABSENT
+    if kind == "bool_type" and value in (0, 1):
+        return bool(value)
+    if isinstance(value, str) and kind in ("int_type", "float_type", "bool_type") and len(value) < 40:
+        with suppress(ValueError):
+            number = json.loads(value.lower())
+            if isinstance(number, int | float) and isinstance(number, bool) == (kind == "bool_type"):
+                return number
+    return ABSENT
+
+
+def _salvage(
+    model: type[ConfigModel], data: dict[str, Any], violations: list[Violation]
+) -> tuple[dict[str, Any], list[Place]]:
+    """Each pass mends or drops every field at fault, so a few passes leave a valid config."""
+    dropped: list[Place] = []
+    while violations:
+        for violation in violations:
+            if violation.correction is not ABSENT:
+                data = replaced(data, violation.place, violation.correction)
+                continue
+            field = _field(violation.place)
+            if len(field) > 3:  # inside a list of objects: give up the list, however long it is
+                field = field[:2]
+            is_required = violation.value is ABSENT and field == violation.place
+            data = replaced(data, field, _PLACEHOLDERS[field[-1]] if is_required else ABSENT)
+            dropped.append(field)
+        violations = violations_of(model, data)
+    return data, dropped

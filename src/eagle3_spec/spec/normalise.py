@@ -1,0 +1,167 @@
+"""Map a parsed config of any dialect to the one DraftSpec."""
+
+from typing import Any
+
+from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.config.fields import DTYPE_ALIASES
+from eagle3_spec.spec.config.models import ConfigV2, EagleConfig
+from eagle3_spec.spec.config.parse import ParsedConfig
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.pointers import Place, lookup, walk
+from eagle3_spec.spec.rope import active_key, resolve_rope
+from eagle3_spec.spec.taps import shifted, with_taps
+from eagle3_spec.spec.target import TargetSpec
+
+_COPIED = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+_FLAGS = ("attention_bias", "mlp_bias", "bias", "tie_word_embeddings", "norm_output", "norm_before_residual")
+_DERIVED_SIZES = ("num_key_value_heads", "head_dim", "draft_vocab_size", "target_hidden_size")
+# These config classes of transformers have fixed defaults where Llama's derives the size from another.
+_CLASS_DEFAULTS = {
+    "qwen2": {"num_key_value_heads": 32},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
+}
+
+
+def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftSpec:
+    config = parsed.flat
+    eagle = config.eagle_config or EagleConfig()
+    dtype = config.dtype or config.torch_dtype
+    sizes = _stated_sizes(parsed)
+    qk_norm, mla = _has_qk_norm(parsed), _is_mla(config)
+    allowed = {"qk_norm": config.model_type == "qwen3" or config.use_qk_norm, "mla": config.kv_lora_rank}
+    required = {"qk_norm": qk_norm, "mla": mla}
+    copied: dict[str, Any] = {key: getattr(config, key) for key in _COPIED}
+    copied |= {key: bool(getattr(config, key)) for key in _FLAGS}
+    spec = DraftSpec(
+        **copied,
+        dialect=parsed.dialect,
+        architecture=config.architectures[0],
+        dtype=DTYPE_ALIASES.get(dtype, dtype) if dtype else None,
+        num_key_value_heads=sizes["num_key_value_heads"] or config.num_attention_heads,
+        head_dim=sizes["head_dim"] or max(config.hidden_size // config.num_attention_heads, 1),
+        draft_vocab_size=config.draft_vocab_size or config.vocab_size,
+        target_hidden_size=config.target_hidden_size or config.hidden_size,
+        num_aux_hidden_states=next(iter(aux_counts(parsed).values()), 3),
+        use_aux_hidden_state=eagle.use_aux_hidden_state,
+        fc_norm=bool(config.fc_norm or config.use_aux_norm),
+        norm_before_fc=bool(config.norm_before_fc if eagle.norm_before_fc is None else eagle.norm_before_fc),
+        qk_norm=qk_norm,
+        mla=mla,
+        q_lora_rank=config.q_lora_rank,
+        kv_lora_rank=config.kv_lora_rank or 512,
+        qk_nope_head_dim=config.qk_nope_head_dim or 128,
+        qk_rope_head_dim=config.qk_rope_head_dim or 64,
+        v_head_dim=config.v_head_dim or 128,
+        rms_norm_eps=config.rms_norm_eps,
+        logit_scale=config.logit_scale or 1.0,
+        rope=resolve_rope(config),
+        windows=_windows(config),
+        quantised=bool(config.quantization_config),
+        scale_block=_scale_block(config),
+        ids=_ids(parsed),
+        undecided=frozenset(flag for flag, on in allowed.items() if on and not required[flag]),
+        places=_places(parsed),
+        defaulted=_defaulted(parsed, sizes),
+    )
+    return with_taps(spec, target)
+
+
+def id_lists(parsed: ParsedConfig) -> dict[Place, list[int]]:
+    """The lists of aux layer ids under the engines' keys and under the dialect's own, empty ones included."""
+    places = (NESTED_IDS, TOP_LEVEL_IDS, parsed.dialect.ids_place)
+    known = parsed.flat.model_dump(include={str(place[0]) for place in places})
+    # A dialect's own key need not be a field of the model.
+    lists = {place: lookup(known if place[0] in known else parsed.data, place) for place in places}
+    return {place: ids for place, ids in lists.items() if _is_id_list(ids)}
+
+
+def _is_id_list(value: Any) -> bool:
+    return isinstance(value, list) and all(type(index) is int for index in value)
+
+
+def aux_counts(parsed: ParsedConfig) -> dict[Place, int]:
+    """The number of aux states by each key that gives one. The key that decides comes first."""
+    eagle = parsed.flat.eagle_config or EagleConfig()
+    counts: dict[Place, int | None] = {("num_aux_hidden_states",): parsed.flat.num_aux_hidden_states}
+    counts |= {place: len(ids) for place, ids in id_lists(parsed).items()}
+    counts[("eagle_config", "num_aux_hidden_states")] = eagle.num_aux_hidden_states
+    return {place: number for place, number in counts.items() if number}
+
+
+def _ids(parsed: ParsedConfig) -> dict[Place, tuple[int, ...]]:
+    lists = {place: tuple(ids) for place, ids in id_lists(parsed).items()}
+    # Without top-level ids, vLLM falls back on the keys of other drafters.
+    for place, offset in ((("target_layer_ids",), 1), (("eagle_config", "layer_ids"), 0)):
+        ids = lookup(parsed.data, parsed.place(*place))
+        if not lists.get(TOP_LEVEL_IDS) and _is_id_list(ids) and ids:
+            lists[TOP_LEVEL_IDS] = shifted(ids, offset)
+    return lists
+
+
+def _stated_sizes(parsed: ParsedConfig) -> dict[str, Any]:
+    fixed = _CLASS_DEFAULTS.get(parsed.flat.model_type, {})
+    return {
+        key: getattr(parsed.flat, key) or (None if parsed.states(key) else fixed.get(key)) for key in _DERIVED_SIZES
+    }
+
+
+def _defaulted(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
+    config = parsed.flat
+    unset = {key for key, value in sizes.items() if value is None}
+    unset |= set(ConfigV2.model_fields) - config.model_fields_set - {*_DERIVED_SIZES, "rope_theta"}
+    if not (resolve_rope(config).options.rope_theta or config.rope_theta):
+        unset.add("rope_theta")
+    return frozenset(unset)
+
+
+def _has_qk_norm(parsed: ParsedConfig) -> bool:
+    """Whether vLLM, the one engine with a Qwen3-style draft class, would build that class."""
+    if parsed.dialect.class_key == "model_type":
+        return parsed.flat.model_type == "qwen3"
+    return parsed.flat.architectures[0] in ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM")
+
+
+def _is_mla(config: ConfigV2) -> bool:
+    """Under a Llama class name, kv_lora_rank may be a leftover from the target's config."""
+    name = config.architectures[0].lower()
+    return "deepseek" in name or (config.kv_lora_rank is not None and "llama" not in name)
+
+
+def _windows(config: ConfigV2) -> dict[int, int]:
+    if not config.sliding_window:
+        return {}
+    if config.layer_types:
+        sliding = [index for index, kind in enumerate(config.layer_types) if kind == "sliding_attention"]
+    else:
+        first = (config.max_window_layers or 0) if config.model_type in _CLASS_DEFAULTS else 0
+        sliding = list(range(first, config.num_hidden_layers)) if config.use_sliding_window else []
+    return dict.fromkeys(sliding, config.sliding_window)
+
+
+def _scale_block(config: ConfigV2) -> tuple[int, int] | None:
+    for place, value in walk(config.quantization_config):
+        named = place[-1:] in (("weight_block_size",), ("block_structure",))
+        if named and isinstance(value, list) and len(value) == 2 and all(type(n) is int and n > 0 for n in value):
+            return value[0], value[1]
+        if place[-1:] == ("weights",) and isinstance(value, dict) and value.get("strategy") == "group":
+            size = value.get("group_size")
+            return (1, size) if type(size) is int and size > 0 else None
+    return None
+
+
+def _places(parsed: ParsedConfig) -> dict[str, Place]:
+    config = parsed.flat
+    places = {key: parsed.place(key) for key in ConfigV2.model_fields}
+    usual_ids = TOP_LEVEL_IDS if parsed.dialect.ids_place == TOP_LEVEL_IDS else NESTED_IDS
+    places["num_aux_hidden_states"] = next(iter(aux_counts(parsed)), usual_ids)
+    places["use_aux_hidden_state"] = ("eagle_config", "use_aux_hidden_state")
+    places["mla"] = places["qk_norm"] = parsed.place(parsed.dialect.class_key)
+    if config.eagle_config and config.eagle_config.norm_before_fc is not None:
+        places["norm_before_fc"] = ("eagle_config", "norm_before_fc")
+    if config.use_aux_norm and not config.fc_norm:
+        places["fc_norm"] = ("use_aux_norm",)
+    if config.torch_dtype and not config.dtype:
+        places["dtype"] = places["torch_dtype"]
+    if resolve_rope(config).options.rope_theta:
+        places["rope_theta"] = parsed.place(active_key(config), "rope_theta")
+    return places

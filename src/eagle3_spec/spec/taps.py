@@ -1,0 +1,76 @@
+"""Turn the aux layer ids of a config into taps. Tap t is the target's hidden state after t layers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.target import TargetSpec
+from eagle3_spec.wording import show
+
+Numberings = Mapping[str, Literal["first-id", "last-id"]]
+"""SGLang adds one to each id in eagle_config, except for these target classes. Under first-id it adds one only if the
+first id is 1. Under last-id it adds one unless the largest id equals the target's number of layers."""
+
+_DEEPSEEK = ("DeepseekV2", "DeepseekV3", "DeepseekV32", "GlmMoeDsa", "MistralLarge3", "Glm4MoeLite")
+# SpecForge captures its training states through SGLang, so these also decide what a trained draft's ids mean.
+SGLANG_NUMBERINGS: Numberings = {
+    **{f"{name}ForCausalLM": "first-id" for name in _DEEPSEEK},
+    "KimiK25ForConditionalGeneration": "first-id",
+    "GptOssForCausalLM": "last-id",
+}
+
+
+def shifted(ids: Taps, by: int = 1) -> Taps:
+    return tuple(index + by for index in ids)
+
+
+def ascending(ids: Taps) -> Taps:
+    """The engines collect states as the layers run, whatever the list's order."""
+    return tuple(sorted(ids))
+
+
+def nested_taps(ids: Taps, target: TargetSpec | None, numberings: Numberings = SGLANG_NUMBERINGS) -> Taps | None:
+    """The taps for the ids in eagle_config. None if they depend on a target that is not given."""
+    if not ids or not numberings or (target is None and ids[0] == 1):
+        return ascending(shifted(ids))
+    if target is None:
+        return None
+    numbering = numberings.get(target.architecture)
+    unshifted = (numbering == "first-id" and ids[0] != 1) or (numbering == "last-id" and max(ids) == target.layers)
+    return ascending(ids if unshifted else shifted(ids))
+
+
+def nested_ids(taps: Taps, target: TargetSpec | None, numberings: Numberings = SGLANG_NUMBERINGS) -> Taps | None:
+    """The ids in eagle_config that give these taps, if there are any."""
+    candidates = (shifted(taps, -1), taps)
+    return next((ids for ids in candidates if min(ids) >= 0 and nested_taps(ids, target, numberings) == taps), None)
+
+
+def could_be_default(taps: Taps) -> bool:
+    """Whether these are (2, N // 2, N − 3) for some N."""
+    return len(taps) == 3 and taps[0] == 2 and taps[1] == (taps[2] + 3) // 2
+
+
+def with_taps(spec: DraftSpec, target: TargetSpec | None) -> DraftSpec:
+    """The spec with the taps that the draft was presumably trained on."""
+    dialect, top = spec.dialect, ascending(spec.ids.get(TOP_LEVEL_IDS, ()))
+    if not spec.use_aux_hidden_state:
+        return replace(spec, taps=())
+    if dialect.ids_place not in (NESTED_IDS, TOP_LEVEL_IDS) and (own := spec.ids.get(dialect.ids_place)):
+        return replace(spec, taps=shifted(own, dialect.id_offset or 0))  # such trainers join the states as listed
+    if not (nested := spec.ids.get(NESTED_IDS)):
+        return replace(spec, taps=top or (target.default_taps if target else None))
+    taps, doubt = nested_taps(nested, target), None
+    if top and top == (taps or ascending(shifted(nested))):
+        return replace(spec, taps=top)
+    offset = dialect.id_offset if dialect.ids_place == NESTED_IDS else None
+    if offset is not None:
+        taps = ascending(shifted(nested, offset))
+    if top and top != (taps or ascending(nested)):
+        given = f"the taps {show(taps)}" if taps else "other taps"
+        doubt = f"The ids in eagle_config give {given}, but those at the top level give {show(top)}."
+    elif target and offset is None and ascending(nested) == target.default_taps != taps:
+        doubt = f"The ids {show(nested)} equal the default taps, but for this target SGLang reads them as {show(taps)}."
+    return replace(spec, taps=taps, taps_doubt=doubt)

@@ -1,0 +1,1 @@
+"""The tensor table, and how a checkpoint's tensors are matched with it."""

@@ -1,0 +1,46 @@
+"""An engine in one file. It reads its taps from `toy_taps`, has no norm_output, and splits only the query heads."""
+
+from dataclasses import replace
+
+from eagle3_spec.engines import common
+from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.issues import Raises
+from eagle3_spec.engines.releases import Release
+from eagle3_spec.engines.shell import flag, shell_join
+from eagle3_spec.spec.tensors.table import EMBEDDING
+
+RELEASES = [
+    Release(version="2.0", evidence="source", features={"eagle3.1"}, targets={"LlamaForCausalLM"}),
+    Release(version="1.0", evidence="source", targets={"LlamaForCausalLM"}),
+]
+
+
+class Toy(Engine):
+    name, title = "toy", "Toy"
+
+    def build(self, draft, with_flags):
+        common.refuse_nested(draft)
+        return replace(common.parsed_spec(self.release, draft), norm_output=False)
+
+    def parameter_for(self, stored, built, parameters):
+        name = stored.replace("midlayer.", "layers.0.")
+        if name not in (*parameters, "t2d"):
+            raise Raises(f"has no parameter for {stored}")
+        return None if name == "t2d" else name
+
+    def borrows(self, name, draft, built, is_stored):
+        return name if name == EMBEDDING and not is_stored else None
+
+    def taps(self, draft, with_flags):
+        return tuple(draft.parsed.data.get("toy_taps", ())) or super().taps(draft, with_flags)
+
+    def splits(self, spec, tp):
+        return {"num_attention_heads": spec.num_attention_heads % tp == 0}
+
+    def spellings(self, draft, taps):
+        yield from super().spellings(draft, taps)
+        if taps and self.taps(draft, True) != taps:
+            yield ("toy_taps",), list(taps), "Toy reads the taps here"
+
+    def command(self, draft, serving):
+        return shell_join(["toy", serving.target, "--draft", serving.draft, *flag("--gpus", serving.tp)])
