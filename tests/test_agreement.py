@@ -10,7 +10,7 @@ import pytest
 import torch
 from drafts import DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, V, found, only, validate
 from engine_cases import CASES, HEAD, YARN, foreign_pickle, repeat_a_name, write_target
-from hypothesis import given, settings
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from test_rules import CASES as RULE_CASES
 
@@ -42,6 +42,12 @@ def test_only_vllm_cannot_split_the_vocabulary(draft, tmp_path, named, ok):
     assert verdicts(report) == {"sglang": "ok", "vllm": "fails"}
     assert report.ok == ok
     assert ok or report.findings[0].message == "vLLM cannot split vocab_size 256 and draft_vocab_size 64 over 3 GPUs."
+
+
+def test_each_engine_is_told_its_own_uneven_sizes_and_fix_is_not_advised(draft, target):
+    report = six_heads(draft).ids([0, 3, 7]).validate(target=target, tp=3, engines=["sglang", "vllm"])
+    assert report.findings[0].message.startswith("SGLang cannot split the target's 4 heads over 3 GPUs. vLLM cannot")
+    assert not any(map(advice, report.findings))
 
 
 @pytest.mark.parametrize(
@@ -91,6 +97,8 @@ def test_a_draft_with_an_error_and_no_decided_verdict_gets_no_command(draft, tmp
         lambda d: d.replace("mlp.", "mlp.experts.0."),
         lambda d: d.put("mask_hidden", 1, 1, 192),
         lambda d: d.set(parallel_drafting=True),
+        lambda d: d.set(is_causal=False),
+        lambda d: d.set(rope_is_neox_style=False),
         lambda d: d.set(eagle_config={IDS: [1, 5, 8], "parallel_draft_step": 2}),
         lambda d: d.set(eagle_config={IDS: [1, 5, 8], "eh_proj_before_attn": True}),
         lambda d: d.drop(HEAD).put("lm_head.down.weight", 8, 64).put("lm_head.up.weight", 64, 8),
@@ -128,6 +136,32 @@ def test_fix_leaves_a_draft_that_the_engines_serve_as_it_is(draft, target, tmp_p
         assert (tmp_path / "out" / name).read_bytes() == (draft.folder / name).read_bytes()
 
 
+@pytest.mark.parametrize("engine", ["sglang", "tensorrt-llm"])
+def test_fix_leaves_ids_with_two_readings_alone(draft, target, tmp_path, engine):
+    result = fix_checkpoint(draft.ids([0, 1, 2], [1, 4, 8]).save(), tmp_path / "out", target, [engine])
+    assert (result.changes, found(result.report)) == ([], ["taps-ambiguous"])
+    with pytest.raises(InvalidCheckpointError, match="--taps"):
+        fix_checkpoint(draft.folder, tmp_path / "other", target, ["vllm"])
+
+
+@pytest.mark.parametrize("marks", [{}, {"_torchspec_version": "1"}, {"eagle_config": {"use_last_layernorm": True}}])
+def test_angelslim_ids_count_in_any_dialect(draft, target, tmp_path, marks):
+    folder = draft.ids().set(aux_hidden_states_layer_ids=[0, 3, 7], **marks).save()
+    assert set(verdicts(validate(folder, target=target)).values()) == {"degrades"}
+    fix_checkpoint(folder, tmp_path / "out", target, taps=[2, 5, 8])
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["aux_hidden_states_layer_ids"] == [1, 4, 7]
+
+
+def test_stated_taps_correct_the_count_even_if_they_are_the_presumed_ones(draft, target, tmp_path):
+    result = fix_checkpoint(draft.set(num_aux_hidden_states=4).save(), tmp_path / "out", target, taps=[2, 6, 9])
+    assert result.changes[0].startswith("num_aux_hidden_states: 4 → 3")
+
+
+def test_fix_is_advised_for_the_one_engine_that_can_serve_the_draft(draft):
+    draft.set(architectures=["Eagle3Qwen3ForCausalLM"], model_type="qwen3").qk_norms().put("d2t", KEPT.clone())
+    assert advice(only(draft.validate())) == ("vllm", False)
+
+
 @pytest.mark.parametrize(
     ("change", "indifferent", "needy", "words"),
     [
@@ -155,6 +189,12 @@ def test_fix_changes_only_what_a_named_engine_needs(draft, target, tmp_path, cha
         ("config", lambda d: d.set(rms_norm_eps=-1), "config-field"),
         ("config", lambda d: d.set(rope_parameters={"rope_theta": 5.0}), "rope-conflict"),
         ("config", lambda d: d.rewrite("config.json", lambda raw: b"// x\n" + raw), "config-syntax"),
+        ("config", lambda d: d.set(intermediate_size=128), "weights-imply"),
+        ("config", lambda d: d.set(fc_norm=True), "flag-mismatch"),
+        ("rope", lambda d: d.set(rope_theta="1000000.0"), "config-field"),
+        ("rope", lambda d: d.set(rope_theta=-1), "config-field"),
+        ("quantisation", lambda d: d.set(quantization_config="fp8"), "config-field"),
+        ("vocab", lambda d: d.set(draft_vocab_size=48), "weights-imply"),
         ("values", lambda d: d.fp8().poke(f"{Q}_scale", ..., -1), "scale-values"),
         (
             "vocab",
@@ -172,6 +212,14 @@ def test_a_selected_family_covers_what_its_name_says(draft, family, change, rule
     assert found(change(draft).validate(select=[family]), "error") == [rule]
     # Ignoring it hides only the rules that are listed under it.
     assert rule in found(draft.validate(ignore=[family]))
+
+
+def test_a_selected_family_leaves_other_keys_alone(draft):
+    assert found(draft.set(rms_norm_eps=-1, rope_theta=-1).validate(select=["rope"])) == ["config-field"]
+
+
+def test_an_option_does_not_select_a_rule_whose_family_is_ignored(draft):
+    assert draft.validate(select=["config"], ignore=["parameters"], expect_parameters=1).ok
 
 
 def test_a_target_selects_its_own_checks(draft, tmp_path):
@@ -240,6 +288,7 @@ SETTINGS = [
     {"eagle_config": {IDS: [2, 6, 9], "use_last_layernorm": True}},
     {IDS: [3, 7, 10]},
     {"rms_norm_eps": "1e-05"},
+    {"num_aux_hidden_states": 4},
 ]
 TARGETS = [
     {},
@@ -262,7 +311,7 @@ def drafts_and_targets(draw):
             draft.set(**extra)
         return draft.save(), write_target(Path(scratch, "target"), **target_change)
 
-    write.__qualname__ = repr((next(name for name in CASES if CASES[name] is case), extras, target_change, wide))
+    note(repr((next(name for name in CASES if CASES[name] is case), extras, target_change, wide)))
     return write
 
 
@@ -296,8 +345,8 @@ def test_validate_launch_and_fix_never_contradict_each_other(write, engine, tp):
             assert bool(command) == (verdict.verdict == "ok" or verdict.flags_mend)
         assert_fix_is_advised_exactly_where_it_works(folder, out, target, [engine])
         fixed = try_fix(folder, out, target, [engine])
-        if report.ok:
-            assert fixed
+        assert fixed or not report.ok
+        if report.ok and "ignored-layer-count" not in found(report):  # a false layer count is always corrected
             assert [change for change in fixed.changes if not re.search("→ model.safetensors|left out", change)] == []
         if fixed:
             assert launch_command(out, target, engine).command

@@ -18,7 +18,7 @@ def test_a_sound_draft_exits_0_and_says_what_was_not_checked(draft, cli):
     status, out, err = cli("validate", draft.save())
     assert (status, err) == (0, "")
     assert "55,872 = 55,552 weights + 320 in maps" in out
-    assert "what needs --depth forward" in out
+    assert "the rules that need --depth forward" in out
     assert out.splitlines()[-1].startswith("PASSED at depth values")
 
 

@@ -118,3 +118,7 @@ def test_a_dialect_is_one_row(draft, target, tmp_path, request):
     assert [verdict.verdict for verdict in report.engines.values()] == ["degrades", "degrades"]
     fixed = fix_checkpoint(draft.folder, tmp_path / "out", target).report
     assert [verdict.taps for verdict in fixed.engines.values()] == [[2, 5, 9]] * 2
+    for malformed in ("0,3,7", [0.0, 3.0, 7.0], [-1, 3, 7]):
+        report = draft.set(toy_ids=malformed).validate(target=target)
+        assert found(report, "error") == ["aux-ids"]
+        assert "ok" not in [verdict.verdict for verdict in report.engines.values()]

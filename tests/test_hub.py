@@ -194,9 +194,13 @@ def test_a_real_full_model_through_the_real_client(tmp_path):
 
 def test_the_url_of_another_file_checks_that_file(hub, draft):
     (draft.folder / "other.json").write_text(json.dumps(draft.config | {"num_key_value_heads": 3}))
+    (draft.folder / "README.md").write_text("# A draft")
     report = validate(f"{hub.url}/{REPO}/blob/main/other.json")
     assert (report.depth, only(report).rule, only(report).file) == ("config", "head-counts", "other.json")
-    assert validate(f"{hub.url}/{REPO}/blob/main/config.json").depth == "structure"
+    assert only(validate(f"{hub.url}/{REPO}/raw/main/other.json")).file == "other.json"
+    for page in ("config.json", "README.md"):
+        report = validate(f"{hub.url}/{REPO}/blob/main/{page}")
+        assert (report.depth, report.ok) == ("structure", True)
 
 
 def test_trying_fix_for_the_advice_reads_no_range_twice(hub, draft):

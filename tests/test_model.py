@@ -14,8 +14,7 @@ from transformers.models.llama import modeling_llama as llama
 
 from eagle3_spec import CannotCheckError, InvalidCheckpointError, UsageError
 from eagle3_spec.runtime import load_draft
-from eagle3_spec.runtime.attention import Cache, Context
-from eagle3_spec.runtime.rope import Rotation
+from eagle3_spec.runtime.attention import Cache, Context, Rotation
 
 GOLDENS = sorted(path.name for path in GOLDEN.iterdir() if path.is_dir())
 # SpecForge gives norm_output another meaning than the engines, whom the model follows.

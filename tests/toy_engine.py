@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.issues import Raises
+from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.engines.releases import Release
-from eagle3_spec.engines.shell import flag, shell_join
 from eagle3_spec.spec.tensors.table import EMBEDDING
+from eagle3_spec.wording import flag, shell_join
 
 RELEASES = [
     Release(version="2.0", evidence="source", features={"eagle3.1"}, targets={"LlamaForCausalLM"}),
@@ -25,7 +25,7 @@ class Toy(Engine):
     def parameter_for(self, stored, built, parameters):
         name = stored.replace("midlayer.", "layers.0.")
         if name not in (*parameters, "t2d"):
-            raise Raises(f"has no parameter for {stored}")
+            raise EngineFailure(f"has no parameter for {stored}")
         return None if name == "t2d" else name
 
     def borrows(self, name, draft, built, is_stored):

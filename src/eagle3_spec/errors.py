@@ -1,4 +1,4 @@
-"""The package's exceptions. A bad checkpoint gets a report, and raises none of them."""
+"""The package's exceptions. Each stands for one exit status."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""Small helpers that put values into messages."""
+"""Small helpers that put values into messages and shell commands."""
 
 import difflib
 import json
+import shlex
 from collections.abc import Iterable, Sequence
 
 
@@ -52,3 +53,21 @@ def printable(text: str) -> str:
 def encodable(text: str) -> str:
     """Spell out lone surrogates, which JSON escapes and file names can hold but UTF-8 cannot."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def flag(name: str, value: object) -> list[str]:
+    """The flag with its value, or nothing if there is no value."""
+    return [name, str(value)] if value else []
+
+
+def shell_join(words: list[str]) -> str:
+    return " ".join(map(_quote, words))
+
+
+def _quote(word: str) -> str:
+    """One shell word on one line, with nothing in it that a terminal or a CI runner acts on."""
+    if word.isprintable() and "##" not in word:
+        return shlex.quote(word)
+    raw = word.encode(errors="surrogateescape")
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\#" else f"\\x{byte:02x}" for byte in raw)
+    return f"$'{''.join(escaped)}'"

@@ -1,7 +1,7 @@
 """A lazy view of one draft and its target. Each part is read at most once."""
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
@@ -31,13 +31,13 @@ class Blocked(Exception):
 
 
 class Checkpoint:
-    """A property that the files do not give raises `Blocked`. `has_config` and `has_layout` tell beforehand."""
+    """Properties raise `Blocked` if the files lack what they need. Ask `has_config` or `has_layout` to avoid that."""
 
     def __init__(self, location: Location, with_weights: bool, target: Target | None) -> None:
         self.location, self.source = location, location.source
         self.with_weights = with_weights and not location.lone_config
         self.target_files, self.target = target, target.spec if target else None
-        self._similarities: dict[str, Similarity | None] = {}
+        self.similarity = cache(self._similarity)
 
     @cached_property
     def _config(self) -> JsonDocument | FileFault:
@@ -162,16 +162,21 @@ class Checkpoint:
         return "v2" if beyond_v1 else "v1"
 
     @property
+    def uncovered_settings(self) -> list[str]:
+        """Keys that change the attention in one engine only, and that no contract describes."""
+        return [f"a false {key}" for key in ("rope_is_neox_style", "is_causal") if self.parsed.data.get(key) is False]
+
+    @property
     def features_beyond_v1(self) -> list[str]:
         flags = [flag for flag in FLAGS if getattr(self.spec, flag) and flag not in V1_FLAGS]
-        return [self.uncovered_structure] if self.uncovered_structure else flags
+        return [self.uncovered_structure] if self.uncovered_structure else flags + self.uncovered_settings
 
     @cached_property
     def parameters(self) -> Parameters | None:
         if not self.has_config or self.uncovered or self.parsed.unreadable & {*SIZE_FIELDS, "num_hidden_layers"}:
             return None
         spec = self.declared
-        for flag in spec.undecided if self.complete_layout else ():
+        for flag in spec.optional_flags if self.complete_layout else ():
             spec = spec.with_value(flag, getattr(self.spec, flag))
         return count_parameters(spec, self.complete_layout)
 
@@ -201,14 +206,11 @@ class Checkpoint:
             return self.maps.targets
         return []
 
-    def similarity(self, name: str) -> Similarity | None:
+    def _similarity(self, name: str) -> Similarity | None:
         """How the draft's own embedding table or head compares with the target's. None if that cannot be told."""
-        if name not in self._similarities:
-            own = self.layout.tensors[name] if self.has_layout and self.layout.fits(name) else None
-            if not (self.target_files and own and self.is_intact(own)):
-                return None
-            self._similarities[name] = self.target_files.compare(name, self.source, own)
-        return self._similarities[name]
+        own = self.layout.tensors[name] if self.has_layout and self.layout.fits(name) else None
+        is_at_hand = own and self.is_intact(own)
+        return self.target_files.compare(name, self.source, own) if self.target_files and own and is_at_hand else None
 
     def same_vector(self, one: StoredTensor, other: StoredTensor) -> bool:
         """Whether two norm weights hold the same values."""

@@ -1,8 +1,9 @@
 """A lazy view of a target model. Only its config and a few rows of its weights are ever read."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.arrays import read_row
@@ -40,9 +41,7 @@ class Similarity:
 
 class Target:
     def __init__(self, location: Location, spec: TargetSpec) -> None:
-        self.location = location
-        self.spec = spec
-        self._tables: dict[str, StoredTensor | None] = {}
+        self.location, self.spec, self.table = location, spec, cache(self._table)
 
     @cached_property
     def _weight_map(self) -> dict[str, str] | None:
@@ -51,15 +50,13 @@ class Target:
         found = read_json(source, index, MAX_INDEX_BYTES).data.get("weight_map") if index else None
         return found if isinstance(found, dict) else None
 
-    def table(self, name: str) -> StoredTensor | None:
+    def _table(self, name: str) -> StoredTensor | None:
         """The target's embedding table, head or final norm, where it is at hand and stored as plain floats."""
-        if name not in self._tables:
-            try:
-                tensor = None if self.location.lone_config else self._find(_NAME_ENDINGS[name])
-            except (FileFault, UnsupportedFile):  # such as the pointers of a clone without LFS
-                tensor = None
-            self._tables[name] = tensor or (self.table(EMBEDDING) if name == HEAD and self.spec.tied else None)
-        return self._tables[name]
+        tensor = None
+        if not self.location.lone_config:
+            with suppress(FileFault, UnsupportedFile):  # such as the pointers of a clone without LFS
+                tensor = self._find(_NAME_ENDINGS[name])
+        return tensor or (self.table(EMBEDDING) if name == HEAD and self.spec.tied else None)
 
     def _find(self, endings: tuple[str, ...]) -> StoredTensor | None:
         def wanted(name: str) -> bool:

@@ -12,7 +12,7 @@ from eagle3_spec.errors import Eagle3SpecError
 from eagle3_spec.version import __version__
 
 _COMMANDS = (validate, inspect, launch, fix, probe, synth, reference)
-_EPILOG = "Exit status: 0 passed, 1 failed, 2 wrong call, 3 could not check."
+_EPILOG = "Exit status: 0 passed, 1 failed, 2 usage error, 3 could not check."
 
 
 def build_parser() -> argparse.ArgumentParser:

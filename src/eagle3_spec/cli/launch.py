@@ -7,8 +7,8 @@ from eagle3_spec.cli.arguments import SOURCE_HELP, AddCommand, add_format, add_t
 from eagle3_spec.commands.launch import DRAFT_TOKENS, launch_command
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.render.jsonlines import render_json
-from eagle3_spec.render.launch import launch_refusal
 from eagle3_spec.render.markup import fenced
+from eagle3_spec.render.summary import launch_refusal
 
 
 def register(add_command: AddCommand) -> None:

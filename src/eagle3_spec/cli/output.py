@@ -36,7 +36,7 @@ def emit(reports: list[Report], form: str, output: Path | None) -> None:
     if form == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         try:
             _write(Path(summary), _render(reports, "markdown", Terminal()) + "\n", "a")
-        except CannotCheckError as error:  # the annotations are out, and the status must not depend on the format
+        except CannotCheckError as error:  # only the summary is lost, which must not change the exit status
             console.write_stderr(str(error))
 
 

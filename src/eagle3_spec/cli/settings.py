@@ -10,7 +10,7 @@ from eagle3_spec.errors import UsageError
 from eagle3_spec.report.validation import FailOn
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.pointers import ABSENT, dotted, lookup, walk
-from eagle3_spec.wording import suggestion
+from eagle3_spec.wording import listing, suggestion
 
 TABLE = "eagle3-spec"
 _KEYS = ("select", "ignore", "fail-on")
@@ -58,9 +58,7 @@ def _settings(path: Path, table: Any) -> Settings:
         raise UsageError(f"{where} must be a table.")
     for key in table:
         if key not in _KEYS:
-            raise UsageError(
-                f"{where}: there is no setting {key!r}.{suggestion(key, _KEYS)} Known: {', '.join(_KEYS)}."
-            )
+            raise UsageError(f"{where}: there is no setting {key!r}.{suggestion(key, _KEYS)} Known: {listing(_KEYS)}.")
     if (fail_on := table.get("fail-on", "error")) not in get_args(FailOn):
         raise UsageError(f'{where}: fail-on must be "error" or "warning", not {fail_on!r}.')
     ignore = table.get("ignore", [])

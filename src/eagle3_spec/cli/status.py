@@ -3,12 +3,12 @@
 from eagle3_spec.errors import Eagle3SpecError, InvalidCheckpointError, UsageError
 from eagle3_spec.report.validation import Report
 
-PASSED, FAILED, WRONG_CALL, COULD_NOT_CHECK = 0, 1, 2, 3
+PASSED, FAILED, USAGE_ERROR, COULD_NOT_CHECK = 0, 1, 2, 3
 
 
 def of_error(error: Eagle3SpecError) -> int:
     if isinstance(error, UsageError):
-        return WRONG_CALL
+        return USAGE_ERROR
     return FAILED if isinstance(error, InvalidCheckpointError) else COULD_NOT_CHECK
 
 

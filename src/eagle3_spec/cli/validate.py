@@ -26,7 +26,7 @@ def register(add_command: shared.AddCommand) -> None:
     add("--expect-parameters", type=shared.whole_number, metavar="N", help="the total, vocabulary maps included")
     add("--contract", choices=get_args(Contract), help="v1 demands a classic draft")
     shared.add_target(parser)
-    shared.add_engines(parser, "make this engine's verdict gate the run")
+    shared.add_engines(parser, "fail unless this engine serves the draft as intended")
     shared.add_tp(parser)
     add("--select", action="append", default=[], metavar="R", help="count only these rules or families")
     add("--ignore", action="append", default=[], metavar="R", help="do not count these rules or families")
@@ -37,10 +37,10 @@ def register(add_command: shared.AddCommand) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     checkpoints = [path for source in arguments.sources if (path := local_checkpoint(source))]
-    options = {name: getattr(arguments, name) for name in _PASSED_ON} | _gate(arguments, checkpoints)
+    options = {name: getattr(arguments, name) for name in _PASSED_ON} | _rule_options(arguments, checkpoints)
     if arguments.output:
         output.check_output(arguments.output, checkpoints)
-    reports, wrong_call = [], False
+    reports, usage_error = [], False
     for source in arguments.sources:
         try:
             with console.progress_bar() as progress:
@@ -48,19 +48,19 @@ def run(arguments: argparse.Namespace) -> int:
         except (CannotCheckError, SourceError) as error:
             # One bad source must not cost the others their reports.
             console.write_stderr(str(error))
-            wrong_call |= isinstance(error, SourceError)
+            usage_error |= isinstance(error, SourceError)
             unread = Report(source=source, ok=False, depth=arguments.depth or "config", incomplete=str(error))
             reports.append(error.report or unread)
-    if not wrong_call or len(reports) > 1 or arguments.output:
+    if not usage_error or len(reports) > 1 or arguments.output:
         try:
             output.emit(reports, arguments.format, arguments.output)
         except CannotCheckError as error:
             console.write_stderr(str(error))
             return status.of_reports(reports) or status.COULD_NOT_CHECK
-    return status.WRONG_CALL if wrong_call else status.of_reports(reports)
+    return status.USAGE_ERROR if usage_error else status.of_reports(reports)
 
 
-def _gate(arguments: argparse.Namespace, checkpoints: list[Path]) -> dict[str, Any]:
+def _rule_options(arguments: argparse.Namespace, checkpoints: list[Path]) -> dict[str, Any]:
     """--select and --fail-on replace the settings, and --ignore adds to them."""
     select, ignore = rule_names(arguments.select, "--select"), rule_names(arguments.ignore, "--ignore")
     settings = find_settings(Path.cwd(), checkpoints)

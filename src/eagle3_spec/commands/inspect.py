@@ -15,7 +15,7 @@ from eagle3_spec.report.launch import Launch
 from eagle3_spec.report.validation import Depth
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
-from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.config.dialects import DIALECTS, EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import pointer
 from eagle3_spec.spec.tensors.parameters import count_parameters, counted_rows
@@ -30,7 +30,6 @@ _OPTIONS = (
     *("attention_bias", "mlp_bias", "bias", "quantised"),
 )
 _ORIGINS = {"own": "its own", "tied": "tied", "target": "the target's"}
-_ID_LISTS = {NESTED_IDS: "eagle_config", TOP_LEVEL_IDS: "top level"}
 
 
 def inspect_checkpoint(source: SourceLike, target: SourceLike | None = None, tp: int | None = None) -> Inspection:
@@ -39,6 +38,7 @@ def inspect_checkpoint(source: SourceLike, target: SourceLike | None = None, tp:
     Args:
         source: The draft: a folder, a weights file in one, a lone config, or a Hub repository.
         target: The model that it is for. With it, the result has the launch command for each engine.
+            `launch_command` also reads the values of local weights, and so may refuse a command that is shown here.
         tp: The tensor-parallel size for those commands.
 
     Raises:
@@ -65,6 +65,10 @@ def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
     embedding: Origin = "own" if "embedding" in by_role else "target"
     head: Origin = "own" if "head" in by_role else "tied" if spec.tie_word_embeddings else "target"
     options = [flag for flag in _OPTIONS if getattr(spec, flag)]
+    labels = {row.ids_place: row.title for row in DIALECTS} | {
+        EAGLE_CONFIG_IDS: "eagle_config",
+        TOP_LEVEL_IDS: "top level",
+    }
     factor = None if rope.kind == "default" else rope.factor
     tensors = draft.tensors.values() if draft.complete_layout else usual_tensors(spec)
     return Inspection(
@@ -76,7 +80,7 @@ def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
         files=_files(draft),
         architecture=_architecture(spec) | {"options": ", ".join(options) or None},
         aux_states=spec.num_aux_hidden_states if spec.use_aux_hidden_state else 0,
-        aux_ids={_ID_LISTS.get(place, spec.dialect.title): values for place, values in ids.items()},
+        aux_ids={labels[place]: values for place, values in ids.items()},
         taps=list(spec.taps) if spec.taps else None,
         vocab_size=spec.vocab_size,
         draft_vocab_size=spec.draft_vocab_size,

@@ -33,11 +33,11 @@ def launch_command(
         CannotCheckError: The draft could not be checked.
     """
     check_positive("tp", tp)
-    check_positive("draft_tokens", draft_tokens or 0)
+    check_positive("draft_tokens", draft_tokens)
     key, opened, location = engine_key(engine), open_target(target), locate(source)
     checked = check(location, Options(location.default_depth, opened, (key,), tp, report_verdicts=False))
     checked.raise_if_undecided()
-    return plan_launch(checked, key, draft_tokens)
+    return plan_launch(checked, key, draft_tokens or DRAFT_TOKENS)
 
 
 def plan_launch(checked: Checked, key: str, draft_tokens: int = DRAFT_TOKENS) -> Launch:
@@ -51,7 +51,7 @@ def plan_launch(checked: Checked, key: str, draft_tokens: int = DRAFT_TOKENS) ->
         return launch(command=None, obstacles=obstacles or list(map(judgement.sentence, blocking)), notes=[])
     assert draft.target_files is not None
     notes = [f"Not decided: {judgement.sentence(issue)}." for issue in judgement.issues_with_flags]
-    notes += [f"{engine.title} serves the draft in spite of this error: {item.finding.message}" for item in errors]
+    notes += [f"{engine.title} gets past this error: {item.finding.message} {item.finding.hint}" for item in errors]
     models = *_model(draft.location, "DRAFT", notes), *_model(draft.target_files.location, "TARGET", notes)
     if doubt := draft.spec.taps_doubt:
         notes.append(f"{doubt} This command presumes {show(draft.spec.taps)}. Check that before you rely on it.")

@@ -12,6 +12,7 @@ from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import DEPTHS, Contract, Depth, FailOn, Report
 from eagle3_spec.rules.context import ForwardResult, Options
+from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.profiles import load_profile
 from eagle3_spec.rules.runner import check
 from eagle3_spec.rules.selection import rule_names
@@ -71,7 +72,8 @@ def validate_checkpoint(
         asked: dict[str, object] = {"target": target, "tensor-parallel": tp, "engine-verdict": named}
         asked |= {"profile-mismatch": profile, "parameter-count": expect_parameters or profile}
         asked |= {"contract-version": contract}
-        selected += tuple(name for name, given in asked.items() if given)
+        in_ignored_family = {slug for slug, rule in RULES.items() if rule.family.name in ignored}
+        selected += tuple(name for name, given in asked.items() if given and name not in in_ignored_family)
     loaded_profile = None if profile is None else load_profile(profile)
     if depth is None and str(device) not in ("auto", "cpu"):  # naming a GPU asks for it to be used
         depth = "forward"
@@ -91,8 +93,9 @@ def validate_checkpoint(
         progress=progress or no_progress,
     )
     checked = check(location, options)
+    checked.report = with_fix_advice(checked)
     checked.raise_if_undecided()
-    return with_fix_advice(checked)
+    return checked.report
 
 
 def _run_forward(device: str, source: Source, layout: Layout) -> ForwardResult:

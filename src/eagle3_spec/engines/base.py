@@ -1,4 +1,4 @@
-"""An engine is a reader: it says what it would build from the files, or where it would raise."""
+"""The interface of an engine: the model that it builds from a draft's files, and the command that launches it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
-from eagle3_spec.engines.issues import Issue, Raises
+from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.releases import Feature, Release
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import Place
@@ -64,7 +64,7 @@ class Engine(ABC):
 
     @abstractmethod
     def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
-        """The model that it builds from the config. Raises `Raises` where the engine raises."""
+        """The model that it builds from the config. Raises `EngineFailure` where the engine raises."""
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
         """What that model can load. A row is required if it has no usable value until it is loaded."""
@@ -72,9 +72,9 @@ class Engine(ABC):
 
     @abstractmethod
     def parameter_for(self, stored: str, built: DraftSpec, parameters: dict[str, Row]) -> str | None:
-        """The parameter that a stored tensor is loaded into, or None if it is skipped. It may raise `Raises`."""
+        """The parameter that a stored tensor is loaded into, or None if it is skipped. It may raise `EngineFailure`."""
 
-    def misfit(self, row: Row, tensor: StoredTensor) -> Fit:
+    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> Fit:
         """What the loader does with a tensor whose shape is not its parameter's."""
         return "cut" if row.excess(tensor.shape) > 0 else "refused"
 
@@ -106,13 +106,13 @@ class Engine(ABC):
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         """What `fix` must write so that this engine reads the draft as it is meant, with these taps.
 
-        It raises `Raises` if there is no way to write that.
+        It raises `EngineFailure` if there is no way to write that.
         """
         spec, classes = draft.spec, self.release.draft_classes
         if classes and not spec.dialect.nested and self.layer_kind(spec.architecture) != spec.layer_kind:
             names = [name for name, kind in classes.items() if kind == spec.layer_kind]
             if not names:
-                raise Raises(f"has no draft class with a {spec.layer_kind} layer")
+                raise EngineFailure(f"has no draft class with a {spec.layer_kind} layer")
             yield ("architectures",), names[:1], f"the class that {self.title} has for these tensors"
         if self.release.transformers == 4:
             yield from common.transformers_4_rope(draft)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines.issues import Raises
+from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.engines.releases import Release
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
@@ -22,12 +22,12 @@ def parsed_spec(release: Release, draft: Checkpoint) -> DraftSpec:
         spec = replace(spec, fc_norm=False, norm_before_fc=False, norm_output=False, use_aux_hidden_state=True)
     if release.transformers == 4:  # it has no rope_parameters, and fills in no rope_type
         if (given := config.rope_scaling) and given.factor and not given.model_fields_set & {"rope_type", "type"}:
-            raise Raises("needs a rope_type in rope_scaling", place=spec.place("rope_scaling"))
+            raise EngineFailure("needs a rope_type in rope_scaling", place=spec.place("rope_scaling"))
         rope = resolve_rope(config.model_copy(update={"rope_parameters": None}))
         spec = replace(spec, rope=replace(rope, theta=config.rope_theta or DEFAULT_THETA))
     elif spec.model_type == "llama" and spec.hidden_size % spec.num_attention_heads:
         reason = "runs on transformers 5, which refuses a llama config whose heads do not divide hidden_size"
-        raise Raises(reason, "head count", spec.place("num_attention_heads"))
+        raise EngineFailure(reason, "heads", spec.place("num_attention_heads"))
     if spec.rope.kind == "yarn" and "yarn-mscale" not in release.features:
         return with_amplitude(spec, yarn_mscale(spec.rope, 1.0))
     return spec
@@ -48,17 +48,17 @@ def transformers_4_rope(draft: Checkpoint) -> Iterator[tuple[Place, Any, str]]:
 def refuse_nested(draft: Checkpoint) -> None:
     if draft.spec.dialect.nested:
         reason = "does not read the speculators layout, which has no top-level model_type"
-        raise Raises(reason, place=("speculators_config",))
+        raise EngineFailure(reason, place=("speculators_config",))
 
 
-def is_null(draft: Checkpoint, key: str) -> bool:
-    """Whether a flat config states null for the key. Most engines tell that from an absent key."""
-    return not draft.spec.dialect.nested and lookup(draft.parsed.data, (key,)) is None
+def nulls(draft: Checkpoint, *keys: str) -> list[str]:
+    """The keys for which a flat config states null. Most engines tell that from an absent key."""
+    return [key for key in keys if not draft.spec.dialect.nested and lookup(draft.parsed.data, (key,)) is None]
 
 
-def refuse_null(draft: Checkpoint, key: str) -> None:
-    if is_null(draft, key):
-        raise Raises(f"raises because {key} is null", place=(key,))
+def refuse_null(draft: Checkpoint, *keys: str) -> None:
+    if found := nulls(draft, *keys):
+        raise EngineFailure(f"raises because {found[0]} is null", place=(found[0],))
 
 
 def aux_count(release: Release, draft: Checkpoint, *places: Place) -> int:

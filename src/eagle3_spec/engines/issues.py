@@ -8,7 +8,7 @@ from eagle3_spec.spec.pointers import Place
 Effect = Literal["fails", "degrades", "unknown", "unreadable"]
 """What a finding does to every engine. unreadable is like unknown, but leaves too little to go on reading the draft."""
 
-Topic = Literal["class", "context", "dtype", "embedding", "head count", "mrope", "tensors", "taps", "tied head"]
+Topic = Literal["class", "context", "dtype", "embedding", "heads", "mrope", "split", "tensors", "taps", "tied head"]
 """The subject of an issue. If a finding explains that topic, the issue is not reported a second time."""
 
 
@@ -28,7 +28,7 @@ class Issue:
         return self.effect in ("fails", "degrades")
 
 
-class Raises(Exception):
+class EngineFailure(Exception):
     """The engine raises at this point, so nothing that would follow is known."""
 
     def __init__(self, reason: str, topic: Topic | None = None, place: Place | None = None) -> None:

@@ -1,14 +1,14 @@
-"""A verdict is the difference between what an engine builds and what the draft means."""
+"""Give a verdict, by comparing the model that an engine builds with the one that was trained."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.issues import Effect, Issue, Raises, Topic
+from eagle3_spec.engines.issues import Effect, EngineFailure, Issue, Topic
 from eagle3_spec.engines.loading import weight_issues
 from eagle3_spec.report.validation import Verdict, VerdictName
-from eagle3_spec.spec.config.dialects import IDS_KEY, NESTED_IDS
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import dotted
 from eagle3_spec.spec.rope import DEFAULT_THETA
@@ -17,8 +17,6 @@ from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import clip, listing, show
 
 _WORST_FIRST: tuple[Effect, ...] = ("fails", "unreadable", "degrades", "unknown")
-# Each is read by one engine only.
-_UNCOVERED_FLAGS = ("rope_is_neox_style", "is_causal")
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Judgement:
     draft_has_errors: bool = False
 
     @property
-    def name(self) -> VerdictName:
+    def outcome(self) -> VerdictName:
         effects = {issue.effect for issue in self.issues}
         if any(issue.is_decided for issue in self.issues):
             return "fails" if "fails" in effects else "degrades"
@@ -40,7 +38,7 @@ class Judgement:
 
     @property
     def blocking_issues(self) -> list[Issue]:
-        """What keeps `launch` from printing a command. A draft with an error gets no benefit of the doubt."""
+        """What keeps `launch` from printing a command. If the draft has an error, undecided issues do too."""
         return [issue for issue in self.issues_with_flags if issue.is_decided or self.draft_has_errors]
 
     def sentence(self, issue: Issue) -> str:
@@ -51,18 +49,18 @@ class Judgement:
         return Verdict(
             version=self.engine.release.version,
             evidence=self.engine.release.evidence,
-            verdict=self.name,
+            verdict=self.outcome,
             taps=None if self.taps is None else list(self.taps),
             reasons=[self.sentence(issue) for issue in issues if issue.is_decided],
             undecided=[self.sentence(issue) for issue in issues if not issue.is_decided],
-            flags_mend=self.name in ("fails", "degrades") and not self.blocking_issues,
+            flags_mend=self.outcome in ("fails", "degrades") and not self.blocking_issues,
         )
 
 
 def judge(engine: Engine, draft: Checkpoint, known: tuple[Issue, ...], has_errors: bool, tp: int | None) -> Judgement:
     """`known` holds the effects of the rules' findings, which are the same in every engine."""
-    worst = sorted(known, key=lambda issue: _WORST_FIRST.index(issue.effect))[:1]
-    fatal = [issue for issue in worst if issue.effect in ("fails", "unreadable")]
+    # The first finding that stops every engine is reason enough.
+    fatal = [issue for effect in ("fails", "unreadable") for issue in known if issue.effect == effect][:1]
     if not draft.has_config or draft.uncovered or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be judged, because {draft.blocked()}")]
         return Judgement(engine, issues, issues, None, has_errors)
@@ -75,22 +73,22 @@ def _read(engine: Engine, draft: Checkpoint, with_flags: bool, tp: int | None) -
     try:
         built = engine.build(draft, with_flags)
         if tp and (sizes := uneven_sizes(engine, built, draft.target, tp)):
-            yield Issue("fails", f"cannot split {listing(sizes.values(), 6)} over {tp} GPUs")
+            yield Issue("fails", f"cannot split {listing(sizes.values(), 6)} over {tp} GPUs", "split")
         yield from _target_issues(engine, draft, built)
         yield from engine.other_issues(draft, built, with_flags)
         yield from weight_issues(engine, draft, built)
         yield from setting_issues(draft, built)
         yield from _tap_issues(engine, draft, built, with_flags)
-    except Raises as raised:
+    except EngineFailure as raised:
         yield raised.issue
 
 
-def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp: int) -> dict[str, str]:
-    """What the engine cannot split over `tp` GPUs, in words, by config key. The target's heads have the key ""."""
-    sizes = {name: f"{name} {getattr(spec, name)}" for name, fits in engine.splits(spec, tp).items() if not fits}
-    if not sizes and target and target.heads and target.heads % tp:
-        return {"": f"the target's {target.heads} heads"}
-    return sizes
+def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp: int) -> dict[str | None, str]:
+    """What the engine cannot split over `tp` GPUs, in words, by config key. The target's heads have the key None."""
+    uneven = [name for name, fits in engine.splits(spec, tp).items() if not fits]
+    if not uneven and target and target.heads and target.heads % tp:
+        return {None: f"the target's {target.heads} heads"}
+    return {name: f"{name} {getattr(spec, name)}" for name in uneven}
 
 
 def _target_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
@@ -119,14 +117,13 @@ def setting_issues(draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
     differences = meant.differences(used)
     # If the engine builds another kind of attention, the tensors show that, and RoPE adds nothing.
     if (rope := [name for name in differences if name.startswith("rope_")]) and spec.mla == built.mla:
-        reason = f"differs from the config in its RoPE {listing(name.removeprefix('rope_') for name in rope)}"
+        reason = f"does not compute RoPE with the config's {listing(name.removeprefix('rope_') for name in rope)}"
         yield Issue("degrades", reason, place=spec.place("rope_theta"))
     for name in (name for name in differences if name not in rope):
         reason = f"ignores {name}" if getattr(meant, name) else f"turns {name} on if the key is absent"
         yield Issue("degrades", reason, place=spec.place(name))
-    for name in _UNCOVERED_FLAGS:
-        if draft.parsed.data.get(name) is False:
-            yield Issue("unknown", f"cannot be judged, because the contract does not cover a false {name}")
+    for setting in draft.uncovered_settings:
+        yield Issue("unknown", f"cannot be judged, because the contract does not cover {setting}")
 
 
 def captured_taps(engine: Engine, draft: Checkpoint, with_flags: bool) -> Taps | None:
@@ -154,7 +151,7 @@ def _tap_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, with_flags:
         yield Issue("degrades", f"captures the taps {show(taps)}, not {show(spec.taps)}{why}", topic, place)
     elif taps is None and why and not spec.uses_default_taps and not with_flags:
         # Even without the target, the ids can rule out the default taps under either numbering.
-        ids = ascending(spec.ids.get(NESTED_IDS, ()))
+        ids = ascending(spec.ids.get(EAGLE_CONFIG_IDS, ()))
         if not any(map(could_be_default, [spec.taps] if spec.taps else [ids, shifted(ids)])):
             yield Issue("degrades", f"captures its default taps{why}", topic, place)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.issues import Issue, Raises, Topic
+from eagle3_spec.engines.issues import EngineFailure, Issue, Topic
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
@@ -12,14 +12,14 @@ from eagle3_spec.wording import clip, listing, show
 
 Loaded = dict[str, StoredTensor]
 _TABLES = {EMBEDDING: "embedding table", HEAD: "head"}
-_MISFITS = {"cut": "silently cuts", "padded": "pads with zeros", "unchecked": "loads"}
+_VERBS = {"cut": "silently cuts", "padded": "pads with zeros", "unchecked": "loads"}
 
 
 def weight_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
     """A reason names one tensor. The rules' findings list them all."""
     parameters = engine.parameters(draft, built)
     loaded = _load(engine, draft, built, parameters)
-    yield from _misfits(engine, loaded, parameters)
+    yield from _shape_issues(engine, loaded, parameters)
     if unused := _unused(draft, loaded, parameters):
         yield Issue("degrades", f"does not use the stored {listing(unused, 1)}", "tensors")
     if unfilled := [name for name, row in parameters.items() if row.required and name not in {*loaded, *_TABLES}]:
@@ -35,25 +35,25 @@ def _load(engine: Engine, draft: Checkpoint, built: DraftSpec, parameters: dict[
     for tensor in draft.tensors_to_load:
         try:
             name = engine.parameter_for(tensor.name, built, parameters)
-        except Raises as raised:
-            raise Raises(raised.issue.reason, "tensors") from None
+        except EngineFailure as raised:
+            raise EngineFailure(raised.issue.reason, "tensors") from None
         if name is None:
             continue
         row = parameters[name]
-        if tensor.shape != row.shape and row.used and engine.misfit(row, tensor) == "refused":
-            raise Raises(f"expects {clip(tensor.name)} to have the shape {show(row.shape)}, not {show(tensor.shape)}")
+        if tensor.shape != row.shape and row.used and engine.on_wrong_shape(row, tensor) == "refused":
+            raise EngineFailure(f"needs the shape {show(row.shape)} for {clip(tensor.name)}, not {show(tensor.shape)}")
         loaded[name] = tensor  # the last one wins
     return loaded
 
 
-def _misfits(engine: Engine, loaded: Loaded, parameters: dict[str, Row]) -> Iterator[Issue]:
+def _shape_issues(engine: Engine, loaded: Loaded, parameters: dict[str, Row]) -> Iterator[Issue]:
     pairs = [(parameters[name], tensor) for name, tensor in loaded.items() if parameters[name].used]
     # If all the matrices of the MLP are equally narrow, padding them only adds units that do nothing.
     is_even = len({row.excess(t.shape) for row, t in pairs if row.role == "mlp" and row.kind == "matrix"}) == 1
-    for fit, verb in _MISFITS.items():
-        wrong = [(row, t) for row, t in pairs if t.shape != row.shape and engine.misfit(row, t) == fit]
+    for fit, verb in _VERBS.items():
+        wrong = [(row, t) for row, t in pairs if t.shape != row.shape and engine.on_wrong_shape(row, t) == fit]
         if names := [t.name for row, t in wrong if not (fit == "padded" and row.role == "mlp" and is_even)]:
-            yield Issue("degrades", f"{verb} the misshapen {listing(names, 1)}")
+            yield Issue("degrades", f"{verb} {listing(names, 1)}, whose shape is wrong")
 
 
 def _unused(draft: Checkpoint, loaded: Loaded, parameters: dict[str, Row]) -> list[str]:
@@ -63,8 +63,8 @@ def _unused(draft: Checkpoint, loaded: Loaded, parameters: dict[str, Row]) -> li
         row = layout.table[name]
         if name in (*_TABLES, "t2d") or not row.used or (name == "d2t" and not layout.spec.reduced):
             continue
-        taken = next((loaded[key] for key in (name, row.twin) if key in loaded and parameters[key].used), None)
-        if taken != tensor and not (taken and row.twin and draft.same_vector(taken, tensor)):
+        taken = next((loaded[key] for key in (name, row.other_name) if key in loaded and parameters[key].used), None)
+        if taken != tensor and not (taken and row.other_name and draft.same_vector(taken, tensor)):
             unused.append(tensor.name)
     return unused
 

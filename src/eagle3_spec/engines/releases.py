@@ -17,8 +17,8 @@ Feature = Literal[
     "serve-command",  # SGLang has `sglang serve`
     "aux-ids",  # vLLM reads the top-level ids
     "attention-bias",  # vLLM has biases on q, k and v
-    "own-tables",  # vLLM keeps a stored embedding table and head, and has no d2t at the full vocabulary
-    "skips-extras",  # vLLM skips a bias, an input_norm or an fc that it has no parameter for
+    "own-embedding-and-head",  # vLLM keeps a stored embedding table and head, and has no d2t at the full vocabulary
+    "skips-unused-tensors",  # vLLM skips a bias, an input_norm or an fc that it has no parameter for
     "dynamic-rope",  # vLLM leaves the base of dynamic RoPE as it is
     "yarn-limit",  # vLLM shortens the server's context to the reach of the draft's YaRN
 ]
@@ -98,7 +98,15 @@ VLLM_RELEASES = [
     Release(
         version="0.35.0",
         evidence="run",
-        features={*_RECENT, "aux-ids", "attention-bias", "own-tables", "skips-extras", "dynamic-rope", "yarn-limit"},
+        features={
+            *_RECENT,
+            "aux-ids",
+            "attention-bias",
+            "own-embedding-and-head",
+            "skips-unused-tensors",
+            "dynamic-rope",
+            "yarn-limit",
+        },
         draft_classes={
             "LlamaForCausalLMEagle3": "llama",
             **{f"Eagle3{name}ForCausalLM": "llama" for name in ("Llama", "MiniMaxM2", "Qwen2_5vl", "Qwen3vl")},

@@ -6,18 +6,17 @@ from dataclasses import replace
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Engine, Fit, Serving, Spelling
-from eagle3_spec.engines.issues import Issue, Raises
-from eagle3_spec.engines.shell import flag, shell_join
-from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import ABSENT, Place
 from eagle3_spec.spec.rope import yarn_mscale
-from eagle3_spec.spec.taps import nested_ids, nested_taps, shifted
+from eagle3_spec.spec.taps import eagle_config_ids, eagle_config_taps, shifted
 from eagle3_spec.spec.target import auto_dtype, context_length
 from eagle3_spec.spec.tensors.names import LEGACY_NORMS
 from eagle3_spec.spec.tensors.stored import FP8, INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
-from eagle3_spec.wording import clip, show
+from eagle3_spec.wording import clip, flag, shell_join, show
 
 
 class SGLang(Engine):
@@ -25,16 +24,16 @@ class SGLang(Engine):
 
     @property
     def ids_place(self) -> Place:
-        return NESTED_IDS
+        return EAGLE_CONFIG_IDS
 
     def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
         common.refuse_nested(draft)
         spec = common.parsed_spec(self.release, draft)
         if (kind := self.layer_kind(spec.architecture)) is None:
-            raise Raises(f"has no draft class {clip(spec.architecture)}", "class", ("architectures",))
+            raise EngineFailure(f"has no draft class {clip(spec.architecture)}", "class", ("architectures",))
         spec = self._mla(draft, spec) if kind == "mla" else self._llama(draft, spec)
         if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
-            raise Raises("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))
+            raise EngineFailure("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))
         window = self._window(draft) if with_flags else None
         return replace(
             spec,
@@ -48,10 +47,10 @@ class SGLang(Engine):
 
     def _llama(self, draft: Checkpoint, spec: DraftSpec) -> DraftSpec:
         if not draft.parsed.states("draft_vocab_size"):
-            raise Raises("needs the key draft_vocab_size", place=("draft_vocab_size",))
+            raise EngineFailure("needs the key draft_vocab_size", place=("draft_vocab_size",))
         common.refuse_null(draft, "target_hidden_size")
         rope, options = replace(spec.rope, share=draft.parsed.flat.partial_rotary_factor or 1.0), spec.rope.options
-        states = common.aux_count(self.release, draft, NESTED_IDS)
+        states = common.aux_count(self.release, draft, EAGLE_CONFIG_IDS)
         spec = replace(spec, rope=replace(rope, kind="default") if options.mrope_section else rope)
         if spec.rope.kind == "yarn" and self.has("yarn-mscale"):  # it ignores attention_factor
             amplitude = yarn_mscale(rope, 1.0)
@@ -62,7 +61,7 @@ class SGLang(Engine):
 
     def _mla(self, draft: Checkpoint, spec: DraftSpec) -> DraftSpec:
         common.refuse_null(draft, "q_lora_rank")
-        states = len(spec.ids.get(NESTED_IDS) or spec.ids.get(TOP_LEVEL_IDS) or range(3))
+        states = len(spec.ids.get(EAGLE_CONFIG_IDS) or spec.ids.get(TOP_LEVEL_IDS) or range(3))
         return replace(spec, mla=True, norm_before_fc=False, num_aux_hidden_states=states)
 
     def _window(self, draft: Checkpoint) -> int | None:
@@ -91,12 +90,12 @@ class SGLang(Engine):
             name = name if "lm_head" in name else name.removeprefix("model.")
         return name if name in parameters else None
 
-    def misfit(self, row: Row, tensor: StoredTensor) -> Fit:
+    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> Fit:
         if row.role == "map":
             return "unchecked"
         if row.excess(tensor.shape) < 0 and row.role in ("mlp", "output"):
             return "padded"
-        return super().misfit(row, tensor)
+        return super().on_wrong_shape(row, tensor)
 
     def borrows(self, name: str, draft: Checkpoint, built: DraftSpec, is_stored: bool) -> str | None:
         if name == EMBEDDING or built.tie_word_embeddings:
@@ -104,8 +103,8 @@ class SGLang(Engine):
         return HEAD if draft.parsed.flat.draft_vocab_size is None else None
 
     def taps(self, draft: Checkpoint, with_flags: bool) -> Taps | None:
-        if (ids := draft.spec.ids.get(NESTED_IDS)) is not None:  # an empty list captures nothing
-            return nested_taps(ids, draft.target, self.release.numberings)
+        if (ids := draft.spec.ids.get(EAGLE_CONFIG_IDS)) is not None:  # an empty list captures nothing
+            return eagle_config_taps(ids, draft.target, self.release.numberings)
         if draft.target and draft.target.architecture in self.release.shifted_default_targets:
             return shifted(draft.target.default_taps)
         return super().taps(draft, with_flags)
@@ -129,12 +128,12 @@ class SGLang(Engine):
             reason = f"runs the draft in {auto_dtype(spec.dtype, spec.model_type)} and the target in {dtype}"
             yield Issue("fails", reason, "dtype", spec.place("dtype"))
         if "d2t" in tensors and tensors["d2t"].dtype not in INTEGERS:
-            yield Issue("degrades", "keeps the type of d2t, so the token ids are not integers")
+            yield Issue("degrades", "does not convert d2t to integers, so its token ids are floats")
         if FC in tensors and tensors[FC].dtype in FP8 and not spec.mla:
             yield Issue("degrades", "never quantises fc, and loads the FP8 fc.weight without its scale")
 
     def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
-        """It pads a vocabulary until it fits."""
+        """SGLang pads a vocabulary until it splits evenly, so the vocabulary sizes never fail."""
         return {name: fits for name, fits in super().splits(spec, tp).items() if "vocab" not in name}
 
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
@@ -146,15 +145,15 @@ class SGLang(Engine):
             yield ("draft_vocab_size",), spec.draft_vocab_size, "SGLang needs it to build the draft's own head"
         elif not spec.tie_word_embeddings:
             yield ("draft_vocab_size",), None, "null makes SGLang borrow the target's head"
-        if common.is_null(draft, "target_hidden_size") and not spec.mla:
+        if common.nulls(draft, "target_hidden_size") and not spec.mla:
             yield ("target_hidden_size",), ABSENT, "SGLang raises on null"
         if (config.partial_rotary_factor or 1) != spec.rope.share and not spec.mla:
             yield ("partial_rotary_factor",), spec.rope.share, "SGLang reads it here"
         if taps and self.taps(draft, True) != taps:
-            if (ids := nested_ids(taps, draft.target, self.release.numberings)) is None:
+            if (ids := eagle_config_ids(taps, draft.target, self.release.numberings)) is None:
                 cause = "with this target" if draft.target else "without --target, whose class decides their numbering"
-                raise Raises(f"cannot be given the taps {show(taps)} {cause}")
-            yield NESTED_IDS, list(ids), f"taps {show(taps)}, as SGLang reads them"
+                raise EngineFailure(f"cannot be given the taps {show(taps)} {cause}")
+            yield EAGLE_CONFIG_IDS, list(ids), f"taps {show(taps)}, as SGLang reads them"
 
     def command(self, draft: Checkpoint, serving: Serving) -> str:
         only_target_is_quantised = draft.target and draft.target.quantised and not draft.spec.quantised

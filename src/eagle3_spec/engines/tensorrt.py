@@ -8,14 +8,14 @@ from dataclasses import replace
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Engine, Fit, Serving, Spelling
-from eagle3_spec.engines.issues import Issue, Raises
-from eagle3_spec.engines.shell import flag, shell_join
+from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.io.containers import SAFETENSORS, container_of
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import ABSENT
 from eagle3_spec.spec.taps import ascending, shifted
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
-from eagle3_spec.wording import clip, listing
+from eagle3_spec.wording import clip, flag, listing, shell_join
 
 _OPTIONS_FILE = "eagle3-options.yaml"
 _NEVER_NULL = ("target_hidden_size", "eagle_config")
@@ -27,13 +27,12 @@ class TensorRTLLM(Engine):
 
     def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
         common.refuse_nested(draft)
-        for key in _NEVER_NULL:
-            common.refuse_null(draft, key)
+        common.refuse_null(draft, *_NEVER_NULL)
         spec, config = common.parsed_spec(self.release, draft), draft.parsed.flat
         return replace(
             spec,
             mla=bool(config.kv_lora_rank),
-            num_aux_hidden_states=spec.num_aux_hidden_states if with_flags else 3,
+            num_aux_hidden_states=len(self.taps(draft, True) or range(spec.num_aux_hidden_states)) if with_flags else 3,
             fc_norm=bool(config.fc_norm),
             norm_before_fc=bool(config.eagle_config and config.eagle_config.norm_before_fc and not config.fc_norm),
             norm_before_residual=False,
@@ -43,11 +42,11 @@ class TensorRTLLM(Engine):
 
     def parameter_for(self, stored: str, built: DraftSpec, parameters: dict[str, Row]) -> str | None:
         if stored.startswith("model.") or "qkv_proj" in stored or "gate_up_proj" in stored:
-            raise Raises(f"does not load {clip(stored)}, because its name has a prefix or it is fused")
+            raise EngineFailure(f"does not load {clip(stored)}, because its name has a prefix or it is fused")
         name = re.sub(r"^midlayer\.", "layers." if built.num_hidden_layers > 1 else "layers.0.", stored)
         return name if name in parameters else None
 
-    def misfit(self, row: Row, tensor: StoredTensor) -> Fit:
+    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> Fit:
         return "refused"
 
     def borrows(self, name: str, draft: Checkpoint, built: DraftSpec, is_stored: bool) -> str | None:
@@ -62,20 +61,19 @@ class TensorRTLLM(Engine):
 
     def other_issues(self, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterator[Issue]:
         weights, spec = draft.weights, draft.declared
-        files = {name for name in draft.source.names if name.endswith(".safetensors")} if weights else set()
+        files = {name for name in draft.source.names if container_of(name) is SAFETENSORS} if weights else set()
         if weights and weights.index and (strays := sorted(files - set(weights.files))):
             yield Issue("unknown", f"ignores {weights.index}, and also loads {listing(strays)}")
         if weights and weights.container.suffix == ".pt":
             yield Issue("fails", "does not pick up .pt files")
         if spec.reduced and "d2t" not in draft.layout_or_assumed.tensors:
-            yield Issue("fails", "needs d2t")
+            yield Issue("fails", "needs d2t for a reduced vocabulary, and none is stored")
         if spec.tie_word_embeddings or not spec.use_aux_hidden_state:
             yield Issue("unknown", "cannot be judged on a draft with a tied head or without aux states")
 
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
-        for key in _NEVER_NULL:
-            if common.is_null(draft, key):
-                yield (key,), ABSENT, "TensorRT-LLM raises on null"
+        yield from super().spellings(draft, taps)
+        yield from (((key,), ABSENT, "TensorRT-LLM raises on null") for key in common.nulls(draft, *_NEVER_NULL))
         if draft.spec.tie_word_embeddings and HEAD in draft.layout.tensors:
             yield ("tie_word_embeddings",), False, "the draft has a head of its own"
         if draft.spec.fc_norm:

@@ -7,15 +7,14 @@ from dataclasses import replace
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Engine, Serving, Spelling
-from eagle3_spec.engines.issues import Issue, Raises
-from eagle3_spec.engines.shell import flag, shell_join
-from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import ABSENT, Place
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
-from eagle3_spec.wording import clip, show
+from eagle3_spec.wording import clip, flag, shell_join, show
 
 # In the speculators layout, no config class fills in the Llama defaults for these.
 _NO_DEFAULTS = ("hidden_act", "rms_norm_eps")
@@ -36,13 +35,13 @@ class VLLM(Engine):
         spec, config, nested = common.parsed_spec(self.release, draft), draft.parsed.flat, draft.spec.dialect.nested
         kind = self._nested_layer_kind(draft) if nested else self.layer_kind(spec.architecture)
         if kind is None:
-            raise Raises(f"has no draft class {clip(spec.architecture)}", "class", ("architectures",))
+            raise EngineFailure(f"has no draft class {clip(spec.architecture)}", "class", ("architectures",))
         if kind != "mla":
             common.refuse_null(draft, "target_hidden_size")
         if "sliding_attention" in (config.layer_types or ()) and not draft.parsed.states("sliding_window"):
-            raise Raises("needs sliding_window for a sliding_attention layer", place=spec.place("layer_types"))
+            raise EngineFailure("needs sliding_window for a sliding_attention layer", place=spec.place("layer_types"))
         if spec.model_type == "deepseek_v3":
-            raise Raises("takes a draft of model_type deepseek_v3 for an MTP head", place=spec.place("model_type"))
+            raise EngineFailure("takes the model_type deepseek_v3 for an MTP head", place=spec.place("model_type"))
         defaults_to_true = nested and not draft.parsed.states("norm_before_residual")
         spec = replace(
             spec,
@@ -63,18 +62,18 @@ class VLLM(Engine):
     def _nested_layer_kind(self, draft: Checkpoint) -> str:
         spec, has_qwen3 = draft.spec, "qwen3" in self.release.draft_classes.values()
         if has_qwen3 and spec.model_type not in ("llama", "qwen3"):
-            raise Raises(f"has no speculators layer of type {clip(spec.model_type)}", place=spec.place("model_type"))
+            raise EngineFailure(f"has no speculators layer for {clip(spec.model_type)}", place=spec.place("model_type"))
         if absent := [key for key in _NO_DEFAULTS if not draft.parsed.states(key)]:
-            raise Raises(f"needs {absent[0]} in transformer_layer_config", place=spec.place(absent[0]))
+            raise EngineFailure(f"needs {absent[0]} in transformer_layer_config", place=spec.place(absent[0]))
         return spec.model_type if has_qwen3 else "llama"
 
     def _aux_count(self, draft: Checkpoint, kind: str) -> int:
         """Only its Qwen3 class counts the top-level ids."""
-        return common.aux_count(self.release, draft, *([TOP_LEVEL_IDS] if kind == "qwen3" else []), NESTED_IDS)
+        return common.aux_count(self.release, draft, *([TOP_LEVEL_IDS] if kind == "qwen3" else []), EAGLE_CONFIG_IDS)
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
         table = super().parameters(draft, built) | common.output_biases(draft, built)
-        if self.has("own-tables") and built.draft_vocab_size == (draft.target or built).vocab_size:
+        if self.has("own-embedding-and-head") and built.draft_vocab_size == (draft.target or built).vocab_size:
             del table["d2t"]
         return table
 
@@ -85,14 +84,14 @@ class VLLM(Engine):
         if "t2d" in name or is_rotary_cache(name) or (is_scale(name) and built.quantised):
             return None
         is_extra = name.endswith(".bias") or "input_norm." in name or ("fc." in name and not built.use_aux_hidden_state)
-        if is_extra and self.has("skips-extras"):
+        if is_extra and self.has("skips-unused-tensors"):
             return None
         if name == "d2t":
-            raise Raises("has no parameter for d2t if the draft has the target's whole vocabulary")
-        raise Raises(f"has no parameter for {clip(stored)}")
+            raise EngineFailure("has no parameter for d2t if the draft has the target's whole vocabulary")
+        raise EngineFailure(f"has no parameter for {clip(stored)}")
 
     def borrows(self, name: str, draft: Checkpoint, built: DraftSpec, is_stored: bool) -> str | None:
-        if self.has("own-tables"):
+        if self.has("own-embedding-and-head"):
             return None if is_stored else name
         same_shape = built.target_hidden_size == built.hidden_size and (name == EMBEDDING or not built.reduced)
         return name if same_shape else None
@@ -106,8 +105,12 @@ class VLLM(Engine):
         if max(draft.proposed_tokens, default=0) >= draft.spec.vocab_size:
             yield Issue("fails", "raises at the first step, because d2t points beyond vocab_size")
         if "d2t" in tensors and tensors["d2t"].dtype in ("BF16", "F16"):
-            yield Issue("degrades", "uses the offsets in d2t, which 16 bits have rounded")
-        if built.target_hidden_size != built.hidden_size and self.has("own-tables") and {EMBEDDING, HEAD} - {*tensors}:
+            yield Issue("degrades", "uses d2t as stored, although a 16-bit float rounds its offsets")
+        if (
+            built.target_hidden_size != built.hidden_size
+            and self.has("own-embedding-and-head")
+            and {EMBEDDING, HEAD} - {*tensors}
+        ):
             yield Issue("fails", "borrows the target's embedding table or head, whose width is not hidden_size")
         if sections and sum(sections) != built.rotary_width // 2:
             yield Issue("fails", "needs mrope_section to sum to the number of frequencies", "mrope")
@@ -121,7 +124,7 @@ class VLLM(Engine):
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         yield from super().spellings(draft, taps)
         spec, config = draft.spec, draft.parsed.flat
-        if common.is_null(draft, "target_hidden_size") and not spec.mla:
+        if common.nulls(draft, "target_hidden_size") and not spec.mla:
             yield ("target_hidden_size",), ABSENT, "vLLM raises on null"
         if spec.fc_norm:
             yield ("fc_norm",), True, "vLLM does not read use_aux_norm"
@@ -132,7 +135,7 @@ class VLLM(Engine):
         if taps and self.has("aux-ids") and self.taps(draft, True) != taps:
             yield TOP_LEVEL_IDS, list(taps), f"taps {show(taps)}, as vLLM reads them"
         if taps and self._aux_count(draft, spec.layer_kind) != len(taps):
-            yield ("num_aux_hidden_states",), len(taps), "vLLM sizes fc by it"
+            yield ("num_aux_hidden_states",), len(taps), "vLLM takes the input width of fc from this key"
 
     def command(self, draft: Checkpoint, serving: Serving) -> str:
         # Without the method, vLLM guesses it from the path.

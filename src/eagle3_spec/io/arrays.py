@@ -63,9 +63,8 @@ def storage_of(source: Source, tensor: StoredTensor) -> memoryview:
     skipped = tensor.offset % mmap.ALLOCATIONGRANULARITY
     try:
         with path.open("rb") as file:
-            mapped = mmap.mmap(
-                file.fileno(), skipped + tensor.span, access=mmap.ACCESS_COPY, offset=tensor.offset - skipped
-            )
+            start = tensor.offset - skipped
+            mapped = mmap.mmap(file.fileno(), skipped + tensor.span, access=mmap.ACCESS_COPY, offset=start)
     except ValueError:  # the file has become shorter since its header was read
         raise truncated(tensor.file, source.size(tensor.file), tensor.offset + tensor.span, exact=False) from None
     except OSError as error:

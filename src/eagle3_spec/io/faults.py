@@ -1,4 +1,4 @@
-"""Faults in a file as such, whatever draft it holds."""
+"""Faults that concern a file itself, such as a truncated download, and not the draft in it."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass

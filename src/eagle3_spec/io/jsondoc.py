@@ -192,10 +192,8 @@ def _duplicate_faults(document: JsonDocument, repeats: Repeats) -> Iterator[File
         for key in (key for key, times in Counter(key for key, _ in pairs).items() if times > 1):
             first = next(given for other, given in pairs if other == key)
             here = (*place, key)
-            message = (
-                f"{clip(dotted(here))} is a duplicate key: it is given as {show(first)}, "
-                f"and last as {show(value[key])}, which is the one that counts."
-            )
+            values = f"it is given as {show(first)}, and last as {show(value[key])}, which is the one that counts"
+            message = f"{clip(dotted(here))} is a duplicate key: {values}."
             file, line = document.file, document.line(here)
             yield FileFault(
                 "duplicate-key", file, message, "Keep one.", line=line, pointer=pointer(here), severity="warning"

@@ -37,7 +37,7 @@ class Location:
 
     @property
     def default_depth(self) -> Depth:
-        """The deepest that needs neither torch nor a download of weights."""
+        """The greatest depth that needs neither torch nor a download of the weights."""
         if self.lone_config:
             return "config"
         return "structure" if self.source.revision else "values"
@@ -53,7 +53,7 @@ def locate(given: SourceLike, may_download: bool = False) -> Location:
     if os.path.lexists(path):
         # The parent as given: in the Hub's cache, the file itself is a link into a folder of blobs.
         return _of_file(Location(label, LocalSource(path.parent)), path.name)
-    is_file_name = "://" not in label and (label.endswith(".json") or container_of(label))
+    is_file_name = "://" not in label and _is_draft_file(label)
     if isinstance(given, str) and not is_file_name and (name := parse_hub_name(label)):
         return _on_hub(label, name, may_download)
     raise SourceError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
@@ -71,6 +71,10 @@ def local_checkpoint(given: str) -> Path | None:
     return location.folder
 
 
+def _is_draft_file(name: str) -> bool:
+    return name.endswith(".json") or container_of(name) is not None
+
+
 def _on_hub(label: str, name: HubName, may_download: bool) -> Location:
     from eagle3_spec.io.sources.hub import open_hub  # huggingface_hub is slow to import
 
@@ -78,8 +82,9 @@ def _on_hub(label: str, name: HubName, may_download: bool) -> Location:
     if name.file and name.file not in source.names:
         raise SourceError(f"{name.repo} has no file {name.file} at its top level, where the engines look for a draft.")
     repository = Location(label, source, hub=name)
-    # The page of its config.json is how people often link to a repository.
-    return _of_file(repository, name.file) if name.file and name.file != CONFIG else repository
+    # People often link to a repository by the page of its config.json or its README.
+    file = name.file or CONFIG
+    return _of_file(repository, file) if file != CONFIG and _is_draft_file(file) else repository
 
 
 def _of_file(folder: Location, name: str) -> Location:

@@ -39,7 +39,7 @@ class Weights:
     metadata: dict[str, str] = field(default_factory=dict)
     checksums: list[Checksum] = field(default_factory=list)
 
-    def give_up(self, fault: FileFault) -> None:
+    def add_unreadable(self, fault: FileFault) -> None:
         self.faults.append(fault)
         self.complete = False
 
@@ -66,21 +66,19 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
         elif group:
             _read_unindexed(source, weights, group, chosen)
         else:
-            weights.give_up(_no_weights(source))
+            weights.add_unreadable(_no_weights(source))
     except FileFault as fault:
-        weights.give_up(fault)
+        weights.add_unreadable(fault)
     if group and (others := [name for name in _candidates(source) if name not in group]):
-        message = (
-            f"{are(others)} beside the {container.suffix} weights, and was not checked. "
-            "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
-        )
+        why = "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
+        message = f"{are(others)} beside the {container.suffix} weights, and was not checked. {why}"
         weights.faults.append(_stray(others[0], message, "warning", hint="Publish one set of weights."))
     if source.partial and not weights.complete:
-        _excuse_absences(weights)
+        _drop_faults_of_partial_cache(weights)
     return weights
 
 
-def _excuse_absences(weights: Weights) -> None:
+def _drop_faults_of_partial_cache(weights: Weights) -> None:
     """A file that the Hub's cache lacks may never have been downloaded, which is no fault of the draft."""
     absences = [fault for fault in weights.faults if fault.kind in ("weights-missing", "shard-index")]
     if absences:
@@ -109,10 +107,9 @@ def _candidates(source: Source) -> list[str]:
 
 def _group(source: Source, chosen: str | None) -> tuple[Container, list[str]]:
     """The engines take the first container that the folder has, and load every file of it."""
+    names = dict.fromkeys([*_candidates(source), chosen or ""])
     for container in CONTAINERS:
-        group = [
-            name for name in dict.fromkeys([*_candidates(source), chosen or ""]) if name.endswith(container.suffix)
-        ]
+        group = [name for name in names if container_of(name) is container]
         if (group or container.index_name in source.names) and (chosen is None or chosen in group):
             return container, group
     return SAFETENSORS, []
@@ -147,7 +144,7 @@ def _open(source: Source, weights: Weights, name: str) -> list[StoredTensor] | N
     try:
         contents = read_contents(source, name)
     except FileFault as fault:
-        weights.give_up(fault)
+        weights.add_unreadable(fault)
         return None
     except UnsupportedFile as error:
         weights.unsupported, weights.complete = str(error), False
@@ -174,7 +171,9 @@ def _read_indexed(source: Source, weights: Weights, weight_map: dict[str, str], 
 
     shards, present = sorted(set(weight_map.values())), set(source.names)
     if absent := [shard for shard in shards if shard not in present]:
-        weights.give_up(_absent_shards(weights, absent, absent == shards and weights.container.usual_name in group))
+        weights.add_unreadable(
+            _absent_shards(weights, absent, absent == shards and weights.container.usual_name in group)
+        )
     held: dict[str, set[str]] = {}
     for shard in sorted(set(shards) & present):
         if (tensors := _open(source, weights, shard)) is not None:
@@ -211,13 +210,11 @@ def _read_unindexed(source: Source, weights: Weights, group: list[str], chosen: 
             message = f"{name} holds no draft tensor, only {listing(names)}. vLLM loads it too, and fails."
             weights.faults.append(_stray(name, message, "warning", names))
         elif repeated := _add(weights, tensors):
-            message = (
-                f"{name} repeats {count(len(repeated), 'tensor')} of {clip(weights.tensors[repeated[0]].file)}. "
-                "Without an index the engines load both files, and the later one silently wins."
-            )
+            fact = f"{name} repeats {count(len(repeated), 'tensor')} of {clip(weights.tensors[repeated[0]].file)}."
+            message = f"{fact} Without an index the engines load both files, and the later one silently wins."
             weights.faults.append(_stray(name, message, "error", repeated))
     if lost := _lost_shards(group):  # without an index, the engines do not notice
-        weights.give_up(FileFault("shard-index", None, f"{are(lost)} missing.", _COPY_ALL, fatal=False))
+        weights.add_unreadable(FileFault("shard-index", None, f"{are(lost)} missing.", _COPY_ALL, fatal=False))
 
 
 def _report_as_stray(weights: Weights, name: str) -> None:

@@ -2,8 +2,8 @@
 
 from eagle3_spec.render.fix import fix_text
 from eagle3_spec.render.inspection import sheets_text
-from eagle3_spec.render.launch import launch_refusal
 from eagle3_spec.render.probe import probe_text
+from eagle3_spec.render.summary import launch_refusal
 from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.render.text import render_text
 from eagle3_spec.report.base import plain_text

@@ -3,8 +3,8 @@
 import io
 from dataclasses import dataclass
 
-from eagle3_spec.render.launch import engine_label
 from eagle3_spec.render.markup import escape, fenced, table
+from eagle3_spec.render.summary import engine_label
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
 from eagle3_spec.report.inspection import COMPONENTS, Inspection
 from eagle3_spec.report.launch import Launch
@@ -47,9 +47,8 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
     assumed = "  (assumed)" if sheet.parameters.assumed else ""
     ids = {f"aux ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
     summary = {"commit": sheet.revision, "dialect": sheet.dialect, "contract": sheet.contract or "none"}
-    summary["validate"] = (
-        f"finds {count(sheet.errors, 'error')}; the sheet follows the weights" if sheet.errors else None
-    )
+    if sheet.errors:
+        summary["validate"] = f"finds {count(sheet.errors, 'error')}; the sheet follows the weights"
     return {
         "Checkpoint": {label: text for label, text in summary.items() if text},
         "Files": {name if len(sheet.files) > 1 else "config.json": size(n) for name, n in sheet.files.items()},
@@ -125,9 +124,7 @@ def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:
         grid.add_row(Text(section, "bold blue"))
         for row in rows:
             label = f"{DIFFERS if row.differs else ' '} {safe_line(row.label)}"
-            grid.add_row(
-                Text(label), *(Text(safe_line(cell)) for cell in row.cells), style="yellow" if row.differs else ""
-            )
+            grid.add_row(*map(Text, [label, *map(safe_line, row.cells)]), style="yellow" if row.differs else "")
     output = io.StringIO()
     system = "standard" if terminal.colour else None
     Console(file=output, width=width, force_terminal=terminal.colour, color_system=system).print(grid)  # type: ignore[arg-type]

@@ -40,6 +40,5 @@ def _suite(report: Report) -> Element:
 
 
 def _details(findings: list[Finding]) -> str:
-    return "\n".join(
-        safe_line(f"{item.severity} {summary.place(item)}: {item.message} {item.hint}") for item in findings
-    )
+    lines = (f"{item.severity} {summary.place(item)}: {item.message} {item.hint}" for item in findings)
+    return "\n".join(map(safe_line, lines))

@@ -68,10 +68,7 @@ def _chart(diagnosis: Diagnosis) -> list[str]:
 
 def _aligned(rows: Rows) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        safe_line("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))).rstrip()
-        for row in rows
-    ]
+    return [safe_line("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
 def _samples(diagnosis: Diagnosis) -> str:
@@ -98,9 +95,8 @@ def probe_text(report: ProbeReport, terminal: Terminal) -> str:
     blocks.append([terminal.paint(_accept_length(report), "bold")])
     if diagnosis := report.diagnosis:
         blocks += [[terminal.paint(_samples(diagnosis), "bold"), *_aligned(_ranking(diagnosis))], _chart(diagnosis)]
-        blocks.append(
-            [*map(terminal.paragraph, _conclusion(diagnosis)), *(f"  {safe_line(mend)}" for mend in diagnosis.mends)]
-        )
+        mends = (f"  {safe_line(mend)}" for mend in diagnosis.mends)
+        blocks.append([*map(terminal.paragraph, _conclusion(diagnosis)), *mends])
     if report.min_accept_length is not None:
         blocks.append([terminal.paint(_gate(report), "green" if report.ok else "red")])
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"

@@ -1,10 +1,12 @@
-"""The parts of a report that several formats show."""
+"""The parts of a result that several formats show."""
 
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.io.containers import container_of
+from eagle3_spec.render.terminal import safe_line
+from eagle3_spec.report.launch import Launch
 from eagle3_spec.report.validation import DEPTHS, SEVERITIES, Finding, Report, Verdict, reaches
 from eagle3_spec.wording import count, listing
 
@@ -68,14 +70,23 @@ def _unchecked(report: Report) -> list[str]:
         # An option that only pins a value leaves no gap, and the verdicts that a finding explains are shown.
         if skip.kind not in ("depth", "target", "option", "explained"):
             by_reason[skip.reason].append(skip.rule)
-    lines = [f"what needs {listing(flags)}"] if flags else []
+    lines = [f"the rules that need {listing(flags)}"] if flags else []
     return lines + [f"{listing(rules, 3)}: {reason}" for reason, rules in by_reason.items()]
 
 
 def repository_place(report: Report, finding: Finding, root: Path) -> tuple[Path, int] | None:
-    """The finding's path and line, or None for the Hub. Weights are seldom in git, so theirs go on the config."""
+    """The finding's path and line, or None for the Hub. Weights are seldom in git, so config.json stands for them."""
     if report.folder is None:
         return None
     in_weights = finding.file is None or container_of(finding.file)
     path = Path(report.folder, "config.json" if in_weights else str(finding.file))
     return path.relative_to(root) if path.is_relative_to(root) else path, finding.line or 1
+
+
+def engine_label(launch: Launch) -> str:
+    return f"{ENGINES[launch.engine].title if launch.engine in ENGINES else launch.engine} {launch.version}"
+
+
+def launch_refusal(launch: Launch) -> str:
+    heading = f"No flag is known to make {engine_label(launch)} serve this draft as intended:"
+    return "\n".join([heading, *(safe_line(f"  - {reason}") for reason in launch.obstacles)])

@@ -29,10 +29,8 @@ def _report(report: Report, terminal: Terminal) -> str:
 
 def _finding(finding: Finding, terminal: Terminal) -> list[str]:
     title = terminal.paint(f"{finding.severity}[{finding.rule}]", SEVERITY_STYLES[finding.severity])
-    lines = [
-        f"{title} {terminal.paint(summary.place(finding), 'dim')}".rstrip(),
-        terminal.paragraph(finding.message, 2),
-    ]
+    place = terminal.paint(summary.place(finding), "dim")
+    lines = [f"{title} {place}".rstrip(), terminal.paragraph(finding.message, 2)]
     if any(name not in finding.message for name in finding.tensors):
         lines.append(terminal.row("tensors", listing(finding.tensors, 6), 11))
     return [*lines, terminal.row("mend", finding.hint, 11, "green")]

@@ -33,15 +33,9 @@ class Skipped(Exception):
         self.kind = kind
 
 
-@dataclass(frozen=True)
-class StepResult:
-    finite: bool
-    same_for_all_tokens: bool
-    same_for_all_inputs: bool
-
-
-ForwardResult = tuple[Forward, list[StepResult]]
-"""The summary for the report, and the logits' state after the prefill and after each draft step."""
+StepFault = Literal["not finite", "token", "input"] | None
+"""What is wrong with the logits of a step: they are not finite, or are the same for every token or every input."""
+ForwardResult = tuple[Forward, list[StepFault]]
 
 
 @dataclass(frozen=True)
@@ -96,7 +90,7 @@ class Run:
         slugs = (item.finding.rule for item in self.errors if item.finding.rule in names or item.family in names)
         return list(dict.fromkeys(slugs))
 
-    def trusted(self, *fields: str) -> DraftSpec:
+    def declared_spec(self, *fields: str) -> DraftSpec:
         """The config's own spec. The rule is blocked if another finds one of these fields wrong."""
         layout = self.draft.layout if self.draft.has_layout else None
         items = [*layout.implied, *layout.weakly_implied] if layout else []
@@ -105,11 +99,11 @@ class Run:
             raise until_corrected(names[0])
         return self.draft.declared
 
-    def best_spec(self, *fields: str) -> DraftSpec:
+    def corrected_spec(self, *fields: str) -> DraftSpec:
         """The spec as the weights correct it. The rule is blocked if one of these fields is still uncertain."""
         implied = self.draft.layout.implied if self.draft.has_layout else []
         corrected = {item.field for item in implied if not item.alternatives}
-        self.trusted(*(name for name in fields if name not in corrected))
+        self.declared_spec(*(name for name in fields if name not in corrected))
         return self.draft.spec
 
     @property
@@ -134,6 +128,8 @@ class Run:
             raise self.draft.blocked()
 
     def need_every_byte(self) -> None:
+        """A rule calls this last, so that it reports on what could be read but does not count as passed."""
+        self.need_every_file()
         if not all(map(self.draft.is_intact, self.draft.tensors.values())):
             raise Blocked("a file is damaged")
 

@@ -6,38 +6,40 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import Effect, Issue
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.report.validation import Finding
-from eagle3_spec.rules.context import Found
+from eagle3_spec.rules.context import Found, Run
 from eagle3_spec.rules.registry import Problem, Rule
+from eagle3_spec.rules.selection import is_unselected
 from eagle3_spec.spec.pointers import dotted, pointer
 from eagle3_spec.wording import clip
 
 _MAX_TENSORS = 1000
 _REASONS: dict[Effect, str] = {
-    "fails": "fails because of {}",
-    "degrades": "silently serves the draft with a faulty {}",
-    "unknown": "cannot be judged because of {}",
-    "unreadable": "cannot be judged because of {}",
+    "fails": "fails on an error in {}",
+    "degrades": "does not notice the error in {}",
+    "unknown": "cannot be judged because of a fault in {}",
+    "unreadable": "cannot be judged because of a fault in {}",
 }
 
 
-def record(rule: Rule, problem: Problem | FileFault, draft: Checkpoint, unselected: bool) -> Found:
+def record(rule: Rule, problem: Problem | FileFault, run: Run) -> Found:
     if isinstance(problem, FileFault):
         fields = {"file": problem.file, "line": problem.line, "pointer": problem.pointer}
         # `fix` writes the weights anew and leaves stray files out, which ends most warnings about files.
-        effect, fixable = rule.effect if problem.fatal else None, rule.fixable or problem.severity == "warning"
+        fixable = rule.fixable or problem.severity == "warning"
+        effect = rule.effect if problem.fatal else None
         subject = problem.file or "the weights files"
     else:
-        fields = _fields(problem, draft)
+        fields = _fields(problem, run.draft)
         inherited = rule.effect if problem.severity in (None, rule.severity) else None
         effect = None if problem.effect == "none" else problem.effect or inherited
         fixable = rule.fixable if problem.fixable is None else problem.fixable
-        subject = dotted(problem.place) if problem.place else next(iter(problem.tensors), "set of weights")
+        subject = dotted(problem.place) if problem.place else next(iter(problem.tensors), "the weights")
     fields |= {"rule": rule.slug, "severity": problem.severity or rule.severity}
     tensors = [clip(name, 500) for name in problem.tensors[:_MAX_TENSORS]]
     finding = Finding.model_validate(fields | {"message": problem.message, "hint": problem.hint, "tensors": tensors})
     reason = f"{_REASONS[effect].format(clip(subject))} (see {rule.slug})" if effect else ""
     issue = Issue(effect, reason, from_finding=True) if effect else None
-    return Found(finding, rule.family.name, issue, rule.explains, fixable, unselected)
+    return Found(finding, rule.family.name, issue, rule.explains, fixable, is_unselected(rule, finding, run.options))
 
 
 def _fields(problem: Problem, draft: Checkpoint) -> dict[str, Any]:

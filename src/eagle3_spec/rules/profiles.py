@@ -80,10 +80,8 @@ def _deviations(error: "ValidationError") -> list[Deviation]:
         pinned = schema.get("const", ABSENT) if isinstance(schema, dict) else ABSENT
         return [Deviation(place, pinned, error.instance, clip(error.message))]
     absent = [key for key in schema["required"] if lookup(error.instance, (key,)) is ABSENT]
-    return [
-        Deviation((*place, key), lookup(schema, ("properties", key, "const")), ABSENT, "it is required")
-        for key in absent
-    ]
+    values = {key: lookup(schema, ("properties", key, "const")) for key in absent}
+    return [Deviation((*place, key), value, ABSENT, "it is required") for key, value in values.items()]
 
 
 def load_profile(given: SourceLike) -> Profile:
@@ -94,9 +92,8 @@ def load_profile(given: SourceLike) -> Profile:
         return Profile(name, schemas.schema(name))
     if not os.path.isfile(name):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
         known = ", ".join(schemas.PROFILES)
-        raise UsageError(
-            f"{name} is neither a file nor a built-in profile ({known}).{suggestion(name, schemas.PROFILES)}"
-        )
+        close = suggestion(name, schemas.PROFILES)
+        raise UsageError(f"{name} is neither a file nor a built-in profile ({known}).{close}")
     try:
         schema = read_json(LocalSource(Path(name).parent), Path(name).name).data
     except FileFault as fault:

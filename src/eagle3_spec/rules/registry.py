@@ -26,7 +26,7 @@ class Problem:
     expected: object = None
     actual: object = None
     engine: str | None = None
-    # Each of these overrides the rule's own.
+    # If one of these is set, it replaces the value that the rule declares.
     severity: Severity | None = None
     effect: Effect | Literal["none"] | None = None
     fixable: Fixable | None = None
@@ -37,6 +37,8 @@ class Family:
     name: str
     part_of: tuple[str, ...] = ()
     """Wider families, which cover all these rules when they are selected."""
+    keys: tuple[str, ...] = ()
+    """Config keys. If the family is selected, any rule's finding at one of them counts."""
     needs_verdicts: bool = False
     """Its rules run after the engines have read the draft."""
     rules: list["Rule"] = field(default_factory=list, repr=False)

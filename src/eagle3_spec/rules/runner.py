@@ -67,7 +67,7 @@ def _apply(rule: Rule, run: Run) -> _Outcome:
         if causes := run.errors_from(*rule.after):
             raise Blocked(f"{listing(causes)} failed")
         for problem in islice(rule.check(run), _MAX_FINDINGS):
-            found.append(record(rule, problem, run.draft, excluded is not None and excluded.kind == "unselected"))
+            found.append(record(rule, problem, run))
         if len(found) == _MAX_FINDINGS:
             raise Skipped("cut-short", f"stopped after {_MAX_FINDINGS} findings")
     except Skipped as reason:
@@ -81,9 +81,11 @@ def _apply(rule: Rule, run: Run) -> _Outcome:
         outcome.findings = [item.finding for item in found]
         outcome.skip = Skip(rule=rule.slug, reason=str(skipped), kind=skipped.kind) if skipped else None
         return outcome
+    if excluded.kind == "unselected" and (counted := [item.finding for item in found if not item.unselected]):
+        return _Outcome(counted)
     hidden = f", with {count(len(found), 'finding')}" if found else ""
     skip = Skip(rule=rule.slug, reason=f"{excluded}{hidden}", kind=excluded.kind)
-    # A forward pass that did not run leaves the depth unreached, whether or not its rule counts.
+    # If the forward pass could not run, the report is incomplete even when its rule is ignored.
     return replace(outcome, skip=skip) if rule.depth == "forward" else _Outcome(skip=skip)
 
 
@@ -136,5 +138,5 @@ def _incomplete(run: Run, outcomes: dict[str, _Outcome], failed: bool) -> str | 
     if blocked := [slug for slug, outcome in outcomes.items() if outcome.blocked]:
         return f"{listing(blocked)} could not run because of an error that is ignored or not selected. Mend that error."
     if all(outcome.skip for outcome in outcomes.values()):
-        return "No rule that counts could run. Select others, or give the depth and the options that they need."
+        return "None of the selected rules could run in full. Give the --depth or --target that they need."
     return None

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from eagle3_spec.errors import UsageError
+from eagle3_spec.report.validation import Finding
 from eagle3_spec.rules.context import Options, Skipped
 from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.registry import Rule
@@ -16,11 +17,15 @@ def exclusion(rule: Rule, options: Options) -> Skipped | None:
     if rule.slug in ignore or (rule.family.name in ignore and rule.slug not in select):
         reason = ignore.get(rule.slug) or ignore.get(rule.family.name)
         return Skipped("ignored", f"ignored ({reason})" if reason else "ignored")
-    if select and not {rule.slug, rule.family.name, *(name for name in rule.also_in if name not in ignore)} & set(
-        select
-    ):
-        return Skipped("unselected", "not selected")
-    return None
+    covering = {rule.slug, rule.family.name, *(name for name in rule.also_in if name not in ignore)}
+    return Skipped("unselected", "not selected") if select and covering.isdisjoint(select) else None
+
+
+def is_unselected(rule: Rule, finding: Finding, options: Options) -> bool:
+    """Whether neither the finding's rule nor its config key belongs to a selected family."""
+    excluded, families = exclusion(rule, options), {*options.select} - {*options.ignore}
+    keys = {key for other in RULES.values() if other.family.name in families for key in other.family.keys}
+    return excluded is not None and excluded.kind == "unselected" and keys.isdisjoint(str(finding.pointer).split("/"))
 
 
 def rule_names(given: str | Iterable[str], option: str) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Grouped-query and latent (MLA) attention over a key/value cache."""
+"""Grouped-query and latent (MLA) attention with RoPE, over a key/value cache."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from eagle3_spec.runtime.layers import Linear, RMSNorm
-from eagle3_spec.runtime.rope import Rotation
+from eagle3_spec.runtime.layers import RMSNorm
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.rope import yarn_mscale
+from eagle3_spec.spec.rope import Rope, amplitude, frequencies, yarn_mscale
+
+
+class Rotation:
+    """RoPE at the given positions. It is computed on each call, so the model has no buffer for it."""
+
+    def __init__(self, rope: Rope, width: int, positions: Tensor, length: int) -> None:
+        inv_freq = torch.tensor(frequencies(rope, width, length), dtype=torch.float32, device=positions.device)
+        angles = positions[:, None].float() * inv_freq
+        self.width = width
+        self.cos, self.sin = angles.cos() * amplitude(rope), angles.sin() * amplitude(rope)
+
+    def __call__(self, x: Tensor, adjacent: bool = False) -> Tensor:
+        """Rotate the first channels of [B, heads, T, d]: k with k + width/2, or with `adjacent` k with k + 1."""
+        rotary, rest = x[..., : self.width], x[..., self.width :]
+        a, b = (rotary[..., 0::2], rotary[..., 1::2]) if adjacent else rotary.chunk(2, -1)
+        rotated = torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin], -1)
+        return torch.cat([rotated.to(x.dtype), rest], -1)
 
 
 class Cache:
@@ -61,10 +77,10 @@ class GroupedAttention(nn.Module):
         super().__init__()
         self.heads, self.kv_heads, width = spec.num_attention_heads, spec.num_key_value_heads, spec.head_dim
         self.scale = width**-0.5
-        self.q_proj = Linear(inputs, self.heads * width, spec.attention_bias)
-        self.k_proj = Linear(inputs, self.kv_heads * width, spec.attention_bias)
-        self.v_proj = Linear(inputs, self.kv_heads * width, spec.attention_bias)
-        self.o_proj = Linear(self.heads * width, spec.hidden_size, output_bias)
+        self.q_proj = nn.Linear(inputs, self.heads * width, spec.attention_bias)
+        self.k_proj = nn.Linear(inputs, self.kv_heads * width, spec.attention_bias)
+        self.v_proj = nn.Linear(inputs, self.kv_heads * width, spec.attention_bias)
+        self.o_proj = nn.Linear(self.heads * width, spec.hidden_size, output_bias)
         self.q_norm = RMSNorm(width, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(width, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
 
@@ -85,15 +101,15 @@ class LatentAttention(nn.Module):
         if spec.rope.kind != "default":
             self.scale *= yarn_mscale(spec.rope, spec.rope.options.mscale_all_dim or 0) ** 2
         if spec.q_lora_rank is None:
-            self.q_proj = Linear(inputs, heads * (nope_dim + rope_dim))
+            self.q_proj = nn.Linear(inputs, heads * (nope_dim + rope_dim), bias=False)
         else:
-            self.q_a_proj = Linear(inputs, spec.q_lora_rank, spec.attention_bias)
+            self.q_a_proj = nn.Linear(inputs, spec.q_lora_rank, spec.attention_bias)
             self.q_a_layernorm = RMSNorm(spec.q_lora_rank, spec.rms_norm_eps)
-            self.q_b_proj = Linear(spec.q_lora_rank, heads * (nope_dim + rope_dim))
-        self.kv_a_proj_with_mqa = Linear(inputs, spec.kv_lora_rank + rope_dim, spec.attention_bias)
+            self.q_b_proj = nn.Linear(spec.q_lora_rank, heads * (nope_dim + rope_dim), bias=False)
+        self.kv_a_proj_with_mqa = nn.Linear(inputs, spec.kv_lora_rank + rope_dim, spec.attention_bias)
         self.kv_a_layernorm = RMSNorm(spec.kv_lora_rank, spec.rms_norm_eps)
-        self.kv_b_proj = Linear(spec.kv_lora_rank, heads * (nope_dim + spec.v_head_dim))
-        self.o_proj = Linear(heads * spec.v_head_dim, spec.hidden_size, output_bias)
+        self.kv_b_proj = nn.Linear(spec.kv_lora_rank, heads * (nope_dim + spec.v_head_dim), bias=False)
+        self.o_proj = nn.Linear(heads * spec.v_head_dim, spec.hidden_size, output_bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         spec = self.spec

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.report.validation import Forward
-from eagle3_spec.rules.context import ForwardResult, StepResult
+from eagle3_spec.rules.context import ForwardResult, StepFault
 from eagle3_spec.runtime.attention import Cache
 from eagle3_spec.runtime.device import device_failures
 from eagle3_spec.runtime.load import build_draft
@@ -33,7 +33,7 @@ def run_forward(source: Source, layout: Layout, device: torch.device) -> Forward
     return summary, steps
 
 
-def _chain(draft: Draft) -> list[StepResult]:
+def _chain(draft: Draft) -> list[StepFault]:
     spec, cache = draft.spec, Cache()
     head = draft.head
     if head is None:
@@ -46,14 +46,16 @@ def _chain(draft: Draft) -> list[StepResult]:
         normed, next_state = draft.step(_embeds(draft, tokens), hidden, cache)
         logits = draft.logits(normed, head)[0].float()
         tokens, hidden = [int(draft.target_ids(logits[-1].argmax()))], next_state[:, -1:]
-        results.append(
-            StepResult(
-                finite=bool(logits.isfinite().all() and next_state.isfinite().all()),
-                same_for_all_tokens=logits.shape[1] > 1 and bool((logits == logits[:, :1]).all()),
-                same_for_all_inputs=len(logits) > 1 and bool((logits == logits[:1]).all()),
-            )
-        )
+        results.append(_fault(logits, next_state))
     return results
+
+
+def _fault(logits: Tensor, next_state: Tensor) -> StepFault:
+    if not (logits.isfinite().all() and next_state.isfinite().all()):
+        return "not finite"
+    if logits.shape[1] > 1 and (logits == logits[:, :1]).all():
+        return "token"
+    return "input" if len(logits) > 1 and (logits == logits[:1]).all() else None
 
 
 def _embeds(draft: Draft, tokens: list[int]) -> Tensor:

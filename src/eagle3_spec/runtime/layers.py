@@ -11,16 +11,6 @@ def _empty(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape), requires_grad=False)
 
 
-class Linear(nn.Module):
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
-        super().__init__()
-        self.weight = _empty(outputs, inputs)
-        self.bias = _empty(outputs) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
-
-
 class Embedding(nn.Module):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
@@ -44,9 +34,9 @@ class RMSNorm(nn.Module):
 class MLP(nn.Module):
     def __init__(self, spec: DraftSpec) -> None:
         super().__init__()
-        self.gate_proj = Linear(spec.hidden_size, spec.intermediate_size, spec.mlp_bias)
-        self.up_proj = Linear(spec.hidden_size, spec.intermediate_size, spec.mlp_bias)
-        self.down_proj = Linear(spec.intermediate_size, spec.hidden_size, spec.mlp_bias)
+        self.gate_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, spec.mlp_bias)
+        self.up_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, spec.mlp_bias)
+        self.down_proj = nn.Linear(spec.intermediate_size, spec.hidden_size, spec.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))

@@ -46,4 +46,4 @@ def build_draft(source: Source, layout: Layout, device: torch.device, dtype: tor
     with torch.device("meta"):
         draft = Draft(layout.spec, layout.tensors)
     draft.load_state_dict(state_dict(source, layout, device, dtype or stored_dtype(layout)), strict=True, assign=True)
-    return draft.eval()
+    return draft.eval().requires_grad_(False)

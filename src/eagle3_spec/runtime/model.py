@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.runtime.attention import Cache, Context, GroupedAttention, LatentAttention
-from eagle3_spec.runtime.layers import MLP, Embedding, Linear, RMSNorm
-from eagle3_spec.runtime.rope import Rotation
+from eagle3_spec.runtime.attention import Cache, Context, GroupedAttention, LatentAttention, Rotation
+from eagle3_spec.runtime.layers import MLP, Embedding, RMSNorm
 from eagle3_spec.spec.draft import DraftSpec
 
 
@@ -48,13 +47,13 @@ class Draft(nn.Module):
         self.input_norm = RMSNorm(spec.input_width, eps) if fused and spec.norm_before_fc else nn.Identity()
         states = spec.num_aux_hidden_states if fused and spec.fc_norm else 0
         self.fc_norm = nn.ModuleList(RMSNorm(spec.target_hidden_size, eps) for _ in range(states))
-        self.fc = Linear(spec.input_width, width, spec.bias) if fused else nn.Identity()
+        self.fc = nn.Linear(spec.input_width, width, spec.bias) if fused else nn.Identity()
         self.layers = nn.ModuleList(
             DecoderLayer(spec, index == 0, spec.attention_bias or f"layers.{index}.self_attn.o_proj.bias" in stored)
             for index in range(spec.num_hidden_layers)
         )
         self.norm = RMSNorm(width, eps)
-        self.lm_head = Linear(width, spec.draft_vocab_size) if "lm_head.weight" in stored else None
+        self.lm_head = nn.Linear(width, spec.draft_vocab_size, bias=False) if "lm_head.weight" in stored else None
         self.register_buffer("d2t", torch.empty(spec.draft_vocab_size, dtype=torch.int64) if "d2t" in stored else None)
 
     def forward(self, input_embeds: Tensor, aux_hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,12 +71,7 @@ class Draft(nn.Module):
         return fused
 
     def step(
-        self,
-        embeds: Tensor,
-        hidden: Tensor,
-        cache: Cache,
-        start: int | None = None,
-        visible: Tensor | None = None,
+        self, embeds: Tensor, hidden: Tensor, cache: Cache, start: int | None = None, visible: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Run new rows through the layers, and return the head's input and the state for the next step.
 

@@ -95,7 +95,7 @@ class DraftSpec:
     ids: Mapping[Place, tuple[int, ...]]
     """The lists of aux layer ids that are in use, by their place in the flat layout."""
 
-    undecided: frozenset[str]
+    optional_flags: frozenset[str]
     """Flags that the config allows but does not demand, so that the tensors decide."""
     places: Mapping[str, Place]
     """Where each field stands in config.json, or would stand."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 from eagle3_spec.spec.config.models import ConfigV2, EagleConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
@@ -16,10 +16,7 @@ _COPIED = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers"
 _FLAGS = ("attention_bias", "mlp_bias", "bias", "tie_word_embeddings", "norm_output", "norm_before_residual")
 _DERIVED_SIZES = ("num_key_value_heads", "head_dim", "draft_vocab_size", "target_hidden_size")
 # These config classes of transformers have fixed defaults where Llama's derives the size from another.
-_CLASS_DEFAULTS = {
-    "qwen2": {"num_key_value_heads": 32},
-    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
-}
+_CLASS_DEFAULTS = {"qwen2": {"num_key_value_heads": 32}, "qwen3": {"num_key_value_heads": 32, "head_dim": 128}}
 
 
 def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftSpec:
@@ -59,7 +56,7 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
         ids=_ids(parsed),
-        undecided=frozenset(flag for flag, on in allowed.items() if on and not required[flag]),
+        optional_flags=frozenset(flag for flag, on in allowed.items() if on and not required[flag]),
         places=_places(parsed),
         defaulted=_defaulted(parsed, sizes),
     )
@@ -67,8 +64,8 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
 
 
 def id_lists(parsed: ParsedConfig) -> dict[Place, list[int]]:
-    """The lists of aux layer ids under the engines' keys and under the dialect's own, empty ones included."""
-    places = (NESTED_IDS, TOP_LEVEL_IDS, parsed.dialect.ids_place)
+    """The lists of aux layer ids under the engines' keys and under the trainers' own, empty ones included."""
+    places = (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, *trainer_id_offsets())
     known = parsed.flat.model_dump(include={str(place[0]) for place in places})
     # A dialect's own key need not be a field of the model.
     lists = {place: lookup(known if place[0] in known else parsed.data, place) for place in places}
@@ -99,10 +96,8 @@ def _ids(parsed: ParsedConfig) -> dict[Place, tuple[int, ...]]:
 
 
 def _stated_sizes(parsed: ParsedConfig) -> dict[str, Any]:
-    fixed = _CLASS_DEFAULTS.get(parsed.flat.model_type, {})
-    return {
-        key: getattr(parsed.flat, key) or (None if parsed.states(key) else fixed.get(key)) for key in _DERIVED_SIZES
-    }
+    config, fixed = parsed.flat, _CLASS_DEFAULTS.get(parsed.flat.model_type, {})
+    return {key: getattr(config, key) or (None if parsed.states(key) else fixed.get(key)) for key in _DERIVED_SIZES}
 
 
 def _defaulted(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
@@ -152,7 +147,7 @@ def _scale_block(config: ConfigV2) -> tuple[int, int] | None:
 def _places(parsed: ParsedConfig) -> dict[str, Place]:
     config = parsed.flat
     places = {key: parsed.place(key) for key in ConfigV2.model_fields}
-    usual_ids = TOP_LEVEL_IDS if parsed.dialect.ids_place == TOP_LEVEL_IDS else NESTED_IDS
+    usual_ids = TOP_LEVEL_IDS if parsed.dialect.ids_place == TOP_LEVEL_IDS else EAGLE_CONFIG_IDS
     places["num_aux_hidden_states"] = next(iter(aux_counts(parsed)), usual_ids)
     places["use_aux_hidden_state"] = ("eagle_config", "use_aux_hidden_state")
     places["mla"] = places["qk_norm"] = parsed.place(parsed.dialect.class_key)

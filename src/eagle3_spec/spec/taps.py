@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
-from eagle3_spec.spec.config.dialects import NESTED_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import show
@@ -31,7 +31,7 @@ def ascending(ids: Taps) -> Taps:
     return tuple(sorted(ids))
 
 
-def nested_taps(ids: Taps, target: TargetSpec | None, numberings: Numberings = SGLANG_NUMBERINGS) -> Taps | None:
+def eagle_config_taps(ids: Taps, target: TargetSpec | None, numberings: Numberings = SGLANG_NUMBERINGS) -> Taps | None:
     """The taps for the ids in eagle_config. None if they depend on a target that is not given."""
     if not ids or not numberings or (target is None and ids[0] == 1):
         return ascending(shifted(ids))
@@ -42,10 +42,12 @@ def nested_taps(ids: Taps, target: TargetSpec | None, numberings: Numberings = S
     return ascending(ids if unshifted else shifted(ids))
 
 
-def nested_ids(taps: Taps, target: TargetSpec | None, numberings: Numberings = SGLANG_NUMBERINGS) -> Taps | None:
+def eagle_config_ids(taps: Taps, target: TargetSpec | None, numberings: Numberings = SGLANG_NUMBERINGS) -> Taps | None:
     """The ids in eagle_config that give these taps, if there are any."""
     candidates = (shifted(taps, -1), taps)
-    return next((ids for ids in candidates if min(ids) >= 0 and nested_taps(ids, target, numberings) == taps), None)
+    return next(
+        (ids for ids in candidates if min(ids) >= 0 and eagle_config_taps(ids, target, numberings) == taps), None
+    )
 
 
 def could_be_default(taps: Taps) -> bool:
@@ -58,19 +60,20 @@ def with_taps(spec: DraftSpec, target: TargetSpec | None) -> DraftSpec:
     dialect, top = spec.dialect, ascending(spec.ids.get(TOP_LEVEL_IDS, ()))
     if not spec.use_aux_hidden_state:
         return replace(spec, taps=())
-    if dialect.ids_place not in (NESTED_IDS, TOP_LEVEL_IDS) and (own := spec.ids.get(dialect.ids_place)):
-        return replace(spec, taps=shifted(own, dialect.id_offset or 0))  # such trainers join the states as listed
-    if not (nested := spec.ids.get(NESTED_IDS)):
+    for place, added in trainer_id_offsets().items():
+        if own := spec.ids.get(place):
+            return replace(spec, taps=shifted(own, added))  # such trainers join the states as listed
+    if not (nested := spec.ids.get(EAGLE_CONFIG_IDS)):
         return replace(spec, taps=top or (target.default_taps if target else None))
-    taps, doubt = nested_taps(nested, target), None
+    taps, doubt = eagle_config_taps(nested, target), None
     if top and top == (taps or ascending(shifted(nested))):
         return replace(spec, taps=top)
-    offset = dialect.id_offset if dialect.ids_place == NESTED_IDS else None
+    offset = dialect.id_offset if dialect.ids_place == EAGLE_CONFIG_IDS else None
     if offset is not None:
         taps = ascending(shifted(nested, offset))
     if top and top != (taps or ascending(nested)):
         given = f"the taps {show(taps)}" if taps else "other taps"
         doubt = f"The ids in eagle_config give {given}, but those at the top level give {show(top)}."
-    elif target and offset is None and ascending(nested) == target.default_taps != taps:
+    elif target and offset is None and ascending(nested) == target.default_taps and taps != target.default_taps:
         doubt = f"The ids {show(nested)} equal the default taps, but for this target SGLang reads them as {show(taps)}."
     return replace(spec, taps=taps, taps_doubt=doubt)

@@ -1,6 +1,7 @@
 """`fix`: write a copy of a draft that is right for the engines. It is planned, checked, written and checked again."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -85,8 +86,8 @@ def _checked_taps(taps: Sequence[int] | None) -> Taps | None:
 def _checked_folder(location: Location, out: SourceLike) -> Path:
     if location.lone_config:
         raise UsageError(f"{location.label} is a lone config. fix needs the folder that holds the weights.")
-    if not isinstance(out, str | os.PathLike) or "\0" in os.fsdecode(out):
-        raise UsageError(f"out must be the path of a new folder, not {clip(repr(out))}.")
+    if not isinstance(out, str | os.PathLike) or re.search("\0|://", os.fsdecode(out)):
+        raise UsageError(f"out must be the path of a new local folder, not {clip(repr(out))}.")
     folder = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     refuse_existing(folder)
     if location.folder and folder.resolve().is_relative_to(location.folder):

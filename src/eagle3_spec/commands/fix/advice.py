@@ -3,9 +3,10 @@
 from functools import cache, partial
 
 from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.fix.config import aux_states
 from eagle3_spec.commands.fix.plan import try_fix
-from eagle3_spec.commands.fix.taps import aux_states
 from eagle3_spec.engines import DEFAULT_ENGINES
+from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.families import RULES
@@ -22,8 +23,10 @@ def with_fix_advice(checked: Checked) -> Report:
     bad_values = any(RULES[item.finding.rule].depth == "values" for item in checked.draft_errors)
     if not fixable or bad_values or not checked.draft.has_layout:
         return report
-    # `fix` takes none of validate's other options, so it sees the draft without them.
-    source = check(checked.draft.location, Options("structure", options.target, report_verdicts=False))
+    try:  # `fix` takes none of validate's other options, so it sees the draft without them
+        source = check(checked.draft.location, Options("structure", options.target, report_verdicts=False))
+    except CannotCheckError:
+        return report
     trial = cache(partial(try_fix, source))
     error_needs_taps = any(item.fixable == "with --taps" for item in source.draft_errors)
     findings = list(report.findings)
@@ -31,10 +34,12 @@ def with_fix_advice(checked: Checked) -> Report:
         finding = item.finding
         named = (finding.engine,) if finding.engine else options.engines
         taps = _example_taps(checked.draft) if error_needs_taps or item.fixable == "with --taps" else None
-        plan = trial(named or DEFAULT_ENGINES, taps)
-        if plan and not any(other.rule == finding.rule and other.severity != "note" for other in plan.report.findings):
-            hint = f"{finding.hint} {_advice(named, taps is not None, options.target is not None)}"
-            findings = [finding.model_copy(update={"hint": hint}) if old is finding else old for old in findings]
+        for engines in [named] if named else [(), *((key,) for key in DEFAULT_ENGINES)]:
+            plan = trial(engines or DEFAULT_ENGINES, taps)
+            if plan and finding.rule not in {left.rule for left in plan.report.findings if left.severity != "note"}:
+                hint = f"{finding.hint} {_advice(engines, taps is not None, options.target is not None)}"
+                findings[findings.index(finding)] = finding.model_copy(update={"hint": hint})
+                break
     return report.model_copy(update={"findings": findings})
 
 

@@ -2,17 +2,20 @@
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.fix.rewrite import Refusal, Rewrite
-from eagle3_spec.commands.fix.taps import restate_ids
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.issues import Raises
+from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.engines.judge import setting_issues
-from eagle3_spec.spec.config.dialects import TOP_LEVEL_IDS
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV2, LayerConfig
 from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.spec.pointers import ABSENT
+from eagle3_spec.spec.taps import ascending, eagle_config_ids, eagle_config_taps, shifted
+from eagle3_spec.wording import show
 
+ASK_FOR_TAPS = "State the trained taps with --taps, where tap t is the target's state after t layers."
 _SPECULATORS_ONLY = (LAYER_KEY, "speculators_config", "speculators_model_type", "auto_map", "embed_requires_grad")
 
 
@@ -26,13 +29,13 @@ def mend_config(rewrite: Rewrite, taps: Taps | None) -> None:
     _repair(rewrite)
     if spec.dialect.nested and not all(_reads_config(engine, draft, taps) for engine in rewrite.engines):
         _flatten(rewrite)
-    if taps and (taps != spec.taps or spec.taps_doubt):
-        restate_ids(rewrite, taps)
+    if rewrite.stated_taps:
+        _restate_ids(rewrite, rewrite.stated_taps)
     for engine in rewrite.engines:
         try:
             for place, value, why in engine.spellings(draft, taps):
                 rewrite.set(place, value, why)
-        except Raises as raised:
+        except EngineFailure as raised:
             raise Refusal(f"{engine.label} {raised.issue.reason}.") from None
     _keep_meaning(rewrite, taps)
 
@@ -56,14 +59,14 @@ def _reads_config(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
     """Whether the engine builds the right model from the config in its present layout."""
     try:
         built = engine.build(draft, True)
-    except Raises:
+    except EngineFailure:
         return False
     states = len(taps) if taps else draft.spec.num_aux_hidden_states
     return built.num_aux_hidden_states == states and not any(setting_issues(draft, built))
 
 
 def _flatten(rewrite: Rewrite) -> None:
-    """A key that stands on the wrong level has no effect, and must not gain one."""
+    """Convert the speculators layout to the flat one. Keys that it ignored are dropped, so that they gain no effect."""
     config, spec = rewrite.config, rewrite.draft.spec
     flat_only = {*ConfigV2.model_fields} - {*LayerConfig.model_fields}
     layer = {key: value for key, value in config[LAYER_KEY].items() if key not in flat_only}
@@ -74,7 +77,7 @@ def _flatten(rewrite: Rewrite) -> None:
     rewrite.config = {"speculators_version": "unknown"} | layer | top | stated
     rewrite.changes.append(f"the speculators layout becomes the flat one: {LAYER_KEY} moves to the top level")
     rewrite.set(("architectures",), [PORTABLE_CLASSES[spec.layer_kind]], "the draft class for these tensors")
-    rewrite.set(("norm_before_residual",), spec.norm_before_residual, "the default of speculators; vLLM's was true")
+    rewrite.set(("norm_before_residual",), spec.norm_before_residual, "so that every engine uses the trained value")
 
 
 def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
@@ -84,3 +87,49 @@ def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
         rewrite.set(("rope_theta",), old.rope.theta, f"{old.dialect.title} always trains with it")
     if taps and new.taps != taps:
         rewrite.set(TOP_LEVEL_IDS, list(taps), "otherwise the config would stand for other taps")
+
+
+def aux_states(draft: Checkpoint) -> int:
+    """The number of aux states that the weights read, even if the config lists another number of layers."""
+    implied = (item.value for item in draft.layout.weakly_implied if item.field == "num_aux_hidden_states")
+    return next(implied, draft.spec.num_aux_hidden_states) if draft.spec.use_aux_hidden_state else 0
+
+
+def taps_to_write(rewrite: Rewrite) -> Taps | None:
+    """None if the taps depend on a target that is not given, but every engine reads them rightly anyway."""
+    draft, spec = rewrite.draft, rewrite.draft.spec
+    if stated := rewrite.stated_taps:
+        if len(stated) != aux_states(draft):
+            raise Refusal(f"--taps names {len(stated)} layers, but the draft reads {aux_states(draft)} aux states.")
+        return stated
+    if not spec.use_aux_hidden_state or all(_reads_taps(engine, draft) for engine in rewrite.engines):
+        return spec.taps
+    if spec.taps_doubt:
+        raise Refusal(f"{spec.taps_doubt} {ASK_FOR_TAPS}")
+    if spec.taps is None:
+        raise Refusal(
+            f"What the ids {show(spec.ids[EAGLE_CONFIG_IDS])} mean depends on the target's class. Give --target."
+        )
+    if spec.taps != ascending(spec.taps):
+        raise Refusal(f"fc reads the taps as {show(spec.taps)}, but the engines join them in ascending order.")
+    return spec.taps
+
+
+def _reads_taps(engine: Engine, draft: Checkpoint) -> bool:
+    spec = draft.spec
+    is_comparable = spec.taps is not None or spec.uses_default_taps or engine.ids_place in spec.ids
+    return is_comparable and engine.taps(draft, True) == spec.taps
+
+
+def _restate_ids(rewrite: Rewrite, taps: Taps) -> None:
+    """Put the stated taps into each list that the config already has. A list that cannot express them is removed."""
+    spec, target = rewrite.draft.spec, rewrite.draft.target
+    for place, old in spec.ids.items() if taps != spec.taps or spec.taps_doubt else ():
+        if place == EAGLE_CONFIG_IDS:
+            new = old if eagle_config_taps(old, target) == taps else eagle_config_ids(taps, target)
+        else:
+            new = shifted(taps, -trainer_id_offsets().get(place, 0))
+        is_valid = new is not None and min(new) >= 0
+        rewrite.set(place, list(new or ()) if is_valid else ABSENT, f"the taps are {show(taps)}")
+    if rewrite.config.get("num_aux_hidden_states"):
+        rewrite.set(("num_aux_hidden_states",), len(taps), f"the taps are {show(taps)}")

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from eagle3_spec.commands.fix.config import mend_config
+from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, mend_config, taps_to_write
 from eagle3_spec.commands.fix.planned import PlannedSource, plan_files
-from eagle3_spec.commands.fix.rewrite import Piece, Refusal, Rewrite
-from eagle3_spec.commands.fix.taps import taps_to_write
+from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.commands.fix.tensors import mend_tensors
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.errors import CannotCheckError
@@ -31,14 +30,15 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Taps | None, la
     """`stated` are the trained taps, if the user gave them. It raises `Refusal` if there is no such draft."""
     draft = checked.draft
     _require_fixable(checked, stated is not None)
-    pieces = {name: Piece(tensor) for name, tensor in draft.tensors.items()}
+    outputs = {name: OutputTensor(tensor) for name, tensor in draft.tensors.items()}
     broken = {item.explains for item in checked.draft_errors if item.explains}
-    rewrite = Rewrite(draft, [ENGINES[key] for key in engines], broken, draft.parsed.data, pieces)
-    taps = taps_to_write(rewrite, stated)
+    rewrite = Rewrite(draft, [ENGINES[key] for key in engines], stated, broken, draft.parsed.data, outputs)
+    taps = taps_to_write(rewrite)
     mend_config(rewrite, taps)
     mend_tensors(rewrite)
     files, meaning = plan_files(rewrite), replace(draft.spec.meaning(), taps=taps)
-    report = verify(Location(label, files), replace(checked.options, depth="structure", engines=engines), meaning)
+    options = Options("structure", checked.options.target, engines, report_verdicts=False)
+    report = verify(Location(label, files), options, meaning)
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
     return Plan(files, rewrite.changes, meaning, report)
@@ -59,9 +59,14 @@ def _require_fixable(checked: Checked, has_taps: bool) -> None:
         raise CannotCheckError(printable(draft.uncovered), checked.report)
     checked.raise_if_undecided()
     is_readable = draft.has_layout and not draft.parsed.unreadable
-    mended = ([True, "with --taps"] if has_taps else [True]) if is_readable else []
-    if errors := [item.finding for item in checked.draft_errors if item.fixable not in mended]:
-        raise Refusal(*(f"{finding.message} {finding.hint}" for finding in errors))
+    reasons = []
+    for item in checked.draft_errors:
+        if not (is_readable and item.fixable):
+            reasons.append(f"{item.finding.message} {item.finding.hint}")
+        elif item.fixable == "with --taps" and not has_taps:
+            reasons.append(f"{item.finding.message} {ASK_FOR_TAPS}")
+    if reasons:
+        raise Refusal(*reasons)
 
 
 def verify(copy: Location, options: Options, meaning: Meaning) -> Report:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from eagle3_spec.commands.fix.rewrite import Piece, Rewrite
+from eagle3_spec.commands.fix.rewrite import OutputTensor, Rewrite
 from eagle3_spec.io.arrays import tensor_chunks
 from eagle3_spec.io.containers import CONTAINERS, SAFETENSORS, container_of
 from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
@@ -77,11 +77,10 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
     files = {name: _whole(source, name) for name in inside if name not in strays}
     if rewrite.config is not draft.parsed.data or (draft.document and draft.document.faults):
         files[CONFIG] = [(json.dumps(rewrite.config, indent=2) + "\n").encode()]
-    if weights.container is not SAFETENSORS or rewrite.pieces != {
-        name: Piece(tensor) for name, tensor in weights.tensors.items()
-    }:
+    unchanged = {name: OutputTensor(tensor) for name, tensor in weights.tensors.items()}
+    if weights.container is not SAFETENSORS or rewrite.tensors != unchanged:
         files = {name: parts for name, parts in files.items() if name not in own}
-        files[WEIGHTS] = _weights_file(rewrite.pieces, {"format": "pt"} | weights.metadata)
+        files[WEIGHTS] = _weights_file(rewrite.tensors, {"format": "pt"} | weights.metadata)
         if own != [WEIGHTS]:
             rewrite.changes.append(f"{listing(own)} → {WEIGHTS}")
     if strays:
@@ -91,9 +90,7 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
     return PlannedSource(source, files)
 
 
-def _weights_file(pieces: dict[str, Piece], metadata: dict[str, str]) -> list[Part]:
-    tensors = aligned_order([replace(piece.tensor, name=name) for name, piece in sorted(pieces.items())])
-    return [
-        header_bytes(tensors, metadata),
-        *(pieces[tensor.name].data or pieces[tensor.name].tensor for tensor in tensors),
-    ]
+def _weights_file(outputs: dict[str, OutputTensor], metadata: dict[str, str]) -> list[Part]:
+    tensors = aligned_order([replace(output.tensor, name=name) for name, output in sorted(outputs.items())])
+    ordered = (outputs[tensor.name] for tensor in tensors)
+    return [header_bytes(tensors, metadata), *(output.data or output.tensor for output in ordered)]

@@ -6,6 +6,7 @@ from typing import Any
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.issues import Topic
+from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, replaced
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.wording import show
@@ -16,8 +17,8 @@ class Refusal(Exception):
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A tensor of the output."""
+class OutputTensor:
+    """A tensor of the copy."""
 
     tensor: StoredTensor
     """The tensor in the source."""
@@ -29,10 +30,12 @@ class Piece:
 class Rewrite:
     draft: Checkpoint
     engines: list[Engine]
+    stated_taps: Taps | None
+    """The trained taps, if the user gave them."""
     error_topics: set[Topic]
-    """What the draft has errors about. That is mended whether or not one of the engines minds."""
+    """The topics of the draft's errors. These are mended even if every named engine would accept them."""
     config: dict[str, Any]
-    pieces: dict[str, Piece]
+    tensors: dict[str, OutputTensor]
     """By their names in the output."""
     changes: list[str] = field(default_factory=list)
 

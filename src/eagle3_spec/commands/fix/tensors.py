@@ -4,9 +4,9 @@ import struct
 from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.commands.fix.rewrite import Piece, Refusal, Rewrite
+from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.issues import Raises
+from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.spec.config.dialects import dialect_of
 from eagle3_spec.spec.tensors.names import portable_name, split_name
 from eagle3_spec.spec.tensors.stored import INTEGERS
@@ -31,18 +31,18 @@ def _finds_tensors(engine: Engine, draft: Checkpoint) -> bool:
     layout = draft.layout
     try:
         found = {name: engine.parameter_for(t.name, layout.spec, layout.table) for name, t in layout.tensors.items()}
-    except Raises:
+    except EngineFailure:
         return False
     return all(parameter == name for name, parameter in found.items() if name != "t2d")
 
 
 def _rename(rewrite: Rewrite) -> None:
     layout = rewrite.draft.layout
-    known = rewrite.pieces.keys() - {tensor.name for tensor in layout.unknown}
-    names = {old: split_name(old).canonical for old in rewrite.pieces if old in known}
+    known = rewrite.tensors.keys() - {tensor.name for tensor in layout.unknown}
+    names = {old: split_name(old).canonical for old in rewrite.tensors if old in known}
     if not dialect_of(rewrite.config).nested:  # speculators itself loads only layers.N
         names = {old: portable_name(new, layout.spec.num_hidden_layers) for old, new in names.items()}
-    rewrite.pieces = {names.get(old, old): piece for old, piece in rewrite.pieces.items()}
+    rewrite.tensors = {names.get(old, old): output for old, output in rewrite.tensors.items()}
     if changed := [old for old, new in names.items() if old != new]:
         example = f"such as {changed[0]} → {names[changed[0]]}"
         rewrite.changes.append(f"{count(len(changed), 'tensor')} renamed, {example} (the names that the engines load)")
@@ -52,14 +52,14 @@ def _copy_later_norms(rewrite: Rewrite) -> None:
     """Store a later layer's first norm under its other name too, if an engine reads that one."""
     layout, read = rewrite.draft.layout, tuple(f".{engine.later_norm}.weight" for engine in rewrite.engines)
     for name, tensor in layout.tensors.items():
-        twin = layout.table[name].twin
-        if not (twin and layout.table[name].used and twin.endswith(read)):
+        other_name = layout.table[name].other_name
+        if not (other_name and layout.table[name].used and other_name.endswith(read)):
             continue
-        other = layout.tensors.get(twin)
+        other = layout.tensors.get(other_name)
         if other is None or not rewrite.draft.same_vector(tensor, other):
-            stored = other.name if other else f"{tensor.name.rsplit('.', 2)[0]}.{twin.split('.', 2)[2]}"
-            rewrite.pieces[stored] = Piece(tensor)
-            rewrite.changes.append(f"{twin} becomes a copy of {name} (the engines differ on which they read)")
+            stored = other.name if other else f"{tensor.name.rsplit('.', 2)[0]}.{other_name.split('.', 2)[2]}"
+            rewrite.tensors[stored] = OutputTensor(tensor)
+            rewrite.changes.append(f"{other_name} becomes a copy of {name} (the engines differ on which they read)")
 
 
 def _mend_offsets(rewrite: Rewrite) -> None:
@@ -78,21 +78,23 @@ def _mend_offsets(rewrite: Rewrite) -> None:
     if maps.holds_absolute_ids:
         offsets = [token - index for index, token in enumerate(offsets)]
         rewrite.changes.append("d2t: absolute token ids → offsets (the engines add the index)")
-    rewrite.pieces[tensor.name] = Piece(replace(tensor, dtype="I64"), struct.pack(f"<{len(offsets)}q", *offsets))
+    rewrite.tensors[tensor.name] = OutputTensor(
+        replace(tensor, dtype="I64"), struct.pack(f"<{len(offsets)}q", *offsets)
+    )
 
 
 def _mend_mask(rewrite: Rewrite) -> None:
     tensor = rewrite.draft.layout.tensors.get("t2d")
     if tensor and tensor.dtype not in ("BOOL", "U8") and (mask := rewrite.draft.maps.t2d):
-        rewrite.pieces[tensor.name] = Piece(replace(tensor, dtype="BOOL"), bytes(map(bool, mask)))
+        rewrite.tensors[tensor.name] = OutputTensor(replace(tensor, dtype="BOOL"), bytes(map(bool, mask)))
         rewrite.changes.append(f"t2d: {tensor.type_name} → bool (the same values)")
 
 
 def _drop_identity_maps(rewrite: Rewrite) -> None:
     draft, tensors = rewrite.draft, rewrite.draft.layout.tensors
-    if "d2t" not in tensors or any(rewrite.pieces[tensors["d2t"].name].data or draft.maps.d2t or ()):
+    if "d2t" not in tensors or any(rewrite.tensors[tensors["d2t"].name].data or draft.maps.d2t or ()):
         return
     if titles := [engine.title for engine in rewrite.engines if "d2t" not in engine.parameters(draft, draft.spec)]:
         names = [tensors[name].name for name in MAPS if name in tensors]
-        rewrite.pieces = {name: piece for name, piece in rewrite.pieces.items() if name not in names}
+        rewrite.tensors = {name: output for name, output in rewrite.tensors.items() if name not in names}
         rewrite.changes.append(f"{listing(names)} removed (at the full vocabulary, {titles[0]} fails on d2t)")

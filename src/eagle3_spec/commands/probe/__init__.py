@@ -77,6 +77,4 @@ def _check_numbers(steps: int, least: float | None) -> None:
     if type(steps) is not int or not 1 <= steps <= MAX_STEPS:
         raise UsageError(f"steps must be an integer from 1 to {MAX_STEPS}, not {steps!r}.")
     if least is not None and not (isinstance(least, int | float) and math.isfinite(least) and 1 <= least <= steps + 1):
-        raise UsageError(
-            f"With this many steps an accept length lies from 1 to {steps + 1}, so {least!r} cannot be the minimum."
-        )
+        raise UsageError(f"An accept length lies from 1 to {steps + 1} here, so {least!r} cannot be the minimum.")

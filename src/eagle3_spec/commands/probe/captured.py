@@ -73,9 +73,8 @@ class CapturedTarget:
             if mask.numel() != tokens.numel() or final.numel() != tokens.numel() * self._spec.hidden_size:
                 raise UsageError(f"In {path}, loss_mask or hidden_state does not have one entry for each token.")
             kept = len(capture.tokens)
-            return _Capture(
-                capture.tokens, mask.flatten()[:kept] != 0, capture.states, final.reshape(tokens.numel(), -1)[:kept]
-            )
+            final = final.reshape(tokens.numel(), -1)[:kept]
+            return _Capture(capture.tokens, mask.flatten()[:kept] != 0, capture.states, final)
         if not all(key in tensors for key in _VLLM_KEYS):
             needs = f"SpecForge's {listing(_SPECFORGE_KEYS)}, or vLLM's {listing(_VLLM_KEYS)}"
             raise UsageError(f"{path} is not a file of captured states, which holds {needs}.")
@@ -109,9 +108,8 @@ class CapturedTarget:
             self._note(f"{cause}, so there is no overlap, and the text's own next token counts as the target's choice.")
             choices, probabilities = capture.tokens[first + 2 :], None
         embeds = self._tables.embed(capture.tokens)
-        return Trace(
-            capture.tokens, scored, torch.tensor(taps), capture.states.transpose(0, 1), choices, embeds, probabilities
-        )
+        states = capture.states.transpose(0, 1)
+        return Trace(capture.tokens, scored, torch.tensor(taps), states, choices, embeds, probabilities)
 
 
 def _load(path: Path) -> dict[str, Tensor]:

@@ -44,5 +44,5 @@ def pooled(tallies: Sequence[Tally]) -> Estimate:
 
 
 def gain(new: Sequence[Tally], old: Sequence[Tally]) -> Estimate:
-    """Paired sequence by sequence, which removes how hard each sequence is."""
+    """The mean difference within each sequence, so that easy and hard sequences add no noise."""
     return pooled([Tally(1, (a.total - b.total) / a.rows) for a, b in zip(new, old, strict=True) if a.rows])

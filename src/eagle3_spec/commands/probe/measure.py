@@ -16,13 +16,12 @@ from eagle3_spec.commands.probe.diagnose import Setup, diagnose
 from eagle3_spec.commands.probe.estimates import pooled
 from eagle3_spec.commands.probe.live import LiveTarget
 from eagle3_spec.commands.probe.prompts import Prompt
-from eagle3_spec.commands.probe.score import Drafter, Reading, Score
+from eagle3_spec.commands.probe.score import Drafter, Score, Settings
 from eagle3_spec.commands.probe.search import Scorer
 from eagle3_spec.commands.probe.tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
 from eagle3_spec.engines import DEFAULT_ENGINES
-from eagle3_spec.engines.issues import Raises
-from eagle3_spec.engines.shell import shell_join
+from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.report.probe import Diagnosis, ProbeReport, Step
 from eagle3_spec.rules.runner import Checked
@@ -32,7 +31,7 @@ from eagle3_spec.runtime.state import read_tensor
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
-from eagle3_spec.wording import count
+from eagle3_spec.wording import count, shell_join
 
 MAX_DIAGNOSED = 64
 _MOSTLY_GREEDY = 0.9
@@ -70,7 +69,7 @@ class _Probe:
         draft = build_draft(checked.draft.source, checked.draft.layout, device, dtype)
         head = draft.head if draft.head is not None else self._borrowed_head().to(draft.norm.weight)
         self.drafter = Drafter(draft, head)
-        self.present = Reading.of(spec.meaning(), own_embedding=draft.embed_tokens is not None)
+        self.present = Settings.of(spec.meaning(), own_embedding=draft.embed_tokens is not None)
 
     def _borrowed_head(self) -> Tensor:
         tied, target = self.checked.draft.spec.tie_word_embeddings, self.request.target
@@ -108,9 +107,8 @@ class _Probe:
         if not accepted.rows:
             raise UsageError(f"No answer is long enough for {request.steps} steps. Give longer ones, or fewer --steps.")
         if (greedy := pooled([score.greedy for score in scores])).rows and greedy.mean < _MOSTLY_GREEDY:
-            self.notes.append(
-                f"Only {greedy.mean:.0%} of the text is the target's first choice, so the accept length is approximate."
-            )
+            fact = f"Only {greedy.mean:.0%} of the text is the target's first choice"
+            self.notes.append(f"{fact}, so the accept length is approximate.")
         return ProbeReport(
             source=self.checked.draft.location.label,
             target=request.target.location.label,
@@ -135,22 +133,20 @@ class _Probe:
         layers = target.layers if request.hidden_states is None else None
         if len(scores) > len(searching) + len(held_out):
             self.notes.append(f"The diagnosis used {count(len(searching) + len(held_out), 'distinct sequence')}.")
-        engines = dict(self._engine_readings(layers))
-        setup = Setup(
-            self.present, layers, target.default_taps, target.rope_theta, engines, request.steps, self._fix_command
-        )
-        tasks = ((searching, "Trying other readings"), (held_out, "Checking on held-out sequences"))
+        engines = dict(self._engine_settings(layers))
+        setup = Setup(self.present, layers, target, engines, request.steps, self._fix_command)
+        tasks = ((searching, "Trying other settings"), (held_out, "Checking on held-out sequences"))
         return diagnose(setup, *(Scorer(self.drafter, traces, task, self.progress) for traces, task in tasks))
 
-    def _engine_readings(self, layers: int | None) -> Iterator[tuple[str, Reading]]:
+    def _engine_settings(self, layers: int | None) -> Iterator[tuple[str, Settings]]:
         draft, present = self.checked.draft, self.present
         for judgement in self.checked.judgements.values():
             engine, taps = judgement.engine, judgement.taps or ()
-            with suppress(Raises):  # an engine that fails on the config has no reading
+            with suppress(EngineFailure):  # an engine that fails on the config has no settings
                 built = engine.build(draft, with_flags=True)
                 own = present.own_embedding and engine.borrows(EMBEDDING, draft, built, is_stored=True) is None
                 if taps == present.taps or (layers and len(taps) == len(present.taps)):
-                    yield engine.title, Reading.of(replace(built.meaning(), taps=taps), own)
+                    yield engine.title, Settings.of(replace(built.meaning(), taps=taps), own)
 
     def _fix_command(self, taps: Taps) -> str:
         source, target = self.checked.draft.location, self.request.target.location

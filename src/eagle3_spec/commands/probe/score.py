@@ -17,8 +17,8 @@ _ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One way to read the weights: the part of a draft's `Meaning` that the probe varies, and the embedding table."""
+class Settings:
+    """What the probe varies: a part of a draft's `Meaning`, and whose embedding table is used."""
 
     taps: Taps
     rope_theta: float
@@ -27,7 +27,7 @@ class Reading:
     own_embedding: bool
 
     @classmethod
-    def of(cls, meaning: Meaning, own_embedding: bool) -> "Reading":
+    def of(cls, meaning: Meaning, own_embedding: bool) -> "Settings":
         flags = meaning.norm_before_residual, meaning.norm_output
         return cls(meaning.taps or (), meaning.rope_theta, *flags, own_embedding)
 
@@ -55,11 +55,11 @@ class Drafter:
     draft: Draft
     head: Tensor
 
-    def score(self, reading: Reading, trace: Trace, steps: int) -> Score:
-        draft, first = self._read_as(reading), trace.first
+    def score(self, settings: Settings, trace: Trace, steps: int) -> Score:
+        draft, first = self._with_settings(settings), trace.first
         scored = trace.scored.to(self.head.device)[first:]
         hits, overlaps = [], []
-        for step, normed in enumerate(self._chain(draft, reading, trace, steps)):
+        for step, normed in enumerate(self._chain(draft, settings, trace, steps)):
             counted = max(len(trace.choices) - step, 0)
             hit, overlap = self._compare(draft, normed[0, :counted], trace, step)
             mask = scored[:counted] & scored[step : step + counted]
@@ -68,10 +68,10 @@ class Drafter:
                 overlaps.append(_tally(overlap, mask))
         return Score([_tally(*pair) for pair in hits], overlaps, _accepted(hits), _greedy(trace))
 
-    def _chain(self, draft: Draft, reading: Reading, trace: Trace, steps: int) -> Iterator[Tensor]:
+    def _chain(self, draft: Draft, settings: Settings, trace: Trace, steps: int) -> Iterator[Tensor]:
         """The head's input at each step, for the chains that start at the first scored row or later."""
         rows, first, cache = len(trace.tokens) - 1, trace.first, Cache()
-        embeds, states = self._embeds(reading, trace)[None], trace.joined(reading.taps)[None, :rows].to(self.head)
+        embeds, states = self._embeds(settings, trace)[None], trace.joined(settings.taps)[None, :rows].to(self.head)
         pieces = zip(torch.split(embeds[:, 1:], _ROWS_AT_ONCE, 1), torch.split(states, _ROWS_AT_ONCE, 1), strict=True)
         outputs = [draft.step(embedded, draft.fuse(state), cache) for embedded, state in pieces]
         normed, hidden = (torch.cat(parts, 1)[:, first:] for parts in zip(*outputs, strict=True))
@@ -84,15 +84,15 @@ class Drafter:
             normed, hidden = draft.step(embeds.roll(-1 - step, 1)[:, first:rows], hidden, cache, first + step, visible)
             yield normed
 
-    def _read_as(self, reading: Reading) -> Draft:
+    def _with_settings(self, settings: Settings) -> Draft:
         draft, spec = copy.copy(self.draft), self.draft.spec
-        flags = {"norm_before_residual": reading.norm_before_residual, "norm_output": reading.norm_output}
-        draft.spec = replace(spec, rope=replace(spec.rope, theta=reading.rope_theta), **flags)  # type: ignore[arg-type]
+        flags = {"norm_before_residual": settings.norm_before_residual, "norm_output": settings.norm_output}
+        draft.spec = replace(spec, rope=replace(spec.rope, theta=settings.rope_theta), **flags)  # type: ignore[arg-type]
         return draft
 
-    def _embeds(self, reading: Reading, trace: Trace) -> Tensor:
+    def _embeds(self, settings: Settings, trace: Trace) -> Tensor:
         like, own = self.draft.norm.weight, self.draft.embed_tokens
-        if own is not None and (reading.own_embedding or trace.embeds is None):
+        if own is not None and (settings.own_embedding or trace.embeds is None):
             return own.weight[trace.tokens.to(like.device)]
         if trace.embeds is None:
             raise CannotCheckError("The draft borrows the target's embedding table. Give a --target with its weights.")

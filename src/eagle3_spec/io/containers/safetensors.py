@@ -40,9 +40,8 @@ def read_safetensors(source: Source, name: str) -> Contents:
         contents.faults.append(corrupt(name, f"{count(nbytes - end, 'byte')} follow its last tensor"))
     if repeated := [key for key, times in Counter(key for key, _ in pairs).items() if times > 1]:
         message = f"The header of {name} has a duplicate name: {listing(repeated)}. Loaders silently take the last."
-        contents.faults.append(
-            FileFault("file-corrupt", name, message, faults.FETCH_AGAIN, tensors=repeated, fatal=False)
-        )
+        fault = FileFault("file-corrupt", name, message, faults.FETCH_AGAIN, tensors=repeated, fatal=False)
+        contents.faults.append(fault)
     return contents
 
 

@@ -51,10 +51,8 @@ def _pickle_faults(name: str) -> Iterator[None]:
     try:
         yield
     except pickles.UnsafePickle as error:
-        message = (
-            f"{name} is an unsafe pickle: loading it would import {clip(str(error))}, "
-            "which is no part of a tensor. None of it was run."
-        )
+        effect = f"loading it would import {clip(str(error))}, which is no part of a tensor"
+        message = f"{name} is an unsafe pickle: {effect}. None of it was run."
         hint = "Do not load this file unless you made it. If you did, export only its tensors, as safetensors."
         raise FileFault("unsafe-pickle", name, message, hint) from None
     except pickles.HugePickle:
@@ -145,9 +143,8 @@ class _Archive:
         if entry.compress_type != zipfile.ZIP_STORED:
             raise UnsupportedFile(f"{self._name} is a compressed zip, which torch.save does not write. {_RESAVE}")
         if 0 <= entry.header_offset <= nbytes - _LOCAL_HEADER.size:
-            magic, *lengths = _LOCAL_HEADER.unpack(
-                self._source.read(self._name, entry.header_offset, _LOCAL_HEADER.size)
-            )
+            header = self._source.read(self._name, entry.header_offset, _LOCAL_HEADER.size)
+            magic, *lengths = _LOCAL_HEADER.unpack(header)
             start: int = entry.header_offset + _LOCAL_HEADER.size + sum(lengths)
             if magic == _ZIP_MAGIC and start + entry.file_size <= nbytes:
                 return start
@@ -163,9 +160,8 @@ class _Archive:
         if skipped + tensor.span > capacity or tensor.nbytes > capacity:
             raise corrupt(self._name, f"{clip(key)} is larger than its storage")
         if crc := self.entries[entry].CRC:  # torch can be told to write none
-            self.checksums.setdefault(
-                entry, Checksum(StoredTensor(key, "U8", (capacity,), self._name, self._start(entry)), crc)
-            )
+            covered = StoredTensor(key, "U8", (capacity,), self._name, self._start(entry))
+            self.checksums.setdefault(entry, Checksum(covered, crc))
         return tensor
 
 

@@ -114,10 +114,9 @@ class HubSource(Source):
             return self._call(lambda: self._request(name, start, length))
         except _RangeIgnored:
             if not self._may_download:
-                raise CannotCheckError(
-                    f"The server ignores Range requests, so {name} cannot be read without downloading all of it. "
-                    "Pass --depth values to download it, or use another HF_ENDPOINT."
-                ) from None
+                cause = f"The server ignores Range requests, so {name} cannot be read without downloading all of it."
+                hint = "Pass --depth values to download it, or use another HF_ENDPOINT."
+                raise CannotCheckError(f"{cause} {hint}") from None
         self.path(name)
         return None
 

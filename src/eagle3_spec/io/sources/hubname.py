@@ -10,9 +10,8 @@ from eagle3_spec.errors import SourceError
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = rf"(?P<repo>{_PART}/{_PART})"
 _NAME = re.compile(rf"{_REPO}/?(?:@(?P<revision>\S+?))?/?", re.ASCII)
-_URL_PATH = re.compile(
-    rf"/{_REPO}(?:/(?:tree|blob|resolve|commit)/(?P<revision>refs/\w+/[^/]+|[^/]+)(?:/(?P<file>[^/]+))?)?/?", re.ASCII
-)
+_PAGE = r"(?:tree|blob|raw|resolve|commit)/(?P<revision>refs/\w+/[^/]+|[^/]+)(?:/(?P<file>[^/]+))?"
+_URL_PATH = re.compile(rf"/{_REPO}(?:/{_PAGE})?/?", re.ASCII)
 _HOSTS = ("https://huggingface.co", "https://www.huggingface.co", "https://hf.co")
 
 
@@ -38,7 +37,8 @@ def parse_hub_name(text: str) -> HubName | None:
         match = _URL_PATH.fullmatch(re.split("[?#]", path)[0])
     if name := _name(match, bare=False) if match else None:
         return name
-    raise SourceError(f"{text} names no Hub repository. Write hf://org/name[@revision]; a mirror needs HF_ENDPOINT.")
+    hint = "Write hf://org/name[@revision]; a mirror needs HF_ENDPOINT."
+    raise SourceError(f"{text} names no Hub repository, nor a file at the top level of one. {hint}")
 
 
 def _name(match: re.Match[str], bare: bool) -> HubName | None:

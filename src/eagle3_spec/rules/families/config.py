@@ -6,11 +6,11 @@ from eagle3_spec.engines import ENGINES
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Fixable, Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.spec.config.dialects import NESTED_IDS
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
-from eagle3_spec.spec.config.models import PORTABLE_CLASSES
+from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV2
 from eagle3_spec.spec.normalise import aux_counts, id_lists
-from eagle3_spec.spec.pointers import Place, dotted, first_conflict
+from eagle3_spec.spec.pointers import ABSENT, Place, dotted, first_conflict, lookup
 from eagle3_spec.spec.tensors.table import HEAD
 from eagle3_spec.wording import clip, show
 
@@ -26,7 +26,7 @@ def architecture(run: Run) -> Iterator[Problem]:
     Why: Under the target's class name, an engine builds a full model and fails on the draft's tensors.
     Mend: Write `["LlamaForCausalLMEagle3"]`, which every engine accepts.
     """
-    spec = run.trusted("architectures")
+    spec = run.declared_spec("architectures")
     is_known = any(engine.layer_kind(spec.architecture) for engine in ENGINES.values())
     if is_known or spec.dialect.class_key != "architectures":
         return
@@ -45,7 +45,7 @@ def model_type(run: Run) -> Iterator[Problem]:
     Why: transformers refuses a type that it does not know, and another model's class brings other defaults.
     Mend: Write `llama`, and put the target's type in target_model_type.
     """
-    spec = run.trusted("model_type")
+    spec = run.declared_spec("model_type")
     if spec.model_type not in _MODEL_TYPES:
         message = f"model_type is {show(spec.model_type)}, under which no draft is known to load."
         hint = 'Write "llama".'
@@ -59,7 +59,7 @@ def head_counts(run: Run) -> Iterator[Problem]:
     Why: Each key/value head serves a whole group of query heads. transformers does not check this.
     Mend: Give both counts the values that they had in training.
     """
-    spec = run.trusted("num_attention_heads", "num_key_value_heads")
+    spec = run.declared_spec("num_attention_heads", "num_key_value_heads")
     heads, groups = spec.num_attention_heads, spec.num_key_value_heads
     if heads % groups and not spec.mla:
         message = f"num_key_value_heads {groups} does not divide num_attention_heads {heads}."
@@ -67,14 +67,14 @@ def head_counts(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, spec.place("num_key_value_heads"), expected=f"a divisor of {heads}", actual=groups)
 
 
-@Rule("head-size", FAMILY, "error", "config", explains="head count")
+@Rule("head-size", FAMILY, "error", "config", explains="heads")
 def head_size(run: Run) -> Iterator[Problem]:
     """The heads divide hidden_size. With an explicit head_dim, the failure is only a warning.
 
     Why: Otherwise the default head_dim is rounded down, and transformers 5 refuses such a llama config.
     Mend: State head_dim. For transformers 5, train with a head count that divides hidden_size.
     """
-    spec = run.trusted("hidden_size", "num_attention_heads", "head_dim")
+    spec = run.declared_spec("hidden_size", "num_attention_heads", "head_dim")
     heads, stated = spec.num_attention_heads, "head_dim" not in spec.defaulted
     if spec.mla or spec.hidden_size % heads == 0 or (stated and spec.model_type != "llama"):
         return
@@ -94,7 +94,7 @@ def draft_vocab_size(run: Run) -> Iterator[Problem]:
     Why: Each draft token stands for a different target token.
     Mend: vocab_size is the target's vocabulary, and draft_vocab_size the rows of the head.
     """
-    spec = run.trusted("vocab_size", "draft_vocab_size")
+    spec = run.declared_spec("vocab_size", "draft_vocab_size")
     if spec.draft_vocab_size > spec.vocab_size:
         message = f"draft_vocab_size {spec.draft_vocab_size} is larger than vocab_size {spec.vocab_size}."
         hint = "Set vocab_size to the target's vocabulary, and draft_vocab_size to the rows of lm_head."
@@ -109,8 +109,15 @@ def aux_ids(run: Run) -> Iterator[Problem]:
     Why: The engines capture a repeated layer once, and fc then gets too few states.
     Mend: List the layers that the draft was trained on.
     """
-    for place, ids in id_lists(run.draft.parsed).items():
-        if not ids and place == NESTED_IDS and run.draft.declared.use_aux_hidden_state:
+    parsed = run.draft.parsed
+    for place in trainer_id_offsets():  # config-field checks the keys that the schema has
+        given = lookup(parsed.data, place)
+        is_valid = given in (ABSENT, None) or (place in id_lists(parsed) and min(given, default=0) >= 0)
+        if not is_valid and place[0] not in ConfigV2.model_fields:
+            message = f"{dotted(place)} is {show(given)}, but should be a list of integers of 0 or more."
+            yield Problem(message, "List the layers that the draft was trained on.", place, effect="unknown")
+    for place, ids in id_lists(parsed).items():
+        if not ids and place == EAGLE_CONFIG_IDS and run.draft.declared.use_aux_hidden_state:
             hint = "List the layers that the draft was trained on, or remove the key to get the default ones."
             yield Problem(f"{dotted(place)} is empty, so SGLang captures no layer.", hint, place)
         if len(set(ids)) < len(ids):
@@ -132,7 +139,7 @@ def config_conflict(run: Run) -> Iterator[Problem]:
     settings: dict[str, Mapping[Place, object]] = {
         "dtype": {place: DTYPE_ALIASES.get(name, name) for place, name in dtypes.items()},
         "number of aux states": aux_counts(parsed),
-        "value": {
+        "flag": {
             ("eagle_config", "norm_before_fc"): eagle and eagle.norm_before_fc,
             ("norm_before_fc",): config.norm_before_fc if parsed.states("norm_before_fc") else None,
         },
@@ -158,7 +165,7 @@ def layer_settings(run: Run) -> Iterator[Problem]:
     Mend: List the draft's own layers, and state sliding_window.
     """
     kinds, layers = run.draft.parsed.flat.layer_types, run.draft.parsed.flat.num_hidden_layers
-    spec = run.trusted("num_hidden_layers", "sliding_window")
+    spec = run.declared_spec("num_hidden_layers", "sliding_window")
     if kinds is not None and len(kinds) != layers:
         message = f"layer_types has {len(kinds)} entries, but num_hidden_layers is {layers}."
         hint = "List the draft's own layers."
@@ -204,7 +211,7 @@ def token_ids(run: Run) -> Iterator[Problem]:
     Why: They change no shape, but show that the config was copied from another model's.
     Mend: Copy them from the target, and check the other fields too.
     """
-    spec = run.trusted("vocab_size")
+    spec = run.declared_spec("vocab_size")
     outside = {}
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         value = getattr(run.draft.parsed.flat, key)

@@ -26,13 +26,15 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
     if (tp := run.options.tp) is None:
         raise Skipped("option", "no tensor-parallel size was given")
     engines = {key: ENGINES[key] for key in run.options.engines or DEFAULT_ENGINES}
-    spec = run.best_spec(*(name for engine in engines.values() for name in engine.splits(run.draft.spec, tp)))
+    spec = run.corrected_spec(*(name for engine in engines.values() for name in engine.splits(run.draft.spec, tp)))
     by_engine = {key: uneven_sizes(engine, spec, run.draft.target, tp) for key, engine in engines.items()}
     if uneven := {key: sizes for key, sizes in by_engine.items() if sizes}:
-        sizes = {name: words for item in uneven.values() for name, words in item.items()}
-        first, titles = next(iter(sizes)), listing(dict.fromkeys(engines[key].title for key in uneven))
-        message = f"{titles} cannot split {listing(sizes.values(), 6)} over {tp} GPUs."
-        only_one = next(iter(uneven)) if len(uneven) == 1 < len(engines) else None
+        titles: dict[str, dict[str, None]] = {}  # the engines that fail on the same sizes share a sentence
+        for key, sizes in uneven.items():
+            titles.setdefault(listing(sizes.values(), 6), {})[engines[key].title] = None
+        message = " ".join(f"{listing(names)} cannot split {words} over {tp} GPUs." for words, names in titles.items())
+        first = next(name for sizes in uneven.values() for name in sizes)
+        only_one = next(iter(uneven)) if len(uneven) == 1 and len(engines) > 1 else None
         yield Problem(message, "Choose another --tp.", spec.place(first) if first else None, engine=only_one)
 
 
@@ -51,7 +53,7 @@ def engine_verdict(run: Run) -> Iterator[Problem]:
         if issues := [issue for issue in judgement.issues if issue.is_decided]:
             yield replace(_problem(key, judgement, issues), severity="error")
     for judgement in named.values():
-        if judgement.name == "unknown":
+        if judgement.outcome == "unknown":
             reasons = "; ".join(f"it {issue.reason}" for issue in judgement.issues)
             raise CannotCheckError(f"The verdict of {judgement.engine.label} is unknown: {reasons}.")
 
@@ -76,10 +78,11 @@ def _warnings(run: Run) -> Iterator[Problem]:
 
 
 def _problem(key: str, judgement: Judgement, issues: list[Issue]) -> Problem:
-    effect = "fails on" if judgement.name == "fails" else "silently degrades"
+    effect = "fails on" if judgement.outcome == "fails" else "silently degrades"
     message = f"{judgement.engine.label} {effect} this draft: {'; '.join(f'it {item.reason}' for item in issues)}."
     place, blocked = next((issue.place for issue in issues if issue.place), None), bool(judgement.blocking_issues)
     hint = f"Launch it with the flags that `eagle3-spec launch --engine {key}` prints."
     if blocked:
         hint = "No launch flag mends this. Change the draft, or serve it with another engine."
-    return Problem(message, hint, place, expected="ok", actual=judgement.name, engine=key, fixable=blocked)
+    fixable = blocked and not any(issue.topic == "split" for issue in issues)
+    return Problem(message, hint, place, expected="ok", actual=judgement.outcome, engine=key, fixable=fixable)

@@ -34,7 +34,7 @@ _RANGE_CHECKED = (*SIZE_FIELDS, "max_position_embeddings", "initializer_range")
 
 
 def _effect(place: Place, is_checked: bool) -> Effect | Literal["none"]:
-    """What the engines make of any other invalid value is not known."""
+    """The engines fail on a value that they or transformers check. For other invalid values the effect is unknown."""
     if place[0] in _UNREAD_FIELDS:
         return "none"
     key = place[1] if place[0] == LAYER_KEY and len(place) > 1 else place[0]
@@ -143,7 +143,7 @@ def near_miss_key(run: Run) -> Iterator[Problem]:
     for place, right_place in right_places.items():
         given = lookup(parsed.data, place)
         if given not in (ABSENT, None, getattr(run.draft.declared, str(place[-1]))):
-            yield Problem(f"No engine reads {dotted(place)} there.", f"Move it to {dotted(right_place)}.", place)
+            yield Problem(f"No engine reads {dotted(place)}.", f"Move it to {dotted(right_place)}.", place)
 
 
 @Rule("local-path", FAMILY, "warning", "config")

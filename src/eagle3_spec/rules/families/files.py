@@ -7,7 +7,7 @@ from eagle3_spec.checkpoint.draft import Blocked
 from eagle3_spec.io.faults import FaultKind, FileFault
 from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.wording import are
+from eagle3_spec.wording import listing
 
 FAMILY = Family("files")
 
@@ -16,7 +16,7 @@ def _faults(run: Run, kind: FaultKind) -> list[FileFault]:
     faults = [fault for fault in run.draft.faults if fault.kind == kind]
     if kind == "file-placeholder" and len(faults) > 1 and len({fault.hint for fault in faults}) == 1:
         first, *others = faults  # they come from one clone or one download, so they have one cause
-        return [replace(first, message=f"{first.message} {are([fault.file for fault in others])} the same.")]
+        return [replace(first, message=f"{first.message} The same holds for {listing(f.file for f in others)}.")]
     return faults
 
 
@@ -112,10 +112,8 @@ def not_eagle3(run: Run) -> Iterator[Problem]:
     if run.draft.document is None:
         raise Blocked("the config could not be read")
     if kind := run.draft.look_alike:
-        hint = (
-            "Give the EAGLE-3 draft instead. Its config names LlamaForCausalLMEagle3 or has draft_vocab_size, "
-            "and its weights include hidden_norm."
-        )
+        signs = "Its config names LlamaForCausalLMEagle3 or has draft_vocab_size, and its weights include hidden_norm."
+        hint = f"Give the EAGLE-3 draft instead. {signs}"
         message = f"This seems to be {kind}, not an EAGLE-3 draft."
         yield Problem(message, hint, ("architectures",), expected="an EAGLE-3 draft", actual=kind)
 

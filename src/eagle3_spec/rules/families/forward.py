@@ -25,19 +25,17 @@ def forward_pass(run: Run) -> Iterator[Problem]:
     summary, steps = run.options.run_forward(run.draft.source, layout)
     run.forward = summary
     hint = "Check the training run, and export a checkpoint from before it went wrong."
-    for index, step in enumerate(steps):
-        where = f"draft step {index}" if index else "the prefill"
-        if not step.finite:
-            message = f"The logits or states of {where} are not finite in {summary.dtype}."
-            yield Problem(message, hint, expected="finite logits", actual="NaN or infinity")
-            break
-        if step.same_for_all_tokens or step.same_for_all_inputs:
-            what = "token" if step.same_for_all_tokens else "input"
-            message = f"The logits of {where} are constant: the same for every {what}."
-            yield Problem(message, hint, expected="varied logits", actual="constant logits")
-            break
+    index, fault = next(((index, fault) for index, fault in enumerate(steps) if fault), (0, None))
+    where = f"draft step {index}" if index else "the prefill"
+    if fault == "not finite":
+        message = f"The logits or states of {where} are not finite in {summary.dtype}."
+        yield Problem(message, hint, expected="finite logits", actual="NaN or infinity")
+    elif fault:
+        message = f"The logits of {where} are constant: the same for every {fault}."
+        yield Problem(message, hint, expected="varied logits", actual="constant logits")
     rows = [layout.table[name] for name in layout.tensors if name not in MAPS]
     derived = sum(row.elements for row in rows if row.used)
     if summary.weights != derived:
         message = f"The torch module has {summary.weights:,} weights, but the tensor table gives {derived:,}."
-        yield Problem(message, "Report this as a fault of eagle3-spec.", expected=derived, actual=summary.weights)
+        hint = "Report this as a fault of eagle3-spec."
+        yield Problem(message, hint, expected=derived, actual=summary.weights, effect="none")

@@ -18,9 +18,8 @@ def _deviation_problem(item: Deviation, profile: str) -> Problem:
     name = clip(dotted(item.place)) or "The config"
     actual = "absent" if item.actual is ABSENT else show(item.actual)
     expected = None if item.expected is ABSENT else show(item.expected)
-    requirement = (
-        f"the profile {profile} pins {expected}" if expected else f"under the profile {profile}, {item.reason}"
-    )
+    source = f"the profile {profile}"
+    requirement = f"{source} pins {expected}" if expected else f"under {source}, {item.reason}"
     hint = "Check that this is the draft, and the profile, that you meant."
     return Problem(f"{name} is {actual}, but {requirement}.", hint, item.place, expected=expected, actual=actual)
 
@@ -59,7 +58,7 @@ def parameter_count(run: Run) -> Iterator[Problem]:
         wanted.insert(0, ("total", options.expect_parameters, "the caller"))
     if not wanted:
         raise Skipped("option", "no expected count was given")
-    run.trusted(*SIZE_FIELDS)
+    run.declared_spec(*SIZE_FIELDS)
     if (counted := run.draft.parameters) is None:
         raise Blocked("the config gives no count")
     for part, number, who in wanted:

@@ -11,7 +11,7 @@ from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, StoredTensor
 from eagle3_spec.wording import are, listing, show
 
-FAMILY = Family("quantisation")
+FAMILY = Family("quantisation", keys=("quantization_config",))
 _QUANTISE_AGAIN = "Quantise and export the draft again."
 _PLACE = ("quantization_config",)
 # Trained weights stay far below this.
@@ -22,7 +22,7 @@ def _quantised(layout: Layout) -> dict[str, StoredTensor]:
     return {name: tensor for name, tensor in layout.tensors.items() if tensor.dtype in FP8 and len(tensor.shape) == 2}
 
 
-@Rule("quantisation-config", FAMILY, "error", "structure", effect="degrades")
+@Rule("quantisation-config", FAMILY, "error", "structure", effect="degrades", also_in=("config",))
 def quantisation_config(run: Run) -> Iterator[Problem]:
     """The config's quantization_config describes the weights that are stored.
 
@@ -75,9 +75,7 @@ def fp8_scales(run: Run) -> Iterator[Problem]:
     if invalid := [scale.name for scale in layout.scales.values() if scale.dtype not in (*FLOATS, "F8_E8M0")]:
         message = f"{listing(invalid)} must be floating point, as every scale is."
         yield Problem(message, _QUANTISE_AGAIN, tensors=invalid)
-    if invalid := [
-        scale.name for name, scale in layout.scales.items() if "input_scale" in name and scale.elements != 1
-    ]:
+    if invalid := [item.name for item in layout.scales.values() if "input_scale" in item.name and item.elements != 1]:
         yield Problem(f"{listing(invalid)} must hold one value.", _QUANTISE_AGAIN, tensors=invalid)
 
 

@@ -10,7 +10,8 @@ from eagle3_spec.spec.pointers import Place, dotted, first_conflict, lookup
 from eagle3_spec.spec.rope import DEFAULT_THETA, active_key, kind_of
 from eagle3_spec.wording import listing, show
 
-FAMILY = Family("rope", part_of=("config",))
+_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
+FAMILY = Family("rope", part_of=("config",), keys=_KEYS)
 _OBJECTS = ("rope_scaling", "rope_parameters")
 _SHARED = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 _NEEDED = {
@@ -76,7 +77,7 @@ def rope_settings(run: Run) -> Iterator[Problem]:
     Why: transformers or the engine raises otherwise, or the scaling is silently left out.
     Mend: Copy the whole RoPE object from the training config.
     """
-    spec = run.trusted(*_OBJECTS, "rope_theta", "partial_rotary_factor")
+    spec = run.declared_spec(*_OBJECTS, "rope_theta", "partial_rotary_factor")
     rope, place = spec.rope, run.draft.parsed.place(active_key(run.draft.parsed.flat))
     hint = "Copy the RoPE settings from the config that the draft was trained with."
     if lacking := [key for key in _NEEDED.get(rope.kind, ()) if getattr(rope.options, key) is None]:
@@ -95,7 +96,7 @@ def rope_settings(run: Run) -> Iterator[Problem]:
 
 
 def _width_problems(run: Run, place: Place, hint: str) -> Iterator[Problem]:
-    spec = run.trusted("head_dim", "hidden_size", "num_attention_heads", "qk_rope_head_dim")
+    spec = run.declared_spec("head_dim", "hidden_size", "num_attention_heads", "qk_rope_head_dim")
     options, width = spec.rope.options, spec.rotary_width
     if width % 2 or not width:
         if not run.errors_from("head-size"):
@@ -124,7 +125,7 @@ def rope_default(run: Run) -> Iterator[Problem]:
     Why: Without one the engines use 10000. That is right only if the trainer did too, which no file shows.
     Mend: State rope_theta.
     """
-    spec = run.trusted("rope_theta", *_OBJECTS)
+    spec = run.declared_spec("rope_theta", *_OBJECTS)
     if "rope_theta" in spec.defaulted and not run.errors_from("rope") and run.options.target is None:
         message = f"There is no rope_theta, so the engines use {DEFAULT_THETA:g}."
         yield Problem(message, "State the base that the draft was trained with.", spec.place("rope_theta"))

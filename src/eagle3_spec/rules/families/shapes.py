@@ -47,7 +47,7 @@ def _fixable_by_taps(candidates: Sequence[Implied]) -> Fixable:
     return "with --taps" if candidates and candidates[0].field == "num_aux_hidden_states" else False
 
 
-@Rule("weights-imply", FAMILY, "error", "structure")
+@Rule("weights-imply", FAMILY, "error", "structure", also_in=("config",))
 def weights_imply(run: Run) -> Iterator[Problem]:
     """The config's sizes are those that the tensors agree on.
 
@@ -65,9 +65,7 @@ def weights_imply(run: Run) -> Iterator[Problem]:
         said = f"is not stated and defaults to {stated}" if absent else f"is {stated}"
         typo = run.misspelling(place) if absent else None
         message = f"{item.field} {said}, but the weights imply {_values(candidates)}.{_evidence(layout, spec, item)}"
-        hint = (
-            f"Rename {dotted(typo)} to {item.field}, and set it to {item.value}." if typo else _mend(spec, candidates)
-        )
+        hint = f"Rename {dotted(typo)} to {item.field}, set to {item.value}." if typo else _mend(spec, candidates)
         fixable = (absent and item.field in _DERIVABLE and not item.alternatives) or _fixable_by_taps(candidates)
         tensors = layout.stored_names(item.tensors)
         yield Problem(message, hint, place, tensors=tensors, expected=item.value, actual=stated, fixable=fixable)
@@ -95,14 +93,14 @@ def tensor_shape(run: Run) -> Iterator[Problem]:
     for name, tensor in layout.tensors.items():
         row = layout.table[name]
         if tensor.shape != row.shape and (row.used or name != FC):
-            groups[_way_of_misfit(row, tensor.shape)].append(name)
+            groups[_mismatch_kind(row, tensor.shape)].append(name)
     if groups:
         _need_readable_sizes(run)
     for names in groups.values():
         yield _shape_problem(layout, names)
 
 
-def _way_of_misfit(row: Row, shape: tuple[int, ...]) -> object:
+def _mismatch_kind(row: Row, shape: tuple[int, ...]) -> object:
     """Tensors that are wrong in the same way share a cause."""
     if len(shape) != len(row.dims):
         return len(shape) - len(row.dims)
@@ -152,6 +150,5 @@ def tensor_dtype(run: Run) -> Iterator[Problem]:
     for found, names in other.items():
         message = f"The config's dtype is {spec.dtype}, but {are(names)} stored as {found}, and will be cast."
         hint = f"Store the weights as {spec.dtype}, or state {found} in the config."
-        yield Problem(
-            message, hint, spec.place("dtype"), tensors=names, expected=spec.dtype, actual=found, severity="warning"
-        )
+        place = spec.place("dtype")
+        yield Problem(message, hint, place, tensors=names, expected=spec.dtype, actual=found, severity="warning")

@@ -12,6 +12,8 @@ from eagle3_spec.wording import clip, show
 
 FAMILY = Family("target")
 _RIGHT_PAIR = "Check that this is the target that the draft was trained for."
+_SIZE_RULES = ("target-hidden-size", "target-vocab")
+_ID_RULES = ("aux-ids", "config-conflict", "target-taps")
 _LLAMA_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
 _UNRELATED_BELOW_COSINE = 0.2
 
@@ -23,7 +25,7 @@ def target_hidden_size(run: Run) -> Iterator[Problem]:
     Why: The engines load the pair, and fail at the first request.
     Mend: Use the target that the draft was trained for, or state target_hidden_size.
     """
-    target, spec = run.target, run.best_spec("hidden_size", "target_hidden_size")
+    target, spec = run.target, run.corrected_spec("hidden_size", "target_hidden_size")
     field = spec.state_width_key
     if (width := getattr(spec, field)) != target.hidden_size:
         message = f"The draft's {field} is {width}, but the target's hidden_size is {target.hidden_size}."
@@ -37,12 +39,11 @@ def target_vocab(run: Run) -> Iterator[Problem]:
     Why: The draft reads and proposes the target's token ids. No engine checks that they mean the same.
     Mend: Use the target that the draft was trained for, or copy its vocab_size.
     """
-    target, spec = run.target, run.best_spec("vocab_size")
+    target, spec = run.target, run.corrected_spec("vocab_size")
     if spec.vocab_size != target.vocab_size:
         message = f"vocab_size is {spec.vocab_size}, but the target's is {target.vocab_size}."
-        yield Problem(
-            message, _RIGHT_PAIR, spec.place("vocab_size"), expected=target.vocab_size, actual=spec.vocab_size
-        )
+        place = spec.place("vocab_size")
+        yield Problem(message, _RIGHT_PAIR, place, expected=target.vocab_size, actual=spec.vocab_size)
 
 
 @Rule("target-token-ids", FAMILY, "warning", "config", after=("target-vocab",))
@@ -81,9 +82,7 @@ def target_taps(run: Run) -> Iterator[Problem]:
         yield Problem(message, _RIGHT_PAIR, place, expected=f"taps up to {target.layers}", actual=show(taps))
 
 
-@Rule(
-    "taps-ambiguous", FAMILY, "warning", "config", after=("aux-ids", "config-conflict", "target-taps"), explains="taps"
-)
+@Rule("taps-ambiguous", FAMILY, "warning", "config", after=_ID_RULES, explains="taps")
 def taps_ambiguous(run: Run) -> Iterator[Problem]:
     """The aux ids have one reading. A config without any is only a note.
 
@@ -98,7 +97,7 @@ def taps_ambiguous(run: Run) -> Iterator[Problem]:
         yield Problem(spec.taps_doubt, f"{hint} Make the ids in eagle_config agree.", place, fixable="with --taps")
     elif spec.uses_default_taps and not run.errors:
         taps = show(spec.taps) if spec.taps else "2, N // 2 and N − 3"
-        message = f"The config has no {IDS_KEY}, so the engines use the default taps {taps}."
+        message = f"The config has no {spec.dialect.ids_place[-1]}, so the engines use the default taps {taps}."
         yield Problem(message, "Most trainers use those. If yours did not, list its layers.", place, severity="note")
 
 
@@ -109,7 +108,7 @@ def target_context(run: Run) -> Iterator[Problem]:
     Why: SGLang refuses to start otherwise, and acceptance may fall beyond the length that was trained.
     Mend: Launch with the flag that `eagle3-spec launch` prints.
     """
-    target, spec = run.target, run.trusted("max_position_embeddings")
+    target, spec = run.target, run.declared_spec("max_position_embeddings")
     own = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
     if own < target.context:
         message = f"The draft's context is {own:,} positions, but the target's is {target.context:,}."
@@ -130,7 +129,7 @@ def target_dtype(run: Run) -> Iterator[Problem]:
     Why: SGLang runs each in its own type, and fails at the first request. vLLM casts the draft.
     Mend: Launch SGLang with `--dtype`, as `eagle3-spec launch` prints it.
     """
-    target, spec = run.target, run.trusted("dtype", "torch_dtype")
+    target, spec = run.target, run.declared_spec("dtype", "torch_dtype")
     wanted = auto_dtype(target.dtype, target.model_type)
     if target.dtype and auto_dtype(spec.dtype, spec.model_type) != wanted:
         message = f"The draft's dtype is {spec.dtype or 'not stated'}, but the target's is {target.dtype}."
@@ -146,7 +145,7 @@ def target_rope(run: Run) -> Iterator[Problem]:
     with a base of their own.
     Mend: State the base that the draft was trained with.
     """
-    target, spec = run.target, run.trusted("rope_theta")
+    target, spec = run.target, run.declared_spec("rope_theta")
     if target.rope_theta in (None, spec.rope.theta):
         if target.rope_scaling and spec.rope.kind == "default":
             message = f"The target has RoPE scaling of type {clip(target.rope_scaling)}, and the draft has none."
@@ -163,19 +162,12 @@ def target_rope(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, place, expected=theirs, actual=ours, severity="note")
 
 
-@Rule(
-    "target-embedding",
-    FAMILY,
-    "warning",
-    "structure",
-    after=("target-hidden-size", "target-vocab"),
-    explains="embedding",
-)
+@Rule("target-embedding", FAMILY, "warning", "structure", after=_SIZE_RULES, explains="embedding")
 def target_embedding(run: Run) -> Iterator[Problem]:
     """A stored embedding table of the target's width equals the target's, in a sample of 16 rows.
 
     Why: SGLang replaces it with the target's and vLLM keeps it, so one of them serves what was never trained.
-    Mend: If the table was not trained, remove it. If it was, serve the draft with vLLM.
+    Mend: If the table was not trained, remove it. If it was, use an engine that keeps it, such as vLLM.
     """
     target, layout = run.target, run.draft.layout
     if EMBEDDING not in layout.tensors or layout.spec.hidden_size != target.hidden_size:
@@ -186,7 +178,7 @@ def target_embedding(run: Run) -> Iterator[Problem]:
         message = f"{EMBEDDING} differs from the target's table, by {similarity.distance:.0%} in a sample."
         if similarity.cosine < _UNRELATED_BELOW_COSINE:
             message += " The two are unrelated, so it may be freshly initialised."
-        hint = "If it was not trained, remove embed_tokens.weight. If it was, serve with vLLM: SGLang replaces it."
+        hint = "If it was not trained, remove embed_tokens.weight. If it was, avoid SGLang, which replaces it."
         yield Problem(message, hint, tensors=layout.stored_names([EMBEDDING]))
 
 
@@ -212,7 +204,7 @@ def target_attention(run: Run) -> Iterator[Problem]:
     Why: Some engine versions give the draft the target's attention backend or cache pages, and fail to start.
     Mend: If start-up fails, choose the draft's attention backend yourself, or upgrade the engine.
     """
-    target, spec = run.target, run.best_spec("head_dim")
+    target, spec = run.target, run.corrected_spec("head_dim")
     hint = "If the engine fails to start, choose the draft's attention backend yourself, or upgrade the engine."
     if target.mla != spec.mla:
         yield Problem(f"Only the {'target' if target.mla else 'draft'} has MLA attention.", hint)

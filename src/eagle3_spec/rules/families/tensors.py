@@ -39,7 +39,7 @@ def tensor_prefix(run: Run) -> Iterator[Problem]:
     for prefix, names in groups.items():
         first = clip(layout.tensors[names[0]].name)
         tolerated = prefix == "model." and not {HEAD, *MAPS} & set(names)
-        effect = "vLLM fails on it" if tolerated else "Neither SGLang nor vLLM loads all of them"
+        effect = "SGLang strips it, but vLLM fails" if tolerated else "Neither SGLang nor vLLM loads such a draft whole"
         message = f"The prefix {show(prefix)} is on {count(len(names), 'tensor name')}, such as {first}. {effect}."
         hint, stored = f"Strip {show(prefix)} from the names.", layout.stored_names(names)
         problem = Problem(message, hint, tensors=stored, expected=stored[0].removeprefix(prefix), actual=first)
@@ -73,7 +73,7 @@ def tensor_name(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, tensors=numbered, severity="warning" if several else None, fixable=True)
 
 
-@Rule("flag-mismatch", FAMILY, "error", "structure")
+@Rule("flag-mismatch", FAMILY, "error", "structure", also_in=("config",))
 def flag_mismatch(run: Run) -> Iterator[Problem]:
     """Each norm or bias flag has its tensors, and each such tensor has its flag.
 
@@ -116,9 +116,7 @@ def tensor_missing(run: Run) -> Iterator[Problem]:
         shape = f"{rows[0].formula} = {show(rows[0].shape)}"
         detail = f" Its shape should be {shape}.{_MISSING_REASONS.get(rows[0].name, '')}" if len(rows) == 1 else ""
         only_biases = all(row.kind == "bias" for row in rows)
-        hint = (
-            "If it was trained without them, store zeros, since one flag covers all." if only_biases else EXPORT_AGAIN
-        )
+        hint = "If it was trained without these biases, store zeros for them." if only_biases else EXPORT_AGAIN
         yield Problem(f"{are(names)} missing.{detail}", hint, tensors=names, expected=shape, actual="absent")
     elif invalid:
         raise until_corrected(min(invalid))

@@ -1,5 +1,6 @@
 """The weights' values."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,17 +18,8 @@ _EARLIER = "Export an earlier checkpoint, and find out what went wrong in traini
 
 
 def _index(tensor: StoredTensor, flat: int) -> str:
-    index = []
-    for length in reversed(tensor.shape):
-        flat, position = divmod(flat, length)
-        index.append(position)
-    return show(index[::-1])
-
-
-def _need_everything(run: Run) -> None:
-    """A rule calls this last, so that it reports on what could be read but does not count as passed."""
-    run.need_every_file()
-    run.need_every_byte()
+    strides = (math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
+    return show([flat // stride % length for stride, length in zip(strides, tensor.shape, strict=True)])
 
 
 @Rule("non-finite", FAMILY, "error", "values", effect="degrades")
@@ -51,7 +43,7 @@ def non_finite(run: Run) -> Iterator[Problem]:
             message += f" {len(others)} more tensors hold such values."
         tensors = [item.name for item in (tensor, *others)]
         yield Problem(message, _EARLIER, tensors=tensors, expected="finite values", actual=found)
-    _need_everything(run)
+    run.need_every_byte()
 
 
 @Rule("all-zero", FAMILY, "error", "values", effect="degrades")
@@ -69,7 +61,7 @@ def all_zero(run: Run) -> Iterator[Problem]:
     if dead := [tensor.name for tensor in needed if tensor.elements and tensor.name in zeroed]:
         hint = "Export again, and check that the weights were trained and gathered from every rank."
         yield Problem(f"{are(dead)} all zeros.", hint, tensors=dead, expected="trained values", actual="all zeros")
-    _need_everything(run)
+    run.need_every_byte()
 
 
 @Rule("zero-stretch", FAMILY, "warning", "values")
@@ -85,7 +77,7 @@ def zero_stretch(run: Run) -> Iterator[Problem]:
             share, first = scan.zeros.count / tensor.elements, _index(tensor, scan.zeros.first or 0)
             message = f"{share:.0%} of {tensor.name} lies in long stretches of zeros, the first at index {first}."
             yield Problem(message, "Download or export it again, unless that is padding.", tensors=[tensor.name])
-    _need_everything(run)
+    run.need_every_byte()
 
 
 @Rule("float16-overflow", FAMILY, "warning", "values")
@@ -103,7 +95,7 @@ def float16_overflow(run: Run) -> Iterator[Problem]:
         hint = "Check whether training diverged. If not, state and serve bfloat16."
         problem = Problem(message, hint, tensors=names, expected=f"values within ±{FLOAT16_MAX}", actual=found)
         yield replace(problem, severity="error", effect="degrades") if layout.spec.dtype == "float16" else problem
-    _need_everything(run)
+    run.need_every_byte()
 
 
 @Rule("file-checksum", FAMILY, "error", "values", effect="degrades", also_in=("files",))

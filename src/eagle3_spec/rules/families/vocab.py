@@ -10,7 +10,7 @@ from eagle3_spec.spec.tensors.stored import INTEGERS
 from eagle3_spec.spec.vocab import VocabMaps
 from eagle3_spec.wording import count
 
-FAMILY = Family("vocab")
+FAMILY = Family("vocab", keys=("vocab_size", "draft_vocab_size"))
 _RESTORE = "Restore the map that the head was trained with. A newly built map would not match its rows."
 _SIZES = ("draft-vocab-size",)
 
@@ -117,10 +117,8 @@ def map_range(run: Run) -> Iterator[Problem]:
     maps = _maps(run)
     if outside := [index for index, token in enumerate(maps.targets) if not 0 <= token < maps.vocab_size]:
         first, limit = outside[0], f"0 to {maps.vocab_size - 1}"
-        message = (
-            f"d2t maps {count(len(outside), 'draft token')} out of the range {limit}. "
-            f"The first is {first}, which becomes {maps.targets[first]}."
-        )
+        example = f"The first is {first}, which becomes {maps.targets[first]}."
+        message = f"d2t maps {count(len(outside), 'draft token')} out of the range {limit}. {example}"
         hint = _RESTORE if maps.t2d else f"Check that vocab_size is the target's. If it is: {_RESTORE}"
         yield Problem(message, hint, tensors=_names(run, "d2t"), expected=limit, actual=maps.targets[first])
 
@@ -136,14 +134,10 @@ def map_duplicates(run: Run) -> Iterator[Problem]:
     if surplus := len(targets) - len(set(targets)):
         token = next(token for token, times in Counter(targets).items() if times > 1)
         first = targets.index(token)
-        message = (
-            f"d2t has {count(surplus, 'duplicate')}: draft tokens {first} and {targets.index(token, first + 1)} "
-            f"both become target token {token}."
-        )
+        pair = f"draft tokens {first} and {targets.index(token, first + 1)}"
+        message = f"d2t has {count(surplus, 'duplicate')}: {pair} both become target token {token}."
         tensors = _names(run, "d2t")
-        yield Problem(
-            message, _RESTORE, tensors=tensors, expected=f"{len(targets)} distinct", actual=len(targets) - surplus
-        )
+        yield Problem(message, _RESTORE, tensors=tensors, expected=f"{len(targets)} distinct", actual=len({*targets}))
 
 
 @Rule(

@@ -9,7 +9,7 @@ from eagle3_spec.spec.config.speculators import SpeculatorsConfig, is_speculator
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup
 
 IDS_KEY = "eagle_aux_hidden_state_layer_ids"
-NESTED_IDS: Place = ("eagle_config", IDS_KEY)
+EAGLE_CONFIG_IDS: Place = ("eagle_config", IDS_KEY)
 TOP_LEVEL_IDS: Place = (IDS_KEY,)
 
 
@@ -23,9 +23,9 @@ class Dialect:
     model: type[ConfigV2 | SpeculatorsConfig] = ConfigV2
     class_key: str = "architectures"
     """The key that selects the kind of layer."""
-    ids_place: Place = NESTED_IDS
+    ids_place: Place = EAGLE_CONFIG_IDS
     id_offset: int | None = None
-    """What turns one of those ids into a tap. None for a trainer that numbers them as SGLang does for the target."""
+    """Added to one of those ids, it gives a tap. None means SGLang's numbering in eagle_config, and 0 elsewhere."""
     ignores_rope_theta: bool = False
     """The trainer uses the base 10000, whatever the config says."""
     ignores_layer_count: bool = False
@@ -79,3 +79,10 @@ DIALECTS = [
 
 def dialect_of(config: dict[str, Any]) -> Dialect:
     return next(dialect for dialect in DIALECTS if dialect.matches(config))
+
+
+def trainer_id_offsets() -> dict[Place, int]:
+    """The keys for ids that only a trainer reads. They count in every dialect, since converters carry them along."""
+    return {
+        row.ids_place: row.id_offset or 0 for row in DIALECTS if row.ids_place not in (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS)
+    }

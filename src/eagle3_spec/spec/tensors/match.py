@@ -40,9 +40,8 @@ class Layout:
     @property
     def missing(self) -> list[Row]:
         """The required tensors that are absent, however the config is read."""
-        others = [
-            tensor_table(self.spec.with_value(item.field, item.value), self.tensors) for item in self.weakly_implied
-        ]
+        specs = (self.spec.with_value(item.field, item.value) for item in self.weakly_implied)
+        others = [tensor_table(spec, self.tensors) for spec in specs]
         absent = (name for name in self.table if name not in self.tensors)
         tables = (self.table, *others)
         return [self.table[name] for name in absent if all(name in table and table[name].required for table in tables)]
@@ -116,8 +115,8 @@ def _infer_flag(layout: Layout, flag: str, complete: bool) -> None:
             layout.spec = spec.with_value(flag, False)
             layout.flags[flag] = own
     elif surplus := [name for name in present if name not in off]:
-        layout.spec = replace(spec.with_value(flag, True), undecided=spec.undecided - {flag})
-        if flag not in spec.undecided:
+        layout.spec = replace(spec.with_value(flag, True), optional_flags=spec.optional_flags - {flag})
+        if flag not in spec.optional_flags:
             layout.flags[flag] = surplus
 
 

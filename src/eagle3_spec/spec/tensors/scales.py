@@ -9,7 +9,7 @@ from eagle3_spec.spec.tensors.stored import StoredTensor
 
 
 def scale_of(layout: Layout, weight: str) -> StoredTensor | None:
-    """Under either name, the stored weight is multiplied by it."""
+    """The weight's scale. Both weight_scale and weight_scale_inv are factors, in spite of the name."""
     names = (weight.removesuffix("weight") + suffix for suffix in WEIGHT_SCALES)
     return next((layout.scales[name] for name in names if name in layout.scales), None)
 

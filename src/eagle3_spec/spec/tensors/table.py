@@ -58,7 +58,7 @@ class Row:
     """False for a tensor that may be stored but plays no part in the forward pass."""
     split_axis: int | None = None
     """The axis that the engines slice for tensor parallelism. They do not check its length first."""
-    twin: str | None = None
+    other_name: str | None = None
     """The other name of a later layer's norm."""
 
     @property
@@ -160,7 +160,7 @@ def _later_norm_rows(layer: str, hidden: Dim, stored: Collection[str]) -> Iterat
     chosen = next((name for name in LATER_NORMS if f"{layer}.{name}.weight" in stored), LATER_NORMS[0])
     for name, other in (LATER_NORMS, LATER_NORMS[::-1]):
         row = _norm(f"{layer}.{name}", hidden, "either name, or both", used=name == chosen)
-        yield replace(row, twin=f"{layer}.{other}.weight")
+        yield replace(row, other_name=f"{layer}.{other}.weight")
 
 
 def _attention_rows(spec: DraftSpec, module: str, width: Dim, stored: Collection[str]) -> Iterator[Row]:
