@@ -1,11 +1,13 @@
 """Time whole processes, and record their peak memory."""
 
+import compileall
 import os
 import statistics
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 CLI = [sys.executable, "-m", "eagle3_spec"]
 
@@ -27,8 +29,14 @@ def run_once(command: list, status: int = 0) -> Cost:
     return Cost(seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
 
 
+def compile_package() -> None:
+    """pip compiles what it installs, torch included. A checkout has no bytecode under PYTHONDONTWRITEBYTECODE."""
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
+
+
 def compare(commands: dict[str, list], rounds: int = 5, status: int = 0, between=None) -> dict[str, Cost]:
     """The median time and the highest peak. The commands take turns, after one round to warm the caches."""
+    compile_package()
     costs = {name: [] for name in commands}
     for _ in range(rounds + 1):
         for name, command in commands.items():
