@@ -61,16 +61,29 @@ def draft_and_verify(model, draft, tokens, steps):
     return 1 + next((index for index, token in enumerate(drafted) if token != choices[index]), steps)
 
 
+def serve(model, draft, row, steps):
+    """The tokens gained in each round. The text shows the target's choices only up to one token past its end."""
+    length = PROMPT_LENGTH + 1
+    while length < len(row):
+        gained = min(draft_and_verify(model, draft, row[:length], steps), len(row) - length + 2)
+        length += gained
+        yield gained
+
+
 @pytest.mark.parametrize("settings", [{}, {"norm_output": True}, {"use_sliding_window": True, "sliding_window": 3}])
 def test_accept_length_equals_a_plain_draft_and_verify_loop(tiny, tmp_path, monkeypatch, settings):
     monkeypatch.setattr(score, "_ROWS_AT_ONCE", 4)
     folder, sequences = changed(tiny, tmp_path, **settings), tiny.sequences[:6]
     draft = load_draft(folder)
-    starts = range(PROMPT_LENGTH + 1, sequences.shape[1] - 1)
-    gained = [draft_and_verify(tiny.model, draft, row[:length], 3) for row in sequences for length in starts]
     report = probe(tiny, folder, prompts=write_sequences(tmp_path / "six.jsonl", sequences))
+    for steps, step in enumerate(report.steps, 1):
+        gained = [number for row in sequences for number in serve(tiny.model, draft, row, steps)]
+        assert step.accept_length == pytest.approx(sum(gained) / len(gained))
     assert set(gained) == {1, 2, 3, 4}
-    assert (report.accept_rows, report.accept_length) == (len(gained), pytest.approx(sum(gained) / len(gained)))
+    assert (report.rounds, report.accepted) == (len(gained), sum(gained) - len(gained))
+    assert report.accept_length == report.steps[-1].accept_length
+    known = torch.isin(sequences[:, PROMPT_LENGTH:], torch.arange(200) + draft.d2t)
+    assert report.coverage == pytest.approx(float(known.float().mean()))
 
 
 def test_step_one_follows_its_definitions(tiny):
@@ -319,3 +332,40 @@ def test_a_bad_prompt_is_named_with_its_line(tmp_path, line, words):
 def test_cuda_gives_the_cpus_figures(tiny):
     on_gpu = probe_checkpoint(tiny.draft, tiny.target, prompts=tiny.prompts, device="cuda", dtype="float32")
     assert figures(on_gpu).expected == figures(probe(tiny))
+
+
+def test_fp8_captures_are_read_with_their_scales(tiny, tmp_path):
+    folder = capture(tiny, tmp_path / "states", "vllm")
+    expected = probe(tiny, hidden_states=folder).steps[0].overlap
+    for path in folder.iterdir():
+        tensors = load_file(path)
+        scales = tensors["hidden_states"].abs().amax((1, 2), keepdim=True) / 448
+        tensors["hidden_states"] = (tensors["hidden_states"] / scales).to(torch.float8_e4m3fn)
+        save_file(tensors | {"hidden_states_scales": scales}, path)
+    assert probe(tiny, hidden_states=folder).steps[0].overlap == pytest.approx(expected, abs=0.03)
+    save_file(tensors, path)
+    with pytest.raises(UsageError, match="no scale"):
+        probe(tiny, hidden_states=folder)
+
+
+def test_a_target_whose_forward_has_no_logits_to_keep_gives_the_same_figures(tiny, monkeypatch):
+    expected, whole = probe(tiny), type(tiny.model).forward
+
+    def forward(self, input_ids, output_hidden_states, use_cache):
+        return whole(self, input_ids, output_hidden_states=output_hidden_states, use_cache=use_cache)
+
+    monkeypatch.setattr(type(tiny.model), "forward", forward)
+    assert probe(tiny).accept_length == expected.accept_length
+
+
+def test_a_target_with_several_streams_for_each_token_cannot_be_probed(tiny, monkeypatch):
+    whole = type(tiny.model).forward
+
+    def forward(self, *arguments, **options):
+        output = whole(self, *arguments, **options)
+        output.hidden_states = [state[:, :, None].expand(-1, -1, 4, -1) for state in output.hidden_states]
+        return output
+
+    monkeypatch.setattr(type(tiny.model), "forward", forward)
+    with pytest.raises(CannotCheckError, match=r"has the shape \[4, "):
+        probe(tiny)

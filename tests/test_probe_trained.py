@@ -58,3 +58,8 @@ def test_diagnosis_of_a_wrong_base(trained):
     diagnosis = probe(trained, diagnose=True).diagnosis
     assert diagnosis.taps == [2, 15, 27]
     assert diagnosis.rope_theta == 100_000 or not diagnosis.conclusive
+
+
+def test_rounds_and_accepted_tokens_are_those_that_vllm_counted(trained, reference_data):
+    report = probe(trained, prompts=reference_data / "served" / "answers-48.jsonl")
+    assert (report.accepted, report.rounds) == (194, 374)

@@ -23,20 +23,24 @@ def _title(report: ProbeReport) -> str:
 
 def _setting(report: ProbeReport) -> str:
     sequences = count(report.sequences, "sequence")
-    return f"{sequences}, taps {show(report.taps)}, {report.device}, {report.dtype}; intervals are 95%"
+    covered = "" if report.coverage is None else f"; the draft's vocabulary covers {report.coverage:.0%} of the answers"
+    return f"{sequences}, taps {show(report.taps)}, {report.device}, {report.dtype}; intervals are 95%{covered}"
 
 
 def _steps(report: ProbeReport) -> Rows:
-    rows = [["step", "rows", "top-1 agreement", "overlap"]]
+    rows = [["step", "rows", "top-1 agreement", "overlap", "accept length"]]
     for number, step in enumerate(report.steps, 1):
         top1 = _figure(step.top1, step.top1_interval, ".1%")
-        rows.append([str(number), f"{step.rows:,}", top1, _figure(step.overlap, step.overlap_interval, ".3f")])
+        overlap = _figure(step.overlap, step.overlap_interval, ".3f")
+        rows.append([str(number), f"{step.rows:,}", top1, overlap, _figure(step.accept_length, None, ".2f")])
     return rows
 
 
 def _accept_length(report: ProbeReport) -> str:
     length = _figure(report.accept_length, report.accept_length_interval, ".2f")
-    return f"Accept length {length}, from {count(report.accept_rows, 'row')}"
+    if report.rounds is None or report.accepted is None:  # a stored report that averaged over every row
+        return f"Accept length {length}, from {count(report.accept_rows, 'row')}"
+    return f"Accept length {length}: {count(report.accepted, 'token')} accepted in {count(report.rounds, 'round')}"
 
 
 def _gate(report: ProbeReport) -> str:

@@ -18,6 +18,7 @@ class Step(Record):
     top1_interval: Interval | None = Field(description="95%, over sequences. Null for one sequence.")
     overlap: float | None = Field(description="The mean sum of min(p, q). Null without the target's distribution.")
     overlap_interval: Interval | None = Field(description="95%, over sequences.")
+    accept_length: float | None = Field(default=None, description="The accept length of a chain that ends here.")
 
 
 class Comparison(Record):
@@ -61,8 +62,11 @@ class ProbeReport(Result):
     taps: list[int] = Field(description="The taps that the config means, with which it was measured.")
     sequences: int = Field(description="The sequences scored.")
     steps: list[Step] = Field(description="The first draft step, then each later one.")
-    accept_length: float = Field(description="Tokens gained in a round of a greedy chain: 1 if none is accepted.")
+    accept_length: float = Field(description="1 + accepted / rounds, as a server counts it for a greedy chain.")
     accept_length_interval: Interval | None = Field(description="95%, over sequences.")
     accept_rows: int = Field(description="The rows that a whole chain starts from.")
+    rounds: int | None = Field(default=None, description="The rounds. Each starts where the last one ended.")
+    accepted: int | None = Field(default=None, description="The drafted tokens that the target accepts in them.")
+    coverage: float | None = Field(default=None, description="The share of the answers' tokens that can be drafted.")
     notes: list[Text] = Field(description="What these inputs do and do not allow.")
     diagnosis: Diagnosis | None = Field(default=None, description="Null unless it was asked for.")

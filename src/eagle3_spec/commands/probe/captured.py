@@ -79,7 +79,7 @@ class CapturedTarget:
             needs = f"SpecForge's {listing(_SPECFORGE_KEYS)}, or vLLM's {listing(_VLLM_KEYS)}"
             raise UsageError(f"{path} is not a file of captured states, which holds {needs}.")
         self._note("vLLM's files do not mark the answer, so the prompts' rows are scored too.")
-        capture = self._checked(path, tensors["token_ids"], tensors["hidden_states"], (states, states + 1))
+        capture = self._checked(path, tensors["token_ids"], _dequantised(path, tensors), (states, states + 1))
         last = self._tables.normed(capture.states[:, -1]) if capture.states.shape[1] > states else None
         return _Capture(capture.tokens, capture.answer, capture.states[:, :states], last)
 
@@ -110,6 +110,16 @@ class CapturedTarget:
         embeds = self._tables.embed(capture.tokens)
         states = capture.states.transpose(0, 1)
         return Trace(capture.tokens, scored, torch.tensor(taps), states, choices, embeds, probabilities)
+
+
+def _dequantised(path: Path, tensors: dict[str, Tensor]) -> Tensor:
+    """speculators can store the states in FP8, with one factor for each token."""
+    states, scales = tensors["hidden_states"], tensors.get("hidden_states_scales")
+    if scales is None and states.itemsize > 1:
+        return states
+    if scales is None or scales.shape != (*states.shape[:1], *[1] * (states.dim() - 1)):
+        raise UsageError(f"{path} holds quantised states, but no scale for each token. Capture it again.")
+    return states.float() * scales.float()
 
 
 def _load(path: Path) -> dict[str, Tensor]:

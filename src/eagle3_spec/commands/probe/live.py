@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 import torch
@@ -145,9 +146,14 @@ class LiveTarget:
     def _trace(self, sequence: TokenSequence, taps: Taps, draft_tokens: Tensor) -> Trace:
         tokens = torch.tensor(sequence.token_ids, device=self.model.device)
         answered = len(tokens) - sequence.prompt_length
+        # A target's own code may not know this argument, which only saves memory.
+        saving = {"logits_to_keep": answered} if "logits_to_keep" in signature(self.model.forward).parameters else {}
         with self._last_state() as last:
-            output = self.model(tokens[None], output_hidden_states=True, use_cache=False, logits_to_keep=answered)
+            output = self.model(tokens[None], output_hidden_states=True, use_cache=False, **saving)
         states = [*output.hidden_states[:-1], *last]
+        if odd := [list(state.shape[2:]) for state in states if state.shape[2:] != (self.spec.hidden_size,)]:
+            cause = f"The target's state for a token has the shape {odd[0]}, and not one vector of hidden_size"
+            raise CannotCheckError(f"{cause}. Capture what the engine passes to the draft, and give --hidden-states.")
         logits = output.logits[0, -answered:]
         kept = draft_tokens.to(logits.device)
         return Trace(

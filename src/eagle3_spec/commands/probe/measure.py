@@ -35,6 +35,7 @@ from eagle3_spec.wording import count, shell_join
 
 MAX_DIAGNOSED = 64
 _MOSTLY_GREEDY = 0.9
+_LOW_COVERAGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class _Probe:
 
     def _traces(self) -> Iterator[Trace]:
         request, spec = self.request, self.request.target.spec
-        draft_tokens = self.drafter.draft.target_ids(torch.arange(len(self.drafter.head), device=self.device))
+        draft_tokens = self.drafter.tokens
         if self.live:
             taps = tuple(range(spec.layers + 1)) if request.diagnose else self.present.taps
             return self.live.traces(request.prompts, taps, draft_tokens, self.progress)
@@ -104,11 +105,15 @@ class _Probe:
                 seen.add(key)
         self.live = None  # the search does not need the target
         accepted = pooled([score.accepted for score in scores])
-        if not accepted.rows:
+        steps, coverage = [_step(scores, n) for n in range(request.steps)], pooled([s.covered for s in scores]).mean
+        if not accepted.rows or not steps[-1].rows:
             raise UsageError(f"No answer is long enough for {request.steps} steps. Give longer ones, or fewer --steps.")
         if (greedy := pooled([score.greedy for score in scores])).rows and greedy.mean < _MOSTLY_GREEDY:
             fact = f"Only {greedy.mean:.0%} of the text is the target's first choice"
             self.notes.append(f"{fact}, so the accept length is approximate.")
+        if coverage < _LOW_COVERAGE:
+            cause = "d2t is stale or belongs to another tokenizer, or the draft was trained on another kind of text"
+            self.notes.append(f"The draft can propose only {coverage:.0%} of the answers' tokens. Its {cause}.")
         return ProbeReport(
             source=self.checked.draft.location.label,
             target=request.target.location.label,
@@ -118,10 +123,13 @@ class _Probe:
             dtype=str(self.drafter.head.dtype).removeprefix("torch."),
             taps=list(self.present.taps),
             sequences=len(scores),
-            steps=[_step(scores, index) for index in range(request.steps)],
+            steps=steps,
             accept_length=accepted.mean,
             accept_length_interval=accepted.interval(1, request.steps + 1),
-            accept_rows=accepted.rows,
+            accept_rows=steps[-1].rows,
+            rounds=accepted.rows,
+            accepted=int(sum(score.accepted.total for score in scores)) - accepted.rows,
+            coverage=coverage,
             diagnosis=self._diagnosis(scores, *splits) if request.diagnose else None,
             notes=self.notes,
         )
@@ -166,4 +174,5 @@ def _step(scores: list[Score], index: int) -> Step:
         top1_interval=top1.interval(0, 1),
         overlap=overlap.mean if overlap else None,
         overlap_interval=overlap.interval(0, 1) if overlap else None,
+        accept_length=pooled([score.rounds[index] for score in scores]).mean,
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError
@@ -45,15 +45,27 @@ class Score:
     hits: list[Tally]
     overlaps: list[Tally]
     """Empty without the target's distribution."""
-    accepted: Tally
+    rounds: list[Tally]
+    """For each chain length from 1 on, the rounds that a server would run and the tokens that they gain."""
+    covered: Tally
+    """How many of the answer's tokens the draft can propose."""
     greedy: Tally
     """How often the text goes on with the target's first choice."""
+
+    @property
+    def accepted(self) -> Tally:
+        return self.rounds[-1]
 
 
 @dataclass(frozen=True)
 class Drafter:
     draft: Draft
     head: Tensor
+
+    @property
+    def tokens(self) -> Tensor:
+        """The target's tokens that the draft can propose."""
+        return self.draft.target_ids(torch.arange(len(self.head), device=self.head.device))
 
     def score(self, settings: Settings, trace: Trace, steps: int) -> Score:
         draft, first = self._with_settings(settings), trace.first
@@ -66,7 +78,10 @@ class Drafter:
             hits.append((hit, mask))
             if overlap is not None:
                 overlaps.append(_tally(overlap, mask))
-        return Score([_tally(*pair) for pair in hits], overlaps, _accepted(hits), _greedy(trace))
+        runs, answer = _runs(hits), scored.tolist()
+        rounds = [_rounds(runs, answer, length) for length in range(1, steps + 1)]
+        covered = _tally(torch.isin(trace.tokens[first + 1 :].to(scored.device), self.tokens), scored)
+        return Score([_tally(*pair) for pair in hits], overlaps, rounds, covered, _greedy(trace))
 
     def _chain(self, draft: Draft, settings: Settings, trace: Trace, steps: int) -> Iterator[Tensor]:
         """The head's input at each step, for the chains that start at the first scored row or later."""
@@ -115,11 +130,22 @@ def _tally(values: Tensor, mask: Tensor) -> Tally:
     return Tally(int(mask.sum()), float(values[mask].sum()))
 
 
-def _accepted(hits: list[tuple[Tensor, Tensor]]) -> Tally:
-    """A round gains the target's own token, and the drafted ones up to the first miss."""
-    whole = len(hits[-1][0])
-    runs = torch.stack([hit[:whole] for hit, _ in hits]).int().cumprod(0).sum(0)
-    return _tally(1 + runs, torch.stack([mask[:whole] for _, mask in hits]).all(0))
+def _runs(hits: list[tuple[Tensor, Tensor]]) -> list[int]:
+    """For the chain from each row, the drafted tokens that are right before the first miss."""
+    counted = nn.utils.rnn.pad_sequence([(hit & mask).int() for hit, mask in hits], batch_first=True)
+    return counted.cumprod(0).sum(0).tolist()
+
+
+def _rounds(runs: list[int], answer: list[bool], length: int) -> Tally:
+    """Start each round where the last one ended. It gains the accepted tokens, and one of the target's own."""
+    rounds = gained = row = 0
+    while row < min(len(runs), len(answer) - 1):
+        step = 1
+        if answer[row] and answer[row + 1]:  # no round follows an answer's last token
+            step += min(runs[row], length)
+            rounds, gained = rounds + 1, gained + step
+        row += step
+    return Tally(rounds, gained)
 
 
 def _greedy(trace: Trace) -> Tally:
