@@ -37,6 +37,7 @@ nav:
   - Guides:
       - gate.md
       - engines.md
+      - weights.md
       - probe.md
       - sources.md
       - how-it-works.md

@@ -62,6 +62,12 @@ def weight(name, *shape):
     return (1 + values / 4 if "norm" in name else values / shape[-1] ** 0.5).bfloat16()
 
 
+def two_of_four(tensor):
+    """Prune a matrix to 2:4 sparsity."""
+    groups = tensor.view(-1, 4)
+    return groups.scatter(1, groups.abs().argsort(1)[:, :2], 0).view(tensor.shape)
+
+
 class Draft:
     """A sound draft. Each method changes it and returns it."""
 

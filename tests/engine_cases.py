@@ -173,6 +173,7 @@ CASES = {
     "draft_vocab_absent_full": Case(lambda d: d.unset("draft_vocab_size"), Draft.full_vocab),
     "vocab_size_mismatch": Case(lambda d: d.set(vocab_size=320)),
     "d2t_absolute": Case(lambda d: d.put("d2t", KEPT.clone())),
+    "ungathered_columns": Case(lambda d: d.poke(DOWN, (..., slice(12, None)), 0)),
     "d2t_zeros": Case(lambda d: d.poke("d2t", ..., 0)),
     "d2t_float": Case(lambda d: d.change("d2t", torch.Tensor.float)),
     "d2t_int32": Case(lambda d: d.change("d2t", torch.Tensor.int)),

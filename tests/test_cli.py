@@ -144,7 +144,7 @@ def test_synth_is_seeded(draft, cli, tmp_path):
 
     assert weights("a", 1) == weights("b", 1)
     assert weights("c", 2)[-1000:] != weights("d", 1)[-1000:]
-    assert validate(tmp_path / "a", depth="forward").findings == []
+    assert [item.severity for item in validate(tmp_path / "a", depth="forward").findings] == ["note"]
 
 
 def test_synth_overwrites_nothing_and_leaves_nothing_behind(draft, cli, tmp_path):

@@ -85,7 +85,7 @@ def test_fix_keeps_the_meaning_and_a_second_fix_changes_nothing(target, meanings
 # What cannot be mended without a guess, or cannot be expressed for both engines. Every other case must be mended.
 REFUSED = re.compile(
     # Something is lost, damaged or unsafe.
-    "missing_(?!t2d)|nan_weights|truncated_file|d2t_(zeros|short)|shard_missing|stray_file_sorts|index_|name_twice"
+    "missing_(?!t2d)|nan_weights|ungathered|truncated_file|d2t_(zeros|short)|shard_missing|stray_file_sorts|index_|name_twice"
     "|foreign_pickle|extra_tensor|qkv_width_H|fc_width_2H|lm_head_rows_fewer"
     # The config contradicts itself, the weights or the target, or leaves a value open.
     "|.*_config_(more|fewer|larger|smaller)|.*_no_flag|attn_bias_flag_no|fc_bias$|vocab_size_mismatch|.*_conflict"

@@ -30,6 +30,11 @@ def warning(rule, words, change, **options):
     return case(rule, "warning", words, change, **options)
 
 
+def many_heads(draft):
+    """q_proj becomes large enough to judge."""
+    return draft.set(num_attention_heads=64).put(Q, 1024, 128).put(OUT, 64, 1024)
+
+
 CASES = [
     error("config-missing", "no config.json", lambda d: d.remove("config.json")),
     error("file-unreadable", "link to nothing", lambda d: d.remove(WEIGHTS).then(broken_link)),
@@ -202,7 +207,12 @@ CASES = [
     error(
         "non-finite", "5 more tensors", lambda d: [d.poke(name, ..., torch.nan) for name in (Q, K, V, GATE, UP, DOWN)]
     ),
-    warning(
+    warning("untrained", f"Part of the draft looks untrained: {Q} is within", many_heads),
+    warning("weight-scale", "no trained draft has", lambda d: d.change(UP, lambda t: (t / 8).half().view(t.dtype))),
+    warning("weight-scale", UP, lambda d: d.change(UP, lambda t: t * 2000)),
+    warning("norm-values", "norm.weight", lambda d: d.change("norm.weight", lambda t: t - 1)),
+    warning("copied-tensor", f"{V} is an exact copy of {K}", lambda d: d.put(V, d.tensors[K].clone())),
+    error(
         "zero-stretch",
         "50%",
         lambda d: (
@@ -233,7 +243,12 @@ CASES = [
     ),
     error("tensor-missing", "store zeros", lambda d: d.set(attention_bias=True).biases(Q, K, V)),
     error("forward-pass", "every token", lambda d: d.poke(HEAD, ..., 0.5)),
-    error("forward-pass", "not finite in float16", lambda d: d.cast(torch.float16).poke("fc.weight", ..., 6e4)),
+    error(
+        "forward-pass",
+        "not finite in float16",
+        lambda d: d.cast(torch.float16).poke("fc.weight", ..., 6e4),
+        ignore=["weight-scale"],
+    ),
 ]
 
 
@@ -259,13 +274,15 @@ def sound_report(tmp_path_factory):
     return draft.validate(depth="forward", target=write_target(folder / "target"), tp=2, **pins)
 
 
-@pytest.mark.parametrize("rule", RULES)
+# These two need larger matrices, and pass on the sound draft of test_plausibility.py.
+@pytest.mark.parametrize("rule", [slug for slug in RULES if slug not in ("untrained", "head-mismatch")])
 def test_rule_passes_on_a_sound_draft(sound_report, rule):
     assert rule in sound_report.passed
 
 
 def test_every_rule_has_a_failing_case():
-    assert {item.values[0] for item in CASES} | {"profile-mismatch"} | {item[0] for item in TARGET_CASES} == set(RULES)
+    elsewhere = {"profile-mismatch", "head-mismatch", *(item[0] for item in TARGET_CASES)}
+    assert {item.values[0] for item in CASES} | elsewhere == set(RULES)
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

@@ -1,4 +1,4 @@
-"""A lazy view of a target model. Only its config and a few rows of its weights are ever read."""
+"""A lazy view of a target model. Only its config and some rows of its weights are ever read."""
 
 import math
 from contextlib import suppress
@@ -56,7 +56,7 @@ class Target:
         if not self.location.lone_config:
             with suppress(FileFault, UnsupportedFile):  # such as the pointers of a clone without LFS
                 tensor = self._find(_NAME_ENDINGS[name])
-        return tensor or (self.table(EMBEDDING) if name == HEAD and self.spec.tied else None)
+        return tensor or (self.table(EMBEDDING) if name == HEAD and self.spec.may_be_tied else None)
 
     def _find(self, endings: tuple[str, ...]) -> StoredTensor | None:
         def wanted(name: str) -> bool:

@@ -56,6 +56,17 @@ def tensor_chunks(source: Source, tensor: StoredTensor, start: int, stop: int) -
         yield view.flat[position // width : min(position + CHUNK_BYTES, stop) // width].data.cast("B")
 
 
+def tensor_bytes(source: Source, tensor: StoredTensor, start: int, stop: int) -> bytes:
+    if tensor.strides is None:
+        return source.read(tensor.file, tensor.offset + start, stop - start)
+    return b"".join(map(bytes, tensor_chunks(source, tensor, start, stop)))
+
+
+def same_bytes(source: Source, one: StoredTensor, other: StoredTensor) -> bool:
+    chunks = (map(bytes, tensor_chunks(source, tensor, 0, tensor.nbytes)) for tensor in (one, other))
+    return one.nbytes == other.nbytes and all(mine == theirs for mine, theirs in zip(*chunks, strict=True))
+
+
 def storage_of(source: Source, tensor: StoredTensor) -> memoryview:
     """The bytes that the tensor spans, mapped if the source has a file. Writing to them leaves the source as it is."""
     if (path := source.path(tensor.file)) is None:

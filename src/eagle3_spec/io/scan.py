@@ -14,6 +14,11 @@ from eagle3_spec.io.arrays import tensor_chunks, unpack
 from eagle3_spec.io.sources.base import Progress, Source
 from eagle3_spec.spec.tensors.stored import BITS, FP8, StoredTensor
 
+Span = tuple[int, int]
+"""The first index, and the one after the last."""
+
+# Even if four values in five were zero, a run of this length would not occur by chance.
+MIN_ZERO_RUN = 128
 _TASK_BYTES = 64 * 2**20
 _MAX_THREADS = 8
 # The least magnitude that rounds to infinity in float16.
@@ -69,16 +74,21 @@ class Scan:
     infinite: Tally = field(default_factory=Tally)
     large: Tally = field(default_factory=Tally)
     """Values that are finite, but too large for float16."""
-    zeros: Tally = field(default_factory=Tally)
-    """The zeros of chunks that hold nothing else."""
+    chunks_with_zeros: list[Span] = field(default_factory=list)
+    """By flat index. Every run of MIN_ZERO_RUN zeros reaches into one of these."""
     all_zero: bool = True
     any_negative: bool = False
     peak: float = 0.0
     """The largest magnitude, in the chunks without NaN or infinity."""
 
+    @property
+    def is_finite(self) -> bool:
+        return not self.nan.count and not self.infinite.count
+
     def extend(self, later: "Scan") -> None:
-        for name in ("nan", "infinite", "large", "zeros"):
+        for name in ("nan", "infinite", "large"):
             getattr(self, name).add(getattr(later, name).count, getattr(later, name).first)
+        self.chunks_with_zeros += later.chunks_with_zeros
         self.all_zero &= later.all_zero
         self.any_negative |= later.any_negative
         self.peak = max(self.peak, later.peak)
@@ -113,14 +123,15 @@ def _scan(source: Source, tensor: StoredTensor, start: int, stop: int) -> Scan:
     sign, first_suspect = 1 << (8 * width - 1), form.large or form.infinite or form.nan
     unsigned, signed = np.dtype(f"<u{width}"), np.dtype(f"<i{width}")
     scan, offset, peak = Scan(), start // width, 0
+    word_mask = np.full(8 // width, value_mask(tensor.dtype), unsigned).view("<u8")[0]
+    has_short_rows = tensor.shape[-1:] < (MIN_ZERO_RUN,)
     for chunk in tensor_chunks(source, tensor, start, stop):
         bits = np.frombuffer(chunk, unsigned)
         # Read as unsigned, the maximum is the largest negative value; as signed, the largest positive one.
         negative, positive = int(bits.max()) - sign, int(bits.view(signed).max())
-        if max(negative, positive) > 0:
-            scan.all_zero = False
-        else:
-            scan.zeros.add(len(bits), offset)
+        scan.all_zero &= max(negative, positive) <= 0
+        if has_short_rows or _may_hold_a_run(bits, word_mask):
+            scan.chunks_with_zeros.append((offset, offset + len(bits)))
         scan.any_negative |= negative > 0
         if max(negative, positive) < (form.infinite or form.nan):
             peak = max(peak, negative, positive)
@@ -131,6 +142,17 @@ def _scan(source: Source, tensor: StoredTensor, start: int, stop: int) -> Scan:
         offset += len(bits)
     scan.peak = _magnitude(tensor.dtype, peak)
     return scan
+
+
+def value_mask(dtype: str) -> int:
+    """The bits that are clear in a zero. In FP8, underflow keeps the sign, so only +0 counts as a trace of damage."""
+    return 0xFF if dtype in FP8 else 2 ** (BITS[dtype] - 1) - 1
+
+
+def _may_hold_a_run(bits: NDArray[Any], mask: np.uint64) -> bool:
+    """Test eight bytes in every 56 values. A long run covers such a place, even if a chunk's end cuts it in two."""
+    words = bits[: len(bits) // 8 * 8].view("<u8")[:: 7 * bits.itemsize]
+    return len(bits) < MIN_ZERO_RUN or int(np.count_nonzero(words & mask)) < len(words)
 
 
 def _magnitude(dtype: str, bits: int) -> float:

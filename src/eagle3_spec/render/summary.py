@@ -46,6 +46,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("forward", f"prefill and {forward.steps} draft steps on {forward.device} in {forward.dtype}"))
         stand_ins = f"; seeded rows stood in for {listing(forward.stand_ins)}" if forward.stand_ins else ""
         rows.append(("", f"the module has {forward.weights:,} weights{stand_ins}"))
+    if report.head_evidence is not None:
+        rows.append(("head", f"{report.head_evidence:g} standard errors of evidence that it fits this map and target"))
     for key, verdict in report.engines.items():
         title = ENGINES[key].title if key in ENGINES else key
         has_finding = any(finding.engine == key and finding.actual == verdict.verdict for finding in report.findings)

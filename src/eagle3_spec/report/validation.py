@@ -112,6 +112,9 @@ class Report(Result):
     passed: list[str] = Field(default=[], description="The rules that ran and found nothing.")
     skipped: list[Skip] = Field(default=[], description="What was not checked, and why.")
     forward: Forward | None = Field(default=None, description="Null unless a forward pass ran.")
+    head_evidence: float | None = Field(
+        default=None, description="By how many standard errors the head fits its map better than a shifted one."
+    )
     target: Text | None = Field(default=None, description="The target, as it was given.")
     engines: dict[str, Verdict] = Field(default={}, description="sglang, vllm, and any other that was named.")
 

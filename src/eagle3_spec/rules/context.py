@@ -17,8 +17,11 @@ from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import Place
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors.match import Layout
+from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
+from eagle3_spec.spec.tensors.table import Kind
 
 if TYPE_CHECKING:
+    from eagle3_spec.io.samples import Sample
     from eagle3_spec.io.scan import Scan
 
 Fixable = bool | Literal["with --taps"]
@@ -80,6 +83,7 @@ class Run:
     judgements: dict[str, Judgement] = field(default_factory=dict)
     """For the default engines and the named ones. Empty until they have read the draft."""
     forward: Forward | None = None
+    head_evidence: float | None = None
 
     @property
     def errors(self) -> list[Found]:
@@ -142,6 +146,20 @@ class Run:
             raise self.draft.blocked()
         intact = [tensor for tensor in self.draft.tensors.values() if self.draft.is_intact(tensor)]
         return scan_tensors(self.draft.source, intact, self.options.progress)
+
+    def weights_of_kind(self, *kinds: Kind) -> list[StoredTensor]:
+        """The float tensors that the draft computes with, if they are intact and have the right shape."""
+        layout = self.draft.layout
+        names = (name for name, row in layout.table.items() if row.used and row.kind in kinds and layout.fits(name))
+        return [layout.tensors[name] for name in names if layout.tensors[name].name in self.scans]
+
+    @cached_property
+    def samples(self) -> dict[str, "Sample"]:
+        """Statistics of each unquantised matrix and norm without NaN or infinity, by stored name."""
+        from eagle3_spec.io.samples import sample_of  # numpy is slow to import
+
+        tensors = (tensor for tensor in self.weights_of_kind("matrix", "norm") if tensor.dtype in FLOATS)
+        return {item.name: sample_of(self.draft.source, item) for item in tensors if self.scans[item.name].is_finite}
 
 
 def until_corrected(key: str) -> Blocked:

@@ -55,7 +55,7 @@ def check(location: Location, options: Options) -> Checked:
     outcomes = {rule.slug: _apply(rule, run) for rule in rules if not rule.family.needs_verdicts}
     failure = _judge(run)
     outcomes |= {rule.slug: _apply(rule, run) for rule in rules if rule.family.needs_verdicts}
-    return Checked(draft, options, run.found, run.judgements, run.forward, report=_report(run, outcomes, failure))
+    return Checked(draft, options, run.found, run.judgements, report=_report(run, outcomes, failure))
 
 
 def _apply(rule: Rule, run: Run) -> _Outcome:
@@ -123,6 +123,7 @@ def _report(run: Run, outcomes: dict[str, _Outcome], failure: str | None) -> Rep
         passed=[slug for slug, outcome in outcomes.items() if not outcome.findings and not outcome.skip],
         skipped=[outcome.skip for outcome in outcomes.values() if outcome.skip],
         forward=run.forward,
+        head_evidence=run.head_evidence,
         target=options.target.location.label if options.target else None,
         engines={key: judgement.verdict() for key, judgement in run.judgements.items()},
     )

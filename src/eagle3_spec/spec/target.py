@@ -39,6 +39,8 @@ class TargetSpec:
     logit_scale: float
     logit_cap: float | None
     tied: bool
+    may_be_tied: bool
+    """transformers 4 leaves the flag out of the config where it is true."""
     mla: bool
     quantised: bool
     rotated: bool
@@ -81,6 +83,7 @@ def target_spec(config: dict[str, Any]) -> TargetSpec:
         logit_scale=(_number(text.get("logit_scale")) or 1) / (_number(text.get("logits_scaling")) or 1),
         logit_cap=_number(text.get("final_logit_softcapping")),
         tied=bool(text.get("tie_word_embeddings")),
+        may_be_tied=bool(text.get("tie_word_embeddings", not settings)),
         mla=bool(text.get("kv_lora_rank")),
         quantised=bool(settings),
         rotated=bool(_ROTATED.search(str(settings))),

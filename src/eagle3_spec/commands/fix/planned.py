@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Rewrite
-from eagle3_spec.io.arrays import tensor_chunks
+from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks
 from eagle3_spec.io.containers import CONTAINERS, SAFETENSORS, container_of
 from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.locate import CONFIG, WEIGHTS
@@ -39,11 +39,7 @@ class PlannedSource(Source):
         return data
 
     def _slice(self, part: Part, first: int, last: int) -> bytes:
-        if isinstance(part, bytes):
-            return part[first:last]
-        if part.strides is None:
-            return self._original.read(part.file, part.offset + first, last - first)
-        return b"".join(map(bytes, tensor_chunks(self._original, part, first, last)))
+        return part[first:last] if isinstance(part, bytes) else tensor_bytes(self._original, part, first, last)
 
     def stream(self, name: str) -> Iterator[bytes | memoryview]:
         for part in self.parts[name]:

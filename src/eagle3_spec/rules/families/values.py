@@ -3,17 +3,25 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from eagle3_spec.io.faults import FETCH_AGAIN
 from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensors.names import WEIGHT_SCALES
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, StoredTensor
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
 from eagle3_spec.wording import are, clip, count, listing, show
+
+if TYPE_CHECKING:
+    from eagle3_spec.io.scan import Span
+    from eagle3_spec.io.zeros import Zeros
 
 FAMILY = Family("values")
 _MAX_SEPARATE_FINDINGS = 4
-_SUSPECT_ZERO_SHARE = 1 / 16
+# Vocabularies are padded to a multiple of 128 for each of up to 8 GPUs.
+_MAX_PADDING_ROWS = 1024
+_MAX_UNUSED_SHARE = 0.005
 _EARLIER = "Export an earlier checkpoint, and find out what went wrong in training or conversion."
 
 
@@ -31,7 +39,7 @@ def non_finite(run: Run) -> Iterator[Problem]:
     """
     scans = run.scans
     stored = [tensor for tensor in run.draft.tensors.values() if tensor.name in scans]
-    affected = [tensor for tensor in stored if scans[tensor.name].nan.count or scans[tensor.name].infinite.count]
+    affected = [tensor for tensor in stored if not scans[tensor.name].is_finite]
     # A few tensors get a finding each. More than that share one, since they have one cause, such as divergence.
     groups = [affected] if len(affected) > _MAX_SEPARATE_FINDINGS else [[tensor] for tensor in affected]
     for tensor, *others in groups:
@@ -64,20 +72,53 @@ def all_zero(run: Run) -> Iterator[Problem]:
     run.need_every_byte()
 
 
-@Rule("zero-stretch", FAMILY, "warning", "values")
+@Rule("zero-stretch", FAMILY, "error", "values", effect="degrades")
 def zero_stretch(run: Run) -> Iterator[Problem]:
-    """No large part of a weight is zeros: less than a sixteenth, counted in blocks of 512 KiB.
+    """No weight has a zero row, a zero column or a run of 128 zeros. Padding in the embedding table or head is allowed.
 
-    Why: That is the trace of a shard that was never gathered, or of a download into a preallocated file.
+    Why: Training leaves no such zeros. They come from a shard that was never gathered, or from a broken copy.
     Mend: Download or export the draft again.
     """
-    for tensor in run.draft.layout.tensors.values():
-        scan = run.scans.get(tensor.name)
-        if scan and not scan.all_zero and scan.zeros.count > _SUSPECT_ZERO_SHARE * tensor.elements:
-            share, first = scan.zeros.count / tensor.elements, _index(tensor, scan.zeros.first or 0)
-            message = f"{share:.0%} of {tensor.name} lies in long stretches of zeros, the first at index {first}."
-            yield Problem(message, "Download or export it again, unless that is padding.", tensors=[tensor.name])
+    from eagle3_spec.io.zeros import find_zeros  # numpy is slow to import
+
+    layout, hint = run.draft.layout, "Download or export it again, and check that every rank's shard was gathered."
+    for tensor in run.weights_of_kind("matrix", "norm"):
+        if (scan := run.scans[tensor.name]).all_zero:
+            continue
+        zeros, is_head = find_zeros(run.draft.source, tensor, scan), tensor == layout.tensors.get(HEAD)
+        if is_head or tensor == layout.tensors.get(EMBEDDING):
+            zeros = replace(zeros, rows=_without_padding(zeros.rows, tensor, is_head and layout.spec.reduced))
+        if found := _describe_zeros(zeros, tensor):
+            yield Problem(f"{tensor.name} {found}.", hint, tensors=[tensor.name], expected="trained values")
     run.need_every_byte()
+
+
+def _without_padding(rows: list["Span"], tensor: StoredTensor, is_reduced: bool) -> list["Span"]:
+    """A table may end in padding, and have zero rows for a few unused tokens. A reduced one has only a pad token."""
+    height = tensor.shape[0]
+    if rows and rows[-1][1] == height and _length(rows[-1:]) <= min(_MAX_PADDING_ROWS, height // 4):
+        rows = rows[:-1]
+    return rows if _length(rows) > (1 if is_reduced else max(height * _MAX_UNUSED_SHARE, 1)) else []
+
+
+def _length(spans: list["Span"]) -> int:
+    return sum(stop - start for start, stop in spans)
+
+
+def _describe_zeros(zeros: "Zeros", tensor: StoredTensor) -> str:
+    parts = []
+    if zeros.runs:
+        runs, first = count(len(zeros.runs), "long run"), _index(tensor, zeros.runs[0][0])
+        parts.append(f"has {_amount(zeros.runs, 'zero', tensor.elements)} in {runs}, starting at index {first}")
+    for noun, spans, axis in (("row", [] if zeros.runs else zeros.rows, 0), ("column", zeros.columns, -1)):
+        if spans:
+            places = listing((f"{start} to {stop - 1}" if stop > start + 1 else start for start, stop in spans), 3)
+            parts.append(f"has {_amount(spans, f'zero {noun}', tensor.shape[axis])}: {places}")
+    return ", and ".join(parts)
+
+
+def _amount(spans: list["Span"], noun: str, total: int) -> str:
+    return f"{count(_length(spans), noun)} ({100 * _length(spans) / total:.3g}% of it)"
 
 
 @Rule("float16-overflow", FAMILY, "warning", "values")

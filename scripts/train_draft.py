@@ -1,0 +1,108 @@
+"""Train a small draft on a CPU, on text that its target samples. The thresholds of the value rules are tried on these.
+
+python scripts/train_draft.py HuggingFaceTB/SmolLM2-360M-Instruct wide --taps 3,14,28 --new-head
+python scripts/train_draft.py HuggingFaceTB/SmolLM2-135M-Instruct slow --taps 4,12,25 --rate 5e-5 --bfloat16
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from eagle3_spec.runtime.model import Draft
+from eagle3_spec.spec.config.parse import parse_config
+from eagle3_spec.spec.normalise import draft_spec
+
+LENGTH, SAMPLED_AT_ONCE, BATCH, DRAFT_VOCABULARY = 96, 64, 4, 3072
+COPIED = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
+COPIED += ("rms_norm_eps", "max_position_embeddings", "bos_token_id", "eos_token_id")
+
+
+def sample_text(target, tokenizer, sequences):
+    """The target writes the user's turn too, so no data set is needed."""
+    start = torch.tensor([tokenizer("<|im_start|>user\n")["input_ids"]] * SAMPLED_AT_ONCE)
+    options = {"do_sample": True, "temperature": 0.8, "min_new_tokens": LENGTH, "max_new_tokens": LENGTH}
+    batches = range(sequences // SAMPLED_AT_ONCE)
+    return torch.cat([target.generate(start, attention_mask=torch.ones_like(start), **options) for _ in batches])
+
+
+def capture(target, tokens, taps, kept):
+    """For each batch: the draft's two inputs, and the target's distribution over the draft's tokens."""
+    for rows in tokens.split(BATCH):
+        states = target.model(rows, output_hidden_states=True)
+        aux = torch.cat([states.hidden_states[tap] for tap in taps], -1)
+        wanted = (states.last_hidden_state[:, 1:] @ target.lm_head.weight[kept].T).softmax(-1)
+        yield target.model.embed_tokens(rows[:, 1:]), aux[:, :-1], wanted
+
+
+def draft_config(target, taps):
+    config = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
+    config |= {key: getattr(target.config, key) for key in COPIED}
+    config |= {"rope_theta": target.config.rope_parameters["rope_theta"], "dtype": "bfloat16"}
+    config |= {"draft_vocab_size": DRAFT_VOCABULARY, "eagle_aux_hidden_state_layer_ids": taps}
+    return config | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in taps]}}
+
+
+def new_draft(config, head):
+    draft = Draft(draft_spec(parse_config(config)), ["lm_head.weight"])
+    for parameter in draft.parameters():
+        parameter.data = torch.ones_like(parameter) if parameter.dim() == 1 else 0.02 * torch.randn_like(parameter)
+    if head is not None:
+        draft.lm_head.weight.data = head.clone()
+    return draft.requires_grad_()
+
+
+def train(draft, batches, arguments):
+    optimiser = torch.optim.AdamW(draft.parameters(), arguments.rate, weight_decay=0)
+    for step in range(arguments.steps):
+        embeds, aux, wanted = batches[step % len(batches)]
+        loss = -(wanted * draft(embeds, aux)[0].log_softmax(-1)).sum(-1).mean()
+        optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(draft.parameters(), 0.5)
+        optimiser.step()
+        if arguments.bfloat16:  # without a float32 copy, an update below half a unit of the last place is lost
+            for parameter in draft.parameters():
+                parameter.data = parameter.data.bfloat16().float()
+        if step % 50 == 0:
+            print(f"step {step}: loss {loss.item():.2f}", flush=True)
+
+
+def save(folder, config, draft, kept):
+    tensors = {name.replace("layers.0", "midlayer"): value.bfloat16() for name, value in draft.state_dict().items()}
+    tensors["d2t"] = kept - torch.arange(len(kept))
+    tensors["t2d"] = torch.zeros(config["vocab_size"], dtype=torch.bool).index_fill(0, kept, True)
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("target", help="a SmolLM2 model")
+    parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument("--taps", required=True, type=lambda text: [int(tap) for tap in text.split(",")])
+    parser.add_argument("--new-head", action="store_true", help="start the head at random, not as the target's")
+    parser.add_argument("--bfloat16", action="store_true", help="round the weights to bfloat16 after each step")
+    parser.add_argument("--rate", type=float, default=5e-4)
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--sequences", type=int, default=192)
+    arguments = parser.parse_args()
+    if arguments.out.exists():
+        parser.error(f"{arguments.out} exists already. Name a new folder.")
+    torch.manual_seed(0)
+    target = AutoModelForCausalLM.from_pretrained(arguments.target, dtype=torch.float32).requires_grad_(False)
+    tokens = sample_text(target, AutoTokenizer.from_pretrained(arguments.target), arguments.sequences)
+    counts = tokens.flatten().bincount(minlength=target.config.vocab_size)
+    kept = counts.sort(descending=True, stable=True).indices[:DRAFT_VOCABULARY].sort().values
+    config = draft_config(target, arguments.taps)
+    draft = new_draft(config, None if arguments.new_head else target.lm_head.weight[kept])
+    train(draft, list(capture(target, tokens, arguments.taps, kept)), arguments)
+    save(arguments.out, config, draft, kept)
+
+
+if __name__ == "__main__":
+    main()

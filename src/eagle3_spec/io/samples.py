@@ -1,0 +1,83 @@
+"""Statistics of a sample of a weight, which tell trained values from implausible ones."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eagle3_spec.io.arrays import tensor_bytes
+from eagle3_spec.io.sources.base import Source
+from eagle3_spec.spec.tensors.stored import StoredTensor
+
+ROWS, COLUMNS, _BLOCK = 256, 1024, 16
+_MIN_SIDE, _MIN_ELEMENTS, _MIN_DENSITY = 128, 2**17, 0.6
+Values = NDArray[np.float32]
+Columns = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Sample:
+    rms: float
+    not_positive: float
+    """The share of the values that are zero or negative."""
+    structure: float | None
+    """How far a matrix is from independent draws, in standard errors. None if it is too small or too sparse."""
+
+
+def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns: Columns | None = None) -> Values:
+    """These rows of a float tensor. A vector counts as one row."""
+    width, dtype = tensor.shape[-1], np.dtype("<u2" if tensor.dtype == "BF16" else tensor.type_name)
+    blocks, length = [], width * dtype.itemsize
+    # Up to _BLOCK consecutive rows share one read.
+    for _, group in groupby(enumerate(rows), lambda item: (item[1] - item[0], item[0] // _BLOCK)):
+        indices = [row for _, row in group]
+        raw = tensor_bytes(source, tensor, indices[0] * length, (indices[-1] + 1) * length)
+        block = np.frombuffer(raw, dtype).reshape(-1, width)
+        blocks.append(block if columns is None else block.take(columns, 1))
+    stored = np.concatenate(blocks)
+    if tensor.dtype == "BF16":  # the upper half of a float32
+        stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+    return stored.astype(np.float32, copy=False)
+
+
+def spread(total: int, most: int) -> list[int]:
+    """Up to `most` indices, evenly spaced."""
+    return sorted({total * index // most for index in range(most)})
+
+
+def sample_of(source: Source, tensor: StoredTensor) -> Sample:
+    height, width = tensor.elements // tensor.shape[-1], tensor.shape[-1]
+    starts = (block * _BLOCK for block in spread(math.ceil(height / _BLOCK), ROWS // _BLOCK))
+    rows = [row for start in starts for row in range(start, min(start + _BLOCK, height))]
+    values = read_rows(source, tensor, rows, np.array(spread(width, COLUMNS)))
+    peak, not_positive = float(max(values.max(), -values.min())) or 1.0, np.count_nonzero(values <= 0) / values.size
+    values /= peak  # so that no power of it overflows
+    rms = float(np.sqrt(np.einsum("ij,ij", values, values) / values.size))
+    is_large = min(values.shape) >= _MIN_SIDE and tensor.elements >= _MIN_ELEMENTS
+    is_dense = (
+        np.count_nonzero(values != 0) > _MIN_DENSITY * values.size
+    )  # pruning wipes out the signs of light training
+    structure = _structure(values) if is_large and is_dense else None
+    return Sample(rms * peak, float(not_positive), structure)
+
+
+def _structure(values: Values) -> float:
+    """Training correlates the rows, and makes rows and columns differ in length. Take the clearest of the three signs.
+
+    The top singular value alone would not do: many trained value projections have that of a random matrix.
+    """
+    squares = np.square(values)
+    fourth_moment = float(np.einsum("ij,ij->i", squares, squares).sum()) / squares.size
+    scatter, signs = fourth_moment - float(squares.mean()) ** 2 or 1.0, []
+    for axis, length in enumerate(values.shape):
+        means = squares.mean(axis)
+        signs.append((float(means.var(ddof=1)) * length / scatter - 1) / np.sqrt(2 / len(means)))
+    rows, columns = values.shape
+    gram = (values @ values.T).astype(np.float64)
+    lengths = np.maximum(gram.diagonal(), 1e-30)
+    mean_square_cosine = (float((gram**2 / np.outer(lengths, lengths)).sum()) - rows) / (rows * (rows - 1))
+    signs.append((mean_square_cosine * columns - 1) * rows / 2)
+    return float(max(map(abs, signs)))
