@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.io.samples import Values, read_rows, spread
+from eagle3_spec.io.arrays import spread
+from eagle3_spec.io.samples import Values, read_rows
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
 from eagle3_spec.spec.tensors.table import FC, FINAL_NORM, HEAD

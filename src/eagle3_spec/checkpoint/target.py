@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from eagle3_spec.errors import UsageError
-from eagle3_spec.io.arrays import read_row
+from eagle3_spec.io.arrays import read_row, spread
 from eagle3_spec.io.containers import CONTAINERS
 from eagle3_spec.io.faults import FileFault, UnsupportedFile
 from eagle3_spec.io.jsondoc import read_json
@@ -79,8 +79,7 @@ class Target:
         theirs = self.table(name)
         if theirs is None or own.dtype not in FLOATS or own.strides or own.shape[1:] != theirs.shape[1:]:
             return None
-        rows = min(own.shape[0], theirs.shape[0])
-        sample = sorted({rows * index // _SAMPLED_ROWS for index in range(_SAMPLED_ROWS)})
+        sample = spread(min(own.shape[0], theirs.shape[0]), _SAMPLED_ROWS)
         mine = [value for row in sample for value in read_row(source, own, row)]
         other = [value for row in sample for value in read_row(self.location.source, theirs, row)]
         scale, distance = math.hypot(*other) or 1.0, math.dist(mine, other)

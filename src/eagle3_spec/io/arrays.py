@@ -36,6 +36,11 @@ def read_vector(source: Source, tensor: StoredTensor) -> tuple[Any, ...]:
     return tuple(values[index * tensor.strides[0]] for index in range(tensor.elements))
 
 
+def spread(total: int, most: int) -> list[int]:
+    """Up to `most` indices, evenly spaced."""
+    return sorted({total * index // most for index in range(most)})
+
+
 def read_row(source: Source, tensor: StoredTensor, row: int) -> tuple[Any, ...]:
     """One row of a contiguous matrix, by byte range."""
     length = tensor.nbytes // tensor.shape[0]

@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_spec.io.arrays import tensor_bytes
+from eagle3_spec.io.arrays import spread, tensor_bytes
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
@@ -43,11 +43,6 @@ def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns
     return stored.astype(np.float32, copy=False)
 
 
-def spread(total: int, most: int) -> list[int]:
-    """Up to `most` indices, evenly spaced."""
-    return sorted({total * index // most for index in range(most)})
-
-
 def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     height, width = tensor.elements // tensor.shape[-1], tensor.shape[-1]
     starts = (block * _BLOCK for block in spread(math.ceil(height / _BLOCK), ROWS // _BLOCK))
@@ -57,9 +52,8 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     values /= peak  # so that no power of it overflows
     rms = float(np.sqrt(np.einsum("ij,ij", values, values) / values.size))
     is_large = min(values.shape) >= _MIN_SIDE and tensor.elements >= _MIN_ELEMENTS
-    is_dense = (
-        np.count_nonzero(values != 0) > _MIN_DENSITY * values.size
-    )  # pruning wipes out the signs of light training
+    # Pruning wipes out the signs of light training.
+    is_dense = np.count_nonzero(values != 0) > _MIN_DENSITY * values.size
     structure = _structure(values) if is_large and is_dense else None
     return Sample(rms * peak, float(not_positive), structure)
 
