@@ -1,14 +1,16 @@
 """A lazy view of a target model. Only its config and some rows of its weights are ever read."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain
 
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.arrays import read_row, spread
 from eagle3_spec.io.containers import CONTAINERS
-from eagle3_spec.io.faults import FileFault, UnsupportedFile
+from eagle3_spec.io.faults import FileFault, UnsupportedFile, unreadable
 from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Source
@@ -52,13 +54,20 @@ class Target:
 
     def _table(self, name: str) -> StoredTensor | None:
         """The target's embedding table, head or final norm, where it is at hand and stored as plain floats."""
-        tensor = None
-        if not self.location.lone_config:
-            with suppress(FileFault, UnsupportedFile):  # such as the pointers of a clone without LFS
-                tensor = self._find(_NAME_ENDINGS[name])
-        return tensor or (self.table(EMBEDDING) if name == HEAD and self.spec.may_be_tied else None)
+        if self.location.lone_config:
+            return None
+        with suppress(FileFault, UnsupportedFile):  # such as the pointers of a clone without LFS
+            stored = self._find(_NAME_ENDINGS[name])
+            if (first := next(stored, None)) is None:
+                return self.table(EMBEDDING) if name == HEAD and self.spec.may_be_tied else None
+            return next(filter(self._is_plain, chain([first], stored)), None)
+        return None
 
-    def _find(self, endings: tuple[str, ...]) -> StoredTensor | None:
+    def has_bias(self, name: str) -> bool:
+        """Whether the head or the final norm, which must be at hand, has a bias too."""
+        return any(self._find(tuple(ending.replace(".weight", ".bias") for ending in _NAME_ENDINGS[name])))
+
+    def _find(self, endings: tuple[str, ...]) -> Iterator[StoredTensor]:
         def wanted(name: str) -> bool:
             return name.endswith(endings) and not any(word in name for word in _OTHER_TOWERS)
 
@@ -66,13 +75,18 @@ class Target:
         names = [name for name in source.names if is_weight_file(name)]
         files = [name for container in CONTAINERS for name in names if name.endswith(container.suffix)]
         if self._weight_map is not None:
-            files = [file for name, file in self._weight_map.items() if wanted(name) and file in files]
+            listed = [file for name, file in self._weight_map.items() if wanted(name)]
+            if absent := [file for file in listed if file not in files]:  # an absent head is not a tied one
+                raise unreadable(str(absent[0]), "it is not among the target's files")
+            files = listed
         for file in files:
-            for tensor in read_contents(source, file).tensors:
-                is_plain = tensor.dtype in FLOATS and not tensor.strides
-                if wanted(tensor.name) and is_plain and tensor.shape[-1:] == (self.spec.hidden_size,):
-                    return tensor if tensor.offset + tensor.span <= source.size(file) else None
-        return None
+            yield from (tensor for tensor in read_contents(source, file).tensors if wanted(tensor.name))
+
+    def _is_plain(self, tensor: StoredTensor) -> bool:
+        is_whole = tensor.offset + tensor.span <= self.location.source.size(tensor.file)
+        return (
+            tensor.dtype in FLOATS and not tensor.strides and tensor.shape[-1:] == (self.spec.hidden_size,) and is_whole
+        )
 
     def compare(self, name: str, source: Source, own: StoredTensor) -> Similarity | None:
         """Compare a sample of the draft's rows with the target's. None if they cannot be compared."""

@@ -1,5 +1,6 @@
 """What a target's config says, as far as a draft depends on it."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,31 @@ from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 _NESTINGS = ("thinker_config", "text_config", "language_config", "llm_config")
 _CONTEXT_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 _ROTATED = re.compile(r"quarot|spinquant|hadamard|is_rot_used': True", re.IGNORECASE)
-_ZERO_CENTRED_NORMS = ("gemma2", "gemma3_", "qwen3_next", "qwen3_5")
+# These three follow the model classes of transformers 5.19.
+_ZERO_CENTRED_NORMS = re.compile(r"(recurrent_|vault)?gemma([23](_text)?)?|(qwen3_next|qwen3_5|minimax_m3|step3p).*")
+_LOGIT_FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
+_LOGIT_DIVISORS = ("logits_scaling", "logits_mup_width_multiplier")
+_KNOWN_LOGIT_KEYS = (*_LOGIT_FACTORS, *_LOGIT_DIVISORS, "final_logit_softcapping", "num_logits_to_keep")
+_LOGIT_KEY = re.compile(r"(?!.*(attn|attention|router|gate)).*(logit|(^|_)mup_|output_mult|width_mult|norm_head)")
 _MAX_LAYERS = 10_000
 
 
 class NotATarget(Exception):
     """The config lacks the layer count, the width or the vocabulary size."""
+
+
+@dataclass(frozen=True)
+class OutputStage:
+    """How a target turns its last layer's state into logits, apart from the weights."""
+
+    norm_eps: float
+    norm_offset: int
+    """1 if the final norm multiplies by 1 + weight, as Gemma's does."""
+    subtracts_mean: bool
+    scale: float
+    cap: float | None
+    unknown_key: str | None
+    """A config key that seems to change the logits in a way that is not known."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +53,10 @@ class TargetSpec:
     rope_theta: float | None
     rope_scaling: str | None
     token_ids: dict[str, frozenset[int]]
-    rms_norm_eps: float
-    norm_offset: int
-    """1 if the final norm multiplies by 1 + weight, as Gemma's does."""
-    logit_scale: float
-    logit_cap: float | None
+    output: OutputStage
     tied: bool
     may_be_tied: bool
-    """transformers 4 leaves the flag out of the config where it is true."""
+    """The flag is true at some level of the config, or absent: transformers 4 leaves it out where it is true."""
     mla: bool
     quantised: bool
     rotated: bool
@@ -78,17 +94,33 @@ def target_spec(config: dict[str, Any]) -> TargetSpec:
         rope_theta=_number(_rope(text).get("rope_theta")) or _number(text.get("rope_theta")),
         rope_scaling=None if (kind := _rope_kind(text)) in ("default", "mrope") else kind,
         token_ids={key: token_set(text.get(key)) for key in ("bos_token_id", "eos_token_id")},
-        rms_norm_eps=_number(text.get("rms_norm_eps")) or 1e-6,
-        norm_offset=int(str(text.get("model_type")).startswith(_ZERO_CENTRED_NORMS)),
-        logit_scale=(_number(text.get("logit_scale")) or 1) / (_number(text.get("logits_scaling")) or 1),
-        logit_cap=_number(text.get("final_logit_softcapping")),
+        output=_output_stage(text, width),
         tied=bool(text.get("tie_word_embeddings")),
-        may_be_tied=bool(text.get("tie_word_embeddings", not settings)),
+        may_be_tied=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings", not settings)),
         mla=bool(text.get("kv_lora_rank")),
         quantised=bool(settings),
         rotated=bool(_ROTATED.search(str(settings))),
         early_vision_layers=len(deepstack) if isinstance(deepstack, list) else 0,
         remote_code=bool(config.get("auto_map")),
+    )
+
+
+def _output_stage(text: dict[str, Any], width: int) -> OutputStage:
+    kind, eps_keys = str(text.get("model_type")), ("rms_norm_eps", "layer_norm_eps", "layernorm_epsilon", "norm_eps")
+    factors, divisors = ([_number(text.get(key)) or 1 for key in keys] for keys in (_LOGIT_FACTORS, _LOGIT_DIVISORS))
+    scale = math.prod(factors) / math.prod(divisors)
+    if kind.startswith("hyperclovax"):  # it multiplies by logits_scaling
+        scale = 1 / scale
+    if kind.startswith("minicpm"):
+        scale = (_number(text.get("dim_model_base")) or width) / width
+    suspects = (key for key, value in text.items() if value and _LOGIT_KEY.match(key))
+    return OutputStage(
+        norm_eps=next((eps for key in eps_keys if (eps := _number(text.get(key)))), 1e-6),
+        norm_offset=int(bool(text.get("use_gemma_norm") or _ZERO_CENTRED_NORMS.fullmatch(kind))),
+        subtracts_mean=kind.startswith("cohere") and not text.get("rms_norm_eps"),
+        scale=scale,
+        cap=_number(text.get("final_logit_softcapping")),
+        unknown_key=next((key for key in suspects if key not in _KNOWN_LOGIT_KEYS), None),
     )
 
 
