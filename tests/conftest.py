@@ -32,6 +32,14 @@ def target(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A target that transformers runs, a draft that is fitted to it, and the target's greedy text."""
+    from tiny_target import tiny_pair  # transformers is slow to import
+
+    return tiny_pair(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
 def reference_data():
     if not (folder := os.environ.get("EAGLE3_SPEC_TEST_DATA")):
         pytest.skip("EAGLE3_SPEC_TEST_DATA does not name the folder of reference data")

@@ -2,50 +2,23 @@
 
 import gzip
 import json
-import shlex
 import shutil
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from drafts import IDS, Q
 from safetensors.torch import load_file, save_file
-from tiny_target import PROMPT_LENGTH, TAPS, greedy_sequences, write_fitted_draft, write_sequences, write_tiny_target
+from tiny_target import PROMPT_LENGTH, TAPS, changed, probe, write_sequences
 
 from eagle3_spec import CannotCheckError, InvalidCheckpointError, ProbeReport, UsageError, probe_checkpoint
 from eagle3_spec.checkpoint.target import open_target
-from eagle3_spec.commands.probe import live, measure, score, tables
-from eagle3_spec.commands.probe.estimates import gain, pooled
+from eagle3_spec.commands.probe import live, score, tables
+from eagle3_spec.commands.probe.estimates import gain, paired, pooled
 from eagle3_spec.commands.probe.prompts import Question, read_prompts
 from eagle3_spec.commands.probe.score import Tally
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    model = write_tiny_target(folder / "target")
-    sequences = greedy_sequences(model, 24, 22, seed=2)
-    return SimpleNamespace(
-        model=model,
-        target=folder / "target",
-        draft=write_fitted_draft(folder / "draft", model),
-        sequences=sequences,
-        prompts=write_sequences(folder / "prompts.jsonl", sequences),
-    )
-
-
-def probe(tiny, draft=None, **options):
-    prompts = {} if "hidden_states" in options else {"prompts": tiny.prompts}
-    return probe_checkpoint(draft or tiny.draft, options.pop("target", tiny.target), device="cpu", **prompts | options)
-
-
-def changed(tiny, tmp_path, **settings):
-    folder = shutil.copytree(tiny.draft, tmp_path / "draft")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
-    return folder
 
 
 def draft_and_verify(model, draft, tokens, steps):
@@ -105,9 +78,14 @@ def test_intervals_are_students_over_sequences():
     # For 1, 2, 3, 4, 5 the standard error is √0.5, and t is 2.776.
     assert pooled([Tally(10, 10 * n) for n in range(1, 6)]).interval() == pytest.approx((1.037, 4.963), abs=1e-3)
     assert pooled([Tally(10, 5)]).interval() is None
-    assert gain([Tally(2, n + 0.2) for n in range(9)], [Tally(2, n) for n in range(9)]).interval() == pytest.approx(
-        (0.1, 0.1)
-    )
+    assert paired(range(1, 6)).interval() == pytest.approx((1.037, 4.963), abs=1e-3)
+
+
+def test_a_gain_is_paired_by_sequence():
+    old = [Tally(2, n) for n in range(9)]
+    assert gain([Tally(2, n + 0.2) for n in range(9)], old).interval() == pytest.approx((0.1, 0.1))
+    # Longer rounds are fewer: 12 tokens in 6 rounds and in 4, against 12 and 6.
+    assert gain([Tally(6, 12), Tally(4, 12)], [Tally(12, 12), Tally(6, 12)]).mean == pytest.approx(24 / 10 - 24 / 18)
 
 
 def test_batched_answers_equal_those_given_one_by_one(tiny, tmp_path, monkeypatch):
@@ -115,7 +93,8 @@ def test_batched_answers_equal_those_given_one_by_one(tiny, tmp_path, monkeypatc
     (tmp_path / "prompts.txt").write_text("Hi\nA much longer question?\nThe third\n")
     together = probe(tiny, prompts=tmp_path / "prompts.txt")
     monkeypatch.setattr(live, "_BATCH", 1)
-    assert (together.steps[0].rows, together.notes) == (36, [])
+    assert together.steps[0].rows == 36
+    assert not any("approximate" in note for note in together.notes)
     assert probe(tiny, prompts=tmp_path / "prompts.txt") == together
 
 
@@ -123,10 +102,10 @@ def test_built_in_prompts_progress_and_formats(tiny, cli, monkeypatch):
     monkeypatch.setattr(live, "ANSWER_TOKENS", 6)
     calls = []
     assert probe(tiny, prompts=None, progress=lambda *call: calls.append(call)).sequences == 48
-    assert calls[-1] == ("Probing", 48, 48)
+    assert ("Probing", 48, 48) in calls
     command = ("probe", tiny.draft, "--target", tiny.target, "--prompts", tiny.prompts, "--device=cpu")
     assert ProbeReport.model_validate_json(cli(*command, "--format=json")[1]) == probe(tiny)
-    assert all("Overlap by layer" in cli(*command, "--diagnose", "--format", form)[1] for form in ("text", "markdown"))
+    assert all("Fit by layer" in cli(*command, "--diagnose", "--format", form)[1] for form in ("text", "markdown"))
 
 
 def test_a_valid_map_to_the_wrong_tokens_fails_the_gate(tiny, tmp_path, cli):
@@ -136,35 +115,6 @@ def test_a_valid_map_to_the_wrong_tokens_fails_the_gate(tiny, tmp_path, cli):
     flags = ("--target", tiny.target, "--prompts", tiny.prompts, "--min-accept-length=1.2", "--device=cpu")
     assert [cli("probe", draft, *flags)[0] for draft in (tiny.draft, folder)] == [0, 1]
     assert not probe(tiny, folder, diagnose=True).diagnosis.conclusive
-
-
-def test_diagnosis_leaves_a_sound_draft_alone(tiny):
-    diagnosis = probe(tiny, diagnose=True).diagnosis
-    assert (diagnosis.taps, diagnosis.rope_theta, diagnosis.mends) == (list(TAPS), 1e6, [])
-    assert (diagnosis.searched_sequences, diagnosis.held_out_sequences) == (12, 12)
-
-
-def test_diagnosis_finds_a_flipped_flag(tiny, tmp_path):
-    diagnosis = probe(tiny, changed(tiny, tmp_path, norm_before_residual=True), diagnose=True).diagnosis
-    assert "In config.json, set norm_before_residual to false." in diagnosis.mends
-    assert diagnosis.accept_length > diagnosis.present_accept_length
-
-
-@pytest.mark.parametrize("taps", [(2, 4, 5), (0, 2, 4), (2, 4, 6)])
-def test_the_fix_command_for_any_taps_works(tiny, tmp_path, cli, monkeypatch, taps):
-    questions = []
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(measure, "diagnose", lambda question, *_: questions.append(question))
-    probe(tiny, changed(tiny, tmp_path).name, diagnose=True)
-    words = shlex.split(questions[0].fix_command(taps))
-    assert words[:4] == ["eagle3-spec", "fix", "draft", "draft-fixed"]
-    assert cli(*words[1:])[0] == 0
-    assert probe(tiny, "draft-fixed").taps == list(taps)
-
-
-def test_repeated_sequences_are_not_held_out(tiny, tmp_path):
-    report = probe(tiny, prompts=write_sequences(tmp_path / "same.jsonl", tiny.sequences[[0] * 20]), diagnose=True)
-    assert (report.diagnosis.conclusive, report.diagnosis.held_out_sequences) == (False, 0)
 
 
 def test_the_last_tap_is_the_state_before_the_final_norm(tiny):
@@ -369,3 +319,9 @@ def test_a_target_with_several_streams_for_each_token_cannot_be_probed(tiny, mon
     monkeypatch.setattr(type(tiny.model), "forward", forward)
     with pytest.raises(CannotCheckError, match=r"has the shape \[4, "):
         probe(tiny)
+
+
+def test_device_auto_leaves_room_for_the_draft(monkeypatch):
+    monkeypatch.setattr("accelerate.utils.get_max_memory", lambda: {0: 80 * 2**30, 1: 80 * 2**30, "cpu": 2**30})
+    placement = live._placement(torch.device("cuda"), 2**30)
+    assert placement == {"device_map": "auto", "max_memory": {0: 74 * 2**30, 1: 80 * 2**30, "cpu": 2**30}}

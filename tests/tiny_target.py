@@ -1,6 +1,8 @@
 """A small Llama with a tokenizer, and a draft that is fitted to it, all made here."""
 
 import json
+import shutil
+from types import SimpleNamespace
 
 import torch
 from drafts import CONFIG, Draft
@@ -8,6 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from eagle3_spec import probe_checkpoint
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
 
@@ -68,4 +71,27 @@ def write_fitted_draft(folder, model):
     del draft
     (folder / "model.safetensors").unlink()
     save_file(trained, folder / "model.safetensors")
+    return folder
+
+
+def tiny_pair(folder):
+    model = write_tiny_target(folder / "target")
+    sequences = greedy_sequences(model, 24, 22, seed=2)
+    return SimpleNamespace(
+        model=model,
+        target=folder / "target",
+        draft=write_fitted_draft(folder / "draft", model),
+        sequences=sequences,
+        prompts=write_sequences(folder / "prompts.jsonl", sequences),
+    )
+
+
+def probe(tiny, draft=None, **options):
+    prompts = {} if "hidden_states" in options else {"prompts": tiny.prompts}
+    return probe_checkpoint(draft or tiny.draft, options.pop("target", tiny.target), device="cpu", **prompts | options)
+
+
+def changed(tiny, tmp_path, **settings):
+    folder = shutil.copytree(tiny.draft, tmp_path / "draft")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
     return folder

@@ -1,12 +1,15 @@
 """eagle3-spec fix"""
 
 import argparse
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 from eagle3_spec.cli import console, status
 from eagle3_spec.cli.arguments import WEIGHTS_HELP, AddCommand, add_engines, add_format, add_target
 from eagle3_spec.commands.fix import fix_checkpoint
+from eagle3_spec.commands.fix.stated import SETTINGS
 from eagle3_spec.render.fix import fix_markdown, fix_text
 
 
@@ -18,6 +21,9 @@ def register(add_command: AddCommand) -> None:
     add_target(parser)
     add_engines(parser, "an engine that must serve the copy; default: sglang and vllm")
     add("--taps", type=_taps, metavar="A,B,C", help="the trained taps: tap t is the target's state after t layers")
+    add("--reorder-fc", action="store_true", help="fc reads the taps in the order given: make that ascending")
+    add("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE", help=f"one of {', '.join(SETTINGS)}")
+    add("--drop-embedding", action="store_true", help="remove the stored embedding table, so that the target's is used")
     add("--dry-run", action="store_true", help="only print the changes")
     add_format(parser)
 
@@ -28,9 +34,18 @@ def _taps(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]+", text)))
 
 
+def _setting(text: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    try:
+        return key.strip(), json.loads(value.lower())
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form rope_theta=10000 or norm_output=true") from None
+
+
 def run(arguments: argparse.Namespace) -> int:
     given = arguments.source, arguments.out, arguments.target, arguments.engines, arguments.taps, arguments.dry_run
+    asked = {"reorder_fc": arguments.reorder_fc, "drop_embedding": arguments.drop_embedding}
     with console.progress_bar() as progress:
-        result = fix_checkpoint(*given, progress=progress)
+        result = fix_checkpoint(*given, settings=dict(arguments.set), **asked, progress=progress)
     console.show(arguments.format, result, fix_text, fix_markdown)
     return status.PASSED

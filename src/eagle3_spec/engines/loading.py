@@ -18,7 +18,7 @@ _VERBS = {"cut": "silently cuts", "padded": "pads with zeros", "unchecked": "loa
 def weight_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
     """A reason names one tensor. The rules' findings list them all."""
     parameters = engine.parameters(draft, built)
-    loaded = _load(engine, draft, built, parameters)
+    loaded = load_tensors(engine, draft, built, parameters)
     yield from _shape_issues(engine, loaded, parameters)
     if unused := _unused(draft, loaded, parameters):
         yield Issue("degrades", f"does not use the stored {listing(unused, 1)}", "tensors")
@@ -30,7 +30,8 @@ def weight_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterat
             yield issue
 
 
-def _load(engine: Engine, draft: Checkpoint, built: DraftSpec, parameters: dict[str, Row]) -> Loaded:
+def load_tensors(engine: Engine, draft: Checkpoint, built: DraftSpec, parameters: dict[str, Row]) -> Loaded:
+    """The stored tensor that ends up in each parameter."""
     loaded = {}
     for tensor in draft.tensors_to_load:
         try:

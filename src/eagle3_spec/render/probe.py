@@ -4,7 +4,7 @@ from itertools import zip_longest
 
 from eagle3_spec.render.markup import escape, fenced, table
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
-from eagle3_spec.report.probe import Diagnosis, Interval, ProbeReport
+from eagle3_spec.report.probe import WORTH_HAVING, Diagnosis, Interval, ProbeReport
 from eagle3_spec.wording import count, show
 
 Rows = list[list[str]]
@@ -18,7 +18,8 @@ def _figure(value: float | None, interval: Interval | None, form: str) -> str:
 
 
 def _title(report: ProbeReport) -> str:
-    return f"{report.source} on {report.target}"
+    reading = f"{report.engine} reads it" if report.engine else "its config means it"
+    return f"{report.source} on {report.target}, as {reading}"
 
 
 def _setting(report: ProbeReport) -> str:
@@ -52,7 +53,7 @@ def _ranking(diagnosis: Diagnosis) -> Rows:
         [_figure(item.gain, item.interval, "+.3f"), item.reading + (", measured at step 2" if item.step > 1 else "")]
         for item in diagnosis.ranking
     ]
-    return [["change in overlap", "reading"], *rows]
+    return [["change in fit", "reading"], *rows]
 
 
 def _chart(diagnosis: Diagnosis) -> list[str]:
@@ -67,7 +68,7 @@ def _chart(diagnosis: Diagnosis) -> list[str]:
         for tap, column in zip(diagnosis.taps, diagnosis.by_layer, strict=True)
     ]
     rows = [list(row) for row in zip_longest(*columns, fillvalue="")]
-    return ["Overlap by layer, with one tap moved at a time:", *_aligned(rows)]
+    return ["Fit by layer, with one tap moved at a time:", *_aligned(rows)]
 
 
 def _aligned(rows: Rows) -> list[str]:
@@ -84,19 +85,25 @@ def _conclusion(diagnosis: Diagnosis) -> list[str]:
     settings = f"taps {show(diagnosis.taps)} and rope_theta {diagnosis.rope_theta:.0f}"
     flags = [flag for flag in ("norm_before_residual", "norm_output") if getattr(diagnosis, flag)]
     settings += f", with {' and '.join(flags)}" if flags else ""
-    result = f"The best reading found has {settings}." if diagnosis.mends else f"No change is proposed to {settings}."
+    is_changed = bool(diagnosis.mends or diagnosis.gain_interval)
+    result = f"The weights fit best with {settings}." if is_changed else f"No change is advised to {settings}."
     lines = [f"{'Conclusive' if diagnosis.conclusive else 'Not conclusive'}. {result}", *diagnosis.doubts]
-    if diagnosis.mends and diagnosis.accept_length and diagnosis.present_accept_length:
-        lengths = f"{diagnosis.present_accept_length:.2f} instead of {diagnosis.accept_length:.2f}"
-        verb = "mend" if diagnosis.conclusive else "try"
-        lines.append(f"The present config gives an accept length of {lengths}. To {verb} it:")
+    if is_changed and diagnosis.accept_length and diagnosis.present_accept_length:
+        gain = _figure(diagnosis.accept_length - diagnosis.present_accept_length, diagnosis.gain_interval, "+.2f")
+        effect = (
+            f"The accept length would go from {diagnosis.present_accept_length:.2f} to {diagnosis.accept_length:.2f}"
+        )
+        unproven = f"No change is advised, because that takes a sure gain of over {WORTH_HAVING:.0%}."
+        lines.append(f"{effect}, by {gain}. {'To mend it:' if diagnosis.mends else unproven}")
     return lines
 
 
 def probe_text(report: ProbeReport, terminal: Terminal) -> str:
-    notes = [terminal.paragraph(text, 2) for text in (_setting(report), *report.notes)]
-    blocks = [[terminal.paint(_title(report), "bold"), *notes], _aligned(_steps(report))]
-    blocks.append([terminal.paint(_accept_length(report), "bold")])
+    blocks = [
+        [terminal.paint(_title(report), "bold"), terminal.paragraph(_setting(report), 2)],
+        _aligned(_steps(report)),
+    ]
+    blocks.append([terminal.paint(_accept_length(report), "bold"), *(terminal.paragraph(n, 2) for n in report.notes)])
     if diagnosis := report.diagnosis:
         blocks += [[terminal.paint(_samples(diagnosis), "bold"), *_aligned(_ranking(diagnosis))], _chart(diagnosis)]
         mends = (f"  {safe_line(mend)}" for mend in diagnosis.mends)
@@ -110,8 +117,8 @@ def probe_markdown(report: ProbeReport) -> str:
     def grid(rows: Rows) -> str:
         return table(rows[0], ([escape(cell) for cell in row] for row in rows[1:]))
 
-    blocks = [f"### {escape(_title(report))}", *map(escape, (_setting(report), *report.notes))]
-    blocks += [grid(_steps(report)), f"**{_accept_length(report)}**"]
+    blocks = [f"### {escape(_title(report))}", escape(_setting(report))]
+    blocks += [grid(_steps(report)), f"**{_accept_length(report)}**", *map(escape, report.notes)]
     if diagnosis := report.diagnosis:
         blocks += [f"#### {_samples(diagnosis)}", grid(_ranking(diagnosis))]
         blocks += [fenced("\n".join(chart))] if (chart := _chart(diagnosis)) else []

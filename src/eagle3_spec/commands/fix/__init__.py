@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.fix.plan import plan_fix, try_fix, verify
 from eagle3_spec.commands.fix.planned import PlannedSource
 from eagle3_spec.commands.fix.rewrite import Refusal
+from eagle3_spec.commands.fix.stated import SettingValues, Stated, check_settings, checked_taps, with_settings
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_keys
 from eagle3_spec.errors import InvalidCheckpointError, UsageError
 from eagle3_spec.io.faults import FileFault
@@ -19,8 +21,7 @@ from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.report.fix import FixResult
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import check
-from eagle3_spec.spec.draft import Taps
-from eagle3_spec.wording import clip, printable, show
+from eagle3_spec.wording import clip, printable
 
 
 def fix_checkpoint(
@@ -31,6 +32,9 @@ def fix_checkpoint(
     taps: Sequence[int] | None = None,
     dry_run: bool = False,
     *,
+    settings: SettingValues | None = None,
+    reorder_fc: bool = False,
+    drop_embedding: bool = False,
     progress: Progress | None = None,
 ) -> FixResult:
     """Write a copy of a draft that the engines serve as intended. The source is never changed.
@@ -43,6 +47,9 @@ def fix_checkpoint(
         taps: The taps that the draft was trained on, if its config does not show them. Tap t is the target's
             hidden state after t layers.
         dry_run: Only work out the changes.
+        settings: The trained values of `rope_theta`, `norm_before_residual` or `norm_output`, if the config has others.
+        reorder_fc: `fc` reads the taps in the order given, so put its column blocks into the engines' ascending order.
+        drop_embedding: Remove the stored embedding table, so that the engines use the target's.
         progress: Called during long work with the task's name, the work done and the total work.
 
     Raises:
@@ -50,13 +57,17 @@ def fix_checkpoint(
         CannotCheckError: The draft could not be checked, or the copy could not be written.
         UsageError: An argument is wrong, or the source does not exist.
     """
-    keys, stated = engine_keys(engines) or DEFAULT_ENGINES, _checked_taps(taps)
+    keys = engine_keys(engines) or DEFAULT_ENGINES
+    stated = Stated(checked_taps(taps, reorder_fc), reorder_fc, drop_embedding)
+    check_settings(settings or {})
     opened, location = None if target is None else open_target(target), locate(source, may_download=not dry_run)
     folder = _checked_folder(location, out)
     depth = location.default_depth if dry_run else "values"
     options = Options(depth, opened, keys, report_verdicts=False, progress=progress or no_progress)
+    location, changes = with_settings(location, settings or {})
     checked = check(location, options)
     try:
+        _require_effect(checked.draft, settings or {})
         plan = plan_fix(checked, keys, stated, str(folder))
         report = plan.report
         if not dry_run:
@@ -70,17 +81,13 @@ def fix_checkpoint(
         lines = ["Nothing was written, since fix never guesses:", *(f"  - {reason}" for reason in reasons)]
         raise InvalidCheckpointError("\n".join(map(printable, lines)), checked.report) from None
     report = report.model_copy(update={"folder": str(folder.resolve())})
-    return FixResult(written=not dry_run, changes=plan.changes, report=report)
+    return FixResult(written=not dry_run, changes=[*changes, *plan.changes], report=report)
 
 
-def _checked_taps(taps: Sequence[int] | None) -> Taps | None:
-    if taps is None:
-        return None
-    if not isinstance(taps, Sequence) or not taps or not all(type(tap) is int and tap >= 0 for tap in taps):
-        raise UsageError(f"taps must be a list of layer counts, such as [2, 30, 58], not {clip(repr(taps))}.")
-    if list(taps) != sorted(set(taps)):
-        raise UsageError(f"The taps must be distinct and ascending, as the engines join them, not {show(list(taps))}.")
-    return tuple(taps)
+def _require_effect(draft: Checkpoint, settings: SettingValues) -> None:
+    for key, value in settings.items() if draft.has_config else ():
+        if getattr(draft.spec.meaning(), key) != value:
+            raise Refusal(f"{draft.spec.dialect.title} ignores {key}, so the draft was not trained with this value.")
 
 
 def _checked_folder(location: Location, out: SourceLike) -> Path:

@@ -5,6 +5,7 @@ from functools import cache, partial
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.fix.config import aux_states
 from eagle3_spec.commands.fix.plan import try_fix
+from eagle3_spec.commands.fix.stated import Stated
 from eagle3_spec.engines import DEFAULT_ENGINES
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.report.validation import Report
@@ -35,7 +36,7 @@ def with_fix_advice(checked: Checked) -> Report:
         named = (finding.engine,) if finding.engine else options.engines
         taps = _example_taps(checked.draft) if error_needs_taps or item.fixable == "with --taps" else None
         for engines in [named] if named else [(), *((key,) for key in DEFAULT_ENGINES)]:
-            plan = trial(engines or DEFAULT_ENGINES, taps)
+            plan = trial(engines or DEFAULT_ENGINES, Stated(taps))
             if plan and finding.rule not in {left.rule for left in plan.report.findings if left.severity != "note"}:
                 hint = f"{finding.hint} {_advice(engines, taps is not None, options.target is not None)}"
                 findings[findings.index(finding)] = finding.model_copy(update={"hint": hint})

@@ -16,6 +16,7 @@ from eagle3_spec.spec.taps import ascending, eagle_config_ids, eagle_config_taps
 from eagle3_spec.wording import show
 
 ASK_FOR_TAPS = "State the trained taps with --taps, where tap t is the target's state after t layers."
+_REORDER = "Pass --reorder-fc to move its blocks."
 _SPECULATORS_ONLY = (LAYER_KEY, "speculators_config", "speculators_model_type", "auto_map", "embed_requires_grad")
 
 
@@ -111,7 +112,9 @@ def taps_to_write(rewrite: Rewrite) -> Taps | None:
             f"What the ids {show(spec.ids[EAGLE_CONFIG_IDS])} mean depends on the target's class. Give --target."
         )
     if spec.taps != ascending(spec.taps):
-        raise Refusal(f"fc reads the taps as {show(spec.taps)}, but the engines join them in ascending order.")
+        raise Refusal(
+            f"fc reads the taps as {show(spec.taps)}, but the engines join them in ascending order. {_REORDER}"
+        )
     return spec.taps
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, mend_config, taps_to_write
 from eagle3_spec.commands.fix.planned import PlannedSource, plan_files
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
+from eagle3_spec.commands.fix.stated import Stated
 from eagle3_spec.commands.fix.tensors import mend_tensors
+from eagle3_spec.commands.fix.weights import drop_embedding, fc_order, reorder_fc
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
@@ -13,7 +15,9 @@ from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
-from eagle3_spec.spec.draft import Meaning, Taps
+from eagle3_spec.spec.draft import Meaning
+from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import listing, printable
 
 
@@ -26,15 +30,21 @@ class Plan:
     report: Report
 
 
-def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Taps | None, label: str) -> Plan:
-    """`stated` are the trained taps, if the user gave them. It raises `Refusal` if there is no such draft."""
+def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: str) -> Plan:
+    """It raises `Refusal` if there is no such draft."""
     draft = checked.draft
-    _require_fixable(checked, stated is not None)
+    _require_fixable(checked, stated)
+    order = fc_order(draft, stated)
+    trained = ascending(order) if order else stated.taps
     outputs = {name: OutputTensor(tensor) for name, tensor in draft.tensors.items()}
     broken = {item.explains for item in checked.draft_errors if item.explains}
-    rewrite = Rewrite(draft, [ENGINES[key] for key in engines], stated, broken, draft.parsed.data, outputs)
+    rewrite = Rewrite(draft, [ENGINES[key] for key in engines], trained, broken, draft.parsed.data, outputs)
     taps = taps_to_write(rewrite)
     mend_config(rewrite, taps)
+    if order:
+        reorder_fc(rewrite, order)
+    if stated.drop_embedding:
+        drop_embedding(rewrite)
     mend_tensors(rewrite)
     files, meaning = plan_files(rewrite), replace(draft.spec.meaning(), taps=taps)
     options = Options("structure", checked.options.target, engines, report_verdicts=False)
@@ -44,7 +54,7 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Taps | None, la
     return Plan(files, rewrite.changes, meaning, report)
 
 
-def try_fix(checked: Checked, engines: tuple[str, ...], stated: Taps | None) -> Plan | None:
+def try_fix(checked: Checked, engines: tuple[str, ...], stated: Stated) -> Plan | None:
     """The plan, or None if `fix` would refuse."""
     try:
         return plan_fix(checked, engines, stated, checked.draft.location.label)
@@ -52,7 +62,7 @@ def try_fix(checked: Checked, engines: tuple[str, ...], stated: Taps | None) -> 
         return None
 
 
-def _require_fixable(checked: Checked, has_taps: bool) -> None:
+def _require_fixable(checked: Checked, stated: Stated) -> None:
     """Rewriting a draft could hide an error that `fix` does not mend, so any such error is a refusal."""
     draft = checked.draft
     if draft.uncovered:
@@ -60,10 +70,13 @@ def _require_fixable(checked: Checked, has_taps: bool) -> None:
     checked.raise_if_undecided()
     is_readable = draft.has_layout and not draft.parsed.unreadable
     reasons = []
+    dropped = draft.layout.stored_names([EMBEDDING]) if is_readable and stated.drop_embedding else None
     for item in checked.draft_errors:
+        if item.finding.tensors == dropped:
+            continue
         if not (is_readable and item.fixable):
             reasons.append(f"{item.finding.message} {item.finding.hint}")
-        elif item.fixable == "with --taps" and not has_taps:
+        elif item.fixable == "with --taps" and not stated.taps:
             reasons.append(f"{item.finding.message} {ASK_FOR_TAPS}")
     if reasons:
         raise Refusal(*reasons)

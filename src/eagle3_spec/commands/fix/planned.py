@@ -1,6 +1,7 @@
 """The output of fix as a Source, so that it can be validated before a byte is written."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,12 +10,12 @@ from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks
 from eagle3_spec.io.containers import CONTAINERS, SAFETENSORS, container_of
 from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.locate import CONFIG, WEIGHTS
-from eagle3_spec.io.sources.base import Source
+from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
 from eagle3_spec.io.weights import is_weight_file
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.wording import listing
 
-Part = bytes | StoredTensor
+Part = bytes | OutputTensor
 
 
 class PlannedSource(Source):
@@ -39,15 +40,29 @@ class PlannedSource(Source):
         return data
 
     def _slice(self, part: Part, first: int, last: int) -> bytes:
-        return part[first:last] if isinstance(part, bytes) else tensor_bytes(self._original, part, first, last)
+        if isinstance(part, bytes):
+            return part[first:last]
+        if part.blocks is None:
+            return tensor_bytes(self._original, part.tensor, first, last)
+        row = part.tensor.nbytes // part.tensor.elements * part.tensor.shape[-1]
+        size, skipped = row // len(part.blocks), first % row
+        rows = tensor_bytes(self._original, part.tensor, first - skipped, math.ceil(last / row) * row)
+        starts = (start + block * size for start in range(0, len(rows), row) for block in part.blocks)
+        return b"".join(rows[start : start + size] for start in starts)[skipped : skipped + last - first]
 
     def stream(self, name: str) -> Iterator[bytes | memoryview]:
         for part in self.parts[name]:
-            yield from [part] if isinstance(part, bytes) else tensor_chunks(self._original, part, 0, part.nbytes)
+            length = _length(part)
+            if isinstance(part, bytes) or part.blocks:
+                yield from (
+                    self._slice(part, at, min(at + CHUNK_BYTES, length)) for at in range(0, length, CHUNK_BYTES)
+                )
+            else:
+                yield from tensor_chunks(self._original, part.tensor, 0, length)
 
 
 def _length(part: Part) -> int:
-    return len(part) if isinstance(part, bytes) else part.nbytes
+    return len(part) if isinstance(part, bytes) else part.tensor.nbytes
 
 
 def _could_be_loaded(name: str) -> bool:
@@ -58,7 +73,7 @@ def _could_be_loaded(name: str) -> bool:
 
 
 def _whole(source: Source, name: str) -> list[Part]:
-    return [StoredTensor(name, "U8", (source.size(name),), name, 0)]
+    return [OutputTensor(StoredTensor(name, "U8", (source.size(name),), name, 0))]
 
 
 def plan_files(rewrite: Rewrite) -> PlannedSource:
@@ -89,4 +104,4 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
 def _weights_file(outputs: dict[str, OutputTensor], metadata: dict[str, str]) -> list[Part]:
     tensors = aligned_order([replace(output.tensor, name=name) for name, output in sorted(outputs.items())])
     ordered = (outputs[tensor.name] for tensor in tensors)
-    return [header_bytes(tensors, metadata), *(output.data or output.tensor for output in ordered)]
+    return [header_bytes(tensors, metadata), *(output.data or output for output in ordered)]

@@ -24,6 +24,8 @@ class OutputTensor:
     """The tensor in the source."""
     data: bytes | None = None
     """Its new bytes, if they are not the source's."""
+    blocks: tuple[int, ...] | None = None
+    """If each row's equal blocks are reordered: for each new place, the block's old one."""
 
 
 @dataclass

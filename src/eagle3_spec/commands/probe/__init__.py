@@ -6,6 +6,7 @@ from pathlib import Path
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_choice, check_device
 from eagle3_spec.commands.probe.prompts import read_prompts
+from eagle3_spec.engines import engine_key
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.io.locate import CONFIG, SourceLike, locate
 from eagle3_spec.io.sources.base import Progress, no_progress
@@ -29,6 +30,7 @@ def probe_checkpoint(
     device: str = "auto",
     dtype: str | None = None,
     trust_remote_code: bool = False,
+    engine: str | None = None,
     progress: Progress | None = None,
 ) -> ProbeReport:
     """Measure how often the target accepts a draft's tokens, without a server.
@@ -44,23 +46,26 @@ def probe_checkpoint(
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. With `auto`, the target is spread over every GPU.
         dtype: `float32`, `bfloat16` or `float16`. The default is float32 on a CPU, and else the stored type.
         trust_remote_code: Let transformers run the target's own code.
+        engine: Measure the draft as this engine reads it, such as `vllm`. The default is what the config means.
         progress: Called with the task's name, the work done and the total work.
 
     Raises:
-        InvalidCheckpointError: The draft has an error at depth `values`, or does not fit the target.
+        InvalidCheckpointError: The draft has an error at depth `values`, or does not fit the target or the engine.
         CannotCheckError: torch or transformers is absent, or the target cannot be run.
         UsageError: An argument is wrong.
     """
     check_device(device)
     _check_numbers(steps, min_accept_length)
     check_choice("dtype", dtype, (None, *DTYPES))
+    key = None if engine is None else engine_key(engine)
     if prompts is not None and hidden_states is not None:
         raise UsageError("Give prompts or hidden states, not both: captured states bring their own text.")
     location, opened = locate(source, may_download=True), open_target(target)
     if location.lone_config or (opened.location.config_name != CONFIG and hidden_states is None):
         raise UsageError("A probe needs weights. Give the folders or Hub ids of the draft and its target.")
     questions = read_prompts(prompts, opened.spec.vocab_size)
-    checked = check(location, Options("values", opened, progress=progress or no_progress))
+    options = Options("values", opened, (key,) if key else (), report_verdicts=False, progress=progress or no_progress)
+    checked = check(location, options)
     checked.report.raise_for_errors()
     if not checked.draft.spec.use_aux_hidden_state:
         raise CannotCheckError("The probe does not cover a draft that reads no aux states.")
@@ -69,7 +74,7 @@ def probe_checkpoint(
     from eagle3_spec.commands.probe.measure import Request, run_probe
 
     captures, trust = None if hidden_states is None else Path(hidden_states), trust_remote_code is True
-    request = Request(opened, questions, captures, steps, diagnose, min_accept_length, device, dtype, trust)
+    request = Request(opened, questions, captures, steps, diagnose, min_accept_length, device, dtype, trust, key)
     return run_probe(checked, request)
 
 

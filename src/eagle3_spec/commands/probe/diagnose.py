@@ -1,157 +1,131 @@
-"""Test the search's result on held-out sequences, and turn it into advice."""
+"""Say how sure the recommended settings are: which rivals are clearly worse, and which are not."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from itertools import pairwise
 
-from eagle3_spec.commands.probe import search
 from eagle3_spec.commands.probe.estimates import pooled
+from eagle3_spec.commands.probe.recommend import MIN_HELD_OUT, Recommendation
 from eagle3_spec.commands.probe.score import Settings
-from eagle3_spec.commands.probe.search import FLAGS, Scorer, with_setting
+from eagle3_spec.commands.probe.search import Space, in_order_of, reordered, within_reach
+from eagle3_spec.commands.probe.trials import Outcome, Trials, first_affected_step
 from eagle3_spec.report.probe import Comparison, Diagnosis
-from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.rope import DEFAULT_THETA
-from eagle3_spec.spec.target import TargetSpec
-from eagle3_spec.wording import show
+from eagle3_spec.wording import listing, show
 
-_SEARCHED = ("taps", "rope_theta", *FLAGS)
-_COMMON_THETAS = (DEFAULT_THETA, 1e6)
-_MIN_HELD_OUT = 4
-# Below this overlap, the draft predicts almost nothing under any setting.
-_MIN_OVERLAP = 0.05
+Moves = dict[int, Outcome]
+"""For each layer, how one tap fares if it alone is moved there."""
 
 
-@dataclass(frozen=True)
-class Setup:
-    present: Settings
-    layers: int | None
-    """The target's, or None where only the present taps are at hand."""
-    target: TargetSpec
-    engines: dict[str, Settings]
-    steps: int
-    fix_command: Callable[[Taps], str]
-
-    @property
-    def thetas(self) -> list[float]:
-        return sorted({self.present.rope_theta, self.target.rope_theta or DEFAULT_THETA, *_COMMON_THETAS})
-
-
-def diagnose(setup: Setup, searching: Scorer, held_out: Scorer) -> Diagnosis:
-    present = setup.present
-    starts = [setup.target.default_taps, *(settings.taps for settings in setup.engines.values())]
-    found = search.search(searching, present, setup.layers, starts, setup.thetas)
-    best, doubts = found, []
-    for field in _changed(found, present):
-        if not _is_confirmed(setup, held_out, found, with_setting(found, field, getattr(present, field))):
-            best = with_setting(best, field, getattr(present, field))
-            doubts.append(f"The search preferred {_setting(found, field)}, but held-out sequences do not confirm it.")
-    doubts += _doubts(setup, best, held_out)
-    lengths = [pooled([score.accepted for score in held_out.scores(item, setup.steps)]) for item in (best, present)]
+def diagnose(
+    trials: Trials, space: Space, result: Recommendation, engines: dict[str, Settings], mends: list[str]
+) -> Diagnosis:
+    best, found, untested = result.best, result.found, _why_untested(trials, result)
+    layers = None if untested else space.layers
+    moves = [_moves(trials, found, index, layers) for index in range(len(found.taps))] if layers else []
+    ranges = _tap_ranges(trials, space, result, moves) if moves else []
+    doubts = [untested] if untested else [*_tap_doubts(ranges), *_other_doubts(trials, space, result)]
+    lengths = [pooled([score.accepted for score in trials.held_out_scores(item)]) for item in (best, result.present)]
+    fit = trials.fit(found, trials.searched)
     return Diagnosis(
         taps=list(best.taps),
+        tap_ranges=ranges,
         rope_theta=best.rope_theta,
         norm_before_residual=best.norm_before_residual,
         norm_output=best.norm_output,
+        own_embedding=best.own_embedding,
         conclusive=not doubts,
         doubts=doubts,
-        mends=[_mend(setup, best, field) for field in _changed(best, present)],
+        mends=mends,
         accept_length=lengths[0].mean if lengths[0].rows else None,
         present_accept_length=lengths[1].mean if lengths[1].rows else None,
-        ranking=_ranking(setup, found, held_out) if len(held_out.traces) else [],
-        by_layer=_by_layer(setup, best, searching),
-        searched_sequences=len(searching.traces),
-        held_out_sequences=len(held_out.traces),
+        gain_interval=result.gain.interval() if result.gain else None,
+        ranking=_ranking(trials, space, result, engines) if trials.held_out else [],
+        by_layer=[
+            dict(sorted({tap: fit, **{layer: fit + item.gain.mean for layer, item in column.items()}}.items()))
+            for tap, column in zip(found.taps, moves, strict=False)
+        ],
+        searched_sequences=len(trials.searched),
+        held_out_sequences=len(trials.held_out),
     )
 
 
-def _is_confirmed(setup: Setup, held_out: Scorer, new: Settings, old: Settings) -> bool:
-    """A change that affects only the later steps must also raise the accept length."""
-    if new.norm_output != old.norm_output:
-        steps = max(setup.steps, 2)
-        longer, shorter = (pooled([score.accepted for score in held_out.scores(item, steps)]) for item in (new, old))
-        if longer.mean <= shorter.mean:
-            return False
-    return held_out.gain(new, old).is_positive
+def _why_untested(trials: Trials, result: Recommendation) -> str | None:
+    if len(trials.held_out) < MIN_HELD_OUT:
+        return f"Too few sequences were held out to tell. Give at least {2 * MIN_HELD_OUT} distinct ones."
+    return "No setting makes this draft agree with the target, so none is advised." if result.is_dead else None
 
 
-def _changed(new: Settings, old: Settings) -> list[str]:
-    return [field for field in _SEARCHED if getattr(new, field) != getattr(old, field)]
+def _moves(trials: Trials, found: Settings, index: int, layers: int) -> Moves:
+    """Try the layers within reach of the tap, and then those next to any that is not clearly worse.
+
+    The tap may pass its neighbour here, since that neighbour's own place is uncertain too.
+    """
+    moves, taps, waiting = Moves(), found.taps, list(within_reach(found.taps[index]))
+    while waiting:
+        if 0 <= (layer := waiting.pop()) <= layers and layer not in (*moves, taps[index]):
+            moves[layer] = trials.compare(replace(found, taps=(*taps[:index], layer, *taps[index + 1 :])), found)
+            waiting += [] if moves[layer].is_worse else [layer - 1, layer + 1]
+    return moves
 
 
-def _value(settings: Settings, field: str) -> str:
+def _tap_ranges(trials: Trials, space: Space, result: Recommendation, moves: list[Moves]) -> list[list[int]]:
+    """Taps that move together can make up for each other, so whole rivals add their layers too."""
+    found = result.found
+    close = [rival.taps for rival in space.jumps(found) if not trials.compare(rival, found).is_worse]
+    whole = [found.taps, in_order_of(found.taps, result.best.taps), *close]
+    ranges = [
+        {taps[index] for taps in whole} | {layer for layer, outcome in column.items() if not outcome.is_worse}
+        for index, column in enumerate(moves)
+    ]
+    better = [{layer for layer, item in column.items() if item.is_clear and not item.is_worse} for column in moves]
+    # Leave out the layers at which a tap would have to pass its neighbour, unless they fit clearly better.
+    for low, high in pairwise(sorted(range(len(ranges)), key=found.taps.__getitem__)):
+        ranges[low] = {layer for layer in ranges[low] if layer < max(ranges[high])}
+        ranges[high] = {layer for layer in ranges[high] if layer > min(ranges[low])}
+    return [sorted(layers | more) for layers, more in zip(ranges, better, strict=True)]
+
+
+def _tap_doubts(ranges: list[list[int]]) -> Iterator[str]:
+    if not ranges:
+        yield "The taps were not tested: captured files hold no other layers."
+    for number, layers in enumerate(ranges, 1):
+        if len(layers) > 1:
+            is_run = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
+            names = f"{layers[0]} to {layers[-1]}" if is_run else listing(map(str, layers), len(layers))
+            yield f"For aux state {number}, the probe cannot tell the layers {names} apart."
+
+
+def _other_doubts(trials: Trials, space: Space, result: Recommendation) -> Iterator[str]:
+    best = result.best
+    if any(not trials.compare(rival, best).is_worse for rival in reordered(best)):
+        yield "The probe cannot rule out another order of the aux states."
+    rivals = [rival for field in space.values for rival in space.varied(best, field)]
+    if close := [
+        words for rival in rivals if not trials.compare(rival, best).is_worse for words in changes(rival, best)
+    ]:
+        yield f"The probe cannot rule out {' or '.join(close)}."
+
+
+def changes(new: Settings, old: Settings) -> list[str]:
+    """The settings of `new` that differ, in words."""
+    changed = (item.name for item in fields(Settings) if getattr(new, item.name) != getattr(old, item.name))
+    table = f"the {'draft' if new.own_embedding else 'target'}'s embedding table"
+    return [table if name == "own_embedding" else f"{name} {written(new, name)}" for name in changed]
+
+
+def written(settings: Settings, field: str) -> str:
     value = getattr(settings, field)
     return f"{value:.0f}" if isinstance(value, float) and value.is_integer() else show(value)
 
 
-def _setting(settings: Settings, field: str) -> str:
-    return f"{field} {_value(settings, field)}"
-
-
-def _mend(setup: Setup, best: Settings, field: str) -> str:
-    if field == "taps":
-        return setup.fix_command(best.taps)
-    where = ", wherever it stands" if field == "rope_theta" else ""
-    if field == "norm_before_residual" and best.norm_before_residual:
-        where = ", and serve with vLLM: SGLang ignores it"
-    return f"In config.json, set {field} to {_value(best, field)}{where}."
-
-
-def _doubts(setup: Setup, best: Settings, held_out: Scorer) -> Iterator[str]:
-    if len(held_out.traces) < _MIN_HELD_OUT:
-        yield f"Too few sequences were held out to tell. Give at least {2 * _MIN_HELD_OUT} distinct ones."
-    elif held_out.overlap(best) < _MIN_OVERLAP:
-        yield "No setting makes this draft agree with the target. Suspect its map, its weights or the target."
-    else:
-        yield from _tap_doubts(setup, best, held_out)
-        yield from _theta_doubts(setup, best, held_out)
-        for flag in FLAGS:
-            if held_out.gain(other := with_setting(best, flag, not getattr(best, flag)), best).is_positive:
-                yield f"The held-out sequences prefer {_setting(other, flag)}."
-
-
-def _tap_doubts(setup: Setup, best: Settings, held_out: Scorer) -> Iterator[str]:
-    if (layers := setup.layers) is None:
-        yield "The taps were not tested: captured files hold no other layers."
-        return
-    shifts = search.all_shifted(best.taps, layers, (-1, 1))
-    moves = [taps for index in range(len(best.taps)) for taps in search.one_moved(best.taps, index, layers, 1)]
-    gains = {taps: held_out.gain(replace(best, taps=taps), best) for taps in (*shifts, *moves) if taps != best.taps}
-    if close := [taps for taps, gain in gains.items() if gain.mean >= 0 or (taps in shifts and not gain.is_negative)]:
-        yield f"The probe cannot tell the taps {show(best.taps)} from {show(close[0])}."
-
-
-def _theta_doubts(setup: Setup, best: Settings, held_out: Scorer) -> Iterator[str]:
-    """If the config has the target's base, only a clearly better one is a doubt. Otherwise any close one is."""
-    presumed = best.rope_theta == setup.present.rope_theta == setup.target.rope_theta
-    for theta in setup.thetas:
-        gain = held_out.gain(other := replace(best, rope_theta=theta), best)
-        if theta != best.rope_theta and (gain.is_positive if presumed else not gain.is_negative):
-            yield f"The probe cannot tell {_setting(best, 'rope_theta')} from {_value(other, 'rope_theta')} here."
-            return
-
-
-def _ranking(setup: Setup, found: Settings, held_out: Scorer) -> list[Comparison]:
-    present = setup.present
-    shifts = search.all_shifted(present.taps, setup.layers, (-1, 1)) if setup.layers else []
-    candidates = [
-        *(found, *setup.engines.values()),
-        *(replace(present, taps=taps) for taps in shifts),
-        *(replace(present, rope_theta=theta) for theta in setup.thetas),
-        *(with_setting(present, flag, not getattr(present, flag)) for flag in FLAGS),
-    ]
-    comparisons = []
-    for settings in dict.fromkeys([present, *candidates]):
-        words = [_setting(settings, field) for field in _changed(settings, present)]
-        words += ["the target's embedding"] if settings.own_embedding != present.own_embedding else []
-        users = " and ".join(name for name, theirs in setup.engines.items() if theirs == settings)
+def _ranking(trials: Trials, space: Space, result: Recommendation, engines: dict[str, Settings]) -> list[Comparison]:
+    present, comparisons = result.present, []
+    varied = (rival for field in space.values for rival in space.varied(present, field))
+    for settings in dict.fromkeys([present, result.best, *engines.values(), *space.shifted(present, (-1, 1)), *varied]):
+        words = changes(settings, present)
+        users = " and ".join(name for name, theirs in engines.items() if theirs == settings)
         label = (", ".join(words) or "the config") + (f" (as in {users})" if users else "")
-        gain, step = held_out.gain(settings, present), search.first_affected_step(settings, present)
+        gain, step = trials.gain(settings, present, trials.held_out), first_affected_step(settings, present)
         interval = gain.interval() if words else None
         comparisons.append(Comparison(reading=label, step=step, gain=gain.mean, interval=interval))
     return sorted(comparisons, key=lambda item: (item.step, -item.gain))
-
-
-def _by_layer(setup: Setup, best: Settings, searching: Scorer) -> list[dict[int, float]]:
-    if (layers := setup.layers) is None:
-        return []
-    moves = (search.one_moved(best.taps, index, layers, search.REACH) for index in range(len(best.taps)))
-    return [{t[index]: searching.overlap(replace(best, taps=t)) for t in moved} for index, moved in enumerate(moves)]

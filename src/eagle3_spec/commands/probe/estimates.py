@@ -1,7 +1,7 @@
 """Means with 95% intervals. Rows of one sequence resemble each other, so the sequence is the unit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from eagle3_spec.commands.probe.score import Tally
@@ -23,14 +23,6 @@ class Estimate:
             return None
         return max(self.mean - self.margin, lowest), min(self.mean + self.margin, highest)
 
-    @property
-    def is_positive(self) -> bool:
-        return self.margin is not None and self.mean > self.margin
-
-    @property
-    def is_negative(self) -> bool:
-        return self.margin is not None and self.mean < -self.margin
-
 
 def pooled(tallies: Sequence[Tally]) -> Estimate:
     """The mean over all rows, with the standard error of a ratio of sums."""
@@ -43,6 +35,16 @@ def pooled(tallies: Sequence[Tally]) -> Estimate:
     return Estimate(mean, error * _T[max(known for known in _T if known <= freedom)], rows)
 
 
+def paired(differences: Iterable[float]) -> Estimate:
+    """The mean of differences within each sequence, to which easy and hard sequences add no noise."""
+    return pooled([Tally(1, difference) for difference in differences])
+
+
 def gain(new: Sequence[Tally], old: Sequence[Tally]) -> Estimate:
-    """The mean difference within each sequence, so that easy and hard sequences add no noise."""
-    return pooled([Tally(1, (a.total - b.total) / a.rows) for a, b in zip(new, old, strict=True) if a.rows])
+    """The difference of two pooled means over the same sequences, whose numbers of rows may differ."""
+    high, low = pooled(new), pooled(old)
+    shares = (
+        (a.total - high.mean * a.rows) / max(high.rows, 1) - (b.total - low.mean * b.rows) / max(low.rows, 1)
+        for a, b in zip(new, old, strict=True)
+    )
+    return paired(high.mean - low.mean + len(new) * share for share in shares)

@@ -23,6 +23,7 @@ ANSWER_TOKENS = 80
 _BATCH = 24
 _BATCH_TOKENS = 8192
 _ROWS_AT_ONCE = 256
+_WORKING_BYTES = 2 * 2**30
 _TOKENIZER_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
 _EXTRA = 'Install the probe extra: `pip install "transformers>=5.19" accelerate`.'
 
@@ -52,24 +53,36 @@ def _loading(what: str) -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
+def _placement(device: torch.device, room: int | None) -> dict[str, Any]:
+    if device.type == "cpu":
+        return {}
+    if room is None:
+        return {"device_map": {"": str(device)}}
+    from accelerate.utils import get_max_memory  # type: ignore[import-untyped]
+
+    free, key = get_max_memory(), (device.index or 0) if device.type == "cuda" else device.type
+    free[key] = max(free[key] - 4 * room - _WORKING_BYTES, 0)  # the draft may run in float32
+    return {"device_map": "auto", "max_memory": free}
+
+
 class LiveTarget:
     def __init__(
-        self, target: Target, device: torch.device, spread: bool, dtype: torch.dtype | None, trust: bool
+        self, target: Target, device: torch.device, room: int | None, dtype: torch.dtype | None, trust: bool
     ) -> None:
-        """With `spread`, a large target is split over every GPU."""
+        """Given `room`, a large target is split over every GPU, and leaves `device` room for that many parameters."""
         location, self.spec = target.location, target.spec
         self._name = location.hub.repo if location.hub else str(location.folder)
         self._has_tokenizer = any(map(_TOKENIZER_FILE.fullmatch, location.source.names))
         self._options = {"revision": location.source.revision, "trust_remote_code": trust}
         if device.type != "cpu" and not find_spec("accelerate"):
             raise CannotCheckError(f"Placing the target on {device} needs accelerate. {_EXTRA}")
-        placement = None if device.type == "cpu" else "auto" if spread else {"": str(device)}
         with _loading("weights") as transformers:
+            placement = _placement(device, room)
             config = transformers.AutoConfig.from_pretrained(self._name, **self._options)
             is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             kind = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
             self.model, loading = kind.from_pretrained(
-                self._name, dtype=dtype or "auto", device_map=placement, output_loading_info=True, **self._options
+                self._name, dtype=dtype or "auto", output_loading_info=True, **placement, **self._options
             )
         if missing := sorted(loading["missing_keys"]):
             raise CannotCheckError(f"The target lacks weights, such as {missing[0]}, so its answers would be noise.")

@@ -2,40 +2,45 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from eagle3_spec.checkpoint.target import Target
-from eagle3_spec.commands.fix.plan import try_fix
 from eagle3_spec.commands.probe.captured import CapturedTarget
-from eagle3_spec.commands.probe.diagnose import Setup, diagnose
+from eagle3_spec.commands.probe.causes import fix_command, map_cause, setting_cause, unknown_cause, weight_causes
+from eagle3_spec.commands.probe.diagnose import diagnose
 from eagle3_spec.commands.probe.estimates import pooled
 from eagle3_spec.commands.probe.live import LiveTarget
 from eagle3_spec.commands.probe.prompts import Prompt
+from eagle3_spec.commands.probe.reading import engine_reading, engine_settings, meant_reading, reading_notes
+from eagle3_spec.commands.probe.recommend import recommend
 from eagle3_spec.commands.probe.score import Drafter, Score, Settings
-from eagle3_spec.commands.probe.search import Scorer
+from eagle3_spec.commands.probe.search import FLAGS, Space
 from eagle3_spec.commands.probe.tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
-from eagle3_spec.engines import DEFAULT_ENGINES
-from eagle3_spec.engines.issues import EngineFailure
+from eagle3_spec.commands.probe.trials import Trials
+from eagle3_spec.engines import ENGINES
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.report.probe import Diagnosis, ProbeReport, Step
 from eagle3_spec.rules.runner import Checked
 from eagle3_spec.runtime.device import choose_device, device_failures
 from eagle3_spec.runtime.load import build_draft
 from eagle3_spec.runtime.state import read_tensor
-from eagle3_spec.spec.draft import Taps
+from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.taps import ascending
-from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
-from eagle3_spec.wording import count, shell_join
+from eagle3_spec.spec.tensors.table import EMBEDDING
+from eagle3_spec.wording import count, show
 
-MAX_DIAGNOSED = 64
+# The sequences that are kept for trying other settings, with --diagnose and without.
+MAX_DIAGNOSED, _MAX_RETRIED = 64, 24
+_COMMON_THETAS = (DEFAULT_THETA, 1e6)
 _MOSTLY_GREEDY = 0.9
-_LOW_COVERAGE = 0.5
+# Below this agreement at the first step, the figure counts as low even without a minimum.
+_LOW = 0.25
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Request:
     device: str
     dtype: str | None
     trust_remote_code: bool
+    engine: str | None
 
 
 def run_probe(checked: Checked, request: Request) -> ProbeReport:
@@ -60,25 +66,32 @@ def run_probe(checked: Checked, request: Request) -> ProbeReport:
 class _Probe:
     def __init__(self, checked: Checked, request: Request, device: torch.device, scratch: Path) -> None:
         self.checked, self.request, self.device, self.scratch = checked, request, device, scratch
+        self.meant = meant_reading(checked)
+        reading = engine_reading(checked, checked.judgements[request.engine]) if request.engine else self.meant
         self.notes = [doubt] if (doubt := checked.draft.spec.taps_doubt) else []
-        spec, name = checked.draft.spec, request.dtype or ("float32" if device.type == "cpu" else None)
+        self.notes += reading_notes(checked, request.engine)
+        name = request.dtype or ("float32" if device.type == "cpu" else None)
         dtype = getattr(torch, name) if name else None
-        self.live, self.progress = None, checked.options.progress
+        self.live, self.progress, self.present = None, checked.options.progress, reading.settings
         if request.hidden_states is None:
-            self.live = LiveTarget(request.target, device, request.device == "auto", dtype, request.trust_remote_code)
+            room = (
+                sum(tensor.elements for tensor in reading.layout.tensors.values()) if request.device == "auto" else None
+            )
+            self.live = LiveTarget(request.target, device, room, dtype, request.trust_remote_code)
             dtype = self.live.model.dtype
-        draft = build_draft(checked.draft.source, checked.draft.layout, device, dtype)
-        head = draft.head if draft.head is not None else self._borrowed_head().to(draft.norm.weight)
-        self.drafter = Drafter(draft, head)
-        self.present = Settings.of(spec.meaning(), own_embedding=draft.embed_tokens is not None)
+        draft = build_draft(checked.draft.source, reading.layout, device, dtype)
+        head = self._target_table(reading.borrowed_head) if reading.borrowed_head else draft.head
+        assert head is not None
+        self.drafter = Drafter(draft, head.to(draft.norm.weight))
 
-    def _borrowed_head(self) -> Tensor:
-        tied, target = self.checked.draft.spec.tie_word_embeddings, self.request.target
+    def _target_table(self, name: str) -> Tensor:
+        target = self.request.target
         if self.live:
-            module = self.live.model.get_input_embeddings() if tied else self.live.model.get_output_embeddings()
+            model = self.live.model
+            module = model.get_input_embeddings() if name == EMBEDDING else model.get_output_embeddings()
             if not module.weight.is_meta:
                 return torch.as_tensor(module.weight)
-        if (table := target.table(EMBEDDING if tied else HEAD)) is None or target.location.hub:
+        if (table := target.table(name)) is None or target.location.hub:
             raise CannotCheckError("The draft borrows the target's head. Give a --target folder that has it.")
         return read_tensor(target.location.source, table)
 
@@ -89,35 +102,45 @@ class _Probe:
             taps = tuple(range(spec.layers + 1)) if request.diagnose else self.present.taps
             return self.live.traces(request.prompts, taps, draft_tokens, self.progress)
         assert request.hidden_states is not None
+        if ascending(self.present.taps) != ascending(self.meant.settings.taps):
+            cause = f"The engine would capture the taps {show(self.present.taps)}, but the files are taken to hold"
+            raise CannotCheckError(f"{cause} {show(self.meant.settings.taps)}. Run `fix` first, or leave out --engine.")
         tables = TargetTables(request.target, self.scratch, self.device, self.progress)
         captured = CapturedTarget(request.hidden_states, spec, tables, self.notes)
-        return captured.traces(self.present.taps, draft_tokens, self.progress)
+        return captured.traces(self.meant.settings.taps, draft_tokens, self.progress)
 
-    def report(self) -> ProbeReport:
-        request, scores = self.request, []
-        splits = TraceStore(self.scratch / "search"), TraceStore(self.scratch / "held-out")
+    def _measure(self) -> tuple[list[Score], TraceStore]:
+        request, scores, kept = self.request, [], TraceStore(self.scratch / "traces")
         seen: set[int] = set()
         for trace in self._traces():
             scores.append(self.drafter.score(self.present, trace, request.steps))
-            key = hash(tuple(trace.tokens.tolist()))  # a sequence that is in both splits would not be held out
-            if request.diagnose and len(seen) < MAX_DIAGNOSED and key not in seen:
-                splits[len(seen) % 2].add(trace)
+            key = hash(tuple(trace.tokens.tolist()))  # a sequence that is kept twice would not be held out
+            if len(seen) < (MAX_DIAGNOSED if request.diagnose else _MAX_RETRIED) and key not in seen:
+                kept.add(trace)
                 seen.add(key)
-        self.live = None  # the search does not need the target
+        self.live = None  # trying other settings does not need the target
+        return scores, kept
+
+    def report(self) -> ProbeReport:
+        request, (scores, kept) = self.request, self._measure()
         accepted = pooled([score.accepted for score in scores])
         steps, coverage = [_step(scores, n) for n in range(request.steps)], pooled([s.covered for s in scores]).mean
         if not accepted.rows or not steps[-1].rows:
             raise UsageError(f"No answer is long enough for {request.steps} steps. Give longer ones, or fewer --steps.")
+        if request.diagnose and steps[0].overlap is None:
+            raise CannotCheckError(f"--diagnose ranks by overlap. {self.notes[-1]}")
         if (greedy := pooled([score.greedy for score in scores])).rows and greedy.mean < _MOSTLY_GREEDY:
             fact = f"Only {greedy.mean:.0%} of the text is the target's first choice"
             self.notes.append(f"{fact}, so the accept length is approximate.")
-        if coverage < _LOW_COVERAGE:
-            cause = "d2t is stale or belongs to another tokenizer, or the draft was trained on another kind of text"
-            self.notes.append(f"The draft can propose only {coverage:.0%} of the answers' tokens. Its {cause}.")
+        if request.diagnose and len(scores) > len(kept):
+            self.notes.append(f"The diagnosis used {count(len(kept), 'distinct sequence')}.")
+        ok = accepted.mean >= (request.min_accept_length or 0)
+        diagnosis = self._explain(kept, steps[0].top1, coverage, ok)
         return ProbeReport(
             source=self.checked.draft.location.label,
             target=request.target.location.label,
-            ok=accepted.mean >= (request.min_accept_length or 0),
+            engine=ENGINES[request.engine].label if request.engine else None,
+            ok=ok,
             min_accept_length=request.min_accept_length,
             device=str(self.device),
             dtype=str(self.drafter.head.dtype).removeprefix("torch."),
@@ -130,39 +153,42 @@ class _Probe:
             rounds=accepted.rows,
             accepted=int(sum(score.accepted.total for score in scores)) - accepted.rows,
             coverage=coverage,
-            diagnosis=self._diagnosis(scores, *splits) if request.diagnose else None,
+            diagnosis=diagnosis,
             notes=self.notes,
         )
 
-    def _diagnosis(self, scores: list[Score], searching: TraceStore, held_out: TraceStore) -> Diagnosis:
-        request, target = self.request, self.request.target.spec
-        if not all(score.overlaps for score in scores):
-            raise CannotCheckError(f"--diagnose ranks by overlap. {self.notes[-1]}")
-        layers = target.layers if request.hidden_states is None else None
-        if len(scores) > len(searching) + len(held_out):
-            self.notes.append(f"The diagnosis used {count(len(searching) + len(held_out), 'distinct sequence')}.")
-        engines = dict(self._engine_settings(layers))
-        setup = Setup(self.present, layers, target, engines, request.steps, self._fix_command)
-        tasks = ((searching, "Trying other settings"), (held_out, "Checking on held-out sequences"))
-        return diagnose(setup, *(Scorer(self.drafter, traces, task, self.progress) for traces, task in tasks))
+    def _explain(self, kept: TraceStore, agreement: float, coverage: float, ok: bool) -> Diagnosis | None:
+        """Add the likely cause of a low figure to the notes, and make the diagnosis if it was asked for."""
+        request, checked = self.request, self.checked
+        engines = self._engines()
+        trials, space = Trials(self.drafter, kept, request.steps, self.progress), self._space(kept[0], engines)
+        result, mends = recommend(trials, self.present, space), []
+        if result.is_advised:
+            mends.append(fix_command(checked, self.meant.settings, result, request.engine))
+            self.notes.append(setting_cause(result) + ("" if request.diagnose else f" To mend it: {mends[0]}"))
+        elif agreement < _LOW or not ok or map_cause(coverage):
+            causes = [cause] if (cause := map_cause(coverage)) else [*weight_causes(checked)]
+            self.notes += causes or [unknown_cause(result.is_dead, space.layers is not None)]
+        return diagnose(trials, space, result, engines, mends) if request.diagnose else None
 
-    def _engine_settings(self, layers: int | None) -> Iterator[tuple[str, Settings]]:
-        draft, present = self.checked.draft, self.present
-        for judgement in self.checked.judgements.values():
-            engine, taps = judgement.engine, judgement.taps or ()
-            with suppress(EngineFailure):  # an engine that fails on the config has no settings
-                built = engine.build(draft, with_flags=True)
-                own = present.own_embedding and engine.borrows(EMBEDDING, draft, built, is_stored=True) is None
-                if taps == present.taps or (layers and len(taps) == len(present.taps)):
-                    yield engine.title, Settings.of(replace(built.meaning(), taps=taps), own)
+    def _engines(self) -> dict[str, Settings]:
+        """The engines' settings, as far as their taps were captured."""
+        held, any_taps = self.present.taps, self.request.diagnose and self.request.hidden_states is None
+        found = engine_settings(self.checked)
+        return {name: s for name, s in found if len(s.taps) == len(held) and (any_taps or set(s.taps) == set(held))}
 
-    def _fix_command(self, taps: Taps) -> str:
-        source, target = self.checked.draft.location, self.request.target.location
-        folder = Path(source.hub.repo.partition("/")[2] if source.hub else str(source.folder))
-        out = f"{folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder}-fixed"
-        words = ["eagle3-spec", "fix", source.label, out, "--target", target.label, "--taps", ",".join(map(str, taps))]
-        working = [key for key in DEFAULT_ENGINES if try_fix(self.checked, (key,), ascending(taps))]
-        return shell_join([*words, *(["--engine", working[0]] if len(working) == 1 else [])])
+    def _space(self, trace: Trace, engines: dict[str, Settings]) -> Space:
+        request, target, own = self.request, self.request.target.spec, self.drafter.draft.embed_tokens
+        values: dict[str, list[Any]] = {}
+        if own is not None and trace.embeds is not None and trace.embeds.shape[1] == own.weight.shape[1]:
+            similarity = self.checked.draft.similarity(EMBEDDING)
+            values |= {} if similarity and similarity.same else {"own_embedding": [True, False]}
+        values |= {name: [True, False] for name in FLAGS}
+        if not request.diagnose:
+            return Space(None, [], values)
+        values["rope_theta"] = sorted({self.present.rope_theta, target.rope_theta or DEFAULT_THETA, *_COMMON_THETAS})
+        starts = [target.default_taps, self.meant.settings.taps, *(settings.taps for settings in engines.values())]
+        return Space(target.layers if request.hidden_states is None else None, starts, values)
 
 
 def _step(scores: list[Score], index: int) -> Step:

@@ -14,6 +14,8 @@ from eagle3_spec.runtime.model import Draft
 from eagle3_spec.spec.draft import Meaning, Taps
 
 _ROWS_AT_ONCE = 256
+# After a step of this relative size, the error that remains is about its square.
+_NEWTON_STEPS, _CLOSE_ENOUGH = 6, 0.05
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,28 @@ class Drafter:
         covered = _tally(torch.isin(trace.tokens[first + 1 :].to(scored.device), self.tokens), scored)
         return Score([_tally(*pair) for pair in hits], overlaps, rounds, covered, _greedy(trace))
 
+    def fit(self, settings: Settings, trace: Trace, step: int) -> float:
+        """The mean overlap at this step, from 1, at the draft's best temperature. Without overlap, the agreement."""
+        draft, scored = self._with_settings(settings), trace.scored.to(self.head.device)[trace.first :]
+        counted = max(len(trace.choices) - step + 1, 0)
+        rows = (scored[:counted] & scored[step - 1 : step - 1 + counted]).nonzero()[:, 0]
+        *_, normed = self._chain(draft, settings, trace, step)
+        total = 0.0
+        for part in torch.split(rows, _ROWS_AT_ONCE) if len(rows) else ():
+            logits, theirs = self._logits(draft, normed[0, part]), (part + step - 1).to(trace.choices.device)
+            if trace.probabilities is None:
+                total += float((draft.target_ids(logits.argmax(-1)) == trace.choices[theirs].to(logits.device)).sum())
+            else:
+                wanted = trace.probabilities.index_select(0, theirs).to(logits)
+                total += float(calibrated(logits, wanted).clamp_(max=wanted).sum())
+        return total / max(len(rows), 1)
+
+    def _logits(self, draft: Draft, normed: Tensor) -> Tensor:
+        logits = draft.logits(normed, self.head).float()
+        if not logits.sum(-1).isfinite().all():
+            raise CannotCheckError(f"The draft's logits are not finite in {normed.dtype}. Try --dtype float32.")
+        return logits
+
     def _chain(self, draft: Draft, settings: Settings, trace: Trace, steps: int) -> Iterator[Tensor]:
         """The head's input at each step, for the chains that start at the first scored row or later."""
         rows, first, cache = len(trace.tokens) - 1, trace.first, Cache()
@@ -117,13 +141,29 @@ class Drafter:
         hits, overlaps = [], []
         for index, part in enumerate(torch.split(normed, _ROWS_AT_ONCE)):
             rows = slice(start := step + index * _ROWS_AT_ONCE, start + len(part))
-            logits = draft.logits(part, self.head).float()
-            if not logits.isfinite().all():
-                raise CannotCheckError(f"The draft's logits are not finite in {normed.dtype}. Try --dtype float32.")
+            logits = self._logits(draft, part)
             hits.append(draft.target_ids(logits.argmax(-1)) == trace.choices[rows].to(logits.device))
             if trace.probabilities is not None:
                 overlaps.append(torch.minimum(logits.softmax(-1), trace.probabilities[rows].to(logits)).sum(-1))
         return torch.cat(hits), torch.cat(overlaps) if overlaps else None
+
+
+def calibrated(logits: Tensor, wanted: Tensor) -> Tensor:
+    """The draft's distribution at the one temperature that makes the target's likeliest, found by Newton's method.
+
+    Without this, overlap favours settings that merely sharpen the draft, and KL divergence those that flatten it.
+    """
+    weights, goal, scale = wanted.sum(-1), float(wanted.flatten() @ logits.flatten()), 1.0
+    scaled = torch.empty_like(logits)  # the work is done in place, because it is repeated for every setting
+    for _ in range(_NEWTON_STEPS):
+        terms = torch.mul(logits, scale, out=scaled).softmax(-1).mul_(logits)
+        mean = terms.sum(-1)
+        curvature = float(weights @ (terms.mul_(logits).sum(-1) - mean.square()))
+        change = (goal - float(weights @ mean)) / max(curvature, 1e-9)
+        scale = min(max(scale + change, scale / 2), scale * 2)
+        if abs(change) < _CLOSE_ENOUGH * scale:
+            break
+    return torch.mul(logits, scale, out=scaled).softmax(-1)
 
 
 def _tally(values: Tensor, mask: Tensor) -> Tally:

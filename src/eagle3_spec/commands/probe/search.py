@@ -1,105 +1,93 @@
-"""Search for the settings under which the draft's distribution overlaps most with the target's.
-
-Top-1 agreement cannot see a tap that is off by one, and KL divergence prefers wrong taps.
-"""
+"""The settings that can be tried, and the search for those that fit the weights best."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import permutations
 from typing import Any
 
-from eagle3_spec.commands.probe.estimates import Estimate, gain, pooled
-from eagle3_spec.commands.probe.score import Drafter, Score, Settings
-from eagle3_spec.commands.probe.trace import TraceStore
-from eagle3_spec.io.sources.base import Progress
+from eagle3_spec.commands.probe.score import Settings
+from eagle3_spec.commands.probe.trials import Trials
 from eagle3_spec.spec.draft import Taps
 
 FLAGS = ("norm_before_residual", "norm_output")
 REACH = 3
-_MAX_ROUNDS = 3
-_USUAL_CANDIDATES = 150
+_MAX_ROUNDS, _MAX_PERMUTED = 8, 4
 
 
-class Scorer:
-    """Scores of settings on one set of sequences, each computed once."""
+@dataclass(frozen=True)
+class Space:
+    layers: int | None
+    """The target's, or None if only the present taps were captured."""
+    starts: list[Taps]
+    """Taps that are worth trying wherever the search stands."""
+    values: dict[str, list[Any]]
+    """For each other field of `Settings`, the values to try."""
 
-    def __init__(self, drafter: Drafter, traces: TraceStore, task: str, progress: Progress) -> None:
-        self._drafter, self.traces, self._task, self._progress = drafter, traces, task, progress
-        self._scores: dict[tuple[Settings, int], list[Score]] = {}
+    def _with_taps(self, settings: Settings, candidates: Iterable[Taps]) -> list[Settings]:
+        if (layers := self.layers) is None:
+            return []
+        valid = (taps for taps in candidates if min(taps) >= 0 and max(taps) <= layers and taps != settings.taps)
+        return [replace(settings, taps=taps) for taps in valid if len(set(taps)) == len(settings.taps)]
 
-    def scores(self, settings: Settings, steps: int) -> list[Score]:
-        if (settings, steps) not in self._scores:
-            self._progress(self._task, len(self._scores), max(_USUAL_CANDIDATES, len(self._scores) + 10))
-            self._scores[settings, steps] = [self._drafter.score(settings, trace, steps) for trace in self.traces]
-        return self._scores[settings, steps]
+    def shifted(self, settings: Settings, distances: Iterable[int]) -> list[Settings]:
+        return self._with_taps(settings, (tuple(tap + by for tap in settings.taps) for by in distances))
 
-    def overlap(self, settings: Settings) -> float:
-        return pooled([score.overlaps[0] for score in self.scores(settings, 1)]).mean
+    def moved(self, settings: Settings, index: int, layers: Iterable[int]) -> list[Settings]:
+        taps = settings.taps
+        return self._with_taps(settings, ((*taps[:index], layer, *taps[index + 1 :]) for layer in layers))
 
-    def gain(self, new: Settings, old: Settings) -> Estimate:
-        step = first_affected_step(new, old)
-        return gain(*([score.overlaps[-1] for score in self.scores(settings, step)] for settings in (new, old)))
+    def jumps(self, settings: Settings) -> list[Settings]:
+        return [*self.shifted(settings, (-2, -1, 1, 2)), *self._with_taps(settings, self.starts)]
 
-
-def first_affected_step(one: Settings, other: Settings) -> int:
-    """norm_output has no effect on the first step."""
-    return 1 if one.norm_output == other.norm_output else 2
+    def varied(self, settings: Settings, field: str) -> list[Settings]:
+        others = (value for value in self.values[field] if value != getattr(settings, field))
+        return [with_setting(settings, field, value) for value in others]
 
 
 def with_setting(settings: Settings, field: str, value: Any) -> Settings:
     return replace(settings, **{field: value})
 
 
-def _valid(candidates: Iterable[Taps], layers: int) -> list[Taps]:
-    return [taps for taps in candidates if len(set(taps)) == len(taps) and min(taps) >= 0 and max(taps) <= layers]
+def _ranks(taps: Taps) -> list[int]:
+    return [sorted(taps).index(tap) for tap in taps]
 
 
-def all_shifted(taps: Taps, layers: int, distances: Iterable[int]) -> list[Taps]:
-    return _valid((tuple(tap + by for tap in taps) for by in distances), layers)
+def is_same_order(one: Settings, other: Settings) -> bool:
+    return _ranks(one.taps) == _ranks(other.taps)
 
 
-def one_moved(taps: Taps, index: int, layers: int, reach: int) -> list[Taps]:
-    """The taps with one of them moved by up to `reach` layers, or by none. It never passes its neighbour."""
-    moved = ((*taps[:index], taps[index] + by, *taps[index + 1 :]) for by in range(-reach, reach + 1))
-    return [item for item in _valid(moved, layers) if _order(item) == _order(taps)]
+def in_order_of(model: Taps, taps: Taps) -> Taps:
+    return tuple(sorted(taps)[rank] for rank in _ranks(model))
 
 
-def _order(taps: Taps) -> list[int]:
-    return sorted(range(len(taps)), key=taps.__getitem__)
+def within_reach(tap: int) -> range:
+    return range(tap - REACH, tap + REACH + 1)
 
 
-def search(scorer: Scorer, present: Settings, layers: int | None, starts: list[Taps], thetas: list[float]) -> Settings:
-    """`layers` is None where the taps cannot be changed. A change must be clear on these sequences to count."""
-    best = present
-    # A wrong flag can hide the effect of the taps, and wrong taps that of the base. So each round decides all again.
-    for _ in range(_MAX_ROUNDS):
-        before = best
-        for field in (*FLAGS, "taps", "rope_theta"):
-            unchanged = with_setting(best, field, getattr(present, field))
-            if field == "taps":
-                candidates = [_hill_climb(scorer, unchanged, layers, [*starts, best.taps]) if layers else unchanged]
-            else:
-                values = thetas if field == "rope_theta" else (True, False)
-                candidates = [with_setting(best, field, value) for value in values]
-            best = _clearly_best(scorer, unchanged, candidates)
-        if best == before:
-            break
+def reordered(settings: Settings) -> list[Settings]:
+    taps = settings.taps
+    orders = permutations(taps) if len(taps) <= _MAX_PERMUTED else [taps[::-1], tuple(sorted(taps))]
+    return [replace(settings, taps=order) for order in orders if order != taps]
+
+
+def search(trials: Trials, present: Settings, space: Space) -> Settings:
+    """One wrong setting can hide the effect of another, so each round decides all of them again."""
+    best, seen = present, set[Settings]()
+    while best not in seen and len(seen) < _MAX_ROUNDS:
+        seen.add(best)
+        best = _best_of(trials, best, [*space.jumps(best), *reordered(best)])
+        for field in space.values:
+            best = _best_of(trials, best, space.varied(best, field))
+        for index in reversed(range(len(best.taps))):  # the late taps matter most
+            best = _best_of(trials, best, space.moved(best, index, within_reach(best.taps[index])))
     return best
 
 
-def _clearly_best(scorer: Scorer, old: Settings, candidates: list[Settings]) -> Settings:
-    new = max(candidates, key=lambda item: scorer.gain(item, old).mean)
-    return new if scorer.gain(new, old).is_positive else old
-
-
-def _hill_climb(scorer: Scorer, settings: Settings, layers: int, starts: list[Taps]) -> Settings:
-    def best_of(candidates: list[Taps]) -> Taps:
-        return max(candidates, key=lambda taps: scorer.overlap(replace(settings, taps=taps)))
-
-    others = _valid((item for item in starts if len(item) == len(settings.taps)), layers)
-    taps = best_of([settings.taps, *all_shifted(settings.taps, layers, (-2, -1, 1, 2)), *others])
-    while True:
-        before = taps
-        for index in range(len(taps)):
-            taps = best_of([taps, *one_moved(taps, index, layers, REACH)])
-        if taps == before:
-            return replace(settings, taps=taps)
+def _best_of(trials: Trials, best: Settings, candidates: list[Settings]) -> Settings:
+    """Another order of the taps is so unusual that it takes a clear gain."""
+    gains = {best: 0.0}
+    for item in candidates:
+        outcome = trials.compare(item, best, trials.searched)
+        if outcome.is_clear or is_same_order(item, best):
+            gains[item] = outcome.gain.mean
+    return max(gains, key=gains.__getitem__)

@@ -1,6 +1,5 @@
 """The target's states and predictions on one sequence, against which a draft is scored."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,5 +54,5 @@ class TraceStore:
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
         save_file(copies, self._paths[-1])
 
-    def __iter__(self) -> Iterator[Trace]:
-        return (Trace(**load_file(path)) for path in self._paths)
+    def __getitem__(self, index: int) -> Trace:
+        return Trace(**load_file(self._paths[index]))

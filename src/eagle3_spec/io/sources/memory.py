@@ -1,5 +1,7 @@
 """Files that exist only as bytes, as a Source."""
 
+from pathlib import Path
+
 from eagle3_spec.io.sources.base import Source
 
 
@@ -16,3 +18,30 @@ class MemorySource(Source):
 
     def read(self, name: str, start: int, length: int) -> bytes:
         return self._files[name][start : start + length]
+
+
+class WithFile(Source):
+    """Another source, with one of its files replaced."""
+
+    def __init__(self, original: Source, name: str, data: bytes) -> None:
+        self._original, self._replaced = original, MemorySource({name: data})
+        self.revision, self.partial = original.revision, original.partial
+
+    def _holder(self, name: str) -> Source:
+        return self._replaced if name in self._replaced.names else self._original
+
+    @property
+    def names(self) -> list[str]:
+        return self._original.names
+
+    def size(self, name: str) -> int:
+        return self._holder(name).size(name)
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        return self._holder(name).read(name, start, length)
+
+    def path(self, name: str) -> Path | None:
+        return self._holder(name).path(name)
+
+    def tree(self) -> tuple[list[str], list[str]]:
+        return self._original.tree()

@@ -178,7 +178,9 @@ def target_embedding(run: Run) -> Iterator[Problem]:
         message = f"{EMBEDDING} differs from the target's table, by {similarity.distance:.0%} in a sample."
         if similarity.cosine < _UNRELATED_BELOW_COSINE:
             message += " The two are unrelated, so it may be freshly initialised."
-        hint = "If it was not trained, remove embed_tokens.weight. If it was, avoid SGLang, which replaces it."
+        hint = (
+            "If it was not trained, remove it with `fix --drop-embedding`. If it was, avoid SGLang, which replaces it."
+        )
         yield Problem(message, hint, tensors=layout.stored_names([EMBEDDING]))
 
 

@@ -1,0 +1,78 @@
+"""What the user states about a draft because its files cannot show it, often on the probe's advice."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.errors import UsageError
+from eagle3_spec.io.locate import Location
+from eagle3_spec.io.sources.memory import WithFile
+from eagle3_spec.spec.draft import Taps
+from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, replaced
+from eagle3_spec.wording import clip, listing, show, suggestion
+
+SETTINGS = ("rope_theta", "norm_before_residual", "norm_output")
+SettingValues = Mapping[str, float | bool]
+
+
+@dataclass(frozen=True)
+class Stated:
+    taps: Taps | None = None
+    """The trained taps, in the order in which fc reads them."""
+    reorder_fc: bool = False
+    drop_embedding: bool = False
+
+
+def checked_taps(taps: Sequence[int] | None, reorder_fc: bool) -> Taps | None:
+    if taps is None:
+        return None
+    if not isinstance(taps, Sequence) or not taps or not all(type(tap) is int and tap >= 0 for tap in taps):
+        raise UsageError(f"taps must be a list of layer counts, such as [2, 30, 58], not {clip(repr(taps))}.")
+    if len(set(taps)) < len(taps):
+        raise UsageError(f"The taps must be distinct, not {show(list(taps))}.")
+    if list(taps) != sorted(taps) and not reorder_fc:
+        message = f"The taps must be ascending, as the engines join them, not {show(list(taps))}."
+        raise UsageError(f"{message} If fc really reads them in this order, add --reorder-fc.")
+    return tuple(taps)
+
+
+def check_settings(settings: SettingValues) -> None:
+    if not isinstance(settings, Mapping):
+        raise UsageError(f"settings must be a mapping, such as {{'norm_output': True}}, not {clip(repr(settings))}.")
+    for key, value in settings.items():
+        if key not in SETTINGS:
+            close = suggestion(str(key), SETTINGS)
+            raise UsageError(f"{clip(repr(key))} cannot be set.{close} fix sets only {listing(SETTINGS)}.")
+        if key != "rope_theta" and type(value) is not bool:
+            raise UsageError(f"{key} must be true or false, not {clip(repr(value))}.")
+        if key == "rope_theta" and not (type(value) in (int, float) and 1 < value <= 1e15):
+            raise UsageError(f"rope_theta must be a number above 1, such as 10000, not {clip(repr(value))}.")
+
+
+def with_settings(location: Location, settings: SettingValues) -> tuple[Location, list[str]]:
+    """The draft as if its config stated these values, and the changes that this makes."""
+    draft, changes = Checkpoint(location, False, None), []
+    if not settings or not draft.has_config:
+        return location, []
+    config = draft.parsed.data
+    for key, given in settings.items():
+        value = float(given) if key == "rope_theta" else given
+        for place in _places(draft, key):
+            if (old := lookup(config, place)) != value:
+                config = replaced(config, place, value)
+                changes.append(
+                    f"{dotted(place)}: {'absent' if old is ABSENT else show(old)} → {show(value)} (as asked)"
+                )
+    if not changes:
+        return location, []
+    source = WithFile(location.source, location.config_name, (json.dumps(config, indent=2) + "\n").encode())
+    return replace(location, source=source), changes
+
+
+def _places(draft: Checkpoint, key: str) -> list[Place]:
+    """The RoPE base may stand in three places, and the engines differ on which they read."""
+    parsed = draft.parsed
+    inner = [parsed.place(name, key) for name in ("rope_parameters", "rope_scaling") if key == "rope_theta"]
+    stated = [place for place in (parsed.place(key), *inner) if lookup(parsed.data, place) is not ABSENT]
+    return list(dict.fromkeys([*stated, draft.declared.place(key)]))

@@ -1,0 +1,47 @@
+"""Changes to the weights. They alter what the draft computes, so each is made only if the user asks for it."""
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
+from eagle3_spec.commands.fix.stated import Stated
+from eagle3_spec.spec.draft import Taps
+from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.tensors.stored import FLOATS
+from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD
+from eagle3_spec.wording import show
+
+
+def fc_order(draft: Checkpoint, stated: Stated) -> Taps | None:
+    """The taps as fc reads them, if its blocks are to be reordered."""
+    if not stated.reorder_fc:
+        return None
+    taps = stated.taps or draft.spec.taps
+    if not taps or taps == ascending(taps):
+        raise Refusal("--reorder-fc needs --taps in the order in which fc reads them now, such as 58,30,2.")
+    return taps
+
+
+def reorder_fc(rewrite: Rewrite, taps: Taps) -> None:
+    """The norms in front of fc move with its blocks."""
+    layout, order = rewrite.draft.layout, tuple(map(taps.index, ascending(taps)))
+    if layout.tensors[FC].dtype not in FLOATS:
+        raise Refusal(f"{FC} is quantised. Reorder the unquantised draft, and quantise it again.")
+    for name in (FC, "input_norm.weight"):
+        if tensor := layout.tensors.get(name):
+            rewrite.tensors[tensor.name] = OutputTensor(tensor, blocks=order)
+    norms = [layout.tensors.get(f"fc_norm.{index}.weight") for index in range(len(order))]
+    for norm, moved in zip(norms, (norms[index] for index in order), strict=True):
+        if norm and moved:
+            rewrite.tensors[norm.name] = OutputTensor(moved)
+    rewrite.changes.append(f"{FC}: its blocks read the taps {show(taps)} → {show(ascending(taps))} (as asked)")
+
+
+def drop_embedding(rewrite: Rewrite) -> None:
+    layout = rewrite.draft.layout
+    if (table := layout.tensors.get(EMBEDDING)) is None:
+        raise Refusal(f"The draft stores no {EMBEDDING}. Leave out --drop-embedding.")
+    if layout.spec.tie_word_embeddings and HEAD not in layout.tensors:
+        raise Refusal(f"{EMBEDDING} is also this draft's head, so it cannot be removed.")
+    if layout.table[EMBEDDING].required:
+        raise Refusal(f"The draft's width is not the target's, so it needs its own {EMBEDDING}.")
+    del rewrite.tensors[table.name]
+    rewrite.changes.append(f"{table.name} removed (as asked; the engines then use the target's table)")

@@ -1,0 +1,76 @@
+"""The model that a probe measures: the one that the config means, or the one that an engine builds from it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from eagle3_spec.commands.probe.score import Settings
+from eagle3_spec.engines.issues import EngineFailure
+from eagle3_spec.engines.judge import Judgement, captured_taps
+from eagle3_spec.engines.loading import load_tensors
+from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError
+from eagle3_spec.rules.runner import Checked
+from eagle3_spec.spec.tensors.match import Layout
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, tensor_table
+from eagle3_spec.wording import printable
+
+
+@dataclass(frozen=True)
+class Reading:
+    layout: Layout
+    settings: Settings
+    borrowed_head: str | None
+    """The target's tensor that serves as the head, if one does."""
+
+
+def meant_reading(checked: Checked) -> Reading:
+    layout, spec = checked.draft.layout, checked.draft.spec
+    has_table = EMBEDDING in layout.tensors
+    has_head = HEAD in layout.tensors or (has_table and spec.tie_word_embeddings)
+    borrowed = None if has_head else EMBEDDING if spec.tie_word_embeddings else HEAD
+    return Reading(layout, Settings.of(spec.meaning(), has_table), borrowed)
+
+
+def engine_reading(checked: Checked, judgement: Judgement) -> Reading:
+    """As the engine reads the draft under the flags that `launch` prints."""
+    draft, engine, issues = checked.draft, judgement.engine, judgement.issues_with_flags
+    if failure := next((issue for issue in issues if issue.effect == "fails"), None):
+        message = f"{engine.label} would not serve this draft, so there is nothing to measure: it {failure.reason}."
+        raise InvalidCheckpointError(printable(f"{message} Run `validate --engine` for the mend."), checked.report)
+    built = replace(engine.build(draft, True), taps=captured_taps(engine, draft, True))
+    tensors = load_tensors(engine, draft, built, engine.parameters(draft, built))
+    table, head = (engine.borrows(name, draft, built, name in tensors) for name in (EMBEDDING, HEAD))
+    layout = replace(draft.layout, spec=built, table=tensor_table(built, tensors), tensors=tensors)
+    borrowed = [name for name, lender in ((EMBEDDING, table), (HEAD, head)) if lender]
+    needed = [name for name, row in layout.table.items() if row.required or name in (*tensors, EMBEDDING, HEAD)]
+    is_whole = all(layout.fits(name) for name in needed if name not in (*borrowed, "t2d"))
+    other_faults = [issue for issue in engine.other_issues(draft, built, True) if issue.effect == "degrades"]
+    if other_faults or not is_whole or (head and built.reduced) or not built.use_aux_hidden_state:
+        reason = next(iter(other_faults or issues), None)
+        detail = f"it {reason.reason}" if reason else "its tensors differ from the stored ones"
+        raise CannotCheckError(printable(f"The probe cannot reproduce how {engine.label} loads this draft: {detail}."))
+    return Reading(layout, Settings.of(built.meaning(), table is None), head)
+
+
+def engine_settings(checked: Checked) -> Iterator[tuple[str, Settings]]:
+    """The settings of each engine that can build the draft."""
+    draft = checked.draft
+    for judgement in checked.judgements.values():
+        engine = judgement.engine
+        with suppress(EngineFailure):
+            built = engine.build(draft, with_flags=True)
+            own = EMBEDDING in draft.layout.tensors and engine.borrows(EMBEDDING, draft, built, True) is None
+            yield engine.title, Settings.of(replace(built.meaning(), taps=judgement.taps), own)
+
+
+def reading_notes(checked: Checked, engine: str | None) -> Iterator[str]:
+    """Where the measured draft may not be the one that is served."""
+    for key, judgement in checked.judgements.items():
+        issues, label = judgement.issues_with_flags, judgement.engine.label
+        decided = "; it ".join(issue.reason for issue in issues if issue.is_decided)
+        if key == engine:
+            yield from (f"{label} {issue.reason}." for issue in issues)
+        elif engine is None and any(issue.effect == "fails" for issue in issues):
+            yield f"{label} would not serve this draft: it {decided}."
+        elif engine is None and decided:
+            yield f"These figures do not hold for {label}: it {decided}. Measure that with --engine {key}."

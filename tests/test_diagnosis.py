@@ -1,0 +1,152 @@
+"""The probe's causes, advice and engine readings. Each fault is made here, so the right answer is known."""
+
+import shlex
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from drafts import IDS, weight
+from safetensors.torch import load_file, save_file
+from tiny_target import TAPS, changed, probe, write_sequences
+
+from eagle3_spec import CannotCheckError, InvalidCheckpointError, UsageError
+from eagle3_spec.commands.probe.live import LiveTarget
+from eagle3_spec.commands.probe.score import calibrated
+
+
+@pytest.fixture
+def layered(tiny, tmp_path, monkeypatch):
+    """The tiny target's layers are nearly alike. Here each flips signs of its own, and the draft's fc undoes that."""
+    signs, trace = torch.randn(7, 64, generator=torch.Generator().manual_seed(0)).sign(), LiveTarget._trace
+
+    def flipped(*arguments):
+        plain = trace(*arguments)
+        return replace(plain, states=plain.states * signs[plain.taps, None])
+
+    monkeypatch.setattr(LiveTarget, "_trace", flipped)
+    undone = signs[list(TAPS)].flatten()
+    draft = with_tensors(tiny, tmp_path / "layered", lambda t: {"fc.weight": t["fc.weight"] * undone}, **{IDS: TAPS})
+    return SimpleNamespace(**vars(tiny) | {"draft": draft})
+
+
+def with_tensors(tiny, tmp_path, change, **settings):
+    folder, tensors = changed(tiny, tmp_path, **settings), load_file(tiny.draft / "model.safetensors")
+    save_file(tensors | change(tensors), folder / "model.safetensors")
+    return folder
+
+
+def blocks(order):
+    return lambda tensors: {"fc.weight": torch.cat([tensors["fc.weight"].chunk(3, 1)[n] for n in order], 1)}
+
+
+FAULTS = {
+    "embedding": (lambda _: {"embed_tokens.weight": weight("table", 256, 64).float()}, {}, "the embedding table"),
+    "reversed": (blocks([2, 1, 0]), {}, "the order of the aux states"),
+    "rotated": (blocks([1, 2, 0]), {}, "the order of the aux states"),
+    "flag": (lambda _: {}, {"norm_before_residual": True}, "norm_before_residual"),
+}
+
+
+@pytest.mark.parametrize(("fault", "diagnose"), [*((fault, False) for fault in FAULTS), ("reversed", True)])
+def test_the_cause_is_named_and_its_command_restores_the_figure(layered, tmp_path, cli, monkeypatch, fault, diagnose):
+    tiny = layered
+    monkeypatch.chdir(tmp_path)
+    change, settings, cause = FAULTS[fault]
+    report = probe(tiny, with_tensors(tiny, tmp_path, change, **settings).name, diagnose=diagnose)
+    assert f"The likely cause is {cause}:" in report.notes[-1]
+    (command,) = report.diagnosis.mends if diagnose else report.notes[-1].split("To mend it: ")[1:]
+    assert shlex.split(command)[:4] == ["eagle3-spec", "fix", "draft", "draft-fixed"]
+    assert cli(*shlex.split(command)[1:])[0] == 0
+    assert report.accept_length < probe(tiny, "draft-fixed").accept_length == probe(tiny).accept_length
+
+
+def test_a_sound_draft_gets_no_cause_and_no_advice(tiny):
+    report = probe(tiny, diagnose=True)
+    diagnosis = report.diagnosis
+    assert (diagnosis.taps, diagnosis.rope_theta, diagnosis.mends, report.notes[1:]) == (list(TAPS), 1e6, [], [])
+    assert (diagnosis.searched_sequences, diagnosis.held_out_sequences) == (12, 12)
+
+
+@pytest.mark.parametrize("taps", [(1, 2, 3), (3, 4, 5)])
+def test_layers_that_are_alike_share_a_set_and_get_no_advice(tiny, tmp_path, taps):
+    diagnosis = probe(tiny, changed(tiny, tmp_path, eagle_config={}, **{IDS: taps}), diagnose=True).diagnosis
+    assert all(tap in layers for tap, layers in zip(TAPS, diagnosis.tap_ranges, strict=True))
+    assert (diagnosis.conclusive, diagnosis.mends) == (False, [])
+
+
+def test_a_tap_passes_its_neighbour_on_the_way_to_its_layer(layered, tmp_path):
+    diagnosis = probe(layered, changed(layered, tmp_path, eagle_config={}, **{IDS: [1, 2, 3]}), diagnose=True).diagnosis
+    assert (diagnosis.taps, diagnosis.tap_ranges) == (list(TAPS), [[tap] for tap in TAPS])
+
+
+@pytest.mark.parametrize("taps", [(2, 4, 6), (0, 2, 4)])
+def test_distinct_layers_are_recovered(layered, tmp_path, cli, taps):
+    folder = changed(layered, tmp_path, eagle_config={}, **{IDS: taps})
+    diagnosis = probe(layered, folder, diagnose=True).diagnosis
+    assert (diagnosis.taps, diagnosis.tap_ranges) == (list(TAPS), [[tap] for tap in TAPS])
+    assert 0 < diagnosis.gain_interval[0] < diagnosis.accept_length - diagnosis.present_accept_length
+    assert cli(*shlex.split(diagnosis.mends[0])[1:])[0] == 0
+    assert probe(layered, tmp_path / "draft-fixed", engine="sglang").steps == probe(layered).steps
+
+
+def test_a_draft_that_nothing_revives_gets_a_cause_and_no_advice(tiny, tmp_path):
+    report = probe(
+        tiny, with_tensors(tiny, tmp_path, lambda t: {"lm_head.weight": t["lm_head.weight"].roll(7, 0)}), diagnose=True
+    )
+    assert (report.diagnosis.mends, report.diagnosis.conclusive, report.diagnosis.tap_ranges) == ([], False, [])
+    assert "predicts almost nothing" in report.notes[-1]
+
+
+def test_a_map_without_the_answers_tokens_is_named(tiny, draft):
+    rare = torch.bincount(tiny.sequences.flatten(), minlength=256).argsort()[:64].sort().values
+    assert "the vocabulary map, which covers only" in probe(tiny, draft.ids([0, 2, 4]).keep(rare).save()).notes[-1]
+
+
+def test_repeated_sequences_are_not_held_out(tiny, tmp_path):
+    report = probe(tiny, prompts=write_sequences(tmp_path / "same.jsonl", tiny.sequences[[0] * 20]), diagnose=True)
+    assert (report.diagnosis.conclusive, report.diagnosis.held_out_sequences) == (False, 0)
+
+
+@pytest.mark.parametrize("factor", [0.3, 1, 3])
+def test_calibration_undoes_a_temperature(factor):
+    logits = 3 * torch.randn(20, 100, generator=torch.Generator().manual_seed(0))
+    wanted = 0.8 * logits.softmax(-1)  # a part of the target's mass lies outside the draft's vocabulary
+    torch.testing.assert_close(calibrated(factor * logits, wanted), logits.softmax(-1), atol=0.003, rtol=0)
+
+
+def test_each_engine_is_measured_with_the_taps_that_it_captures(tiny, tmp_path):
+    folder = changed(tiny, tmp_path, **{IDS: [2, 4, 5]})
+    obedient = changed(tiny, tmp_path / "other", eagle_config={IDS: [1, 3, 4]})
+    plain, sglang, vllm = (probe(tiny, folder, engine=name) for name in (None, "sglang", "vllm"))
+    assert (plain.engine, sglang.taps, vllm.taps) == (None, list(TAPS), [2, 4, 5])
+    assert (sglang.steps, vllm.steps) == (probe(tiny).steps, probe(tiny, obedient).steps)
+    assert vllm.engine.startswith("vLLM ")
+    assert any("do not hold for vLLM" in note and "--engine vllm" in note for note in plain.notes)
+
+
+@pytest.mark.parametrize("fault", ["flag", "embedding"])
+def test_sglang_ignores_the_residual_flag_and_a_stored_table(tiny, tmp_path, fault):
+    folder = with_tensors(tiny, tmp_path, FAULTS[fault][0], **FAULTS[fault][1], **{IDS: TAPS})
+    assert probe(tiny, folder, engine="sglang").steps == probe(tiny).steps
+    assert probe(tiny, folder, engine="vllm").steps == probe(tiny, folder).steps != probe(tiny).steps
+
+
+def test_a_bias_that_an_engine_drops_is_left_out(tiny, tmp_path):
+    sizes = {"gate": 96, "up": 96, "down": 64}
+    biases = {f"midlayer.mlp.{name}_proj.bias": torch.ones(size) for name, size in sizes.items()}
+    folder = with_tensors(tiny, tmp_path, lambda _: biases, mlp_bias=True)
+    assert probe(tiny, folder, engine="sglang").steps == probe(tiny).steps != probe(tiny, folder).steps
+
+
+@pytest.mark.parametrize(
+    ("settings", "engine", "error", "words"),
+    [
+        ({"architectures": ["Eagle3LlamaForCausalLM"]}, "sglang", InvalidCheckpointError, "would not serve"),
+        ({"tie_word_embeddings": True}, "sglang", CannotCheckError, "cannot reproduce"),
+        ({}, "vlm", UsageError, "not known"),
+    ],
+)
+def test_a_reading_that_cannot_be_measured_gives_no_figure(tiny, tmp_path, settings, engine, error, words):
+    with pytest.raises(error, match=words):
+        probe(tiny, changed(tiny, tmp_path, **settings), engine=engine)
