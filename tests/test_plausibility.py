@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from drafts import DOWN, GATE, OUT, UP, K, Q, V, found, only, two_of_four, validate
+from drafts import DOWN, GATE, OUT, UP, Draft, K, Q, V, found, only, two_of_four, validate
 from engine_cases import write_target
 from safetensors.torch import load_file, save_file
 
@@ -57,6 +57,10 @@ def rotated(head):
     return (head.float() @ torch.linalg.qr(noise(7, WIDTH, WIDTH)).Q + noise(8, *head.shape) / 100).bfloat16()
 
 
+def rotated_fc(fc):
+    return (torch.linalg.qr(noise(7, WIDTH, WIDTH)).Q.T @ fc.float()).bfloat16().contiguous()
+
+
 def stale(draft):
     tokens = torch.cat([KEPT[2:], torch.tensor([2000, 2001])])
     return draft.put("d2t", tokens - torch.arange(len(KEPT))).put("t2d", torch.isin(torch.arange(VOCABULARY), tokens))
@@ -66,7 +70,9 @@ def skip_reason(report, rule):
     return next(skip.reason for skip in report.skipped if skip.rule == rule)
 
 
-@pytest.mark.parametrize("change", [lambda d: d, lambda d: d.change(HEAD, rotated), lambda d: d.as_bin()])
+@pytest.mark.parametrize(
+    "change", [lambda d: d, lambda d: d.change(HEAD, rotated).change("fc.weight", rotated_fc), Draft.as_bin]
+)
 def test_a_copied_head_and_one_from_scratch_belong_to_their_map(trained, own_target, change):
     report = change(trained).validate(target=own_target)
     assert found(report) == []
@@ -130,6 +136,24 @@ def test_one_fresh_matrix_is_no_evidence_if_the_others_have_barely_moved(trained
     assert "cannot tell whether fc.weight is trained" in skip_reason(report, "untrained")
 
 
+def test_training_in_pure_bfloat16_is_seen_although_it_leaves_no_structure(trained):
+    for seed, name in enumerate((Q, K, V, OUT, GATE, UP, DOWN, "fc.weight")):
+        matrix = (noise(seed, *trained.tensors[name].shape) / 50).bfloat16()
+        updates = (noise(50 + seed, 20, *matrix.shape) * 2e-5).bfloat16()
+        for step in torch.randint(20, (300,), generator=torch.Generator().manual_seed(0)):
+            matrix += updates[step]
+        trained.put(name, matrix)
+    assert "untrained" in trained.validate().passed
+    coarse = (torch.rand(384, 1152, dtype=torch.bfloat16, generator=torch.Generator().manual_seed(0)) - 0.5) / 16
+    assert only(trained.put("fc.weight", coarse).validate()).tensors == ["fc.weight"]
+
+
+def test_an_order_that_the_weights_do_not_show_is_a_recorded_skip(trained, own_target):
+    report = trained.change(HEAD, rotated).validate(target=own_target)
+    assert (found(report), report.head_evidence > 6) == ([], True)
+    assert "order of fc's blocks cannot be told" in skip_reason(report, "head-mismatch")
+
+
 def test_a_matrix_that_is_too_small_is_a_recorded_skip(draft):
     assert skip_reason(draft.validate(), "untrained") == "9 of 9 matrices are quantised, sparse or too small to judge"
 
@@ -137,7 +161,7 @@ def test_a_matrix_that_is_too_small_is_a_recorded_skip(draft):
 def test_the_output_of_synth_is_a_note(trained, cli, tmp_path):
     cli("synth", tmp_path / "synth", "--config", trained.save() / "config.json")
     (finding,) = validate(tmp_path / "synth").findings
-    assert (finding.rule, finding.severity) == ("untrained", "note")
+    assert (finding.rule, finding.severity, finding.file) == ("untrained", "note", "model.safetensors")
     assert "synthetic" in finding.message
 
 

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from itertools import chain
 
 from eagle3_spec.errors import UsageError
-from eagle3_spec.io.arrays import read_row, spread
+from eagle3_spec.io.arrays import row_bytes, spread, unpack
 from eagle3_spec.io.containers import CONTAINERS
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, unreadable
 from eagle3_spec.io.jsondoc import read_json
@@ -94,8 +94,8 @@ class Target:
         if theirs is None or own.dtype not in FLOATS or own.strides or own.shape[1:] != theirs.shape[1:]:
             return None
         sample = spread(min(own.shape[0], theirs.shape[0]), _SAMPLED_ROWS)
-        mine = [value for row in sample for value in read_row(source, own, row)]
-        other = [value for row in sample for value in read_row(self.location.source, theirs, row)]
+        mine = unpack(own.dtype, row_bytes(source, own, sample))
+        other = unpack(theirs.dtype, row_bytes(self.location.source, theirs, sample))
         scale, distance = math.hypot(*other) or 1.0, math.dist(mine, other)
         product = sum(a * b for a, b in zip(mine, other, strict=True))
         return Similarity(distance / scale, product / scale / (math.hypot(*mine) or 1.0))

@@ -2,11 +2,11 @@
 
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from eagle3_spec.io.faults import truncated, unreadable
-from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
+from eagle3_spec.io.sources.base import CHUNK_BYTES, Range, Source
 from eagle3_spec.spec.tensors.stored import BITS, StoredTensor
 
 _CODES = {
@@ -41,10 +41,18 @@ def spread(total: int, most: int) -> list[int]:
     return sorted({total * index // most for index in range(most)})
 
 
-def read_row(source: Source, tensor: StoredTensor, row: int) -> tuple[Any, ...]:
-    """One row of a contiguous matrix, by byte range."""
+def row_bytes(source: Source, tensor: StoredTensor, rows: Iterable[int]) -> bytes:
+    """These rows of a matrix, one after another."""
     length = tensor.nbytes // tensor.shape[0]
-    return unpack(tensor.dtype, source.read(tensor.file, tensor.offset + row * length, length))
+    return b"".join(tensor_ranges(source, tensor, [(row * length, (row + 1) * length) for row in rows]))
+
+
+def tensor_ranges(source: Source, tensor: StoredTensor, ranges: list[Range]) -> Iterator[bytes]:
+    if tensor.strides is None:
+        return source.read_ranges(
+            tensor.file, [(tensor.offset + start, tensor.offset + stop) for start, stop in ranges]
+        )
+    return (tensor_bytes(source, tensor, start, stop) for start, stop in ranges)
 
 
 def tensor_chunks(source: Source, tensor: StoredTensor, start: int, stop: int) -> Iterator[bytes | memoryview]:

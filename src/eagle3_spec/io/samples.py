@@ -8,12 +8,13 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_spec.io.arrays import spread, tensor_bytes
+from eagle3_spec.io.arrays import spread, tensor_ranges
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 ROWS, COLUMNS, _BLOCK = 256, 1024, 16
 _MIN_SIDE, _MIN_ELEMENTS, _MIN_DENSITY = 128, 2**17, 0.6
+_MOST_BY_CHANCE = 1.5
 Values = NDArray[np.float32]
 Columns = NDArray[np.int64]
 
@@ -25,16 +26,22 @@ class Sample:
     """The share of the values that are zero or negative."""
     structure: float | None
     """How far a matrix is from independent draws, in standard errors. None if it is too small or too sparse."""
+    rounding: float
+    """The trace of training in pure bfloat16, in standard errors."""
+
+    @property
+    def training(self) -> float | None:
+        return None if self.structure is None else max(self.structure, self.rounding)
 
 
 def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns: Columns | None = None) -> Values:
     """These rows of a float tensor. A vector counts as one row."""
     width, dtype = tensor.shape[-1], np.dtype("<u2" if tensor.dtype == "BF16" else tensor.type_name)
-    blocks, length = [], width * dtype.itemsize
+    length, blocks = width * dtype.itemsize, []
     # Up to _BLOCK consecutive rows share one read.
-    for _, group in groupby(enumerate(rows), lambda item: (item[1] - item[0], item[0] // _BLOCK)):
-        indices = [row for _, row in group]
-        raw = tensor_bytes(source, tensor, indices[0] * length, (indices[-1] + 1) * length)
+    groups = groupby(enumerate(rows), lambda item: (item[1] - item[0], item[0] // _BLOCK))
+    runs = [[row for _, row in group] for _, group in groups]
+    for raw in tensor_ranges(source, tensor, [(run[0] * length, (run[-1] + 1) * length) for run in runs]):
         block = np.frombuffer(raw, dtype).reshape(-1, width)
         blocks.append(block if columns is None else block.take(columns, 1))
     stored = np.concatenate(blocks)
@@ -49,13 +56,25 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     rows = [row for start in starts for row in range(start, min(start + _BLOCK, height))]
     values = read_rows(source, tensor, rows, np.array(spread(width, COLUMNS)))
     peak, not_positive = float(max(values.max(), -values.min())) or 1.0, np.count_nonzero(values <= 0) / values.size
+    rounding = _rounding(values) if tensor.dtype == "BF16" else 0.0
     values /= peak  # so that no power of it overflows
     rms = float(np.sqrt(np.einsum("ij,ij", values, values) / values.size))
     is_large = min(values.shape) >= _MIN_SIDE and tensor.elements >= _MIN_ELEMENTS
     # Pruning wipes out the signs of light training.
     is_dense = np.count_nonzero(values != 0) > _MIN_DENSITY * values.size
     structure = _structure(values) if is_large and is_dense else None
-    return Sample(rms * peak, float(not_positive), structure)
+    return Sample(rms * peak, float(not_positive), structure, rounding)
+
+
+def _rounding(values: Values) -> float:
+    """Without a float32 copy, small updates leave weights stuck at the powers of two, where the spacing doubles.
+
+    Random values are a power of two hardly more often than the next value, or, on a coarse grid, than 1.5 times one.
+    """
+    fractions = values.view(np.uint32) & 0x7F_FFFF
+    powers = np.count_nonzero(fractions == 0) - np.count_nonzero(values == 0)
+    others = max(np.count_nonzero(fractions == fraction) for fraction in (0x01_0000, 0x40_0000))
+    return float((powers - _MOST_BY_CHANCE * others) / math.sqrt(powers + _MOST_BY_CHANCE**2 * others + 1))
 
 
 def _structure(values: Values) -> float:

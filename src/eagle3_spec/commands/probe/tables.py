@@ -9,14 +9,13 @@ from torch import Tensor
 
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.io.arrays import row_bytes
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
 from eagle3_spec.wording import clip
 
 _BLOCK_BYTES = 32 * 2**20
-# Rows this close are fetched in one request.
-_GAP_BYTES = 256 * 1024
 _NOT_REBUILT = "so its logits cannot be rebuilt from captured states. Probe without --hidden-states."
 
 
@@ -29,20 +28,14 @@ class TargetTables:
     def _rows(self, table: StoredTensor, start: int, stop: int) -> Tensor:
         length = table.nbytes // table.shape[0]
         raw = self._target.location.source.read(table.file, table.offset + start * length, (stop - start) * length)
-        return torch.frombuffer(bytearray(raw), dtype=getattr(torch, table.type_name)).view(-1, *table.shape[1:])
+        return _tensor(table, raw)
 
     def embed(self, tokens: Tensor) -> Tensor | None:
         if (table := self.embedding) is None:
             return None
         wanted, places = torch.unique(tokens, return_inverse=True)
-        length, runs = table.nbytes // table.shape[0], [[int(wanted[0])]]
-        for token in wanted[1:].tolist():
-            near = (token - runs[-1][-1]) * length <= _GAP_BYTES and (token - runs[-1][0]) * length <= _BLOCK_BYTES
-            if not near:
-                runs.append([])
-            runs[-1].append(token)
-        rows: Tensor = torch.cat([self._rows(table, run[0], run[-1] + 1)[torch.tensor(run) - run[0]] for run in runs])
-        return rows[places]
+        raw = row_bytes(self._target.location.source, table, wanted.tolist())
+        return _tensor(table, raw)[places]
 
     def normed(self, states: Tensor) -> Tensor | None:
         """The target's final norm."""
@@ -95,3 +88,7 @@ class TargetTables:
                 torch.save(block, copy)
                 self._progress("Fetching the target's head", start + len(block), rows)
             yield start, block
+
+
+def _tensor(table: StoredTensor, raw: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(raw), dtype=getattr(torch, table.type_name)).view(-1, *table.shape[1:])

@@ -1,6 +1,5 @@
 """Compare settings of a draft on the same sequences. Every comparison in a diagnosis uses the one test here."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +12,7 @@ from eagle3_spec.io.sources.base import Progress
 # A comparison ends after this many sequences if it is clear by then.
 _LOOKS = (8, 16, 32)
 # About three standard errors, since many settings are compared, and each more than once.
-_MARGINS, _HOPEFUL_MARGINS = 1.5, 0.7
+_MARGINS = 1.5
 # Below this share of the fit, what remains of the statistic's bias could decide, however many sequences there are.
 _LEAST_SHARE = 0.005
 _USUAL_TRIALS_PER_SEQUENCE = 20
@@ -66,9 +65,7 @@ class Trials:
                 continue
             if abs(gain.mean) > max(_MARGINS * gain.margin, least):
                 return Outcome(gain, True)
-            # Give up where the gain is so far from clear that the remaining sequences would hardly make it so.
-            needed = max(_MARGINS * gain.margin * math.sqrt(len(used) / len(sequences)), least)
-            if abs(gain.mean) + _HOPEFUL_MARGINS * gain.margin < needed:
+            if abs(gain.mean) + gain.margin / 2 < least:  # more sequences would hardly make it clear
                 break
         return Outcome(gain, False)
 

@@ -9,6 +9,9 @@ from pathlib import Path
 # Small enough to stay in the processor's cache between the read and the work on it.
 CHUNK_BYTES = 512 * 1024
 
+Range = tuple[int, int]
+"""The first byte, and the one after the last."""
+
 Progress = Callable[[str, int, int], None]
 """Called with the task's name, the work done and the total work."""
 
@@ -34,6 +37,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, name: str, start: int, length: int) -> bytes:
         """Exactly these bytes. The caller has checked the range against the file's size."""
+
+    def read_ranges(self, name: str, ranges: list[Range]) -> Iterator[bytes]:
+        """Many short ranges, in the order given."""
+        return (self.read(name, start, stop - start) for start, stop in ranges)
 
     def chunks(self, name: str, start: int, stop: int) -> Iterator[bytes | memoryview]:
         """A long range, in pieces of CHUNK_BYTES. Each piece is valid only until the next is asked for."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +12,7 @@ from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_h
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from eagle3_spec.errors import CannotCheckError, SourceError
-from eagle3_spec.io.sources.base import Source
+from eagle3_spec.io.sources.base import Range, Source
 from eagle3_spec.io.sources.hubcalls import ATTEMPTS, BadAnswer, T, call, timeout
 from eagle3_spec.io.sources.hubname import HubName
 from eagle3_spec.io.sources.local import LocalSource
@@ -23,6 +24,7 @@ _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _HEAD_BYTES = 32 * 1024
 _MAX_UNRANGED_BYTES = 64_000_000
 _MAX_REMEMBERED_BYTES = 2**20
+_MAX_GAP_BYTES, _MAX_GROUP_BYTES, _REQUESTS_AT_ONCE = 2**17, 2**22, 8
 _DOWNLOAD_ATTEMPTS = 2  # the Hub's client has retries of its own
 
 
@@ -100,6 +102,24 @@ class HubSource(Source):
             if (data := fetch(name, start, length)) is not None:
                 return data
         return self._cache.read(name, start, length)
+
+    def read_ranges(self, name: str, ranges: list[Range]) -> Iterator[bytes]:
+        """Ranges that lie close together share a request, and several requests run at once."""
+        self.read(name, 0, 1)  # if the server ignores ranges, that shows here, once
+        if self._is_cached(name):
+            return self._cache.read_ranges(name, ranges)
+
+        def fetch(group: list[Range]) -> dict[Range, bytes]:
+            first = group[0][0]
+            data = self.read(name, first, max(stop for _, stop in group) - first)
+            return {(start, stop): data[start - first : stop - first] for start, stop in group}
+
+        pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+        try:
+            found = {place: data for part in pool.map(fetch, _grouped(ranges)) for place, data in part.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return map(found.__getitem__, ranges)
 
     def _head(self, name: str) -> bytes:
         if name not in self._heads:
@@ -184,6 +204,15 @@ class HubSource(Source):
             except SourceError:  # the repository has been listed, so it is there
                 self._failure = CannotCheckError(f"The Hub lists a file of {self._name.repo} that it does not serve.")
         raise self._failure
+
+
+def _grouped(ranges: list[Range]) -> list[list[Range]]:
+    groups: list[list[Range]] = []
+    for start, stop in sorted(set(ranges)):
+        if not groups or start - groups[-1][-1][1] > _MAX_GAP_BYTES or stop - groups[-1][0][0] > _MAX_GROUP_BYTES:
+            groups.append([])
+        groups[-1].append((start, stop))
+    return groups
 
 
 def _body(response: Any, limit: int) -> bytes:

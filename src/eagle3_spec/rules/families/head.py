@@ -1,0 +1,73 @@
+"""Whether the head belongs to the vocabulary map and the target, and fc to the order of the aux states."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from eagle3_spec.rules.context import Run, Skipped
+from eagle3_spec.rules.families.plausibility import MIN_TRAINING, unreported
+from eagle3_spec.rules.families.values import FAMILY
+from eagle3_spec.rules.registry import Problem, Rule
+from eagle3_spec.spec.tensors.table import FC, HEAD
+
+if TYPE_CHECKING:
+    from eagle3_spec.checkpoint.head import HeadMatch, Match
+
+# docs/weights.md gives the measurements behind these thresholds.
+_SURE_EVIDENCE, _NO_EVIDENCE = 6, 3.5
+
+
+@Rule("head-mismatch", FAMILY, "warning", "values", also_in=("target", "vocab"))
+def head_mismatch(run: Run) -> Iterator[Problem]:
+    """The head's rows resemble the target's rows for the tokens that d2t names, and fc reads the late state last.
+
+    Why: A stale map, shuffled rows or another target of the same shape leave a valid draft that proposes wrong tokens.
+    Mend: Export d2t, t2d and the head from the same training run, and check that this is the draft's target.
+    """
+    if (match := _head_match(run)) is None:
+        return
+    run.head_evidence = round(match.evidence, 1)
+    if match.evidence < _NO_EVIDENCE:
+        evidence = f"{match.evidence:.1f} standard errors, where a matching head gives over {_SURE_EVIDENCE}"
+        message = f"{HEAD} fits the target's rows under this map no better than under a shifted one: {evidence}."
+        hint = "Export d2t, t2d and the head from the same training run, and check that this is the draft's target."
+        yield Problem(message, hint, tensors=run.draft.layout.stored_names([HEAD]))
+    elif match.evidence < _SURE_EVIDENCE:
+        raise Skipped("unavailable", "cannot tell, because the evidence is weak")
+    elif match.through_fc and _is_trained(run, FC):
+        yield from _order_of_fc(run, match.through_fc)
+
+
+def _order_of_fc(run: Run, blocks: list["Match"]) -> Iterator[Problem]:
+    first, last, taps = blocks[0], blocks[-1], list(run.draft.spec.taps or ())
+    if max(block.evidence for block in blocks) < _SURE_EVIDENCE:
+        raise Skipped("unavailable", "the head fits its map and target, but the order of fc's blocks cannot be told")
+    if first.evidence > _SURE_EVIDENCE and first.excess > 2 * last.excess and taps == sorted(taps):
+        figures = f"its first block matches the target's head by {first.excess:.2f}, and its last by {last.excess:.2f}"
+        hint = "The engines join the aux states lowest layer first. Run `probe`, which tests that and prints the mend."
+        message = f"{FC} seems to read the aux states in reverse: {figures}."
+        yield Problem(message, hint, tensors=run.draft.layout.stored_names([FC]))
+
+
+def _is_trained(run: Run, name: str) -> bool:
+    sample = run.samples.get(run.draft.layout.tensors[name].name)
+    return sample is not None and (sample.training or 0) >= MIN_TRAINING
+
+
+def _head_match(run: Run) -> "HeadMatch | None":
+    """None for a draft that has no head of its own."""
+    from eagle3_spec.checkpoint.head import PAIRS, match_head  # numpy is slow to import
+
+    target, draft, spec = run.target, run.draft, run.draft.layout.spec
+    if (head := draft.layout.tensors.get(HEAD)) is None or draft.target_files is None:
+        return None
+    fits = (spec.vocab_size, getattr(spec, spec.state_width_key)) == (target.vocab_size, target.hidden_size)
+    if run.errors or not fits or head not in unreported(run):
+        raise Skipped("explained", "other findings come first")
+    if (sample := run.samples.get(head.name)) is None or sample.structure is None or head.shape[0] < 2 * PAIRS:
+        raise Skipped("unavailable", "the head is quantised, sparse or too small to judge")
+    if not _is_trained(run, HEAD):
+        raise Skipped("unavailable", "cannot tell, because the head is close to its initialisation")
+    tokens, table = draft.proposed_tokens or list(range(head.shape[0])), draft.target_files.table(HEAD)
+    if table is None or max(tokens) >= table.shape[0]:
+        raise Skipped("unavailable", "the target's head is quantised, or not at hand")
+    return match_head(draft, tokens, draft.target_files.location.source, table)
