@@ -37,6 +37,7 @@ nav:
   - Guides:
       - gate.md
       - engines.md
+      - acceptance-is-low.md
       - weights.md
       - probe.md
       - sources.md

@@ -20,9 +20,9 @@ def trained(reference_data, tmp_path):
     torch.set_num_threads(1)
 
 
-def probe(draft, **options):
+def probe(draft, target=TARGET, **options):
     try:
-        return probe_checkpoint(draft, TARGET, device="cpu", **options)
+        return probe_checkpoint(draft, target, device="cpu", **options)
     except (CannotCheckError, UsageError) as error:
         if "Hub" in str(error):
             pytest.skip(str(error))
@@ -49,7 +49,38 @@ def test_recorded_agreement_and_a_stale_map(trained, reference_data, tmp_path):
 def test_diagnosis_recovers_the_trained_taps(trained, ids):
     diagnosis = probe(edit(trained, eagle_config={IDS: ids}), diagnose=True).diagnosis
     assert (diagnosis.taps, diagnosis.rope_theta, diagnosis.conclusive) == ([2, 15, 27], 100_000, True)
-    assert [mend.split()[-1] for mend in diagnosis.mends] == ([] if ids == [1, 14, 26] else ["2,15,27"])
+    assert diagnosis.tap_ranges == [[2], [15], [27]]
+    assert [mend.split()[-1] for mend in diagnosis.mends] == ([] if ids in ([1, 14, 26], [2, 15, 27]) else ["2,15,27"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("taps", [[3, 8, 10], [4, 9, 11], [2, 7, 9], [3, 5, 10]], ids=str)
+def test_the_gpt2_draft_is_never_conclusive_and_its_taps_are_in_the_sets(reference_data, trained, taps):
+    folder = shutil.copytree(
+        reference_data / "golden/gpt2-draft", trained.parent / "gpt2", copy_function=shutil.copyfile
+    )
+    answers = reference_data / "golden/gpt2-draft.answers.jsonl"
+    diagnosis = probe(edit(folder, **{IDS: taps}), "openai-community/gpt2", prompts=answers, diagnose=True).diagnosis
+    assert (diagnosis.conclusive, diagnosis.norm_output, diagnosis.mends) == (False, True, [])
+    assert all(tap in layers for tap, layers in zip((3, 8, 10), diagnosis.tap_ranges, strict=True))
+    assert set(range(7)) <= set(diagnosis.tap_ranges[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda t: {"embed_tokens.weight": torch.randn(49152, 576).bfloat16() / 50}, "--drop-embedding"),
+        (lambda t: {"fc.weight": torch.cat(t["fc.weight"].chunk(3, 1)[::-1], 1)}, "--reorder-fc --taps 27,15,2"),
+        (lambda t: {"d2t": t["d2t"] + 1, "t2d": t["t2d"].roll(1)}, "the vocabulary map"),
+        (lambda t: {name: torch.randn_like(v) / 50 for name, v in t.items() if v.dim() == 2}, "looks untrained"),
+    ],
+)
+def test_a_low_figure_gets_its_cause(trained, reference_data, change, cause):
+    torch.manual_seed(0)
+    tensors = {name: tensor.clone() for name, tensor in load_file(trained / "model.safetensors").items()}
+    save_file(tensors | change(tensors), trained / "model.safetensors")
+    assert cause in probe(trained, prompts=reference_data / "served" / "answers-48.jsonl").notes[-1]
 
 
 @pytest.mark.slow
