@@ -19,9 +19,11 @@ def describe(path):
     scans = scan_tensors(source, matrices, no_progress)
     samples = {item.name: sample_of(source, item) for item in matrices}
     damaged = [item.name for item in matrices if find_zeros(source, item, scans[item.name]) != Zeros([], [], [])]
-    scores = sorted((round(sample.training, 1), name) for name, sample in samples.items() if sample.training)
+    judged = {name: sample.training_score for name, sample in samples.items() if sample.structure is not None}
+    scores = sorted((round(score, 1), name) for name, score in judged.items())
     sizes = [sample.rms for sample in samples.values()]
     print(f"{path}: {len(scores)} matrices judged, root mean square {min(sizes):.2g} to {max(sizes):.2g}")
+    print(f"  highest evenness: {max(sample.evenness for sample in samples.values()):.2f}")
     print(f"  lowest scores: {scores[:2]}, median {scores[len(scores) // 2][0]}; with zeros: {damaged}")
 
 

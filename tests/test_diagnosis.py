@@ -54,7 +54,7 @@ def test_the_cause_is_named_and_its_command_restores_the_figure(layered, tmp_pat
     monkeypatch.chdir(tmp_path)
     change, settings, cause = FAULTS[fault]
     report = probe(tiny, with_tensors(tiny, tmp_path, change, **settings).name, diagnose=diagnose)
-    assert f"The likely cause is {cause}:" in report.notes[-1]
+    assert f"A likely cause is {cause}:" in report.notes[-1]
     (command,) = report.diagnosis.mends if diagnose else report.notes[-1].split("To mend it: ")[1:]
     assert shlex.split(command)[:4] == ["eagle3-spec", "fix", "draft", "draft-fixed"]
     assert cli(*shlex.split(command)[1:])[0] == 0
@@ -101,6 +101,33 @@ def test_a_draft_that_nothing_revives_gets_a_cause_and_no_advice(tiny, tmp_path)
 def test_a_map_without_the_answers_tokens_is_named(tiny, draft):
     rare = torch.bincount(tiny.sequences.flatten(), minlength=256).argsort()[:64].sort().values
     assert "the vocabulary map, which covers only" in probe(tiny, draft.ids([0, 2, 4]).keep(rare).save()).notes[-1]
+
+
+def test_with_few_sequences_no_test_is_claimed(layered, tmp_path):
+    folder, prompts = with_tensors(layered, tmp_path, blocks([2, 1, 0])), tmp_path / "few.jsonl"
+    report = probe(layered, folder, prompts=write_sequences(prompts, layered.sequences[:5]), min_accept_length=3.9)
+    assert "too few sequences" in report.notes[-1]
+
+
+def test_advice_under_an_engine_keeps_the_taps_that_it_misreads(tiny, tmp_path, cli):
+    folder = changed(tiny, tmp_path, norm_before_residual=True, **{IDS: [2, 4, 5]})
+    refusal, caveat, cause = probe(tiny, folder, engine="vllm").notes[-3:]
+    assert "will refuse" in refusal and "--taps" in refusal
+    assert "Those taps were not tested" in caveat
+    assert cause.endswith("--engine vllm --set norm_before_residual=false")
+
+
+def test_advice_says_when_it_is_for_another_engine(tiny, tmp_path):
+    """The stored table is the trained one here: it flips signs that the first norm flips back."""
+    signs, norm = weight("signs", 64).float().sign(), "midlayer.input_layernorm.weight"
+    table = tiny.model.model.embed_tokens.weight * signs
+    folder = with_tensors(
+        tiny, tmp_path, lambda t: {"embed_tokens.weight": table, norm: t[norm] * signs}, **{IDS: TAPS}
+    )
+    caveat, cause = probe(tiny, folder, engine="sglang").notes[-2:]
+    assert "cannot serve this draft as it was trained. Serve it with vLLM" in caveat
+    assert "with the draft's embedding table" in cause
+    assert "eagle3-spec fix" not in cause
 
 
 def test_repeated_sequences_are_not_held_out(tiny, tmp_path):

@@ -66,6 +66,10 @@ def stale(draft):
     return draft.put("d2t", tokens - torch.arange(len(KEPT))).put("t2d", torch.isin(torch.arange(VOCABULARY), tokens))
 
 
+def orthogonal(shape):
+    return torch.nn.init.orthogonal_(torch.empty(shape), gain=20)
+
+
 def skip_reason(report, rule):
     return next(skip.reason for skip in report.skipped if skip.rule == rule)
 
@@ -98,8 +102,17 @@ def test_another_target_of_the_same_shape_is_found(trained, tmp_path):
     assert found(trained.validate(target=target_with(tmp_path / "other", {HEAD: table(50)}))) == ["head-mismatch"]
 
 
-def test_reversed_blocks_of_fc_are_found(trained, own_target):
-    report = trained.change("fc.weight", lambda fc: torch.cat(fc.chunk(3, 1)[::-1], 1)).validate(target=own_target)
+@pytest.mark.parametrize("value", [torch.nan, 0])
+def test_a_damaged_target_is_not_held_against_the_draft(trained, tmp_path, value):
+    report = trained.validate(target=target_with(tmp_path / "broken", {HEAD: table(0).fill_(value)}))
+    assert found(report) == []
+    assert "the target's head holds" in skip_reason(report, "head-mismatch")
+
+
+@pytest.mark.parametrize("order", [[2, 1, 0], [1, 2, 0]])
+def test_another_order_of_the_blocks_of_fc_is_found(trained, own_target, order):
+    trained.change("fc.weight", lambda fc: torch.cat([fc.chunk(3, 1)[index] for index in order], 1))
+    report = trained.validate(target=own_target)
     assert (only(report).rule, only(report).tensors) == ("head-mismatch", ["fc.weight"])
 
 
@@ -118,7 +131,7 @@ def test_a_quantised_head_in_the_target_is_a_recorded_skip(trained, tmp_path):
     assert "quantised" in skip_reason(report, "head-mismatch")
 
 
-@pytest.mark.parametrize("draw", [torch.randn, lambda shape: torch.rand(shape) - 0.5])
+@pytest.mark.parametrize("draw", [torch.randn, lambda shape: torch.rand(shape) - 0.5, orthogonal])
 @pytest.mark.parametrize("names", [["fc.weight"], [HEAD], [Q, K, V, OUT, GATE, UP, DOWN]])
 def test_only_the_fresh_matrices_are_named(trained, own_target, names, draw):
     torch.manual_seed(0)
@@ -154,6 +167,14 @@ def test_an_order_that_the_weights_do_not_show_is_a_recorded_skip(trained, own_t
     assert "order of fc's blocks cannot be told" in skip_reason(report, "head-mismatch")
 
 
+def test_a_barely_trained_head_is_no_evidence_against_the_map(trained, own_target):
+    report = trained.put(HEAD, structured(900, len(KEPT), WIDTH, update_size=0.1).bfloat16()).validate(
+        target=own_target
+    )
+    assert found(report) == []
+    assert "evidence is weak" in skip_reason(report, "head-mismatch")
+
+
 def test_a_matrix_that_is_too_small_is_a_recorded_skip(draft):
     assert skip_reason(draft.validate(), "untrained") == "9 of 9 matrices are quantised, sparse or too small to judge"
 
@@ -167,6 +188,13 @@ def test_the_output_of_synth_is_a_note(trained, cli, tmp_path):
 
 def test_an_ignored_error_in_the_values_does_not_block_these_rules(trained, own_target):
     assert trained.poke(Q, (0, 0), torch.nan).validate(target=own_target, ignore=["non-finite"]).ok
+
+
+@pytest.mark.parametrize(("rows", "rules"), [(256, []), (300, ["zero-stretch"])])
+def test_a_reduced_head_has_little_padding(trained, rows, rules):
+    trained.set(draft_vocab_size=1536).put("d2t", torch.zeros(1536, dtype=torch.int64))
+    trained.put("t2d", torch.arange(VOCABULARY) < 1536).put(HEAD, table(0)[:1536].bfloat16())
+    assert found(trained.poke(HEAD, slice(-rows, None), 0).validate(select=["values"])) == rules
 
 
 def test_a_tied_head_is_no_copy(draft):
@@ -183,6 +211,11 @@ def test_a_tied_head_is_no_copy(draft):
         (lambda tensor: torch.ones_like(tensor) if tensor.dim() == 1 else tensor, []),
         (lambda tensor: tensor - 1 if tensor.dim() == 1 else tensor, ["norm-values"]),
         (lambda tensor: tensor.half().view(torch.bfloat16), ["weight-scale"]),
+        (lambda tensor: tensor.bfloat16().view(torch.float16), ["weight-scale"]),
+        (
+            lambda tensor: torch.full_like(tensor, 0.02) if tensor.dim() == 2 else tensor,
+            ["weight-scale"],
+        ),
         (lambda tensor: torch.randn_like(tensor) / 50 if tensor.dim() == 2 else tensor, ["untrained"]),
     ],
 )

@@ -13,6 +13,7 @@ from eagle3_spec.spec.tensors.table import FC, FINAL_NORM, HEAD
 
 PAIRS = 128
 _FC_COLUMNS = 768
+_MIN_NONZERO_ROWS = 0.9
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,13 @@ class HeadMatch:
         return max(match.evidence for match in (*self.direct, *self.through_fc))
 
 
-def match_head(draft: Checkpoint, tokens: list[int], target: Source, table: StoredTensor) -> HeadMatch:
-    """`tokens` holds the target's token for each row of the head, and `table` is the target's head."""
+def match_head(draft: Checkpoint, tokens: list[int], target: Source, table: StoredTensor) -> HeadMatch | None:
+    """`tokens` holds the target's token for each row, and `table` is the target's head. None if that is damaged."""
     rows = [2 * pair + side for pair in spread(len(tokens) // 2, PAIRS) for side in (0, 1)]
     own = read_rows(draft.source, draft.layout.tensors[HEAD], rows)
     theirs = read_rows(target, table, [tokens[row] for row in rows])
+    if not np.isfinite(theirs).all() or theirs.any(1).mean() < _MIN_NONZERO_ROWS:
+        return None
     direct = [_match(_gram(own), _gram(theirs))]
     if own.shape == theirs.shape:
         direct.append(_match(own, theirs))

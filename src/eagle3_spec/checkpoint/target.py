@@ -65,7 +65,9 @@ class Target:
 
     def has_bias(self, name: str) -> bool:
         """Whether the head or the final norm, which must be at hand, has a bias too."""
-        return any(self._find(tuple(ending.replace(".weight", ".bias") for ending in _NAME_ENDINGS[name])))
+        with suppress(FileFault, UnsupportedFile):  # a second copy of the weights may be unreadable
+            return any(self._find(tuple(ending.replace(".weight", ".bias") for ending in _NAME_ENDINGS[name])))
+        return False
 
     def _find(self, endings: tuple[str, ...]) -> Iterator[StoredTensor]:
         def wanted(name: str) -> bool:

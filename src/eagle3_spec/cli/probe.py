@@ -4,7 +4,7 @@ import argparse
 
 from eagle3_spec.cli import console, status
 from eagle3_spec.cli.arguments import DEVICE_HELP, WEIGHTS_HELP, AddCommand, add_format, positive_number
-from eagle3_spec.commands.probe import DTYPES, probe_checkpoint
+from eagle3_spec.commands.probe import DTYPES, MAX_STEPS, probe_checkpoint
 from eagle3_spec.render.probe import probe_markdown, probe_text
 
 _PASSED_ON = ("prompts", "hidden_states", "steps", "diagnose", "min_accept_length", "device", "dtype", "engine")
@@ -18,7 +18,13 @@ def register(add_command: AddCommand) -> None:
     add("--engine", metavar="NAME", help="measure the draft as this engine reads it; default: as its config means it")
     add("--prompts", metavar="FILE", help="plain text with a prompt a line, or JSON Lines; default: a built-in set")
     add("--hidden-states", metavar="DIR", help="states that SpecForge or vLLM captured, in place of running the target")
-    add("--steps", type=positive_number, default=3, metavar="N", help="the length of the draft's chain; default: 3")
+    add(
+        "--steps",
+        type=positive_number,
+        default=3,
+        metavar="N",
+        help=f"the chain's length, up to {MAX_STEPS}; default: 3",
+    )
     add("--diagnose", action="store_true", help="try other taps and RoPE bases too, and say what cannot be told apart")
     add("--min-accept-length", type=float, metavar="X", help="exit 1 below this")
     add("--device", default="auto", metavar="DEV", help=DEVICE_HELP)

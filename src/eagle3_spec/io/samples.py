@@ -22,6 +22,8 @@ Columns = NDArray[np.int64]
 @dataclass(frozen=True)
 class Sample:
     rms: float
+    evenness: float
+    """The mean magnitude over the root mean square: 0.8 for normal values, and 1 if all are of one size."""
     not_positive: float
     """The share of the values that are zero or negative."""
     structure: float | None
@@ -30,7 +32,7 @@ class Sample:
     """The trace of training in pure bfloat16, in standard errors."""
 
     @property
-    def training(self) -> float | None:
+    def training_score(self) -> float | None:
         return None if self.structure is None else max(self.structure, self.rounding)
 
 
@@ -56,14 +58,15 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     rows = [row for start in starts for row in range(start, min(start + _BLOCK, height))]
     values = read_rows(source, tensor, rows, np.array(spread(width, COLUMNS)))
     peak, not_positive = float(max(values.max(), -values.min())) or 1.0, np.count_nonzero(values <= 0) / values.size
-    rounding = _rounding(values) if tensor.dtype == "BF16" else 0.0
+    rounding = _rounding(values)
     values /= peak  # so that no power of it overflows
     rms = float(np.sqrt(np.einsum("ij,ij", values, values) / values.size))
     is_large = min(values.shape) >= _MIN_SIDE and tensor.elements >= _MIN_ELEMENTS
     # Pruning wipes out the signs of light training.
     is_dense = np.count_nonzero(values != 0) > _MIN_DENSITY * values.size
     structure = _structure(values) if is_large and is_dense else None
-    return Sample(rms * peak, float(not_positive), structure, rounding)
+    evenness = float(np.abs(values).mean()) / (rms or 1.0)
+    return Sample(rms * peak, evenness, float(not_positive), structure, rounding)
 
 
 def _rounding(values: Values) -> float:
@@ -93,4 +96,4 @@ def _structure(values: Values) -> float:
     lengths = np.maximum(gram.diagonal(), 1e-30)
     mean_square_cosine = (float((gram**2 / np.outer(lengths, lengths)).sum()) - rows) / (rows * (rows - 1))
     signs.append((mean_square_cosine * columns - 1) * rows / 2)
-    return float(max(map(abs, signs)))
+    return max(float(max(signs)), 0.0)  # an orthogonal initialisation lies far below chance

@@ -24,7 +24,11 @@ def _title(report: ProbeReport) -> str:
 
 def _setting(report: ProbeReport) -> str:
     sequences = count(report.sequences, "sequence")
-    covered = "" if report.coverage is None else f"; the draft's vocabulary covers {report.coverage:.0%} of the answers"
+    covered = (
+        ""
+        if report.coverage is None
+        else f"; the draft's vocabulary covers {report.coverage:.0%} of the answers' tokens"
+    )
     return f"{sequences}, taps {show(report.taps)}, {report.device}, {report.dtype}; intervals are 95%{covered}"
 
 
@@ -53,7 +57,8 @@ def _ranking(diagnosis: Diagnosis) -> Rows:
         [_figure(item.gain, item.interval, "+.3f"), item.reading + (", measured at step 2" if item.step > 1 else "")]
         for item in diagnosis.ranking
     ]
-    return [["change in fit", "reading"], *rows]
+    header = ["change in fit", "reading (the fit is the overlap at the draft's best temperature)"]
+    return [header, *rows] if rows else []
 
 
 def _chart(diagnosis: Diagnosis) -> list[str]:
@@ -63,12 +68,13 @@ def _chart(diagnosis: Diagnosis) -> list[str]:
         return []
     low, span = min(values), max(values) - min(values) or 1
     bars = {value: bar(0.05 + 0.95 * (value - low) / span, _CHART_WIDTH) for value in values}
+    marked = diagnosis.tap_ranges or [[tap] for tap in diagnosis.taps]
     columns = [
-        [f"{'>' if layer == tap else ' '}{layer:>2} {value:.3f} {bars[value]}" for layer, value in column.items()]
-        for tap, column in zip(diagnosis.taps, diagnosis.by_layer, strict=True)
+        [f"{'>' if layer in layers else ' '}{layer:>2} {value:.3f} {bars[value]}" for layer, value in column.items()]
+        for layers, column in zip(marked, diagnosis.by_layer, strict=True)
     ]
     rows = [list(row) for row in zip_longest(*columns, fillvalue="")]
-    return ["Fit by layer, with one tap moved at a time:", *_aligned(rows)]
+    return ["Fit by layer, with one tap moved at a time (> cannot be told from the best):", *_aligned(rows)]
 
 
 def _aligned(rows: Rows) -> list[str]:
@@ -78,7 +84,7 @@ def _aligned(rows: Rows) -> list[str]:
 
 def _samples(diagnosis: Diagnosis) -> str:
     searched = count(diagnosis.searched_sequences, "sequence")
-    return f"Diagnosis: searched on {searched}, checked on {diagnosis.held_out_sequences} others"
+    return f"Diagnosis: searched on {searched}, with {diagnosis.held_out_sequences} more held out"
 
 
 def _conclusion(diagnosis: Diagnosis) -> list[str]:
@@ -86,14 +92,14 @@ def _conclusion(diagnosis: Diagnosis) -> list[str]:
     flags = [flag for flag in ("norm_before_residual", "norm_output") if getattr(diagnosis, flag)]
     settings += f", with {' and '.join(flags)}" if flags else ""
     is_changed = bool(diagnosis.mends or diagnosis.gain_interval)
-    result = f"The weights fit best with {settings}." if is_changed else f"No change is advised to {settings}."
+    result = f"The best reading found has {settings}." if is_changed else f"No change is advised to {settings}."
     lines = [f"{'Conclusive' if diagnosis.conclusive else 'Not conclusive'}. {result}", *diagnosis.doubts]
     if is_changed and diagnosis.accept_length and diagnosis.present_accept_length:
         gain = _figure(diagnosis.accept_length - diagnosis.present_accept_length, diagnosis.gain_interval, "+.2f")
         effect = (
             f"The accept length would go from {diagnosis.present_accept_length:.2f} to {diagnosis.accept_length:.2f}"
         )
-        unproven = f"No change is advised, because that takes a sure gain of over {WORTH_HAVING:.0%}."
+        unproven = f"No change to the files is advised: that takes a sure gain of over {WORTH_HAVING:.0%}."
         lines.append(f"{effect}, by {gain}. {'To mend it:' if diagnosis.mends else unproven}")
     return lines
 
@@ -120,7 +126,7 @@ def probe_markdown(report: ProbeReport) -> str:
     blocks = [f"### {escape(_title(report))}", escape(_setting(report))]
     blocks += [grid(_steps(report)), f"**{_accept_length(report)}**", *map(escape, report.notes)]
     if diagnosis := report.diagnosis:
-        blocks += [f"#### {_samples(diagnosis)}", grid(_ranking(diagnosis))]
+        blocks += [f"#### {_samples(diagnosis)}", *([grid(_ranking(diagnosis))] if diagnosis.ranking else [])]
         blocks += [fenced("\n".join(chart))] if (chart := _chart(diagnosis)) else []
         blocks += [*map(escape, _conclusion(diagnosis)), *(fenced(safe_line(mend)) for mend in diagnosis.mends)]
     if report.min_accept_length is not None:

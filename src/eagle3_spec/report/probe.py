@@ -27,8 +27,8 @@ class Comparison(Record):
     """Another reading of the same weights against the config's, on the sequences that the search did not use."""
 
     reading: str = Field(description="What differs from the config.")
-    step: int = Field(description="The draft step whose overlap is compared.")
-    gain: float = Field(description="Its calibrated overlap less the config's, averaged over sequences.")
+    step: int = Field(description="The draft step whose fit is compared.")
+    gain: float = Field(description="Its fit less the config's. The fit is the overlap at the best temperature.")
     interval: Interval | None = Field(description="95%, paired sequence by sequence.")
 
 
@@ -50,7 +50,7 @@ class Diagnosis(Record):
     present_accept_length: float | None = Field(description="With the present ones, on the same sequences.")
     gain_interval: Interval | None = Field(default=None, description="95%, of the difference. Null without a change.")
     ranking: list[Comparison] = Field(description="Readings that were tried, by step and then the best first.")
-    by_layer: list[dict[int, float]] = Field(description="For each tap, the calibrated overlap if it alone is moved.")
+    by_layer: list[dict[int, float]] = Field(description="For each tap, the fit if it alone is moved.")
     searched_sequences: int = Field(description="The sequences that the search used.")
     held_out_sequences: int = Field(description="The sequences that it did not.")
 

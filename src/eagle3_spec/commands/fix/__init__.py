@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.fix.plan import plan_fix, try_fix, verify
 from eagle3_spec.commands.fix.planned import PlannedSource
@@ -67,7 +66,6 @@ def fix_checkpoint(
     location, changes = with_settings(location, settings or {})
     checked = check(location, options)
     try:
-        _require_effect(checked.draft, settings or {})
         plan = plan_fix(checked, keys, stated, str(folder))
         report = plan.report
         if not dry_run:
@@ -82,12 +80,6 @@ def fix_checkpoint(
         raise InvalidCheckpointError("\n".join(map(printable, lines)), checked.report) from None
     report = report.model_copy(update={"folder": str(folder.resolve())})
     return FixResult(written=not dry_run, changes=[*changes, *plan.changes], report=report)
-
-
-def _require_effect(draft: Checkpoint, settings: SettingValues) -> None:
-    for key, value in settings.items() if draft.has_config else ():
-        if getattr(draft.spec.meaning(), key) != value:
-            raise Refusal(f"{draft.spec.dialect.title} ignores {key}, so the draft was not trained with this value.")
 
 
 def _checked_folder(location: Location, out: SourceLike) -> Path:

@@ -71,7 +71,8 @@ def probe_checkpoint(
         raise CannotCheckError("The probe does not cover a draft that reads no aux states.")
 
     import eagle3_spec.runtime  # noqa: F401 (it raises a clear error if torch is absent)
-    from eagle3_spec.commands.probe.measure import Request, run_probe
+    from eagle3_spec.commands.probe.measure import run_probe
+    from eagle3_spec.commands.probe.request import Request
 
     captures, trust = None if hidden_states is None else Path(hidden_states), trust_remote_code is True
     request = Request(opened, questions, captures, steps, diagnose, min_accept_length, device, dtype, trust, key)

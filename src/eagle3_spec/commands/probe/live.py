@@ -53,23 +53,23 @@ def _loading(what: str) -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def _placement(device: torch.device, room: int | None) -> dict[str, Any]:
+def _placement(device: torch.device, draft_parameters: int | None) -> dict[str, Any]:
     if device.type == "cpu":
         return {}
-    if room is None:
+    if draft_parameters is None:
         return {"device_map": {"": str(device)}}
     from accelerate.utils import get_max_memory  # type: ignore[import-untyped]
 
     free, key = get_max_memory(), (device.index or 0) if device.type == "cuda" else device.type
-    free[key] = max(free[key] - 4 * room - _WORKING_BYTES, 0)  # the draft may run in float32
+    free[key] = max(free[key] - 4 * draft_parameters - _WORKING_BYTES, 0)  # the draft may run in float32
     return {"device_map": "auto", "max_memory": free}
 
 
 class LiveTarget:
     def __init__(
-        self, target: Target, device: torch.device, room: int | None, dtype: torch.dtype | None, trust: bool
+        self, target: Target, device: torch.device, draft_parameters: int | None, dtype: torch.dtype | None, trust: bool
     ) -> None:
-        """Given `room`, a large target is split over every GPU, and leaves `device` room for that many parameters."""
+        """Given `draft_parameters`, a large target is split over every GPU, and leaves room for the draft."""
         location, self.spec = target.location, target.spec
         self._name = location.hub.repo if location.hub else str(location.folder)
         self._has_tokenizer = any(map(_TOKENIZER_FILE.fullmatch, location.source.names))
@@ -77,7 +77,7 @@ class LiveTarget:
         if device.type != "cpu" and not find_spec("accelerate"):
             raise CannotCheckError(f"Placing the target on {device} needs accelerate. {_EXTRA}")
         with _loading("weights") as transformers:
-            placement = _placement(device, room)
+            placement = _placement(device, draft_parameters)
             config = transformers.AutoConfig.from_pretrained(self._name, **self._options)
             is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             kind = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM

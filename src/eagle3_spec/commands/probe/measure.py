@@ -2,59 +2,34 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.commands.probe.captured import CapturedTarget
-from eagle3_spec.commands.probe.causes import fix_command, map_cause, setting_cause, unknown_cause, weight_causes
-from eagle3_spec.commands.probe.diagnose import diagnose
 from eagle3_spec.commands.probe.estimates import pooled
+from eagle3_spec.commands.probe.explain import Explainer
 from eagle3_spec.commands.probe.live import LiveTarget
-from eagle3_spec.commands.probe.prompts import Prompt
-from eagle3_spec.commands.probe.reading import engine_reading, engine_settings, meant_reading, reading_notes
-from eagle3_spec.commands.probe.recommend import recommend
-from eagle3_spec.commands.probe.score import Drafter, Score, Settings
-from eagle3_spec.commands.probe.search import FLAGS, Space
+from eagle3_spec.commands.probe.reading import engine_reading, meant_reading, reading_notes
+from eagle3_spec.commands.probe.request import Request
+from eagle3_spec.commands.probe.score import Drafter, Score
 from eagle3_spec.commands.probe.tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
-from eagle3_spec.commands.probe.trials import Trials
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.errors import CannotCheckError, UsageError
-from eagle3_spec.report.probe import Diagnosis, ProbeReport, Step
+from eagle3_spec.report.probe import ProbeReport, Step
 from eagle3_spec.rules.runner import Checked
 from eagle3_spec.runtime.device import choose_device, device_failures
 from eagle3_spec.runtime.load import build_draft
 from eagle3_spec.runtime.state import read_tensor
-from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import count, show
 
 # The sequences that are kept for trying other settings, with --diagnose and without.
 MAX_DIAGNOSED, _MAX_RETRIED = 64, 24
-_COMMON_THETAS = (DEFAULT_THETA, 1e6)
 _MOSTLY_GREEDY = 0.9
-# Below this agreement at the first step, the figure counts as low even without a minimum.
-_LOW = 0.25
-
-
-@dataclass(frozen=True)
-class Request:
-    target: Target
-    prompts: list[Prompt]
-    hidden_states: Path | None
-    steps: int
-    diagnose: bool
-    min_accept_length: float | None
-    device: str
-    dtype: str | None
-    trust_remote_code: bool
-    engine: str | None
 
 
 def run_probe(checked: Checked, request: Request) -> ProbeReport:
@@ -74,10 +49,10 @@ class _Probe:
         dtype = getattr(torch, name) if name else None
         self.live, self.progress, self.present = None, checked.options.progress, reading.settings
         if request.hidden_states is None:
-            room = (
+            parameters = (
                 sum(tensor.elements for tensor in reading.layout.tensors.values()) if request.device == "auto" else None
             )
-            self.live = LiveTarget(request.target, device, room, dtype, request.trust_remote_code)
+            self.live = LiveTarget(request.target, device, parameters, dtype, request.trust_remote_code)
             dtype = self.live.model.dtype
         draft = build_draft(checked.draft.source, reading.layout, device, dtype)
         head = self._target_table(reading.borrowed_head) if reading.borrowed_head else draft.head
@@ -117,7 +92,9 @@ class _Probe:
             key = hash(tuple(trace.tokens.tolist()))  # a sequence that is kept twice would not be held out
             if len(seen) < (MAX_DIAGNOSED if request.diagnose else _MAX_RETRIED) and key not in seen:
                 kept.add(trace)
-                seen.add(key)
+            seen.add(key)
+        if repeats := len(scores) - len(seen):
+            self.notes.append(f"The intervals are too narrow, because {count(repeats, 'sequence')} repeated another.")
         self.live = None  # trying other settings does not need the target
         return scores, kept
 
@@ -126,16 +103,19 @@ class _Probe:
         accepted = pooled([score.accepted for score in scores])
         steps, coverage = [_step(scores, n) for n in range(request.steps)], pooled([s.covered for s in scores]).mean
         if not accepted.rows or not steps[-1].rows:
-            raise UsageError(f"No answer is long enough for {request.steps} steps. Give longer ones, or fewer --steps.")
+            raise UsageError(f"No answer is long enough for --steps {request.steps}. Give longer ones, or lower it.")
         if request.diagnose and steps[0].overlap is None:
-            raise CannotCheckError(f"--diagnose ranks by overlap. {self.notes[-1]}")
+            raise CannotCheckError(
+                "--diagnose ranks by overlap, which needs the target's head and its last layer's state."
+            )
         if (greedy := pooled([score.greedy for score in scores])).rows and greedy.mean < _MOSTLY_GREEDY:
             fact = f"Only {greedy.mean:.0%} of the text is the target's first choice"
             self.notes.append(f"{fact}, so the accept length is approximate.")
         if request.diagnose and len(scores) > len(kept):
             self.notes.append(f"The diagnosis used {count(len(kept), 'distinct sequence')}.")
         ok = accepted.mean >= (request.min_accept_length or 0)
-        diagnosis = self._explain(kept, steps[0].top1, coverage, ok)
+        explainer = Explainer(self.checked, request, self.drafter, kept, self.present)
+        self.notes += explainer.notes(steps[0].top1, coverage, ok)
         return ProbeReport(
             source=self.checked.draft.location.label,
             target=request.target.location.label,
@@ -153,42 +133,9 @@ class _Probe:
             rounds=accepted.rows,
             accepted=int(sum(score.accepted.total for score in scores)) - accepted.rows,
             coverage=coverage,
-            diagnosis=diagnosis,
+            diagnosis=explainer.diagnosis() if request.diagnose else None,
             notes=self.notes,
         )
-
-    def _explain(self, kept: TraceStore, agreement: float, coverage: float, ok: bool) -> Diagnosis | None:
-        """Add the likely cause of a low figure to the notes, and make the diagnosis if it was asked for."""
-        request, checked = self.request, self.checked
-        engines = self._engines()
-        trials, space = Trials(self.drafter, kept, request.steps, self.progress), self._space(kept[0], engines)
-        result, mends = recommend(trials, self.present, space), []
-        if result.is_advised:
-            mends.append(fix_command(checked, self.meant.settings, result, request.engine))
-            self.notes.append(setting_cause(result) + ("" if request.diagnose else f" To mend it: {mends[0]}"))
-        elif agreement < _LOW or not ok or map_cause(coverage):
-            causes = [cause] if (cause := map_cause(coverage)) else [*weight_causes(checked)]
-            self.notes += causes or [unknown_cause(result.is_dead, space.layers is not None)]
-        return diagnose(trials, space, result, engines, mends) if request.diagnose else None
-
-    def _engines(self) -> dict[str, Settings]:
-        """The engines' settings, as far as their taps were captured."""
-        held, any_taps = self.present.taps, self.request.diagnose and self.request.hidden_states is None
-        found = engine_settings(self.checked)
-        return {name: s for name, s in found if len(s.taps) == len(held) and (any_taps or set(s.taps) == set(held))}
-
-    def _space(self, trace: Trace, engines: dict[str, Settings]) -> Space:
-        request, target, own = self.request, self.request.target.spec, self.drafter.draft.embed_tokens
-        values: dict[str, list[Any]] = {}
-        if own is not None and trace.embeds is not None and trace.embeds.shape[1] == own.weight.shape[1]:
-            similarity = self.checked.draft.similarity(EMBEDDING)
-            values |= {} if similarity and similarity.same else {"own_embedding": [True, False]}
-        values |= {name: [True, False] for name in FLAGS}
-        if not request.diagnose:
-            return Space(None, [], values)
-        values["rope_theta"] = sorted({self.present.rope_theta, target.rope_theta or DEFAULT_THETA, *_COMMON_THETAS})
-        starts = [target.default_taps, self.meant.settings.taps, *(settings.taps for settings in engines.values())]
-        return Space(target.layers if request.hidden_states is None else None, starts, values)
 
 
 def _step(scores: list[Score], index: int) -> Step:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from eagle3_spec.commands.probe.score import Settings
+from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.engines.judge import Judgement, captured_taps
 from eagle3_spec.engines.loading import load_tensors

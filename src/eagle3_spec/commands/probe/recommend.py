@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from eagle3_spec.commands.probe.estimates import Estimate, gain, pooled
-from eagle3_spec.commands.probe.score import Settings
-from eagle3_spec.commands.probe.search import Space, in_order_of, is_same_order, search, with_setting
+from eagle3_spec.commands.probe.search import Space, in_order_of, is_same_order, search
+from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.commands.probe.trials import Trials
 from eagle3_spec.report.probe import WORTH_HAVING
 
 MIN_HELD_OUT = 4
+TOO_FEW = f"There are too few sequences to try other settings. Give at least {2 * MIN_HELD_OUT} distinct ones."
 # A draft that agrees on fewer rows than this may do so by proposing common tokens, whatever it is fed.
 DEAD_BELOW = 0.1
 
@@ -16,43 +17,48 @@ DEAD_BELOW = 0.1
 @dataclass(frozen=True)
 class Recommendation:
     present: Settings
-    found: Settings
+    best_fit: Settings
     """What fits the searched sequences best."""
-    best: Settings
+    recommended: Settings
     """The same, but with each present value that does not fit clearly worse."""
     is_dead: bool
-    """Even the found settings predict almost nothing."""
+    """Even the settings that fit best predict almost nothing."""
     gain: Estimate | None
-    """In accept length, on the held-out sequences, if `best` is not `present`."""
+    """In accept length, on the held-out sequences, if `recommended` is not `present`."""
     is_advised: bool
 
 
 def recommend(trials: Trials, present: Settings, space: Space) -> Recommendation:
-    found = search(trials, present, space)
-    agreement = pooled([score.hits[0] for score in trials.held_out_scores(found)])
-    is_dead = agreement.rows > 0 and agreement.mean < DEAD_BELOW
-    best = present if is_dead or len(trials.held_out) < MIN_HELD_OUT else _least_change(trials, present, found, space)
-    # A draft that was trained for one step only may fit either value better, so here only the accept length counts.
-    unchanged = with_setting(best, "norm_output", present.norm_output)
-    if best != unchanged and not _is_worth_making(trials, best, unchanged):
-        best = unchanged
-    if best == present:
-        return Recommendation(present, found, best, is_dead, None, False)
-    return Recommendation(
-        present, found, best, is_dead, _gain(trials, best, present), _is_worth_making(trials, best, present)
-    )
+    if len(trials.held_out) < MIN_HELD_OUT:
+        return Recommendation(present, present, present, False, None, False)
+    best_fit = search(trials, present, space)
+    is_dead = pooled([score.hits[0] for score in trials.held_out_scores(best_fit)]).mean < DEAD_BELOW
+    chosen = present if is_dead else _with_norm_output(trials, _least_change(trials, present, best_fit, space))
+    if chosen == present:
+        return Recommendation(present, best_fit, present, is_dead, None, False)
+    # The held-out sequences had a say in which present values to keep, but none in the search. So both must gain.
+    searched = best_fit.with_value("norm_output", chosen.norm_output)
+    is_advised = all(_is_worth_making(trials, settings, present) for settings in (chosen, searched))
+    return Recommendation(present, best_fit, chosen, is_dead, _gain(trials, chosen, present), is_advised)
 
 
-def _least_change(trials: Trials, present: Settings, found: Settings, space: Space) -> Settings:
-    def undone(best: Settings, candidates: list[Settings]) -> Settings:
-        return next((item for item in candidates if not trials.compare(item, found).is_worse), best)
+def _least_change(trials: Trials, present: Settings, best_fit: Settings, space: Space) -> Settings:
+    def undone(kept: Settings, candidates: list[Settings]) -> Settings:
+        return next((item for item in candidates if not trials.compare(item, best_fit).is_worse), kept)
 
-    best = found
-    for field in (*space.values, "taps"):
-        best = undone(best, [with_setting(best, field, getattr(present, field))])
-    for index, tap in enumerate(in_order_of(best.taps, present.taps)):
-        best = undone(best, [item for item in space.moved(best, index, [tap]) if is_same_order(item, best)])
-    return best
+    kept = undone(best_fit, [present])
+    for field in (*space.first_step_fields, "taps"):
+        kept = undone(kept, [kept.with_value(field, getattr(present, field))])
+    for index, tap in enumerate(in_order_of(kept.taps, present.taps)):
+        kept = undone(kept, [item for item in space.moved(kept, index, [tap]) if is_same_order(item, kept)])
+    return kept
+
+
+def _with_norm_output(trials: Trials, settings: Settings) -> Settings:
+    """A draft that was trained for one step only may fit either value better, so the accept length must rise too."""
+    flipped = settings.with_value("norm_output", not settings.norm_output)
+    is_better = trials.compare(flipped, settings, trials.searched).is_better
+    return flipped if is_better and _is_worth_making(trials, flipped, settings) else settings
 
 
 def _gain(trials: Trials, new: Settings, old: Settings) -> Estimate:

@@ -7,31 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.runtime.attention import Cache
 from eagle3_spec.runtime.model import Draft
-from eagle3_spec.spec.draft import Meaning, Taps
 
 _ROWS_AT_ONCE = 256
 # After a step of this relative size, the error that remains is about its square.
 _NEWTON_STEPS, _CLOSE_ENOUGH = 6, 0.05
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What the probe varies: a part of a draft's `Meaning`, and whose embedding table is used."""
-
-    taps: Taps
-    rope_theta: float
-    norm_before_residual: bool
-    norm_output: bool
-    own_embedding: bool
-
-    @classmethod
-    def of(cls, meaning: Meaning, own_embedding: bool) -> "Settings":
-        flags = meaning.norm_before_residual, meaning.norm_output
-        return cls(meaning.taps or (), meaning.rope_theta, *flags, own_embedding)
 
 
 @dataclass(frozen=True)
@@ -93,19 +77,18 @@ class Drafter:
         *_, normed = self._chain(draft, settings, trace, step)
         total = 0.0
         for part in torch.split(rows, _ROWS_AT_ONCE) if len(rows) else ():
-            logits, theirs = self._logits(draft, normed[0, part]), (part + step - 1).to(trace.choices.device)
+            logits, theirs = (
+                draft.logits(normed[0, part], self.head).float(),
+                (part + step - 1).to(trace.choices.device),
+            )
+            if not logits.sum(-1).isfinite().all():  # wrong settings can overflow a 16-bit type
+                return 0.0
             if trace.probabilities is None:
                 total += float((draft.target_ids(logits.argmax(-1)) == trace.choices[theirs].to(logits.device)).sum())
             else:
                 wanted = trace.probabilities.index_select(0, theirs).to(logits)
                 total += float(calibrated(logits, wanted).clamp_(max=wanted).sum())
         return total / max(len(rows), 1)
-
-    def _logits(self, draft: Draft, normed: Tensor) -> Tensor:
-        logits = draft.logits(normed, self.head).float()
-        if not logits.sum(-1).isfinite().all():
-            raise CannotCheckError(f"The draft's logits are not finite in {normed.dtype}. Try --dtype float32.")
-        return logits
 
     def _chain(self, draft: Draft, settings: Settings, trace: Trace, steps: int) -> Iterator[Tensor]:
         """The head's input at each step, for the chains that start at the first scored row or later."""
@@ -131,7 +114,7 @@ class Drafter:
 
     def _embeds(self, settings: Settings, trace: Trace) -> Tensor:
         like, own = self.draft.norm.weight, self.draft.embed_tokens
-        if own is not None and (settings.own_embedding or trace.embeds is None):
+        if own is not None and settings.own_embedding:
             return own.weight[trace.tokens.to(like.device)]
         if trace.embeds is None:
             raise CannotCheckError("The draft borrows the target's embedding table. Give a --target with its weights.")
@@ -141,7 +124,9 @@ class Drafter:
         hits, overlaps = [], []
         for index, part in enumerate(torch.split(normed, _ROWS_AT_ONCE)):
             rows = slice(start := step + index * _ROWS_AT_ONCE, start + len(part))
-            logits = self._logits(draft, part)
+            logits = draft.logits(part, self.head).float()
+            if not logits.isfinite().all():
+                raise CannotCheckError(f"The draft's logits are not finite in {normed.dtype}. Try --dtype float32.")
             hits.append(draft.target_ids(logits.argmax(-1)) == trace.choices[rows].to(logits.device))
             if trace.probabilities is not None:
                 overlaps.append(torch.minimum(logits.softmax(-1), trace.probabilities[rows].to(logits)).sum(-1))

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any
 
-from eagle3_spec.commands.probe.score import Settings
+from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.commands.probe.trials import Trials
 from eagle3_spec.spec.draft import Taps
 
-FLAGS = ("norm_before_residual", "norm_output")
 REACH = 3
 _MAX_ROUNDS, _MAX_PERMUTED = 8, 4
 
@@ -22,6 +21,10 @@ class Space:
     """Taps that are worth trying wherever the search stands."""
     values: dict[str, list[Any]]
     """For each other field of `Settings`, the values to try."""
+
+    @property
+    def first_step_fields(self) -> list[str]:
+        return [field for field in self.values if field != "norm_output"]
 
     def _with_taps(self, settings: Settings, candidates: Iterable[Taps]) -> list[Settings]:
         if (layers := self.layers) is None:
@@ -41,11 +44,7 @@ class Space:
 
     def varied(self, settings: Settings, field: str) -> list[Settings]:
         others = (value for value in self.values[field] if value != getattr(settings, field))
-        return [with_setting(settings, field, value) for value in others]
-
-
-def with_setting(settings: Settings, field: str, value: Any) -> Settings:
-    return replace(settings, **{field: value})
+        return [settings.with_value(field, value) for value in others]
 
 
 def _ranks(taps: Taps) -> list[int]:
@@ -76,7 +75,7 @@ def search(trials: Trials, present: Settings, space: Space) -> Settings:
     while best not in seen and len(seen) < _MAX_ROUNDS:
         seen.add(best)
         best = _best_of(trials, best, [*space.jumps(best), *reordered(best)])
-        for field in space.values:
+        for field in space.first_step_fields:
             best = _best_of(trials, best, space.varied(best, field))
         for index in reversed(range(len(best.taps))):  # the late taps matter most
             best = _best_of(trials, best, space.moved(best, index, within_reach(best.taps[index])))

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import cache
 
 from eagle3_spec.commands.probe.estimates import Estimate, paired
-from eagle3_spec.commands.probe.score import Drafter, Score, Settings
+from eagle3_spec.commands.probe.score import Drafter, Score
+from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.commands.probe.trace import TraceStore
 from eagle3_spec.io.sources.base import Progress
 
 # A comparison ends after this many sequences if it is clear by then.
-_LOOKS = (8, 16, 32)
+_EARLY_STOPS = (8, 16, 32)
 # About three standard errors, since many settings are compared, and each more than once.
 _MARGINS = 1.5
 # Below this share of the fit, what remains of the statistic's bias could decide, however many sequences there are.
@@ -28,6 +29,10 @@ class Outcome:
     @property
     def is_worse(self) -> bool:
         return self.is_clear and self.gain.mean < 0
+
+    @property
+    def is_better(self) -> bool:
+        return self.is_clear and self.gain.mean > 0
 
 
 class Trials:
@@ -58,7 +63,7 @@ class Trials:
     def compare(self, new: Settings, old: Settings, sequences: Sequence[int] | None = None) -> Outcome:
         """By default on all the sequences, as far as they are needed."""
         sequences = [*self.searched, *self.held_out] if sequences is None else sequences
-        for number in (*_LOOKS, len(sequences)):
+        for number in (*_EARLY_STOPS, len(sequences)):
             gain = self.gain(new, old, used := sequences[:number])
             least = _LEAST_SHARE * self.fit(old, used, first_affected_step(new, old))
             if gain.margin is None:

@@ -1,5 +1,6 @@
 """Files that exist only as bytes, as a Source."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from eagle3_spec.io.sources.base import Source
@@ -39,6 +40,9 @@ class WithFile(Source):
 
     def read(self, name: str, start: int, length: int) -> bytes:
         return self._holder(name).read(name, start, length)
+
+    def chunks(self, name: str, start: int, stop: int) -> Iterator[bytes | memoryview]:
+        return self._holder(name).chunks(name, start, stop)
 
     def path(self, name: str) -> Path | None:
         return self._holder(name).path(name)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # docs/weights.md gives the measurements behind these thresholds.
 _SURE_EVIDENCE, _NO_EVIDENCE = 6, 3.5
+# A head from scratch with less structure than this may have learnt little more than which tokens are common.
+_WELL_TRAINED_HEAD = 300
 
 
 @Rule("head-mismatch", FAMILY, "warning", "values", also_in=("target", "vocab"))
@@ -26,7 +28,8 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
     if (match := _head_match(run)) is None:
         return
     run.head_evidence = round(match.evidence, 1)
-    if match.evidence < _NO_EVIDENCE:
+    structure = run.samples[run.draft.layout.tensors[HEAD].name].structure or 0
+    if match.evidence < _NO_EVIDENCE and structure >= _WELL_TRAINED_HEAD:
         evidence = f"{match.evidence:.1f} standard errors, where a matching head gives over {_SURE_EVIDENCE}"
         message = f"{HEAD} fits the target's rows under this map no better than under a shifted one: {evidence}."
         hint = "Export d2t, t2d and the head from the same training run, and check that this is the draft's target."
@@ -38,19 +41,23 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
 
 
 def _order_of_fc(run: Run, blocks: list["Match"]) -> Iterator[Problem]:
-    first, last, taps = blocks[0], blocks[-1], list(run.draft.spec.taps or ())
+    *earlier, last = blocks
+    best, taps = max(earlier, key=lambda block: block.excess, default=last), list(run.draft.spec.taps or ())
     if max(block.evidence for block in blocks) < _SURE_EVIDENCE:
         raise Skipped("unavailable", "the head fits its map and target, but the order of fc's blocks cannot be told")
-    if first.evidence > _SURE_EVIDENCE and first.excess > 2 * last.excess and taps == sorted(taps):
-        figures = f"its first block matches the target's head by {first.excess:.2f}, and its last by {last.excess:.2f}"
+    if best.evidence > _SURE_EVIDENCE and best.excess > 2 * last.excess and taps == sorted(taps):
+        number = blocks.index(best) + 1
+        figures = (
+            f"its block {number} matches the target's head by {best.excess:.2f}, and its last by {last.excess:.2f}"
+        )
         hint = "The engines join the aux states lowest layer first. Run `probe`, which tests that and prints the mend."
-        message = f"{FC} seems to read the aux states in reverse: {figures}."
+        message = f"{FC} seems to read the aux states in another order: {figures}."
         yield Problem(message, hint, tensors=run.draft.layout.stored_names([FC]))
 
 
 def _is_trained(run: Run, name: str) -> bool:
     sample = run.samples.get(run.draft.layout.tensors[name].name)
-    return sample is not None and (sample.training or 0) >= MIN_TRAINING
+    return sample is not None and (sample.training_score or 0) >= MIN_TRAINING
 
 
 def _head_match(run: Run) -> "HeadMatch | None":
@@ -70,4 +77,6 @@ def _head_match(run: Run) -> "HeadMatch | None":
     tokens, table = draft.proposed_tokens or list(range(head.shape[0])), draft.target_files.table(HEAD)
     if table is None or max(tokens) >= table.shape[0]:
         raise Skipped("unavailable", "the target's head is quantised, or not at hand")
-    return match_head(draft, tokens, draft.target_files.location.source, table)
+    if (match := match_head(draft, tokens, draft.target_files.location.source, table)) is None:
+        raise Skipped("unavailable", "the target's head holds zero rows, NaN or infinity")
+    return match

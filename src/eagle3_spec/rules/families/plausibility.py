@@ -13,7 +13,7 @@ from eagle3_spec.wording import are, listing
 
 # docs/weights.md gives the measurements behind these thresholds.
 MIN_TRAINING, _CLEAR_STRUCTURE, _CLEAR_ROUNDING = 6, 100, 15
-_MIN_RMS, _MAX_RMS = 1e-4, 100
+_MIN_RMS, _MAX_RMS, _MAX_EVENNESS = 1e-4, 100, 0.97
 _MAX_NOT_POSITIVE = 0.25
 
 
@@ -26,17 +26,20 @@ def unreported(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
 
 @Rule("weight-scale", FAMILY, "warning", "values")
 def weight_scale(run: Run) -> Iterator[Problem]:
-    """The root mean square of each unquantised matrix lies between 0.0001 and 100.
+    """The root mean square of each unquantised matrix lies between 0.0001 and 100, and its values differ in size.
 
-    Why: Trained matrices are far from both bounds. float16 bytes that are labelled bfloat16 fall below the lower one.
+    Why: float16 bytes labelled as bfloat16 are tiny, and bfloat16 bytes labelled as float16 are all near ±1.
     Mend: Export the draft again, converting the values and not only the name of their type.
     """
     names = [tensor.name for tensor in unreported(run) if tensor.name in run.samples]
+    hint = "Export the draft again, and check that its dtype was converted and not only relabelled."
     if odd := [name for name in names if not _MIN_RMS <= run.samples[name].rms <= _MAX_RMS]:
         rms = run.samples[odd[0]].rms
         message = f"{are(odd)} on a scale that no trained draft has: the root mean square of {odd[0]} is {rms:.2g}."
-        hint = "Export the draft again, and check that its dtype was converted and not only relabelled."
         yield Problem(message, hint, tensors=odd, expected=f"{_MIN_RMS:g} to {_MAX_RMS:g}", actual=f"{rms:.2g}")
+    elif even := [name for name in names if run.samples[name].evenness > _MAX_EVENNESS]:
+        example = f"those of {even[0]} are all near ±{run.samples[even[0]].rms:.2g}"
+        yield Problem(f"The values of {listing(even)} hardly differ in size: {example}.", hint, tensors=even)
     run.need_every_byte()
 
 
@@ -48,7 +51,7 @@ def untrained(run: Run) -> Iterator[Problem]:
     Mend: Export the trained checkpoint, and check that the export loads every trained tensor.
     """
     matrices = [tensor.name for tensor in unreported(run)]
-    scores = {name: run.samples[name].training for name in matrices if name in run.samples}
+    scores = {name: run.samples[name].training_score for name in matrices if name in run.samples}
     judged = {name: score for name, score in scores.items() if score is not None}
     fresh = [name for name, score in judged.items() if score < MIN_TRAINING]
     if run.draft.weights and "synthetic" in run.draft.weights.metadata and len(fresh) == len(judged):

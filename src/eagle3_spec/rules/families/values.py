@@ -1,6 +1,7 @@
 """The weights' values."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 
 FAMILY = Family("values")
 _MAX_SEPARATE_FINDINGS = 4
-# Vocabularies are padded to a multiple of 128 for each of up to 8 GPUs.
-_MAX_PADDING_ROWS = 1024
+# Vocabularies are padded to a multiple of 128 for each of up to 8 GPUs. A reduced head's rows all stand for tokens.
+_MAX_PADDING_ROWS, _MAX_REDUCED_PADDING_ROWS = 1024, 256
 _MAX_UNUSED_SHARE = 0.005
 _EARLIER = "Export an earlier checkpoint, and find out what went wrong in training or conversion."
 
@@ -77,7 +78,7 @@ def zero_stretch(run: Run) -> Iterator[Problem]:
     """No weight has a zero row, a zero column or a run of 128 zeros. Padding in the embedding table or head is allowed.
 
     Why: Training leaves no such zeros. They come from a shard that was never gathered, or from a broken copy.
-    Mend: Download or export the draft again.
+    Mend: Download or export the draft again. If whole units were pruned on purpose, ignore this rule.
     """
     from eagle3_spec.io.zeros import find_zeros  # numpy is slow to import
 
@@ -95,8 +96,8 @@ def zero_stretch(run: Run) -> Iterator[Problem]:
 
 def _without_padding(rows: list["Span"], tensor: StoredTensor, is_reduced: bool) -> list["Span"]:
     """A table may end in padding, and have zero rows for a few unused tokens. A reduced one has only a pad token."""
-    height = tensor.shape[0]
-    if rows and rows[-1][1] == height and _length(rows[-1:]) <= min(_MAX_PADDING_ROWS, height // 4):
+    height, most = tensor.shape[0], _MAX_REDUCED_PADDING_ROWS if is_reduced else _MAX_PADDING_ROWS
+    if rows and rows[-1][1] == height and _length(rows[-1:]) <= min(most, height // 4):
         rows = rows[:-1]
     return rows if _length(rows) > (1 if is_reduced else max(height * _MAX_UNUSED_SHARE, 1)) else []
 
@@ -110,7 +111,9 @@ def _describe_zeros(zeros: "Zeros", tensor: StoredTensor) -> str:
     if zeros.runs:
         runs, first = count(len(zeros.runs), "long run"), _index(tensor, zeros.runs[0][0])
         parts.append(f"has {_amount(zeros.runs, 'zero', tensor.elements)} in {runs}, starting at index {first}")
-    for noun, spans, axis in (("row", [] if zeros.runs else zeros.rows, 0), ("column", zeros.columns, -1)):
+    edges = [edge for run in zeros.runs for edge in run]  # a place is inside a run after an odd number of these
+    rows = [span for span in zeros.rows if bisect_right(edges, span[0] * tensor.shape[-1]) % 2 == 0]
+    for noun, spans, axis in (("row", rows, 0), ("column", zeros.columns, -1)):
         if spans:
             places = listing((f"{start} to {stop - 1}" if stop > start + 1 else start for start, stop in spans), 3)
             parts.append(f"has {_amount(spans, f'zero {noun}', tensor.shape[axis])}: {places}")
