@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: env demo test test-install test-slow lint generate docs bench fuzz conformance
+.PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance served
 
 env: $(READY)
 
@@ -40,6 +40,9 @@ generate: $(READY)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
+
+engines: $(READY)
+	$(BIN)/python derive/run.py $(ONLY)
 
 # The engines ask for a newer torch and for GPU kernels. Neither is needed here, so nothing is resolved.
 $(VENV)-conformance/.ready: conformance/requirements.txt

@@ -6,10 +6,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from engine_cases import CASES, write_target
+from engine_cases import CASES, ENGINES, write_target
 
 from eagle3_spec import InvalidCheckpointError, fix_checkpoint, validate_checkpoint
-from eagle3_spec.engines import ENGINES
+from eagle3_spec.engines import engine_for
 from eagle3_spec.render.markup import table
 
 ROWS = {
@@ -67,7 +67,7 @@ def cell(draft: Path, target: Path, key: str) -> str:
 
 def compatibility_table() -> str:
     evidence = {"run": "run", "source": "from source"}
-    header = [f"{engine.label}<br>({evidence[engine.release.evidence]})" for engine in ENGINES.values()]
+    header = [f"{engine.label}<br>({evidence[engine.release.evidence]})" for engine in map(engine_for, ENGINES)]
     with tempfile.TemporaryDirectory() as scratch:
         target, rows = write_target(Path(scratch, "target")), []
         for name, words in ROWS.items():

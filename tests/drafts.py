@@ -176,6 +176,12 @@ class Draft:
         self.put(name.replace("weight", suffix), torch.full(scale_shape, 1 / 64))
         return self.set(quantization_config={"quant_method": "fp8", **settings})
 
+    def fp8_layer(self, ignored=("model.fc", "lm_head")):
+        """Quantise every matrix of the layer, as quantisers do."""
+        for name in [name for name, tensor in self.tensors.items() if "midlayer" in name and tensor.ndim == 2]:
+            self.fp8(name, activation_scheme="dynamic", ignored_layers=list(ignored))
+        return self
+
     def speculators(self, **settings):
         layer = self.unset("architectures", "eagle_config").set(hidden_act="silu").config
         self.config = {

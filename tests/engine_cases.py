@@ -297,3 +297,6 @@ CASES = {
     "ids_negative": Case(lambda d: d.ids([-1, 5, 8])),
     "t2d_unfilled": Case(lambda d: d.poke("t2d", ..., False)),
 }
+
+ENGINES = ("sglang", "sglang@0.5.4", "vllm", "vllm@0.11.0", "tensorrt-llm")
+"""The newest and the oldest release of each engine."""

@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from drafts import DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, V, found, only, validate
-from engine_cases import CASES, HEAD, YARN, foreign_pickle, repeat_a_name, write_target
+from engine_cases import CASES, ENGINES, HEAD, YARN, foreign_pickle, repeat_a_name, write_target
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from test_rules import CASES as RULE_CASES
 
 from eagle3_spec import CannotCheckError, InvalidCheckpointError, fix_checkpoint, launch_command
-from eagle3_spec.engines import ENGINES
 
 
 def verdicts(report):

@@ -71,7 +71,7 @@ def test_a_run_is_found_at_any_alignment(name, dtype, start, length, zero):
         lambda d: d.change(HEAD, two_of_four).poke(HEAD, [3, *range(60, 64)], 0),
         lambda d: wide(d).change(UP, two_of_four).change(DOWN, two_of_four).change(Q, two_of_four),
         lambda d: wide(d).change(DOWN, lambda tensor: tensor * (tensor.abs() > 0.023)),
-        lambda d: wide(d).fp8().change(DOWN, lambda t: (t.float() / t.float().std() / 1000).to(t.dtype)),
+        lambda d: wide(d).fp8_layer().change(DOWN, lambda t: (t.float() / t.float().std() / 1000).to(t.dtype)),
         lambda d: d.poke("norm.weight", 7, 0),
         lambda d: d.poke(Q, (..., 9), 1e-6).change(Q, two_of_four),
     ],

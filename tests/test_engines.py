@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 from drafts import IDS, Draft, found, validate
-from engine_cases import CASES, YARN, write_target
+from engine_cases import CASES, ENGINES, YARN, write_target
 from kimi import KIMI, KIMI_TARGET
 
 from eagle3_spec import inspect_checkpoint
-from eagle3_spec.engines import ENGINES
 
 OBSERVED = json.loads((Path(__file__).parent / "data" / "engine-verdicts.json").read_text())
 OLD_SGLANG, OLD_VLLM, TENSORRT = "sglang@0.5.4", "vllm@0.11.0", "tensorrt-llm"
@@ -134,10 +133,9 @@ def test_a_named_engine_gates_the_run(draft, target, cli):
     status, _, err = cli("validate", draft.folder, "--engine=sglang")
     assert status == 3
     assert "without a target" in err
-    status, _, err = cli(*command, "--engine=vllm@9")
+    status, _, err = cli(*command, "--engine=vllm@newest")
     assert status == 2
-    assert "vllm@0.35.0" in err
-    assert "vllm@0.11.0" in err
+    assert "vllm@0.35.0 or vllm@installed" in err
 
 
 @pytest.mark.parametrize(("producer", "taps"), [({}, [3, 7, 10]), ({"use_last_layernorm": True}, [4, 8, 11])])

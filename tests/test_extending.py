@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 from drafts import Draft, Q, found, only
-from toy_engine import RELEASES, Toy
+from toy_engine import Toy
 
 from eagle3_spec import InvalidCheckpointError, fix_checkpoint, inspect_checkpoint, launch_command
-from eagle3_spec.engines import ENGINES, register
+from eagle3_spec.engines import ENGINES
 from eagle3_spec.io.containers import CONTAINERS, Container
 from eagle3_spec.io.containers.safetensors import read_safetensors
 from eagle3_spec.io.locate import Location
@@ -20,10 +20,8 @@ from eagle3_spec.spec.config.dialects import DIALECTS, Dialect
 
 
 @pytest.fixture
-def toy():
-    register(Toy, RELEASES)
-    yield
-    del ENGINES["toy"], ENGINES["toy@1.0"]
+def toy(monkeypatch):
+    monkeypatch.setitem(ENGINES, "toy", Toy)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def test_kimi_gets_its_published_flags(tmp_path, cli):
     (tmp_path / "target" / "config.json").write_text(json.dumps(KIMI_TARGET))
     status, out, _ = cli("inspect", tmp_path / "draft", "--target", tmp_path / "target")
     assert status == 0
-    assert f"sglang serve --model-path {tmp_path}/target {PUBLISHED.format(tmp_path / 'draft')}\n" in out
+    flags = f"{PUBLISHED.format(tmp_path / 'draft')} --speculative-draft-attention-backend triton"
+    assert f"sglang serve --model-path {tmp_path}/target {flags}\n" in out
 
 
 @pytest.mark.parametrize(

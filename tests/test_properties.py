@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 from drafts import CONFIG, Draft, found, validate
+from engine_cases import ENGINES
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from strategies import JSON, sound_configs
 
 from eagle3_spec.cli import main
-from eagle3_spec.engines import ENGINES
 from eagle3_spec.spec.config.models import ConfigV2
 
 

@@ -70,9 +70,12 @@ def test_a_function_keeps_its_arguments_and_adds_only_optional_ones(name):
         for item in inspect.signature(function).parameters.values()
     ]
     released = SURFACE["functions"][name]
-    positional = [item for item in released if item[1] != "KEYWORD_ONLY"]
-    assert arguments[: len(positional)] == positional
-    assert [item for item in released if item not in arguments] == []
+    positional = [item[:2] for item in released if item[1] != "KEYWORD_ONLY"]
+    assert [item[:2] for item in arguments[: len(positional)]] == positional
+    # A required argument may gain a default.
+    assert [
+        item for item in released if item not in arguments and not (item[2] is None and item[:2] in positional)
+    ] == []
     assert [item for item in arguments if item not in released and item[2] is None] == []
 
 
@@ -84,7 +87,7 @@ def test_a_command_keeps_its_flags_and_adds_only_optional_ones(command):
     }
     released = SURFACE["commands"][command]
     for name, flag in released.items():
-        assert actions[name].nargs == flag["nargs"]
+        assert actions[name].nargs == flag["nargs"] or (flag["nargs"], actions[name].nargs) == ("+", "*")
         assert set(flag["choices"]) <= set(actions[name].choices or ())
     assert all(released[name]["required"] for name, action in actions.items() if action.required)
 

@@ -242,7 +242,7 @@ CASES = [
         "config-field", "are missing", lambda d: setattr(d, "config", {"error": "Invalid credentials", "rope_theta": 5})
     ),
     error("tensor-missing", "store zeros", lambda d: d.set(attention_bias=True).biases(Q, K, V)),
-    error("forward-pass", "every token", lambda d: d.poke(HEAD, ..., 0.5)),
+    error("forward-pass", "every token", lambda d: d.poke(HEAD, ..., d.tensors[HEAD][0].clone())),
     error(
         "forward-pass",
         "not finite in float16",
@@ -274,14 +274,14 @@ def sound_report(tmp_path_factory):
     return draft.validate(depth="forward", target=write_target(folder / "target"), tp=2, **pins)
 
 
-# These two need larger matrices, and pass on the sound draft of test_plausibility.py.
-@pytest.mark.parametrize("rule", [slug for slug in RULES if slug not in ("untrained", "head-mismatch")])
+# Two need larger matrices, and pass in test_plausibility.py. The third passes in test_command.py.
+@pytest.mark.parametrize("rule", sorted({*RULES} - {"untrained", "head-mismatch", "serving-command"}))
 def test_rule_passes_on_a_sound_draft(sound_report, rule):
     assert rule in sound_report.passed
 
 
 def test_every_rule_has_a_failing_case():
-    elsewhere = {"profile-mismatch", "head-mismatch", *(item[0] for item in TARGET_CASES)}
+    elsewhere = {"profile-mismatch", "head-mismatch", "serving-command", *(item[0] for item in TARGET_CASES)}
     assert {item.values[0] for item in CASES} | elsewhere == set(RULES)
 
 

@@ -36,7 +36,7 @@ TARGET_CASES = [
     ("target-attention", "note", "MLA", same, {"kv_lora_rank": 16}, {}),
     ("target-attention", "note", "the target's is 32", same, {"head_dim": 32}, {}),
     ("target-vision", "warning", "tap 2", same, {"vision_config": {"deepstack_visual_indexes": [8, 16, 24]}}, {}),
-    ("target-context", "warning", "YaRN reaches 1,024", lambda d: d.set(rope_scaling=YARN | {"factor": 2.0}), {}, {}),
+    ("target-context", "warning", "RoPE reaches 1,024", lambda d: d.set(rope_scaling=YARN | {"factor": 2.0}), {}, {}),
     ("tensor-parallel", "error", "the target's 2 heads", same, {"num_attention_heads": 2}, {"tp": 4}),
     ("tensor-parallel", "error", "num_attention_heads 4", same, {}, {"tp": 8}),
     ("engine-verdict", "warning", "ignores norm_before_residual", lambda d: d.set(norm_before_residual=True), {}, {}),

@@ -1,26 +1,26 @@
 """An engine in one file. It reads its taps from `toy_taps`, has no norm_output, and splits only the query heads."""
 
-from dataclasses import replace
-
 from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.engines.releases import Release
+from eagle3_spec.facts.releases import Capture, Release
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import flag, shell_join
 
-RELEASES = [
-    Release(version="2.0", evidence="source", features={"eagle3.1"}, targets={"LlamaForCausalLM"}),
-    Release(version="1.0", evidence="source", targets={"LlamaForCausalLM"}),
-]
+TARGETS = {"LlamaForCausalLM": Capture()}
+RELEASES = {
+    "1.0": Release(version="1.0", evidence="source", draft_keys={}, targets=TARGETS),
+    "2.0": Release(version="2.0", evidence="source", draft_keys={"llama": ["fc_norm", "logit_scale"]}, targets=TARGETS),
+}
 
 
 class Toy(Engine):
     name, title = "toy", "Toy"
+    known_versions, load = staticmethod(lambda: list(RELEASES)), staticmethod(RELEASES.get)
 
-    def build(self, draft, with_flags):
+    def build(self, draft, flags):
         common.refuse_nested(draft)
-        return replace(common.parsed_spec(self.release, draft), norm_output=False)
+        return common.parsed_spec(self.release, draft, "llama")
 
     def parameter_for(self, stored, built, parameters):
         name = stored.replace("midlayer.", "layers.0.")
@@ -31,16 +31,16 @@ class Toy(Engine):
     def borrows(self, name, draft, built, is_stored):
         return name if name == EMBEDDING and not is_stored else None
 
-    def taps(self, draft, with_flags):
-        return tuple(draft.parsed.data.get("toy_taps", ())) or super().taps(draft, with_flags)
+    def taps(self, draft, flags):
+        return tuple(draft.parsed.data.get("toy_taps", ())) or super().taps(draft, flags)
 
     def splits(self, spec, tp):
         return {"num_attention_heads": spec.num_attention_heads % tp == 0}
 
     def spellings(self, draft, taps):
         yield from super().spellings(draft, taps)
-        if taps and self.taps(draft, True) != taps:
+        if taps and self.launched_taps(draft) != taps:
             yield ("toy_taps",), list(taps), "Toy reads the taps here"
 
-    def command(self, draft, serving):
-        return shell_join(["toy", serving.target, "--draft", serving.draft, *flag("--gpus", serving.tp)])
+    def command(self, serving, flags):
+        return shell_join(["toy", serving.target, "--draft", serving.draft, *flag("--gpus", flags.tp)])

@@ -1,8 +1,11 @@
 """A lazy view of one draft and its target. Each part is read at most once."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
+from typing import Any
 
+from eagle3_spec.checkpoint.sidefiles import side_quantisation
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.arrays import has_numbers, read_vector
@@ -112,9 +115,14 @@ class Checkpoint:
         return parse_config(self.document.data)
 
     @cached_property
+    def quantisation(self) -> dict[str, Any]:
+        """The quantiser's settings, from the config or else from hf_quant_config.json."""
+        return self.parsed.flat.quantization_config or side_quantisation(self.location, "modelopt")
+
+    @cached_property
     def declared(self) -> DraftSpec:
         """The draft that the config describes, as its trainer reads it."""
-        spec = draft_spec(self.parsed, self.target)
+        spec = replace(draft_spec(self.parsed, self.target), quantised=bool(self.quantisation))
         if spec.dialect.ignores_layer_count and not any("layers.1." in name for name in self.tensors):
             return spec.with_value("num_hidden_layers", 1)
         return spec
@@ -164,11 +172,13 @@ class Checkpoint:
     @property
     def uncovered_settings(self) -> list[str]:
         """Keys that change the attention in one engine only, and that no contract describes."""
-        return [f"a false {key}" for key in ("rope_is_neox_style", "is_causal") if self.parsed.data.get(key) is False]
+        keys = ("rope_interleave" if self.declared.mla else "rope_is_neox_style", "is_causal")
+        return [f"a false {key}" for key in keys if self.parsed.data.get(key) is False]
 
     @property
     def features_beyond_v1(self) -> list[str]:
         flags = [flag for flag in FLAGS if getattr(self.spec, flag) and flag not in V1_FLAGS]
+        flags += ["norm_output"] if self.spec.norm_output else []
         return [self.uncovered_structure] if self.uncovered_structure else flags + self.uncovered_settings
 
     @cached_property

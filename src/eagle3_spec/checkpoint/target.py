@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain
 
+from eagle3_spec.checkpoint.sidefiles import has_tokenizer_code, side_quantisation
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.arrays import row_bytes, spread, unpack
 from eagle3_spec.io.containers import CONTAINERS
@@ -44,6 +45,10 @@ class Similarity:
 class Target:
     def __init__(self, location: Location, spec: TargetSpec) -> None:
         self.location, self.spec, self.table = location, spec, cache(self._table)
+
+    @cached_property
+    def has_tokenizer_code(self) -> bool:
+        return has_tokenizer_code(self.location)
 
     @cached_property
     def _weight_map(self) -> dict[str, str] | None:
@@ -111,7 +116,7 @@ def open_target(given: SourceLike) -> Target:
         config = read_json(location.source, location.config_name).data
         if "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower():
             raise UsageError(f"{location.label} is itself a draft. Give the model that the draft was trained for.")
-        return Target(location, target_spec(config))
+        return Target(location, target_spec(config, side_quantisation(location)))
     except FileFault as fault:
         raise UsageError(f"The target cannot be read: {fault.message} {fault.hint}") from None
     except NotATarget:

@@ -11,6 +11,7 @@ AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
 
 SOURCE_HELP = "a folder, a weights file in one, a lone config, or a Hub repository (hf://org/name[@revision])"
 WEIGHTS_HELP = "a folder, a weights file in one, or a Hub repository (hf://org/name[@revision])"
+ENGINE_HELP = f"{', '.join(ENGINES)}; VERSION is any release, or installed, and by default the newest known"
 DEVICE_HELP = "auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps"
 
 
@@ -24,7 +25,7 @@ def add_target(parser: argparse.ArgumentParser, required: bool = False) -> None:
 
 
 def add_engines(parser: argparse.ArgumentParser, purpose: str) -> None:
-    text = f"{purpose}. Known: {', '.join(ENGINES)}"
+    text = f"{purpose}: {ENGINE_HELP}"
     parser.add_argument("--engine", action="append", default=[], dest="engines", metavar="NAME[@VERSION]", help=text)
 
 

@@ -3,9 +3,17 @@
 import argparse
 
 from eagle3_spec.cli import console, status
-from eagle3_spec.cli.arguments import SOURCE_HELP, AddCommand, add_format, add_target, add_tp, positive_number
-from eagle3_spec.commands.launch import DRAFT_TOKENS, launch_command
-from eagle3_spec.engines import ENGINES
+from eagle3_spec.cli.arguments import (
+    ENGINE_HELP,
+    SOURCE_HELP,
+    AddCommand,
+    add_format,
+    add_target,
+    add_tp,
+    positive_number,
+)
+from eagle3_spec.commands.launch import launch_command
+from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.render.jsonlines import render_json
 from eagle3_spec.render.markup import fenced
 from eagle3_spec.render.summary import launch_refusal
@@ -15,7 +23,7 @@ def register(add_command: AddCommand) -> None:
     parser = add_command("launch", "Print the command that serves a draft as intended.", run)
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     add_target(parser, required=True)
-    parser.add_argument("--engine", required=True, metavar="NAME[@VERSION]", help=", ".join(ENGINES))
+    parser.add_argument("--engine", required=True, metavar="NAME[@VERSION]", help=ENGINE_HELP)
     add_tp(parser)
     text = f"the tokens to draft in each round; default: {DRAFT_TOKENS}"
     parser.add_argument("--draft-tokens", type=positive_number, default=DRAFT_TOKENS, metavar="N", help=text)

@@ -7,19 +7,20 @@ from typing import Any, get_args
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console, output, status
 from eagle3_spec.cli.settings import find_settings
+from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.commands.validate import validate_checkpoint
-from eagle3_spec.errors import CannotCheckError, SourceError
+from eagle3_spec.errors import CannotCheckError, SourceError, UsageError
 from eagle3_spec.io.locate import local_checkpoint
 from eagle3_spec.report.validation import DEPTHS, Contract, FailOn, Report
 from eagle3_spec.rules.selection import rule_names
 
-_PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract", "target", "engines", "tp")
+_PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract", "target", "engines", "tp", "command")
 
 
 def register(add_command: shared.AddCommand) -> None:
     parser = add_command("validate", "Check drafts against the contract.", run)
     add = parser.add_argument
-    add("sources", nargs="+", metavar="SOURCE", help=shared.SOURCE_HELP)
+    add("sources", nargs="*", metavar="SOURCE", help=shared.SOURCE_HELP)
     add("--depth", choices=DEPTHS, help="default: values for a folder, structure for the Hub, config for a config")
     add("--device", default="auto", metavar="DEV", help=f"{shared.DEVICE_HELP}; a GPU implies depth forward")
     add("--profile", metavar="NAME|FILE", help="pin the values of one model, such as kimi-k2-instruct")
@@ -28,6 +29,7 @@ def register(add_command: shared.AddCommand) -> None:
     shared.add_target(parser)
     shared.add_engines(parser, "fail unless this engine serves the draft as intended")
     shared.add_tp(parser)
+    add("--command", metavar="LINE", help="check your own serving command; SOURCE and --target default to those in it")
     add("--select", action="append", default=[], metavar="R", help="count only these rules or families")
     add("--ignore", action="append", default=[], metavar="R", help="do not count these rules or families")
     add("--fail-on", choices=get_args(FailOn), help="the lowest severity that fails the run; default: error")
@@ -36,12 +38,13 @@ def register(add_command: shared.AddCommand) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checkpoints = [path for source in arguments.sources if (path := local_checkpoint(source))]
+    sources = arguments.sources or [_draft_of(arguments)]
+    checkpoints = [path for source in sources if (path := local_checkpoint(source))]
     options = {name: getattr(arguments, name) for name in _PASSED_ON} | _rule_options(arguments, checkpoints)
     if arguments.output:
         output.check_output(arguments.output, checkpoints)
     reports, usage_error = [], False
-    for source in arguments.sources:
+    for source in sources:
         try:
             with console.progress_bar() as progress:
                 reports.append(validate_checkpoint(source, progress=progress, **options))
@@ -58,6 +61,12 @@ def run(arguments: argparse.Namespace) -> int:
             console.write_stderr(str(error))
             return status.of_reports(reports) or status.COULD_NOT_CHECK
     return status.USAGE_ERROR if usage_error else status.of_reports(reports)
+
+
+def _draft_of(arguments: argparse.Namespace) -> str:
+    if arguments.command is None:
+        raise UsageError("Give a SOURCE to validate, or a --command that names one.")
+    return str(with_command(Subject(None, arguments.target, (), arguments.tp), arguments.command).source)
 
 
 def _rule_options(arguments: argparse.Namespace, checkpoints: list[Path]) -> dict[str, Any]:

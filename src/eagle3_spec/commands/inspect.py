@@ -48,7 +48,7 @@ def inspect_checkpoint(source: SourceLike, target: SourceLike | None = None, tp:
     """
     check_positive("tp", tp)
     opened, location = None if target is None else open_target(target), locate(source)
-    keys = tuple(key for key, engine in ENGINES.items() if key == engine.name) if opened else ()
+    keys = tuple(ENGINES) if opened else ()
     depth: Depth = "config" if location.lone_config else "structure"
     checked = check(location, Options(depth, opened, keys, tp, report_verdicts=False))
     if checked.draft.parameters is None:

@@ -1,19 +1,19 @@
 """`launch`: the command with which an engine serves a draft as intended."""
 
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.engines import engine_key
-from eagle3_spec.engines.base import Serving
+from eagle3_spec.engines.flags import DRAFT_TOKENS, Serving
+from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.wording import show
-
-DRAFT_TOKENS = 3
 
 
 def launch_command(
@@ -24,7 +24,7 @@ def launch_command(
     Args:
         source: The draft: a folder, a weights file in one, a lone config, or a Hub repository.
         target: The model that it is for: a folder, a Hub repository or a lone config.
-        engine: One engine, such as `sglang` or `vllm@0.11.0`.
+        engine: One engine, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
         tp: The tensor-parallel size.
         draft_tokens: The number of tokens to draft in each round.
 
@@ -35,32 +35,46 @@ def launch_command(
     check_positive("tp", tp)
     check_positive("draft_tokens", draft_tokens)
     key, opened, location = engine_key(engine), open_target(target), locate(source)
-    checked = check(location, Options(location.default_depth, opened, (key,), tp, report_verdicts=False))
+    tokens = draft_tokens or DRAFT_TOKENS
+    options = Options(location.default_depth, opened, (key,), tp, report_verdicts=False, draft_tokens=tokens)
+    checked = check(location, options)
     checked.raise_if_undecided()
-    return plan_launch(checked, key, draft_tokens or DRAFT_TOKENS)
+    return plan_launch(checked, key)
 
 
-def plan_launch(checked: Checked, key: str, draft_tokens: int = DRAFT_TOKENS) -> Launch:
+def plan_launch(checked: Checked, key: str) -> Launch:
     """There is a command exactly if the engine's verdict has no blocking issue."""
     judgement, draft, errors = checked.judgements[key], checked.draft, checked.draft_errors
     engine = judgement.engine
-    launch = partial(Launch, engine=engine.name, version=engine.release.version)
+    launch = partial(Launch, engine=engine.name, version=engine.version)
     if blocking := judgement.blocking_issues:
         own = [judgement.sentence(issue) for issue in blocking if not issue.from_finding]
         obstacles = [item.finding.message.removesuffix(".") for item in errors] + own
-        return launch(command=None, obstacles=obstacles or list(map(judgement.sentence, blocking)), notes=[])
+        later = [f"{engine.title} {judgement.works_from} is the first later release that serves it."]
+        obstacles = obstacles or list(map(judgement.sentence, blocking))
+        return launch(command=None, obstacles=obstacles, notes=later if judgement.works_from else [])
     assert draft.target_files is not None
     notes = [f"Not decided: {judgement.sentence(issue)}." for issue in judgement.issues_with_flags]
     notes += [f"{engine.title} gets past this error: {item.finding.message} {item.finding.hint}" for item in errors]
-    models = *_model(draft.location, "DRAFT", notes), *_model(draft.target_files.location, "TARGET", notes)
+    serving = Serving(*_model(draft.location, "DRAFT", notes), *_model(draft.target_files.location, "TARGET", notes))
+    notes += [*_notes(checked, judgement), *engine.notes(draft, serving, judgement.needed_flags)]
+    return launch(command=engine.command(serving, judgement.needed_flags), obstacles=[], notes=notes)
+
+
+def _notes(checked: Checked, judgement: Judgement) -> Iterator[str]:
+    """What to know in any engine."""
+    draft, engine, flags = checked.draft, judgement.engine, judgement.needed_flags
     if doubt := draft.spec.taps_doubt:
-        notes.append(f"{doubt} This command presumes {show(draft.spec.taps)}. Check that before you rely on it.")
-    if draft.target_files.spec.remote_code:
-        notes.append("The target has code of its own. If the engine asks for it and you trust it, allow remote code.")
-    if engine.release.evidence == "source":
-        notes.append(f"What {engine.label} does was read in its source, and not run.")
-    command = engine.command(draft, Serving(*models, checked.options.tp, draft_tokens))
-    return launch(command=command, obstacles=[], notes=[*notes, *engine.notes(draft)])
+        yield f"{doubt} This command presumes {show(draft.spec.taps)}. Check that before you rely on it."
+    if flags.remote_code:
+        yield "The target does not load without its own code, so this command trusts remote code. Read that code first."
+    elif draft.target and draft.target.remote_code:
+        yield "The target has code of its own. If the engine asks for it and you trust it, allow remote code."
+    if flags.draft_tokens != checked.options.draft_tokens:
+        yield f"It drafts {flags.draft_tokens} tokens, since {engine.title} refuses the number that was asked for."
+    yield from (f"{limit}." for limit in judgement.limits())
+    if engine.evidence == "source":
+        yield f"What {engine.label} does was worked out from source code, and not run."
 
 
 def _model(location: Location, placeholder: str, notes: list[str]) -> tuple[str, str | None]:

@@ -7,7 +7,9 @@ from typing import get_args
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_choice, check_device, check_positive
 from eagle3_spec.commands.fix.advice import with_fix_advice
+from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.engines import engine_keys
+from eagle3_spec.errors import SourceError
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import DEPTHS, Contract, Depth, FailOn, Report
@@ -20,7 +22,7 @@ from eagle3_spec.spec.tensors.match import Layout
 
 
 def validate_checkpoint(
-    source: SourceLike,
+    source: SourceLike | None = None,
     *,
     depth: Depth | None = None,
     device: str = "auto",
@@ -29,6 +31,7 @@ def validate_checkpoint(
     target: SourceLike | None = None,
     engines: Iterable[str] = (),
     tp: int | None = None,
+    command: str | None = None,
     contract: Contract | None = None,
     select: Iterable[str] = (),
     ignore: Iterable[str] = (),
@@ -46,8 +49,10 @@ def validate_checkpoint(
         profile: The name of a built-in profile, or the path of your own.
         expect_parameters: The total that the draft must have, vocabulary maps included.
         target: The model that the draft is for: a folder, a Hub repository or a lone config.
-        engines: Engines whose verdicts gate the run, such as `sglang` or `vllm@0.11.0`.
+        engines: Engines whose verdicts gate the run, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
         tp: The tensor-parallel size that the draft must split over.
+        command: Your own `vllm serve` or SGLang line. Its engine is judged under its flags, and gates the run.
+            `source`, `target` and `tp` default to those in it. Nothing in it is run or expanded.
         contract: `v1` to demand a classic draft.
         select: Count only these rules or families.
         ignore: Do not count these rules or families. A dictionary gives a reason for each.
@@ -65,13 +70,17 @@ def validate_checkpoint(
     check_device(device)
     check_positive("expect_parameters", expect_parameters)
     check_positive("tp", tp)
-    named, selected = engine_keys(engines), rule_names(select, "select")
+    subject, selected = Subject(source, target, engine_keys(engines), tp), rule_names(select, "select")
+    subject = subject if command is None else with_command(subject, command)
+    source, target, named, tp = subject.source, subject.target, subject.engines, subject.tp
+    if source is None:
+        raise SourceError("No draft was given. Give its folder, or a command that names it.")
     reasons = ignore if isinstance(ignore, Mapping) else {}
     ignored = {name: str(reasons.get(name, "")) for name in rule_names(ignore, "ignore")}
     if selected:  # an option that asks for a check selects it
         asked: dict[str, object] = {"target": target, "tensor-parallel": tp, "engine-verdict": named}
         asked |= {"profile-mismatch": profile, "parameter-count": expect_parameters or profile}
-        asked |= {"contract-version": contract}
+        asked |= {"contract-version": contract, "serving-command": command}
         in_ignored_family = {slug for slug, rule in RULES.items() if rule.family.name in ignored}
         selected += tuple(name for name, given in asked.items() if given and name not in in_ignored_family)
     loaded_profile = None if profile is None else load_profile(profile)
@@ -83,6 +92,7 @@ def validate_checkpoint(
         target=None if target is None else open_target(target),
         engines=named,
         tp=tp,
+        command=subject.command,
         contract=contract,
         profile=loaded_profile,
         expect_parameters=expect_parameters,

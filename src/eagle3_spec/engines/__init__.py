@@ -1,45 +1,62 @@
 """How each engine reads a checkpoint, and how it is launched."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.releases import SGLANG_RELEASES, TENSORRT_LLM_RELEASES, VLLM_RELEASES, Release
+from eagle3_spec.engines.commandline import Command, split_line
 from eagle3_spec.engines.sglang import SGLang
 from eagle3_spec.engines.tensorrt import TensorRTLLM
 from eagle3_spec.engines.vllm import VLLM
 from eagle3_spec.errors import UsageError
-from eagle3_spec.wording import suggestion
+from eagle3_spec.wording import listing, suggestion
 
-ENGINES: dict[str, Engine] = {}
-"""By the key that reports use: the bare name for an engine's newest release, and name@version for the others."""
+ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (SGLang, VLLM, TensorRTLLM)}
 DEFAULT_ENGINES = ("sglang", "vllm")
 """Every report shows their verdicts."""
 
 
-def register(engine: type[Engine], releases: Sequence[Release]) -> None:
-    """Make an engine known to every command. Its newest release comes first."""
-    for index, release in enumerate(releases):
-        ENGINES[f"{engine.name}@{release.version}" if index else engine.name] = engine(release)
+def engine_for(key: str) -> Engine:
+    """A key is the bare name for an engine's newest release, and name@version for any other."""
+    name, _, version = key.partition("@")
+    engine, known = ENGINES[name], ENGINES[name].known_versions()
+    if not version or version in known:
+        return engine(engine.load(version or known[-1]))
+    from eagle3_spec.engines.versions import neighbours  # packaging is slow to import
 
-
-register(SGLang, SGLANG_RELEASES)
-register(VLLM, VLLM_RELEASES)
-register(TensorRTLLM, TENSORRT_LLM_RELEASES)
+    earlier, later = (engine.load(found) if found else None for found in neighbours(version, known))
+    return engine(earlier or engine.load(known[0]), version, later)
 
 
 def engine_key(given: object) -> str:
-    """The key in ENGINES for NAME or NAME@VERSION."""
+    """The key that reports use for NAME, NAME@VERSION or NAME@installed."""
     name, at, version = str(given).strip().lower().replace("_", "-").partition("@")
-    matching = [key for key, engine in ENGINES.items() if name in (engine.name, *engine.aliases)]
-    for key in matching:
-        if not at or ENGINES[key].release.version == version.removeprefix("v"):
-            return key
-    known = ", ".join(f"{engine.name}@{engine.release.version}" for engine in ENGINES.values())
-    close = "" if matching else suggestion(name, ENGINES)
-    raise UsageError(f"The engine {given!r} is not known.{close} Known: {known}.")
+    engine = next((engine for engine in ENGINES.values() if name in (engine.name, *engine.aliases)), None)
+    if engine is None:
+        raise UsageError(f"The engine {given!r} is not known.{suggestion(name, ENGINES)} Known: {listing(ENGINES)}.")
+    known = engine.known_versions()
+    if at and version not in known:
+        from eagle3_spec.engines.versions import plain_version
+
+        version = plain_version(engine.name, version, known)
+    return f"{engine.name}@{version}" if at and version != known[-1] else engine.name
 
 
 def engine_keys(given: str | Iterable[str]) -> tuple[str, ...]:
     """From strings that may each hold several engines, with commas between."""
     items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
     return tuple(dict.fromkeys(engine_key(name) for item in items for name in str(item).strip(",").split(",")))
+
+
+def engine_title(key: str) -> str:
+    """A stored report may name an engine that is not known here."""
+    engine = ENGINES.get(key.partition("@")[0])
+    return engine.title if engine else key
+
+
+def read_command(text: object) -> Command:
+    """Read a user's own serving command. Nothing in it is run or expanded."""
+    line = split_line(text)
+    if commands := [command for engine in ENGINES.values() if (command := engine.read_command(line))]:
+        return commands[0]
+    starts = "`vllm serve`, `sglang serve` or `python -m sglang.launch_server`"
+    raise UsageError(f"The command starts no known engine. Give a line with {starts}.")

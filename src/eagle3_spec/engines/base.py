@@ -3,15 +3,19 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
+from eagle3_spec.engines.commandline import Command, Line
+from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
-from eagle3_spec.engines.releases import Feature, Release
+from eagle3_spec.facts.releases import Feature, Release, known_versions, load_release
+from eagle3_spec.report.validation import Evidence
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.taps import shifted
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import Row
 
@@ -23,20 +27,8 @@ _VOCABULARY_PADDING = 64
 
 
 @dataclass(frozen=True)
-class Serving:
-    """What a launch command is asked to serve. A revision is set if the user pinned one."""
-
-    draft: str
-    draft_revision: str | None
-    target: str
-    target_revision: str | None
-    tp: int | None
-    draft_tokens: int
-
-
-@dataclass(frozen=True)
 class Engine(ABC):
-    """One release of an engine. `with_flags` is false for its default flags, and true for those of its `command`."""
+    """One version of an engine."""
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -45,10 +37,36 @@ class Engine(ABC):
     """The name under which it reads the norm before attention, in the layers after the first."""
 
     release: Release
+    """The known release that stands for it: itself, the one before it, or for an older version the oldest."""
+    other_version: str | None = None
+    """Its version, if that is not a known release."""
+    next_release: Release | None = None
+    """The known release after such a version."""
+
+    @classmethod
+    def known_versions(cls) -> list[str]:
+        return known_versions(cls.name)
+
+    @classmethod
+    def load(cls, version: str) -> Release:
+        return load_release(cls.name, version)
+
+    @property
+    def version(self) -> str:
+        return self.other_version or self.release.version
 
     @property
     def label(self) -> str:
-        return f"{self.title} {self.release.version}"
+        return f"{self.title} {self.version}"
+
+    @property
+    def evidence(self) -> Evidence:
+        return "source" if self.other_version else self.release.evidence
+
+    @property
+    def neighbours(self) -> list[Self]:
+        """The known releases that decide its verdict."""
+        return [type(self)(release) for release in (self.release, self.next_release) if release]
 
     @property
     def ids_place(self) -> Place | None:
@@ -63,7 +81,7 @@ class Engine(ABC):
         return self.release.draft_classes.get(architecture)
 
     @abstractmethod
-    def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
+    def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
         """The model that it builds from the config. Raises `EngineFailure` where the engine raises."""
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
@@ -82,13 +100,29 @@ class Engine(ABC):
     def borrows(self, name: str, draft: Checkpoint, built: DraftSpec, is_stored: bool) -> str | None:
         """The target's tensor that it uses as the draft's embedding table or head. None if it uses the draft's own."""
 
-    def taps(self, draft: Checkpoint, with_flags: bool) -> Taps | None:
+    def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
         """The taps that it asks the target for. None if they depend on a target that is not given."""
-        return draft.target.default_taps if draft.target else None
+        target = draft.target
+        return shifted(target.default_taps, self.release.capture(target.architecture).default_shift) if target else None
 
-    def other_issues(self, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterable[Issue]:
+    def launched_taps(self, draft: Checkpoint) -> Taps | None:
+        return self.taps(draft, self.needed_flags(draft, Flags()))
+
+    def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterable[Issue]:
         """What goes wrong in this engine that the methods above do not show."""
         return ()
+
+    def gpu_issues(self, draft: Checkpoint, flags: Flags) -> Iterable[Issue]:
+        """What goes wrong on some GPUs only."""
+        return ()
+
+    def window_mend(self, draft: Checkpoint) -> str | None:
+        """How to give the draft its sliding window, in an engine that takes it from a flag."""
+        return None
+
+    def forced_dtype(self, draft: Checkpoint) -> str | None:
+        """The type in which it runs this target and the draft, whatever their configs and the flags say."""
+        return None
 
     def context_cap(self, draft: Checkpoint) -> int | None:
         """The length to which it shortens the server's context for this draft, if it does so by itself."""
@@ -116,11 +150,23 @@ class Engine(ABC):
             yield ("architectures",), names[:1], f"the class that {self.title} has for these tensors"
         if self.release.transformers == 4:
             yield from common.transformers_4_rope(draft)
+        if spec.norm_output and not self.release.reads(spec.layer_kind, "return_hidden_post_norm"):
+            yield ("norm_output",), True, f"{self.title} does not read return_hidden_post_norm"
+
+    def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
+        """The flags that `launch` prints. Of those asked for, it keeps the split and the number of draft tokens."""
+        flags = Flags(tp=asked.tp, draft_tokens=asked.draft_tokens or Flags.draft_tokens)
+        return replace(flags, remote_code=common.needs_remote_code(self.release, draft))
 
     @abstractmethod
-    def command(self, draft: Checkpoint, serving: Serving) -> str:
+    def command(self, serving: Serving, flags: Flags) -> str:
         """The shell line that serves the draft."""
 
-    def notes(self, draft: Checkpoint) -> Iterable[str]:
+    @classmethod
+    def read_command(cls, line: Line) -> Command | None:
+        """A user's own command, if the line starts this engine."""
+        return None
+
+    def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterable[str]:
         """What the user should know before running that command."""
         return ()

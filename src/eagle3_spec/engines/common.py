@@ -6,20 +6,33 @@ from typing import Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.engines.releases import Release
+from eagle3_spec.facts.releases import Release
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
 from eagle3_spec.spec.rope import DEFAULT_THETA, active_key, resolve_rope, yarn_mscale
 from eagle3_spec.spec.tensors.names import split_name
 from eagle3_spec.spec.tensors.table import Row, tensor_table
 
+# The value that each setting keeps in a draft class that does not read its key.
+_UNREAD: dict[str, Any] = {
+    **dict.fromkeys(("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual"), False),
+    **dict.fromkeys(("attention_bias", "bias", "tie_word_embeddings"), False),
+    "logit_scale": 1.0,
+}
 
-def parsed_spec(release: Release, draft: Checkpoint) -> DraftSpec:
-    """The spec as this release's transformers parses it, without trainer-specific overrides."""
+
+def parsed_spec(release: Release, draft: Checkpoint, kind: str) -> DraftSpec:
+    """The spec as this release's transformers parses it, with only the settings that this kind of draft class reads."""
     config = draft.parsed.flat
     spec = replace(draft.declared, num_hidden_layers=config.num_hidden_layers, qk_norm=False, mla=False)
-    if "eagle3.1" not in release.features:
-        spec = replace(spec, fc_norm=False, norm_before_fc=False, norm_output=False, use_aux_hidden_state=True)
+    spec = replace(spec, **{key: value for key, value in _UNREAD.items() if not release.reads(kind, key)})
+    if not release.reads(kind, "return_hidden_post_norm"):
+        spec = replace(spec, norm_output=spec.norm_output and bool(config.norm_output))
+    if "aux-switch" not in release.features:
+        spec = replace(spec, use_aux_hidden_state=True)
+    if spec.model_type == "llama4_text" and release.reads(kind, "intermediate_size_mlp"):
+        width = draft.parsed.data.get("intermediate_size_mlp", 16384)  # transformers' default
+        spec = replace(spec, intermediate_size=width if type(width) is int and width > 0 else spec.intermediate_size)
     if release.transformers == 4:  # it has no rope_parameters, and fills in no rope_type
         if (given := config.rope_scaling) and given.factor and not given.model_fields_set & {"rope_type", "type"}:
             raise EngineFailure("needs a rope_type in rope_scaling", place=spec.place("rope_scaling"))
@@ -61,10 +74,18 @@ def refuse_null(draft: Checkpoint, *keys: str) -> None:
         raise EngineFailure(f"raises because {found[0]} is null", place=(found[0],))
 
 
-def aux_count(release: Release, draft: Checkpoint, *places: Place) -> int:
+def aux_count(release: Release, draft: Checkpoint, kind: str, *places: Place) -> int:
     """The number of aux states that fc is built for, if only the ids at these places are counted."""
     counts = (draft.parsed.flat.num_aux_hidden_states, *(len(draft.spec.ids.get(place, ())) for place in places))
-    return next(filter(None, counts), 3) if "eagle3.1" in release.features else 3
+    return next(filter(None, counts), 3) if release.reads(kind, "num_aux_hidden_states") else 3
+
+
+def needs_remote_code(release: Release, draft: Checkpoint) -> bool:
+    """Whether the target's config or tokenizer loads only with its own code. transformers 4 lacks many classes."""
+    if (files := draft.target_files) is None:
+        return False
+    is_built_in = files.spec.built_in and release.transformers > 4
+    return (files.spec.remote_code and not is_built_in) or files.has_tokenizer_code
 
 
 def with_amplitude(spec: DraftSpec, amplitude: float) -> DraftSpec:
@@ -91,6 +112,7 @@ def parameter_table(draft: Checkpoint, spec: DraftSpec, later_norm: str) -> dict
 
 
 def output_biases(draft: Checkpoint, spec: DraftSpec) -> dict[str, Row]:
-    """SGLang and vLLM give o_proj a bias if either attention_bias or bias is set."""
-    table = tensor_table(replace(spec, attention_bias=draft.declared.attention_bias or draft.declared.bias))
+    """SGLang and vLLM give o_proj a bias if either attention_bias or bias is set, except in their MLA classes."""
+    has_bias = (draft.declared.attention_bias or draft.declared.bias) and not spec.mla
+    table = tensor_table(replace(spec, attention_bias=has_bias))
     return {name: row for name, row in table.items() if row.role == "output" and row.kind == "bias"}

@@ -8,7 +8,20 @@ from eagle3_spec.spec.pointers import Place
 Effect = Literal["fails", "degrades", "unknown", "unreadable"]
 """What a finding does to every engine. unreadable is like unknown, but leaves too little to go on reading the draft."""
 
-Topic = Literal["class", "context", "dtype", "embedding", "heads", "mrope", "split", "tensors", "taps", "tied head"]
+Topic = Literal[
+    "attention",
+    "class",
+    "context",
+    "dtype",
+    "embedding",
+    "heads",
+    "mrope",
+    "split",
+    "target",
+    "tensors",
+    "taps",
+    "tied head",
+]
 """The subject of an issue. If a finding explains that topic, the issue is not reported a second time."""
 
 
@@ -22,6 +35,8 @@ class Issue:
     topic: Topic | None = None
     place: Place | None = None
     from_finding: bool = False
+    mend: str | None = None
+    """What to change in the serving command, as a sentence. None if no flag is the cause."""
 
     @property
     def is_decided(self) -> bool:

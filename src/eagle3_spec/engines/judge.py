@@ -1,33 +1,55 @@
 """Give a verdict, by comparing the model that an engine builds with the one that was trained."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.issues import Effect, EngineFailure, Issue, Topic
-from eagle3_spec.engines.loading import weight_issues
+from eagle3_spec.engines.commandline import Command
+from eagle3_spec.engines.flags import Flags
+from eagle3_spec.engines.issues import Effect, Issue
+from eagle3_spec.engines.reading import captured_taps, read
 from eagle3_spec.report.validation import Verdict, VerdictName
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY
-from eagle3_spec.spec.draft import DraftSpec, Taps
-from eagle3_spec.spec.pointers import dotted
-from eagle3_spec.spec.rope import DEFAULT_THETA
-from eagle3_spec.spec.taps import ascending, could_be_default, shifted
-from eagle3_spec.spec.target import TargetSpec
-from eagle3_spec.wording import clip, listing, show
+from eagle3_spec.spec.config.dialects import IDS_KEY
+from eagle3_spec.spec.draft import Taps
 
 _WORST_FIRST: tuple[Effect, ...] = ("fails", "unreadable", "degrades", "unknown")
+
+
+@dataclass(frozen=True)
+class Case:
+    """What every engine is asked about."""
+
+    draft: Checkpoint
+    known: tuple[Issue, ...]
+    """The effects of the rules' findings, which are the same in every engine."""
+    has_errors: bool
+    flags: Flags
+    command: Command | None = None
+    """Its flags replace those above for the engine that it starts."""
+
+    def flags_for(self, engine: Engine) -> Flags:
+        if self.command is None or self.command.engine != engine.name:
+            return self.flags
+        lacking = [words for feature, words in self.command.uses if feature not in engine.release.features]
+        mend = "Use a later release, or the command that `eagle3-spec launch` prints for this one."
+        faults = (*self.command.flags.faults, *(Issue("fails", f"has no {words}", mend=mend) for words in lacking))
+        return replace(self.command.flags, tp=self.flags.tp, faults=faults)
 
 
 @dataclass(frozen=True)
 class Judgement:
     engine: Engine
     issues: list[Issue]
-    """Under the engine's default flags."""
+    """Under the engine's default flags, or those of the user's command."""
     issues_with_flags: list[Issue]
     """Those that remain under the flags that `launch` prints."""
     taps: Taps | None = None
     draft_has_errors: bool = False
+    needed_flags: Flags = field(default_factory=Flags)
+    gpu_issues: list[Issue] = field(default_factory=list)
+    context_cap: int | None = None
+    works_from: str | None = None
 
     @property
     def outcome(self) -> VerdictName:
@@ -44,121 +66,76 @@ class Judgement:
     def sentence(self, issue: Issue) -> str:
         return f"{self.engine.title} {issue.reason}"
 
+    def limits(self) -> Iterator[str]:
+        """What the verdict does not cover and no flag changes, as sentences without their full stop."""
+        engine = self.engine
+        if self.context_cap:
+            yield f"{engine.title} limits the server to {self.context_cap:,} positions, the reach of the draft's RoPE"
+        if engine.other_version and not engine.next_release:
+            newest = engine.release.version
+            yield f"{engine.label} is newer than any known release, and this is the verdict of {newest}"
+
     def verdict(self) -> Verdict:
         issues = sorted(self.issues, key=lambda issue: _WORST_FIRST.index(issue.effect))
         return Verdict(
-            version=self.engine.release.version,
-            evidence=self.engine.release.evidence,
+            version=self.engine.version,
+            evidence=self.engine.evidence,
             verdict=self.outcome,
             taps=None if self.taps is None else list(self.taps),
             reasons=[self.sentence(issue) for issue in issues if issue.is_decided],
             undecided=[self.sentence(issue) for issue in issues if not issue.is_decided],
             flags_mend=self.outcome in ("fails", "degrades") and not self.blocking_issues,
+            caveats=[*map(self.sentence, self.gpu_issues), *self.limits()],
+            works_from=self.works_from,
         )
 
 
-def judge(engine: Engine, draft: Checkpoint, known: tuple[Issue, ...], has_errors: bool, tp: int | None) -> Judgement:
-    """`known` holds the effects of the rules' findings, which are the same in every engine."""
+def judge(engine: Engine, case: Case) -> Judgement:
+    if engine.release is engine.next_release:
+        issues = [
+            Issue("unknown", f"{engine.version} is older than the oldest known release, {engine.release.version}")
+        ]
+        return Judgement(engine, issues, issues, None, case.has_errors)
+    earlier, *later = (_judge_release(neighbour, case) for neighbour in engine.neighbours)
+    judgement = replace(_between(earlier, later[0], engine.version) if later else earlier, engine=engine)
+    if any(issue.is_decided and not issue.from_finding for issue in judgement.issues_with_flags):
+        return replace(judgement, works_from=_first_that_works(engine, case))
+    return judgement
+
+
+def _judge_release(engine: Engine, case: Case) -> Judgement:
+    draft = case.draft
     # The first finding that stops every engine is reason enough.
-    fatal = [issue for effect in ("fails", "unreadable") for issue in known if issue.effect == effect][:1]
+    fatal = [issue for effect in ("fails", "unreadable") for issue in case.known if issue.effect == effect][:1]
     if not draft.has_config or draft.uncovered or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be judged, because {draft.blocked()}")]
-        return Judgement(engine, issues, issues, None, has_errors)
-    default, flagged = (fatal or [*_read(engine, draft, with_flags, tp), *known] for with_flags in (False, True))
-    taps = None if IDS_KEY in draft.parsed.unreadable else captured_taps(engine, draft, False)
-    return Judgement(engine, default, flagged, taps, has_errors)
+        return Judgement(engine, issues, issues, None, case.has_errors)
+    flags = case.flags_for(engine)
+    needed = engine.needed_flags(draft, flags)
+    given, flagged = (fatal or [*read(engine, draft, chosen), *case.known] for chosen in (flags, needed))
+    taps = None if IDS_KEY in draft.parsed.unreadable else captured_taps(engine, draft, flags)
+    cap = cap if (cap := engine.context_cap(draft)) and cap < (flags.context or cap + 1) else None
+    return Judgement(engine, given, flagged, taps, case.has_errors, needed, list(engine.gpu_issues(draft, flags)), cap)
 
 
-def _read(engine: Engine, draft: Checkpoint, with_flags: bool, tp: int | None) -> Iterator[Issue]:
-    try:
-        built = engine.build(draft, with_flags)
-        if tp and (sizes := uneven_sizes(engine, built, draft.target, tp)):
-            yield Issue("fails", f"cannot split {listing(sizes.values(), 6)} over {tp} GPUs", "split")
-        yield from _target_issues(engine, draft, built)
-        yield from engine.other_issues(draft, built, with_flags)
-        yield from weight_issues(engine, draft, built)
-        yield from setting_issues(draft, built)
-        yield from _tap_issues(engine, draft, built, with_flags)
-    except EngineFailure as raised:
-        yield raised.issue
+def _between(earlier: Judgement, later: Judgement, version: str) -> Judgement:
+    """A version that is not known gets the verdict on which the known releases around it agree."""
+    one, other = (f"{item.engine.version}, whose verdict is {item.outcome}" for item in (earlier, later))
+    doubt = [Issue("unknown", f"{version} lies between {one}, and {other}")]
+    agree_with_flags = bool(earlier.blocking_issues) == bool(later.blocking_issues)
+    return replace(
+        earlier,
+        issues=earlier.issues if earlier.outcome == later.outcome else doubt,
+        issues_with_flags=earlier.issues_with_flags if agree_with_flags else doubt,
+        taps=earlier.taps if earlier.taps == later.taps else None,
+    )
 
 
-def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp: int) -> dict[str | None, str]:
-    """What the engine cannot split over `tp` GPUs, in words, by config key. The target's heads have the key None."""
-    uneven = [name for name, fits in engine.splits(spec, tp).items() if not fits]
-    if not uneven and target and target.heads and target.heads % tp:
-        return {None: f"the target's {target.heads} heads"}
-    return {name: f"{name} {getattr(spec, name)}" for name in uneven}
-
-
-def _target_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
-    if (target := draft.target) is None:
-        yield Issue("unknown", "cannot be judged on the taps, width, context and dtype without a target")
-        return
-    if target.architecture in engine.release.refused_targets:
-        yield Issue("fails", f"cannot capture aux hidden states from {target.architecture}")
-    elif target.architecture not in engine.release.targets:
-        name = clip(target.architecture) or "a target without architectures"
-        yield Issue("unknown", f"is not known to capture aux hidden states from {name}")
-    if getattr(draft.spec, key := draft.spec.state_width_key) != target.hidden_size:
-        yield Issue("fails", f"raises at the first request, because {key} is not the target's hidden_size")
-    if built.vocab_size < target.vocab_size:
-        yield Issue("unknown", "cannot be judged, because the target has tokens beyond the draft's vocab_size")
-    if max(draft.proposed_tokens, default=draft.spec.draft_vocab_size - 1) >= target.vocab_size:
-        yield Issue("degrades", "lets the draft propose tokens beyond the target's vocab_size")
-    if draft.rope_theta_is_unknown:
-        yield Issue("unknown", f"uses the RoPE base {DEFAULT_THETA:g}, because the config has no rope_theta")
-
-
-def setting_issues(draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
-    """Compare the settings that no shape shows. The taps are compared apart, since they depend on the target."""
-    spec, context = draft.declared, draft.target.context if draft.target else draft.declared.rope.max_length
-    meant, used = spec.meaning(context), built.meaning(context)
-    differences = meant.differences(used)
-    # If the engine builds another kind of attention, the tensors show that, and RoPE adds nothing.
-    if (rope := [name for name in differences if name.startswith("rope_")]) and spec.mla == built.mla:
-        reason = f"does not compute RoPE with the config's {listing(name.removeprefix('rope_') for name in rope)}"
-        yield Issue("degrades", reason, place=spec.place("rope_theta"))
-    for name in (name for name in differences if name not in rope):
-        reason = f"ignores {name}" if getattr(meant, name) else f"turns {name} on if the key is absent"
-        yield Issue("degrades", reason, place=spec.place(name))
-    for setting in draft.uncovered_settings:
-        yield Issue("unknown", f"cannot be judged, because the contract does not cover {setting}")
-
-
-def captured_taps(engine: Engine, draft: Checkpoint, with_flags: bool) -> Taps | None:
-    """The engines silently skip an id that repeats or that matches no layer."""
-    asked = engine.taps(draft, with_flags) if draft.declared.use_aux_hidden_state else ()
-    if not asked:
-        return asked
-    last, able = max(asked), engine.release.last_tap_targets
-    if target := draft.target:
-        last = target.layers if able is None or target.architecture in able else target.layers - 1
-    return tuple(sorted({tap for tap in asked if 0 <= tap <= last}))
-
-
-def _tap_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterator[Issue]:
-    spec, taps = draft.declared, captured_taps(engine, draft, with_flags)
-    if not spec.use_aux_hidden_state:
-        return
-    place, why = spec.place("num_aux_hidden_states"), _why_no_ids(engine, spec)
-    topic: Topic | None = "taps" if spec.taps_doubt else None
-    if taps is not None and len(taps) != built.num_aux_hidden_states:
-        reason = f"captures the taps {show(taps)}, but builds fc for {built.num_aux_hidden_states} states"
-        yield Issue("fails", reason, place=place)
-    elif taps is not None and spec.taps is not None and taps != spec.taps:
-        why = f". {spec.taps_doubt.removesuffix('.')}" if spec.taps_doubt else why
-        yield Issue("degrades", f"captures the taps {show(taps)}, not {show(spec.taps)}{why}", topic, place)
-    elif taps is None and why and not spec.uses_default_taps and not with_flags:
-        # Even without the target, the ids can rule out the default taps under either numbering.
-        ids = ascending(spec.ids.get(EAGLE_CONFIG_IDS, ()))
-        if not any(map(could_be_default, [spec.taps] if spec.taps else [ids, shifted(ids)])):
-            yield Issue("degrades", f"captures its default taps{why}", topic, place)
-
-
-def _why_no_ids(engine: Engine, spec: DraftSpec) -> str:
-    """A clause on why the engine finds no aux layer ids. Empty if it finds them."""
-    if (place := engine.ids_place) is None:
-        return ", because it reads no aux layer ids from the config"
-    level = "the top-level " if len(place) == 1 else ""
-    return "" if spec.ids.get(place) else f", because it reads only {level}{dotted(place)}, which is absent"
+def _first_that_works(engine: Engine, case: Case) -> str | None:
+    """The first later release that serves the draft, with the flags that `launch` prints for it."""
+    versions = engine.known_versions()
+    for version in versions[versions.index(engine.release.version) + 1 :]:
+        left = _judge_release(type(engine)(engine.load(version)), case).issues_with_flags
+        if not any(issue.is_decided or case.draft.target for issue in left):  # without a target, some doubt remains
+            return version
+    return None

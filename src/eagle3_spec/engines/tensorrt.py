@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
-from eagle3_spec.engines.base import Engine, Fit, Serving, Spelling
+from eagle3_spec.engines.base import Engine, Fit, Spelling
+from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.io.containers import SAFETENSORS, container_of
 from eagle3_spec.spec.draft import DraftSpec, Taps
@@ -25,18 +26,16 @@ class TensorRTLLM(Engine):
     name, title, later_norm = "tensorrt-llm", "TensorRT-LLM", "hidden_norm"
     aliases = ("trtllm", "trt-llm", "tensorrt")
 
-    def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
+    def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
         common.refuse_nested(draft)
         common.refuse_null(draft, *_NEVER_NULL)
-        spec, config = common.parsed_spec(self.release, draft), draft.parsed.flat
+        spec, config = common.parsed_spec(self.release, draft, "llama"), draft.parsed.flat
         return replace(
             spec,
             mla=bool(config.kv_lora_rank),
-            num_aux_hidden_states=len(self.taps(draft, True) or range(spec.num_aux_hidden_states)) if with_flags else 3,
+            num_aux_hidden_states=len(flags.taps) if flags.taps else 3,
             fc_norm=bool(config.fc_norm),
             norm_before_fc=bool(config.eagle_config and config.eagle_config.norm_before_fc and not config.fc_norm),
-            norm_before_residual=False,
-            mlp_bias=False,
             windows={},
         )
 
@@ -54,12 +53,14 @@ class TensorRTLLM(Engine):
             return name if built.target_hidden_size == built.hidden_size else None
         return None if is_stored else name
 
-    def taps(self, draft: Checkpoint, with_flags: bool) -> Taps | None:
-        if with_flags and (taps := draft.spec.taps) and min(taps) > 0:  # its option counts the layers' outputs
-            return ascending(taps)
-        return super().taps(draft, with_flags)
+    def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
+        return flags.taps or super().taps(draft, flags)
 
-    def other_issues(self, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterator[Issue]:
+    def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
+        taps = draft.spec.taps  # its option counts the layers' outputs, and so cannot name tap 0
+        return replace(super().needed_flags(draft, asked), taps=ascending(taps) if taps and min(taps) > 0 else None)
+
+    def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
         weights, spec = draft.weights, draft.declared
         files = {name for name in draft.source.names if container_of(name) is SAFETENSORS} if weights else set()
         if weights and weights.index and (strays := sorted(files - set(weights.files))):
@@ -70,6 +71,8 @@ class TensorRTLLM(Engine):
             yield Issue("fails", "needs d2t for a reduced vocabulary, and none is stored")
         if spec.tie_word_embeddings or not spec.use_aux_hidden_state:
             yield Issue("unknown", "cannot be judged on a draft with a tied head or without aux states")
+        if draft.parsed.data.get("auto_map"):
+            yield Issue("unknown", "always runs the code that the draft's auto_map names", place=("auto_map",))
 
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         yield from super().spellings(draft, taps)
@@ -81,11 +84,17 @@ class TensorRTLLM(Engine):
         if draft.spec.norm_before_fc:
             yield ("eagle_config", "norm_before_fc"), True, "TensorRT-LLM reads it here"
 
-    def command(self, draft: Checkpoint, serving: Serving) -> str:
-        settings: dict[str, object] = {"decoding_type": "Eagle3", "max_draft_len": serving.draft_tokens}
+    def command(self, serving: Serving, flags: Flags) -> str:
+        settings: dict[str, object] = {"decoding_type": "Eagle3", "max_draft_len": flags.draft_tokens}
         settings["speculative_model"] = serving.draft
-        if draft.spec.taps:
-            settings["eagle3_layers_to_capture"] = shifted(draft.spec.taps, -1)
+        if flags.taps:
+            settings["eagle3_layers_to_capture"] = shifted(flags.taps, -1)
         options = json.dumps({"speculative_config": settings}, ensure_ascii=False)  # JSON is YAML too
-        serve = ["trtllm-serve", serving.target, *flag("--tp_size", serving.tp), "--config", _OPTIONS_FILE]
+        serve = ["trtllm-serve", str(serving.target), *flag("--tp_size", flags.tp), "--config", _OPTIONS_FILE]
+        serve += ["--trust_remote_code"] if flags.remote_code else []
         return f"printf '%s\\n' {shell_join([options])} > {_OPTIONS_FILE} && {shell_join(serve)}"
+
+    def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
+        for model, revision in ((serving.draft, serving.draft_revision), (serving.target, serving.target_revision)):
+            if revision:
+                yield f"This command does not pin {model} to {revision}. Download that revision, and give its folder."

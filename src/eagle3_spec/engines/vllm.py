@@ -1,28 +1,32 @@
 """How vLLM reads a draft: model_executor/models/*_eagle3.py, eagle3_utils.py and configs/speculators."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
-from eagle3_spec.engines.base import Engine, Serving, Spelling
+from eagle3_spec.engines.base import Spelling
+from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.engines.quantised import ignore_key, ignored_modules, is_ignored, plain_matrices
+from eagle3_spec.engines.vllm_server import VLLMServer
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.normalise import QWEN_TYPES
 from eagle3_spec.spec.pointers import ABSENT, Place
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale
-from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
-from eagle3_spec.wording import clip, flag, shell_join, show
+from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
+from eagle3_spec.wording import clip, show
 
 # In the speculators layout, no config class fills in the Llama defaults for these.
 _NO_DEFAULTS = ("hidden_act", "rms_norm_eps")
+_COPIED_FLAGS = ("fc_norm", "norm_before_fc", "norm_output")
+_FC_MODULE = "model.fc"
 
 
-class VLLM(Engine):
-    name, title = "vllm", "vLLM"
-
+class VLLM(VLLMServer):
     @property
     def ids_place(self) -> Place | None:
         return TOP_LEVEL_IDS if self.has("aux-ids") else None
@@ -31,18 +35,17 @@ class VLLM(Engine):
         is_marked = architecture.startswith("Eagle3") or architecture.endswith("Eagle3")
         return super().layer_kind(architecture if is_marked else f"Eagle3{architecture}")
 
-    def build(self, draft: Checkpoint, with_flags: bool) -> DraftSpec:
-        spec, config, nested = common.parsed_spec(self.release, draft), draft.parsed.flat, draft.spec.dialect.nested
-        kind = self._nested_layer_kind(draft) if nested else self.layer_kind(spec.architecture)
-        if kind is None:
-            raise EngineFailure(f"has no draft class {clip(spec.architecture)}", "class", ("architectures",))
-        if kind != "mla":
-            common.refuse_null(draft, "target_hidden_size")
-        if "sliding_attention" in (config.layer_types or ()) and not draft.parsed.states("sliding_window"):
-            raise EngineFailure("needs sliding_window for a sliding_attention layer", place=spec.place("layer_types"))
-        if spec.model_type == "deepseek_v3":
-            raise EngineFailure("takes the model_type deepseek_v3 for an MTP head", place=spec.place("model_type"))
-        defaults_to_true = nested and not draft.parsed.states("norm_before_residual")
+    def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
+        config, nested, name = draft.parsed.flat, draft.spec.dialect.nested, draft.declared.architecture
+        if (kind := self._nested_layer_kind(draft) if nested else self.layer_kind(name)) is None:
+            raise EngineFailure(f"has no draft class {clip(name)}", "class", ("architectures",))
+        spec = common.parsed_spec(self.release, draft, kind)
+        self._refuse_config(draft, kind)
+        if nested:
+            lost: dict[str, Any] = {key: False for key in _COPIED_FLAGS if not self.release.reads("speculators", key)}
+            is_absent = not draft.parsed.states("norm_before_residual")
+            spec = replace(spec, norm_before_residual=spec.norm_before_residual or is_absent, **lost)
+        has_layer_types = config.layer_types or spec.model_type in QWEN_TYPES
         spec = replace(
             spec,
             mla=kind == "mla",
@@ -50,14 +53,18 @@ class VLLM(Engine):
             num_aux_hidden_states=self._aux_count(draft, kind),
             num_hidden_layers=spec.num_hidden_layers if self.has("several-layers") else 1,
             fc_norm=spec.fc_norm and bool(config.fc_norm),
-            norm_before_fc=spec.norm_before_fc and kind != "mla",
-            norm_before_residual=spec.norm_before_residual or defaults_to_true,
-            windows=spec.windows if config.layer_types else {},
-            attention_bias=spec.attention_bias and self.has("attention-bias"),
-            tie_word_embeddings=False,
-            bias=False,
+            windows=spec.windows if has_layer_types and kind != "mla" else {},
         )
         return spec if self.has("dynamic-rope") else common.with_longest_dynamic_rope(spec)
+
+    def _refuse_config(self, draft: Checkpoint, kind: str) -> None:
+        spec, slides = draft.declared, "sliding_attention" in (draft.parsed.flat.layer_types or ())
+        if kind != "mla":
+            common.refuse_null(draft, "target_hidden_size")
+        if slides and kind != "mla" and spec.model_type not in QWEN_TYPES and not draft.parsed.states("sliding_window"):
+            raise EngineFailure("needs sliding_window for a sliding_attention layer", place=spec.place("layer_types"))
+        if spec.model_type == "deepseek_v3":
+            raise EngineFailure("takes the model_type deepseek_v3 for an MTP head", place=spec.place("model_type"))
 
     def _nested_layer_kind(self, draft: Checkpoint) -> str:
         spec, has_qwen3 = draft.spec, "qwen3" in self.release.draft_classes.values()
@@ -69,11 +76,16 @@ class VLLM(Engine):
 
     def _aux_count(self, draft: Checkpoint, kind: str) -> int:
         """Only its Qwen3 class counts the top-level ids."""
-        return common.aux_count(self.release, draft, *([TOP_LEVEL_IDS] if kind == "qwen3" else []), EAGLE_CONFIG_IDS)
+        stated = draft.parsed.data.get("num_aux_layers")
+        if type(stated) is int and stated > 0 and self.release.reads(kind, "num_aux_layers"):
+            return stated
+        return common.aux_count(
+            self.release, draft, kind, *([TOP_LEVEL_IDS] if kind == "qwen3" else []), EAGLE_CONFIG_IDS
+        )
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
         table = super().parameters(draft, built) | common.output_biases(draft, built)
-        if self.has("own-embedding-and-head") and built.draft_vocab_size == (draft.target or built).vocab_size:
+        if self.has("no-map-at-full-vocabulary") and built.draft_vocab_size == (draft.target or built).vocab_size:
             del table["d2t"]
         return table
 
@@ -83,8 +95,11 @@ class VLLM(Engine):
             return name
         if "t2d" in name or is_rotary_cache(name) or (is_scale(name) and built.quantised):
             return None
-        is_extra = name.endswith(".bias") or "input_norm." in name or ("fc." in name and not built.use_aux_hidden_state)
-        if is_extra and self.has("skips-unused-tensors"):
+        if (
+            (name.endswith(".bias") and self.has("skips-unused-biases"))
+            or ("input_norm." in name and self.has("skips-unused-input-norm"))
+            or ("fc." in name and not built.use_aux_hidden_state)
+        ):
             return None
         if name == "d2t":
             raise EngineFailure("has no parameter for d2t if the draft has the target's whole vocabulary")
@@ -96,11 +111,29 @@ class VLLM(Engine):
         same_shape = built.target_hidden_size == built.hidden_size and (name == EMBEDDING or not built.reduced)
         return name if same_shape else None
 
-    def taps(self, draft: Checkpoint, with_flags: bool) -> Taps | None:
-        ids = draft.spec.ids.get(TOP_LEVEL_IDS)
-        return ascending(ids) if ids and self.has("aux-ids") else super().taps(draft, with_flags)
+    def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
+        choices = self._taps_by_runner(draft, flags)
+        return draft.spec.taps if draft.spec.taps in choices else choices[-1]
 
-    def other_issues(self, draft: Checkpoint, built: DraftSpec, with_flags: bool) -> Iterator[Issue]:
+    def _taps_by_runner(self, draft: Checkpoint, flags: Flags) -> list[Taps | None]:
+        """Some releases have two model runners that read different keys, and choose between them by the setup."""
+        ids, nested = (draft.spec.ids.get(place) for place in (TOP_LEVEL_IDS, EAGLE_CONFIG_IDS))
+        is_read = draft.parsed.flat.eagle_aux_hidden_state_layer_ids or self.has("other-drafters-ids")
+        if ids and is_read and self.has("aux-ids"):
+            return [ascending(ids)]
+        others = [ascending(nested)] if nested and self.has("nested-ids-in-one-runner") else []
+        return list(dict.fromkeys([*others, super().taps(draft, flags)]))
+
+    def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
+        yield from super().other_issues(draft, built, flags)
+        if len(choices := self._taps_by_runner(draft, flags)) > 1 and draft.target and draft.spec.taps in choices:
+            taps = f"{show(choices[0])} in its V1 model runner and {show(choices[1])} in V2"
+            yield Issue("unknown", f"captures the taps {taps}, because there are no top-level ids")
+        if self.has("draft-quantisation") and _quantises_plain_fc(draft):
+            reason = (
+                f"quantises fc unless it is ignored as {_FC_MODULE}, and so loads the plain fc.weight without a scale"
+            )
+            yield Issue("degrades", reason, place=("quantization_config",))
         tensors, sections = draft.layout_or_assumed.tensors, built.rope.options.mrope_section
         if max(draft.proposed_tokens, default=0) >= draft.spec.vocab_size:
             yield Issue("fails", "raises at the first step, because d2t points beyond vocab_size")
@@ -117,10 +150,6 @@ class VLLM(Engine):
         if not self.has("draft-quantisation") and draft.target and draft.target.quantised != built.quantised:
             yield Issue("fails", "builds the draft with the target's quantization_config")
 
-    def context_cap(self, draft: Checkpoint) -> int | None:
-        limit = draft.spec.rope.yarn_limit if self.has("yarn-limit") else None
-        return limit if limit and draft.target and limit < draft.target.context else None
-
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         yield from super().spellings(draft, taps)
         spec, config = draft.spec, draft.parsed.flat
@@ -128,23 +157,18 @@ class VLLM(Engine):
             yield ("target_hidden_size",), ABSENT, "vLLM raises on null"
         if spec.fc_norm:
             yield ("fc_norm",), True, "vLLM does not read use_aux_norm"
-        if spec.windows and not config.layer_types:
+        if spec.windows and not config.layer_types and spec.model_type not in QWEN_TYPES:
             layers = range(spec.num_hidden_layers)
             kinds = ["sliding_attention" if layer in spec.windows else "full_attention" for layer in layers]
             yield ("layer_types",), kinds, "vLLM applies the sliding window by this list"
-        if taps and self.has("aux-ids") and self.taps(draft, True) != taps:
+        if taps and self.has("aux-ids") and self._taps_by_runner(draft, Flags()) != [taps]:
             yield TOP_LEVEL_IDS, list(taps), f"taps {show(taps)}, as vLLM reads them"
         if taps and self._aux_count(draft, spec.layer_kind) != len(taps):
             yield ("num_aux_hidden_states",), len(taps), "vLLM takes the input width of fc from this key"
+        if _quantises_plain_fc(draft) and (settings := config.quantization_config):
+            names = [*ignored_modules(settings), _FC_MODULE]
+            yield ("quantization_config", ignore_key(settings)), names, "vLLM knows fc by this name"
 
-    def command(self, draft: Checkpoint, serving: Serving) -> str:
-        # Without the method, vLLM guesses it from the path.
-        settings = {"method": "eagle3", "model": serving.draft, "num_speculative_tokens": serving.draft_tokens}
-        settings |= {"revision": serving.draft_revision} if serving.draft_revision else {}
-        words = ["vllm", "serve", serving.target, *flag("--revision", serving.target_revision)]
-        words += flag("--tensor-parallel-size", serving.tp)
-        return shell_join([*words, "--speculative-config", json.dumps(settings, ensure_ascii=False)])
 
-    def notes(self, draft: Checkpoint) -> Iterator[str]:
-        if limit := self.context_cap(draft):
-            yield f"vLLM will limit the server to {limit:,} positions, which is as far as the draft's YaRN reaches."
+def _quantises_plain_fc(draft: Checkpoint) -> bool:
+    return FC in plain_matrices(draft) and not is_ignored(draft.quantisation, _FC_MODULE)

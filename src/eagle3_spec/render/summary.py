@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from eagle3_spec.engines import ENGINES
+from eagle3_spec.engines import engine_title
 from eagle3_spec.io.containers import container_of
 from eagle3_spec.render.terminal import safe_line
 from eagle3_spec.report.launch import Launch
@@ -49,9 +49,10 @@ def facts(report: Report) -> list[tuple[str, str]]:
     if report.head_evidence is not None:
         rows.append(("head", f"{report.head_evidence:g} standard errors of evidence that it fits this map and target"))
     for key, verdict in report.engines.items():
-        title = ENGINES[key].title if key in ENGINES else key
+        title = engine_title(key)
         has_finding = any(finding.engine == key and finding.actual == verdict.verdict for finding in report.findings)
         rows.append((title, _verdict(verdict, title, has_finding)))
+        rows += [("", f"note: {caveat}") for caveat in verdict.caveats]
     return rows + [("" if index else "not checked", text) for index, text in enumerate(_unchecked(report))]
 
 
@@ -60,6 +61,7 @@ def _verdict(verdict: Verdict, title: str, has_finding: bool) -> str:
     evidence = "" if verdict.evidence == "run" else ", from source"
     reasons = [] if has_finding else [reason.replace(title, "it", 1) for reason in verdict.reasons or verdict.undecided]
     mend = " (a launch flag mends it)" if verdict.flags_mend else ""
+    mend += f" ({verdict.works_from} serves it)" if verdict.works_from else ""
     return f"{verdict.verdict} ({verdict.version}{evidence}){taps}{': ' if reasons else ''}{'; '.join(reasons)}{mend}"
 
 
@@ -86,7 +88,7 @@ def repository_place(report: Report, finding: Finding, root: Path) -> tuple[Path
 
 
 def engine_label(launch: Launch) -> str:
-    return f"{ENGINES[launch.engine].title if launch.engine in ENGINES else launch.engine} {launch.version}"
+    return f"{engine_title(launch.engine)} {launch.version}"
 
 
 def launch_refusal(launch: Launch) -> str:

@@ -82,7 +82,7 @@ class Forward(Record):
 
 
 class Verdict(Record):
-    """What one engine version does with the draft, under its default flags."""
+    """What one engine version does with the draft, under its default flags or those of the command that was given."""
 
     version: str = Field(description="The engine's release, or the commit that was read.")
     evidence: Evidence = Field(description="run: checked against the engine's own loader. source: only read.")
@@ -91,6 +91,10 @@ class Verdict(Record):
     reasons: list[Text] = Field(default=[], description="Why it fails or degrades.")
     undecided: list[Text] = Field(default=[], description="What the files given do not decide.")
     flags_mend: bool = Field(default=False, description="The flags that launch prints mend every reason.")
+    caveats: list[Text] = Field(default=[], description="Where it does not hold, such as on some GPUs.")
+    works_from: str | None = Field(
+        default=None, description="The first later release that serves it, if this one cannot."
+    )
 
 
 class Report(Result):

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Literal
 
 from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
 from eagle3_spec.checkpoint.target import Target
+from eagle3_spec.engines.commandline import Command
+from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.engines.issues import Issue, Topic
 from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
@@ -50,6 +52,9 @@ class Options:
     tp: int | None = None
     report_verdicts: bool = True
     """False for a command that acts on the verdicts itself, and does not want them as findings."""
+    draft_tokens: int = DRAFT_TOKENS
+    command: Command | None = None
+    """The user's own serving command. Its engine is among those named."""
     contract: Contract | None = None
     profile: Profile | None = None
     expect_parameters: int | None = None

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
-from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES
+from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
+from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Issue
-from eagle3_spec.engines.judge import Judgement, judge
+from eagle3_spec.engines.judge import Case, Judgement, judge
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location
@@ -91,11 +92,13 @@ def _apply(rule: Rule, run: Run) -> _Outcome:
 
 def _judge(run: Run) -> str | None:
     """Let each engine read the draft, independently of the others. Return the reason if a file could not be read."""
-    engines = {key: ENGINES[key] for key in (*DEFAULT_ENGINES, *run.options.engines)}
+    engines = {key: engine_for(key) for key in (*DEFAULT_ENGINES, *run.options.engines)}
     effects, has_errors = tuple(item.effect for item in run.found if item.effect), bool(run.errors)
+    flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens)
+    case = Case(run.draft, effects, has_errors, flags, run.options.command)
     try:
         for key, engine in engines.items():
-            run.judgements[key] = judge(engine, run.draft, effects, has_errors, run.options.tp)
+            run.judgements[key] = judge(engine, case)
     except (CannotCheckError, FileFault) as error:
         issues = [Issue("unknown", "cannot be judged, because a file could not be read")]
         run.judgements = {key: Judgement(engine, issues, issues, None, has_errors) for key, engine in engines.items()}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from eagle3_spec.facts.configs import class_defaults
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 from eagle3_spec.spec.config.models import ConfigV2, EagleConfig
@@ -15,8 +16,10 @@ from eagle3_spec.spec.target import TargetSpec
 _COPIED = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _FLAGS = ("attention_bias", "mlp_bias", "bias", "tie_word_embeddings", "norm_output", "norm_before_residual")
 _DERIVED_SIZES = ("num_key_value_heads", "head_dim", "draft_vocab_size", "target_hidden_size")
-# These config classes of transformers have fixed defaults where Llama's derives the size from another.
-_CLASS_DEFAULTS = {"qwen2": {"num_key_value_heads": 32}, "qwen3": {"num_key_value_heads": 32, "head_dim": 128}}
+# Their config classes drop the window unless use_sliding_window is true, and then derive layer_types from it.
+QWEN_TYPES = ("qwen2", "qwen3")
+POST_NORM: Place = ("eagle_config", "return_hidden_post_norm")
+"""TensorRT-LLM's spelling of norm_output."""
 
 
 def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftSpec:
@@ -29,6 +32,7 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
     required = {"qk_norm": qk_norm, "mla": mla}
     copied: dict[str, Any] = {key: getattr(config, key) for key in _COPIED}
     copied |= {key: bool(getattr(config, key)) for key in _FLAGS}
+    copied["norm_output"] |= lookup(parsed.data, POST_NORM) is True
     spec = DraftSpec(
         **copied,
         dialect=parsed.dialect,
@@ -96,7 +100,9 @@ def _ids(parsed: ParsedConfig) -> dict[Place, tuple[int, ...]]:
 
 
 def _stated_sizes(parsed: ParsedConfig) -> dict[str, Any]:
-    config, fixed = parsed.flat, _CLASS_DEFAULTS.get(parsed.flat.model_type, {})
+    """Some config classes fix a size that Llama's derives from another. MLA has no use for those sizes."""
+    config = parsed.flat
+    fixed = {} if _is_mla(config) else class_defaults(config.model_type)
     return {key: getattr(config, key) or (None if parsed.states(key) else fixed.get(key)) for key in _DERIVED_SIZES}
 
 
@@ -123,12 +129,13 @@ def _is_mla(config: ConfigV2) -> bool:
 
 
 def _windows(config: ConfigV2) -> dict[int, int]:
-    if not config.sliding_window:
+    is_qwen = config.model_type in QWEN_TYPES
+    if not config.sliding_window or (is_qwen and not config.use_sliding_window):
         return {}
     if config.layer_types:
         sliding = [index for index, kind in enumerate(config.layer_types) if kind == "sliding_attention"]
     else:
-        first = (config.max_window_layers or 0) if config.model_type in _CLASS_DEFAULTS else 0
+        first = (config.max_window_layers or 0) if is_qwen else 0
         sliding = list(range(first, config.num_hidden_layers)) if config.use_sliding_window else []
     return dict.fromkeys(sliding, config.sliding_window)
 
@@ -153,6 +160,8 @@ def _places(parsed: ParsedConfig) -> dict[str, Place]:
     places["mla"] = places["qk_norm"] = parsed.place(parsed.dialect.class_key)
     if config.eagle_config and config.eagle_config.norm_before_fc is not None:
         places["norm_before_fc"] = ("eagle_config", "norm_before_fc")
+    if lookup(parsed.data, POST_NORM) is True and not config.norm_output:
+        places["norm_output"] = POST_NORM
     if config.use_aux_norm and not config.fc_norm:
         places["fc_norm"] = ("use_aux_norm",)
     if config.torch_dtype and not config.dtype:

@@ -23,8 +23,11 @@ class Rope:
         return self.options.factor or self.max_length / self.original_length
 
     @property
-    def yarn_limit(self) -> int | None:
-        return int(self.original_length * self.factor) if self.kind == "yarn" else None
+    def reach(self) -> int | None:
+        """The positions that a scaled RoPE covers. None for the types that work alike at any length."""
+        stretched = {"yarn": self.original_length * self.factor, "dynamic": self.max_length * self.factor}
+        length = (stretched | {"longrope": self.original_length}).get(self.kind)
+        return int(length) if length else None
 
 
 def kind_of(options: RopeConfig) -> str:

@@ -1,25 +1,12 @@
 """Turn the aux layer ids of a config into taps. Tap t is the target's hidden state after t layers."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
 
+from eagle3_spec.facts.releases import Release, load_release
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import show
-
-Numberings = Mapping[str, Literal["first-id", "last-id"]]
-"""SGLang adds one to each id in eagle_config, except for these target classes. Under first-id it adds one only if the
-first id is 1. Under last-id it adds one unless the largest id equals the target's number of layers."""
-
-_DEEPSEEK = ("DeepseekV2", "DeepseekV3", "DeepseekV32", "GlmMoeDsa", "MistralLarge3", "Glm4MoeLite")
-# SpecForge captures its training states through SGLang, so these also decide what a trained draft's ids mean.
-SGLANG_NUMBERINGS: Numberings = {
-    **{f"{name}ForCausalLM": "first-id" for name in _DEEPSEEK},
-    "KimiK25ForConditionalGeneration": "first-id",
-    "GptOssForCausalLM": "last-id",
-}
 
 
 def shifted(ids: Taps, by: int = 1) -> Taps:
@@ -31,23 +18,23 @@ def ascending(ids: Taps) -> Taps:
     return tuple(sorted(ids))
 
 
-def eagle_config_taps(ids: Taps, target: TargetSpec | None, numberings: Numberings = SGLANG_NUMBERINGS) -> Taps | None:
-    """The taps for the ids in eagle_config. None if they depend on a target that is not given."""
-    if not ids or not numberings or (target is None and ids[0] == 1):
-        return ascending(shifted(ids))
-    if target is None:
-        return None
-    numbering = numberings.get(target.architecture)
-    unshifted = (numbering == "first-id" and ids[0] != 1) or (numbering == "last-id" and max(ids) == target.layers)
-    return ascending(ids if unshifted else shifted(ids))
+def eagle_config_taps(ids: Taps, target: TargetSpec | None, sglang: Release | None = None) -> Taps | None:
+    """The taps for the ids in eagle_config. None if they depend on a target that is not given.
+
+    SpecForge captures its training states through SGLang, so the newest release also decides what a draft's ids mean.
+    """
+    sglang = sglang or load_release("sglang")
+    if not ids or target is None:
+        is_plain = not ids or ids[0] == 1 or all(item.numbering == "add-one" for item in sglang.targets.values())
+        return ascending(shifted(ids)) if is_plain else None
+    unshifted = {"as-given": True, "first-id": ids[0] != 1, "last-id": max(ids) == target.layers}
+    return ascending(ids if unshifted.get(sglang.capture(target.architecture).numbering) else shifted(ids))
 
 
-def eagle_config_ids(taps: Taps, target: TargetSpec | None, numberings: Numberings = SGLANG_NUMBERINGS) -> Taps | None:
+def eagle_config_ids(taps: Taps, target: TargetSpec | None, sglang: Release | None = None) -> Taps | None:
     """The ids in eagle_config that give these taps, if there are any."""
     candidates = (shifted(taps, -1), taps)
-    return next(
-        (ids for ids in candidates if min(ids) >= 0 and eagle_config_taps(ids, target, numberings) == taps), None
-    )
+    return next((ids for ids in candidates if min(ids) >= 0 and eagle_config_taps(ids, target, sglang) == taps), None)
 
 
 def could_be_default(taps: Taps) -> bool:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from eagle3_spec.facts.configs import class_defaults, is_built_in
 from eagle3_spec.spec.config.dialects import class_name
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 
@@ -43,6 +44,8 @@ class OutputStage:
 class TargetSpec:
     architecture: str
     model_type: str
+    text_type: str
+    """The model_type of its language model."""
     layers: int
     hidden_size: int
     vocab_size: int
@@ -58,32 +61,39 @@ class TargetSpec:
     may_be_tied: bool
     """The flag is true at some level of the config, or absent: transformers 4 leaves it out where it is true."""
     mla: bool
+    sparse_attention: bool
+    """DeepSeek's kind, with an indexer that picks the positions."""
     quantised: bool
+    quantisation_method: str
     rotated: bool
     """Quantised in another basis than the original model's."""
     early_vision_layers: int
     """The first layers, after each of which image features are added."""
     remote_code: bool
+    """It has code of its own."""
+    built_in: bool
+    """transformers 5 has a class for its config, and for that of its language model."""
 
     @property
     def default_taps(self) -> tuple[int, ...]:
         return 2, self.layers // 2, self.layers - 3
 
 
-def target_spec(config: dict[str, Any]) -> TargetSpec:
-    text = dict(config)
-    for key in _NESTINGS:
-        text |= {name: value for name, value in _object(text, key).items() if value is not None}
-    layers = _size(text, "num_hidden_layers", "num_layers", "n_layer")
+def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = None) -> TargetSpec:
+    """`side_settings` say how it is quantised, if a file beside the config does."""
+    text = _language_model(config)
+    layers = _size(text, "num_hidden_layers", "num_layers", "n_layer") or _listed_layers(text)
     width, vocabulary = _size(text, "hidden_size", "n_embd"), _size(text, "vocab_size")
     if not (layers and width and vocabulary) or layers > _MAX_LAYERS:
         raise NotATarget
     heads = _size(text, "num_attention_heads")
-    dtype, settings = text.get("dtype") or text.get("torch_dtype"), _object(text, "quantization_config")
+    dtype = text.get("dtype") or text.get("torch_dtype")
+    settings = (side_settings or {}) | _object(text, "quantization_config")
     deepstack = _object(text, "vision_config").get("deepstack_visual_indexes")
     return TargetSpec(
         architecture=class_name(config),
         model_type=str(config.get("model_type", "")),
+        text_type=str(text.get("model_type", "")),
         layers=layers,
         hidden_size=width,
         vocab_size=vocabulary,
@@ -98,11 +108,30 @@ def target_spec(config: dict[str, Any]) -> TargetSpec:
         tied=bool(text.get("tie_word_embeddings")),
         may_be_tied=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings", not settings)),
         mla=bool(text.get("kv_lora_rank")),
+        sparse_attention=bool(text.get("index_topk")),
         quantised=bool(settings),
+        quantisation_method=str(settings.get("quant_method", "")),
         rotated=bool(_ROTATED.search(str(settings))),
         early_vision_layers=len(deepstack) if isinstance(deepstack, list) else 0,
         remote_code=bool(config.get("auto_map")),
+        built_in=is_built_in(config.get("model_type")) and is_built_in(text.get("model_type")),
     )
+
+
+def _language_model(config: dict[str, Any]) -> dict[str, Any]:
+    """Its keys from every level, over the defaults of its config class."""
+    text = dict(config)
+    for key in _NESTINGS:
+        text |= {name: value for name, value in _object(text, key).items() if value is not None}
+    # A config that states none of the three sizes is more likely a mistake than a model of the default size.
+    is_sized = _size(text, "num_hidden_layers", "hidden_size", "vocab_size")
+    return class_defaults(text.get("model_type")) | text if is_sized else text
+
+
+def _listed_layers(text: dict[str, Any]) -> int | None:
+    """A hybrid may only list the kind of each layer."""
+    lists = (text.get(key) for key in ("layers_block_type", "hybrid_override_pattern", "layer_types"))
+    return next((len(kinds) for kinds in lists if isinstance(kinds, list | str)), None)
 
 
 def _output_stage(text: dict[str, Any], width: int) -> OutputStage:
@@ -126,6 +155,7 @@ def _output_stage(text: dict[str, Any], width: int) -> OutputStage:
 
 def context_length(config: dict[str, Any]) -> int:
     """The longest context of a target or a draft, as SGLang derives it."""
+    config = config if _size(config, *_CONTEXT_KEYS) else class_defaults(config.get("model_type")) | config
     rope = _rope(config)
     stretches = _rope_kind(config) in ("linear", "dynamic")
     factor = _number(rope.get("factor")) if stretches and "original_max_position_embeddings" not in rope else None

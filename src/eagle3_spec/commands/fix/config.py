@@ -3,8 +3,9 @@
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.fix.rewrite import Refusal, Rewrite
 from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.engines.judge import setting_issues
+from eagle3_spec.engines.reading import setting_issues
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV2, LayerConfig
 from eagle3_spec.spec.config.parse import parse_config
@@ -58,12 +59,13 @@ def _repair(rewrite: Rewrite) -> None:
 
 def _reads_config(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
     """Whether the engine builds the right model from the config in its present layout."""
+    flags = engine.needed_flags(draft, Flags())
     try:
-        built = engine.build(draft, True)
+        built = engine.build(draft, flags)
     except EngineFailure:
         return False
     states = len(taps) if taps else draft.spec.num_aux_hidden_states
-    return built.num_aux_hidden_states == states and not any(setting_issues(draft, built))
+    return built.num_aux_hidden_states == states and not any(setting_issues(engine, draft, built, flags))
 
 
 def _flatten(rewrite: Rewrite) -> None:
@@ -121,7 +123,7 @@ def taps_to_write(rewrite: Rewrite) -> Taps | None:
 def _reads_taps(engine: Engine, draft: Checkpoint) -> bool:
     spec = draft.spec
     is_comparable = spec.taps is not None or spec.uses_default_taps or engine.ids_place in spec.ids
-    return is_comparable and engine.taps(draft, True) == spec.taps
+    return is_comparable and engine.launched_taps(draft) == spec.taps
 
 
 def _restate_ids(rewrite: Rewrite, taps: Taps) -> None:

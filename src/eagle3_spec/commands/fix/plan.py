@@ -8,13 +8,14 @@ from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.commands.fix.stated import Stated
 from eagle3_spec.commands.fix.tensors import mend_tensors
 from eagle3_spec.commands.fix.weights import drop_embedding, fc_order, reorder_fc
-from eagle3_spec.engines import ENGINES
+from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.spec.config.dialects import IDS_KEY
 from eagle3_spec.spec.draft import Meaning
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING
@@ -38,7 +39,8 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
     trained = ascending(order) if order else stated.taps
     outputs = {name: OutputTensor(tensor) for name, tensor in draft.tensors.items()}
     broken = {item.explains for item in checked.draft_errors if item.explains}
-    rewrite = Rewrite(draft, [ENGINES[key] for key in engines], trained, broken, draft.parsed.data, outputs)
+    releases = [release for key in engines for release in engine_for(key).neighbours]
+    rewrite = Rewrite(draft, releases, trained, broken, draft.parsed.data, outputs)
     taps = taps_to_write(rewrite)
     mend_config(rewrite, taps)
     if order:
@@ -49,6 +51,8 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
     files, meaning = plan_files(rewrite), replace(draft.spec.meaning(), taps=taps)
     options = Options("structure", checked.options.target, engines, report_verdicts=False)
     report = verify(Location(label, files), options, meaning)
+    if not stated.taps and any(IDS_KEY in change for change in rewrite.changes):
+        rewrite.changes.append("these taps come from the config, on trust (`eagle3-spec probe --diagnose` checks them)")
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
     return Plan(files, rewrite.changes, meaning, report)
@@ -87,7 +91,7 @@ def verify(copy: Location, options: Options, meaning: Meaning) -> Report:
     checked = check(copy, options)
     checked.raise_if_undecided()
     reasons = [f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors] or [
-        f"{ENGINES[key].label} would still not serve it as intended: it {issue.reason}."
+        f"{engine_for(key).label} would still not serve it as intended: it {issue.reason}."
         for key in options.engines
         for issue in checked.judgements[key].blocking_issues
     ]

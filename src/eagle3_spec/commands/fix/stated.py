@@ -9,6 +9,7 @@ from eagle3_spec.errors import UsageError
 from eagle3_spec.io.locate import Location
 from eagle3_spec.io.sources.memory import WithFile
 from eagle3_spec.spec.draft import Taps
+from eagle3_spec.spec.normalise import POST_NORM
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, replaced
 from eagle3_spec.wording import clip, listing, show, suggestion
 
@@ -71,8 +72,9 @@ def with_settings(location: Location, settings: SettingValues) -> tuple[Location
 
 
 def _places(draft: Checkpoint, key: str) -> list[Place]:
-    """The RoPE base may stand in three places, and the engines differ on which they read."""
+    """A setting may stand in several places, and the engines differ on which they read."""
     parsed = draft.parsed
     inner = [parsed.place(name, key) for name in ("rope_parameters", "rope_scaling") if key == "rope_theta"]
+    inner += [POST_NORM] if key == "norm_output" else []
     stated = [place for place in (parsed.place(key), *inner) if lookup(parsed.data, place) is not ABSENT]
     return list(dict.fromkeys([*stated, draft.declared.place(key)]))

@@ -16,7 +16,7 @@ from eagle3_spec.commands.probe.request import Request
 from eagle3_spec.commands.probe.score import Drafter, Score
 from eagle3_spec.commands.probe.tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
-from eagle3_spec.engines import ENGINES
+from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.report.probe import ProbeReport, Step
 from eagle3_spec.rules.runner import Checked
@@ -119,7 +119,7 @@ class _Probe:
         return ProbeReport(
             source=self.checked.draft.location.label,
             target=request.target.location.label,
-            engine=ENGINES[request.engine].label if request.engine else None,
+            engine=engine_for(request.engine).label if request.engine else None,
             ok=ok,
             min_accept_length=request.min_accept_length,
             device=str(self.device),

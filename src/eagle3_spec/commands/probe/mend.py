@@ -9,7 +9,7 @@ from eagle3_spec.commands.fix.stated import SETTINGS, Stated, with_settings
 from eagle3_spec.commands.probe.recommend import Recommendation
 from eagle3_spec.commands.probe.search import in_order_of
 from eagle3_spec.commands.probe.settings import Settings
-from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES
+from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.rules.context import Options
@@ -35,7 +35,7 @@ def mend_for(checked: Checked, meant: Settings, result: Recommendation, engine: 
     corrected = check(location, Options("structure", checked.options.target, report_verdicts=False))
     wanted = (engine,) if engine else DEFAULT_ENGINES
     engines, plan = _engines_for(corrected, stated, wanted)
-    others, serving = (listing(ENGINES[key].label for key in keys) for keys in (set(wanted) - set(engines), engines))
+    others, serving = (listing(engine_for(key).label for key in keys) for keys in (set(wanted) - set(engines), engines))
     if isinstance(plan, str):
         caveats = [f"`fix` will refuse the command until this is settled: {plan}"]
     elif others and not (names or plan.changes):

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.engines.judge import Judgement, captured_taps
+from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.engines.loading import load_tensors
+from eagle3_spec.engines.reading import captured_taps
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError
 from eagle3_spec.rules.runner import Checked
 from eagle3_spec.spec.tensors.match import Layout
@@ -37,14 +38,15 @@ def engine_reading(checked: Checked, judgement: Judgement) -> Reading:
     if failure := next((issue for issue in issues if issue.effect == "fails"), None):
         message = f"{engine.label} would not serve this draft, so there is nothing to measure: it {failure.reason}."
         raise InvalidCheckpointError(printable(f"{message} Run `validate --engine` for the mend."), checked.report)
-    built = replace(engine.build(draft, True), taps=captured_taps(engine, draft, True))
+    flags = judgement.needed_flags
+    built = replace(engine.build(draft, flags), taps=captured_taps(engine, draft, flags))
     tensors = load_tensors(engine, draft, built, engine.parameters(draft, built))
     table, head = (engine.borrows(name, draft, built, name in tensors) for name in (EMBEDDING, HEAD))
     layout = replace(draft.layout, spec=built, table=tensor_table(built, tensors), tensors=tensors)
     borrowed = [name for name, lender in ((EMBEDDING, table), (HEAD, head)) if lender]
     needed = [name for name, row in layout.table.items() if row.required or name in (*tensors, EMBEDDING, HEAD)]
     is_whole = all(layout.fits(name) for name in needed if name not in (*borrowed, "t2d"))
-    other_faults = [issue for issue in engine.other_issues(draft, built, True) if issue.effect == "degrades"]
+    other_faults = [issue for issue in engine.other_issues(draft, built, flags) if issue.effect == "degrades"]
     if other_faults or not is_whole or (head and built.reduced) or not built.use_aux_hidden_state:
         reason = next(iter(other_faults or issues), None)
         detail = f"it {reason.reason}" if reason else "its tensors differ from the stored ones"
@@ -58,7 +60,7 @@ def engine_settings(checked: Checked) -> Iterator[tuple[str, Settings]]:
     for judgement in checked.judgements.values():
         engine = judgement.engine
         with suppress(EngineFailure):
-            built = engine.build(draft, with_flags=True)
+            built = engine.build(draft, judgement.needed_flags)
             own = EMBEDDING in draft.layout.tensors and engine.borrows(EMBEDDING, draft, built, True) is None
             yield engine.title, Settings.of(replace(built.meaning(), taps=judgement.taps), own)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from eagle3_spec.engines import ENGINES
+from eagle3_spec.engines import ENGINES, engine_for
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Fixable, Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
@@ -27,7 +27,7 @@ def architecture(run: Run) -> Iterator[Problem]:
     Mend: Write `["LlamaForCausalLMEagle3"]`, which every engine accepts.
     """
     spec = run.declared_spec("architectures")
-    is_known = any(engine.layer_kind(spec.architecture) for engine in ENGINES.values())
+    is_known = any(engine_for(name).layer_kind(spec.architecture) for name in ENGINES)
     if is_known or spec.dialect.class_key != "architectures":
         return
     best = PORTABLE_CLASSES[spec.layer_kind]
@@ -233,8 +233,12 @@ def norm_output(run: Run) -> Iterator[Problem]:
     Mend: If SpecForge trained the draft with true, remove the key. With false, train again without it.
     """
     spec = run.draft.declared
-    converted = "speculators_version" in run.draft.parsed.data
-    if not spec.dialect.redefines_norm_output or converted or run.draft.parsed.data.get("norm_output") is None:
+    is_another_trainers = "speculators_version" in run.draft.parsed.data or spec.layer_kind != "llama"
+    if (
+        not spec.dialect.redefines_norm_output
+        or is_another_trainers
+        or run.draft.parsed.data.get("norm_output") is None
+    ):
         return
     if spec.norm_output:
         effect = "the engines feed the normed state to the next step, which SpecForge 0.2.0 never trains on"

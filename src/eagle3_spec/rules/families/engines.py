@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Blocked
-from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES
+from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.engines.issues import Issue
-from eagle3_spec.engines.judge import Judgement, uneven_sizes
+from eagle3_spec.engines.judge import Judgement
+from eagle3_spec.engines.reading import uneven_sizes
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
@@ -21,11 +22,11 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
     """The draft splits over the GPUs given with `--tp`, in the engines named, or else in both SGLang and vLLM.
 
     Why: The engines raise at start-up, after they have loaded the target.
-    Mend: Choose another size. In vLLM, draft_tensor_parallel_size 1 keeps the draft whole.
+    Mend: Choose another size. vLLM's draft_tensor_parallel_size does not help: the draft is split all the same.
     """
     if (tp := run.options.tp) is None:
         raise Skipped("option", "no tensor-parallel size was given")
-    engines = {key: ENGINES[key] for key in run.options.engines or DEFAULT_ENGINES}
+    engines = {key: engine_for(key) for key in run.options.engines or DEFAULT_ENGINES}
     spec = run.corrected_spec(*(name for engine in engines.values() for name in engine.splits(run.draft.spec, tp)))
     by_engine = {key: uneven_sizes(engine, spec, run.draft.target, tp) for key, engine in engines.items()}
     if uneven := {key: sizes for key, sizes in by_engine.items() if sizes}:
@@ -36,6 +37,30 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
         first = next(name for sizes in uneven.values() for name in sizes)
         only_one = next(iter(uneven)) if len(uneven) == 1 and len(engines) > 1 else None
         yield Problem(message, "Choose another --tp.", spec.place(first) if first else None, engine=only_one)
+
+
+@Rule("serving-command", FAMILY, "error", "config")
+def serving_command(run: Run) -> Iterator[Problem]:
+    """The command given with `--command` has the flags that the draft needs. A fault on some GPUs only is a warning.
+
+    Why: With a wrong or missing flag, the engine raises after it has loaded the target, or drafts badly in silence.
+    Mend: Set the flag that the finding names, or use the command that `eagle3-spec launch` prints.
+    """
+    if run.options.command is None:
+        raise Skipped("option", "no command was given")
+    for key in run.options.engines:
+        judgement = run.judgements[key]
+        for issue in [*judgement.issues, *judgement.gpu_issues]:
+            if _is_in_command(run, judgement, issue):
+                is_certain = issue.is_decided and issue not in judgement.gpu_issues
+                message = f"With this command, {judgement.engine.label} {issue.reason}."
+                yield Problem(
+                    message, str(issue.mend), issue.place, engine=key, severity=None if is_certain else "warning"
+                )
+
+
+def _is_in_command(run: Run, judgement: Judgement, issue: Issue) -> bool:
+    return bool(issue.mend and run.options.command and run.options.command.engine == judgement.engine.name)
 
 
 @Rule("engine-verdict", FAMILY, "warning", "config")
@@ -50,7 +75,8 @@ def engine_verdict(run: Run) -> Iterator[Problem]:
         return
     named = {key: run.judgements[key] for key in run.options.engines}
     for key, judgement in named.items():
-        if issues := [issue for issue in judgement.issues if issue.is_decided]:
+        decided = (issue for issue in judgement.issues if issue.is_decided)
+        if issues := [issue for issue in decided if not _is_in_command(run, judgement, issue)]:
             yield replace(_problem(key, judgement, issues), severity="error")
     for judgement in named.values():
         if judgement.outcome == "unknown":
@@ -83,6 +109,11 @@ def _problem(key: str, judgement: Judgement, issues: list[Issue]) -> Problem:
     place, blocked = next((issue.place for issue in issues if issue.place), None), bool(judgement.blocking_issues)
     hint = f"Launch it with the flags that `eagle3-spec launch --engine {key}` prints."
     if blocked:
-        hint = "No launch flag mends this. Change the draft, or serve it with another engine."
-    fixable = blocked and not any(issue.topic == "split" for issue in issues)
+        change = "Choose another target" if any(issue.topic == "target" for issue in issues) else "Change the draft"
+        hint = f"No launch flag mends this. {change}, or serve it with another engine."
+    if judgement.works_from:
+        hint += f" {judgement.engine.title} {judgement.works_from} is the first later release that serves it."
+    if any(issue.reason.startswith("captures the taps") for issue in issues):
+        hint += " The config's taps are taken on trust: `eagle3-spec probe --diagnose` checks them."
+    fixable = blocked and not any(issue.topic in ("split", "target") for issue in issues)
     return Problem(message, hint, place, expected="ok", actual=judgement.outcome, engine=key, fixable=fixable)

@@ -35,7 +35,7 @@ def quantisation_config(run: Run) -> Iterator[Problem]:
     if not quantised and not layout.scales and settings.get("quant_method"):
         message = f"quantization_config names {show(settings['quant_method'])}, but no weight is quantised."
         yield Problem(message, "Remove quantization_config. It was probably copied from the target.", _PLACE)
-    if quantised and not settings and "hf_quant_config.json" not in run.draft.source.names:
+    if quantised and not run.draft.quantisation:
         message = "The weights are FP8, but the config has no quantization_config, so no scale would be applied."
         yield Problem(message, "Restore the quantiser's quantization_config.", _PLACE, tensors=names)
     ignored = settings.get("ignored_layers")

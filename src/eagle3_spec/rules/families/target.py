@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES
+from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
+from eagle3_spec.engines.base import Engine
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.dialects import IDS_KEY
@@ -110,16 +111,30 @@ def target_context(run: Run) -> Iterator[Problem]:
     """
     target, spec = run.target, run.declared_spec("max_position_embeddings")
     own = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
-    if own < target.context:
+    engines = {key: engine_for(key) for key in run.options.engines if run.options.command} or _default_engines()
+    caps = {key: limit for key, engine in engines.items() if (limit := engine.context_cap(run.draft))}
+    limits = [f"{engines[key].title} serves no more than {caps[key]:,}, the reach of its RoPE." for key in caps]
+    if own < target.context and not run.options.command:
         message = f"The draft's context is {own:,} positions, but the target's is {target.context:,}."
         hint = f"Launch SGLang with --context-length {own}, or raise max_position_embeddings and check acceptance."
-        yield Problem(message, hint, spec.place("max_position_embeddings"), expected=target.context, actual=own)
+        place = spec.place("max_position_embeddings")
+        yield Problem(" ".join([message, *limits]), hint, place, expected=target.context, actual=own)
         return
-    for key in DEFAULT_ENGINES:
-        if limit := ENGINES[key].context_cap(run.draft):
-            message = f"The draft's YaRN reaches {limit:,} positions, so {ENGINES[key].title} serves no more."
-            hint = f"To serve the target's {target.context:,}, raise the factor and check that acceptance stays high."
-            yield Problem(message, hint, spec.place("rope_scaling"), expected=target.context, actual=limit, engine=key)
+    asked = run.options.command.flags.context if run.options.command else None
+    for key, limit in caps.items():
+        if limit < (wanted := asked or target.context):
+            message = f"The draft's RoPE reaches {limit:,} positions, so {engines[key].title} serves no more."
+            hint = f"To serve {wanted:,}, raise the factor and check that acceptance stays high."
+            yield Problem(message, hint, spec.place("rope_scaling"), expected=wanted, actual=limit, engine=key)
+
+
+def _default_engines() -> dict[str, Engine]:
+    return {key: engine_for(key) for key in DEFAULT_ENGINES}
+
+
+def _leave_flags_to_command(run: Run) -> None:
+    if run.options.command:
+        raise Skipped("explained", "serving-command checks the flags")
 
 
 @Rule("target-dtype", FAMILY, "warning", "config", explains="dtype")
@@ -130,8 +145,10 @@ def target_dtype(run: Run) -> Iterator[Problem]:
     Mend: Launch SGLang with `--dtype`, as `eagle3-spec launch` prints it.
     """
     target, spec = run.target, run.declared_spec("dtype", "torch_dtype")
+    _leave_flags_to_command(run)
     wanted = auto_dtype(target.dtype, target.model_type)
-    if target.dtype and auto_dtype(spec.dtype, spec.model_type) != wanted:
+    is_forced = any(engine.forced_dtype(run.draft) for engine in _default_engines().values())
+    if target.dtype and not is_forced and auto_dtype(spec.dtype, spec.model_type) != wanted:
         message = f"The draft's dtype is {spec.dtype or 'not stated'}, but the target's is {target.dtype}."
         hint = f"Launch SGLang with --dtype {wanted}."
         yield Problem(message, hint, spec.place("dtype"), expected=target.dtype, actual=spec.dtype)
@@ -195,6 +212,7 @@ def target_quantised(run: Run) -> Iterator[Problem]:
         message = "The target is quantised in a rotated basis, so its states differ from the original model's."
         yield Problem(message, "Use a draft that was trained on this quantised target.", severity="warning")
     elif run.target.quantised and not run.draft.declared.quantised:
+        _leave_flags_to_command(run)
         hint = "Launch SGLang with --speculative-draft-model-quantization unquant."
         yield Problem("The target is quantised and the draft is not.", hint)
 
@@ -203,11 +221,12 @@ def target_quantised(run: Run) -> Iterator[Problem]:
 def target_attention(run: Run) -> Iterator[Problem]:
     """The draft has the target's kind of attention and its head size.
 
-    Why: Some engine versions give the draft the target's attention backend or cache pages, and fail to start.
-    Mend: If start-up fails, choose the draft's attention backend yourself, or upgrade the engine.
+    Why: SGLang gives the draft the target's attention backend, and some engine versions its cache pages too.
+    Mend: Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
     """
     target, spec = run.target, run.corrected_spec("head_dim")
-    hint = "If the engine fails to start, choose the draft's attention backend yourself, or upgrade the engine."
+    _leave_flags_to_command(run)
+    hint = "Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
     if target.mla != spec.mla:
         yield Problem(f"Only the {'target' if target.mla else 'draft'} has MLA attention.", hint)
     elif not spec.mla and target.head_dim not in (None, spec.head_dim):

@@ -1,0 +1,35 @@
+"""The defaults of transformers' config classes, which an engine uses for each key that a config leaves out."""
+
+import inspect
+import re
+from pathlib import Path
+
+_KEYS = ("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+_KEYS += ("max_position_embeddings", "kv_lora_rank")
+
+
+def config_defaults(vllm: Path) -> dict:
+    """Every model_type is listed, since one that transformers lacks needs the target's own code."""
+    import transformers  # slow, and only this step needs it
+
+    classes = {name: transformers.CONFIG_MAPPING[name] for name in sorted(transformers.CONFIG_MAPPING.keys())}
+    registry = re.findall(
+        r'^    (\w+)="(\w+Config)",', (vllm / "transformers_utils/config.py").read_text(), re.MULTILINE
+    )
+    by_class = {config.__name__: config.model_type for config in classes.values()}
+    return {
+        "version": transformers.__version__,
+        "aliases": {name: by_class[config] for name, config in registry if config in by_class and name not in classes},
+        "defaults": {name: _defaults(config) for name, config in classes.items()},
+    }
+
+
+def _defaults(config: type) -> dict:
+    """Only the fixed ones. A size that derives from another is None in the signature."""
+    if "text_config" in config.sub_configs:
+        text = config.sub_configs["text_config"]
+        return {"text_type": text.model_type} if getattr(text, "model_type", None) else {}
+    given = {name: item.default for name, item in inspect.signature(config.__init__).parameters.items()}
+    found = {key: given[key] for key in _KEYS if type(given.get(key)) is int}
+    is_rotary_decoder = "vocab_size" in found and "rope_parameters" in given
+    return found if is_rotary_decoder else {}

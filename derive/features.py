@@ -1,0 +1,72 @@
+"""What a release can do, told by marks in its source. The package's `Feature` says what each name means."""
+
+import ast
+import re
+from pathlib import Path
+
+_SGLANG_DRAFT, _SGLANG_FLAGS = "srt/models/llama_eagle3.py", "srt/server_args.py srt/arg_groups/fields/*.py"
+_VLLM_DRAFT, _VLLM_ROPE = "model_executor/models/llama_eagle3.py", "model_executor/layers/rotary_embedding/*.py"
+_VLLM_RUNNERS = "v1/worker/gpu_model_runner.py v1/worker/gpu/spec_decode/eagle/eagle3_utils.py"
+# For each feature: the files to search, and the pattern that one of them must hold.
+_MARKS = {
+    "sglang": {
+        "several-layers": (_SGLANG_DRAFT, r"range\(config.num_hidden_layers\)"),
+        "numbered-names": (_SGLANG_DRAFT, r'"layers\.0"'),
+        "yarn-mscale": ("srt/layers/rotary_embedding/factory.py", r'(?s)== "yarn"((?!elif).)*mscale_all_dim'),
+        "aux-switch": ("srt/model_executor/**/*.py srt/speculative/eagle*.py", '"use_aux_hidden_state"'),
+        "draft-quantisation": (_SGLANG_FLAGS, "speculative_draft_model_quantization"),
+        "draft-backend-flag": (_SGLANG_FLAGS, "speculative_draft_attention_backend"),
+        "window-flag": (_SGLANG_FLAGS, "speculative_draft_window_size"),
+        "serve-command": ("cli/serve.py", "def serve"),
+    },
+    "vllm": {
+        "several-layers": (_VLLM_DRAFT, r"range\(self.config.num_hidden_layers\)"),
+        "yarn-mscale": (_VLLM_ROPE, r"(?s)class YaRN.*attention_factor"),
+        "aux-switch": (_VLLM_DRAFT, '"use_aux_hidden_state"'),
+        "draft-quantisation": (_VLLM_DRAFT, "get_draft_quant_config"),
+        "own-embedding-and-head": (_VLLM_DRAFT, "process_eagle_weight"),
+        "no-map-at-full-vocabulary": (_VLLM_DRAFT, "draft_id_to_target_id = None"),
+        "skips-unused-input-norm": (_VLLM_DRAFT, r'"input_norm\."'),
+        "skips-unused-biases": ("model_executor/models/utils.py", r'"\.bias"'),
+        "aux-ids": (_VLLM_RUNNERS, r"hf_config.{1,4}eagle_aux_hidden_state_layer_ids"),
+        "other-drafters-ids": (_VLLM_RUNNERS, r'hf_config, "target_layer_ids"'),
+        "nested-ids-in-one-runner": (_VLLM_RUNNERS, r'eagle_config.get\("eagle_aux'),
+        "dynamic-rope": (_VLLM_ROPE, "max_trained_positions"),
+        "rope-limit": ("config/speculative.py", "_rope_only_sizes_cache"),
+    },
+}
+_LAYER_KINDS = {"llama": "llama", "qwen3": "qwen3", "deepseek": "mla", "kimi_k25": "mla"}
+
+
+def features(package: Path) -> list[str]:
+    def holds(files: str, pattern: str) -> bool:
+        return any(re.search(pattern, path.read_text()) for glob in files.split() for path in package.glob(glob))
+
+    return sorted(name for name, mark in _MARKS[package.name].items() if holds(*mark))
+
+
+def layer_kind(module: str) -> str | None:
+    """The kind of layer that a draft module builds. None for a module that the package has no reader for."""
+    return _LAYER_KINDS.get(module.removesuffix("_eagle3")) if module.endswith("_eagle3") else None
+
+
+def config_keys(path: Path, function: str | None = None) -> list[str]:
+    """The keys that a file, or one function in it, reads from a config."""
+    tree = ast.parse(path.read_bytes())
+    tree = next((node for node in ast.walk(tree) if function and getattr(node, "name", None) == function), tree)
+    reads = r"(?:\b|eagle_|hf_)config(?:_dict)?(?:, '|\.get\('|\['|\.(?!get\())(\w+)"
+    return sorted(set(re.findall(reads, ast.unparse(tree))))
+
+
+def allowed_model_types(package: Path) -> list[str]:
+    """Older vLLM refuses a target whose model_type holds none of these words. Empty if there is no such list."""
+    found = re.search(
+        r"(?:eagle3_target|aux_hidden_states)_supported = (\[[^]]*\])", (package / "config/speculative.py").read_text()
+    )
+    return ast.literal_eval(found[1]) if found else []
+
+
+def transformers_generation(root: Path) -> int:
+    """A release that names no version from 5 on, or stays below it, is taken to run on transformers 4."""
+    needs = re.search(r"^Requires-Dist: transformers\b(.*)", next(root.glob("*/METADATA")).read_text(), re.MULTILINE)
+    return 5 if re.search(r"=5\.", needs[1]) else 4

@@ -1,0 +1,30 @@
+"""The Python source of a release, from its wheel."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+CACHE = Path(os.environ.get("EAGLE3_SPEC_WHEELS", Path(__file__).resolve().parent.parent / ".wheels"))
+# The same wheel on every machine, so that the facts are the same too.
+_PLATFORM = ["--python-version=3.11", "--platform=manylinux1_x86_64"]
+_PLATFORM += [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 40)]
+
+
+def source_of(engine: str, version: str) -> Path:
+    """The folder that holds the package and its METADATA. It is downloaded once, and never installed."""
+    folder = CACHE / f"{engine}-{version}"
+    if folder.exists():
+        return folder
+    CACHE.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-cache-dir", "--no-deps", "--only-binary=:all:"]
+        if subprocess.run([*pip, *_PLATFORM, f"--dest={scratch}", f"{engine}=={version}"]).returncode:
+            raise RuntimeError(f"pip has no wheel of {engine} {version}. Check the version in releases.json.")
+        with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+            wanted = [name for name in wheel.namelist() if name.endswith((".py", "/METADATA"))]
+            wheel.extractall(Path(scratch, "source"), wanted)
+        Path(scratch, "source").rename(folder)
+    return folder

@@ -1,0 +1,138 @@
+"""What goes wrong when one release reads a draft under given flags."""
+
+from collections.abc import Iterator
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines import common
+from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.flags import Flags
+from eagle3_spec.engines.issues import EngineFailure, Issue, Topic
+from eagle3_spec.engines.loading import weight_issues
+from eagle3_spec.engines.quantised import layer_issues
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.pointers import dotted
+from eagle3_spec.spec.rope import DEFAULT_THETA
+from eagle3_spec.spec.taps import ascending, could_be_default, shifted
+from eagle3_spec.spec.target import TargetSpec
+from eagle3_spec.wording import clip, listing, show
+
+
+def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
+    yield from flags.faults
+    if flags.remote_code is False and common.needs_remote_code(engine.release, draft):
+        mend = "Read that code, and if you trust it, add --trust-remote-code."
+        yield Issue("fails", "cannot load this target without running its own code", mend=mend)
+    try:
+        built = engine.build(draft, flags)
+        if flags.tp and (sizes := uneven_sizes(engine, built, draft.target, flags.tp)):
+            yield Issue("fails", f"cannot split {listing(sizes.values(), 6)} over {flags.tp} GPUs", "split")
+        yield from _capture_issues(engine, draft.target, flags) if draft.target else ()
+        yield from _target_issues(draft, built)
+        yield from engine.other_issues(draft, built, flags)
+        yield from weight_issues(engine, draft, built)
+        yield from layer_issues(draft)
+        yield from setting_issues(engine, draft, built, flags)
+        yield from _tap_issues(engine, draft, built, flags)
+    except EngineFailure as raised:
+        yield raised.issue
+
+
+def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp: int) -> dict[str | None, str]:
+    """What the engine cannot split over `tp` GPUs, in words, by config key. The target's heads have the key None."""
+    uneven = [name for name, fits in engine.splits(spec, tp).items() if not fits]
+    if not uneven and target and target.heads and target.heads % tp:
+        return {None: f"the target's {target.heads} heads"}
+    return {name: f"{name} {getattr(spec, name)}" for name in uneven}
+
+
+def _capture_issues(engine: Engine, target: TargetSpec, flags: Flags) -> Iterator[Issue]:
+    release, name = engine.release, clip(target.architecture) or "a target without architectures"
+    if not flags.own_target_class:
+        yield Issue("unknown", "is not known to capture aux hidden states under that --model-impl", mend="Drop it.")
+    elif target.architecture in release.refused:
+        yield Issue("fails", f"cannot capture aux hidden states from {name}", "target")
+    elif release.model_types and not any(word in target.text_type for word in release.model_types):
+        yield Issue("fails", f"refuses EAGLE-3 for the target's model_type, {clip(target.text_type)}", "target")
+    elif target.architecture not in release.targets:
+        yield Issue("unknown", f"is not known to capture aux hidden states from {name}")
+    elif flags.stages > 1 and not release.capture(target.architecture).pipeline:
+        reason = f"cannot pass the aux hidden states of {name} from one pipeline stage to the next"
+        yield Issue("fails", reason, mend="Drop the pipeline-parallel size, and split by tensors alone.")
+
+
+def _target_issues(draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
+    if (target := draft.target) is None:
+        yield Issue("unknown", "cannot be judged on the taps, width, context and dtype without a target")
+        return
+    if getattr(draft.spec, key := draft.spec.state_width_key) != target.hidden_size:
+        yield Issue("fails", f"raises at the first request, because {key} is not the target's hidden_size")
+    if built.vocab_size < target.vocab_size:
+        yield Issue("unknown", "cannot be judged, because the target has tokens beyond the draft's vocab_size")
+    if max(draft.proposed_tokens, default=draft.spec.draft_vocab_size - 1) >= target.vocab_size:
+        yield Issue("degrades", "lets the draft propose tokens beyond the target's vocab_size")
+    if draft.rope_theta_is_unknown:
+        yield Issue("unknown", f"uses the RoPE base {DEFAULT_THETA:g}, because the config has no rope_theta")
+
+
+def setting_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
+    """Compare the settings that no shape shows. The taps are compared apart, since they depend on the target."""
+    spec = draft.declared
+    context = flags.context or (draft.target.context if draft.target else spec.rope.max_length)
+    meant, used = spec.meaning(context), built.meaning(context)
+    differences = meant.differences(used)
+    # If the engine builds another kind of attention, the tensors show that, and RoPE adds nothing.
+    if (rope := [name for name in differences if name.startswith("rope_")]) and spec.mla == built.mla:
+        reason = f"does not compute RoPE with the config's {listing(name.removeprefix('rope_') for name in rope)}"
+        yield Issue("degrades", reason, place=spec.place("rope_theta"))
+    for name in (name for name in differences if name not in rope):
+        place, mend = spec.place(name), engine.window_mend(draft) if name == "sliding_window" else None
+        reason = f"ignores {place[-1]}" if getattr(meant, name) else f"turns {name} on if the key is absent"
+        if mend and flags.window:
+            reason = f"gives the draft a window of {flags.window:,} positions, which it was not trained with"
+        yield Issue("degrades", reason, place=place, mend=mend)
+    for setting in draft.uncovered_settings:
+        yield Issue("unknown", f"cannot be judged, because the contract does not cover {setting}")
+
+
+def captured_taps(engine: Engine, draft: Checkpoint, flags: Flags) -> Taps | None:
+    """The engines silently skip an id that repeats or that matches no layer."""
+    asked = engine.taps(draft, flags) if draft.declared.use_aux_hidden_state else ()
+    if not asked:
+        return asked
+    first, last = 0, max(asked)
+    if target := draft.target:
+        capture = engine.release.capture(target.architecture)
+        first, last = (0 if capture.first_tap else 1), target.layers - (0 if capture.last_tap else 1)
+    return tuple(sorted({tap for tap in asked if first <= tap <= last}))
+
+
+def _tap_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
+    spec, taps = draft.declared, captured_taps(engine, draft, flags)
+    if not spec.use_aux_hidden_state:
+        return
+    place, why = spec.place("num_aux_hidden_states"), _why_no_ids(engine, spec)
+    topic: Topic | None = "taps" if spec.taps_doubt else None
+    if taps is not None and len(taps) != built.num_aux_hidden_states:
+        reason = f"captures the taps {show(taps)}, but builds fc for {built.num_aux_hidden_states} states"
+        lost = sorted({*(engine.taps(draft, flags) or ())} - {*taps})
+        yield Issue("fails", reason + (f", because this target gives no tap {lost[0]}" if lost else ""), place=place)
+    elif taps is not None and spec.taps and taps != spec.taps and spec.uses_default_taps:
+        reason = f"has the default taps {show(taps)} for this target, and the config does not say which were trained"
+        yield Issue("unknown", reason, place=place)
+    elif taps is not None and spec.taps is not None and taps != spec.taps:
+        why = f". {spec.taps_doubt.removesuffix('.')}" if spec.taps_doubt else why
+        yield Issue("degrades", f"captures the taps {show(taps)}, not {show(spec.taps)}{why}", topic, place)
+    elif taps is None and why and not spec.uses_default_taps and not flags.taps:
+        # Even without the target, the ids can rule out the default taps under either numbering.
+        ids = ascending(spec.ids.get(EAGLE_CONFIG_IDS, ()))
+        if not any(map(could_be_default, [spec.taps] if spec.taps else [ids, shifted(ids)])):
+            yield Issue("degrades", f"captures its default taps{why}", topic, place)
+
+
+def _why_no_ids(engine: Engine, spec: DraftSpec) -> str:
+    """A clause on why the engine finds no aux layer ids. Empty if it finds them."""
+    if (place := engine.ids_place) is None:
+        return ", because it reads no aux layer ids from the config"
+    level = "the top-level " if len(place) == 1 else ""
+    return "" if spec.ids.get(place) else f", because it reads only {level}{dotted(place)}, which is absent"

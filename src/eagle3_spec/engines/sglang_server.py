@@ -1,0 +1,139 @@
+"""SGLang's server flags: which a draft needs, and what goes wrong without them. From srt/arg_groups/."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines import sglang_command
+from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.commandline import Command, Line
+from eagle3_spec.engines.flags import Flags, Serving
+from eagle3_spec.engines.issues import Issue
+from eagle3_spec.engines.sglang_command import DRAFT_BACKEND, DRAFT_QUANTISATION, LONGER_CONTEXT, WINDOW
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.target import auto_dtype, context_length
+from eagle3_spec.wording import clip, listing
+
+_PORTABLE_BACKEND = "triton"
+_TREE_BACKENDS = (_PORTABLE_BACKEND, "flashinfer", "fa3", "aiter")
+# The attention backends that take only one kind of draft, or none. Those for sparse attention need an indexer.
+_TAKES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("trtllm_mla", "cutedsl_mla", "cutlass_mla", "flashmla", "tokenspeed_mla"), ("mla",)),
+    **dict.fromkeys(("dsa", "nsa", "dsv4", "torch_native", "flex_attention"), ()),
+    "trtllm_mha": ("llama", "qwen3"),
+}
+_GPUS = ("Ampere", "Hopper", "Blackwell", "Blackwell RTX", "AMD")
+
+
+class SGLangServer(Engine):
+    name, title = "sglang", "SGLang"
+
+    def _class_defaults(self, draft: Checkpoint) -> Mapping[str, Any]:
+        """What the server sets for the target's class."""
+        if (target := draft.target) is None:
+            return {}
+        variants = ["index_topk"] * target.sparse_attention + [target.quantisation_method]
+        keys = [*(f"{target.architecture} {variant}" for variant in variants), target.architecture]
+        return next((self.release.server_defaults[key] for key in keys if key in self.release.server_defaults), {})
+
+    def forced_dtype(self, draft: Checkpoint) -> str | None:
+        return self._class_defaults(draft).get("dtype")
+
+    def _other_dtype(self, draft: Checkpoint) -> str | None:
+        """The type that the target runs in, if the draft would run in another."""
+        if draft.target is None or self.forced_dtype(draft):
+            return None
+        wanted = auto_dtype(draft.target.dtype, draft.target.model_type)
+        return wanted if wanted != auto_dtype(draft.spec.dtype, draft.spec.model_type) else None
+
+    def _backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
+        """The target's attention backend on each kind of GPU. It chooses the usual ones only for a chain."""
+        if flags.backend or draft.target is None:
+            return dict.fromkeys(_GPUS, flags.backend) if flags.backend else {}
+        usual = self.release.server_defaults["mla" if draft.target.mla else "dense"]["backends"]
+        return {**(usual if flags.branches == 1 else {}), **self._class_defaults(draft).get("backends", {})}
+
+    def _unfit_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
+        """By GPU, each backend that the draft would get and that cannot take it. It inherits the target's."""
+        chosen = dict.fromkeys(_GPUS, flags.draft_backend) if flags.draft_backend else self._backends(draft, flags)
+        kind = draft.spec.layer_kind
+        return {gpu: name for gpu, name in chosen.items() if kind not in _TAKES.get(name, (kind,))}
+
+    def _backend_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[tuple[Issue, bool]]:
+        """Each with whether it arises on every GPU."""
+        if unfit := self._unfit_backends(draft, flags):
+            flag = DRAFT_BACKEND if self.has("draft-backend-flag") else "--attention-backend"
+            kind = "an MLA" if draft.spec.mla else "a Llama-style"
+            reason = f"gives {kind} draft the attention backend {listing(sorted({*unfit.values()}))}, which raises"
+            yield _on_gpus(unfit, reason, f"Set {flag} {_PORTABLE_BACKEND}.")
+        chains = {gpu: name for gpu, name in self._backends(draft, flags).items() if name not in _TREE_BACKENDS}
+        if (flags.branches or 1) > 1 and (chains := {gpu: name for gpu, name in chains.items() if name in _TAKES}):
+            reason = f"refuses a tree of drafts with the attention backend {listing(sorted({*chains.values()}))}"
+            yield _on_gpus(chains, reason, "Set --speculative-eagle-topk 1.")
+
+    def gpu_issues(self, draft: Checkpoint, flags: Flags) -> list[Issue]:
+        return [issue for issue, everywhere in self._backend_issues(draft, flags) if not everywhere]
+
+    def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
+        spec, own = draft.declared, context_length(draft.parsed.data)
+        context = flags.context or (draft.target.context if draft.target else own)
+        if own < context and not flags.allows_longer_context:
+            whose = "server's" if flags.context else "target's"
+            reason = f"refuses a draft whose context, {own:,}, is shorter than the {whose}, {context:,}"
+            mend = f"Set --context-length {own}, or {LONGER_CONTEXT}=1 in front of the command."
+            yield Issue("fails", reason, "context", spec.place("max_position_embeddings"), mend=mend)
+        if not flags.dtype and (dtype := self._other_dtype(draft)):
+            reason = f"runs the draft in {auto_dtype(spec.dtype, spec.model_type)} and the target in {dtype}"
+            yield Issue("fails", reason, "dtype", spec.place("dtype"), mend=f"Set --dtype {dtype}.")
+        if flags.draft_quantisation not in (None, "unquant", "fp8") and not spec.quantised:
+            reason = f"may fail to load this unquantised draft as {clip(str(flags.draft_quantisation))}"
+            mend = f"Set {DRAFT_QUANTISATION} unquant." if self.has("draft-quantisation") else "Drop --quantization."
+            yield Issue("unknown", reason, mend=mend)
+        yield from (issue for issue, everywhere in self._backend_issues(draft, flags) if everywhere)
+
+    def window_mend(self, draft: Checkpoint) -> str | None:
+        if window := self._window(draft):
+            return f"Set {WINDOW} {window}."
+        return None if draft.spec.windows else f"Drop {WINDOW}."
+
+    def _window(self, draft: Checkpoint) -> int | None:
+        """The value for its window flag, which covers every layer and so needs all of them to slide."""
+        spec = draft.spec
+        fits = self.has("window-flag") and not spec.mla and len(spec.windows) == spec.num_hidden_layers
+        return spec.windows.get(0) if fits else None
+
+    def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
+        flags, target, own = super().needed_flags(draft, asked), draft.target, context_length(draft.parsed.data)
+        unfit = self._unfit_backends(draft, flags)
+        if unfit and self.has("draft-backend-flag"):
+            flags = replace(flags, draft_backend=_PORTABLE_BACKEND)
+        elif 0 < len(unfit) < len(_GPUS):  # the target can do without that backend, since some GPUs do
+            flags = replace(flags, backend=_PORTABLE_BACKEND)
+        if target and target.quantised and not draft.spec.quantised and self.has("draft-quantisation"):
+            flags = replace(flags, draft_quantisation="unquant")
+        context = own if target and own < target.context else None
+        return replace(flags, context=context, dtype=self._other_dtype(draft), window=self._window(draft))
+
+    def command(self, serving: Serving, flags: Flags) -> str:
+        return sglang_command.write(serving, flags, self.has("serve-command"))
+
+    @classmethod
+    def read_command(cls, line: Line) -> Command | None:
+        return sglang_command.read(line)
+
+    def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
+        if flags.context:
+            yield (
+                f"--context-length limits the server to the draft's {flags.context:,} positions. To serve the target's "
+                f"whole context, drop it and set {LONGER_CONTEXT}=1. Acceptance may then fall."
+            )
+        for issue, _ in self._backend_issues(draft, Flags()):
+            yield f"The command names an attention backend, because otherwise SGLang {issue.reason}."
+
+
+def _on_gpus(gpus: Mapping[str, str], reason: str, mend: str) -> tuple[Issue, bool]:
+    everywhere = len(gpus) == len(_GPUS)
+    return Issue(
+        "fails", reason if everywhere else f"on {listing(gpus)} GPUs {reason}", "attention", mend=mend
+    ), everywhere

@@ -1,0 +1,98 @@
+"""What one release of an engine has and does."""
+
+import json
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from eagle3_spec.report.validation import Evidence
+
+Feature = Literal[
+    "several-layers",
+    "aux-switch",  # use_aux_hidden_state can be false
+    "yarn-mscale",  # YaRN's amplitude follows mscale and mscale_all_dim
+    "draft-quantisation",  # the draft need not be quantised as the target is
+    "numbered-names",  # SGLang loads layers.0 as well as midlayer
+    "window-flag",  # SGLang has --speculative-draft-window-size
+    "draft-backend-flag",  # SGLang has --speculative-draft-attention-backend
+    "serve-command",  # SGLang has `sglang serve`
+    "aux-ids",  # vLLM reads the top-level ids
+    "other-drafters-ids",  # without those, vLLM reads target_layer_ids
+    "nested-ids-in-one-runner",  # without those, vLLM's V1 model runner reads the ids in eagle_config, and V2 does not
+    "own-embedding-and-head",  # vLLM keeps a stored embedding table and head
+    "no-map-at-full-vocabulary",  # vLLM has no parameter for d2t if the draft has the whole vocabulary
+    "skips-unused-biases",  # vLLM skips a bias that it has no parameter for
+    "skips-unused-input-norm",
+    "dynamic-rope",  # vLLM leaves the base of dynamic RoPE as it is
+    "rope-limit",  # vLLM shortens the server's context to the reach of the draft's scaled RoPE
+]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """How a target class captures its aux hidden states."""
+
+    numbering: Literal["as-given", "add-one", "first-id", "last-id"] = "add-one"
+    """first-id adds one only if the first id is 1. last-id adds one unless the largest id is the number of layers."""
+    default_shift: int = 0
+    """What it adds to each of the usual default taps."""
+    first_tap: bool = True
+    """It can capture tap 0, the embeddings."""
+    last_tap: bool = True
+    """It can capture the state after its last layer."""
+    pipeline: bool = False
+    """It passes the states from one pipeline stage to the next."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Release:
+    version: str
+    evidence: Evidence
+    transformers: int = 5
+    """The major version of transformers that it runs on."""
+    features: Set[Feature] = frozenset()
+    draft_classes: Mapping[str, str] = field(default_factory=dict)
+    """The kind of layer that each class name builds: llama, qwen3 or mla. Empty if the name is ignored."""
+    draft_keys: Mapping[str, Sequence[str]]
+    """The config keys that the draft class of each kind reads, and those that it copies from the speculators layout."""
+    targets: Mapping[str, Capture]
+    refused: Sequence[str] = ()
+    """The classes that it serves, but cannot capture from. Any other class gets the verdict unknown."""
+    model_types: Sequence[str] = ()
+    """If there are any, the target's model_type must contain one of them."""
+    server_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The attention `backends` by GPU and a forced `dtype`, for a class, a variant of it, or dense and mla."""
+
+    def reads(self, kind: str, key: str) -> bool:
+        return key in self.draft_keys.get(kind, ())
+
+    def capture(self, architecture: str) -> Capture:
+        """A class that is not known is taken to be an ordinary one."""
+        return self.targets.get(architecture, Capture())
+
+
+@cache
+def read_facts(name: str) -> Any:
+    return json.loads((Path(__file__).parent / f"{name}.json").read_bytes())
+
+
+def known_versions(engine: str) -> list[str]:
+    """From the oldest to the newest."""
+    return list(read_facts("releases")[engine]["known"])
+
+
+@cache
+def load_release(engine: str, version: str | None = None) -> Release:
+    """By default the newest."""
+    version = version or known_versions(engine)[-1]
+    facts = read_facts(f"{engine}/{version}")
+    targets: dict[str, Capture] = {}
+    for group in facts["targets"]:
+        capture = Capture(**{key: value for key, value in group.items() if key != "classes"})
+        targets |= dict.fromkeys(group["classes"], capture)
+    evidence: Evidence = "run" if version in read_facts("releases")[engine]["run"] else "source"
+    return Release(
+        **facts | {"version": version, "evidence": evidence, "targets": targets, "features": {*facts["features"]}}
+    )
