@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ_SECONDS ?= 600
+DRAFT ?= $(EAGLE3_SPEC_TEST_DATA)/golden/smollm2-draft
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
@@ -52,6 +53,9 @@ $(VENV)-conformance/.ready: conformance/requirements.txt
 
 conformance: $(VENV)-conformance/.ready
 	PYTHONPATH=src $(<D)/bin/python conformance/run.py $(ONLY)
+
+served: $(READY) $(VENV)-conformance/.ready
+	$(BIN)/python conformance/served.py $(VENV)-conformance/bin "$(DRAFT)"
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris

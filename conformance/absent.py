@@ -4,6 +4,8 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from transformers.utils import import_utils
+
 
 class _Anything(type):
     def __getattr__(cls, name):
@@ -34,4 +36,6 @@ class _Importer:
 
 
 def pretend(*packages: str) -> None:
+    # transformers remembers these answers, and so never takes the stand-in for the real thing.
+    import_utils.is_torchvision_available(), import_utils.is_torchvision_v2_available()
     sys.meta_path.append(_Importer(packages))

@@ -1,59 +1,21 @@
 """What the two engines' workers share: a process for each job, and the judging of its outputs."""
 
-import ipaddress
+import gc
+import importlib
 import json
 import multiprocessing
+import re
 import shlex
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-from torch.nn import functional
 
 # Right loads differ from float32 by under 2%, which is bfloat16's rounding.
 TOLERANCE = 0.03
-
-
-def stay_on_loopback() -> None:
-    def audit(event, arguments):
-        address = (
-            arguments[1]
-            if event in ("socket.connect", "socket.sendto")
-            else arguments
-            if event == "socket.getaddrinfo"
-            else None
-        )
-        if isinstance(address, tuple) and address[0] not in (None, "localhost") and not _is_loopback(address[0]):
-            raise PermissionError(f"the conformance run stays on loopback, and does not reach {address[0]}")
-
-    sys.addaudithook(audit)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-class PlainAttention(torch.nn.Module):
-    """In place of the paged kernel, which needs a GPU and a scheduler."""
-
-    def __init__(self, head_dim: int) -> None:
-        super().__init__()
-        self.head_dim = head_dim
-
-    def forward(self, *tensors, **_):
-        q, k, v = (tensor.reshape(len(tensor), -1, self.head_dim).transpose(0, 1) for tensor in tensors[:3])
-        return (
-            functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1).flatten(1)
-        )
-
-
-def use_plain_attention(draft) -> None:
-    for layer in draft.model.layers:
-        layer.self_attn.attn = PlainAttention(layer.self_attn.head_dim)
+_SLOW_TO_IMPORT = ("torch.", "transformers.", "vllm.", "sglang.")
 
 
 def _differences(outputs: dict, intent: dict) -> dict:
@@ -65,31 +27,48 @@ def _differences(outputs: dict, intent: dict) -> dict:
     return found | {"tokens": 0.0 if same_tokens else 1.0}
 
 
-def _observe(step, target: str, job: dict, pipe) -> None:
+def judged(outputs: dict, job: dict) -> dict:
+    """The verdict on one draft step."""
+    differences = _differences(outputs, torch.load(job["intent"]))
+    right = all(difference < TOLERANCE for difference in differences.values())
+    return {"verdict": "ok" if right else "degrades", "taps": outputs["taps"], "differences": differences}
+
+
+def _observe(task, job: dict) -> dict:
     # This fills every torch.empty with NaN, so that a weight which is never loaded shows in the output.
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         with torch.no_grad():
-            outputs = step(target, job["draft"], shlex.split(job["command"]) if job["command"] else None)
-    except Exception as error:
+            return task(job | {"command": shlex.split(job["command"]) if job["command"] else None})
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
         place = traceback.extract_tb(error.__traceback__)[-1]
-        pipe.send({"verdict": "fails", "error": f"{error!r:.200} in {Path(place.filename).name}:{place.lineno}"})
-        return
-    differences = _differences(outputs, torch.load(job["intent"]))
-    right = all(difference < TOLERANCE for difference in differences.values())
-    pipe.send({"verdict": "ok" if right else "degrades", "taps": outputs["taps"], "differences": differences})
+        # A stand-in that was called, or an error with another cause than the job allows, is no verdict of the engine's.
+        is_verdict = isinstance(error, Exception) and re.search(job.get("cause", ""), repr(error), re.IGNORECASE)
+        where = f"{Path(place.filename).name}:{place.lineno}"
+        return {"verdict": "fails" if is_verdict else "breaks", "error": f"{error!r:.200} in {where}"}
 
 
-def serve(step) -> None:
-    """The engines keep global state, so each job gets a fork of this process, with the imports done."""
+def _in_a_fork(task, job: dict) -> dict:
+    """The engines keep global state. What the fork had to import is imported here too, to spare the next one."""
+    gc.freeze()  # or each fork would search and copy all that was imported
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: theirs.send((_observe(task, job), list(sys.modules)))
+    )
+    process.start()
+    theirs.close()
+    result, modules = ours.recv()
+    process.kill()
+    process.join()
+    for name in modules:
+        if name not in sys.modules and name.startswith(_SLOW_TO_IMPORT):
+            with suppress(Exception):
+                importlib.import_module(name)
+    return result
+
+
+def serve(**tasks) -> None:
     path = Path(sys.argv[1])
-    given, results, context = json.loads(path.read_text()), [], multiprocessing.get_context("fork")
-    for job in given["jobs"]:
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_observe, args=(step, given["target"], job, theirs))
-        process.start()
-        theirs.close()
-        results.append(ours.recv())
-        process.kill()
-        process.join()
+    results = [_in_a_fork(tasks[job["kind"]], job) for job in json.loads(path.read_text())]
     path.with_suffix(".results").write_text(json.dumps(results))

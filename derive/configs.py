@@ -13,13 +13,13 @@ def config_defaults(vllm: Path) -> dict:
     import transformers  # slow, and only this step needs it
 
     classes = {name: transformers.CONFIG_MAPPING[name] for name in sorted(transformers.CONFIG_MAPPING.keys())}
-    registry = re.findall(
-        r'^    (\w+)="(\w+Config)",', (vllm / "transformers_utils/config.py").read_text(), re.MULTILINE
-    )
+    source = (vllm / "transformers_utils/config.py").read_text()
+    registry = re.findall(r'^    (?:\*\*\{")?([\w-]+)(?:=|": )"(\w+)"\}?,', source, re.MULTILINE)
     by_class = {config.__name__: config.model_type for config in classes.values()}
     return {
         "version": transformers.__version__,
         "aliases": {name: by_class[config] for name, config in registry if config in by_class and name not in classes},
+        "added_by_vllm": sorted(name for name, _ in registry if name not in classes),
         "defaults": {name: _defaults(config) for name, config in classes.items()},
     }
 

@@ -17,7 +17,8 @@ def reach(sandbox: Sandbox, decoder: type) -> dict[str, bool] | None:
     places = [place for body in _forward_bodies(sandbox, decoder) for place in _captures(body)]
     if "unclear" in places or not {"before", "before, after a layer", "after"} & {*places}:
         return None
-    return {"first_tap": bool({"start", "before"} & {*places}), "last_tap": bool({"end", "after"} & {*places})}
+    ends = {"first_tap": bool({"start", "before"} & {*places}), "last_tap": bool({"end", "after"} & {*places})}
+    return ends | ({"whole_state": False} if any(map(_drops_residual, _forward_bodies(sandbox, decoder))) else {})
 
 
 def never_captures(sandbox: Sandbox, decoder: type) -> bool:
@@ -84,3 +85,10 @@ def _needs_residual(body: ast.FunctionDef, test: ast.AST) -> bool:
         ast.unparse(node) for node in ast.walk(body) if isinstance(node, ast.If) and test in ast.walk(node.test)
     )
     return any("+ residual" in text and "residual is" not in text for text in branches)
+
+
+def _drops_residual(body: ast.FunctionDef) -> bool:
+    """The layers hand on the residual apart from their output, and the capture keeps only the output."""
+    text = ast.unparse(body)
+    is_split = re.search(r"hidden_states, residual = layer\(", text)
+    return bool(is_split and re.search(r"layers_to_capture:\n *aux_hidden_states\.append\(hidden_states\)", text))

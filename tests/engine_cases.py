@@ -16,6 +16,8 @@ HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
 TARGET = {key: value for key, value in CONFIG.items() if key not in ("draft_vocab_size", "eagle_config")}
 TARGET |= {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 12}
 TARGET_TABLES = {f"model.{EMBEDDING}": weight("target embedding", 256, 64), HEAD: weight("target head", 256, 64)}
+WINDOW = {"sliding_window": 64, "layer_types": ["sliding_attention"]}
+MLA_BIASED = ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 512}
 
 
@@ -293,6 +295,31 @@ CASES = {
     ),
     "initializer_range_above_one": setting(initializer_range=2.0),
     "no_positions": setting(max_position_embeddings=0),
+    "mla": variant(Draft.mla),
+    "mla_yarn": variant(lambda d: d.mla().set(rope_scaling=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0})),
+    "mla_eagle31": variant(lambda d: d.mla().set(fc_norm=True, norm_output=True).fc_norms()),
+    "mla_without_query_rank": variant(lambda d: d.mla(None)),
+    "mla_window": variant(lambda d: d.mla().set(**WINDOW)),
+    "mla_bias": variant(
+        lambda d: d.mla().set(attention_bias=True).biases(*(f"{ATTENTION}{name}.weight" for name in MLA_BIASED))
+    ),
+    "mla_fp8": variant(lambda d: d.mla().fp8_layer()),
+    "mla_default_context": variant(lambda d: d.mla().unset("max_position_embeddings")),
+    "fp8": variant(Draft.fp8_layer),
+    "fp8_fc_by_its_short_name": variant(lambda d: d.fp8_layer(["fc", "lm_head"])),
+    "fp8_fc_too": variant(lambda d: d.fp8("fc.weight").fp8_layer(["lm_head"])),
+    "fp8_one_matrix": variant(lambda d: d.fp8(activation_scheme="dynamic", ignored_layers=["model.fc"])),
+    "window": variant(lambda d: d.set(**WINDOW)),
+    "window_without_layer_types": variant(lambda d: d.set(use_sliding_window=True, sliding_window=64)),
+    "qwen_window": variant(
+        lambda d: d.set(model_type="qwen2", use_sliding_window=True, sliding_window=64, max_window_layers=0)
+    ),
+    "qwen_window_off": setting(model_type="qwen3", use_sliding_window=False, **WINDOW),
+    "post_norm": variant(lambda d: d.set(eagle_config={"return_hidden_post_norm": True})),
+    "llama4_wider_mlp": setting(model_type="llama4_text", intermediate_size_mlp=128),
+    "llama4_narrower_mlp": setting(model_type="llama4_text", intermediate_size_mlp=64),
+    "n_predict": setting(n_predict=2),
+    "logit_scale": variant(lambda d: d.set(logit_scale=0.5)),
     "sliding_without_a_window": setting(layer_types=["sliding_attention"]),
     "ids_negative": Case(lambda d: d.ids([-1, 5, 8])),
     "t2d_unfilled": Case(lambda d: d.poke("t2d", ..., False)),

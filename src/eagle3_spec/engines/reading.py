@@ -56,6 +56,8 @@ def _capture_issues(engine: Engine, target: TargetSpec, flags: Flags) -> Iterato
         yield Issue("fails", f"refuses EAGLE-3 for the target's model_type, {clip(target.text_type)}", "target")
     elif target.architecture not in release.targets:
         yield Issue("unknown", f"is not known to capture aux hidden states from {name}")
+    elif not release.capture(target.architecture).whole_state:
+        yield Issue("degrades", f"captures the states of {name} without their residual stream", "target")
     elif flags.stages > 1 and not release.capture(target.architecture).pipeline:
         reason = f"cannot pass the aux hidden states of {name} from one pipeline stage to the next"
         yield Issue("fails", reason, mend="Drop the pipeline-parallel size, and split by tensors alone.")

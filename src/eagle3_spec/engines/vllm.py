@@ -59,8 +59,8 @@ class VLLM(VLLMServer):
 
     def _refuse_config(self, draft: Checkpoint, kind: str) -> None:
         spec, slides = draft.declared, "sliding_attention" in (draft.parsed.flat.layer_types or ())
-        if kind != "mla":
-            common.refuse_null(draft, "target_hidden_size")
+        # Its MLA loader always merges kv_a_proj_with_mqa with q_a_proj, which exists only with a query rank.
+        common.refuse_null(draft, "q_lora_rank" if kind == "mla" else "target_hidden_size")
         if slides and kind != "mla" and spec.model_type not in QWEN_TYPES and not draft.parsed.states("sliding_window"):
             raise EngineFailure("needs sliding_window for a sliding_attention layer", place=spec.place("layer_types"))
         if spec.model_type == "deepseek_v3":

@@ -9,6 +9,7 @@ from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.commandline import Command, Line, Options, is_expanded
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
+from eagle3_spec.facts.configs import is_added_by_vllm, is_built_in
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.wording import clip, flag, shell_join
 
@@ -27,6 +28,12 @@ class VLLMServer(Engine):
     name, title = "vllm", "vLLM"
 
     def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
+        kind = draft.target.model_type if draft.target and not draft.target.remote_code else ""
+        if kind and not (is_built_in(kind) or is_added_by_vllm(kind)):
+            reason = (
+                f"has no config class for the target's model_type, {clip(kind)}, and the target names none of its own"
+            )
+            yield Issue("fails", reason, "target")
         if flags.draft_tokens and (usable := _usable_tokens(draft, flags.draft_tokens)) != flags.draft_tokens:
             reason = f"refuses {flags.draft_tokens} draft tokens, which is no multiple of the config's n_predict"
             yield Issue("fails", reason, place=("n_predict",), mend=f"Set num_speculative_tokens to {usable}.")

@@ -10,6 +10,11 @@ def is_built_in(model_type: object) -> bool:
     return str(model_type) in read_facts("transformers")["defaults"]
 
 
+def is_added_by_vllm(model_type: str) -> bool:
+    """Whether the newest vLLM brings the config class that transformers lacks."""
+    return model_type in read_facts("transformers")["added_by_vllm"]
+
+
 def class_defaults(model_type: object) -> dict[str, Any]:
     """The sizes that its class fixes. For a multimodal type, those of its language model."""
     facts = read_facts("transformers")

@@ -42,6 +42,8 @@ class Capture:
     """It can capture tap 0, the embeddings."""
     last_tap: bool = True
     """It can capture the state after its last layer."""
+    whole_state: bool = True
+    """False if it captures only what the last layer added, without the residual stream."""
     pipeline: bool = False
     """It passes the states from one pipeline stage to the next."""
 

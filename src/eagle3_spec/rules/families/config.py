@@ -171,8 +171,12 @@ def layer_settings(run: Run) -> Iterator[Problem]:
         hint = "List the draft's own layers."
         yield Problem(message, hint, spec.place("layer_types"), expected=layers, actual=len(kinds))
     elif kinds and "sliding_attention" in kinds and not spec.windows:
-        message = "layer_types has a sliding_attention layer, but there is no sliding_window."
-        hint = "State the window that it was trained with."
+        is_off = run.draft.parsed.flat.sliding_window
+        cause = (
+            "transformers drops sliding_window without use_sliding_window" if is_off else "there is no sliding_window"
+        )
+        message = f"layer_types has a sliding_attention layer, but {cause}."
+        hint = "Make these keys agree on the window that it was trained with."
         yield Problem(message, hint, spec.place("layer_types"), effect="unknown")
 
 
