@@ -66,6 +66,8 @@ FAMILIES = {
 NAMES = list(FAMILIES)
 # No ids, each numbering's own case, and both ends. Each list is written where each engine reads it.
 _IDS = (None, [1, 5, 8], [3, 7, 10], [0, 4, 11], [2, 6, 12])
+# An error is a verdict only if it is about the hook, an id past the last layer, or an absent residual.
+_CAUSES = "eagle3|index \\d+ is out of range|NoneType"
 
 
 def jobs_for(name: str, scratch: Path):
@@ -81,7 +83,7 @@ def jobs_for(name: str, scratch: Path):
             ours = _on_the_capture(verdict)
             yield (
                 engine,
-                job | {"ours": ours, "taps": verdict.taps if ours == "ok" else None, "cause": "eagle3|NoneType"},
+                job | {"ours": ours, "taps": verdict.taps if ours == "ok" else None, "cause": _CAUSES},
             )
 
 

@@ -49,6 +49,8 @@ def main(only: list[str]) -> int:
     chosen = [(kind, name) for kind in KINDS for name in KINDS[kind].NAMES if not only or {kind, name} & {*only}]
     if not chosen:
         sys.exit("Nothing has that name. The commands also need EAGLE3_SPEC_TEST_DATA, for the real targets' configs.")
+    if not only and not command_jobs.NAMES:
+        print("The commands are not run. They need EAGLE3_SPEC_TEST_DATA.")
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-conformance-") as folder:
         scratch, jobs = Path(folder), {engine: [] for engine in DEFAULT_ENGINES}
         for kind, name in chosen:

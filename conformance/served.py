@@ -60,7 +60,7 @@ def compare(copy: Path, target: str, command: str, programs: Path) -> tuple[list
         answers, accepted, rounds = serve(command, PROMPTS, programs, log)
     except OSError:
         print("" if verdict == "fails" else log.read_text()[-4000:], end="", file=sys.stderr)
-        return [verdict, "raises", "refuses"], verdict == "fails"
+        return [verdict, "raises", "not run"], verdict == "fails"
     served = f"{1 + accepted / rounds:.2f} ({accepted} / {rounds})"
     if (report := probed(copy, target, answers)) is None:
         return [verdict, served, "refuses"], verdict == "degrades"

@@ -64,7 +64,7 @@ def _wait_for(ask: Callable, process: subprocess.Popen) -> None:
             ask("/health")
             return
         time.sleep(1)
-    raise ConnectionError("The server did not start.")
+    raise ConnectionError("The server exited.") if process.poll() else RuntimeError("The server did not start in time.")
 
 
 def serve(command: str, prompts: list[str], programs: Path, log: Path) -> tuple[list[dict], int, int]:

@@ -102,7 +102,7 @@ def captured_taps(job: dict) -> dict:
 
 
 def resolve_command(job: dict) -> dict:
-    config = configure(job).speculative_config
+    config = configure(job, enable_prefix_caching=False).speculative_config  # a CPU lacks it for some hybrids
     return {"verdict": "ok" if (config.method, config.model) == ("eagle3", job["draft"]) else "degrades"}
 
 

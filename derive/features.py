@@ -18,6 +18,7 @@ _MARKS = {
         "draft-backend-flag": (_SGLANG_FLAGS, "speculative_draft_attention_backend"),
         "window-flag": (_SGLANG_FLAGS, "speculative_draft_window_size"),
         "serve-command": ("cli/serve.py", "def serve"),
+        "positional-model": ("cli/serve.py", "positional_model_path"),
     },
     "vllm": {
         "several-layers": (_VLLM_DRAFT, r"range\(self.config.num_hidden_layers\)"),
@@ -31,6 +32,8 @@ _MARKS = {
         "aux-ids": (_VLLM_RUNNERS, r"hf_config.{1,4}eagle_aux_hidden_state_layer_ids"),
         "other-drafters-ids": (_VLLM_RUNNERS, r'hf_config, "target_layer_ids"'),
         "nested-ids-in-one-runner": (_VLLM_RUNNERS, r'eagle_config.get\("eagle_aux'),
+        "spec-flags": ("engine/arg_utils.py", "--spec-method"),
+        "short-config-flag": ("engine/arg_utils.py", '"-sc"'),
         "dynamic-rope": (_VLLM_ROPE, "max_trained_positions"),
         "rope-limit": ("config/speculative.py", "_rope_only_sizes_cache"),
     },
@@ -56,6 +59,18 @@ def config_keys(path: Path, function: str | None = None) -> list[str]:
     tree = next((node for node in ast.walk(tree) if function and getattr(node, "name", None) == function), tree)
     reads = r"(?:\b|eagle_|hf_)config(?:_dict)?(?:, '|\.get\('|\['|\.(?!get\())(\w+)"
     return sorted(set(re.findall(reads, ast.unparse(tree))))
+
+
+def speculative_keys(package: Path) -> list[str]:
+    """The keys that vLLM's --speculative-config takes."""
+    tree = ast.parse((package / "config/speculative.py").read_bytes())
+    config = next(node for node in tree.body if getattr(node, "name", None) == "SpeculativeConfig")
+    return sorted(node.target.id for node in config.body if isinstance(node, ast.AnnAssign))
+
+
+def attention_backends(package: Path) -> list[str]:
+    source = (package / "srt/layers/attention/attention_registry.py").read_text()
+    return sorted(set(re.findall(r'register_attention_backend\("(\w+)"', source)))
 
 
 def allowed_model_types(package: Path) -> list[str]:

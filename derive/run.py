@@ -28,6 +28,7 @@ def sglang_facts(root: Path) -> dict:
     return {
         "draft_classes": {name: kinds[path] for path in kinds for name in re.findall(r"\w+", entries[path])},
         "draft_keys": {kind: features.config_keys(path) for path, kind in kinds.items()},
+        "choices": {"attention-backend": features.attention_backends(root / "sglang")},
         "server_defaults": server_defaults(root, sorted(name for name in targets if isinstance(targets[name], dict))),
         **_grouped(targets),
     }
@@ -43,6 +44,7 @@ def vllm_facts(root: Path) -> dict:
     return {
         "draft_classes": {name: features.layer_kind(module) for name, module in modules.items()},
         "draft_keys": {kind: features.config_keys(path) for kind, path in paths.items()} | {"speculators": layout},
+        "choices": {"speculative-config": features.speculative_keys(package)},
         "model_types": features.allowed_model_types(package),
         **_grouped(vllm_targets(root)),
     }
@@ -105,7 +107,7 @@ def main(names: list[str]) -> int:
     with multiprocessing.Pool(maxtasksperchild=1) as pool:  # a release's modules stay in its own process
         pool.map(write_release, names or known, chunksize=1)
     newest = {engine: versions[-1] for engine, versions in releases.items()}
-    _write(FACTS / "transformers.json", config_defaults(source_of("vllm", newest["vllm"]) / "vllm"))
+    _write(FACTS / "transformers.json", config_defaults(*(source_of(*item) for item in newest.items())))
     if changed := changed_sources(newest):
         print(*changed, "Then put the new hashes into derive/read_by_hand.json.", sep="\n")
     return int(bool(changed))

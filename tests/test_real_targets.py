@@ -1,4 +1,4 @@
-"""Verdicts for targets other than a Llama, and for keys that only some engine reads. The values are from their source."""
+"""Verdicts for targets other than a Llama, and for keys that only some engine reads, by the engines' source."""
 
 import json
 from itertools import count
@@ -43,6 +43,12 @@ def test_an_mla_target_gives_a_llama_draft_a_backend_that_raises_on_blackwell(dr
     assert any("trusts remote code" in note for note in launch.notes)
 
 
+def test_a_type_that_sglangs_transformers_lacks_needs_the_targets_code(draft, target_with):
+    targets = (target_with({"model_type": name, "auto_map": {"AutoConfig": "a.B"}}) for name in ("internlm3", "llama"))
+    commands = [launch_command(draft.save(), target, "sglang").command for target in targets]
+    assert ["--trust-remote-code" in command for command in commands] == [True, False]
+
+
 def test_a_dense_target_gives_an_mla_draft_a_backend_that_raises(draft, target_with):
     target = target_with()
     assert "trtllm_mha" in draft.mla().validate(target=target).engines["sglang"].caveats[0]
@@ -65,6 +71,7 @@ def test_gpt_oss_runs_in_bfloat16_although_its_config_names_no_type(draft, targe
 
 def test_a_target_takes_the_defaults_of_its_own_config_class(draft, target_with):
     text = {"model_type": "gemma3_text", "hidden_size": 64, "num_hidden_layers": 12}
+    text |= {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
     gemma = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
     target = target_with(base=gemma | {"torch_dtype": "bfloat16"})
     report = draft.set(vocab_size=262_208).drop("t2d").validate(target=target)
@@ -132,6 +139,7 @@ def test_a_rotation_is_found_in_the_targets_side_file(draft, target_with):
     plain, rotated = (target_with(quant_model_description={"model_quant_type": "W8A8"} | x) for x in ({}, rotation))
     assert found(draft.validate(target=plain), "warning") == []
     assert ["rotat" in finding.message for finding in draft.validate(target=rotated).findings] == [True]
+    assert "rotated basis" in launch_command(draft.folder, rotated, "vllm").notes[0]
 
 
 def test_dynamic_rope_shortens_vllms_whole_server(draft, target_with):
@@ -192,6 +200,6 @@ def test_every_published_target_opens_and_few_are_unknown(reference_data, tmp_pa
     for folder in folders:
         engines = validate(tmp_path / "draft.json", target=folder).engines.values()
         unknown += [folder.name] * any("not known to capture" in text for item in engines for text in item.undecided)
-        assert inspect_checkpoint(tmp_path / "draft.json", target=folder)
+        assert "vllm" in inspect_checkpoint(tmp_path / "draft.json", target=folder).launch
     assert len(folders) == 63
     assert len(unknown) <= 3, unknown

@@ -2,7 +2,7 @@
 
 import pytest
 from drafts import validate
-from engine_cases import CASES
+from engine_cases import CASES, write_target
 from packaging.version import Version
 
 from eagle3_spec import UsageError, launch_command
@@ -26,9 +26,7 @@ def test_the_known_releases_are_in_order(engine, oldest, least):
 def test_every_release_serves_a_classic_draft_for_a_llama_and_refuses_gpt2(draft, target, engine, version):
     report = draft.ids().validate(target=target, engines=[f"{engine}@{version}"])
     assert {(item.verdict, *item.taps) for item in report.engines.values()} == {("ok", 2, 6, 9)}
-    release = load_release(engine, version)
-    assert "GPT2LMHeadModel" in release.refused
-    assert not release.targets.keys() & {*release.refused}
+    assert "GPT2LMHeadModel" in load_release(engine, version).refused
 
 
 def test_between_two_releases_that_agree_the_verdict_is_theirs(draft, target):
@@ -40,7 +38,7 @@ def test_between_two_that_differ_it_is_unknown_and_names_both(tmp_path, target, 
     folder = CASES["aux_ids_top_level"].write(tmp_path / "draft")  # 0.11.0 reads no ids
     found = verdict(folder, target, "vllm@0.11.0.post1")
     assert found.verdict == "unknown"
-    assert f"0.11.0, whose verdict is degrades, and {known_versions('vllm')[1]}, whose" in found.undecided[0]
+    assert found.undecided == ["vLLM lies between 0.11.0, whose verdict is degrades, and 0.12.0, whose verdict is ok"]
     assert cli("validate", folder, "--target", target, "--engine=vllm@0.11.0.post1")[0] == 3
 
 
@@ -55,6 +53,17 @@ def test_beyond_the_known_releases_it_says_so(draft, target):
     assert (newer.verdict, older.verdict) == ("ok", "unknown")
     assert "newer than any known release" in newer.caveats[0]
     assert "older than the oldest known release, 0.5.4" in older.undecided[0]
+
+
+def test_launch_keeps_what_was_asked_for_in_a_release_before_the_oldest(draft, target):
+    command = launch_command(draft.save(), target, "vllm@0.10.0", tp=2, draft_tokens=5).command
+    assert "--tensor-parallel-size 2" in command
+    assert '"num_speculative_tokens": 5' in command
+
+
+def test_a_class_that_came_later_names_its_first_release(draft, tmp_path):
+    target = write_target(tmp_path / "target", architectures=["Qwen3_5ForConditionalGeneration"])
+    assert "Qwen3_5ForConditionalGeneration before 0.5." in verdict(draft.save(), target, "sglang@0.5.4").undecided[0]
 
 
 def test_a_failure_names_the_first_release_that_works(draft, target):

@@ -26,10 +26,10 @@ def _read(location: Location, name: str) -> dict[str, Any] | None:
         return {}
 
 
-def side_quantisation(location: Location, *methods: str) -> dict[str, Any]:
-    """The settings in the form of a quantization_config, if these methods or by default any have left some."""
+def side_quantisation(location: Location, only: str | None = None) -> dict[str, Any]:
+    """The settings in the first quantiser's file that is there, as a quantization_config. `only` names a method."""
     for name, method in _QUANTISER_FILES.items():
-        if method in (methods or (method,)) and (found := _read(location, name)) is not None:
+        if only in (None, method) and (found := _read(location, name)) is not None:
             settings = inner if isinstance(inner := found.get("quantization"), dict) else found
             is_cache_only = "quant_algo" in settings and not settings["quant_algo"]
             return {} if is_cache_only else settings | {"quant_method": method}

@@ -54,7 +54,7 @@ def plan_launch(checked: Checked, key: str) -> Launch:
         obstacles = obstacles or list(map(judgement.sentence, blocking))
         return launch(command=None, obstacles=obstacles, notes=later if judgement.works_from else [])
     assert draft.target_files is not None
-    notes = [f"Not decided: {judgement.sentence(issue)}." for issue in judgement.issues_with_flags]
+    notes = [f"Not decided: {engine.label} {issue.reason}." for issue in judgement.issues_with_flags]
     notes += [f"{engine.title} gets past this error: {item.finding.message} {item.finding.hint}" for item in errors]
     serving = Serving(*_model(draft.location, "DRAFT", notes), *_model(draft.target_files.location, "TARGET", notes))
     notes += [*_notes(checked, judgement), *engine.notes(draft, serving, judgement.needed_flags)]
@@ -74,7 +74,7 @@ def _notes(checked: Checked, judgement: Judgement) -> Iterator[str]:
         yield f"It drafts {flags.draft_tokens} tokens, since {engine.title} refuses the number that was asked for."
     yield from (f"{limit}." for limit in judgement.limits())
     if engine.evidence == "source":
-        yield f"What {engine.label} does was worked out from source code, and not run."
+        yield f"What {engine.title} {engine.release.version} does was worked out from source code, and not run."
 
 
 def _model(location: Location, placeholder: str, notes: list[str]) -> tuple[str, str | None]:

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines import read_command
-from eagle3_spec.engines.commandline import Command, is_expanded
+from eagle3_spec.engines import engine_key, read_command
+from eagle3_spec.engines.commandline import Command, needs_shell
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.errors import SourceError, UsageError
 from eagle3_spec.io.locate import SourceLike, locate
@@ -34,12 +34,16 @@ def with_command(given: Subject, text: str) -> Subject:
         raise UsageError(f"--tp is {given.tp}, but the command splits over {flags.tp} GPUs. Give only one of them.")
     if given.source is None and serving.draft is None:
         causes = "".join(f" The engine {issue.reason}. {issue.mend}" for issue in flags.faults if issue != _NO_DRAFT)
-        raise UsageError(f"The command names no draft that can be read.{causes} Or give the draft as SOURCE.")
+        raise UsageError(
+            f"The command names no draft that can be read.{causes} Name the draft in the command, or give it as SOURCE."
+        )
     is_named = any(key.partition("@")[0] == command.engine for key in given.engines)
     return Subject(
         given.source or _source(serving.draft, serving.draft_revision, "draft", "SOURCE"),
         given.target or _source(serving.target, serving.target_revision, "target", "--target"),
-        given.engines if is_named else (*given.engines, command.engine),
+        given.engines
+        if is_named
+        else (*given.engines, engine_key("@".join(filter(None, (command.engine, command.version))))),
         given.tp or flags.tp,
         command,
     )
@@ -48,17 +52,17 @@ def with_command(given: Subject, text: str) -> Subject:
 def _with_draft(command: Command) -> Command:
     """vLLM also serves a draft in the speculators layout as its only model, since that names its own target."""
     serving, flags = command.serving, command.flags
-    if serving.draft or flags.faults:
+    if serving.draft:
         return command
-    if (verifier := _verifier(serving.target)) is None:
-        return replace(command, flags=replace(flags, faults=(_NO_DRAFT,)))
+    if command.engine != "vllm" or (verifier := _verifier(serving.target)) is None:
+        return replace(command, flags=replace(flags, faults=flags.faults or (_NO_DRAFT,)))
     moved = replace(serving, draft=serving.target, draft_revision=serving.target_revision)
     return replace(command, serving=replace(moved, target=verifier, target_revision=None))
 
 
 def _verifier(model: str | None) -> str | None:
     try:
-        document = Checkpoint(locate(model), False, None).document if model and not is_expanded(model) else None
+        document = Checkpoint(locate(model), False, None).document if model and not needs_shell(model) else None
     except SourceError:
         return None
     name = lookup(document.data, ("speculators_config", "verifier", "name_or_path")) if document else None
@@ -68,6 +72,8 @@ def _verifier(model: str | None) -> str | None:
 def _source(path: str | None, revision: str | None, what: str, option: str) -> str:
     if not path:
         raise UsageError(f"The command names no {what}. Add it, or give it as {option}.")
-    if is_expanded(path) or is_expanded(revision):
+    if needs_shell(path) or needs_shell(revision):
         raise UsageError(f"The command's {what} is {show(path)}, and variables are not expanded. Give it as {option}.")
+    if path.startswith(("/", "./", "../")) and not os.path.lexists(path):
+        raise UsageError(f"The command's {what}, {show(path)}, is not on this machine. Give it as {option}.")
     return f"hf://{path}@{revision}" if revision and not os.path.lexists(path) else path

@@ -30,6 +30,10 @@ class Flags:
     """Whether the target's own code may run. None where that is not judged, since it does not depend on the draft."""
     own_target_class: bool = True
     """False if the command chooses another implementation of the target than the engine's own."""
+    is_complete: bool = True
+    """False if a file or a variable may set more flags, so that no absent flag is known to be absent."""
+    settings: tuple[str, ...] = ()
+    """The keys of vLLM's --speculative-config."""
     faults: tuple[Issue, ...] = ()
     """What is wrong in a user's command whatever the draft, or cannot be read from it."""
 

@@ -37,6 +37,8 @@ class Issue:
     from_finding: bool = False
     mend: str | None = None
     """What to change in the serving command, as a sentence. None if no flag is the cause."""
+    trusts_taps: bool = False
+    """It is a fault only if the config states the taps that were trained."""
 
     @property
     def is_decided(self) -> bool:

@@ -48,7 +48,7 @@ class Judgement:
     draft_has_errors: bool = False
     needed_flags: Flags = field(default_factory=Flags)
     gpu_issues: list[Issue] = field(default_factory=list)
-    context_cap: int | None = None
+    remarks: list[str] = field(default_factory=list)
     works_from: str | None = None
 
     @property
@@ -69,8 +69,7 @@ class Judgement:
     def limits(self) -> Iterator[str]:
         """What the verdict does not cover and no flag changes, as sentences without their full stop."""
         engine = self.engine
-        if self.context_cap:
-            yield f"{engine.title} limits the server to {self.context_cap:,} positions, the reach of the draft's RoPE"
+        yield from self.remarks
         if engine.other_version and not engine.next_release:
             newest = engine.release.version
             yield f"{engine.label} is newer than any known release, and this is the verdict of {newest}"
@@ -92,12 +91,10 @@ class Judgement:
 
 def judge(engine: Engine, case: Case) -> Judgement:
     if engine.release is engine.next_release:
-        issues = [
-            Issue("unknown", f"{engine.version} is older than the oldest known release, {engine.release.version}")
-        ]
-        return Judgement(engine, issues, issues, None, case.has_errors)
+        issues = [Issue("unknown", f"is older than the oldest known release, {engine.release.version}")]
+        return replace(_judge_release(engine, case), issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
     earlier, *later = (_judge_release(neighbour, case) for neighbour in engine.neighbours)
-    judgement = replace(_between(earlier, later[0], engine.version) if later else earlier, engine=engine)
+    judgement = replace(_between(earlier, later[0]) if later else earlier, engine=engine)
     if any(issue.is_decided and not issue.from_finding for issue in judgement.issues_with_flags):
         return replace(judgement, works_from=_first_that_works(engine, case))
     return judgement
@@ -113,15 +110,24 @@ def _judge_release(engine: Engine, case: Case) -> Judgement:
     flags = case.flags_for(engine)
     needed = engine.needed_flags(draft, flags)
     given, flagged = (fatal or [*read(engine, draft, chosen), *case.known] for chosen in (flags, needed))
+    if not flags.is_complete:  # a flag that is out of sight may be the mend
+        given = [replace(issue, effect="unknown") if issue.mend else issue for issue in given]
     taps = None if IDS_KEY in draft.parsed.unreadable else captured_taps(engine, draft, flags)
-    cap = cap if (cap := engine.context_cap(draft)) and cap < (flags.context or cap + 1) else None
-    return Judgement(engine, given, flagged, taps, case.has_errors, needed, list(engine.gpu_issues(draft, flags)), cap)
+    gpu_issues, remarks = list(engine.gpu_issues(draft, flags)), list(_remarks(engine, draft, flags))
+    return Judgement(engine, given, flagged, taps, case.has_errors, needed, gpu_issues, remarks)
 
 
-def _between(earlier: Judgement, later: Judgement, version: str) -> Judgement:
+def _remarks(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[str]:
+    if (cap := engine.context_cap(draft)) and (flags.context is None or flags.context > cap):
+        yield f"{engine.title} limits the server to {cap:,} positions, the reach of the draft's RoPE"
+    if draft.target and draft.target.rotated:
+        yield "The target is quantised in a rotated basis, so only a draft that was trained on it will be accepted"
+
+
+def _between(earlier: Judgement, later: Judgement) -> Judgement:
     """A version that is not known gets the verdict on which the known releases around it agree."""
     one, other = (f"{item.engine.version}, whose verdict is {item.outcome}" for item in (earlier, later))
-    doubt = [Issue("unknown", f"{version} lies between {one}, and {other}")]
+    doubt = [Issue("unknown", f"lies between {one}, and {other}")]
     agree_with_flags = bool(earlier.blocking_issues) == bool(later.blocking_issues)
     return replace(
         earlier,
@@ -136,6 +142,7 @@ def _first_that_works(engine: Engine, case: Case) -> str | None:
     versions = engine.known_versions()
     for version in versions[versions.index(engine.release.version) + 1 :]:
         left = _judge_release(type(engine)(engine.load(version)), case).issues_with_flags
-        if not any(issue.is_decided or case.draft.target for issue in left):  # without a target, some doubt remains
+        # Without a target every verdict is undecided, so only decided issues count.
+        if not (left if case.draft.target else [issue for issue in left if issue.is_decided]):
             return version
     return None

@@ -49,18 +49,27 @@ def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp:
 def _capture_issues(engine: Engine, target: TargetSpec, flags: Flags) -> Iterator[Issue]:
     release, name = engine.release, clip(target.architecture) or "a target without architectures"
     if not flags.own_target_class:
-        yield Issue("unknown", "is not known to capture aux hidden states under that --model-impl", mend="Drop it.")
+        yield Issue(
+            "unknown", "is not known to capture aux hidden states with this --model-impl", mend="Drop --model-impl."
+        )
     elif target.architecture in release.refused:
         yield Issue("fails", f"cannot capture aux hidden states from {name}", "target")
     elif release.model_types and not any(word in target.text_type for word in release.model_types):
         yield Issue("fails", f"refuses EAGLE-3 for the target's model_type, {clip(target.text_type)}", "target")
     elif target.architecture not in release.targets:
-        yield Issue("unknown", f"is not known to capture aux hidden states from {name}")
+        yield Issue("unknown", f"is not known to capture aux hidden states from {name}{_known_from(engine, target)}")
     elif not release.capture(target.architecture).whole_state:
         yield Issue("degrades", f"captures the states of {name} without their residual stream", "target")
     elif flags.stages > 1 and not release.capture(target.architecture).pipeline:
         reason = f"cannot pass the aux hidden states of {name} from one pipeline stage to the next"
         yield Issue("fails", reason, mend="Drop the pipeline-parallel size, and split by tensors alone.")
+
+
+def _known_from(engine: Engine, target: TargetSpec) -> str:
+    """A clause on the first later release that captures from this class. Empty if there is none."""
+    later = (versions := engine.known_versions())[versions.index(engine.release.version) + 1 :]
+    first = next((version for version in later if target.architecture in engine.load(version).targets), None)
+    return f" before {first}" if first else ""
 
 
 def _target_issues(draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
@@ -124,7 +133,9 @@ def _tap_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flag
         yield Issue("unknown", reason, place=place)
     elif taps is not None and spec.taps is not None and taps != spec.taps:
         why = f". {spec.taps_doubt.removesuffix('.')}" if spec.taps_doubt else why
-        yield Issue("degrades", f"captures the taps {show(taps)}, not {show(spec.taps)}{why}", topic, place)
+        yield Issue(
+            "degrades", f"captures the taps {show(taps)}, not {show(spec.taps)}{why}", topic, place, trusts_taps=True
+        )
     elif taps is None and why and not spec.uses_default_taps and not flags.taps:
         # Even without the target, the ids can rule out the default taps under either numbering.
         ids = ascending(spec.ids.get(EAGLE_CONFIG_IDS, ()))

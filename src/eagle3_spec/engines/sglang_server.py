@@ -16,8 +16,8 @@ from eagle3_spec.spec.target import auto_dtype, context_length
 from eagle3_spec.wording import clip, listing
 
 _PORTABLE_BACKEND = "triton"
-_TREE_BACKENDS = (_PORTABLE_BACKEND, "flashinfer", "fa3", "aiter")
-# The attention backends that take only one kind of draft, or none. Those for sparse attention need an indexer.
+_TREES_BY_DEFAULT = ("LlamaForCausalLM", "Grok1ForCausalLM", "Grok1VForCausalLM")
+# The attention backends that take only one kind of draft, or none, and never a tree.
 _TAKES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("trtllm_mla", "cutedsl_mla", "cutlass_mla", "flashmla", "tokenspeed_mla"), ("mla",)),
     **dict.fromkeys(("dsa", "nsa", "dsv4", "torch_native", "flex_attention"), ()),
@@ -52,7 +52,7 @@ class SGLangServer(Engine):
         if flags.backend or draft.target is None:
             return dict.fromkeys(_GPUS, flags.backend) if flags.backend else {}
         usual = self.release.server_defaults["mla" if draft.target.mla else "dense"]["backends"]
-        return {**(usual if flags.branches == 1 else {}), **self._class_defaults(draft).get("backends", {})}
+        return {**({} if _is_tree(draft, flags) else usual), **self._class_defaults(draft).get("backends", {})}
 
     def _unfit_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
         """By GPU, each backend that the draft would get and that cannot take it. It inherits the target's."""
@@ -67,10 +67,10 @@ class SGLangServer(Engine):
             kind = "an MLA" if draft.spec.mla else "a Llama-style"
             reason = f"gives {kind} draft the attention backend {listing(sorted({*unfit.values()}))}, which raises"
             yield _on_gpus(unfit, reason, f"Set {flag} {_PORTABLE_BACKEND}.")
-        chains = {gpu: name for gpu, name in self._backends(draft, flags).items() if name not in _TREE_BACKENDS}
-        if (flags.branches or 1) > 1 and (chains := {gpu: name for gpu, name in chains.items() if name in _TAKES}):
+        chains = {gpu: name for gpu, name in self._backends(draft, flags).items() if name in _TAKES}
+        if chains and _is_tree(draft, flags):
             reason = f"refuses a tree of drafts with the attention backend {listing(sorted({*chains.values()}))}"
-            yield _on_gpus(chains, reason, "Set --speculative-eagle-topk 1.")
+            yield _on_gpus(chains, reason, "Set --speculative-eagle-topk 1, and --speculative-num-steps.")
 
     def gpu_issues(self, draft: Checkpoint, flags: Flags) -> list[Issue]:
         return [issue for issue, everywhere in self._backend_issues(draft, flags) if not everywhere]
@@ -90,6 +90,11 @@ class SGLangServer(Engine):
             reason = f"may fail to load this unquantised draft as {clip(str(flags.draft_quantisation))}"
             mend = f"Set {DRAFT_QUANTISATION} unquant." if self.has("draft-quantisation") else "Drop --quantization."
             yield Issue("unknown", reason, mend=mend)
+        known = self.release.choices["attention-backend"]
+        for name in filter(None, dict.fromkeys((flags.backend, flags.draft_backend))):
+            if name not in known:
+                mend = f"Choose one that it has, such as {_PORTABLE_BACKEND}."
+                yield Issue("unknown", f"is not known to have the attention backend {clip(name)}", mend=mend)
         yield from (issue for issue, everywhere in self._backend_issues(draft, flags) if everywhere)
 
     def window_mend(self, draft: Checkpoint) -> str | None:
@@ -130,6 +135,12 @@ class SGLangServer(Engine):
             )
         for issue, _ in self._backend_issues(draft, Flags()):
             yield f"The command names an attention backend, because otherwise SGLang {issue.reason}."
+
+
+def _is_tree(draft: Checkpoint, flags: Flags) -> bool:
+    if flags.branches is None:
+        return draft.target is not None and draft.target.architecture in _TREES_BY_DEFAULT
+    return flags.branches > 1
 
 
 def _on_gpus(gpus: Mapping[str, str], reason: str, mend: str) -> tuple[Issue, bool]:

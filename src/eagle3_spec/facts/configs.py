@@ -6,13 +6,14 @@ from eagle3_spec.facts.releases import read_facts
 
 
 def is_built_in(model_type: object) -> bool:
-    """Whether transformers has a config class for it, so that no code of the model's own is needed."""
-    return str(model_type) in read_facts("transformers")["defaults"]
+    """Whether the engines' transformers has a config class for it, so that no code of the model's own is needed."""
+    facts = read_facts("transformers")
+    return str(model_type) in facts["defaults"] and model_type not in facts["newer_than_sglangs"]
 
 
-def is_added_by_vllm(model_type: str) -> bool:
-    """Whether the newest vLLM brings the config class that transformers lacks."""
-    return model_type in read_facts("transformers")["added_by_vllm"]
+def can_vllm_open(model_type: str) -> bool:
+    """Whether the newest transformers, or else the newest vLLM, has a config class for it."""
+    return any(model_type in read_facts("transformers")[key] for key in ("defaults", "added_by_vllm"))
 
 
 def class_defaults(model_type: object) -> dict[str, Any]:

@@ -18,6 +18,9 @@ Feature = Literal[
     "window-flag",  # SGLang has --speculative-draft-window-size
     "draft-backend-flag",  # SGLang has --speculative-draft-attention-backend
     "serve-command",  # SGLang has `sglang serve`
+    "positional-model",  # `sglang serve` takes the target without --model-path
+    "spec-flags",  # vLLM has --spec-method, --spec-model and --spec-tokens
+    "short-config-flag",  # vLLM has -sc
     "aux-ids",  # vLLM reads the top-level ids
     "other-drafters-ids",  # without those, vLLM reads target_layer_ids
     "nested-ids-in-one-runner",  # without those, vLLM's V1 model runner reads the ids in eagle_config, and V2 does not
@@ -64,6 +67,8 @@ class Release:
     """The classes that it serves, but cannot capture from. Any other class gets the verdict unknown."""
     model_types: Sequence[str] = ()
     """If there are any, the target's model_type must contain one of them."""
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The values of `attention-backend` in SGLang, and the keys of `speculative-config` in vLLM."""
     server_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The attention `backends` by GPU and a forced `dtype`, for a class, a variant of it, or dense and mla."""
 

@@ -157,7 +157,8 @@ def context_length(config: dict[str, Any]) -> int:
     """The longest context of a target or a draft, as SGLang derives it."""
     config = config if _size(config, *_CONTEXT_KEYS) else class_defaults(config.get("model_type")) | config
     rope = _rope(config)
-    stretches = _rope_kind(config) in ("linear", "dynamic")
+    # Gemma 3's config class files the scaling under its full-attention layers, where the engines do not look.
+    stretches = _rope_kind(config) in ("linear", "dynamic") and not str(config.get("model_type")).startswith("gemma3")
     factor = _number(rope.get("factor")) if stretches and "original_max_position_embeddings" not in rope else None
     return int((_size(config, *_CONTEXT_KEYS, "n_positions") or 2048) * (factor or 1))
 

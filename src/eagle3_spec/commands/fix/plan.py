@@ -15,8 +15,9 @@ from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
-from eagle3_spec.spec.config.dialects import IDS_KEY
+from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.draft import Meaning
+from eagle3_spec.spec.normalise import id_lists
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import listing, printable
@@ -51,8 +52,8 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
     files, meaning = plan_files(rewrite), replace(draft.spec.meaning(), taps=taps)
     options = Options("structure", checked.options.target, engines, report_verdicts=False)
     report = verify(Location(label, files), options, meaning)
-    if not stated.taps and any(IDS_KEY in change for change in rewrite.changes):
-        rewrite.changes.append("these taps come from the config, on trust (`eagle3-spec probe --diagnose` checks them)")
+    if not stated.taps and id_lists(parse_config(rewrite.config)) != id_lists(draft.parsed):
+        rewrite.changes.append("the taps were copied from the config (`eagle3-spec probe --diagnose` checks them)")
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
     return Plan(files, rewrite.changes, meaning, report)

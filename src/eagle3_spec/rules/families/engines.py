@@ -111,9 +111,11 @@ def _problem(key: str, judgement: Judgement, issues: list[Issue]) -> Problem:
     if blocked:
         change = "Choose another target" if any(issue.topic == "target" for issue in issues) else "Change the draft"
         hint = f"No launch flag mends this. {change}, or serve it with another engine."
+    if all(issue.topic == "split" for issue in issues):
+        hint = "Choose another tensor-parallel size."
     if judgement.works_from:
         hint += f" {judgement.engine.title} {judgement.works_from} is the first later release that serves it."
-    if any(issue.reason.startswith("captures the taps") for issue in issues):
+    if any(issue.trusts_taps for issue in issues):
         hint += " The config's taps are taken on trust: `eagle3-spec probe --diagnose` checks them."
     fixable = blocked and not any(issue.topic in ("split", "target") for issue in issues)
     return Problem(message, hint, place, expected="ok", actual=judgement.outcome, engine=key, fixable=fixable)

@@ -225,9 +225,9 @@ def target_attention(run: Run) -> Iterator[Problem]:
     Mend: Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
     """
     target, spec = run.target, run.corrected_spec("head_dim")
-    _leave_flags_to_command(run)
     hint = "Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
     if target.mla != spec.mla:
+        _leave_flags_to_command(run)
         yield Problem(f"Only the {'target' if target.mla else 'draft'} has MLA attention.", hint)
     elif not spec.mla and target.head_dim not in (None, spec.head_dim):
         message = f"The draft's head_dim is {spec.head_dim}, and the target's is {target.head_dim}."
