@@ -5,7 +5,7 @@ from drafts import validate
 from engine_cases import CASES, write_target
 from packaging.version import Version
 
-from eagle3_spec import UsageError, launch_command
+from eagle3_spec import UsageError, fix_checkpoint, launch_command
 from eagle3_spec.facts.releases import known_versions, load_release
 
 KNOWN = [(engine, version) for engine in ("sglang", "vllm") for version in known_versions(engine)]
@@ -89,3 +89,8 @@ def test_what_is_no_version_is_a_usage_error_with_an_example(draft, cli, key):
     status, _, err = cli("validate", draft.save(), "--engine", key)
     assert status == 2
     assert "for example" in err or "alone" in err
+
+
+def test_fix_gives_a_class_that_both_engines_have(draft, target, tmp_path):
+    fixed = fix_checkpoint(draft.set(architectures=["MyEagle3"]).save(), tmp_path / "fixed", target)
+    assert '["LlamaForCausalLMEagle3"]' in fixed.changes[0]

@@ -13,6 +13,7 @@ from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.facts.releases import Feature, Release, known_versions, load_release
 from eagle3_spec.report.validation import Evidence
+from eagle3_spec.spec.config.models import PORTABLE_CLASSES
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import Place
 from eagle3_spec.spec.taps import shifted
@@ -147,7 +148,8 @@ class Engine(ABC):
             names = [name for name, kind in classes.items() if kind == spec.layer_kind]
             if not names:
                 raise EngineFailure(f"has no draft class with a {spec.layer_kind} layer")
-            yield ("architectures",), names[:1], f"the class that {self.title} has for these tensors"
+            best = PORTABLE_CLASSES[spec.layer_kind] if PORTABLE_CLASSES[spec.layer_kind] in names else names[0]
+            yield ("architectures",), [best], f"the class that {self.title} has for these tensors"
         if self.release.transformers == 4:
             yield from common.transformers_4_rope(draft)
         if spec.norm_output and not self.release.reads(spec.layer_kind, "return_hidden_post_norm"):
