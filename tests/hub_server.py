@@ -13,6 +13,8 @@ REPO, COMMIT = "org/draft", "c0ffee" + "0" * 34
 
 
 class Hub(ThreadingHTTPServer):
+    request_queue_size = 64  # with the default of 5, a burst of connections waits a second for a retry
+
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
