@@ -102,19 +102,18 @@ def test_engines_that_were_read_from_source(tmp_path, target, case, expected):
     ("change", "expected"),
     [
         (Draft.mla, {"sglang": "ok", "vllm": "ok"}),
-        (lambda d: d.mla(None), {"sglang": "fails", "vllm": "ok"}),
         (
             lambda d: d.mla().set(architectures=["LlamaForCausalLMEagle3"], model_type="llama"),
             {"sglang": "degrades", "vllm": "fails"},
         ),
-        (lambda d: d.fp8("fc.weight"), {"sglang": "degrades", "vllm": "ok"}),
+        (lambda d: d.fp8("fc.weight").fp8_layer(["lm_head"]), {"sglang": "degrades", "vllm": "ok"}),
         (lambda d: d.set(use_sliding_window=True, sliding_window=64), {"sglang": "degrades", "vllm": "degrades"}),
         (lambda d: d.set(rope_scaling=YARN | {"mrope_section": [2, 3, 3]}), {"sglang": "degrades"}),
         (lambda d: d.set(rope_is_neox_style=False), {"sglang": "unknown", "vllm": "unknown"}),
         (lambda d: d.put("mask_hidden", 1), {"sglang": "unknown", "vllm": "unknown"}),
     ],
 )
-def test_forms_that_the_loaders_were_not_run_on(draft, target, change, expected):
+def test_further_forms(draft, target, change, expected):
     assert verdicts(change(draft).validate(target=target)).items() >= expected.items()
 
 

@@ -91,10 +91,11 @@ REFUSED = re.compile(
     "|.*_config_(more|fewer|larger|smaller)|.*_no_flag|attn_bias_flag_no|fc_bias$|vocab_size_mismatch|.*_conflict"
     "|aux_(count|id_out|ids_both_same)|ids_empty$|rope_theta_(absent|null)|rope_.*_without_|.*_size_absent"
     "|model_type_absent|hidden_act_gelu|layer_types_too_long|initializer_range_above|no_positions|sliding_without"
-    "|ids_negative|t2d_unfilled"
+    "|ids_negative|t2d_unfilled|qwen_window_off|fp8_one_matrix"
     # One of the engines has no way to serve it.
     "|embed_own|speculators_format|norm_before_residual|attn_bias_with_flag|mlp_bias|fc_bias_with_flag|qwen3_class"
     "|qk_norms_in|heads_do_not_divide$|model_type_deepseek_v3|last_tap|one_aux_state|rope_dynamic|rope_yarn_attention"
+    "|mla_(without|window|bias|fp8)|fp8_fc_too|llama4_narrower|logit_scale"
 )
 
 
