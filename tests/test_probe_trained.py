@@ -72,7 +72,7 @@ def test_the_gpt2_draft_is_never_conclusive_and_its_taps_are_in_the_sets(referen
     [
         (lambda t: {"embed_tokens.weight": torch.randn(49152, 576).bfloat16() / 50}, "--drop-embedding"),
         (lambda t: {"fc.weight": torch.cat(t["fc.weight"].chunk(3, 1)[::-1], 1)}, "--reorder-fc --taps 27,15,2"),
-        (lambda t: {"d2t": t["d2t"] + 1, "t2d": t["t2d"].roll(1)}, "the vocabulary map"),
+        (lambda t: {"d2t": t["d2t"] + 1, "t2d": t["t2d"].roll(1)}, "vocabulary map"),
         (lambda t: {name: torch.randn_like(v) / 50 for name, v in t.items() if v.dim() == 2}, "looks untrained"),
     ],
 )

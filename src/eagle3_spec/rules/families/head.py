@@ -31,7 +31,7 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
     structure = run.samples[run.draft.layout.tensors[HEAD].name].structure or 0
     if match.evidence < _NO_EVIDENCE and structure >= _WELL_TRAINED_HEAD:
         evidence = f"{match.evidence:.1f} standard errors, where a matching head gives over {_SURE_EVIDENCE}"
-        message = f"{HEAD} fits the target's rows under this map no better than under a shifted one: {evidence}."
+        message = f"{HEAD} fits the target no better under this vocabulary map than under a shifted one: {evidence}."
         hint = "Export d2t, t2d and the head from the same training run, and check that this is the draft's target."
         yield Problem(message, hint, tensors=run.draft.layout.stored_names([HEAD]))
     elif match.evidence < _SURE_EVIDENCE:
