@@ -37,6 +37,7 @@ nav:
   - Guides:
       - gate.md
       - engines.md
+      - llama-cpp.md
       - acceptance-is-low.md
       - weights.md
       - probe.md

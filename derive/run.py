@@ -13,6 +13,7 @@ from pathlib import Path
 
 import features
 from configs import config_defaults
+from llamacpp import llamacpp_classes
 from servers import server_defaults
 from targets import sglang_targets, vllm_registry, vllm_targets
 from wheels import source_of
@@ -21,11 +22,22 @@ HERE = Path(__file__).resolve().parent
 FACTS = HERE.parent / "src/eagle3_spec/facts"
 
 
+def _python_facts(root: Path, engine: str) -> dict:
+    return {"transformers": features.transformers_generation(root), "features": features.features(root / engine)}
+
+
+def llamacpp_facts(root: Path) -> dict:
+    drafts, targets = llamacpp_classes(root)
+    keys = re.findall(r'eagle3_raw_config.get\("(\w+)"', (root / "conversion/llama.py").read_text())
+    return {"features": [], "draft_classes": drafts, "draft_keys": {"llama": sorted(keys)}, **_grouped(targets)}
+
+
 def sglang_facts(root: Path) -> dict:
     targets, drafts = sglang_targets(root), sorted((root / "sglang/srt/models").glob("*_eagle3.py"))
     kinds = {path: kind for path in drafts if (kind := features.layer_kind(path.stem))}
     entries = {path: re.search(r"^EntryClass = (.*)", path.read_text(), re.MULTILINE)[1] for path in kinds}
     return {
+        **_python_facts(root, "sglang"),
         "draft_classes": {name: kinds[path] for path in kinds for name in re.findall(r"\w+", entries[path])},
         "draft_keys": {kind: features.config_keys(path) for path, kind in kinds.items()},
         "choices": {"attention-backend": features.attention_backends(root / "sglang")},
@@ -42,6 +54,7 @@ def vllm_facts(root: Path) -> dict:
     paths = {features.layer_kind(module): package / f"model_executor/models/{module}.py" for module in modules.values()}
     layout = features.config_keys(package / "transformers_utils/configs/speculators/algos.py", "update_eagle3")
     return {
+        **_python_facts(root, "vllm"),
         "draft_classes": {name: features.layer_kind(module) for name, module in modules.items()},
         "draft_keys": {kind: features.config_keys(path) for kind, path in paths.items()} | {"speculators": layout},
         "choices": {"speculative-config": features.speculative_keys(package)},
@@ -59,11 +72,13 @@ def _grouped(targets: dict) -> dict:
     return {"targets": [json.loads(key) | {"classes": names} for key, names in groups.items()], "refused": refused}
 
 
+DERIVERS = {"sglang": sglang_facts, "vllm": vllm_facts, "llama.cpp": llamacpp_facts}
+
+
 def write_release(name: str) -> None:
     engine, version = name.split("@")
     root = source_of(engine, version)
-    facts = {"transformers": features.transformers_generation(root), "features": features.features(root / engine)}
-    facts |= {"sglang": sglang_facts, "vllm": vllm_facts}[engine](root)
+    facts = DERIVERS[engine](root)
     _write(FACTS / engine / f"{version}.json", facts)
     print(
         f"{name}: {sum(len(group['classes']) for group in facts['targets'])} target classes capture states", flush=True
@@ -92,7 +107,7 @@ def changed_sources(newest: dict[str, str]) -> list[str]:
     for reader, hashes in json.loads((HERE / "read_by_hand.json").read_text()).items():
         for name, known in hashes.items():
             engine = name.partition("/")[0]
-            path = source_of(engine, newest[engine]) / name
+            path = source_of(engine, newest[engine]) / name.removeprefix("llama.cpp/")
             now = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.exists() else "missing"
             changed += [f"{name} is now {now}: read it again for {reader}."] if now != known else []
     return changed
@@ -100,14 +115,16 @@ def changed_sources(newest: dict[str, str]) -> list[str]:
 
 def main(names: list[str]) -> int:
     listed = json.loads((FACTS / "releases.json").read_text())
-    releases = {engine: listed[engine]["known"] for engine in ("sglang", "vllm")}
+    releases = {engine: listed[engine]["known"] for engine in DERIVERS}
     known = [f"{engine}@{version}" for engine, versions in releases.items() for version in versions]
     if strays := set(names) - set(known):
         sys.exit(f"Add {', '.join(sorted(strays))} to releases.json first.")
     with multiprocessing.Pool(maxtasksperchild=1) as pool:  # a release's modules stay in its own process
         pool.map(write_release, names or known, chunksize=1)
     newest = {engine: versions[-1] for engine, versions in releases.items()}
-    _write(FACTS / "transformers.json", config_defaults(*(source_of(*item) for item in newest.items())))
+    _write(
+        FACTS / "transformers.json", config_defaults(*(source_of(name, newest[name]) for name in ("sglang", "vllm")))
+    )
     if changed := changed_sources(newest):
         print(*changed, "Then put the new hashes into derive/read_by_hand.json.", sep="\n")
     return int(bool(changed))

@@ -178,9 +178,51 @@ class Draft:
 
     def fp8_layer(self, ignored=("model.fc", "lm_head")):
         """Quantise every matrix of the layer, as quantisers do."""
-        for name in [name for name, tensor in self.tensors.items() if "midlayer" in name and tensor.ndim == 2]:
+        for name in self.layer_matrices():
             self.fp8(name, activation_scheme="dynamic", ignored_layers=list(ignored))
         return self
+
+    def integers(self, *names, bits=4, group=16, **settings):
+        """As compressed-tensors packs them: the lowest bits first, with half the range added."""
+        for name in names or self.layer_matrices():
+            matrix = self.tensors.pop(name)
+            groups = matrix.float().unflatten(1, (-1, group or matrix.shape[1]))
+            scale = (groups.abs().amax(2) / (2 ** (bits - 1) - 1)).bfloat16().clamp_min(1e-8)
+            levels = ((groups / scale[..., None]).round().flatten(1) + 2 ** (bits - 1)).to(torch.uint8)
+            packed = levels[:, ::2] | levels[:, 1::2] << 4 if bits == 4 else levels
+            self.put(f"{name}_packed", packed.contiguous().view(torch.int32)).put(f"{name}_scale", scale)
+            self.put(f"{name}_shape", torch.tensor(matrix.shape))
+        weights = {"num_bits": bits, "type": "int", "strategy": "group" if group else "channel", "group_size": group}
+        scheme = {"targets": settings.pop("targets", ["Linear"]), "weights": weights}
+        config = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": scheme}}
+        return self.set(quantization_config=config | {"ignore": ["model.fc", "lm_head"]} | settings)
+
+    def nvfp4(self, *names, ignore=("fc", "lm_head")):
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        for name in names or self.layer_matrices():
+            groups = self.tensors[name].float().unflatten(1, (-1, 16))
+            second = groups.abs().max() / (6 * 448)
+            scale = (groups.abs().amax(2) / 6 / second).clamp_min(2**-9).to(torch.float8_e4m3fn)
+            wanted = (groups / (scale.float() * second)[..., None]).flatten(1)
+            codes = ((wanted.abs()[..., None] - sizes).abs().argmin(2) + 8 * (wanted < 0)).to(torch.uint8)
+            self.put(name, codes[:, ::2] | codes[:, 1::2] << 4).put(f"{name}_scale", scale)
+            self.put(f"{name}_scale_2", second).put(name.replace("weight", "input_scale"), torch.tensor(1.0))
+        settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": list(ignore)}
+        return self.set(quantization_config=settings)
+
+    def layer_matrices(self):
+        return [name for name, tensor in self.tensors.items() if "midlayer" in name and tensor.ndim == 2]
+
+    def automodel(self, **changes):
+        """As NeMo Automodel saves it: with the target's layer count, and all but the head under `model.`."""
+        keys = {"attn_implementation": "eager", "parallel_drafting": False, "fc_norm": False, "norm_output": False}
+        self.ids().set(architectures=["LlamaEagle3DraftModel"], num_hidden_layers=12, **keys | changes)
+        return self.replace("midlayer", "layers.0").prefix("model.", but=("lm_head.weight", "d2t", "t2d"))
+
+    def deepspec(self):
+        self.ids().full_vocab().embedding().qk_norms().put("fc.weight", 64, 320).unset("draft_vocab_size")
+        self.set(architectures=["Qwen3Eagle3Model"], model_type="qwen3", target_layer_ids=[1, 3, 5, 7, 9], ttt_length=7)
+        return self.replace("midlayer", "layers.0")
 
     def speculators(self, **settings):
         layer = self.unset("architectures", "eagle_config").set(hidden_act="silu").config

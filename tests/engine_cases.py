@@ -280,7 +280,7 @@ CASES = {
     "rope_theta_null": setting(rope_theta=None),
     "dtype_conflict": setting(dtype="bfloat16", torch_dtype="float16"),
     "dtype_misspelt": setting(torch_dtype="bf16"),
-    "hidden_act_gelu": setting(hidden_act="gelu"),
+    "hidden_act_gelu": variant(lambda d: d.set(hidden_act="gelu")),
     "hidden_size_absent": Case(lambda d: d.unset("hidden_size")),
     "intermediate_size_absent": Case(lambda d: d.unset("intermediate_size")),
     "model_type_absent": Case(lambda d: d.unset("model_type")),
@@ -299,6 +299,7 @@ CASES = {
     "mla_yarn": variant(lambda d: d.mla().set(rope_scaling=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0})),
     "mla_eagle31": variant(lambda d: d.mla().set(fc_norm=True, norm_output=True).fc_norms()),
     "mla_without_query_rank": variant(lambda d: d.mla(None)),
+    "mla_model_type_deepseek_v3": variant(lambda d: d.mla().set(model_type="deepseek_v3")),
     "mla_window": variant(lambda d: d.mla().set(**WINDOW)),
     "mla_bias": variant(
         lambda d: d.mla().set(attention_bias=True).biases(*(f"{ATTENTION}{name}.weight" for name in MLA_BIASED))
@@ -309,6 +310,25 @@ CASES = {
     "fp8_fc_by_its_short_name": variant(lambda d: d.fp8_layer(["fc", "lm_head"])),
     "fp8_fc_too": variant(lambda d: d.fp8("fc.weight").fp8_layer(["lm_head"])),
     "fp8_one_matrix": variant(lambda d: d.fp8(activation_scheme="dynamic", ignored_layers=["model.fc"])),
+    "fp8_head_too": variant(lambda d: d.fp8(HEAD).fp8_layer(["model.fc"])),
+    "int4": variant(Draft.integers),
+    "int8_fc_too": variant(lambda d: d.integers(*d.layer_matrices(), "fc.weight", bits=8, ignore=["lm_head"])),
+    "int8_head_alone": variant(lambda d: d.integers(HEAD, bits=8, targets=["re:.*lm_head"], ignore=[])),
+    "int8_head_not_listed": variant(lambda d: d.integers(*d.layer_matrices(), HEAD, bits=8, ignore=["model.fc"])),
+    "int4_fc_by_its_short_name": variant(lambda d: d.integers(ignore=["fc", "lm_head"])),
+    "int4_one_matrix": variant(lambda d: d.integers(DOWN)),
+    "int8_by_row": variant(lambda d: d.integers(bits=8, group=None)),
+    "nvfp4": variant(Draft.nvfp4),
+    "nvfp4_head_too": variant(lambda d: d.nvfp4(*d.layer_matrices(), HEAD, ignore=["fc"])),
+    "nvfp4_fc_too": variant(lambda d: d.nvfp4(*d.layer_matrices(), "fc.weight", ignore=["lm_head"])),
+    "nvfp4_head_not_ignored": variant(lambda d: d.nvfp4(ignore=["fc"])),
+    "automodel": variant(lambda d: targets_embedding(d).automodel()),
+    "automodel_window": variant(lambda d: d.automodel(sliding_window=64, layer_types=["sliding_attention"] * 12)),
+    "automodel_mla_yarn": variant(
+        lambda d: d.mla().automodel(rope_scaling=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0})
+    ),
+    "deepspec": variant(Draft.deepspec, (2, 4, 6, 8, 10)),
+    "no_architectures": Case(lambda d: d.unset("architectures")),
     "window": variant(lambda d: d.set(**WINDOW)),
     "window_without_layer_types": variant(lambda d: d.set(use_sliding_window=True, sliding_window=64)),
     "qwen_window": variant(
@@ -325,5 +345,5 @@ CASES = {
     "t2d_unfilled": Case(lambda d: d.poke("t2d", ..., False)),
 }
 
-ENGINES = ("sglang", "sglang@0.5.4", "vllm", "vllm@0.11.0", "tensorrt-llm")
+ENGINES = ("sglang", "sglang@0.5.4", "vllm", "vllm@0.11.0", "tensorrt-llm", "llama.cpp")
 """The newest and the oldest release of each engine."""

@@ -62,8 +62,12 @@ class Handler(BaseHTTPRequestHandler):
         if revision not in (None, "main", "refs/pr/1", COMMIT):
             return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         files = [
-            {"rfilename": path.name, "size": path.stat().st_size if self.server.sizes else None}
-            for path in self.server.folder.iterdir()
+            {
+                "rfilename": path.relative_to(self.server.folder).as_posix(),
+                "size": path.stat().st_size if self.server.sizes else None,
+            }
+            for path in self.server.folder.rglob("*")
+            if path.is_file()
         ]
         return self.reply(200, json.dumps({"id": REPO, "sha": COMMIT, "siblings": files}).encode())
 

@@ -34,7 +34,7 @@ def prepare(page, folder):
         write_hollow_kimi(folder / "kimi-draft", {key: value for key, value in KIMI.items() if key != "head_dim"})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/engines.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/engines.md", "docs/llama-cpp.md"])
 def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
     prepare(page, tmp_path)
     monkeypatch.chdir(tmp_path)

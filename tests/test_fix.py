@@ -96,6 +96,7 @@ REFUSED = re.compile(
     "|embed_own|speculators_format|norm_before_residual|attn_bias_with_flag|mlp_bias|fc_bias_with_flag|qwen3_class"
     "|qk_norms_in|heads_do_not_divide$|model_type_deepseek_v3|last_tap|one_aux_state|rope_dynamic|rope_yarn_attention"
     "|mla_(without|window|bias|fp8)|fp8_fc_too|llama4_narrower|logit_scale"
+    "|fp8_head_too|int8_(fc|head)|int4_one|nvfp4_(fc_too|head_not)|deepspec"
 )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
-from eagle3_spec.checkpoint.sidefiles import side_quantisation
+from eagle3_spec.checkpoint.sidefiles import side_map, side_quantisation
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.arrays import has_numbers, read_vector
@@ -13,17 +13,18 @@ from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import JsonDocument, read_json
 from eagle3_spec.io.locate import Location
 from eagle3_spec.io.maps import read_maps
-from eagle3_spec.io.weights import Weights, read_weights, unsafe_pickles
+from eagle3_spec.io.weights import Weights, not_checked, read_weights, unsafe_pickles
 from eagle3_spec.report.validation import Contract, Parameters
-from eagle3_spec.spec import identity
+from eagle3_spec.spec import identity, uncovered
 from eagle3_spec.spec.config.models import ConfigV1
 from eagle3_spec.spec.config.parse import ParsedConfig, parse_config, violations_of
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.normalise import draft_spec
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
 from eagle3_spec.spec.tensors.match import Layout, match_tensors
+from eagle3_spec.spec.tensors.packed import as_matrices
 from eagle3_spec.spec.tensors.parameters import count_parameters
-from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import FLAGS, HEAD, MAPS, V1_FLAGS, usual_tensors
 from eagle3_spec.spec.vocab import VocabMaps
 from eagle3_spec.wording import listing
@@ -38,12 +39,18 @@ class Checkpoint:
 
     def __init__(self, location: Location, with_weights: bool, target: Target | None) -> None:
         self.location, self.source = location, location.source
-        self.with_weights = with_weights and not location.lone_config
+        # A GGUF's config and its list of tensors are one header.
+        self.with_weights = (with_weights or location.is_gguf) and not location.lone_config
         self.target_files, self.target = target, target.spec if target else None
+        self.is_gguf, self._is_config_only = location.is_gguf, not with_weights
         self.similarity = cache(self._similarity)
 
     @cached_property
-    def _config(self) -> JsonDocument | FileFault:
+    def _config(self) -> JsonDocument | FileFault | None:
+        """None if it lies in a GGUF that cannot be read, whose own faults then say why."""
+        if self.is_gguf:
+            data = self._files.config
+            return None if data is None else JsonDocument(self.location.config_name, "{}", data, [])
         if not self.location.lone_config and self.location.config_name not in self.source.names:
             return _missing_config(self.location)
         try:
@@ -56,20 +63,43 @@ class Checkpoint:
         return self._config if isinstance(self._config, JsonDocument) else None
 
     @cached_property
-    def weights(self) -> Weights | None:
-        return read_weights(self.source, self.location.chosen) if self.with_weights else None
+    def _files(self) -> Weights:
+        return read_weights(self.source, self.location.chosen)
 
     @property
-    def tensors(self) -> dict[str, StoredTensor]:
-        """By their stored names. Empty without weights."""
+    def weights(self) -> Weights | None:
+        return self._files if self.with_weights else None
+
+    @property
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        """As the files list them. Empty without weights."""
         return self.weights.tensors if self.weights else {}
 
     @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """By their stored names, but with each packed one as its matrix."""
+        stored = self.stored_tensors
+        return as_matrices(stored, self.quantisation, self.stated_shape) if self.document else stored
+
+    def stated_shape(self, tensor: StoredTensor) -> tuple[int, ...] | None:
+        """What a packed matrix's weight_shape holds."""
+        is_readable = tensor.shape == (2,) and tensor.dtype in INTEGERS and not tensor.strides
+        is_there = is_readable and tensor.offset + tensor.span <= self.source.size(tensor.file)
+        return read_vector(self.source, tensor) if is_there else None
+
+    @cached_property
     def faults(self) -> list[FileFault]:
+        if self._config is None:  # below depth structure, only the faults of a config are reported
+            in_header = ("file-corrupt", "file-truncated") if self._is_config_only else ()
+            return [
+                replace(item, kind="config-syntax") if item.kind in in_header else item for item in self._files.faults
+            ]
         faults = list(self._config.faults) if isinstance(self._config, JsonDocument) else [self._config]
         weights = None if self.look_alike else self.weights
         faults += weights.faults if weights else []
-        if not self.location.lone_config:
+        if self.location.passed_over:
+            faults.append(not_checked(self.location.passed_over))
+        if not self.location.lone_config and not self.is_gguf:
             faults += unsafe_pickles(self.source, self.location.chosen, weights.files if weights else [])
         return faults
 
@@ -83,15 +113,16 @@ class Checkpoint:
 
     @cached_property
     def uncovered_structure(self) -> str | None:
-        return identity.uncovered_structure(self.document.data, self.tensors) if self.document else None
+        return uncovered.uncovered_structure(self.document.data, self.tensors) if self.document else None
 
     @cached_property
     def uncovered(self) -> str | None:
         """Why the tensors of this draft cannot be checked, although nothing may be wrong with them."""
         if not self.has_config:
-            return None
-        if variant := self.uncovered_structure or identity.uncovered_storage(self.parsed.data, self.tensors):
-            return f"This is an EAGLE-3 variant with {variant}, whose tensors eagle3-spec does not cover."
+            return self._files.unsupported if self.is_gguf else None
+        variant = self.uncovered_structure or uncovered.uncovered_storage(self.quantisation, self.tensors)
+        if variant := variant or (uncovered.unknown_weights(self._matched) if self.tensors else None):
+            return f"This is an EAGLE-3 variant with {variant}. eagle3-spec does not cover its tensors."
         return self.weights.unsupported if self.weights else None
 
     @property
@@ -102,7 +133,7 @@ class Checkpoint:
 
     def blocked(self) -> Blocked:
         """Why there is no config or no layout."""
-        if not self.has_config:
+        if not self.has_config and not self.uncovered:
             return Blocked("this is not an EAGLE-3 draft" if self.look_alike else "the config could not be read")
         if self.uncovered:
             return Blocked("this variant is not covered")
@@ -117,7 +148,15 @@ class Checkpoint:
     @cached_property
     def quantisation(self) -> dict[str, Any]:
         """The quantiser's settings, from the config or else from hf_quant_config.json."""
-        return self.parsed.flat.quantization_config or side_quantisation(self.location, "modelopt")
+        stated = self.document.data.get("quantization_config") if self.document else None
+        stated = stated if isinstance(stated, dict) else {}
+        side = {} if self.is_gguf or stated.get("quant_algo") else side_quantisation(self.location, "modelopt")
+        return side | stated
+
+    @cached_property
+    def side_map(self) -> tuple[str, list[int]] | None:
+        """The file beside the weights that holds the token of each row of the head, and those tokens."""
+        return side_map(self.source, self.spec.draft_vocab_size, self.spec.vocab_size)
 
     @cached_property
     def declared(self) -> DraftSpec:
@@ -132,7 +171,11 @@ class Checkpoint:
         """The stored tensors, matched with the tensor table."""
         if self.weights is None or not self.has_layout:
             raise self.blocked()
-        return match_tensors(self.declared, self.tensors, self.parsed.unreadable, self.weights.complete)
+        return self._matched
+
+    @cached_property
+    def _matched(self) -> Layout:
+        return match_tensors(self.declared, self.tensors, self.parsed.unreadable, self._files.complete)
 
     @property
     def complete_layout(self) -> Layout | None:
@@ -164,10 +207,10 @@ class Checkpoint:
     @cached_property
     def contract(self) -> Contract | None:
         """The lowest contract that the draft meets."""
-        if not self.has_config or self.parsed.violations:
+        if not self.has_config or self.parsed.violations or self.parsed.activation != "silu":
             return None
-        beyond_v1 = self.parsed.dialect.nested or self.features_beyond_v1 or violations_of(ConfigV1, self.parsed.data)
-        return "v2" if beyond_v1 else "v1"
+        beyond_v1 = self.parsed.dialect.nested
+        return "v2" if beyond_v1 or self.features_beyond_v1 or violations_of(ConfigV1, self.parsed.data) else "v1"
 
     @property
     def uncovered_settings(self) -> list[str]:
@@ -179,6 +222,8 @@ class Checkpoint:
     def features_beyond_v1(self) -> list[str]:
         flags = [flag for flag in FLAGS if getattr(self.spec, flag) and flag not in V1_FLAGS]
         flags += ["norm_output"] if self.spec.norm_output else []
+        flags += [f"the activation {self.spec.hidden_act}"] if self.spec.hidden_act != "silu" else []
+        flags += [f"{states} aux states"] if (states := self.declared.num_aux_hidden_states) != 3 else []
         return [self.uncovered_structure] if self.uncovered_structure else flags + self.uncovered_settings
 
     @cached_property
@@ -189,6 +234,10 @@ class Checkpoint:
         for flag in spec.optional_flags if self.complete_layout else ():
             spec = spec.with_value(flag, getattr(self.spec, flag))
         return count_parameters(spec, self.complete_layout)
+
+    @property
+    def has_gguf_target(self) -> bool:
+        return self.target_files is not None and self.target_files.location.is_gguf
 
     @property
     def rope_theta_is_unknown(self) -> bool:

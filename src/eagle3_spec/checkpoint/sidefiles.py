@@ -1,11 +1,16 @@
-"""The files beside config.json that say how a model is quantised, or that it brings code of its own."""
+"""The files beside config.json that say how a model is quantised, that it brings code, or what its head's rows are."""
 
+from contextlib import suppress
 from typing import Any
 
-from eagle3_spec.io.faults import FileFault
+from eagle3_spec.io.arrays import read_vector
+from eagle3_spec.io.faults import FileFault, UnsupportedFile
 from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.locate import Location
+from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.weights import MAX_INDEX_BYTES
+from eagle3_spec.spec.config.dialects import MAP_FILES, MAP_IN_FILE
+from eagle3_spec.spec.tensors.stored import INTEGERS
 
 # The method that each file stands for. The engines read only ModelOpt's without being told to.
 _QUANTISER_FILES = {
@@ -38,3 +43,16 @@ def side_quantisation(location: Location, only: str | None = None) -> dict[str, 
 
 def has_tokenizer_code(location: Location) -> bool:
     return bool((_read(location, "tokenizer_config.json") or {}).get("auto_map"))
+
+
+def side_map(source: Source, rows: int, vocab_size: int) -> tuple[str, list[int]] | None:
+    """The file in which a trainer has left the token of each of the head's rows, and those tokens."""
+    from eagle3_spec.io.containers.torchzip import read_torch_file  # zipfile is slow to import
+
+    for name in (name for name in MAP_FILES if name in source.names):
+        with suppress(FileFault, UnsupportedFile):
+            for tensor in read_torch_file(source, name, skip_others=True).tensors:
+                if (tensor.name, tensor.shape) == (MAP_IN_FILE, (rows,)) and tensor.dtype in INTEGERS:
+                    tokens = list(read_vector(source, tensor))
+                    return (name, tokens) if all(0 <= token < vocab_size for token in tokens) else None
+    return None

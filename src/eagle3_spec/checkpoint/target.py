@@ -10,12 +10,13 @@ from itertools import chain
 from eagle3_spec.checkpoint.sidefiles import has_tokenizer_code, side_quantisation
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.arrays import row_bytes, spread, unpack
-from eagle3_spec.io.containers import CONTAINERS
+from eagle3_spec.io.containers import CONTAINERS, GGUF, container_of
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, unreadable
 from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.weights import MAX_INDEX_BYTES, is_weight_file, read_contents
+from eagle3_spec.spec.config.gguf import TENSOR_NAMES
 from eagle3_spec.spec.target import NotATarget, TargetSpec, target_spec
 from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
@@ -79,7 +80,11 @@ class Target:
             return name.endswith(endings) and not any(word in name for word in _OTHER_TOWERS)
 
         source = self.location.source
-        names = [name for name in source.names if is_weight_file(name)]
+        if self.location.is_gguf:
+            tensors = read_contents(source, self.location.config_name).tensors
+            yield from (tensor for tensor in tensors if wanted(TENSOR_NAMES.get(tensor.name, "")))
+            return
+        names = [name for name in source.names if is_weight_file(name) and container_of(name) is not GGUF]
         files = [name for container in CONTAINERS for name in names if name.endswith(container.suffix)]
         if self._weight_map is not None:
             listed = [file for name, file in self._weight_map.items() if wanted(name)]
@@ -90,10 +95,8 @@ class Target:
             yield from (tensor for tensor in read_contents(source, file).tensors if wanted(tensor.name))
 
     def _is_plain(self, tensor: StoredTensor) -> bool:
-        is_whole = tensor.offset + tensor.span <= self.location.source.size(tensor.file)
-        return (
-            tensor.dtype in FLOATS and not tensor.strides and tensor.shape[-1:] == (self.spec.hidden_size,) and is_whole
-        )
+        is_plain = tensor.dtype in FLOATS and not tensor.strides and tensor.shape[-1:] == (self.spec.hidden_size,)
+        return is_plain and tensor.offset + tensor.span <= self.location.source.size(tensor.file)
 
     def compare(self, name: str, source: Source, own: StoredTensor) -> Similarity | None:
         """Compare a sample of the draft's rows with the target's. None if they cannot be compared."""
@@ -110,15 +113,18 @@ class Target:
 
 def open_target(given: SourceLike) -> Target:
     try:
-        location = locate(given)
+        location = locate(given, is_draft=False)
         if not location.lone_config and location.config_name not in location.source.names:
             raise UsageError(f"{location.label} has no config.json.")
-        config = read_json(location.source, location.config_name).data
+        name, source = location.config_name, location.source
+        config = (read_contents(source, name).config or {}) if location.is_gguf else read_json(source, name).data
         if "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower():
             raise UsageError(f"{location.label} is itself a draft. Give the model that the draft was trained for.")
         return Target(location, target_spec(config, side_quantisation(location)))
     except FileFault as fault:
         raise UsageError(f"The target cannot be read: {fault.message} {fault.hint}") from None
+    except UnsupportedFile as error:
+        raise UsageError(f"The target cannot be read: {error}") from None
     except NotATarget:
         needs = "num_hidden_layers, hidden_size and vocab_size"
         raise UsageError(f"The target's config must state {needs}, at the top level or in text_config.") from None

@@ -48,7 +48,7 @@ def inspect_checkpoint(source: SourceLike, target: SourceLike | None = None, tp:
     """
     check_positive("tp", tp)
     opened, location = None if target is None else open_target(target), locate(source)
-    keys = tuple(ENGINES) if opened else ()
+    keys = tuple(key for key in ENGINES if opened and (ENGINES[key].runs_gguf or not location.is_gguf))
     depth: Depth = "config" if location.lone_config else "structure"
     checked = check(location, Options(depth, opened, keys, tp, report_verdicts=False))
     if checked.draft.parameters is None:
@@ -71,6 +71,7 @@ def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
     }
     factor = None if rope.kind == "default" else rope.factor
     tensors = draft.tensors.values() if draft.complete_layout else usual_tensors(spec)
+    types = sorted({tensor.type_name for tensor in tensors if tensor.is_quantised})
     return Inspection(
         source=report.source,
         revision=report.revision,
@@ -78,7 +79,8 @@ def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
         contract=report.contract,
         errors=len(checked.draft_errors),
         files=_files(draft),
-        architecture=_architecture(spec) | {"options": ", ".join(options) or None},
+        architecture=_architecture(spec)
+        | {"options": ", ".join(options) or None, "quantised as": ", ".join(types) or None},
         aux_states=spec.num_aux_hidden_states if spec.use_aux_hidden_state else 0,
         aux_ids={labels[place]: values for place, values in ids.items()},
         taps=list(spec.taps) if spec.taps else None,
@@ -102,9 +104,10 @@ def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
 
 def _files(draft: Checkpoint) -> dict[str, int]:
     location, sizes = draft.location, {}
-    for name in [location.config_name] if location.lone_config else draft.source.names:
+    is_one_file = location.lone_config or draft.is_gguf
+    for name in [location.config_name] if is_one_file else draft.source.names:
         with suppress(FileFault):
-            if location.lone_config or not name.startswith("."):
+            if is_one_file or not name.startswith("."):
                 sizes[name] = draft.source.size(name)
     return sizes
 

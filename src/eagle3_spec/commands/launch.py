@@ -56,7 +56,9 @@ def plan_launch(checked: Checked, key: str) -> Launch:
     assert draft.target_files is not None
     notes = [f"Not decided: {engine.label} {issue.reason}." for issue in judgement.issues_with_flags]
     notes += [f"{engine.title} gets past this error: {item.finding.message} {item.finding.hint}" for item in errors]
-    serving = Serving(*_model(draft.location, "DRAFT", notes), *_model(draft.target_files.location, "TARGET", notes))
+    models = ((draft.location, "DRAFT"), (draft.target_files.location, "TARGET"))
+    first, second = (_model(location, placeholder, engine.runs_gguf, notes) for location, placeholder in models)
+    serving = Serving(*first, *second)
     notes += [*_notes(checked, judgement), *engine.notes(draft, serving, judgement.needed_flags)]
     return launch(command=engine.command(serving, judgement.needed_flags), obstacles=[], notes=notes)
 
@@ -68,7 +70,7 @@ def _notes(checked: Checked, judgement: Judgement) -> Iterator[str]:
         yield f"{doubt} This command presumes {show(draft.spec.taps)}. Check that before you rely on it."
     if flags.remote_code:
         yield "The target does not load without its own code, so this command trusts remote code. Read that code first."
-    elif draft.target and draft.target.remote_code:
+    elif draft.target and draft.target.remote_code and not engine.runs_gguf:
         yield "The target has code of its own. If the engine asks for it and you trust it, allow remote code."
     if flags.draft_tokens != checked.options.draft_tokens:
         yield f"It drafts {flags.draft_tokens} tokens, since {engine.title} refuses the number that was asked for."
@@ -77,13 +79,22 @@ def _notes(checked: Checked, judgement: Judgement) -> Iterator[str]:
         yield f"What {engine.title} {engine.release.version} does was worked out from source code, and not run."
 
 
-def _model(location: Location, placeholder: str, notes: list[str]) -> tuple[str, str | None]:
+def _model(location: Location, placeholder: str, runs_gguf: bool, notes: list[str]) -> tuple[str, str | None]:
     """The path or Hub id that the engine is told to load, and the commit if the user chose a revision."""
+    if location.is_gguf and runs_gguf:
+        return str((Path() if location.hub else _folder(location)) / location.config_name), None
+    if location.hub and location.hub.file and not runs_gguf:
+        notes.append(f"In place of {placeholder}, write the path of a downloaded copy of {location.label}.")
+        return placeholder, None
     if location.config_name != CONFIG:
         notes.append(f"In place of {placeholder}, write the folder or Hub id that {location.config_name} belongs to.")
         return placeholder, None
     if location.hub:
         return location.hub.repo, None if location.hub.revision == "main" else location.source.revision
-    path = Path(location.label).expanduser()
-    text = str(path if path.is_dir() else path.parent)
+    text = str(_folder(location))
     return f"./{text}" if text.startswith("-") else text, None
+
+
+def _folder(location: Location) -> Path:
+    path = Path(location.label).expanduser()
+    return path if path.is_dir() else path.parent

@@ -37,9 +37,12 @@ def with_command(given: Subject, text: str) -> Subject:
         raise UsageError(
             f"The command names no draft that can be read.{causes} Name the draft in the command, or give it as SOURCE."
         )
+    # vLLM finds a draft in a subfolder of the target's repository.
+    in_repository = str(serving.draft).startswith(f"{serving.target}/") and not os.path.lexists(str(serving.target))
+    revision = serving.draft_revision or (serving.target_revision or "main" if in_repository else None)
     is_named = any(key.partition("@")[0] == command.engine for key in given.engines)
     return Subject(
-        given.source or _source(serving.draft, serving.draft_revision, "draft", "SOURCE"),
+        given.source or _source(serving.draft, revision, "draft", "SOURCE"),
         given.target or _source(serving.target, serving.target_revision, "target", "--target"),
         given.engines
         if is_named

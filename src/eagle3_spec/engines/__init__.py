@@ -4,15 +4,20 @@ from collections.abc import Iterable
 
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.commandline import ONE_SERVER, Command, split_line
+from eagle3_spec.engines.llamacpp import LlamaCpp
 from eagle3_spec.engines.sglang import SGLang
 from eagle3_spec.engines.tensorrt import TensorRTLLM
 from eagle3_spec.engines.vllm import VLLM
 from eagle3_spec.errors import UsageError
 from eagle3_spec.wording import listing, suggestion
 
-ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (SGLang, VLLM, TensorRTLLM)}
+ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (SGLang, VLLM, TensorRTLLM, LlamaCpp)}
 DEFAULT_ENGINES = ("sglang", "vllm")
-"""Every report shows their verdicts."""
+"""Every report on a checkpoint shows their verdicts."""
+
+
+def default_engines(is_gguf: bool) -> tuple[str, ...]:
+    return (LlamaCpp.name,) if is_gguf else DEFAULT_ENGINES
 
 
 def engine_for(key: str) -> Engine:

@@ -10,7 +10,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
 from eagle3_spec.engines.commandline import Command, Line
 from eagle3_spec.engines.flags import Flags, Serving
-from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.engines.issues import Effect, EngineFailure, Issue
 from eagle3_spec.facts.releases import Feature, Release, known_versions, load_release
 from eagle3_spec.report.validation import Evidence
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES
@@ -36,6 +36,12 @@ class Engine(ABC):
     aliases: ClassVar[tuple[str, ...]] = ()
     later_norm: ClassVar[str] = "input_layernorm"
     """The name under which it reads the norm before attention, in the layers after the first."""
+    runs_gguf: ClassVar[bool] = False
+    """It runs a GGUF, so a checkpoint must be converted first."""
+    sorts_taps: ClassVar[bool] = True
+    """It joins the states as the layers run, whatever the order of the ids."""
+    missing_weight: ClassVar[Effect] = "degrades"
+    """What happens if a weight that it needs is not stored."""
 
     release: Release
     """The known release that stands for it: itself, the one before it, or for an older version the oldest."""
@@ -89,6 +95,10 @@ class Engine(ABC):
         """What that model can load. A row is required if it has no usable value until it is loaded."""
         return common.parameter_table(draft, built, self.later_norm)
 
+    def opens(self, file: str, draft: Checkpoint) -> bool:
+        """Whether it loads this weights file. SGLang and vLLM load every file of a kind."""
+        return True
+
     @abstractmethod
     def parameter_for(self, stored: str, built: DraftSpec, parameters: dict[str, Row]) -> str | None:
         """The parameter that a stored tensor is loaded into, or None if it is skipped. It may raise `EngineFailure`."""
@@ -112,6 +122,10 @@ class Engine(ABC):
     def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterable[Issue]:
         """What goes wrong in this engine that the methods above do not show."""
         return ()
+
+    def effect_of(self, finding: Issue, draft: Checkpoint) -> Issue:
+        """A rule declares its finding's effect for the engines that load a checkpoint through transformers."""
+        return finding
 
     def gpu_issues(self, draft: Checkpoint, flags: Flags) -> Iterable[Issue]:
         """What goes wrong on some GPUs only."""

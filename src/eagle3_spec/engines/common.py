@@ -8,6 +8,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.facts.releases import Release
 from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.normalise import stated_windows
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
 from eagle3_spec.spec.rope import DEFAULT_THETA, active_key, resolve_rope, yarn_mscale
 from eagle3_spec.spec.tensors.names import split_name
@@ -21,11 +22,23 @@ _UNREAD: dict[str, Any] = {
 }
 
 
-def parsed_spec(release: Release, draft: Checkpoint, kind: str) -> DraftSpec:
-    """The spec as this release's transformers parses it, with only the settings that this kind of draft class reads."""
+def plain_spec(release: Release, draft: Checkpoint, kind: str) -> DraftSpec:
+    """The config at its word, with only the settings that this kind of draft class reads."""
     config = draft.parsed.flat
-    spec = replace(draft.declared, num_hidden_layers=config.num_hidden_layers, qk_norm=False, mla=False)
-    spec = replace(spec, **{key: value for key, value in _UNREAD.items() if not release.reads(kind, key)})
+    spec = replace(draft.declared, num_hidden_layers=config.num_hidden_layers, windows=stated_windows(config))
+    unread = {key: value for key, value in _UNREAD.items() if not release.reads(kind, key)}
+    return replace(spec, qk_norm=False, mla=False, hidden_act="silu", rope=resolve_rope(config), **unread)
+
+
+def refuse_activation(draft: Checkpoint) -> None:
+    if (name := draft.spec.hidden_act) != "silu":
+        raise EngineFailure(f"refuses the activation {name}", "activation", draft.spec.place("hidden_act"))
+
+
+def parsed_spec(release: Release, draft: Checkpoint, kind: str) -> DraftSpec:
+    """The plain spec, as this release's transformers parses it."""
+    config = draft.parsed.flat
+    spec = plain_spec(release, draft, kind)
     if not release.reads(kind, "return_hidden_post_norm"):
         spec = replace(spec, norm_output=spec.norm_output and bool(config.norm_output))
     if "aux-switch" not in release.features:

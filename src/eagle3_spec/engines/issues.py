@@ -9,6 +9,7 @@ Effect = Literal["fails", "degrades", "unknown", "unreadable"]
 """What a finding does to every engine. unreadable is like unknown, but leaves too little to go on reading the draft."""
 
 Topic = Literal[
+    "activation",
     "attention",
     "class",
     "context",

@@ -101,15 +101,15 @@ def judge(engine: Engine, case: Case) -> Judgement:
 
 
 def _judge_release(engine: Engine, case: Case) -> Judgement:
-    draft = case.draft
+    draft, known = case.draft, [engine.effect_of(issue, case.draft) for issue in case.known]
     # The first finding that stops every engine is reason enough.
-    fatal = [issue for effect in ("fails", "unreadable") for issue in case.known if issue.effect == effect][:1]
+    fatal = [issue for effect in ("fails", "unreadable") for issue in known if issue.effect == effect][:1]
     if not draft.has_config or draft.uncovered or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be judged, because {draft.blocked()}")]
         return Judgement(engine, issues, issues, None, case.has_errors)
     flags = case.flags_for(engine)
     needed = engine.needed_flags(draft, flags)
-    given, flagged = (fatal or [*read(engine, draft, chosen), *case.known] for chosen in (flags, needed))
+    given, flagged = (fatal or [*read(engine, draft, chosen), *known] for chosen in (flags, needed))
     if not flags.is_complete:  # a flag that is out of sight may be the mend
         given = [replace(issue, effect="unknown") if issue.mend else issue for issue in given]
     taps = None if IDS_KEY in draft.parsed.unreadable else captured_taps(engine, draft, flags)

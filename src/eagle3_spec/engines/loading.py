@@ -24,7 +24,9 @@ def weight_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterat
         yield Issue("degrades", f"does not use the stored {listing(unused, 1)}", "tensors")
     if unfilled := [name for name, row in parameters.items() if row.required and name not in {*loaded, *_TABLES}]:
         names = listing(map(draft.layout_or_assumed.proper_name, unfilled), 1)
-        yield Issue("degrades", f"never loads {names}, and runs on initial values", "tensors")
+        is_fatal = engine.missing_weight == "fails"
+        reason = f"refuses a draft without {names}" if is_fatal else f"never loads {names}, and runs on initial values"
+        yield Issue(engine.missing_weight, reason, "tensors")
     for name in _TABLES:
         if issue := _table_issue(draft, name, engine.borrows(name, draft, built, name in loaded), loaded.get(name)):
             yield issue
@@ -33,7 +35,7 @@ def weight_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterat
 def load_tensors(engine: Engine, draft: Checkpoint, built: DraftSpec, parameters: dict[str, Row]) -> Loaded:
     """The stored tensor that ends up in each parameter."""
     loaded = {}
-    for tensor in draft.tensors_to_load:
+    for tensor in (tensor for tensor in draft.tensors_to_load if engine.opens(tensor.file, draft)):
         try:
             name = engine.parameter_for(tensor.name, built, parameters)
         except EngineFailure as raised:

@@ -8,7 +8,6 @@ from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue, Topic
 from eagle3_spec.engines.loading import weight_issues
-from eagle3_spec.engines.quantised import layer_issues
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import dotted
@@ -23,6 +22,12 @@ def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
     if flags.remote_code is False and common.needs_remote_code(engine.release, draft):
         mend = "Read that code, and if you trust it, add --trust-remote-code."
         yield Issue("fails", "cannot load this target without running its own code", mend=mend)
+    if draft.is_gguf and not engine.runs_gguf:
+        yield Issue("fails", "loads no EAGLE-3 draft from a GGUF, but only the checkpoint that it was converted from")
+        return
+    if draft.has_gguf_target and not engine.runs_gguf:
+        yield Issue("unknown", "cannot be judged with a target in GGUF")
+        return
     try:
         built = engine.build(draft, flags)
         if flags.tp and (sizes := uneven_sizes(engine, built, draft.target, flags.tp)):
@@ -31,7 +36,6 @@ def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
         yield from _target_issues(draft, built)
         yield from engine.other_issues(draft, built, flags)
         yield from weight_issues(engine, draft, built)
-        yield from layer_issues(draft)
         yield from setting_issues(engine, draft, built, flags)
         yield from _tap_issues(engine, draft, built, flags)
     except EngineFailure as raised:
@@ -40,8 +44,9 @@ def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
 
 def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp: int) -> dict[str | None, str]:
     """What the engine cannot split over `tp` GPUs, in words, by config key. The target's heads have the key None."""
-    uneven = [name for name, fits in engine.splits(spec, tp).items() if not fits]
-    if not uneven and target and target.heads and target.heads % tp:
+    splits = engine.splits(spec, tp)  # empty for an engine without tensor parallelism
+    uneven = [name for name, fits in splits.items() if not fits]
+    if splits and not uneven and target and target.heads and target.heads % tp:
         return {None: f"the target's {target.heads} heads"}
     return {name: f"{name} {getattr(spec, name)}" for name in uneven}
 
@@ -96,9 +101,14 @@ def setting_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: F
     if (rope := [name for name in differences if name.startswith("rope_")]) and spec.mla == built.mla:
         reason = f"does not compute RoPE with the config's {listing(name.removeprefix('rope_') for name in rope)}"
         yield Issue("degrades", reason, place=spec.place("rope_theta"))
-    for name in (name for name in differences if name not in rope):
+    if "attention_scale" in differences and spec.mla == built.mla:
+        reason = f"scales the attention by {used.attention_scale:.3g} for YaRN, and the draft was trained without that"
+        yield Issue("degrades", reason, place=spec.place("rope_theta"))
+    for name in (name for name in differences if name not in (*rope, "attention_scale")):
         place, mend = spec.place(name), engine.window_mend(draft) if name == "sliding_window" else None
         reason = f"ignores {place[-1]}" if getattr(meant, name) else f"turns {name} on if the key is absent"
+        if name == "sliding_window" and spec.dialect.ignores_window:
+            reason = f"applies the config's sliding window, which {spec.dialect.title} does not train with"
         if mend and flags.window:
             reason = f"gives the draft a window of {flags.window:,} positions, which it was not trained with"
         yield Issue("degrades", reason, place=place, mend=mend)
@@ -115,7 +125,8 @@ def captured_taps(engine: Engine, draft: Checkpoint, flags: Flags) -> Taps | Non
     if target := draft.target:
         capture = engine.release.capture(target.architecture)
         first, last = (0 if capture.first_tap else 1), target.layers - (0 if capture.last_tap else 1)
-    return tuple(sorted({tap for tap in asked if first <= tap <= last}))
+    taps = [tap for tap in asked if first <= tap <= last]
+    return tuple(sorted({*taps}) if engine.sorts_taps else taps)
 
 
 def _tap_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
@@ -131,6 +142,8 @@ def _tap_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flag
     elif taps is not None and spec.taps and taps != spec.taps and spec.uses_default_taps:
         reason = f"has the default taps {show(taps)} for this target, and the config does not say which were trained"
         yield Issue("unknown", reason, place=place)
+    elif taps is not None and spec.taps and len(taps) != len(spec.taps) and draft.layout_or_assumed.weakly_implied:
+        yield Issue("unknown", f"captures the taps {show(taps)}, and the config lists another number", place=place)
     elif taps is not None and spec.taps is not None and taps != spec.taps:
         why = f". {spec.taps_doubt.removesuffix('.')}" if spec.taps_doubt else why
         yield Issue(

@@ -8,6 +8,7 @@ from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Fit, Spelling
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.engines.quantised import matrices_if_quantised, omits_layers, quantisation_issues
 from eagle3_spec.engines.sglang_server import SGLangServer
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
@@ -15,7 +16,8 @@ from eagle3_spec.spec.pointers import ABSENT, Place
 from eagle3_spec.spec.rope import yarn_mscale
 from eagle3_spec.spec.taps import eagle_config_ids, eagle_config_taps
 from eagle3_spec.spec.tensors.names import LEGACY_NORMS
-from eagle3_spec.spec.tensors.stored import FP8, INTEGERS, StoredTensor
+from eagle3_spec.spec.tensors.packed import is_nvfp4
+from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
 from eagle3_spec.wording import clip, show
 
@@ -31,6 +33,7 @@ class SGLang(SGLangServer):
         common.refuse_nested(draft)
         if (kind := self.layer_kind(name := draft.declared.architecture)) is None:
             raise EngineFailure(f"has no draft class {clip(name)}", "class", ("architectures",))
+        common.refuse_activation(draft)
         spec = common.parsed_spec(self.release, draft, kind)
         spec = self._mla(draft, spec) if kind == "mla" else self._llama(draft, spec)
         if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
@@ -102,13 +105,17 @@ class SGLang(SGLangServer):
 
     def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
         yield from super().other_issues(draft, built, flags)
-        spec, tensors = draft.declared, draft.layout_or_assumed.tensors
-        if built.mla and (latent := tensors.get("layers.0.self_attn.kv_b_proj.weight")) and latent.dtype in FP8:
+        tensors = draft.layout_or_assumed.tensors
+        if built.mla and is_nvfp4(draft.quantisation) and matrices_if_quantised(draft):
+            yield Issue("fails", "builds an MLA draft unquantised if its config says NVFP4")
+        elif built.mla and (latent := tensors.get("layers.0.self_attn.kv_b_proj.weight")) and latent.is_quantised:
             yield Issue("fails", "raises for a quantised kv_b_proj")
+        if matrices_if_quantised(draft) and omits_layers(draft):
+            reason = "raises for a layer that quantization_config neither lists among its targets nor ignores"
+            yield Issue("fails", reason, place=("quantization_config",))
         if "d2t" in tensors and tensors["d2t"].dtype not in INTEGERS:
             yield Issue("degrades", "does not convert d2t to integers, so its token ids are floats")
-        if FC in tensors and tensors[FC].dtype in FP8 and not spec.mla:
-            yield Issue("degrades", "never quantises fc, and loads the FP8 fc.weight without its scale")
+        yield from quantisation_issues(draft, {FC: "model.fc" if built.mla else None, HEAD: "lm_head"}, is_strict=False)
 
     def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
         """SGLang pads a vocabulary until it splits evenly, so the vocabulary sizes never fail."""

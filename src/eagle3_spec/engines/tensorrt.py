@@ -10,6 +10,7 @@ from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Engine, Fit, Spelling
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.engines.quantised import matrices_if_quantised, quantisation_issues
 from eagle3_spec.io.containers import SAFETENSORS, container_of
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import ABSENT
@@ -71,6 +72,10 @@ class TensorRTLLM(Engine):
             yield Issue("fails", "needs d2t for a reduced vocabulary, and none is stored")
         if spec.tie_word_embeddings or not spec.use_aux_hidden_state:
             yield Issue("unknown", "cannot be judged on a draft with a tied head or without aux states")
+        if any(tensor.block for tensor in matrices_if_quantised(draft).values()):
+            yield Issue("unknown", "cannot be judged on packed weights")
+        else:
+            yield from quantisation_issues(draft, {}, is_strict=False)
         if draft.parsed.data.get("auto_map"):
             yield Issue("unknown", "always runs the code that the draft's auto_map names", place=("auto_map",))
 

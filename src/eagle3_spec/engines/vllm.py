@@ -9,7 +9,13 @@ from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Spelling
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
-from eagle3_spec.engines.quantised import ignore_key, ignored_modules, is_ignored, plain_matrices
+from eagle3_spec.engines.quantised import (
+    ignore_key,
+    ignored_modules,
+    is_quantised,
+    matrices_if_quantised,
+    quantisation_issues,
+)
 from eagle3_spec.engines.vllm_server import VLLMServer
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
@@ -41,6 +47,7 @@ class VLLM(VLLMServer):
             raise EngineFailure(f"has no draft class {clip(name)}", "class", ("architectures",))
         spec = common.parsed_spec(self.release, draft, kind)
         self._refuse_config(draft, kind)
+        common.refuse_activation(draft)
         if nested:
             lost: dict[str, Any] = {key: False for key in _COPIED_FLAGS if not self.release.reads("speculators", key)}
             is_absent = not draft.parsed.states("norm_before_residual")
@@ -79,9 +86,8 @@ class VLLM(VLLMServer):
         stated = draft.parsed.data.get("num_aux_layers")
         if type(stated) is int and stated > 0 and self.release.reads(kind, "num_aux_layers"):
             return stated
-        return common.aux_count(
-            self.release, draft, kind, *([TOP_LEVEL_IDS] if kind == "qwen3" else []), EAGLE_CONFIG_IDS
-        )
+        counts_top = kind == "qwen3" and draft.parsed.flat.eagle_aux_hidden_state_layer_ids
+        return common.aux_count(self.release, draft, kind, *([TOP_LEVEL_IDS] if counts_top else []), EAGLE_CONFIG_IDS)
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
         table = super().parameters(draft, built) | common.output_biases(draft, built)
@@ -129,11 +135,10 @@ class VLLM(VLLMServer):
         if len(choices := self._taps_by_runner(draft, flags)) > 1 and draft.target and draft.spec.taps in choices:
             taps = f"{show(choices[0])} in its V1 model runner and {show(choices[1])} in V2"
             yield Issue("unknown", f"captures the taps {taps}, because there are no top-level ids")
-        if self.has("draft-quantisation") and _quantises_plain_fc(draft):
-            reason = (
-                f"quantises fc unless it is ignored as {_FC_MODULE}, and so loads the plain fc.weight without a scale"
+        if self.has("draft-quantisation"):
+            yield from quantisation_issues(
+                draft, {FC: _FC_MODULE, HEAD: None if built.mla else "lm_head"}, is_strict=True
             )
-            yield Issue("degrades", reason, place=("quantization_config",))
         tensors, sections = draft.layout_or_assumed.tensors, built.rope.options.mrope_section
         if max(draft.proposed_tokens, default=0) >= draft.spec.vocab_size:
             yield Issue("fails", "raises at the first step, because d2t points beyond vocab_size")
@@ -155,6 +160,8 @@ class VLLM(VLLMServer):
         spec, config = draft.spec, draft.parsed.flat
         if common.nulls(draft, "target_hidden_size") and not spec.mla:
             yield ("target_hidden_size",), ABSENT, "vLLM raises on null"
+        if spec.mla and spec.model_type == "deepseek_v3":
+            yield ("model_type",), "kimi_k2", "the same config class, under a name that vLLM does not take for MTP"
         if spec.fc_norm:
             yield ("fc_norm",), True, "vLLM does not read use_aux_norm"
         if spec.windows and not config.layer_types and spec.model_type not in QWEN_TYPES:
@@ -171,4 +178,5 @@ class VLLM(VLLMServer):
 
 
 def _quantises_plain_fc(draft: Checkpoint) -> bool:
-    return FC in plain_matrices(draft) and not is_ignored(draft.quantisation, _FC_MODULE)
+    fc = matrices_if_quantised(draft).get(FC)
+    return fc is not None and not fc.is_quantised and is_quantised(draft.quantisation, _FC_MODULE)

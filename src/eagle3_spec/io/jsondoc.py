@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from eagle3_spec.errors import SourceError
 from eagle3_spec.io.faults import SNIFF_BYTES, FileFault, check_placeholder, check_size, over_limit
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.pointers import Place, dotted, pointer, walk
@@ -54,6 +55,8 @@ class JsonDocument:
 
 def read_json(source: Source, name: str, limit: int = MAX_CONFIG_BYTES, max_values: int = MAX_VALUES) -> JsonDocument:
     nbytes = source.size(name)
+    if not name.endswith(".json") and nbytes > 4 and source.read(name, 0, 4) == b"GGUF":
+        raise SourceError(f"{name} is a GGUF file. To check it, give it or a link to it a name that ends in .gguf.")
     check_size(name, "is", nbytes, limit)
     raw = source.read(name, 0, nbytes)
     check_values(name, raw, max_values)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eagle3_spec.errors import CannotCheckError, SourceError
-from eagle3_spec.io.containers import container_of
+from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.sources.hubname import HubName, parse_hub_name
 from eagle3_spec.io.sources.local import LocalSource
-from eagle3_spec.io.weights import is_weight_file
+from eagle3_spec.io.sources.subfolder import Subfolder
+from eagle3_spec.io.weights import is_weight_file, only_ggufs
 from eagle3_spec.report.validation import Depth
 
 SourceLike = str | os.PathLike[str]
@@ -27,6 +28,9 @@ class Location:
     """The weights file that was named, if one was."""
     lone_config: bool = False
     hub: HubName | None = None
+    """Its `file` is the subfolder that holds the draft, if one does."""
+    passed_over: tuple[str, ...] = ()
+    """For a folder that stands for one GGUF, its other GGUFs and any config.json."""
 
     @property
     def folder(self) -> Path | None:
@@ -36,6 +40,10 @@ class Location:
         return None
 
     @property
+    def is_gguf(self) -> bool:
+        return not self.lone_config and container_of(self.config_name) is GGUF
+
+    @property
     def default_depth(self) -> Depth:
         """The greatest depth that needs neither torch nor a download of the weights."""
         if self.lone_config:
@@ -43,19 +51,19 @@ class Location:
         return "structure" if self.source.revision else "values"
 
 
-def locate(given: SourceLike, may_download: bool = False) -> Location:
+def locate(given: SourceLike, may_download: bool = False, is_draft: bool = True) -> Location:
     """`may_download` lets a Hub source fetch a whole file from a server that has no byte ranges."""
     if not isinstance(given, str | os.PathLike) or not (label := os.fsdecode(given)) or "\0" in label:
         raise SourceError(f"A source is the path of a folder or a file, or a Hub repository, not {given!r}.")
     path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        return Location(label, LocalSource(path))
+        return _of_folder(Location(label, LocalSource(path)), is_draft)
     if os.path.lexists(path):
         # The parent as given: in the Hub's cache, the file itself is a link into a folder of blobs.
         return _of_file(Location(label, LocalSource(path.parent)), path.name)
     is_file_name = "://" not in label and _is_draft_file(label)
     if isinstance(given, str) and not is_file_name and (name := parse_hub_name(label)):
-        return _on_hub(label, name, may_download)
+        return _on_hub(label, name, may_download, is_draft)
     raise SourceError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
 
 
@@ -75,20 +83,31 @@ def _is_draft_file(name: str) -> bool:
     return name.endswith(".json") or container_of(name) is not None
 
 
-def _on_hub(label: str, name: HubName, may_download: bool) -> Location:
+def _on_hub(label: str, name: HubName, may_download: bool, is_draft: bool) -> Location:
     from eagle3_spec.io.sources.hub import open_hub  # huggingface_hub is slow to import
 
-    source = open_hub(name, may_download)
-    if name.file and name.file not in source.names:
-        raise SourceError(f"{name.repo} has no file {name.file} at its top level, where the engines look for a draft.")
-    repository = Location(label, source, hub=name)
+    source, path = open_hub(name, may_download), name.file or ""
+    files = source.tree()[0] if path else []
+    folder, _, file = path.rpartition("/") if path in files else (path, "", "")
+    if path and not any(other == path or other.startswith(f"{path}/") for other in files):
+        raise SourceError(f"{name.repo} has no file or folder {path}.")
+    repository = Location(
+        label, Subfolder(source, folder) if folder else source, hub=replace(name, file=folder or None)
+    )
     # People often link to a repository by the page of its config.json or its README.
-    file = name.file or CONFIG
-    return _of_file(repository, file) if file != CONFIG and _is_draft_file(file) else repository
+    return _of_file(repository, file) if file != CONFIG and _is_draft_file(file) else _of_folder(repository, is_draft)
+
+
+def _of_folder(folder: Location, is_draft: bool) -> Location:
+    with suppress(CannotCheckError):  # a folder that cannot be listed is reported later
+        if names := only_ggufs(folder.source, is_draft):
+            others = (*names[1:], *(name for name in folder.source.names if name == CONFIG))
+            return replace(_of_file(folder, names[0]), passed_over=others)
+    return folder
 
 
 def _of_file(folder: Location, name: str) -> Location:
     """A weights file or a shard index stands for its draft. Any other file is read as a lone config."""
     if container_of(name):
-        return replace(folder, chosen=name)
+        return replace(folder, chosen=name, config_name=name if container_of(name) is GGUF else CONFIG)
     return folder if name.endswith(".index.json") else replace(folder, config_name=name, lone_config=True)

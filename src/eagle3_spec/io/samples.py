@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_spec.io.arrays import spread, tensor_ranges
+from eagle3_spec.io.packed import unpack_rows
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
@@ -37,12 +38,15 @@ class Sample:
 
 
 def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns: Columns | None = None) -> Values:
-    """These rows of a float tensor. A vector counts as one row."""
-    width, dtype = tensor.shape[-1], np.dtype("<u2" if tensor.dtype == "BF16" else tensor.type_name)
-    length, blocks = width * dtype.itemsize, []
+    """These rows of a float or a packed tensor. A vector counts as one row."""
     # Up to _BLOCK consecutive rows share one read.
     groups = groupby(enumerate(rows), lambda item: (item[1] - item[0], item[0] // _BLOCK))
     runs = [[row for _, row in group] for _, group in groups]
+    if tensor.block:
+        unpacked = (unpack_rows(source, tensor, run[0], run[-1] + 1) for run in runs)
+        return np.concatenate([block if columns is None else block.take(columns, 1) for block in unpacked])
+    width, dtype = tensor.shape[-1], np.dtype("<u2" if tensor.dtype == "BF16" else tensor.type_name)
+    length, blocks = width * dtype.itemsize, []
     for raw in tensor_ranges(source, tensor, [(run[0] * length, (run[-1] + 1) * length) for run in runs]):
         block = np.frombuffer(raw, dtype).reshape(-1, width)
         blocks.append(block if columns is None else block.take(columns, 1))
@@ -58,7 +62,7 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     rows = [row for start in starts for row in range(start, min(start + _BLOCK, height))]
     values = read_rows(source, tensor, rows, np.array(spread(width, COLUMNS)))
     peak, not_positive = float(max(values.max(), -values.min())) or 1.0, np.count_nonzero(values <= 0) / values.size
-    rounding = _rounding(values)
+    rounding = 0.0 if tensor.block else _rounding(values)
     values /= peak  # so that no power of it overflows
     rms = float(np.sqrt(np.einsum("ij,ij", values, values) / values.size))
     is_large = min(values.shape) >= _MIN_SIDE and tensor.elements >= _MIN_ELEMENTS

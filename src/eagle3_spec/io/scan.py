@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_spec.io.arrays import tensor_chunks, unpack
-from eagle3_spec.io.sources.base import Progress, Source
-from eagle3_spec.spec.tensors.stored import BITS, FP8, StoredTensor
+from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks, unpack
+from eagle3_spec.io.packed import block_scales, dead_units, unit_of
+from eagle3_spec.io.sources.base import CHUNK_BYTES, Progress, Source
+from eagle3_spec.spec.tensors.stored import BITS, FP8, GGUF_SCALES, StoredTensor
 
 Span = tuple[int, int]
 """The first index, and the one after the last."""
@@ -95,14 +96,14 @@ class Scan:
 
 
 def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress) -> dict[str, Scan]:
-    """Scan the floating-point tensors, by stored name."""
-    floats = [tensor for tensor in tensors if tensor.dtype in _FORMATS]
+    """Scan the floating-point and the packed tensors, by stored name."""
+    floats = [tensor for tensor in tensors if tensor.dtype in _FORMATS or tensor.block]
     for file in dict.fromkeys(tensor.file for tensor in floats):
         source.path(file)  # any download happens here, once, and not in each thread
     tasks = [
-        (source, tensor, start, min(start + _TASK_BYTES, tensor.nbytes))
+        (source, tensor, start, min(start + _whole_units(tensor, _TASK_BYTES), tensor.nbytes))
         for tensor in floats
-        for start in range(0, tensor.nbytes, _TASK_BYTES)
+        for start in range(0, tensor.nbytes, _whole_units(tensor, _TASK_BYTES))
     ]
     scans = {tensor.name: Scan() for tensor in floats}
     done, total = 0, sum(tensor.nbytes for tensor in floats)
@@ -118,7 +119,26 @@ def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress
     return scans
 
 
+def _whole_units(tensor: StoredTensor, most: int) -> int:
+    return most - most % unit_of(tensor)[1] if tensor.block else most
+
+
+def _scan_packed(source: Source, tensor: StoredTensor, start: int, stop: int) -> Scan:
+    (values, size), scan, step = unit_of(tensor), Scan(), _whole_units(tensor, CHUNK_BYTES)
+    for first in range(start, stop, step):
+        raw, offset = tensor_bytes(source, tensor, first, min(first + step, stop)), first // size * values
+        dead = dead_units(tensor, raw)
+        scan.all_zero &= bool(dead.all())
+        if dead.any():
+            scan.chunks_with_zeros.append((offset, offset + len(dead) * values))
+        if tensor.dtype in GGUF_SCALES and (worst := np.maximum.reduce(block_scales(tensor, raw))).max() >= 0x7C00:
+            _classify(np.repeat(worst, values), _FORMATS["F16"], scan, offset)
+    return scan
+
+
 def _scan(source: Source, tensor: StoredTensor, start: int, stop: int) -> Scan:
+    if tensor.block:
+        return _scan_packed(source, tensor, start, stop)
     form, width = _FORMATS[tensor.dtype], BITS[tensor.dtype] // 8
     sign, first_suspect = 1 << (8 * width - 1), form.large or form.infinite or form.nan
     unsigned, signed = np.dtype(f"<u{width}"), np.dtype(f"<i{width}")

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from eagle3_spec.io.containers import CONTAINERS, SAFETENSORS, Container, container_of
+from eagle3_spec.io.containers import CONTAINERS, GGUF, SAFETENSORS, Container, container_of
 from eagle3_spec.io.containers.base import Checksum, Contents
 from eagle3_spec.io.faults import EXPORT_HINT, FileFault, UnsupportedFile, over_limit
 from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.report.validation import Severity
+from eagle3_spec.spec.config.dialects import MAP_FILES
+from eagle3_spec.spec.config.gguf import ARCHITECTURE, DRAFT_ARCHITECTURE
 from eagle3_spec.spec.tensors.names import is_draft_name
 from eagle3_spec.spec.tensors.stored import MAX_TENSORS, StoredTensor
 from eagle3_spec.wording import are, clip, count, listing
@@ -20,6 +23,7 @@ _TRAINING_STATE = re.compile(r"training_state.*\.pt|.*(optim|scheduler|model)_st
 _SHARD = re.compile(r"(.*-)([0-9]{5})(-of-([0-9]{5})\..*)")
 _REBUILD = "Save the checkpoint again, so that the index and the shards agree."
 _COPY_ALL = "Download or copy every shard."
+_NAME_IT = "To check one, give that file as the source."
 _MOVE_OUT = "Move the file that does not belong out of the folder."
 
 
@@ -29,6 +33,8 @@ class Weights:
     files: list[str] = field(default_factory=list)
     """The files that the engines load."""
     index: str | None = None
+    listed: set[str] = field(default_factory=set)
+    """The tensors that the index names."""
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
     shadowed: list[StoredTensor] = field(default_factory=list)
     """Tensors that an engine also loads, from files that are no part of the draft."""
@@ -38,6 +44,8 @@ class Weights:
     unsupported: str | None = None
     metadata: dict[str, str] = field(default_factory=dict)
     checksums: list[Checksum] = field(default_factory=list)
+    config: dict[str, Any] | None = None
+    """From a file that holds the config too."""
 
     def add_unreadable(self, fault: FileFault) -> None:
         self.faults.append(fault)
@@ -69,13 +77,50 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
             weights.add_unreadable(_no_weights(source))
     except FileFault as fault:
         weights.add_unreadable(fault)
-    if group and (others := [name for name in _candidates(source) if name not in group]):
-        why = "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
-        message = f"{are(others)} beside the {container.suffix} weights, and was not checked. {why}"
-        weights.faults.append(_stray(others[0], message, "warning", hint="Publish one set of weights."))
+    weights.faults += _unchecked(source, container, group) if group else []
     if source.partial and not weights.complete:
         _drop_faults_of_partial_cache(weights)
     return weights
+
+
+def _unchecked(source: Source, container: Container, group: list[str]) -> list[FileFault]:
+    """The other sets of weights in the folder. A GGUF is usually published beside its source or its other sizes."""
+    others, faults = [name for name in _candidates(source) if name not in group], []
+    if container is GGUF:
+        return []
+    if ggufs := [name for name in others if container_of(name) is GGUF]:
+        faults.append(not_checked(ggufs))
+    if others := [name for name in others if name not in ggufs]:
+        why = "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
+        message = f"{are(others)} beside the {container.suffix} weights, and was not checked. {why}"
+        faults.append(_stray(others[0], message, "warning", hint="Publish one set of weights."))
+    return faults
+
+
+def not_checked(names: Sequence[str]) -> FileFault:
+    return _stray(names[0], f"{are(names)} in the folder too, and not checked.", "note", hint=_NAME_IT)
+
+
+def only_ggufs(source: Source, of_draft: bool) -> list[str]:
+    """The GGUFs of a folder that has no other weights, with a draft's or a target's first, as is asked for.
+
+    Beside a config.json, they count only if that first one is what is asked for.
+    """
+    names, has_config = _candidates(source), "config.json" in source.names
+    has_index = any(container.index_name in source.names for container in CONTAINERS)
+    if has_index or any(container_of(name) is not GGUF for name in names):
+        return []
+    if len(names) == 1 and not has_config:
+        return names
+    first = next((name for name in names if _is_gguf_draft(source, name) == of_draft), None)
+    return [] if first is None and has_config else sorted(names, key=lambda name: name != first)
+
+
+def _is_gguf_draft(source: Source, name: str) -> bool:
+    try:
+        return (read_contents(source, name).config or {}).get(ARCHITECTURE) == DRAFT_ARCHITECTURE
+    except (FileFault, UnsupportedFile):
+        return True  # so that its fault is reported
 
 
 def _drop_faults_of_partial_cache(weights: Weights) -> None:
@@ -89,6 +134,7 @@ def _drop_faults_of_partial_cache(weights: Weights) -> None:
 def unsafe_pickles(source: Source, chosen: str | None, done: list[str]) -> list[FileFault]:
     """Check the pickles that any loader would open, even those that are not the draft. Skip the files in `done`."""
     faults, group = [], _group(source, chosen)[1]
+    group += MAP_FILES if any(name.endswith(".pt") for name in group) else ()
     for name in source.names:
         container = container_of(name)
         if container and container.pickled and name in (*group, container.usual_name) and name not in done:
@@ -102,12 +148,15 @@ def unsafe_pickles(source: Source, chosen: str | None, done: list[str]) -> list[
 
 
 def _candidates(source: Source) -> list[str]:
-    return [name for name in source.names if is_weight_file(name) and not _TRAINING_STATE.fullmatch(name)]
+    names = (name for name in source.names if is_weight_file(name) and name not in MAP_FILES)
+    return [name for name in names if not _TRAINING_STATE.fullmatch(name)]
 
 
 def _group(source: Source, chosen: str | None) -> tuple[Container, list[str]]:
     """The engines take the first container that the folder has, and load every file of it."""
-    names = dict.fromkeys([*_candidates(source), chosen or ""])
+    if chosen and container_of(chosen) is GGUF:
+        return GGUF, [chosen]
+    names = dict.fromkeys([*(name for name in _candidates(source) if container_of(name) is not GGUF), chosen or ""])
     for container in CONTAINERS:
         group = [name for name in names if container_of(name) is container]
         if (group or container.index_name in source.names) and (chosen is None or chosen in group):
@@ -120,7 +169,7 @@ def _no_weights(source: Source) -> FileFault:
         message = f"This is a raw training checkpoint ({listing(raw)}), with no exported weights."
         return FileFault("weights-missing", raw[0], message, EXPORT_HINT)
     message = f"There are no weights: no file ends in {' or '.join(item.suffix for item in CONTAINERS)}."
-    if others := [name for name in source.names if name.endswith((".pth", ".gguf"))]:
+    if others := [name for name in source.names if name.endswith(".pth")]:
         message += f" SGLang and vLLM do not pick up {listing(others)}."
     return FileFault("weights-missing", None, message, "Add model.safetensors, or pass --depth config.")
 
@@ -151,7 +200,7 @@ def _open(source: Source, weights: Weights, name: str) -> list[StoredTensor] | N
         return None
     weights.faults += contents.faults
     weights.checksums += contents.checksums
-    weights.metadata = weights.metadata or contents.metadata
+    weights.metadata, weights.config = weights.metadata or contents.metadata, contents.config
     if len(weights.tensors) + len(weights.shadowed) + len(contents.tensors) > MAX_TENSORS:
         raise over_limit(name, "brings too many tensors", f"{MAX_TENSORS:,}")
     return contents.tensors
@@ -169,6 +218,7 @@ def _read_indexed(source: Source, weights: Weights, weight_map: dict[str, str], 
         message = f"{are(names)} {fault}."  # the engines read only the file names from an index, and load on
         weights.faults.append(FileFault("shard-index", weights.index, message, _REBUILD, tensors=names, fatal=False))
 
+    weights.listed = set(weight_map)
     shards, present = sorted(set(weight_map.values())), set(source.names)
     if absent := [shard for shard in shards if shard not in present]:
         weights.add_unreadable(

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_spec.io.arrays import tensor_bytes
+from eagle3_spec.io.packed import dead_units, unit_of
 from eagle3_spec.io.scan import MIN_ZERO_RUN, Scan, Span, value_mask
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
+from eagle3_spec.spec.tensors.packed import PACKED_INTEGERS
 from eagle3_spec.spec.tensors.stored import BITS, StoredTensor
 
 # With fewer values than this, a row or a column of a sparse matrix can be all zeros by chance.
@@ -26,19 +28,28 @@ class Zeros:
     """By flat index: the long runs that begin or end within a row, and that are not made of zero columns."""
 
 
-def find_zeros(source: Source, tensor: StoredTensor, scan: Scan) -> Zeros:
-    """Read again only the rows in which the scan saw zeros. A vector counts as one row."""
+def find_zeros(source: Source, tensor: StoredTensor, scan: Scan, is_scale: bool = False) -> Zeros:
+    """Read again only the rows in which the scan saw zeros. A vector counts as one row.
+
+    A row of scales stands for a whole row of weights, however short it is.
+    """
     width = tensor.shape[-1]
     height = tensor.elements // width
     columns = _zero_columns(source, tensor, height) if height >= _MIN_LINE else np.zeros(width, bool)
     rows, runs = np.zeros(height, bool), []
     for first, zero in _zero_masks(source, tensor, _suspect_rows(scan, width, height)):
-        whole: NDArray[np.bool_] = np.asarray(zero.all(1) & (width >= _MIN_LINE))
+        whole: NDArray[np.bool_] = np.asarray(zero.all(1) & (is_scale or width >= _MIN_LINE))
         rows[first : first + len(zero)] = whole
         found = _spans((zero & (~columns | whole[:, None])).ravel(), min(width, MIN_ZERO_RUN), keep_ends=True)
         runs += [(first * width + start, first * width + stop) for start, stop in found]
     ragged = [run for run in _joined(runs) if _overhang(run, width) > _MIN_LINE and run[1] - run[0] >= MIN_ZERO_RUN]
-    return Zeros(_spans(rows), _spans(columns), ragged)
+    return Zeros(_spans(rows), _spans(columns), [run for run in ragged if not _is_rounded(source, tensor, run)])
+
+
+def _is_rounded(source: Source, tensor: StoredTensor, run: Span) -> bool:
+    """Beside an outlier, most of a row may round to the integer zero. Unlike damage, that leaves no zero bytes."""
+    middle = sum(run) // 2 * tensor.nbytes // tensor.elements
+    return tensor.dtype in PACKED_INTEGERS and any(tensor_bytes(source, tensor, middle, middle + 1))
 
 
 def _overhang(run: Span, width: int) -> int:
@@ -70,13 +81,16 @@ def _zero_columns(source: Source, tensor: StoredTensor, height: int) -> NDArray[
 
 def _zero_masks(source: Source, tensor: StoredTensor, rows: list[Span]) -> Iterator[tuple[int, NDArray[np.bool_]]]:
     """Blocks of these rows: the index of the first, and where the block is zero."""
-    width, size = tensor.shape[-1], BITS[tensor.dtype] // 8
-    step = max(CHUNK_BYTES // (width * size), 1)
+    width = tensor.shape[-1]
+    length, step = tensor.nbytes * width // tensor.elements, max(CHUNK_BYTES // (2 * width), 1)
     for start, stop in rows:
         for first in range(start, stop, step):
-            raw = tensor_bytes(source, tensor, first * width * size, min(first + step, stop) * width * size)
-            bits = np.frombuffer(raw, f"<u{size}")
-            yield first, (bits & value_mask(tensor.dtype) == 0).reshape(-1, width)
+            raw = tensor_bytes(source, tensor, first * length, min(first + step, stop) * length)
+            if tensor.block:
+                zero = np.repeat(dead_units(tensor, raw), unit_of(tensor)[0])
+            else:
+                zero = np.frombuffer(raw, f"<u{BITS[tensor.dtype] // 8}") & value_mask(tensor.dtype) == 0
+            yield first, zero.reshape(-1, width)
 
 
 def _spans(mask: NDArray[np.bool_], shortest: int = 1, keep_ends: bool = False) -> list[Span]:

@@ -3,11 +3,13 @@
 import io
 from dataclasses import dataclass
 
+from eagle3_spec.io.containers import container_of
 from eagle3_spec.render.markup import escape, fenced, table
 from eagle3_spec.render.summary import engine_label
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
 from eagle3_spec.report.inspection import COMPONENTS, Inspection
 from eagle3_spec.report.launch import Launch
+from eagle3_spec.spec.config.dialects import dialect_label
 from eagle3_spec.wording import count, size
 
 DIFFERS = "≠"
@@ -46,12 +48,17 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
     kept = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
     assumed = "  (assumed)" if sheet.parameters.assumed else ""
     ids = {f"aux ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
-    summary = {"commit": sheet.revision, "dialect": sheet.dialect, "contract": sheet.contract or "none"}
+    summary = {
+        "commit": sheet.revision,
+        "dialect": dialect_label(sheet.dialect).removesuffix(" dialect"),
+        "contract": sheet.contract or "none",
+    }
+    is_lone = len(sheet.files) == 1 and not container_of(next(iter(sheet.files)))
     if sheet.errors:
         summary["validate"] = f"finds {count(sheet.errors, 'error')}; the sheet follows the weights"
     return {
         "Checkpoint": {label: text for label, text in summary.items() if text},
-        "Files": {name if len(sheet.files) > 1 else "config.json": size(n) for name, n in sheet.files.items()},
+        "Files": {"config.json" if is_lone else name: size(n) for name, n in sheet.files.items()},
         "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
         "Inputs and outputs": {
             "aux states": str(sheet.aux_states),

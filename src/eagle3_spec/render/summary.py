@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from eagle3_spec.engines import engine_title
-from eagle3_spec.io.containers import container_of
+from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.render.terminal import safe_line
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.report.validation import DEPTHS, SEVERITIES, Finding, Report, Verdict, reaches
+from eagle3_spec.spec.config.dialects import dialect_label
 from eagle3_spec.wording import count, listing
 
 
@@ -34,7 +35,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("commit", report.revision))
     if report.dialect:
         contract = f"contract {report.contract}" if report.contract else "meets no contract"
-        rows.append(("config", f"{report.dialect} dialect, {contract}"))
+        rows.append(("config", f"{dialect_label(report.dialect)}, {contract}"))
     if counted := report.parameters:
         parts = f"{counted.weights:,} weights + {counted.vocab_maps:,} in maps"
         rows.append(("parameters", f"{counted.total:,} = {parts}"))
@@ -82,7 +83,7 @@ def repository_place(report: Report, finding: Finding, root: Path) -> tuple[Path
     """The finding's path and line, or None for the Hub. Weights are seldom in git, so config.json stands for them."""
     if report.folder is None:
         return None
-    in_weights = finding.file is None or container_of(finding.file)
+    in_weights = finding.file is None or container_of(finding.file) not in (None, GGUF)
     path = Path(report.folder, "config.json" if in_weights else str(finding.file))
     return path.relative_to(root) if path.is_relative_to(root) else path, finding.line or 1
 

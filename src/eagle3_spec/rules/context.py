@@ -19,7 +19,7 @@ from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import Place
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
+from eagle3_spec.spec.tensors.stored import FLOATS, GGUF_SCALES, INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import Kind
 
 if TYPE_CHECKING:
@@ -153,18 +153,29 @@ class Run:
         return scan_tensors(self.draft.source, intact, self.options.progress)
 
     def weights_of_kind(self, *kinds: Kind) -> list[StoredTensor]:
-        """The float tensors that the draft computes with, if they are intact and have the right shape."""
+        """The float and packed tensors that the draft computes with, if they are intact and have the right shape."""
         layout = self.draft.layout
         names = (name for name, row in layout.table.items() if row.used and row.kind in kinds and layout.fits(name))
         return [layout.tensors[name] for name in names if layout.tensors[name].name in self.scans]
 
     @cached_property
     def samples(self) -> dict[str, "Sample"]:
-        """Statistics of each unquantised matrix and norm without NaN or infinity, by stored name."""
+        """Statistics of each matrix and norm that is not FP8 and has no NaN or infinity, by stored name."""
         from eagle3_spec.io.samples import sample_of  # numpy is slow to import
 
-        tensors = (tensor for tensor in self.weights_of_kind("matrix", "norm") if tensor.dtype in FLOATS)
-        return {item.name: sample_of(self.draft.source, item) for item in tensors if self.scans[item.name].is_finite}
+        tensors = filter(self._has_values, self.weights_of_kind("matrix", "norm"))
+        return {item.name: sample_of(self.draft.source, item) for item in tensors}
+
+    def _has_values(self, tensor: StoredTensor) -> bool:
+        parts = (part for part in (tensor, *tensor.scales) if part.dtype not in INTEGERS)
+        is_finite = all(part.name in self.scans and self.scans[part.name].is_finite for part in parts)
+        is_whole = bool(tensor.scales) and all(map(self.draft.is_intact, tensor.scales))
+        return is_finite and (tensor.dtype in FLOATS or tensor.dtype in GGUF_SCALES or is_whole)
+
+    def need_checkpoint(self) -> None:
+        """For a rule about SGLang, vLLM or transformers, none of which reads a draft from a GGUF."""
+        if self.draft.is_gguf:
+            raise Skipped("explained", "it does not concern a GGUF")
 
 
 def until_corrected(key: str) -> Blocked:

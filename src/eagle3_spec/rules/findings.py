@@ -13,6 +13,7 @@ from eagle3_spec.spec.pointers import dotted, pointer
 from eagle3_spec.wording import clip
 
 _MAX_TENSORS = 1000
+_IN_GGUF = " To change a GGUF, correct its checkpoint and convert that again."
 _REASONS: dict[Effect, str] = {
     "fails": "fails on an error in {}",
     "degrades": "does not notice the error in {}",
@@ -36,9 +37,11 @@ def record(rule: Rule, problem: Problem | FileFault, run: Run) -> Found:
         subject = dotted(problem.place) if problem.place else next(iter(problem.tensors), "the weights")
     fields |= {"rule": rule.slug, "severity": problem.severity or rule.severity}
     tensors = [clip(name, 500) for name in problem.tensors[:_MAX_TENSORS]]
-    finding = Finding.model_validate(fields | {"message": problem.message, "hint": problem.hint, "tensors": tensors})
+    is_edit = isinstance(problem, Problem) and rule.family.name not in ("files", "target")
+    hint = problem.hint + _IN_GGUF if is_edit and run.draft.is_gguf else problem.hint
+    finding = Finding.model_validate(fields | {"message": problem.message, "hint": hint, "tensors": tensors})
     reason = f"{_REASONS[effect].format(clip(subject))} (see {rule.slug})" if effect else ""
-    issue = Issue(effect, reason, from_finding=True) if effect else None
+    issue = Issue(effect, reason, None, getattr(problem, "place", None), from_finding=True) if effect else None
     return Found(finding, rule.family.name, issue, rule.explains, fixable, is_unselected(rule, finding, run.options))
 
 

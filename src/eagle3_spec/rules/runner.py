@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
-from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
+from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.judge import Case, Judgement, judge
@@ -92,7 +92,7 @@ def _apply(rule: Rule, run: Run) -> _Outcome:
 
 def _judge(run: Run) -> str | None:
     """Let each engine read the draft, independently of the others. Return the reason if a file could not be read."""
-    engines = {key: engine_for(key) for key in (*DEFAULT_ENGINES, *run.options.engines)}
+    engines = {key: engine_for(key) for key in (*default_engines(run.draft.is_gguf), *run.options.engines)}
     effects, has_errors = tuple(item.effect for item in run.found if item.effect), bool(run.errors)
     flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens)
     case = Case(run.draft, effects, has_errors, flags, run.options.command)

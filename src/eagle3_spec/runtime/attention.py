@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from eagle3_spec.runtime.layers import RMSNorm
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.rope import Rope, amplitude, frequencies, yarn_mscale
+from eagle3_spec.spec.rope import Rope, amplitude, frequencies
 
 
 class Rotation:
@@ -97,9 +97,7 @@ class LatentAttention(nn.Module):
         super().__init__()
         self.spec = spec
         heads, nope_dim, rope_dim = spec.num_attention_heads, spec.qk_nope_head_dim, spec.qk_rope_head_dim
-        self.scale = (nope_dim + rope_dim) ** -0.5
-        if spec.rope.kind != "default":
-            self.scale *= yarn_mscale(spec.rope, spec.rope.options.mscale_all_dim or 0) ** 2
+        self.scale = (nope_dim + rope_dim) ** -0.5 * spec.attention_scale
         if spec.q_lora_rank is None:
             self.q_proj = nn.Linear(inputs, heads * (nope_dim + rope_dim), bias=False)
         else:

@@ -1,10 +1,18 @@
 """The small modules. Their parameters start empty, because every one is loaded."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from eagle3_spec.spec.draft import DraftSpec
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    name: getattr(functional, name) for name in ("silu", "gelu", "relu")
+}
+_ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), partial(functional.gelu, approximate="tanh"))
 
 
 def _empty(*shape: int) -> nn.Parameter:
@@ -37,7 +45,8 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, spec.mlp_bias)
         self.up_proj = nn.Linear(spec.hidden_size, spec.intermediate_size, spec.mlp_bias)
         self.down_proj = nn.Linear(spec.intermediate_size, spec.hidden_size, spec.mlp_bias)
+        self.activation = _ACTIVATIONS[spec.hidden_act]
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        output: Tensor = self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
         return output

@@ -7,19 +7,25 @@ import torch
 from torch import Tensor
 
 from eagle3_spec.io.arrays import storage_of
+from eagle3_spec.io.packed import unpack_rows
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.names import layer_of
 from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
-from eagle3_spec.spec.tensors.stored import FLOATS, FP8, StoredTensor
+from eagle3_spec.spec.tensors.stored import FLOATS, FP8, GGUF_SCALES, StoredTensor
+
+_BAND_VALUES = 2**20
 
 
 def stored_dtype(layout: Layout) -> torch.dtype:
     """The type that most of the weights have, so that they need no converted copy."""
     sizes: Counter[str] = Counter()
     for tensor in layout.tensors.values():
-        if tensor.dtype in FLOATS:
+        # A GGUF's norms are float32 whatever its matrices are, and its blocks would take twice the memory in that.
+        if tensor.dtype in GGUF_SCALES:
+            sizes["bfloat16"] += tensor.elements
+        elif tensor.dtype in FLOATS:
             sizes[tensor.type_name] += tensor.elements
     dtype: torch.dtype = getattr(torch, sizes.most_common(1)[0][0] if sizes else "bfloat16")
     return dtype
@@ -37,13 +43,32 @@ def state_dict(source: Source, layout: Layout, device: torch.device, dtype: torc
     for name, stored in layout.tensors.items():
         if name == "t2d" or not layout.table[name].used:  # t2d serves training only
             continue
-        tensor = read_tensor(source, stored)
+        tensor = _unpacked(source, stored, dtype) if stored.block else read_tensor(source, stored)
+        tensor = _as_trained(layout.spec, name, tensor)
         if stored.dtype in FP8 and (scale := scale_of(layout, name)):
             block = block_shape(layout.spec, stored.shape, scale.shape)
             tensor = _dequantised(tensor, read_tensor(source, scale), block)
         tensor = tensor.to(device, torch.int64 if name == "d2t" else dtype)
         state.update(_module_names(layout.spec, name, tensor))
     return state
+
+
+def _unpacked(source: Source, stored: StoredTensor, dtype: torch.dtype) -> Tensor:
+    """In bands, so that no float32 copy of the whole matrix is made."""
+    result, step = torch.empty(stored.shape, dtype=dtype, device="cpu"), max(_BAND_VALUES // stored.shape[1], 1)
+    for start in range(0, len(result), step):
+        stop = min(start + step, len(result))
+        result[start:stop] = torch.from_numpy(unpack_rows(source, stored, start, stop))
+    return result
+
+
+def _as_trained(spec: DraftSpec, name: str, tensor: Tensor) -> Tensor:
+    """Undo what a converter has changed."""
+    if name == "d2t" and spec.dialect.absolute_d2t:
+        return tensor - torch.arange(len(tensor), device="cpu")
+    if name.endswith(("q_proj.weight", "k_proj.weight")) and spec.dialect.interleaved_qk:
+        return tensor.view(-1, spec.head_dim // 2, 2, tensor.shape[1]).transpose(1, 2).reshape(tensor.shape)
+    return tensor
 
 
 def _dequantised(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from eagle3_spec.spec.config.dialects import Dialect
 from eagle3_spec.spec.pointers import Place
-from eagle3_spec.spec.rope import Rope, amplitude, frequencies
+from eagle3_spec.spec.rope import Rope, amplitude, frequencies, yarn_mscale
 
 Taps = tuple[int, ...]
 """Tap t is the target's hidden state after t layers."""
@@ -24,12 +24,14 @@ class Meaning:
     rope_theta: float
     rope_frequencies: tuple[float, ...]
     rope_amplitude: float
+    attention_scale: float
     norm_before_residual: bool
     norm_output: bool
     sliding_window: tuple[tuple[int, int], ...]
     rms_norm_eps: float
     logit_scale: float
     num_attention_heads: int
+    hidden_act: str
 
     def differences(self, other: "Meaning") -> list[str]:
         """The names of the settings that differ by more than rounding."""
@@ -84,6 +86,7 @@ class DraftSpec:
 
     rms_norm_eps: float
     logit_scale: float
+    hidden_act: str
     rope: Rope
     windows: Mapping[int, int]
     """The window of each sliding layer, by the layer's index."""
@@ -124,6 +127,12 @@ class DraftSpec:
         return self.qk_rope_head_dim if self.mla else int(self.head_dim * self.rope.share)
 
     @property
+    def attention_scale(self) -> float:
+        """The factor that a scaled RoPE puts on MLA's attention scores."""
+        is_scaled = self.mla and self.rope.kind != "default"
+        return yarn_mscale(self.rope, self.rope.options.mscale_all_dim or 0) ** 2 if is_scaled else 1.0
+
+    @property
     def state_width_key(self) -> str:
         """The key that gives the width of one of the target's states."""
         is_stated = self.use_aux_hidden_state and "target_hidden_size" not in self.defaulted
@@ -143,12 +152,14 @@ class DraftSpec:
             rope_theta=self.rope.theta,
             rope_frequencies=tuple(frequencies(self.rope, min(self.rotary_width, _MAX_ROTARY_WIDTH), 1)),
             rope_amplitude=amplitude(self.rope),
+            attention_scale=self.attention_scale,
             norm_before_residual=self.norm_before_residual,
             norm_output=self.norm_output,
             sliding_window=tuple((layer, size) for layer, size in self.windows.items() if size < context),
             rms_norm_eps=self.rms_norm_eps,
             logit_scale=self.logit_scale,
             num_attention_heads=self.num_attention_heads,
+            hidden_act=self.hidden_act,
         )
 
     def place(self, field: str) -> Place:

@@ -1,14 +1,15 @@
-"""Tell an EAGLE-3 draft from its look-alikes, and spot the variants that the contract does not cover."""
+"""Tell an EAGLE-3 draft from its look-alikes."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from eagle3_spec.spec.config import gguf
 from eagle3_spec.spec.config.dialects import class_name
 from eagle3_spec.spec.config.speculators import is_speculators
-from eagle3_spec.spec.pointers import lookup
 from eagle3_spec.spec.tensors.names import layer_of, split_name
-from eagle3_spec.spec.tensors.stored import BITS, INTEGERS, StoredTensor
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.wording import show
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -24,13 +25,13 @@ _BY_NAME = {
 }
 _BY_KEY = {"medusa_num_heads": "medusa", "markov_rank": "dspark", "dflash_config": "dflash"}
 _EAGLE_3_KEYS = ("draft_vocab_size", "eagle_config", "eagle_aux_hidden_state_layer_ids")
-_PACKED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale_2", ".absmax", ".SCB")
-_PACKED_METHODS = re.compile("gptq|awq|bitsandbytes|fp4|int4|int8|int-quantized|pack-quantized|gguf", re.I)
 
 
 def look_alike(config: dict[str, Any], tensors: Tensors) -> str | None:
     """What the files seem to be, or None if they are an EAGLE-3 draft."""
-    labels = _labels(config)
+    if (architecture := config.get(gguf.ARCHITECTURE)) is not None:
+        return _by_architecture(str(architecture))
+    labels = labels_of(config)
     labels += [label for key, label in _BY_KEY.items() if config.get(key) and not _claims_eagle3(labels)]
     for pattern, kind in _BY_NAME.items():
         if any(re.search(pattern, label) for label in labels):
@@ -46,37 +47,16 @@ def look_alike(config: dict[str, Any], tensors: Tensors) -> str | None:
     return _by_tensors(names, tensors) or (None if claimed else _by_config(config))
 
 
-def uncovered_structure(config: dict[str, Any], tensors: Tensors) -> str | None:
-    """The part of the model that the tensor table does not describe, if there is one."""
-    labels = " ".join(_labels(config))
-    steps = lookup(config, ("eagle_config", "parallel_draft_step"))
-    parallel = "peagle" in labels or config.get("parallel_drafting") is True or (isinstance(steps, int) and steps > 1)
-    if parallel or any("mask_hidden" in name or "parallel_draft_heads" in name for name in tensors):
-        return "parallel drafting (P-EAGLE)"
-    has_dense_mlp = any(name.endswith("mlp.down_proj.weight") for name in tensors)
-    if any(".experts." in name for name in tensors) or ("moe" in class_name(config).lower() and not has_dense_mlp):
-        return "a mixture-of-experts layer"
-    if any(split_name(name).canonical.startswith(("lm_head.down", "lm_head.up")) for name in tensors):
-        return "a factored head"
-    eagle = config.get("eagle_config")
-    if isinstance(eagle, dict) and (eagle.get("eh_proj_before_attn") or eagle.get("next_layer_regular") is False):
-        return "a layer form that only TensorRT-LLM has"
-    return None
-
-
-def uncovered_storage(config: dict[str, Any], tensors: Tensors) -> str | None:
-    """The way of storing weights that the tensor table does not describe, if the draft uses one."""
-    if _is_packed(config, tensors):
-        return "packed or integer-quantised weights"
-    fused = ("qkv_proj.weight_scale", "gate_up_proj.weight_scale")
-    if any(name.endswith(fused) and tensor.shape in ((2,), (3,)) for name, tensor in tensors.items()):
-        return "a scale for each part of a fused projection"
-    return None
-
-
-def _labels(config: dict[str, Any]) -> list[str]:
+def labels_of(config: dict[str, Any]) -> list[str]:
     labels = [class_name(config), config.get("model_type"), config.get("speculators_model_type")]
     return [label.lower() for label in labels if isinstance(label, str)]
+
+
+def _by_architecture(name: str) -> str | None:
+    if name == gguf.DRAFT_ARCHITECTURE:
+        return None
+    kinds = (kind for pattern, kind in _BY_NAME.items() if re.search(pattern, name))
+    return f"{next(kinds, 'another model')} in GGUF, with the architecture {show(name)}"
 
 
 def _claims_eagle3(labels: list[str]) -> bool:
@@ -101,16 +81,3 @@ def _by_config(config: dict[str, Any]) -> str:
     if not isinstance(layers, int):
         return "some other JSON file, with no draft's fields in it"
     return _EAGLE_1 if layers == 1 else _FULL_MODEL
-
-
-def _is_packed(config: dict[str, Any], tensors: Tensors) -> bool:
-    if not tensors:
-        settings = config.get("quantization_config")
-        keys = ("quant_method", "quant_algo", "format")
-        return isinstance(settings, dict) and any(_PACKED_METHODS.search(str(settings.get(key))) for key in keys)
-    return any(
-        name.endswith(_PACKED_SUFFIXES)
-        or BITS[tensor.dtype] < 8
-        or (tensor.dtype in INTEGERS and f"{name}_scale" in tensors)
-        for name, tensor in tensors.items()
-    )

@@ -1,5 +1,6 @@
 """Map a parsed config of any dialect to the one DraftSpec."""
 
+from dataclasses import replace
 from typing import Any
 
 from eagle3_spec.facts.configs import class_defaults
@@ -9,7 +10,7 @@ from eagle3_spec.spec.config.models import ConfigV2, EagleConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import Place, lookup, walk
-from eagle3_spec.spec.rope import active_key, resolve_rope
+from eagle3_spec.spec.rope import UNSCALED_YARN, Rope, active_key, resolve_rope
 from eagle3_spec.spec.taps import shifted, with_taps
 from eagle3_spec.spec.target import TargetSpec
 
@@ -27,7 +28,7 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
     eagle = config.eagle_config or EagleConfig()
     dtype = config.dtype or config.torch_dtype
     sizes = _stated_sizes(parsed)
-    qk_norm, mla = _has_qk_norm(parsed), _is_mla(config)
+    qk_norm, mla = _has_qk_norm(parsed), _is_mla(parsed)
     allowed = {"qk_norm": config.model_type == "qwen3" or config.use_qk_norm, "mla": config.kv_lora_rank}
     required = {"qk_norm": qk_norm, "mla": mla}
     copied: dict[str, Any] = {key: getattr(config, key) for key in _COPIED}
@@ -55,8 +56,9 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
         v_head_dim=config.v_head_dim or 128,
         rms_norm_eps=config.rms_norm_eps,
         logit_scale=config.logit_scale or 1.0,
-        rope=resolve_rope(config),
-        windows=_windows(config),
+        rope=_trained_rope(parsed),
+        windows={} if parsed.dialect.ignores_window else stated_windows(config),
+        hidden_act=parsed.activation,
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
         ids=_ids(parsed),
@@ -69,7 +71,7 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
 
 def id_lists(parsed: ParsedConfig) -> dict[Place, list[int]]:
     """The lists of aux layer ids under the engines' keys and under the trainers' own, empty ones included."""
-    places = (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, *trainer_id_offsets())
+    places = (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, *trainer_id_offsets(parsed.dialect))
     known = parsed.flat.model_dump(include={str(place[0]) for place in places})
     # A dialect's own key need not be a field of the model.
     lists = {place: lookup(known if place[0] in known else parsed.data, place) for place in places}
@@ -102,7 +104,7 @@ def _ids(parsed: ParsedConfig) -> dict[Place, tuple[int, ...]]:
 def _stated_sizes(parsed: ParsedConfig) -> dict[str, Any]:
     """Some config classes fix a size that Llama's derives from another. MLA has no use for those sizes."""
     config = parsed.flat
-    fixed = {} if _is_mla(config) else class_defaults(config.model_type)
+    fixed = {} if _is_mla(parsed) else class_defaults(config.model_type)
     return {key: getattr(config, key) or (None if parsed.states(key) else fixed.get(key)) for key in _DERIVED_SIZES}
 
 
@@ -116,19 +118,28 @@ def _defaulted(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
 
 
 def _has_qk_norm(parsed: ParsedConfig) -> bool:
-    """Whether vLLM, the one engine with a Qwen3-style draft class, would build that class."""
+    """Whether the class is the Qwen3-style one of vLLM, the one engine that has it, or of the trainer."""
     if parsed.dialect.class_key == "model_type":
         return parsed.flat.model_type == "qwen3"
-    return parsed.flat.architectures[0] in ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM")
+    name = parsed.flat.architectures[0]
+    return name in ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM") or parsed.dialect.classes.get(name) == "qwen3"
 
 
-def _is_mla(config: ConfigV2) -> bool:
-    """Under a Llama class name, kv_lora_rank may be a leftover from the target's config."""
-    name = config.architectures[0].lower()
-    return "deepseek" in name or (config.kv_lora_rank is not None and "llama" not in name)
+def _is_mla(parsed: ParsedConfig) -> bool:
+    """Under a Llama class name, kv_lora_rank may be a leftover. But NeMo Automodel gives every draft such a name."""
+    name = parsed.flat.architectures[0]
+    is_open = "llama" not in name.lower() or name in parsed.dialect.classes
+    return "deepseek" in name.lower() or (parsed.flat.kv_lora_rank is not None and is_open)
 
 
-def _windows(config: ConfigV2) -> dict[int, int]:
+def _trained_rope(parsed: ParsedConfig) -> Rope:
+    rope = resolve_rope(parsed.flat)
+    if parsed.dialect.ignores_yarn_scale and rope.kind == "yarn" and _is_mla(parsed):
+        return replace(rope, options=rope.options.model_copy(update=UNSCALED_YARN))
+    return rope
+
+
+def stated_windows(config: ConfigV2) -> dict[int, int]:
     is_qwen = config.model_type in QWEN_TYPES
     if not config.sliding_window or (is_qwen and not config.use_sliding_window):
         return {}

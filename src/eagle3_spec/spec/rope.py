@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from eagle3_spec.spec.config.models import LayerConfig, RopeConfig
 
 DEFAULT_THETA = 10000.0
+UNSCALED_YARN = {"mscale": 0.0, "mscale_all_dim": 0.0, "attention_factor": 1.0}
+"""With these options, YaRN changes the frequencies alone."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def with_taps(spec: DraftSpec, target: TargetSpec | None) -> DraftSpec:
     dialect, top = spec.dialect, ascending(spec.ids.get(TOP_LEVEL_IDS, ()))
     if not spec.use_aux_hidden_state:
         return replace(spec, taps=())
-    for place, added in trainer_id_offsets().items():
+    for place, added in trainer_id_offsets(dialect).items():
         if own := spec.ids.get(place):
             return replace(spec, taps=shifted(own, added))  # such trainers join the states as listed
     if not (nested := spec.ids.get(EAGLE_CONFIG_IDS)):

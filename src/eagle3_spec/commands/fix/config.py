@@ -11,8 +11,9 @@ from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV2, LayerConf
 from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS
 from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.spec.normalise import draft_spec, stated_windows
 from eagle3_spec.spec.pointers import ABSENT
+from eagle3_spec.spec.rope import UNSCALED_YARN, active_key, resolve_rope
 from eagle3_spec.spec.taps import ascending, eagle_config_ids, eagle_config_taps, shifted
 from eagle3_spec.wording import show
 
@@ -48,13 +49,27 @@ def _repair(rewrite: Rewrite) -> None:
     if draft.document and draft.document.faults:
         rewrite.changes.append("config.json is written as plain JSON in UTF-8, with the last of any repeated key")
     for place, _, value in draft.parsed.mistyped_values():
-        rewrite.set(place, value, "the same value, in the type that transformers needs")
+        rewrite.set(place, value, "the same value, written as the engines need it")
     for item in draft.layout.implied:
         if item.field != "num_aux_hidden_states":  # that follows from the taps
             rewrite.set(spec.place(item.field), item.value, "the weights imply it")
     rewrite.set(spec.place("num_hidden_layers"), spec.num_hidden_layers, "the number of layers that are stored")
-    if "class" in rewrite.error_topics:
+    if len(kinds := draft.parsed.flat.layer_types or ()) > spec.num_hidden_layers:
+        rewrite.set(spec.place("layer_types"), list(kinds[: spec.num_hidden_layers]), "the layers that are stored")
+    if spec.dialect.ignores_window and stated_windows(draft.parsed.flat):
+        _drop_window(rewrite, f"{spec.dialect.title} trains without a window")
+    if spec.rope != resolve_rope(flat := draft.parsed.flat):
+        for key, value in UNSCALED_YARN.items():
+            rewrite.set((active_key(flat), key), value, f"{spec.dialect.title} does not scale the attention")
+    if "class" in rewrite.error_topics or "architectures" in draft.parsed.unreadable:
         rewrite.set(("architectures",), [PORTABLE_CLASSES[spec.layer_kind]], "the draft class for these tensors")
+
+
+def _drop_window(rewrite: Rewrite, why: str) -> None:
+    rewrite.set(("layer_types",), ["full_attention"] * rewrite.draft.spec.num_hidden_layers, why)
+    rewrite.set(("sliding_window",), None, why)
+    if rewrite.config.get("use_sliding_window"):
+        rewrite.set(("use_sliding_window",), False, why)
 
 
 def _reads_config(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
@@ -133,7 +148,7 @@ def _restate_ids(rewrite: Rewrite, taps: Taps) -> None:
         if place == EAGLE_CONFIG_IDS:
             new = old if eagle_config_taps(old, target) == taps else eagle_config_ids(taps, target)
         else:
-            new = shifted(taps, -trainer_id_offsets().get(place, 0))
+            new = shifted(taps, -trainer_id_offsets(spec.dialect).get(place, 0))
         is_valid = new is not None and min(new) >= 0
         rewrite.set(place, list(new or ()) if is_valid else ABSENT, f"the taps are {show(taps)}")
     if rewrite.config.get("num_aux_hidden_states"):

@@ -38,7 +38,7 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
     _require_fixable(checked, stated)
     order = fc_order(draft, stated)
     trained = ascending(order) if order else stated.taps
-    outputs = {name: OutputTensor(tensor) for name, tensor in draft.tensors.items()}
+    outputs = {name: OutputTensor(tensor) for name, tensor in draft.stored_tensors.items()}
     broken = {item.explains for item in checked.draft_errors if item.explains}
     releases = [release for key in engines for release in engine_for(key).neighbours]
     rewrite = Rewrite(draft, releases, trained, broken, draft.parsed.data, outputs)
@@ -72,8 +72,10 @@ def _require_fixable(checked: Checked, stated: Stated) -> None:
     draft = checked.draft
     if draft.uncovered:
         raise CannotCheckError(printable(draft.uncovered), checked.report)
+    if draft.is_gguf:
+        raise Refusal("It writes no GGUF. Run `fix --engine llama.cpp` on the checkpoint, and convert the copy.")
     checked.raise_if_undecided()
-    is_readable = draft.has_layout and not draft.parsed.unreadable
+    is_readable = draft.has_layout and draft.parsed.unreadable <= {"architectures"}  # the tensors show the class
     reasons = []
     dropped = draft.layout.stored_names([EMBEDDING]) if is_readable and stated.drop_embedding else None
     for item in checked.draft_errors:

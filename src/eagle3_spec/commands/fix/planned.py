@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Rewrite
 from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks
-from eagle3_spec.io.containers import CONTAINERS, SAFETENSORS, container_of
+from eagle3_spec.io.containers import CONTAINERS, GGUF, SAFETENSORS, container_of
 from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.locate import CONFIG, WEIGHTS
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
@@ -66,10 +66,13 @@ def _length(part: Part) -> int:
 
 
 def _could_be_loaded(name: str) -> bool:
-    """Beside model.safetensors, a loader opens only other safetensors files, or files that have their usual name."""
+    """Beside model.safetensors, a loader opens only other safetensors files, or files that have their usual name.
+
+    A GGUF would still hold the draft as it was.
+    """
     usual = [(item.usual_name.removesuffix(item.suffix), item) for item in CONTAINERS if item.usual_name]
     is_usual = any(name.startswith(stem) and name.endswith((item.suffix, str(item.index_name))) for stem, item in usual)
-    return "/" not in name and (is_usual or (is_weight_file(name) and container_of(name) is SAFETENSORS))
+    return "/" not in name and (is_usual or (is_weight_file(name) and container_of(name) in (SAFETENSORS, GGUF)))
 
 
 def _whole(source: Source, name: str) -> list[Part]:
@@ -89,7 +92,8 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
     if rewrite.config is not draft.parsed.data or (draft.document and draft.document.faults):
         files[CONFIG] = [(json.dumps(rewrite.config, indent=2) + "\n").encode()]
     unchanged = {name: OutputTensor(tensor) for name, tensor in weights.tensors.items()}
-    if weights.container is not SAFETENSORS or rewrite.tensors != unchanged:
+    is_misnamed = not all(engine.opens(name, draft) for engine in rewrite.engines for name in own)
+    if weights.container is not SAFETENSORS or rewrite.tensors != unchanged or is_misnamed:
         files = {name: parts for name, parts in files.items() if name not in own}
         files[WEIGHTS] = _weights_file(rewrite.tensors, {"format": "pt"} | weights.metadata)
         if own != [WEIGHTS]:

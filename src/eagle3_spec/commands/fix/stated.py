@@ -54,7 +54,7 @@ def check_settings(settings: SettingValues) -> None:
 def with_settings(location: Location, settings: SettingValues) -> tuple[Location, list[str]]:
     """The draft as if its config stated these values, and the changes that this makes."""
     draft, changes = Checkpoint(location, False, None), []
-    if not settings or not draft.has_config:
+    if not settings or location.is_gguf or not draft.has_config:
         return location, []
     config = draft.parsed.data
     for key, given in settings.items():

@@ -9,7 +9,7 @@ from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.spec.config.dialects import dialect_of
 from eagle3_spec.spec.tensors.names import portable_name, split_name
-from eagle3_spec.spec.tensors.stored import INTEGERS
+from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import MAPS
 from eagle3_spec.wording import count, listing
 
@@ -20,6 +20,7 @@ _EXACT_BELOW = {"BF16": 2**8, "F16": 2**11, "F32": 2**24, "F64": 2**53}
 def mend_tensors(rewrite: Rewrite) -> None:
     _copy_later_norms(rewrite)
     _mend_offsets(rewrite)
+    _fetch_side_map(rewrite)
     _mend_mask(rewrite)
     _drop_identity_maps(rewrite)
     names_load = all(_finds_tensors(engine, rewrite.draft) for engine in rewrite.engines)
@@ -81,6 +82,15 @@ def _mend_offsets(rewrite: Rewrite) -> None:
     rewrite.tensors[tensor.name] = OutputTensor(
         replace(tensor, dtype="I64"), struct.pack(f"<{len(offsets)}q", *offsets)
     )
+
+
+def _fetch_side_map(rewrite: Rewrite) -> None:
+    draft = rewrite.draft
+    if any(row.name == "d2t" for row in draft.layout.missing) and draft.side_map:
+        file, tokens = draft.side_map
+        data = struct.pack(f"<{len(tokens)}q", *(token - index for index, token in enumerate(tokens)))
+        rewrite.tensors["d2t"] = OutputTensor(StoredTensor("d2t", "I64", (len(tokens),), file, 0), data)
+        rewrite.changes.append(f"d2t added (the offsets of the tokens that {file} lists)")
 
 
 def _mend_mask(rewrite: Rewrite) -> None:

@@ -43,5 +43,7 @@ def drop_embedding(rewrite: Rewrite) -> None:
         raise Refusal(f"{EMBEDDING} is also this draft's head, so it cannot be removed.")
     if layout.table[EMBEDDING].required:
         raise Refusal(f"The draft's width is not the target's, so it needs its own {EMBEDDING}.")
+    if table.block:
+        raise Refusal(f"{EMBEDDING} is quantised. Remove it from the unquantised draft, and quantise that again.")
     del rewrite.tensors[table.name]
     rewrite.changes.append(f"{table.name} removed (as asked; the engines then use the target's table)")

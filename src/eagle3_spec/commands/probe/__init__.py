@@ -61,6 +61,8 @@ def probe_checkpoint(
     if prompts is not None and hidden_states is not None:
         raise UsageError("Give prompts or hidden states, not both: captured states bring their own text.")
     location, opened = locate(source, may_download=True), open_target(target)
+    if opened.location.is_gguf and hidden_states is None:
+        raise UsageError("The probe runs the target with transformers, so give its checkpoint and not a GGUF.")
     if location.lone_config or (opened.location.config_name != CONFIG and hidden_states is None):
         raise UsageError("A probe needs weights. Give the folders or Hub ids of the draft and its target.")
     questions = read_prompts(prompts, opened.spec.vocab_size)

@@ -21,12 +21,14 @@ from eagle3_spec.wording import flag, listing, shell_join
 @dataclass(frozen=True)
 class Mend:
     command: str | None
-    """None if the draft is right as it is, and only the engine is not."""
+    """None for a GGUF, and if the draft is right as it is and only the engine is not."""
     caveats: list[str]
 
 
 def mend_for(checked: Checked, meant: Settings, result: Recommendation, engine: str | None) -> Mend:
     """`meant` is what the config says, which differs from what was measured if the engine misreads it."""
+    if checked.draft.is_gguf:
+        return Mend(None, ["`fix` writes no GGUF. Probe the checkpoint that it came from, mend that, and convert it."])
     trained = _trained(meant, result)
     names = [name for name in trained.changed_fields(meant) if name in SETTINGS]
     taps = trained.taps if result.recommended.taps != result.present.taps else None

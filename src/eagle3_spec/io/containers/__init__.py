@@ -29,12 +29,21 @@ def _read_torch_file(source: Source, name: str) -> Contents:
     return read_torch_file(source, name)
 
 
+def _read_gguf(source: Source, name: str) -> Contents:
+    from eagle3_spec.io.containers.gguf import read_gguf  # the gguf package is slow to import
+
+    return read_gguf(source, name)
+
+
+GGUF = Container(".gguf", _read_gguf)
+"""Each file is a whole draft with its own config, so it is never loaded together with another."""
 SAFETENSORS = Container(".safetensors", read_safetensors, "model.safetensors")
 # In the order in which the engines prefer them.
 CONTAINERS = [
     SAFETENSORS,
     Container(".bin", _read_torch_file, "pytorch_model.bin", pickled=True),
     Container(".pt", _read_torch_file, pickled=True),
+    GGUF,
 ]
 
 

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass, field
+from typing import Any
 
 from eagle3_spec.io.arrays import tensor_chunks
 from eagle3_spec.io.faults import FileFault
@@ -31,3 +32,5 @@ class Contents:
     """Faults that do not keep the tensors from being listed."""
     metadata: dict[str, str] = field(default_factory=dict)
     checksums: list[Checksum] = field(default_factory=list)
+    config: dict[str, Any] | None = None
+    """From a file that holds the config too."""

@@ -25,7 +25,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _RESAVE = "Load it with torch.load(weights_only=True) and save it as safetensors."
 
 
-def read_torch_file(source: Source, name: str) -> Contents:
+def read_torch_file(source: Source, name: str, skip_others: bool = False) -> Contents:
+    """With `skip_others`, entries that are no tensors are left out, and are no fault."""
     nbytes = source.size(name)
     head = source.read(name, 0, min(nbytes, faults.SNIFF_BYTES))
     faults.check_placeholder(name, head)
@@ -36,6 +37,8 @@ def read_torch_file(source: Source, name: str) -> Contents:
         raw = archive.read("data.pkl")
         pickles.check_tensor_count(raw)
         state = pickles.read_pickle(io.BytesIO(raw))
+        if skip_others and isinstance(state, dict):
+            state = {key: value for key, value in state.items() if isinstance(value, TensorView)}
     if "byteorder" in archive.entries and archive.read("byteorder") != b"little":
         raise UnsupportedFile(f"{name} was saved on a big-endian machine. {_RESAVE}")
     tensors = [archive.locate(key, view) for key, view in _views(name, state).items()]

@@ -45,7 +45,7 @@ def _offline(name: HubName) -> Source:
     with suppress(OSError):
         commit = (_cache_folder(name) / "refs" / name.revision).read_text().strip()
     source = LocalSource(_cache_folder(name) / "snapshots" / commit)
-    if not (source.folder / "config.json").exists():
+    if not any(source.folder.glob("*")):
         path = " It is no local path either." if name.bare else ""
         raise CannotCheckError(f"{name.repo} is not in the Hub's cache, and offline mode (HF_HUB_OFFLINE) is on.{path}")
     source.revision, source.partial = commit, True
@@ -177,7 +177,10 @@ class HubSource(Source):
     def path(self, name: str) -> Path:
         if not self._is_cached(name):
             # With the config and any index beside it, the cached copy can be checked offline.
-            companions = [other for other in self.names if other == "config.json" or other.endswith(".index.json")]
+            folder = re.escape(name[: name.rfind("/") + 1])
+            companions = [
+                other for other in self._sizes if re.fullmatch(rf"{folder}(config|[^/]*\.index)\.json", other)
+            ]
             for file in (*companions, name):
                 self._download(file)
             self._record_commit()

@@ -10,7 +10,9 @@ from eagle3_spec.errors import SourceError
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = rf"(?P<repo>{_PART}/{_PART})"
 _NAME = re.compile(rf"{_REPO}/?(?:@(?P<revision>\S+?))?/?", re.ASCII)
-_PAGE = r"(?:tree|blob|raw|resolve|commit)/(?P<revision>refs/\w+/[^/]+|[^/]+)(?:/(?P<file>[^/]+))?"
+_FILE = r"(?:/(?P<file>[^/@]+(?:/[^/@]+)*))?"
+_NAME_WITH_FILE = re.compile(rf"{_REPO}{_FILE}/?(?:@(?P<revision>\S+?))?/?", re.ASCII)
+_PAGE = rf"(?:tree|blob|raw|resolve|commit)/(?P<revision>refs/\w+/[^/]+|[^/]+){_FILE}"
 _URL_PATH = re.compile(rf"/{_REPO}(?:/{_PAGE})?/?", re.ASCII)
 _HOSTS = ("https://huggingface.co", "https://www.huggingface.co", "https://hf.co")
 
@@ -20,6 +22,7 @@ class HubName:
     repo: str
     revision: str = "main"
     file: str | None = None
+    """The path of a file or a folder in it."""
     bare: bool = False
     """Written without a scheme, so that it may be a mistyped path."""
 
@@ -30,15 +33,15 @@ def parse_hub_name(text: str) -> HubName | None:
         match = _NAME.fullmatch(text)
         return _name(match, bare=True) if match else None
     if text.startswith("hf://"):
-        match = _NAME.fullmatch(text.removeprefix("hf://"))
+        match = _NAME_WITH_FILE.fullmatch(text.removeprefix("hf://"))
     else:
         hosts = (*_HOSTS, os.environ.get("HF_ENDPOINT", _HOSTS[0]).rstrip("/"))
         path = next((text.removeprefix(host) for host in hosts if text.startswith(f"{host}/")), "")
         match = _URL_PATH.fullmatch(re.split("[?#]", path)[0])
     if name := _name(match, bare=False) if match else None:
         return name
-    hint = "Write hf://org/name[@revision]; a mirror needs HF_ENDPOINT."
-    raise SourceError(f"{text} names no Hub repository, nor a file at the top level of one. {hint}")
+    hint = "Write hf://org/name[/subfolder][@revision]; a mirror needs HF_ENDPOINT."
+    raise SourceError(f"{text} names no Hub repository. {hint}")
 
 
 def _name(match: re.Match[str], bare: bool) -> HubName | None:

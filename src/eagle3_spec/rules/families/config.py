@@ -8,15 +8,13 @@ from eagle3_spec.rules.context import Fixable, Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
-from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV2
-from eagle3_spec.spec.normalise import aux_counts, id_lists
+from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES, PORTABLE_CLASSES, ConfigV2
+from eagle3_spec.spec.normalise import aux_counts, id_lists, stated_windows
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, first_conflict, lookup
 from eagle3_spec.spec.tensors.table import HEAD
 from eagle3_spec.wording import clip, show
 
 FAMILY = Family("config")
-_MODEL_TYPES = ["llama", "llama4_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"]
-_MODEL_TYPES += ["deepseek_v2", "deepseek_v3", "kimi_k2"]
 
 
 @Rule("architecture", FAMILY, "error", "config", explains="class", fixable=True)
@@ -24,17 +22,19 @@ def architecture(run: Run) -> Iterator[Problem]:
     """An engine has a draft class of this name. An unregistered name with Eagle3 in it is only a warning.
 
     Why: Under the target's class name, an engine builds a full model and fails on the draft's tensors.
-    Mend: Write `["LlamaForCausalLMEagle3"]`, which every engine accepts.
+    Mend: Write the class that the tensors show. For a Llama-style layer that is `["LlamaForCausalLMEagle3"]`.
     """
     spec = run.declared_spec("architectures")
-    is_known = any(engine_for(name).layer_kind(spec.architecture) for name in ENGINES)
-    if is_known or spec.dialect.class_key != "architectures":
+    loaders = (engine_for(name) for name in ENGINES if not ENGINES[name].runs_gguf)
+    if spec.dialect.class_key != "architectures" or any(engine.layer_kind(spec.architecture) for engine in loaders):
         return
-    best = PORTABLE_CLASSES[spec.layer_kind]
+    if run.draft.uncovered:  # another name would make an engine build a layer that was not trained
+        raise run.draft.blocked()
+    best = PORTABLE_CLASSES[run.draft.spec.layer_kind]
     message = f"architectures names {clip(spec.architecture)}, which no known engine has as a draft class."
     hint = f'Write ["{best}"], unless your engine registers this name.'
     place = ("architectures",)
-    severity: Severity | None = "warning" if "eagle3" in spec.architecture.lower() or run.draft.uncovered else None
+    severity: Severity | None = "warning" if "eagle3" in spec.architecture.lower() else None
     yield Problem(message, hint, place, expected=best, actual=clip(spec.architecture), severity=severity)
 
 
@@ -43,13 +43,27 @@ def model_type(run: Run) -> Iterator[Problem]:
     """model_type is one that drafts are known to load under.
 
     Why: transformers refuses a type that it does not know, and another model's class brings other defaults.
-    Mend: Write `llama`, and put the target's type in target_model_type.
+    Mend: If the layer is Llama's, write `llama`, and put the target's type in target_model_type.
     """
     spec = run.declared_spec("model_type")
-    if spec.model_type not in _MODEL_TYPES:
+    if spec.model_type not in DRAFT_MODEL_TYPES and not run.draft.uncovered:
         message = f"model_type is {show(spec.model_type)}, under which no draft is known to load."
-        hint = 'Write "llama".'
+        hint = 'If its layer computes what a Llama layer does, write "llama", and state every size in the config.'
         yield Problem(message, hint, spec.place("model_type"), expected="llama", actual=clip(spec.model_type))
+
+
+@Rule("activation", FAMILY, "warning", "config", explains="activation")
+def activation(run: Run) -> Iterator[Problem]:
+    """The MLP's activation is silu. A draft that was trained with another is sound, but no engine serves it.
+
+    Why: SGLang and vLLM refuse any other, and llama.cpp and TensorRT-LLM silently compute silu.
+    Mend: Train the draft with silu. Changing only the key would run the weights through the wrong function.
+    """
+    spec = run.declared_spec("hidden_act")
+    if spec.hidden_act != "silu":
+        message = f"The draft's activation is {spec.hidden_act}. That is no fault in it, but no engine can serve it."
+        hint = "Leave the key as it is, since the weights were trained for it. To serve a draft, train one with silu."
+        yield Problem(message, hint, spec.place("hidden_act"), actual=spec.hidden_act)
 
 
 @Rule("head-counts", FAMILY, "error", "config", effect="fails")
@@ -76,6 +90,7 @@ def head_size(run: Run) -> Iterator[Problem]:
     """
     spec = run.declared_spec("hidden_size", "num_attention_heads", "head_dim")
     heads, stated = spec.num_attention_heads, "head_dim" not in spec.defaulted
+    run.need_checkpoint()
     if spec.mla or spec.hidden_size % heads == 0 or (stated and spec.model_type != "llama"):
         return
     fact = f"hidden_size {spec.hidden_size} is not a multiple of num_attention_heads {heads}"
@@ -110,7 +125,7 @@ def aux_ids(run: Run) -> Iterator[Problem]:
     Mend: List the layers that the draft was trained on.
     """
     parsed = run.draft.parsed
-    for place in trainer_id_offsets():  # config-field checks the keys that the schema has
+    for place in trainer_id_offsets(parsed.dialect):  # config-field checks the keys that the schema has
         given = lookup(parsed.data, place)
         is_valid = given in (ABSENT, None) or (place in id_lists(parsed) and min(given, default=0) >= 0)
         if not is_valid and place[0] not in ConfigV2.model_fields:
@@ -170,7 +185,7 @@ def layer_settings(run: Run) -> Iterator[Problem]:
         message = f"layer_types has {len(kinds)} entries, but num_hidden_layers is {layers}."
         hint = "List the draft's own layers."
         yield Problem(message, hint, spec.place("layer_types"), expected=layers, actual=len(kinds))
-    elif kinds and "sliding_attention" in kinds and not spec.windows:
+    elif kinds and "sliding_attention" in kinds and not stated_windows(run.draft.parsed.flat):
         is_off = run.draft.parsed.flat.sliding_window
         cause = (
             "transformers drops sliding_window without use_sliding_window" if is_off else "there is no sliding_window"
@@ -182,14 +197,14 @@ def layer_settings(run: Run) -> Iterator[Problem]:
 
 @Rule("ignored-layer-count", FAMILY, "warning", "config", explains="tensors", fixable=True)
 def ignored_layer_count(run: Run) -> Iterator[Problem]:
-    """In the original EAGLE layout, num_hidden_layers is the number of layers stored.
+    """In the layouts of the original EAGLE and of NeMo Automodel, num_hidden_layers is the number of layers stored.
 
-    Why: The original code builds one layer whatever the config says. The engines build as many as it says.
+    Why: Their code builds one layer whatever the config says. The engines build as many as it says.
     Mend: Write 1.
     """
     stated = run.draft.parsed.flat.num_hidden_layers
-    if stated != run.draft.declared.num_hidden_layers:
-        message = f"num_hidden_layers is {stated}. The original EAGLE code ignores that, but the engines do not."
+    if stated != (spec := run.draft.declared).num_hidden_layers:
+        message = f"num_hidden_layers is {stated}. {spec.dialect.title}'s code ignores that, but the engines do not."
         yield Problem(message, "Set num_hidden_layers to 1.", ("num_hidden_layers",), expected=1, actual=stated)
 
 

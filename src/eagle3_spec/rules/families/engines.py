@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Blocked
-from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
+from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.engines.reading import uneven_sizes
@@ -26,7 +26,7 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
     """
     if (tp := run.options.tp) is None:
         raise Skipped("option", "no tensor-parallel size was given")
-    engines = {key: engine_for(key) for key in run.options.engines or DEFAULT_ENGINES}
+    engines = {key: engine_for(key) for key in run.options.engines or default_engines(run.draft.is_gguf)}
     spec = run.corrected_spec(*(name for engine in engines.values() for name in engine.splits(run.draft.spec, tp)))
     by_engine = {key: uneven_sizes(engine, spec, run.draft.target, tp) for key, engine in engines.items()}
     if uneven := {key: sizes for key, sizes in by_engine.items() if sizes}:
@@ -65,7 +65,7 @@ def _is_in_command(run: Run, judgement: Judgement, issue: Issue) -> bool:
 
 @Rule("engine-verdict", FAMILY, "warning", "config")
 def engine_verdict(run: Run) -> Iterator[Problem]:
-    """SGLang and vLLM serve the draft as it is meant. For an engine named with `--engine`, a failure is an error.
+    """SGLang and vLLM, or for a GGUF llama.cpp, serve the draft as it is meant. With `--engine`, a failure is an error.
 
     Why: A draft can meet the contract and still be wrong in one engine, which mostly gives no warning.
     Mend: The finding says whether `eagle3-spec launch` has a flag for it, or `eagle3-spec fix` can rewrite the draft.

@@ -10,7 +10,7 @@ from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.keys import near_misses
-from eagle3_spec.spec.config.models import ConfigV1
+from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV1
 from eagle3_spec.spec.config.parse import Violation, violations_of
 from eagle3_spec.spec.config.speculators import LAYER_KEY
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, walk
@@ -30,6 +30,7 @@ _TYPE_CHECKED = (
     *("attention_bias", "mlp_bias", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
     *("rope_theta", "rope_scaling", "rope_parameters", "layer_types", "attention_dropout", "pretraining_tp"),
 )
+_NAMED_FUNCTIONS = ("hidden_act", "rope_type", "type")
 _RANGE_CHECKED = (*SIZE_FIELDS, "max_position_embeddings", "initializer_range")
 
 
@@ -46,6 +47,10 @@ def _field_problem(run: Run, violation: Violation) -> Problem:
     candidates = run.draft.layout.implied if run.draft.has_layout else []
     implied = next((item.value for item in candidates if item.field == key), None)
     evidence = "" if implied is None else f" The weights imply {key} {implied}."
+    if place == ("architectures",) and violation.value in (ABSENT, None, []) and run.draft.complete_layout:
+        name = show([PORTABLE_CLASSES[run.draft.spec.layer_kind]])
+        hint = f"Write {name} there, the class that the tensors show."
+        return Problem("architectures names no class.", hint, place, expected=name, effect="fails", fixable=True)
     if violation.value is ABSENT:
         typo = run.misspelling(place)
         hint = f"Rename {dotted(typo)} to {key}." if typo else f"Add {name} as it was in training."
@@ -56,7 +61,12 @@ def _field_problem(run: Run, violation: Violation) -> Problem:
     fixable, actual = violation.correction is not ABSENT, show(violation.value)
     quoted = "the string " if isinstance(violation.value, str) else ""
     message = f"{name} is {quoted}{actual}, but should be {violation.requirement}.{evidence}"
-    hint, expected = f"Correct {name}. `eagle3-spec schema config/v2` describes it.", violation.requirement
+    hint = f"Write the value that the draft was trained with. `eagle3-spec schema config/v2` describes {name}."
+    if isinstance(violation.value, str) and key in _NAMED_FUNCTIONS:
+        hint = (
+            f"If the draft was trained with {actual}, leave it: no known engine serves it. If not, write what was used."
+        )
+    expected = violation.requirement
     if (right := violation.correction if fixable else implied) is not None:
         hint, expected = f"Write {show(right)} there.", show(right)
     effect = _effect(place, violation.wrong_type or key in _RANGE_CHECKED)
@@ -68,7 +78,7 @@ def config_field(run: Run) -> Iterator[Problem]:
     """Required fields are present, and each field has the type and range that the schema gives.
 
     Why: transformers refuses a wrong type, and fills a missing size with that of a 7B Llama.
-    Mend: Correct the field, as the config reference describes it.
+    Mend: Write the value that was used in training, as the config reference describes the field.
     """
     violations = run.draft.parsed.violations
     if len(absent := [item.place for item in violations if item.value is ABSENT]) > 2:
@@ -129,21 +139,22 @@ def near_miss_key(run: Run) -> Iterator[Problem]:
     """No unknown key looks like a misspelt or misplaced known one.
 
     Why: Unknown keys are ignored, so a typing error silently leaves the default in force.
-    Mend: Rename or move the key. If it is meant as it stands, ignore this rule.
+    Mend: If training used its value, rename or move the key. If it is meant as it stands, ignore this rule.
     """
     parsed = run.draft.parsed
     missing = {violation.place for violation in parsed.violations if violation.value is ABSENT}
     for miss in near_misses(parsed.model, parsed.data):
         if (*miss.place[:-1], miss.intended) not in missing:
             message = f"{dotted(miss.place)} is not a known key, and nothing reads it. Did you mean {miss.intended}?"
-            hint = f"Rename it to {miss.intended}."
+            hint = f"If the draft was trained with this value, rename it to {miss.intended}. If not, remove it."
             yield Problem(message, hint, miss.place, expected=miss.intended, actual=miss.place[-1])
     right_places: dict[Place, Place] = {("eagle_config", key): (key,) for key in _TOP_LEVEL_ONLY}
     right_places[("use_aux_hidden_state",)] = ("eagle_config", "use_aux_hidden_state")
     for place, right_place in right_places.items():
         given = lookup(parsed.data, place)
         if given not in (ABSENT, None, getattr(run.draft.declared, str(place[-1]))):
-            yield Problem(f"No engine reads {dotted(place)}.", f"Move it to {dotted(right_place)}.", place)
+            hint = f"If the draft was trained with this value, move it to {dotted(right_place)}. If not, remove it."
+            yield Problem(f"No engine reads {dotted(place)}.", hint, place)
 
 
 @Rule("local-path", FAMILY, "warning", "config")

@@ -113,9 +113,11 @@ def not_eagle3(run: Run) -> Iterator[Problem]:
         raise Blocked("the config could not be read")
     if kind := run.draft.look_alike:
         signs = "Its config names LlamaForCausalLMEagle3 or has draft_vocab_size, and its weights include hidden_norm."
+        signs = "Its GGUF has the architecture eagle3." if run.draft.is_gguf else signs
         hint = f"Give the EAGLE-3 draft instead. {signs}"
         message = f"This seems to be {kind}, not an EAGLE-3 draft."
-        yield Problem(message, hint, ("architectures",), expected="an EAGLE-3 draft", actual=kind)
+        place = None if run.draft.is_gguf else ("architectures",)
+        yield Problem(message, hint, place, expected="an EAGLE-3 draft", actual=kind)
 
 
 @Rule("weights-missing", FAMILY, "error", "structure", effect="fails")

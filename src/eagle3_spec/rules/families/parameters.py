@@ -71,7 +71,7 @@ def parameter_count(run: Run) -> Iterator[Problem]:
             raise Blocked(f"{causes[0]} failed")
         extra = [tensor.name for tensor in run.draft.layout.unknown]
         message = f"The config gives the expected {counted.total:,} parameters, but the files hold {counted.stored:,}."
-        hint = "Remove the tensors that are no part of the draft."
+        hint = "Remove the extra tensors if the draft does not compute with them."
         yield Problem(message, hint, tensors=extra, expected=counted.total, actual=counted.stored)
 
 

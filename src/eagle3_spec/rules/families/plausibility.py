@@ -26,7 +26,7 @@ def unreported(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
 
 @Rule("weight-scale", FAMILY, "warning", "values")
 def weight_scale(run: Run) -> Iterator[Problem]:
-    """The root mean square of each unquantised matrix lies between 0.0001 and 100, and its values differ in size.
+    """The root mean square of each matrix that is not FP8 lies between 0.0001 and 100, and its values differ in size.
 
     Why: float16 bytes labelled as bfloat16 are tiny, and bfloat16 bytes labelled as float16 are all near ±1.
     Mend: Export the draft again, converting the values and not only the name of their type.

@@ -1,15 +1,19 @@
-"""FP8 weights and their scales."""
+"""Quantised weights, their scales, and the settings that describe them."""
 
+import math
 from collections.abc import Iterator
+from itertools import islice
 
+from eagle3_spec.engines.quantised import is_ignored
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.names import WEIGHT_SCALES, split_name
+from eagle3_spec.spec.tensors.names import WEIGHT_SCALES, is_float_scale, layer_of, split_name
+from eagle3_spec.spec.tensors.packed import LARGEST_LEVEL, PACKED_INTEGERS, config_faults, scale_faults
 from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, StoredTensor
-from eagle3_spec.wording import are, listing, show
+from eagle3_spec.wording import are, count, listing, show
 
 FAMILY = Family("quantisation", keys=("quantization_config",))
 _QUANTISE_AGAIN = "Quantise and export the draft again."
@@ -22,6 +26,24 @@ def _quantised(layout: Layout) -> dict[str, StoredTensor]:
     return {name: tensor for name, tensor in layout.tensors.items() if tensor.dtype in FP8 and len(tensor.shape) == 2}
 
 
+def _packed(run: Run) -> list[StoredTensor]:
+    """A GGUF's blocks hold their own scales, and need no settings."""
+    return [] if run.draft.is_gguf else [tensor for tensor in run.draft.layout.tensors.values() if tensor.block]
+
+
+def _packed_scales(run: Run) -> list[StoredTensor | None]:
+    return [run.draft.tensors.get(f"{tensor.name}_scale") for tensor in _packed(run)]
+
+
+def _packed_config_faults(run: Run, where: str) -> Iterator[tuple[str, str]]:
+    """The engines' names for fc and the head differ, so the verdicts say whether those two are ignored."""
+    for tensor in _packed(run):
+        yield from ((tensor.name, fault) for fault in config_faults(tensor, run.draft.quantisation, where))
+        is_in_layer = layer_of(split_name(tensor.name).canonical) is not None
+        if is_in_layer and is_ignored(run.draft.quantisation, tensor.name.removesuffix(".weight")):
+            yield tensor.name, f"is stored as {tensor.dtype}, but {where} lists it as ignored"
+
+
 @Rule("quantisation-config", FAMILY, "error", "structure", effect="degrades", also_in=("config",))
 def quantisation_config(run: Run) -> Iterator[Problem]:
     """The config's quantization_config describes the weights that are stored.
@@ -32,12 +54,22 @@ def quantisation_config(run: Run) -> Iterator[Problem]:
     layout, settings = run.complete_layout, run.draft.parsed.flat.quantization_config or {}
     quantised = _quantised(layout)
     names = [tensor.name for tensor in quantised.values()]
-    if not quantised and not layout.scales and settings.get("quant_method"):
-        message = f"quantization_config names {show(settings['quant_method'])}, but no weight is quantised."
-        yield Problem(message, "Remove quantization_config. It was probably copied from the target.", _PLACE)
+    where = "quantization_config" if settings else "hf_quant_config.json"
+    if (
+        not quantised
+        and not layout.scales
+        and not _packed(run)
+        and (method := run.draft.quantisation.get("quant_method"))
+    ):
+        message = f"{where} names {show(method)}, but no weight is quantised."
+        yield Problem(message, f"Remove {where}. It was probably copied from the target.", _PLACE)
     if quantised and not run.draft.quantisation:
         message = "The weights are FP8, but the config has no quantization_config, so no scale would be applied."
         yield Problem(message, "Restore the quantiser's quantization_config.", _PLACE, tensors=names)
+    for name, fault in islice(_packed_config_faults(run, where), 1):
+        yield Problem(
+            f"{name} {fault}.", f"Restore the quantiser's own {where}.", _PLACE, tensors=[name], effect="unknown"
+        )
     ignored = settings.get("ignored_layers")
     plain = {f"{split_name(str(name)).canonical}.weight" for name in ignored} if isinstance(ignored, list) else set()
     if wrong := layout.stored_names(name for name in quantised if name in plain):
@@ -72,24 +104,45 @@ def fp8_scales(run: Run) -> Iterator[Problem]:
         hint = f"For block scales, check weight_block_size in quantization_config. Otherwise: {_QUANTISE_AGAIN}"
         tensors = [scale.name for scale in misfits]
         yield Problem(message, hint, tensors=tensors, expected=expected, actual=show(scale.shape))
-    if invalid := [scale.name for scale in layout.scales.values() if scale.dtype not in (*FLOATS, "F8_E8M0")]:
+    own = [item for item in layout.scales.values() if is_float_scale(item.name) and item not in _packed_scales(run)]
+    if invalid := [scale.name for scale in own if scale.dtype not in (*FLOATS, "F8_E8M0")]:
         message = f"{listing(invalid)} must be floating point, as every scale is."
         yield Problem(message, _QUANTISE_AGAIN, tensors=invalid)
     if invalid := [item.name for item in layout.scales.values() if "input_scale" in item.name and item.elements != 1]:
         yield Problem(f"{listing(invalid)} must hold one value.", _QUANTISE_AGAIN, tensors=invalid)
 
 
+@Rule("packed-scales", FAMILY, "error", "structure", effect="unknown", also_in=("tensors",))
+def packed_scales(run: Run) -> Iterator[Problem]:
+    """Each NVFP4, INT4 or INT8 matrix has its scales, and any zero points and weight_shape fit it.
+
+    Why: Without them its values mean nothing, and an engine may run on scales that it never loaded.
+    Mend: Quantise and export the draft again.
+    """
+    run.need_every_file()
+    tensors = run.draft.tensors
+    faults = [fault for matrix in _packed(run) for fault in scale_faults(matrix, tensors)]
+    for matrix in _packed(run):
+        if (stated := tensors.get(f"{matrix.name}_shape")) and run.draft.stated_shape(stated) != matrix.shape:
+            faults.append((stated.name, f"does not hold the packed matrix's shape, {show(matrix.shape)}"))
+        elif not stated and matrix.dtype in PACKED_INTEGERS:
+            faults.append((f"{matrix.name}_shape", "is missing"))
+    if faults:
+        more = f" The same rule fails for {count(len(faults) - 1, 'more tensor')}." if faults[1:] else ""
+        yield Problem(f"{' '.join(faults[0])}.{more}", _QUANTISE_AGAIN, tensors=[name for name, _ in faults])
+
+
 @Rule("unused-scales", FAMILY, "warning", "structure", also_in=("tensors",))
 def unused_scales(run: Run) -> Iterator[Problem]:
-    """Each weight scale belongs to an FP8 matrix.
+    """Each weight scale belongs to a quantised matrix.
 
     Why: Beside a wider weight, it cannot be told whether the scale has been applied already.
     Mend: Remove the scales of a dequantised draft.
     """
     layout = run.complete_layout
-    used = {scale_of(layout, name) for name in _quantised(layout)}
+    used = {scale_of(layout, name) for name in _quantised(layout)} | {*_packed_scales(run)}
     if spare := [t.name for t in layout.scales.values() if t.name.endswith(WEIGHT_SCALES) and t not in used]:
-        message = f"{are(spare)} stored beside no FP8 weight, and was not applied."
+        message = f"{are(spare)} stored beside no quantised weight, and was not applied."
         yield Problem(message, "Remove the scales if the weights are dequantised already.", tensors=spare)
 
 
@@ -109,6 +162,9 @@ def scale_values(run: Run) -> Iterator[Problem]:
         for name, tensor in _quantised(layout).items()
         if (scale := scale_of(layout, name)) and scale.name in scans
     }
+    for tensor in (tensor for tensor in _packed(run) if tensor.scales):
+        factors = [scans[scale.name].peak for scale in tensor.scales if scale.name in scans]
+        peaks[tensor.scales[len(factors) - 1].name] = math.prod(factors) * LARGEST_LEVEL[tensor.dtype]
     if large := {name: peak for name, peak in peaks.items() if peak > _SUSPECT_WEIGHT}:
         worst = max(large.values())
         message = f"With {listing(large)}, the weights reach up to {worst:.3g}. The scale may be inverted."

@@ -9,7 +9,7 @@ from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import ABSENT, dotted, lookup
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS, Implied
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.stored import FLOATS, FP8
+from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, MAPS, Row, tensor_table
 from eagle3_spec.wording import are, clip, count, show
 
@@ -138,7 +138,7 @@ def tensor_dtype(run: Run) -> Iterator[Problem]:
     broken, other = defaultdict(list), defaultdict(list)
     for name, tensor in layout.tensors.items():
         is_matrix = layout.table[name].kind == "matrix"
-        if name in MAPS or (is_matrix and tensor.dtype in FP8):
+        if name in MAPS or (is_matrix and tensor.is_quantised):
             continue
         if tensor.dtype not in FLOATS:
             broken[tensor.type_name].append(tensor.name)

@@ -110,13 +110,16 @@ def target_context(run: Run) -> Iterator[Problem]:
     Mend: Launch with the flag that `eagle3-spec launch` prints.
     """
     target, spec = run.target, run.declared_spec("max_position_embeddings")
+    _need_checkpoints(run)
     own = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
     engines = {key: engine_for(key) for key in run.options.engines if run.options.command} or _default_engines()
     caps = {key: limit for key, engine in engines.items() if (limit := engine.context_cap(run.draft))}
     limits = [f"{engines[key].title} serves no more than {caps[key]:,}, the reach of its RoPE." for key in caps]
     if own < target.context and not run.options.command:
         message = f"The draft's context is {own:,} positions, but the target's is {target.context:,}."
-        hint = f"Launch SGLang with --context-length {own}, or raise max_position_embeddings and check acceptance."
+        hint = f"Launch SGLang with --context-length {own}."
+        if spec.rope.kind in ("default", "linear"):  # under the other types, the frequencies may depend on that key
+            hint = f"{hint[:-1]}, or raise max_position_embeddings and check acceptance."
         place = spec.place("max_position_embeddings")
         yield Problem(" ".join([message, *limits]), hint, place, expected=target.context, actual=own)
         return
@@ -124,7 +127,7 @@ def target_context(run: Run) -> Iterator[Problem]:
     for key, limit in caps.items():
         if limit < (wanted := asked or target.context):
             message = f"The draft's RoPE reaches {limit:,} positions, so {engines[key].title} serves no more."
-            hint = f"To serve {wanted:,}, raise the factor and check that acceptance stays high."
+            hint = f"To serve {wanted:,}, train the draft with a larger factor."
             yield Problem(message, hint, spec.place("rope_scaling"), expected=wanted, actual=limit, engine=key)
 
 
@@ -132,7 +135,15 @@ def _default_engines() -> dict[str, Engine]:
     return {key: engine_for(key) for key in DEFAULT_ENGINES}
 
 
+def _need_checkpoints(run: Run) -> None:
+    run.need_checkpoint()
+    if run.draft.has_gguf_target:
+        raise Skipped("explained", "it does not concern a target in GGUF")
+
+
 def _leave_flags_to_command(run: Run) -> None:
+    """For a rule whose mend is one of SGLang's flags."""
+    _need_checkpoints(run)
     if run.options.command:
         raise Skipped("explained", "serving-command checks the flags")
 
@@ -187,6 +198,7 @@ def target_embedding(run: Run) -> Iterator[Problem]:
     Mend: If the table was not trained, remove it. If it was, use an engine that keeps it, such as vLLM.
     """
     target, layout = run.target, run.draft.layout
+    _need_checkpoints(run)
     if EMBEDDING not in layout.tensors or layout.spec.hidden_size != target.hidden_size:
         return
     if (similarity := run.draft.similarity(EMBEDDING)) is None:
@@ -225,6 +237,7 @@ def target_attention(run: Run) -> Iterator[Problem]:
     Mend: Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
     """
     target, spec = run.target, run.corrected_spec("head_dim")
+    _need_checkpoints(run)
     hint = "Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
     if target.mla != spec.mla:
         _leave_flags_to_command(run)

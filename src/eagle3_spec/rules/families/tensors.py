@@ -58,7 +58,8 @@ def tensor_name(run: Run) -> Iterator[Problem]:
         pairs = {layout.tensors[name].name: layout.proper_name(name) for name in layout.misnamed}
         first, meant = next(iter(pairs.items()))
         message = f"{are(list(pairs.values()))} missing, but seemingly stored under another name: {listing(pairs)}."
-        hint = f"Rename {clip(first)} to {meant}{', and the others likewise' if len(pairs) > 1 else ''}."
+        others = ", and the others likewise" if len(pairs) > 1 else ""
+        hint = f"If it is that tensor, rename {clip(first)} to {meant}{others}."
         yield Problem(message, hint, tensors=[*pairs, *pairs.values()], expected=meant, actual=clip(first))
     if layout.duplicates:
         one, other = layout.duplicates[0]
@@ -92,7 +93,8 @@ def flag_mismatch(run: Run) -> Iterator[Problem]:
             if spec.dialect.class_key == "architectures":
                 right = PORTABLE_CLASSES["llama" if is_on else kind]
             message = f"{key} {'selects' if is_on else 'does not select'} {what}, but {evidence}."
-            yield Problem(message, f"Write {right} in {key}.", place, tensors=stored, expected=right)
+            hint = f"If the stored tensors are all that was trained, write {right} in {key}."
+            yield Problem(message, hint, place, tensors=stored, expected=right)
         else:
             message = f"{key} is {'true' if is_on else 'not set'}, but {evidence}."
             hint = f"Set {key} to {show(not is_on)} if the draft was trained {'without' if is_on else 'with'} them."
@@ -144,7 +146,11 @@ def tensor_unexpected(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, tensors=needed, severity="error", effect="degrades")
     if extra:
         message = f"{are(extra)} not part of an EAGLE-3 draft. vLLM fails on most unexpected tensors."
-        yield Problem(message, "Remove what the draft does not need.", tensors=extra)
+        yield Problem(
+            message,
+            "If the draft computes with it, no engine serves this draft as trained. If not, remove it.",
+            tensors=extra,
+        )
 
 
 @Rule("unused-fc", FAMILY, "warning", "structure")

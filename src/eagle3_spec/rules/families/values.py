@@ -4,13 +4,15 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from eagle3_spec.io.faults import FETCH_AGAIN
 from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensors.names import WEIGHT_SCALES
-from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, StoredTensor
+from eagle3_spec.spec.tensors.scales import scale_of
+from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FP8, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
 from eagle3_spec.wording import are, clip, count, listing, show
 
@@ -65,7 +67,9 @@ def all_zero(run: Run) -> Iterator[Problem]:
     layout = run.draft.layout
     rows = [row for row in layout.table.values() if row.used and row.kind in ("matrix", "norm")]
     needed = [layout.tensors[row.name] for row in rows if row.name in layout.tensors]
-    needed += [scale for scale in layout.scales.values() if scale.name.endswith((*WEIGHT_SCALES, "input_scale"))]
+    needed += [
+        scale for scale in layout.scales.values() if scale.name.endswith((*WEIGHT_SCALES, "scale_2", "input_scale"))
+    ]
     zeroed = {name for name, scan in run.scans.items() if scan.all_zero}
     if dead := [tensor.name for tensor in needed if tensor.elements and tensor.name in zeroed]:
         hint = "Export again, and check that the weights were trained and gathered from every rank."
@@ -80,18 +84,27 @@ def zero_stretch(run: Run) -> Iterator[Problem]:
     Why: Training leaves no such zeros. They come from a shard that was never gathered, or from a broken copy.
     Mend: Download or export the draft again. If whole units were pruned on purpose, ignore this rule.
     """
+    layout, hint = run.draft.layout, "Download or export it again, and check that every rank's shard was gathered."
+    scales = {tensor.name: scale_of(layout, name) for name, tensor in layout.tensors.items() if tensor.dtype in FP8}
+    for weight in run.weights_of_kind("matrix", "norm"):
+        scale = weight.scales[0] if weight.scales else scales.get(weight.name)
+        parts = [weight, scale] if scale and len(scale.shape) == 2 and scale.name in run.scans else [weight]
+        for tensor in takewhile(lambda part: not run.scans[part.name].all_zero, parts):
+            if found := _describe_zeros(_damage(run, weight, tensor), tensor):
+                yield Problem(f"{tensor.name} {found}.", hint, tensors=[tensor.name], expected="trained values")
+                break
+    run.need_every_byte()
+
+
+def _damage(run: Run, weight: StoredTensor, tensor: StoredTensor) -> "Zeros":
+    """The zeros in a weight or in its scale that are no padding."""
     from eagle3_spec.io.zeros import find_zeros  # numpy is slow to import
 
-    layout, hint = run.draft.layout, "Download or export it again, and check that every rank's shard was gathered."
-    for tensor in run.weights_of_kind("matrix", "norm"):
-        if (scan := run.scans[tensor.name]).all_zero:
-            continue
-        zeros, is_head = find_zeros(run.draft.source, tensor, scan), tensor == layout.tensors.get(HEAD)
-        if is_head or tensor == layout.tensors.get(EMBEDDING):
-            zeros = replace(zeros, rows=_without_padding(zeros.rows, tensor, is_head and layout.spec.reduced))
-        if found := _describe_zeros(zeros, tensor):
-            yield Problem(f"{tensor.name} {found}.", hint, tensors=[tensor.name], expected="trained values")
-    run.need_every_byte()
+    layout = run.draft.layout
+    zeros = find_zeros(run.draft.source, tensor, run.scans[tensor.name], is_scale=tensor is not weight)
+    if (is_head := weight == layout.tensors.get(HEAD)) or weight == layout.tensors.get(EMBEDDING):
+        return replace(zeros, rows=_without_padding(zeros.rows, tensor, is_head and layout.spec.reduced))
+    return zeros
 
 
 def _without_padding(rows: list["Span"], tensor: StoredTensor, is_reduced: bool) -> list["Span"]:

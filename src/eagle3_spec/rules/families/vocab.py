@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from eagle3_spec.checkpoint.draft import Blocked
 from eagle3_spec.rules.context import Run, until_corrected
 from eagle3_spec.rules.registry import Family, Problem, Rule
+from eagle3_spec.spec.config.dialects import MAP_IN_FILE
 from eagle3_spec.spec.tensors.stored import INTEGERS
 from eagle3_spec.spec.vocab import VocabMaps
 from eagle3_spec.wording import count
@@ -43,7 +44,11 @@ def map_missing(run: Run) -> Iterator[Problem]:
         message = f"d2t is missing, though the draft has only {spec.draft_vocab_size} of {spec.vocab_size} tokens."
         rebuild = " It may follow from the stored mask: d2t = t2d.nonzero().flatten() − arange(draft_vocab_size)."
         hint = "Store the map that the head was trained with." + (rebuild if "t2d" in layout.tensors else "")
-        yield Problem(message, hint, tensors=["d2t"], expected=f"int64 [{spec.draft_vocab_size}]", actual="absent")
+        if side := run.draft.side_map:
+            message += f" The map is in {side[0]}, where no engine looks."
+            hint = f"Store it with the weights: d2t = {MAP_IN_FILE} − arange(draft_vocab_size)."
+        expected = f"int64 [{spec.draft_vocab_size}]"
+        yield Problem(message, hint, tensors=["d2t"], expected=expected, actual="absent", fixable=bool(side))
 
 
 @Rule("map-dtype", FAMILY, "error", "structure", fixable=True, also_in=("tensors",))
@@ -61,7 +66,7 @@ def map_dtype(run: Run) -> Iterator[Problem]:
         wrong["a boolean mask"] = t2d
     if wrong:
         facts = [f"{tensor.name} holds {tensor.type_name} values, but needs {need}." for need, tensor in wrong.items()]
-        hint = "Store d2t as int64 and t2d as bool."
+        hint = "Store d2t as int64 and t2d as bool." if t2d else "Store d2t as int64."
         if d2t and d2t.dtype in ("BF16", "F16"):
             hint += " Take d2t from the original map, because 16 bits round its offsets."
         (need, first), names = next(iter(wrong.items())), [tensor.name for tensor in wrong.values()]
@@ -79,7 +84,8 @@ def map_placeholder(run: Run) -> Iterator[Problem]:
     if not run.draft.layout.spec.reduced or maps.d2t is None:
         return
     if not any(maps.d2t):
-        message = f"d2t is all zeros, a placeholder that was never filled: only ids below {len(maps.d2t)} are drafted."
+        found = "only counts up from 0" if run.draft.spec.dialect.absolute_d2t else "is all zeros"
+        message = f"d2t {found}, a placeholder that was never filled: only ids below {len(maps.d2t)} are drafted."
         names = _names(run, "d2t", *(["t2d"] if maps.mask_is_uniform else []))
         yield Problem(message, _RESTORE, tensors=names, expected="offsets to the kept tokens", actual="all zeros")
     elif maps.mask_is_uniform:
@@ -95,10 +101,15 @@ def map_absolute(run: Run) -> Iterator[Problem]:
     """d2t holds offsets, not absolute token ids. A map that makes sense both ways is only a warning.
 
     Why: The engines draft token i + d2t[i], so with absolute ids nearly every token is wrong.
-    Mend: Subtract the index: d2t − arange(draft_vocab_size).
+    Mend: Subtract the index: d2t − arange(draft_vocab_size). Only in a GGUF must the ids be absolute.
     """
     maps, hint = _maps(run), "Subtract each entry's index: d2t − arange(draft_vocab_size)."
-    if maps.holds_absolute_ids:
+    if run.draft.spec.dialect.absolute_d2t:
+        if (stored := maps.targets) == sorted(stored) and len({*stored}) < 0.9 * len(stored):
+            message = "d2t seems to hold offsets, as a checkpoint's does, but a GGUF's holds the token ids themselves."
+            hint = "Use llama.cpp's own converter, which adds each entry's index."
+            yield Problem(message, hint, tensors=["d2t"], expected="absolute ids", actual="offsets", fixable=False)
+    elif maps.holds_absolute_ids:
         message = "d2t holds absolute token ids, but the engines read offsets: draft token i is i + d2t[i]."
         yield Problem(message, hint, tensors=_names(run, "d2t"), expected="offsets", actual="absolute ids")
     elif maps.is_ambiguous:

@@ -1,9 +1,10 @@
 """The table of dialects: how each trainer's config is recognised, and what that trainer means by it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from eagle3_spec.spec.config import gguf
 from eagle3_spec.spec.config.models import ConfigV2
 from eagle3_spec.spec.config.speculators import SpeculatorsConfig, is_speculators
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup
@@ -11,9 +12,11 @@ from eagle3_spec.spec.pointers import ABSENT, Place, lookup
 IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 EAGLE_CONFIG_IDS: Place = ("eagle_config", IDS_KEY)
 TOP_LEVEL_IDS: Place = (IDS_KEY,)
+MAP_FILES, MAP_IN_FILE = ("eagle_meta.pt", "eagle3_meta.pt"), "selected_token_ids"
+"""Where NeMo Automodel keeps the token of each row of the head, beside its weights."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dialect:
     name: str
     """The value of `dialect` in reports. It never changes once it is released."""
@@ -30,7 +33,25 @@ class Dialect:
     """The trainer uses the base 10000, whatever the config says."""
     ignores_layer_count: bool = False
     """The trainer builds one layer, whatever the config says."""
+    ignores_window: bool = False
+    """The trainer attends to the whole context, whatever the config says."""
+    ignores_yarn_scale: bool = False
+    """The trainer's MLA takes YaRN's frequencies, but does not scale the attention for them."""
+    embeds_in_each_layer: bool = False
+    """Every layer reads the token embeddings. In the contract only the first does."""
+    absolute_d2t: bool = False
+    """d2t holds the tokens themselves, and not offsets."""
+    interleaved_qk: bool = False
+    """The rows of q and k are reordered, so that the channels which rotate together are neighbours."""
     redefines_norm_output: bool = False
+    shares_ids: bool = True
+    """False if its key for the ids means something else in other configs, and so counts only in this dialect."""
+    classes: Mapping[str, str] = field(default_factory=dict)
+    """Its own class names whose layers are understood, each with its kind of layer."""
+    tensor_names: Mapping[str, str] = field(default_factory=dict)
+    """The table's name for each tensor that it names otherwise. If there are any, no other name is accepted."""
+    label: str | None = None
+    """What a report's text calls it, if not "NAME dialect"."""
 
     @property
     def nested(self) -> bool:
@@ -53,8 +74,31 @@ def _is_angelslim(config: dict[str, Any]) -> bool:
     return has_its_class or "aux_hidden_states_layer_ids" in config
 
 
+def _is_automodel(config: dict[str, Any]) -> bool:
+    keys = {"attn_implementation", "parallel_drafting", "fc_norm", "norm_output"}
+    return class_name(config) == "LlamaEagle3DraftModel" or keys <= config.keys()
+
+
+def _is_deepspec(config: dict[str, Any]) -> bool:
+    return class_name(config) == "Qwen3Eagle3Model" or {"target_layer_ids", "ttt_length"} <= config.keys()
+
+
+GGUF = Dialect(
+    "gguf",
+    "GGUF",
+    lambda config: gguf.ARCHITECTURE in config,
+    ids_place=(gguf.TAPS_KEY,),
+    shares_ids=False,
+    absolute_d2t=True,
+    interleaved_qk=True,
+    tensor_names=gguf.TENSOR_NAMES,
+    label="GGUF metadata",
+)
+UNMARKED = Dialect("specforge", "flat", lambda config: True, redefines_norm_output=True, label="flat layout")
+"""A flat config that shows no producer. SpecForge writes such configs, and so do others."""
 # The first row that matches wins, and the last one matches every config.
 DIALECTS = [
+    GGUF,
     Dialect("speculators", "speculators", is_speculators, SpeculatorsConfig, "model_type", TOP_LEVEL_IDS, id_offset=0),
     Dialect("torchspec", "TorchSpec", lambda config: "_torchspec_version" in config),
     Dialect("modelopt", "ModelOpt", _is_modelopt, id_offset=1),
@@ -67,13 +111,32 @@ DIALECTS = [
         ignores_rope_theta=True,
     ),
     Dialect(
+        "automodel",
+        "NeMo Automodel",
+        _is_automodel,
+        ignores_layer_count=True,
+        ignores_window=True,
+        ignores_yarn_scale=True,
+        classes={"LlamaEagle3DraftModel": "llama"},
+    ),
+    Dialect(
+        "deepspec",
+        "DeepSpec",
+        _is_deepspec,
+        ids_place=("target_layer_ids",),
+        id_offset=1,
+        shares_ids=False,
+        embeds_in_each_layer=True,
+        classes={"Qwen3Eagle3Model": "qwen3"},
+    ),
+    Dialect(
         "eagle",
         "EAGLE",
         lambda config: class_name(config) == "LlamaForCausalLM",
         ignores_rope_theta=True,
         ignores_layer_count=True,
     ),
-    Dialect("specforge", "SpecForge", lambda config: True, redefines_norm_output=True),
+    UNMARKED,
 ]
 
 
@@ -81,8 +144,12 @@ def dialect_of(config: dict[str, Any]) -> Dialect:
     return next(dialect for dialect in DIALECTS if dialect.matches(config))
 
 
-def trainer_id_offsets() -> dict[Place, int]:
-    """The keys for ids that only a trainer reads. They count in every dialect, since converters carry them along."""
-    return {
-        row.ids_place: row.id_offset or 0 for row in DIALECTS if row.ids_place not in (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS)
-    }
+def dialect_label(name: str) -> str:
+    """How a report's `dialect` is shown to a person."""
+    return next((row.label for row in DIALECTS if row.name == name and row.label), f"{name} dialect")
+
+
+def trainer_id_offsets(dialect: Dialect) -> dict[Place, int]:
+    """The keys for ids that only a trainer reads. Most count in every dialect, since converters carry them along."""
+    rows = (row for row in DIALECTS if row.shares_ids or row is dialect)
+    return {row.ids_place: row.id_offset or 0 for row in rows if row.ids_place not in (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS)}

@@ -8,6 +8,9 @@ from eagle3_spec.spec.config import fields as f
 from eagle3_spec.spec.config.fields import ConfigModel, optional, required
 
 # For each kind of layer, the class name that the most engines accept.
+DRAFT_MODEL_TYPES = ["llama", "llama4_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"]
+DRAFT_MODEL_TYPES += ["deepseek_v2", "deepseek_v3", "kimi_k2"]
+"""The values of model_type that drafts are known to load under."""
 PORTABLE_CLASSES = {
     "llama": "LlamaForCausalLMEagle3",
     "qwen3": "Eagle3Qwen3ForCausalLM",

@@ -54,6 +54,8 @@ class Layout:
 
     def proper_name(self, name: str) -> str:
         """The name that the tensor should have, spelt as its neighbours are."""
+        if own := [stored for stored, canonical in self.spec.dialect.tensor_names.items() if canonical == name]:
+            return own[0]
         numbered = any("layers.0." in tensor.name for tensor in self.tensors.values())
         return name if numbered else portable_name(name, self.spec.num_hidden_layers)
 
@@ -80,7 +82,10 @@ def match_tensors(
 
 
 def _index(layout: Layout, stored: Mapping[str, StoredTensor]) -> None:
-    named = [(split_name(tensor.name), tensor) for tensor in stored.values() if not is_rotary_cache(tensor.name)]
+    own = layout.spec.dialect.tensor_names
+    layout.unknown += [tensor for name, tensor in stored.items() if own and name not in own]
+    names = [name for name in stored if (name in own if own else not is_rotary_cache(name))]
+    named = [(split_name(own.get(name, name)), stored[name]) for name in names]
     # Unprefixed names go first: 'vision.norm.weight' must not take the place of 'norm.weight'.
     for name, tensor in sorted(named, key=lambda pair: len(pair[0].prefix)):
         group = layout.scales if is_scale(name.canonical) else layout.tensors

@@ -14,7 +14,18 @@ LEGACY_NORMS = {"aux_norm_low": "fc_norm.0", "aux_norm_mid": "fc_norm.1", "aux_n
 _ROTARY_CACHES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
-_SCALES = (*WEIGHT_SCALES, "input_scale", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale")
+_PACKING = ("weight_scale_2", "weight_zero_point", "weight_shape")
+_SCALES = (
+    *WEIGHT_SCALES,
+    *_PACKING,
+    "input_zero_point",
+    "input_scale",
+    "output_scale",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "kv_scale",
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,10 @@ def is_numbered_midlayer(stored: str) -> bool:
 
 def is_scale(name: str) -> bool:
     return name.rpartition(".")[2] in _SCALES
+
+
+def is_float_scale(name: str) -> bool:
+    return not name.endswith(("zero_point", "weight_shape"))
 
 
 def is_rotary_cache(name: str) -> bool:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-# Every container reports its types by their safetensors names.
+# Every container reports its plain types by their safetensors names. A packed type has its format's name.
 BITS = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E5M2", "F8_E4M3", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), 8),
     **dict.fromkeys(("I16", "U16", "F16", "BF16"), 16),
@@ -16,6 +16,14 @@ FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 FP8 |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
 INTEGERS = {f"{sign[0].upper()}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)}
 TORCH_NAMES = {**FLOATS, **FP8, **INTEGERS, "BOOL": "bool", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"}
+
+# GGUF's block types, each with the places of its float16 scales among a block's 16-bit words.
+GGUF_SCALES: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS"), (0,)),
+    **dict.fromkeys(("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"), (0,)),
+    **dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), (0, 1)),
+    **{"Q2_K": (-2, -1), "Q3_K": (-1,), "Q6_K": (-1,)},
+}
 
 FLOAT16_MAX = 65504
 MAX_TENSORS = 100_000
@@ -31,6 +39,10 @@ class StoredTensor:
     """The first element's position in the file, in bytes."""
     strides: tuple[int, ...] | None = None
     """In elements. None where the elements lie in row order without gaps."""
+    block: tuple[int, int] | None = None
+    """For a packed matrix: so many values of a row take so many bytes. `shape` then counts values."""
+    scales: tuple["StoredTensor", ...] = ()
+    """The other tensors that its values depend on, if they are all there and fit: the scale comes first."""
 
     @property
     def elements(self) -> int:
@@ -38,7 +50,8 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        return self.elements * BITS[self.dtype] // 8
+        values, size = self.block or (8, BITS[self.dtype])
+        return self.elements * size // values
 
     @property
     def span(self) -> int:
@@ -51,6 +64,10 @@ class StoredTensor:
     @property
     def type_name(self) -> str:
         return TORCH_NAMES.get(self.dtype, self.dtype)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.block is not None or self.dtype in FP8
 
 
 def float_code(dtype: str | None) -> str:

@@ -1,0 +1,137 @@
+"""Spot the drafts that may be sound, but that the tensor table does not describe. Nothing is vouched for in them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from eagle3_spec.facts.releases import load_release
+from eagle3_spec.spec.config.dialects import class_name, dialect_of
+from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES, ConfigV2
+from eagle3_spec.spec.identity import Tensors, labels_of
+from eagle3_spec.spec.pointers import lookup
+from eagle3_spec.spec.tensors.match import Layout
+from eagle3_spec.spec.tensors.names import split_name
+from eagle3_spec.spec.tensors.packed import NVFP4, NVFP4_GROUP, is_nvfp4, nvfp4_group, schemes
+from eagle3_spec.spec.tensors.stored import BITS, INTEGERS
+from eagle3_spec.spec.tensors.table import tensor_table
+from eagle3_spec.wording import clip, listing
+
+_OTHER_PACKING = (".qweight", ".weight_packed", ".absmax", ".SCB", ".weight_g_idx", ".pre_quant_scale")
+_PACKED_METHODS = re.compile("gptq|awq|bitsandbytes|fp4|int4|int8|int-quantized|pack-quantized|gguf", re.I)
+_IN_LAYER = re.compile(r"(?:layers|blk)\.[0-9]+\.(.+?)(?:\.weight|(?<!norm)\.bias)?")  # an RMSNorm has no bias
+# A key that the contract lacks shapes the layer if it has one of the first words, and none of the second.
+_LAYER_WORDS = re.compile(
+    r"attn|attention|qk?|kv?|v|qkv|sinks?|rope|nope|rotary|position(al)?|alibi|(layer|rms)?norm|mlp|ffn|act|activation"
+    r"|\w*glu|gate|gated|gating|conv|residual|multiplier|scale|scalar|softcap(ping)?"
+)
+_OTHER_WORDS = re.compile(
+    r"implementation|backend|dropout|checkpointing|cache|dtype|loss|lr|grad|gradient|init"
+    r"|moe|experts?|routed|router|topk|dense|vision"
+)
+_MLA_KEYS = ("mla_use_nope", "mla_use_output_gate")
+
+
+def uncovered_structure(config: dict[str, Any], tensors: Tensors) -> str | None:
+    """The part of the model that the tensor table does not describe, if there is one."""
+    labels = " ".join(labels_of(config))
+    steps = lookup(config, ("eagle_config", "parallel_draft_step"))
+    parallel = "peagle" in labels or config.get("parallel_drafting") is True or (isinstance(steps, int) and steps > 1)
+    if parallel or any("mask_hidden" in name or "parallel_draft_heads" in name for name in tensors):
+        return "parallel drafting (P-EAGLE)"
+    has_dense_mlp = any(name.endswith("mlp.down_proj.weight") for name in tensors)
+    if any(".experts." in name for name in tensors) or ("moe" in class_name(config).lower() and not has_dense_mlp):
+        return "a mixture-of-experts layer"
+    if any(split_name(name).canonical.startswith(("lm_head.down", "lm_head.up")) for name in tensors):
+        return "a factored head"
+    eagle = config.get("eagle_config")
+    if isinstance(eagle, dict) and (eagle.get("eh_proj_before_attn") or eagle.get("next_layer_regular") is False):
+        return "a layer form that only TensorRT-LLM has"
+    return _unknown_attention(config, tensors) or _unknown_layer(config)
+
+
+def _unknown_attention(config: dict[str, Any], tensors: Tensors) -> str | None:
+    if config.get("kv_lora_rank") and (keys := [key for key in _MLA_KEYS if config.get(key)]):
+        return f"{listing(keys)} in its attention"
+    shapes = {split_name(name).canonical: tensor.shape for name, tensor in tensors.items()}
+    query, output, norm = (
+        shapes.get(f"layers.0.self_attn.{name}.weight", ()) for name in ("q_proj", "o_proj", "q_norm")
+    )
+    if config.get("attn_output_gate") and len(output) == 2 and query[:1] == (2 * output[1],):
+        return "an output gate inside q_proj"
+    if norm and norm == query[:1] and config.get("num_attention_heads") != 1:
+        return "one query norm over all heads"
+    return None
+
+
+def _unknown_layer(config: dict[str, Any]) -> str | None:
+    name, dialect = class_name(config), dialect_of(config)
+    if dialect.embeds_in_each_layer and config.get("num_hidden_layers", 1) != 1:
+        return "several layers that each read the token embeddings"
+    if dialect.nested or name in dialect.classes:
+        return None
+    releases = [load_release(engine) for engine in ("sglang", "vllm")]
+    is_target = any(name in (*release.targets, *release.refused) for release in releases)
+    has_usual_type = config.get("model_type") in DRAFT_MODEL_TYPES
+    if any(name in release.draft_classes for release in releases) or (is_target and has_usual_type):
+        return None  # the layer is known, so any other key was only copied from the target's config
+    keys = [key for key, value in config.items() if key not in ConfigV2.model_fields and _shapes_layer(key, value)]
+    if name and not is_target and not has_usual_type and isinstance(config.get("model_type"), str):
+        keys.insert(0, "model_type")
+    subject = f"the unknown class {clip(name)}" if name else "no class"
+    return f"{subject}, and a layer that depends on {listing(map(clip, keys))}" if keys else None
+
+
+def _shapes_layer(key: str, value: object) -> bool:
+    """A key that is off changes nothing, unless it turns off RoPE."""
+    words = key.split("_")
+    is_set = bool(value) or (value is False and "use" in words and not {"rope", "rotary"}.isdisjoint(words))
+    return is_set and any(map(_LAYER_WORDS.fullmatch, words)) and not any(map(_OTHER_WORDS.fullmatch, words))
+
+
+def unknown_weights(layout: Layout) -> str | None:
+    """The weights inside a layer that belong to no module which any config gives it."""
+    prefixes = {"", "model.", *(split_name(tensor.name).prefix for tensor in layout.tensors.values())}
+    names = ((tensor.name, split_name(tensor.name)) for tensor in layout.unknown)
+    inside = {stored: _IN_LAYER.fullmatch(name.canonical) for stored, name in names if name.prefix in prefixes}
+    known = _layer_modules(layout) if any(inside.values()) else set()
+    strange = [stored for stored, found in inside.items() if found and found[1] not in known]
+    return f"{listing(strange, 3)} in a layer" if strange else None
+
+
+def _layer_modules(layout: Layout) -> set[str]:
+    spec = replace(layout.spec, num_hidden_layers=1, qk_norm=True, q_lora_rank=1)
+    names = [name for mla in (False, True) for name in tensor_table(replace(spec, mla=mla))]
+    names += [*spec.dialect.tensor_names, "layers.0.self_attn.qkv_proj", "layers.0.mlp.gate_up_proj"]
+    return {found[1] for name in names if (found := _IN_LAYER.fullmatch(name))}
+
+
+def uncovered_storage(settings: Mapping[str, Any], tensors: Tensors) -> str | None:
+    """The way of storing weights that is not known, if the draft uses one. Known packed matrices have a `block`."""
+    if any(_is_packed_otherwise(name, tensors) for name in tensors) or (not tensors and _names_other_packing(settings)):
+        return "weights in a packed format other than ModelOpt's NVFP4 and the INT4 and INT8 of compressed-tensors"
+    if (size := nvfp4_group(settings)) != NVFP4_GROUP and any(_has_groups_of(size, name, tensors) for name in tensors):
+        return f"NVFP4 weights in groups of {size}"
+    fused = ("qkv_proj.weight_scale", "gate_up_proj.weight_scale")
+    if any(name.endswith(fused) and tensor.shape in ((2,), (3,)) for name, tensor in tensors.items()):
+        return "a scale for each part of a fused projection"
+    return None
+
+
+def _has_groups_of(size: int, name: str, tensors: Tensors) -> bool:
+    matrix, scale = tensors[name], tensors.get(f"{name}_scale")
+    return matrix.dtype == NVFP4 and scale is not None and scale.elements * size == matrix.elements
+
+
+def _is_packed_otherwise(name: str, tensors: Tensors) -> bool:
+    if (tensor := tensors[name]).block:
+        return False
+    has_scale = tensor.dtype in INTEGERS and f"{name}_scale" in tensors
+    return name.endswith(_OTHER_PACKING) or BITS[tensor.dtype] < 8 or has_scale
+
+
+def _names_other_packing(settings: Mapping[str, Any]) -> bool:
+    weights = [group["weights"] for group in schemes(settings)]
+    is_integer = weights and all(item.get("type") == "int" and item.get("num_bits") in (4, 8) for item in weights)
+    is_packed = any(_PACKED_METHODS.search(str(settings.get(key))) for key in ("quant_method", "quant_algo", "format"))
+    return is_packed and not (is_integer or is_nvfp4(settings))
