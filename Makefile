@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance served
+.PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance
+.PHONY: served served-vllm served-llama.cpp
 
 env: $(READY)
 
@@ -51,15 +52,24 @@ $(VENV)-conformance/.ready: conformance/requirements.txt
 	$(@D)/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
-conformance: $(VENV)-conformance/.ready
-	PYTHONPATH=src $(<D)/bin/python conformance/run.py $(ONLY)
+LLAMA_CPP := .wheels/llama.cpp-f5e6915c2
+$(LLAMA_CPP): | $(READY)
+	$(BIN)/python derive/wheels.py llama.cpp f5e6915c2
 
-served: $(READY) $(VENV)-conformance/.ready
-	$(BIN)/python conformance/served.py $(VENV)-conformance/bin "$(DRAFT)"
+$(LLAMA_CPP)/build/bin/llama-server: | $(LLAMA_CPP)
+	sh conformance/build_llamacpp.sh $(LLAMA_CPP)
+
+conformance: $(VENV)-conformance/.ready $(LLAMA_CPP)
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/run.py $(ONLY)
+
+served: served-vllm served-llama.cpp
+served-llama.cpp: $(LLAMA_CPP)/build/bin/llama-server
+served-vllm served-llama.cpp: served-%: $(READY) $(VENV)-conformance/.ready
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/python conformance/served.py $* $(VENV)-conformance/bin "$(DRAFT)"
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris
-	for parser in header pickle json; do $(BIN)/python scripts/fuzz.py $$parser -max_total_time=$(FUZZ_SECONDS) || exit; done
+	for parser in header pickle json gguf; do $(BIN)/python scripts/fuzz.py $$parser -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py $(ONLY)

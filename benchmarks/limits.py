@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import struct
 import zipfile
 from pathlib import Path
 
@@ -40,6 +41,11 @@ def index(folder: Path, number: int, padding: int = 0) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}) + " " * padding)
 
 
+def gguf_strings(folder: Path, number: int, length: int = 0) -> None:
+    start = b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k" + struct.pack("<IIQ", 9, 8, number)
+    (folder / "draft.gguf").write_bytes(start + (struct.pack("<Q", length) + bytes(length)) * number)
+
+
 CASES = {
     "config over 16 MB": lambda f: (f / "config.json").write_text(json.dumps(CONFIG) + " " * 16_000_000),
     "config nested 8,000,000 deep": lambda f: (f / "config.json").write_text("[" * 8_000_000),
@@ -50,6 +56,8 @@ CASES = {
     "header over 100 MB": lambda f: safetensors_file(f, b"{}" + b" " * 100_000_000),
     "header of 100,001 tensors": lambda f: many_tensors(f, 100_001),
     "header of 1,400,000 tensors": lambda f: many_tensors(f, 1_400_000),
+    "GGUF of 12,000,000 strings": lambda f: gguf_strings(f, 12_000_000),
+    "GGUF header over 100 MB": lambda f: gguf_strings(f, 2_000_000, 44),
     "pickle over 16 MB": large_pickle,
     "pickle of 100,001 tensors": many_pickled_tensors,
 }

@@ -5,16 +5,16 @@ import io
 from pathlib import Path
 
 import torch
+from drafts import validate
 from engine_cases import CASES, EMBEDDING, HEAD, TARGET_TABLES, write_target
 from inputs import TOKENS, states
 
-from eagle3_spec import validate_checkpoint
 from eagle3_spec.cli import main as eagle3_spec
-from eagle3_spec.engines import DEFAULT_ENGINES as ENGINES
+from eagle3_spec.engines import DEFAULT_ENGINES
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
 
-NAMES = list(CASES)
+NAMES, ENGINES = list(CASES), (*DEFAULT_ENGINES, "llama.cpp")
 
 
 def record_intent(case, scratch: Path, name: str) -> Path:
@@ -41,7 +41,7 @@ def jobs_for(name: str, scratch: Path):
     """Each engine with a job: a folder, flags, and what we say will happen."""
     target = scratch / "target" if (scratch / "target").exists() else write_target(scratch / "target")
     draft, intent = CASES[name].write(scratch / "cases" / name), str(record_intent(CASES[name], scratch, name))
-    verdicts = validate_checkpoint(draft, target=target).engines
+    verdicts = validate(draft, target=target, engines=ENGINES).engines
     for engine in ENGINES:
         job = {"case": name, "draft": str(draft), "intent": intent, "command": None, "ours": verdicts[engine].verdict}
         job |= {"target": str(target)}
@@ -49,12 +49,14 @@ def jobs_for(name: str, scratch: Path):
         flags = ("--target", target, "--engine", engine)
         if verdicts[engine].flags_mend and (command := quietly("launch", draft, *flags)):
             yield engine, job | {"case": f"{name}, launched", "command": command, "ours": "ok"}
-        for label, named in (("both", ENGINES), (engine, (engine,))):
+        for label, named in [("both", DEFAULT_ENGINES)] * (engine in DEFAULT_ENGINES) + [(engine, (engine,))]:
             fixed = scratch / "fixed" / label / name
             if fixed.exists() or quietly("fix", draft, fixed, "--target", target, "--engine", ",".join(named)):
-                command = quietly("launch", fixed, *flags)
-                yield (
-                    engine,
-                    job | {"case": f"{name}, fixed for {label}", "draft": str(fixed), "command": command, "ours": "ok"},
-                )
+                is_open = validate(fixed, target=target, engines=[engine]).engines[engine].verdict == "unknown"
+                copy = {
+                    "case": f"{name}, fixed for {label}",
+                    "draft": str(fixed),
+                    "ours": "unknown" if is_open else "ok",
+                }
+                yield engine, job | copy | {"command": quietly("launch", fixed, *flags)}
                 break

@@ -5,6 +5,8 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+_E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
 
 def attend(q, k, v, scale: float | None = None, window: int | None = None):
     """Causal attention on [tokens, heads, width]. A position sees `window` positions, its own included."""
@@ -19,13 +21,32 @@ def by_head(head_dim: int, *tensors):
     return (tensor.reshape(len(tensor), -1, head_dim) for tensor in tensors)
 
 
+def _dequantised(layer) -> torch.Tensor:
+    scale = layer.weight_scale.float()
+    if hasattr(layer, "weight_packed"):  # INT4 or INT8, with half the range added
+        raw, width = layer.weight_packed.view(torch.uint8), int(layer.weight_shape[1])
+        levels = raw.float() - 128 if raw.shape[1] == width else _nibbles(raw).float() - 8
+    elif layer.weight.dtype == torch.uint8:  # NVFP4
+        levels, scale = _E2M1[_nibbles(layer.weight).long()], scale * _by_row(layer, layer.weight_scale_2)
+    else:
+        levels, scale = layer.weight.float(), _by_row(layer, scale)
+    return (levels.unflatten(1, (scale.shape[1], -1)) * scale[..., None]).flatten(1)
+
+
+def _nibbles(raw):
+    return torch.stack([raw & 15, raw >> 4], -1).flatten(1)
+
+
+def _by_row(layer, scales):
+    """A fused matrix has one scale for each of its parts."""
+    return scales.flatten().repeat_interleave(torch.tensor(layer.logical_widths))[:, None]
+
+
 def dequantise_in_each_product(*methods: type) -> None:
-    """The engine still decides which matrices are FP8, and loads them and their scales."""
+    """The engine still decides which matrices are quantised, and loads them and their scales."""
 
     def apply(self, layer, x, bias=None, **_):
-        rows = torch.tensor(layer.logical_widths)
-        weight = layer.weight.float() * layer.weight_scale.flatten().repeat_interleave(rows)[:, None]
-        return functional.linear(x, weight.to(x.dtype), bias)
+        return functional.linear(x, _dequantised(layer).to(x.dtype), bias)
 
     for method in methods:
         method.apply, method.process_weights_after_loading = apply, lambda *_: None

@@ -1,6 +1,6 @@
-"""Run SGLang's and vLLM's own code on a CPU, and print every disagreement with our verdicts.
+"""Run SGLang's and vLLM's own code and llama.cpp's converter on a CPU, and print every disagreement with our verdicts.
 
-Arguments name what to run: drafts, families, commands, or single cases.
+Arguments name what to run: drafts, families, commands or single cases, and engines.
 """
 
 import json
@@ -18,8 +18,6 @@ import draft_jobs
 import family_jobs
 from offline import OFFLINE
 
-from eagle3_spec.engines import DEFAULT_ENGINES
-
 KINDS = {"drafts": draft_jobs, "families": family_jobs, "commands": command_jobs}
 
 
@@ -27,7 +25,7 @@ def start(engine: str, jobs: list, scratch: Path) -> subprocess.Popen:
     (scratch / f"{engine}.json").write_text(json.dumps(jobs))
     caches = dict.fromkeys(("XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TMPDIR"), str(scratch))
     with (scratch / f"{engine}.log").open("w") as log:
-        command = [sys.executable, HERE / f"with_{engine}.py", scratch / f"{engine}.json"]
+        command = [sys.executable, HERE / f"with_{engine.replace('.', '')}.py", scratch / f"{engine}.json"]
         return subprocess.Popen(command, env=os.environ | OFFLINE | caches, stdout=log, stderr=log, cwd=scratch)
 
 
@@ -46,23 +44,25 @@ def compare(engine: str, kind: str, pairs: list) -> int:
 
 
 def main(only: list[str]) -> int:
+    engines = [name for name in draft_jobs.ENGINES if name in only] or draft_jobs.ENGINES
+    only = [name for name in only if name not in engines]
     chosen = [(kind, name) for kind in KINDS for name in KINDS[kind].NAMES if not only or {kind, name} & {*only}]
     if not chosen:
         sys.exit("Nothing has that name. The commands also need EAGLE3_SPEC_TEST_DATA, for the real targets' configs.")
     if not only and not command_jobs.NAMES:
         print("The commands are not run. They need EAGLE3_SPEC_TEST_DATA.")
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-conformance-") as folder:
-        scratch, jobs = Path(folder), {engine: [] for engine in DEFAULT_ENGINES}
+        scratch, jobs = Path(folder), {engine: [] for engine in engines}
         for kind, name in chosen:
             for engine, job in KINDS[kind].jobs_for(name, scratch):
-                jobs[engine].append(job | {"kind": kind})
+                jobs.get(engine, []).append(job | {"kind": kind})
         processes = {engine: start(engine, jobs[engine], scratch) for engine in jobs}
         if crashed := [engine for engine, process in processes.items() if process.wait()]:
             sys.exit((scratch / f"{crashed[0]}.log").read_text()[-4000:])
         wrong = 0
         for engine in jobs:
             pairs = list(zip(jobs[engine], json.loads((scratch / f"{engine}.results").read_text()), strict=True))
-            for kind in dict(chosen):
+            for kind in dict.fromkeys(job["kind"] for job in jobs[engine]):
                 wrong += compare(engine, kind, [pair for pair in pairs if pair[0]["kind"] == kind])
         return int(wrong > 0)
 

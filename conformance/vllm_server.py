@@ -1,24 +1,14 @@
-"""Start a `vllm serve` command on this CPU, on loopback, and count what it accepts."""
+"""Start a `vllm serve` command on this CPU, and count what it accepts."""
 
-import json
 import os
 import re
-import shlex
-import signal
-import socket
-import subprocess
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from offline import OFFLINE
+from servers import NEW_TOKENS, started
 
-NEW_TOKENS, _PATIENCE = 32, 900
 # None of these changes how a draft is read. In float32, rounding decides no token.
-_FLAGS = """--host 127.0.0.1 --served-model-name target --dtype float32 --enforce-eager --max-num-seqs 12
+_FLAGS = """--served-model-name target --dtype float32 --enforce-eager --max-num-seqs 12
 --max-num-batched-tokens 768 --compilation-config.custom_ops+ none --kernel-config.enable_jit_warmup false"""
 _ON_A_CPU = {"TRITON_INTERPRET": "1", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _ON_A_CPU |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "CUDA_VISIBLE_DEVICES": "", "TOKENIZERS_PARALLELISM": "false"}
@@ -31,48 +21,16 @@ def _environment(programs: Path, scratch: Path) -> dict[str, str]:
     (record / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_kernels = vllm_plugin:register\n")
     paths = {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": f"{scratch}:{Path(__file__).resolve().parent}"}
     caches = dict.fromkeys(("XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR"), str(scratch))
-    return os.environ | OFFLINE | _ON_A_CPU | paths | caches
-
-
-@contextmanager
-def _server(command: str, programs: Path, log: Path) -> Iterator[Callable]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(path: str, body: dict | None = None) -> str:
-        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-        with opener.open(
-            urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers), None, _PATIENCE
-        ) as got:
-            return got.read().decode()
-
-    words, env = [*shlex.split(command), *_FLAGS.split(), f"--port={port}"], _environment(programs, log.parent)
-    with log.open("w") as out, subprocess.Popen(words, env=env, stdout=out, stderr=out, process_group=0) as process:
-        try:
-            _wait_for(ask, process)
-            yield ask
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def _wait_for(ask: Callable, process: subprocess.Popen) -> None:
-    deadline = time.monotonic() + _PATIENCE
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError):
-            ask("/health")
-            return
-        time.sleep(1)
-    raise ConnectionError("The server exited.") if process.poll() else RuntimeError("The server did not start in time.")
+    return _ON_A_CPU | paths | caches
 
 
 def serve(command: str, prompts: list[str], programs: Path, log: Path) -> tuple[list[dict], int, int]:
     """The greedy answers in the probe's format, the accepted tokens and the rounds. OSError if the server fails."""
-    with _server(command, programs, log) as ask, ThreadPoolExecutor(len(prompts)) as pool:
+    line = " ".join([command, *_FLAGS.split()])
+    with started(line, _environment(programs, log.parent), log) as ask, ThreadPoolExecutor(len(prompts)) as pool:
         options = {"model": "target", "temperature": 0, "max_tokens": NEW_TOKENS, "return_token_ids": True}
         bodies = [options | {"messages": [{"role": "user", "content": prompt}]} for prompt in prompts]
-        replies = [json.loads(text) for text in pool.map(lambda body: ask("/v1/chat/completions", body), bodies)]
+        replies = list(pool.map(lambda body: ask("/v1/chat/completions", body), bodies))
         counts = dict(re.findall(r"^vllm:spec_decode_num_(\w+)_total\S* (\d+)", ask("/metrics"), re.MULTILINE))
     pairs = [(reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) for reply in replies]
     answers = [{"token_ids": prompt + answer, "prompt_length": len(prompt)} for prompt, answer in pairs]

@@ -25,8 +25,9 @@ from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers import linear, parameter
+from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
-from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8LinearMethod
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4LinearMethod
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
@@ -57,7 +58,11 @@ def plain_attention(self, q, k, v, *_, **__):
 
 
 RadixAttention.forward = plain_attention
-plain.dequantise_in_each_product(Fp8LinearMethod, ModelOptFp8LinearMethod)
+plain.dequantise_in_each_product(
+    Fp8LinearMethod, ModelOptFp4LinearMethod, compressed_tensors.CompressedTensorsLinearMethod
+)
+compressed_tensors._is_cpu = False
+compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
 # MLA takes its path for a prefill, without a cache.
 DeepseekV2AttentionMLA.dispatch_attn_forward_method = lambda *_: AttnForwardMethod.MHA
 DeepseekV2AttentionMLA._set_mla_kv_buffer = lambda *_: None
@@ -126,7 +131,9 @@ def draft_step(job: dict) -> dict:
     inputs = SimpleNamespace(hidden_states=states(taps).to(config.dtype))
     normed, (carried,) = draft.model.model(TOKENS, POSITIONS, batch(spec_info=inputs))
     processor = draft.model.logits_processor
-    logits = (normed @ draft.model.lm_head.weight.T)[:, : processor.vocab_size] * (processor.logit_scale or 1)
+    logits = draft.model.lm_head.quant_method.apply(draft.model.lm_head, normed)[:, : processor.vocab_size] * (
+        processor.logit_scale or 1
+    )
     tokens = torch.arange(logits.shape[1]) if tokens is None else tokens
     return worker.judged({"logits": logits, "carried": carried, "tokens": tokens, "taps": taps}, job)
 

@@ -24,7 +24,9 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
-from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.quantization import fp8, modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_wNa16
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -78,8 +80,11 @@ def plain_mla(self, q, latent, rotary_key, **_):
 
 Attention.forward, MLAAttention.forward = plain_attention, plain_mla
 MLAAttention.process_weights_after_loading = lambda *_: None  # it prepares the kernel's form of kv_b_proj
-plain.dequantise_in_each_product(fp8.Fp8LinearMethod)
-fp8.init_fp8_linear_kernel = lambda **_: None
+plain.dequantise_in_each_product(
+    fp8.Fp8LinearMethod, modelopt.ModelOptLinearMethod, compressed_tensors.CompressedTensorsLinearMethod
+)
+fp8.init_fp8_linear_kernel = modelopt.init_nvfp4_linear_kernel = modelopt.expose_input_quant_key = lambda *_, **__: None
+compressed_tensors_wNa16.choose_mp_linear_kernel = lambda *_: lambda *_, **__: None
 
 
 def draft_step(job: dict) -> dict:

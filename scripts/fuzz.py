@@ -1,4 +1,4 @@
-"""Fuzz one of the parsers: `fuzz.py header|pickle|json [libFuzzer options]`. Failing inputs land in build/."""
+"""Fuzz one of the parsers: `fuzz.py header|pickle|json|gguf [libFuzzer options]`. Failing inputs land in build/."""
 
 import io
 import json
@@ -12,11 +12,13 @@ import atheris
 import safetensors
 
 with atheris.instrument_imports(include=["eagle3_spec.io", "eagle3_spec.spec"]):
+    from eagle3_spec.io.containers.gguf import read_gguf
     from eagle3_spec.io.containers.safetensors import read_safetensors
     from eagle3_spec.io.containers.torchzip import read_torch_file
     from eagle3_spec.io.faults import FileFault, UnsupportedFile
     from eagle3_spec.io.jsondoc import parse_json
     from eagle3_spec.io.sources.memory import MemorySource
+    from eagle3_spec.spec.config.parse import parse_config
     from eagle3_spec.spec.pointers import walk
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -58,7 +60,19 @@ def fuzz_json(data: bytes) -> None:
             json.loads(data.decode())
 
 
+def fuzz_gguf(data: bytes) -> None:
+    """With room behind the header, so that the tensors which it lists may fit."""
+    for raw in (data, data + bytes(2**16)):
+        with suppress(FileFault, UnsupportedFile):
+            contents = read_gguf(MemorySource({"f": raw}), "f")
+            parse_config(contents.config)
+            is_whole_draft = contents.config["general.architecture"] == "eagle3" and not contents.faults
+            assert not is_whole_draft or all(item.offset + item.nbytes <= len(raw) for item in contents.tensors)
+
+
 def seeds(parser: str) -> list[bytes]:
+    if parser == "gguf":
+        return [path.read_bytes()[:3000] for path in ROOT.glob("tests/data/gguf/*.gguf")]
     if parser == "json":
         configs = [path.read_bytes() for path in ROOT.glob("tests/data/golden/*/config.json")]
         return [*configs, b'\xef\xbb\xbf{"a": [1, {"b": 2,},], // c\n"a": /* d */ 3}', '{"a": 1}'.encode("utf-16")]
