@@ -1,6 +1,7 @@
 """The eagle3-spec command."""
 
 import argparse
+import gc
 import os
 import signal
 import threading
@@ -36,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     if argv is None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written output is removed
+        gc.freeze()  # otherwise the collector walks all that was imported, again and again, and once more at exit
     try:
         return int(arguments.run(arguments))
     except Eagle3SpecError as error:
