@@ -24,6 +24,7 @@ def write_gguf(tensors: dict, config: dict, kind: str, path: Path) -> None:
 
     writer, quantised = gguf.GGUFWriter(path, "eagle3"), gguf.GGMLQuantizationType[kind]
     config = config | {"target_hidden_size": config["hidden_size"], "eagle3.target_layers": [2, 30, 58]}
+    config.setdefault("rms_norm_eps", 1e-6)  # the converter writes the default
     for key in KEYS.keys() & config.keys():
         value, types = float(config[key]) if key == "rope_theta" else config[key], gguf.GGUFValueType
         writer.add_key_value(
