@@ -9,7 +9,9 @@ from eagle3_spec.engines import ENGINES
 Handler = Callable[[argparse.Namespace], int]
 AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
 
-SOURCE_HELP = "a folder, a weights file in one, a GGUF, a lone config, or a Hub repository (hf://org/name[/subfolder][@revision])"
+SOURCE_HELP = (
+    "a folder, a weights file in one, a GGUF, a lone config, or a Hub repository (hf://org/name[/subfolder][@revision])"
+)
 WEIGHTS_HELP = "a folder, a weights file in one, a GGUF, or a Hub repository (hf://org/name[/subfolder][@revision])"
 ENGINE_HELP = f"{', '.join(ENGINES)}; VERSION is any release, or installed, and by default the newest known"
 DEVICE_HELP = "auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps"
