@@ -157,7 +157,7 @@ def rules_page() -> str:
 def argument_cells(action: argparse.Action) -> list[str]:
     value = "" if action.nargs == 0 else action.metavar or "&#124;".join(action.choices or ())
     name = " ".join([*action.option_strings, value.replace("|", "&#124;")]).strip()
-    return [f"<code>{name}{'...' if action.nargs == '+' else ''}</code>", action.help]
+    return [f"<code>{name}{'...' if action.nargs == '+' else ''}</code>", action.help.replace("[", r"\[")]  # not a link
 
 
 def cli_page() -> str:
