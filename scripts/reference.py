@@ -157,7 +157,8 @@ def rules_page() -> str:
 def argument_cells(action: argparse.Action) -> list[str]:
     value = "" if action.nargs == 0 else action.metavar or "&#124;".join(action.choices or ())
     name = " ".join([*action.option_strings, value.replace("|", "&#124;")]).strip()
-    return [f"<code>{name}{'...' if action.nargs == '+' else ''}</code>", action.help.replace("[", r"\[")]  # not a link
+    # Two pairs of brackets would read as a link. `escape` would put invisible characters into hf://, which people copy.
+    return [f"<code>{name}{'...' if action.nargs == '+' else ''}</code>", action.help.replace("[", r"\[")]
 
 
 def cli_page() -> str:

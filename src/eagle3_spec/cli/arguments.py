@@ -5,14 +5,13 @@ import re
 from collections.abc import Callable
 
 from eagle3_spec.engines import ENGINES
+from eagle3_spec.io.sources.hubname import HUB_SYNTAX
 
 Handler = Callable[[argparse.Namespace], int]
 AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
 
-SOURCE_HELP = (
-    "a folder, a weights file in one, a GGUF, a lone config, or a Hub repository (hf://org/name[/subfolder][@revision])"
-)
-WEIGHTS_HELP = "a folder, a weights file in one, a GGUF, or a Hub repository (hf://org/name[/subfolder][@revision])"
+SOURCE_HELP = f"a folder, a weights file in one, a GGUF, a lone config, or a Hub repository ({HUB_SYNTAX})"
+WEIGHTS_HELP = f"a folder, a weights file in one, a GGUF, or a Hub repository ({HUB_SYNTAX})"
 ENGINE_HELP = f"{', '.join(ENGINES)}; VERSION is any release, or installed, and by default the newest known"
 DEVICE_HELP = "auto (CUDA, then MPS, then the CPU), cpu, cuda, cuda:N or mps"
 

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from eagle3_spec.errors import SourceError
 
+HUB_SYNTAX = "hf://org/name[/subfolder][@revision]"
 _PART = r"\w(?:[\w.-]{0,94}\w)?"
 _REPO = rf"(?P<repo>{_PART}/{_PART})"
 _NAME = re.compile(rf"{_REPO}/?(?:@(?P<revision>\S+?))?/?", re.ASCII)
@@ -40,7 +41,7 @@ def parse_hub_name(text: str) -> HubName | None:
         match = _URL_PATH.fullmatch(re.split("[?#]", path)[0])
     if name := _name(match, bare=False) if match else None:
         return name
-    hint = "Write hf://org/name[/subfolder][@revision]; a mirror needs HF_ENDPOINT."
+    hint = f"Write {HUB_SYNTAX}; a mirror needs HF_ENDPOINT."
     raise SourceError(f"{text} names no Hub repository. {hint}")
 
 
