@@ -19,7 +19,7 @@ def register(add_command: AddCommand) -> None:
     add("source", metavar="SOURCE", help=WEIGHTS_HELP)
     add("out", metavar="OUT", type=Path, help="a folder that does not exist yet")
     add_target(parser)
-    add_engines(parser, "an engine that must serve the copy; default: sglang and vllm")
+    add_engines(parser, "an engine that must serve the copy (by default sglang and vllm)")
     add("--taps", type=_taps, metavar="A,B,C", help="the trained taps: tap t is the target's state after t layers")
     add("--reorder-fc", action="store_true", help="fc reads the taps in the order given: make that ascending")
     add("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE", help=f"one of {', '.join(SETTINGS)}")

@@ -41,7 +41,8 @@ def validate_checkpoint(
     """Check an EAGLE-3 draft. A bad checkpoint gets a report, not an exception.
 
     Args:
-        source: A folder, a weights file in one, a lone config, or a Hub repository (`hf://org/name[@revision]`).
+        source: A folder, a weights file in one, a GGUF, a lone config, or a Hub repository
+            (`hf://org/name[/subfolder][@revision]`).
         depth: `config`, `structure`, `values` or `forward`. The default is `values` for a folder,
             `structure` for the Hub and `config` for a lone config.
         device: Where the forward pass runs: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. Naming a GPU makes
