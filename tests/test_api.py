@@ -79,7 +79,6 @@ def test_a_refusal_of_fix_carries_the_report_on_the_source(draft, tmp_path):
         (lambda draft, target: fix_checkpoint(draft, None), "out must be"),
         (lambda draft, target: fix_checkpoint(draft, f"{draft}-out", taps="2,6,9"), "taps must be"),
         (lambda draft, target: fix_checkpoint(draft, f"{draft}-out", taps=[6, 2, 9]), "ascending"),
-        (lambda draft, target: fix_checkpoint(draft / "config.json", f"{draft}-out"), "lone config"),
     ],
 )
 def test_a_wrong_argument_is_named(draft, target, call, words):

@@ -57,3 +57,27 @@ def test_a_broken_draft_is_shown_with_a_word_of_warning(draft, cli):
     status, _, err = cli("inspect", draft.set(architectures=["MedusaModel"]).save())
     assert status == 1
     assert "Medusa" in err
+
+
+@pytest.mark.parametrize(
+    ("tp", "weights", "per_token"),
+    [
+        # fc and the norms whole, then q, o, the MLP and the head, then k and v, in 2 bytes; d2t in 8.
+        (1, 2 * (12544 + 34816 + 8192) + 512, 128),
+        (2, 2 * (12544 + 34816 // 2 + 8192 // 2) + 512, 64),
+        (4, 2 * (12544 + 34816 // 4 + 8192 // 2) + 512, 64),
+    ],
+)
+def test_the_memory_on_each_gpu(draft, tp, weights, per_token):
+    for source in (draft.save(), draft.folder / "config.json"):
+        memory = inspect_checkpoint(source, tp=tp, cached_tokens=1000).memory
+        assert (memory.weights_bytes, memory.cache_bytes) == (weights, 1000 * per_token)
+        assert (memory.total_bytes, memory.splits) == (weights + 1000 * per_token, True)
+
+
+def test_every_gpu_holds_the_whole_latent_cache(draft):
+    assert inspect_checkpoint(draft.mla().save(), tp=4, cached_tokens=10).memory.cache_bytes == 10 * (20 + 8) * 2
+
+
+def test_the_sheet_says_if_the_draft_does_not_split(cli, draft):
+    assert "3, which the draft does not split over" in cli("inspect", draft.save(), "--tp", "3")[1]

@@ -5,6 +5,7 @@ The names exported here, and `eagle3_spec.runtime.load_draft`, are the public AP
 
 from eagle3_spec import render  # noqa: F401 (it gives each result its text)
 from eagle3_spec.commands.fix import fix_checkpoint
+from eagle3_spec.commands.init import draft_config
 from eagle3_spec.commands.inspect import inspect_checkpoint
 from eagle3_spec.commands.launch import launch_command
 from eagle3_spec.commands.probe import probe_checkpoint
@@ -29,6 +30,7 @@ __all__ = [
     "Report",
     "UsageError",
     "__version__",
+    "draft_config",
     "fix_checkpoint",
     "inspect_checkpoint",
     "launch_command",

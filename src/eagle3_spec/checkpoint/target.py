@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain
+from typing import Any
 
 from eagle3_spec.checkpoint.sidefiles import has_tokenizer_code, side_quantisation
 from eagle3_spec.errors import UsageError
@@ -17,7 +18,7 @@ from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.weights import MAX_INDEX_BYTES, is_weight_file, read_contents
 from eagle3_spec.spec.config.gguf import TENSOR_NAMES
-from eagle3_spec.spec.target import NotATarget, TargetSpec, target_spec
+from eagle3_spec.spec.target import NotATarget, target_spec
 from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
 
@@ -44,8 +45,9 @@ class Similarity:
 
 
 class Target:
-    def __init__(self, location: Location, spec: TargetSpec) -> None:
-        self.location, self.spec, self.table = location, spec, cache(self._table)
+    def __init__(self, location: Location, config: dict[str, Any]) -> None:
+        self.location, self.config, self.table = location, config, cache(self._table)
+        self.spec = target_spec(config, side_quantisation(location))
 
     @cached_property
     def has_tokenizer_code(self) -> bool:
@@ -120,7 +122,7 @@ def open_target(given: SourceLike) -> Target:
         config = (read_contents(source, name).config or {}) if location.is_gguf else read_json(source, name).data
         if "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower():
             raise UsageError(f"{location.label} is itself a draft. Give the model that the draft was trained for.")
-        return Target(location, target_spec(config, side_quantisation(location)))
+        return Target(location, config)
     except FileFault as fault:
         raise UsageError(f"The target cannot be read: {fault.message} {fault.hint}") from None
     except UnsupportedFile as error:

@@ -34,6 +34,17 @@ def add_tp(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tp", type=positive_number, metavar="N", help="the tensor-parallel size")
 
 
+def add_taps(parser: argparse.ArgumentParser, purpose: str) -> None:
+    text = f"{purpose}: tap t is the target's hidden state after t layers"
+    parser.add_argument("--taps", type=_taps, metavar="A,B,C", help=text)
+
+
+def _taps(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\[? *[0-9]{1,5}( *, *[0-9]{1,5})* *\]?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of layer counts, such as 2,30,58")
+    return tuple(map(int, re.findall("[0-9]+", text)))
+
+
 def positive_number(text: str) -> int:
     if not (number := whole_number(text)):
         raise argparse.ArgumentTypeError("it must be 1 or more")

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from eagle3_spec.cli import console, status
-from eagle3_spec.cli.arguments import WEIGHTS_HELP, AddCommand, add_engines, add_format, add_target
+from eagle3_spec.cli.arguments import SOURCE_HELP, AddCommand, add_engines, add_format, add_taps, add_target
 from eagle3_spec.commands.fix import fix_checkpoint
 from eagle3_spec.commands.fix.stated import SETTINGS
 from eagle3_spec.render.fix import fix_markdown, fix_text
@@ -16,22 +15,16 @@ from eagle3_spec.render.fix import fix_markdown, fix_text
 def register(add_command: AddCommand) -> None:
     parser = add_command("fix", "Write a copy of a draft that is right for the engines.", run)
     add = parser.add_argument
-    add("source", metavar="SOURCE", help=WEIGHTS_HELP)
-    add("out", metavar="OUT", type=Path, help="a folder that does not exist yet")
+    add("source", metavar="SOURCE", help=SOURCE_HELP)
+    add("out", metavar="OUT", type=Path, help="a folder that does not exist yet, or for a lone config a new .json file")
     add_target(parser)
     add_engines(parser, "an engine that must serve the copy (by default sglang and vllm)")
-    add("--taps", type=_taps, metavar="A,B,C", help="the trained taps: tap t is the target's state after t layers")
+    add_taps(parser, "the trained taps")
     add("--reorder-fc", action="store_true", help="fc reads the taps in the order given: make that ascending")
     add("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE", help=f"one of {', '.join(SETTINGS)}")
     add("--drop-embedding", action="store_true", help="remove the stored embedding table, so that the target's is used")
     add("--dry-run", action="store_true", help="only print the changes")
     add_format(parser)
-
-
-def _taps(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"\[? *[0-9]{1,5}( *, *[0-9]{1,5})* *\]?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of layer counts, such as 2,30,58")
-    return tuple(map(int, re.findall("[0-9]+", text)))
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -7,19 +7,18 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.commands.launch import plan_launch
-from eagle3_spec.engines import ENGINES
+from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES, engine_for
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import SourceLike, locate
-from eagle3_spec.report.inspection import COMPONENTS, Inspection, Origin, RopeSettings
+from eagle3_spec.report.inspection import COMPONENTS, Inspection, Memory, Origin, RopeSettings
 from eagle3_spec.report.launch import Launch
-from eagle3_spec.report.validation import Depth
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.spec.config.dialects import DIALECTS, EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import pointer
+from eagle3_spec.spec.tensors.memory import cache_bytes, weights_bytes
 from eagle3_spec.spec.tensors.parameters import count_parameters, counted_rows
-from eagle3_spec.spec.tensors.stored import BITS, float_code
 from eagle3_spec.spec.tensors.table import Row, usual_tensors
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "num_attention_heads")
@@ -32,14 +31,17 @@ _OPTIONS = (
 _ORIGINS = {"own": "its own", "tied": "tied", "target": "the target's"}
 
 
-def inspect_checkpoint(source: SourceLike, target: SourceLike | None = None, tp: int | None = None) -> Inspection:
+def inspect_checkpoint(
+    source: SourceLike, target: SourceLike | None = None, tp: int | None = None, *, cached_tokens: int | None = None
+) -> Inspection:
     """Describe a draft, from its config, the headers of its weights files and its vocabulary maps.
 
     Args:
         source: The draft: a folder, a weights file in one, a lone config, or a Hub repository.
         target: The model that it is for. With it, the result has the launch command for each engine.
             `launch_command` also reads the values of local weights, and so may refuse a command that is shown here.
-        tp: The tensor-parallel size for those commands.
+        tp: The tensor-parallel size, for those commands and for the memory on each GPU.
+        cached_tokens: The tokens that the server's key/value cache holds, for the memory on each GPU.
 
     Raises:
         UsageError: An argument is wrong, or a source does not exist.
@@ -47,18 +49,19 @@ def inspect_checkpoint(source: SourceLike, target: SourceLike | None = None, tp:
         CannotCheckError: The draft could not be read, or is a variant that is not covered.
     """
     check_positive("tp", tp)
+    check_positive("cached_tokens", cached_tokens)
     opened, location = None if target is None else open_target(target), locate(source)
     keys = tuple(key for key in ENGINES if opened and (ENGINES[key].runs_gguf or not location.is_gguf))
-    depth: Depth = "config" if location.lone_config else "structure"
-    checked = check(location, Options(depth, opened, keys, tp, report_verdicts=False))
+    checked = check(location, Options(location.header_depth, opened, keys, tp, report_verdicts=False))
     if checked.draft.parameters is None:
         checked.report.raise_for_errors()
     if opened:
         checked.raise_if_undecided()
-    return _describe(checked, {key: plan_launch(checked, key) for key in keys})
+    memory = _memory(checked.draft, tp or 1, cached_tokens or 0) if tp or cached_tokens else None
+    return _describe(checked, {key: plan_launch(checked, key) for key in keys}, memory)
 
 
-def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
+def _describe(checked: Checked, launches: dict[str, Launch], memory: Memory | None) -> Inspection:
     draft, spec, report = checked.draft, checked.draft.spec, checked.report
     rows, rope = counted_rows(spec, draft.complete_layout), spec.rope
     by_role, ids = _parameters_by_role(spec, rows), {place: list(ids) for place, ids in spec.ids.items() if ids}
@@ -90,7 +93,7 @@ def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
         head=_ORIGINS[head],
         parameters=count_parameters(spec, draft.complete_layout),
         components=_components(by_role),
-        kv_cache_bytes_per_token=_cache_bytes(spec),
+        kv_cache_bytes_per_token=cache_bytes(spec),
         launch=launches,
         embedding_origin=embedding,
         head_origin=head,
@@ -99,6 +102,7 @@ def _describe(checked: Checked, launches: dict[str, Launch]) -> Inspection:
         aux_ids_by_pointer={pointer(place): values for place, values in ids.items()},
         parameters_by_role=by_role,
         weights_bytes=sum(tensor.nbytes for tensor in tensors),
+        memory=memory,
     )
 
 
@@ -143,7 +147,14 @@ def _components(by_role: dict[str, int]) -> dict[str, int]:
     return {label: size for label, size in sizes.items() if size}
 
 
-def _cache_bytes(spec: DraftSpec) -> int:
-    """MLA caches the latent and one rotary key. Without a stated dtype, the engines run in 16 bits."""
-    width = spec.kv_lora_rank + spec.qk_rope_head_dim if spec.mla else 2 * spec.num_key_value_heads * spec.head_dim
-    return spec.num_hidden_layers * width * BITS[float_code(spec.dtype)] // 8
+def _memory(draft: Checkpoint, tp: int, tokens: int) -> Memory:
+    weights, cache = weights_bytes(draft.layout_or_assumed, tp), tokens * cache_bytes(draft.spec, tp)
+    splits = all(all(engine_for(key).splits(draft.spec, tp).values()) for key in DEFAULT_ENGINES)
+    return Memory(
+        tp=tp,
+        cached_tokens=tokens,
+        weights_bytes=weights,
+        cache_bytes=cache,
+        total_bytes=weights + cache,
+        splits=splits,
+    )

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
-from eagle3_spec.io.locate import CONFIG, WEIGHTS, Location, locate
+from eagle3_spec.io.locate import CONFIG, WEIGHTS, locate
 from eagle3_spec.io.output import new_folder
 from eagle3_spec.io.sources.base import Progress
-from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.profiles import load_profile
 from eagle3_spec.rules.runner import check
@@ -29,18 +28,13 @@ _CHUNK_ELEMENTS = 2**18
 
 def synthesise(out: Path, config: str | None, profile: str | None, seed: int, progress: Progress) -> tuple[int, int]:
     """Write the checkpoint that a config or a profile describes. Return its parameter count and its size in bytes."""
-    checked = check(_from_profile(profile or "") if config is None else locate(config), Options("config"))
+    location = load_profile(profile or "").as_lone_config() if config is None else locate(config)
+    checked = check(location, Options("config"))
     checked.report.raise_for_errors()
     spec, data = checked.draft.declared, checked.draft.parsed.data
     if spec.quantised:
         raise UsageError("synth writes unquantised weights. Remove quantization_config from the config.")
     return count_parameters(spec, None).total, _write(out, data, spec, seed, progress)
-
-
-def _from_profile(given: str) -> Location:
-    profile = load_profile(given)
-    source = MemorySource({CONFIG: json.dumps(profile.example()).encode()})
-    return Location(f"The config made from the profile {profile.name}", source, lone_config=True)
 
 
 def _write(out: Path, config: dict[str, Any], spec: DraftSpec, seed: int, progress: Progress) -> int:

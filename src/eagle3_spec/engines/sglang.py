@@ -124,9 +124,10 @@ class SGLang(SGLangServer):
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         yield from super().spellings(draft, taps)
         spec, config = draft.spec, draft.parsed.flat
-        if HEAD in draft.layout.tensors and spec.tie_word_embeddings:
+        has_head = HEAD in draft.layout_or_assumed.tensors
+        if has_head and spec.tie_word_embeddings:
             yield ("tie_word_embeddings",), False, "otherwise SGLang uses the embedding table as the head"
-        if HEAD in draft.layout.tensors or (spec.tie_word_embeddings and not draft.parsed.states("draft_vocab_size")):
+        if has_head or (spec.tie_word_embeddings and not draft.parsed.states("draft_vocab_size")):
             yield ("draft_vocab_size",), spec.draft_vocab_size, "SGLang needs it to build the draft's own head"
         elif not spec.tie_word_embeddings:
             yield ("draft_vocab_size",), None, "null makes SGLang borrow the target's head"

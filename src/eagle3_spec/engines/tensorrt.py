@@ -82,7 +82,7 @@ class TensorRTLLM(Engine):
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         yield from super().spellings(draft, taps)
         yield from (((key,), ABSENT, "TensorRT-LLM raises on null") for key in common.nulls(draft, *_NEVER_NULL))
-        if draft.spec.tie_word_embeddings and HEAD in draft.layout.tensors:
+        if draft.spec.tie_word_embeddings and HEAD in draft.layout_or_assumed.tensors:
             yield ("tie_word_embeddings",), False, "the draft has a head of its own"
         if draft.spec.fc_norm:
             yield ("fc_norm",), True, "TensorRT-LLM does not read use_aux_norm"

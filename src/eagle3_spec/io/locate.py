@@ -1,15 +1,18 @@
 """Turn what the user typed into a Source."""
 
+import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.sources.hubname import HubName, parse_hub_name
 from eagle3_spec.io.sources.local import LocalSource
+from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.io.sources.subfolder import Subfolder
 from eagle3_spec.io.weights import is_weight_file, only_ggufs
 from eagle3_spec.report.validation import Depth
@@ -44,6 +47,11 @@ class Location:
         return not self.lone_config and container_of(self.config_name) is GGUF
 
     @property
+    def header_depth(self) -> Depth:
+        """The greatest depth that reads no values of the weights."""
+        return "config" if self.lone_config else "structure"
+
+    @property
     def default_depth(self) -> Depth:
         """The greatest depth that needs neither torch nor a download of the weights."""
         if self.lone_config:
@@ -65,6 +73,10 @@ def locate(given: SourceLike, may_download: bool = False, is_draft: bool = True)
     if isinstance(given, str) and not is_file_name and (name := parse_hub_name(label)):
         return _on_hub(label, name, may_download, is_draft)
     raise SourceError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
+
+
+def config_in_memory(label: str, config: dict[str, Any]) -> Location:
+    return Location(label, MemorySource({CONFIG: json.dumps(config, indent=2).encode()}), lone_config=True)
 
 
 def local_checkpoint(given: str) -> Path | None:

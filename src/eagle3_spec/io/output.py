@@ -1,4 +1,4 @@
-"""Write a new folder so that it appears whole or not at all."""
+"""Write a new folder or file so that it appears whole or not at all."""
 
 import os
 import shutil
@@ -12,10 +12,12 @@ from pathlib import Path
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.wording import size
 
+_PARTIAL = ".eagle3-spec-partial-"
+
 
 def refuse_existing(out: Path, allow_empty: bool = False) -> None:
     if os.path.lexists(out) and not (allow_empty and out.is_dir() and not any(out.iterdir())):
-        raise UsageError(f"{out} exists already, and nothing is ever overwritten. Name a new folder.")
+        raise UsageError(f"{out} exists already, and nothing is ever overwritten. Name a new one.")
 
 
 @contextmanager
@@ -37,7 +39,7 @@ def new_folder(out: Path, nbytes: int, allow_empty: bool = False) -> Iterator[Pa
         parent.mkdir(parents=True, exist_ok=True)
         if nbytes > (free := shutil.disk_usage(parent).free):
             raise CannotCheckError(f"{out} needs {size(nbytes)}, but its disk has {size(free)} free.")
-        with tempfile.TemporaryDirectory(prefix=".eagle3-spec-partial-", dir=parent) as temp, _remove_at_exit(temp):
+        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=parent) as temp, _remove_at_exit(temp):
             folder = Path(temp, "draft")  # made by mkdir, so that it gets the user's usual permissions
             folder.mkdir()
             yield folder
@@ -46,4 +48,20 @@ def new_folder(out: Path, nbytes: int, allow_empty: bool = False) -> Iterator[Pa
                 refuse_existing(place)
                 made.rename(place)
     except OSError as error:
-        raise CannotCheckError(f"Cannot write {out}: {error.strerror}. Nothing was left there.") from None
+        raise _cannot_write(out, error) from None
+
+
+def write_new_file(out: Path, data: bytes) -> None:
+    refuse_existing(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=out.parent) as temp:
+            Path(temp, "file").write_bytes(data)
+            refuse_existing(out)
+            Path(temp, "file").rename(out)
+    except OSError as error:
+        raise _cannot_write(out, error) from None
+
+
+def _cannot_write(out: Path, error: OSError) -> CannotCheckError:
+    return CannotCheckError(f"Cannot write {out}: {error.strerror}. Nothing was left there.")

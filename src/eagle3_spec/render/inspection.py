@@ -44,6 +44,19 @@ def _parameters(sheet: Inspection, largest: int, bar_width: int) -> dict[str, st
     return cells | {"total": f"{total:,}"}
 
 
+def _memory(sheet: Inspection) -> dict[str, str]:
+    cells = {} if sheet.weights_bytes is None else {"weights": size(sheet.weights_bytes)}
+    cells["key/value cache"] = f"{sheet.kv_cache_bytes_per_token:,} bytes/token"
+    if (memory := sheet.memory) is None:
+        return cells
+    cells["GPUs"] = f"{memory.tp}" + ("" if memory.splits else ", which the draft does not split over")
+    cells["weights on each GPU"] = size(memory.weights_bytes)
+    if memory.cached_tokens:
+        cells["cache on each GPU"] = f"{size(memory.cache_bytes)} for {count(memory.cached_tokens, 'token')}"
+        cells["total on each GPU"] = size(memory.total_bytes)
+    return cells
+
+
 def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict[str, str]]:
     kept = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
     assumed = "  (assumed)" if sheet.parameters.assumed else ""
@@ -67,9 +80,9 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
             "draft vocabulary": kept,
             "embedding": sheet.embedding + assumed,
             "head": sheet.head + assumed,
-            "key/value cache": f"{sheet.kv_cache_bytes_per_token:,} bytes/token",
         },
         "Parameters": _parameters(sheet, largest, bar_width),
+        "Memory": _memory(sheet),
     }
 
 

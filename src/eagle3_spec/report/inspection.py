@@ -31,6 +31,17 @@ class RopeSettings(Record):
     partial_rotary_factor: float = Field(description="The share of each head's channels that rotates.")
 
 
+class Memory(Record):
+    """What the draft takes on each GPU, beside the target. Activations and CUDA graphs are not counted."""
+
+    tp: int = Field(description="The tensor-parallel size.")
+    cached_tokens: int = Field(description="The tokens in the key/value cache. 0 if no number was given.")
+    weights_bytes: int = Field(description="One GPU's share of the draft's own tensors.")
+    cache_bytes: int = Field(description="One GPU's share of the draft's key/value cache.")
+    total_bytes: int = Field(description="The two together.")
+    splits: bool = Field(description="False if SGLang or vLLM cannot split the draft over that many GPUs.")
+
+
 class Inspection(Result):
     """The spec sheet of a draft. If its config and its weights disagree, the sheet follows the weights."""
 
@@ -61,3 +72,4 @@ class Inspection(Result):
     aux_ids_by_pointer: dict[str, list[int]] = Field(default={}, description="The lists of ids, by JSON Pointer.")
     parameters_by_role: dict[str, int] = Field(default={}, description="The parameters of each part, by its role.")
     weights_bytes: int | None = Field(default=None, description="The size of the tensors. A lone config implies it.")
+    memory: Memory | None = Field(default=None, description="Null unless tp or cached_tokens is given.")

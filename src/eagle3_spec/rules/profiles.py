@@ -1,6 +1,7 @@
 """A profile is a JSON Schema that pins one model's config, with its parameter count beside it."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import read_json
-from eagle3_spec.io.locate import SourceLike
+from eagle3_spec.io.locate import Location, SourceLike, config_in_memory
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, walk
@@ -59,6 +60,9 @@ class Profile:
         config = self._example(self.schema, _MAX_EXAMPLE_DEPTH)
         return config if isinstance(config, dict) else {}
 
+    def as_lone_config(self) -> Location:
+        return config_in_memory(f"The config made from the profile {self.name}", self.example())
+
     def _example(self, schema: Any, depth: int) -> Any:
         if not isinstance(schema, dict) or depth < 0:
             return ABSENT
@@ -84,6 +88,22 @@ def _deviations(error: "ValidationError") -> list[Deviation]:
     return [Deviation((*place, key), value, ABSENT, "it is required") for key, value in values.items()]
 
 
+def is_profile(given: object) -> bool:
+    """Whether this names a profile, and not a draft or its config."""
+    if not isinstance(given, str | os.PathLike):
+        return False
+    if (name := os.fsdecode(given)) in schemas.PROFILES:
+        return True
+    with suppress(FileFault):
+        if name.endswith(".json") and os.path.isfile(name):  # noqa: PTH113
+            return bool(_read(name).keys() & {"properties", "x-profile-version", COUNTS_KEY})
+    return False
+
+
+def _read(name: str) -> dict[str, Any]:
+    return read_json(LocalSource(Path(name).parent), Path(name).name).data
+
+
 def load_profile(given: SourceLike) -> Profile:
     if not isinstance(given, str | os.PathLike):
         raise UsageError(f"A profile is a name or the path of a JSON Schema file, not {given!r}.")
@@ -95,7 +115,7 @@ def load_profile(given: SourceLike) -> Profile:
         close = suggestion(name, schemas.PROFILES)
         raise UsageError(f"{name} is neither a file nor a built-in profile ({known}).{close}")
     try:
-        schema = read_json(LocalSource(Path(name).parent), Path(name).name).data
+        schema = _read(name)
     except FileFault as fault:
         raise UsageError(f"The profile cannot be read: {fault.message} {fault.hint}") from None
     _check(name, schema)

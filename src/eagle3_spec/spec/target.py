@@ -81,12 +81,12 @@ class TargetSpec:
 
 def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = None) -> TargetSpec:
     """`side_settings` say how it is quantised, if a file beside the config does."""
-    text = _language_model(config)
-    layers = _size(text, "num_hidden_layers", "num_layers", "n_layer") or _listed_layers(text)
-    width, vocabulary = _size(text, "hidden_size", "n_embd"), _size(text, "vocab_size")
+    text = language_model(config)
+    layers = stated_size(text, "num_hidden_layers", "num_layers", "n_layer") or _listed_layers(text)
+    width, vocabulary = stated_size(text, "hidden_size", "n_embd"), stated_size(text, "vocab_size")
     if not (layers and width and vocabulary) or layers > _MAX_LAYERS:
         raise NotATarget
-    heads = _size(text, "num_attention_heads")
+    heads = stated_size(text, "num_attention_heads")
     dtype = text.get("dtype") or text.get("torch_dtype")
     settings = (side_settings or {}) | _object(text, "quantization_config")
     deepstack = _object(text, "vision_config").get("deepstack_visual_indexes")
@@ -98,10 +98,10 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         hidden_size=width,
         vocab_size=vocabulary,
         heads=heads,
-        head_dim=_size(text, "head_dim") or (width // heads if heads else None),
+        head_dim=stated_size(text, "head_dim") or (width // heads if heads else None),
         dtype=DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else None,
         context=context_length(text),
-        rope_theta=_number(_rope(text).get("rope_theta")) or _number(text.get("rope_theta")),
+        rope_theta=_number(rope_settings(text).get("rope_theta")) or _number(text.get("rope_theta")),
         rope_scaling=None if (kind := _rope_kind(text)) in ("default", "mrope") else kind,
         token_ids={key: token_set(text.get(key)) for key in ("bos_token_id", "eos_token_id")},
         output=_output_stage(text, width),
@@ -118,13 +118,13 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
     )
 
 
-def _language_model(config: dict[str, Any]) -> dict[str, Any]:
+def language_model(config: dict[str, Any]) -> dict[str, Any]:
     """Its keys from every level, over the defaults of its config class."""
     text = dict(config)
     for key in _NESTINGS:
         text |= {name: value for name, value in _object(text, key).items() if value is not None}
     # A config that states none of the three sizes is more likely a mistake than a model of the default size.
-    is_sized = _size(text, "num_hidden_layers", "hidden_size", "vocab_size")
+    is_sized = stated_size(text, "num_hidden_layers", "hidden_size", "vocab_size")
     return class_defaults(text.get("model_type")) | text if is_sized else text
 
 
@@ -155,12 +155,12 @@ def _output_stage(text: dict[str, Any], width: int) -> OutputStage:
 
 def context_length(config: dict[str, Any]) -> int:
     """The longest context of a target or a draft, as SGLang derives it."""
-    config = config if _size(config, *_CONTEXT_KEYS) else class_defaults(config.get("model_type")) | config
-    rope = _rope(config)
+    config = config if stated_size(config, *_CONTEXT_KEYS) else class_defaults(config.get("model_type")) | config
+    rope = rope_settings(config)
     # Gemma 3's config class files the scaling under its full-attention layers, where the engines do not look.
     stretches = _rope_kind(config) in ("linear", "dynamic") and not str(config.get("model_type")).startswith("gemma3")
     factor = _number(rope.get("factor")) if stretches and "original_max_position_embeddings" not in rope else None
-    return int((_size(config, *_CONTEXT_KEYS, "n_positions") or 2048) * (factor or 1))
+    return int((stated_size(config, *_CONTEXT_KEYS, "n_positions") or 2048) * (factor or 1))
 
 
 def auto_dtype(dtype: str | None, model_type: str) -> str:
@@ -178,17 +178,17 @@ def _object(config: dict[str, Any], key: str) -> dict[str, Any]:
     return value if isinstance(value := config.get(key), dict) else {}
 
 
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
+def rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     return _object(config, "rope_scaling") or _object(config, "rope_parameters")
 
 
 def _rope_kind(config: dict[str, Any]) -> str:
-    return str(_rope(config).get("rope_type", _rope(config).get("type", "default")))
+    return str(rope_settings(config).get("rope_type", rope_settings(config).get("type", "default")))
 
 
 def _number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) and 0 < value < 1e18 else None
 
 
-def _size(config: dict[str, Any], *keys: str) -> int | None:
+def stated_size(config: dict[str, Any], *keys: str) -> int | None:
     return next((int(number) for key in keys if (number := _number(config.get(key)))), None)

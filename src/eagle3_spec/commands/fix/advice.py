@@ -18,14 +18,18 @@ from eagle3_spec.wording import listing
 
 def with_fix_advice(checked: Checked) -> Report:
     """The report, with a sentence added to the hint of each finding that `fix` mends."""
-    report, options = checked.report, checked.options
+    report, options, location = checked.report, checked.options, checked.draft.location
     fixable = [item for item in checked.found if item.fixable and item.finding in report.findings]
     # The trials do not read the values again, and `fix` mends no fault in them.
     bad_values = any(RULES[item.finding.rule].depth == "values" for item in checked.draft_errors)
-    if not fixable or bad_values or not checked.draft.has_layout:
+    if (
+        not fixable
+        or bad_values
+        or not (checked.draft.has_layout or (location.lone_config and checked.draft.has_config))
+    ):
         return report
     try:  # `fix` takes none of validate's other options, so it sees the draft without them
-        source = check(checked.draft.location, Options("structure", options.target, report_verdicts=False))
+        source = check(location, Options(location.header_depth, options.target, report_verdicts=False))
     except CannotCheckError:
         return report
     trial = cache(partial(try_fix, source))

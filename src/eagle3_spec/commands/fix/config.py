@@ -6,19 +6,21 @@ from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.engines.reading import setting_issues
+from eagle3_spec.rules.families.fields import is_local_path
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV2, LayerConfig
 from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.normalise import draft_spec, stated_windows
-from eagle3_spec.spec.pointers import ABSENT
+from eagle3_spec.spec.pointers import ABSENT, lookup
 from eagle3_spec.spec.rope import UNSCALED_YARN, active_key, resolve_rope
 from eagle3_spec.spec.taps import ascending, eagle_config_ids, eagle_config_taps, shifted
 from eagle3_spec.wording import show
 
 ASK_FOR_TAPS = "State the trained taps with --taps, where tap t is the target's state after t layers."
 _REORDER = "Pass --reorder-fc to move its blocks."
+_VERIFIER = ("speculators_config", "verifier", "name_or_path")
 _SPECULATORS_ONLY = (LAYER_KEY, "speculators_config", "speculators_model_type", "auto_map", "embed_requires_grad")
 
 
@@ -41,6 +43,7 @@ def mend_config(rewrite: Rewrite, taps: Taps | None) -> None:
         except EngineFailure as raised:
             raise Refusal(f"{engine.label} {raised.issue.reason}.") from None
     _keep_meaning(rewrite, taps)
+    _name_target(rewrite)
 
 
 def _repair(rewrite: Rewrite) -> None:
@@ -50,7 +53,7 @@ def _repair(rewrite: Rewrite) -> None:
         rewrite.changes.append("config.json is written as plain JSON in UTF-8, with the last of any repeated key")
     for place, _, value in draft.parsed.mistyped_values():
         rewrite.set(place, value, "the same value, written as the engines need it")
-    for item in draft.layout.implied:
+    for item in draft.layout_or_assumed.implied:
         if item.field != "num_aux_hidden_states":  # that follows from the taps
             rewrite.set(spec.place(item.field), item.value, "the weights imply it")
     rewrite.set(spec.place("num_hidden_layers"), spec.num_hidden_layers, "the number of layers that are stored")
@@ -107,9 +110,16 @@ def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
         rewrite.set(TOP_LEVEL_IDS, list(taps), "otherwise the config would stand for other taps")
 
 
+def _name_target(rewrite: Rewrite) -> None:
+    """speculators stores its target as it was given, which is often a folder on the training machine."""
+    hub = rewrite.draft.target_files.location.hub if rewrite.draft.target_files else None
+    if hub and not hub.file and is_local_path(lookup(rewrite.config, _VERIFIER)):
+        rewrite.set(_VERIFIER, hub.repo, "the target's name on the Hub, in place of a local path")
+
+
 def aux_states(draft: Checkpoint) -> int:
     """The number of aux states that the weights read, even if the config lists another number of layers."""
-    implied = (item.value for item in draft.layout.weakly_implied if item.field == "num_aux_hidden_states")
+    implied = (item.value for item in draft.layout_or_assumed.weakly_implied if item.field == "num_aux_hidden_states")
     return next(implied, draft.spec.num_aux_hidden_states) if draft.spec.use_aux_hidden_state else 0
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, mend_config, taps_to_write
-from eagle3_spec.commands.fix.planned import PlannedSource, plan_files
+from eagle3_spec.commands.fix.planned import PlannedSource, plan_config, plan_files
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.commands.fix.stated import Stated
 from eagle3_spec.commands.fix.tensors import mend_tensors
@@ -48,10 +48,12 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
         reorder_fc(rewrite, order)
     if stated.drop_embedding:
         drop_embedding(rewrite)
-    mend_tensors(rewrite)
-    files, meaning = plan_files(rewrite), replace(draft.spec.meaning(), taps=taps)
-    options = Options("structure", checked.options.target, engines, report_verdicts=False)
-    report = verify(Location(label, files), options, meaning)
+    is_lone, meaning = draft.location.lone_config, replace(draft.spec.meaning(), taps=taps)
+    if not is_lone:
+        mend_tensors(rewrite)
+    files = plan_config(rewrite) if is_lone else plan_files(rewrite)
+    options = Options(draft.location.header_depth, checked.options.target, engines, report_verdicts=False)
+    report = verify(Location(label, files, lone_config=is_lone), options, meaning)
     if not stated.taps and id_lists(parse_config(rewrite.config)) != id_lists(draft.parsed):
         rewrite.changes.append("the taps were copied from the config (`eagle3-spec probe --diagnose` checks them)")
     if draft.contract not in (None, report.contract):
@@ -75,7 +77,10 @@ def _require_fixable(checked: Checked, stated: Stated) -> None:
     if draft.is_gguf:
         raise Refusal("It writes no GGUF. Run `fix --engine llama.cpp` on the checkpoint, and convert the copy.")
     checked.raise_if_undecided()
-    is_readable = draft.has_layout and draft.parsed.unreadable <= {"architectures"}  # the tensors show the class
+    if draft.location.lone_config:
+        is_readable = draft.has_config and not draft.parsed.unreadable
+    else:
+        is_readable = draft.has_layout and draft.parsed.unreadable <= {"architectures"}  # the tensors show the class
     reasons = []
     dropped = draft.layout.stored_names([EMBEDDING]) if is_readable and stated.drop_embedding else None
     for item in checked.draft_errors:

@@ -79,6 +79,17 @@ def _whole(source: Source, name: str) -> list[Part]:
     return [OutputTensor(StoredTensor(name, "U8", (source.size(name),), name, 0))]
 
 
+def _config_file(rewrite: Rewrite) -> list[Part]:
+    draft = rewrite.draft
+    if rewrite.config is draft.parsed.data and not (draft.document and draft.document.faults):
+        return _whole(draft.source, draft.location.config_name)
+    return [(json.dumps(rewrite.config, indent=2) + "\n").encode()]
+
+
+def plan_config(rewrite: Rewrite) -> PlannedSource:
+    return PlannedSource(rewrite.draft.source, {CONFIG: _config_file(rewrite)})
+
+
 def plan_files(rewrite: Rewrite) -> PlannedSource:
     draft = rewrite.draft
     source, weights = draft.source, draft.weights
@@ -89,8 +100,7 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
     inside, outside = sorted({*inside, *own, CONFIG}), [name for name in outside if name not in (*own, CONFIG)]
     strays = [name for name in inside if name not in own and _could_be_loaded(name)]
     files = {name: _whole(source, name) for name in inside if name not in strays}
-    if rewrite.config is not draft.parsed.data or (draft.document and draft.document.faults):
-        files[CONFIG] = [(json.dumps(rewrite.config, indent=2) + "\n").encode()]
+    files[CONFIG] = _config_file(rewrite)
     unchanged = {name: OutputTensor(tensor) for name, tensor in weights.tensors.items()}
     is_misnamed = not all(engine.opens(name, draft) for engine in rewrite.engines for name in own)
     if weights.container is not SAFETENSORS or rewrite.tensors != unchanged or is_misnamed:

@@ -1,7 +1,7 @@
 """What the user states about a draft because its files cannot show it, often on the probe's advice."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
@@ -23,19 +23,6 @@ class Stated:
     """The trained taps, in the order in which fc reads them."""
     reorder_fc: bool = False
     drop_embedding: bool = False
-
-
-def checked_taps(taps: Sequence[int] | None, reorder_fc: bool) -> Taps | None:
-    if taps is None:
-        return None
-    if not isinstance(taps, Sequence) or not taps or not all(type(tap) is int and tap >= 0 for tap in taps):
-        raise UsageError(f"taps must be a list of layer counts, such as [2, 30, 58], not {clip(repr(taps))}.")
-    if len(set(taps)) < len(taps):
-        raise UsageError(f"The taps must be distinct, not {show(list(taps))}.")
-    if list(taps) != sorted(taps) and not reorder_fc:
-        message = f"The taps must be ascending, as the engines join them, not {show(list(taps))}."
-        raise UsageError(f"{message} If fc really reads them in this order, add --reorder-fc.")
-    return tuple(taps)
 
 
 def check_settings(settings: SettingValues) -> None:

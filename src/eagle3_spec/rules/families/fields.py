@@ -157,15 +157,19 @@ def near_miss_key(run: Run) -> Iterator[Problem]:
             yield Problem(f"No engine reads {dotted(place)}.", hint, place)
 
 
+def is_local_path(value: object) -> bool:
+    return isinstance(value, str) and _LOCAL_PATH.match(value) is not None
+
+
 @Rule("local-path", FAMILY, "warning", "config")
 def local_path(run: Run) -> Iterator[Problem]:
     """No value is a path on the machine that trained the draft.
 
     Why: It publishes names of people and systems, and speculators fails to load if its verifier path is gone.
-    Mend: Put the Hub id there, or remove the key.
+    Mend: Put the Hub id there, or remove the key. `eagle3-spec fix --target hf://org/name` does that for a verifier.
     """
     values = walk(run.draft.parsed.data)
-    paths = ((place, value) for place, value in values if isinstance(value, str) and _LOCAL_PATH.match(value))
+    paths = ((place, value) for place, value in values if is_local_path(value))
     for place, value in islice(paths, 10):
         message = f"{clip(dotted(place))} holds a local path, {show(value)}."
         yield Problem(message, "Put the model's Hub id there, or remove the key.", place, actual=show(value))

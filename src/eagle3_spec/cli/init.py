@@ -1,0 +1,37 @@
+"""eagle3-spec init"""
+
+import argparse
+import json
+from pathlib import Path
+
+from eagle3_spec.cli import console, status
+from eagle3_spec.cli.arguments import AddCommand, add_taps, add_target, positive_number
+from eagle3_spec.commands.init import propose
+from eagle3_spec.commands.init.trainers import TRAINERS
+from eagle3_spec.io.output import write_new_file
+
+
+def register(add_command: AddCommand) -> None:
+    parser = add_command("init", "Write the config of a new draft for a target.", run)
+    add = parser.add_argument
+    add_target(parser, required=True)
+    add("--like", metavar="SOURCE|PROFILE", help="a draft or a profile whose geometry and relative taps to take")
+    add("--trainer", choices=tuple(TRAINERS), default="specforge", help="default: specforge")
+    add("--draft-vocab-size", type=positive_number, metavar="N", help="the tokens that it can propose (default: 32000)")
+    add_taps(parser, "the taps to train on (by default an early, the middle and a late one)")
+    add("--output", type=Path, metavar="FILE", help="a file that does not exist yet (default: standard output)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    proposal = propose(arguments.target, arguments.like, arguments.trainer, arguments.draft_vocab_size, arguments.taps)
+    text = json.dumps(proposal.config, indent=2) + "\n"
+    if arguments.output:
+        write_new_file(arguments.output, text.encode())
+    else:
+        console.write(text)
+    done = f"Wrote {arguments.output}, a" if arguments.output else "This is a"
+    lines = [f"{done} {TRAINERS[arguments.trainer].title} config for a draft of {proposal.parameters:,} parameters."]
+    lines += [f"  {reason}" for reason in proposal.reasons]
+    lines += [f"Caution: {caution}" for caution in proposal.cautions]
+    console.write_stderr("\n".join(lines))
+    return status.PASSED

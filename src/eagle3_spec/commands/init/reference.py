@@ -1,0 +1,52 @@
+"""The draft or profile that `--like` names."""
+
+from dataclasses import dataclass
+
+from eagle3_spec.commands.init.choice import Choice
+from eagle3_spec.commands.init.trainers import Trainer
+from eagle3_spec.errors import UsageError
+from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.profiles import is_profile, load_profile
+from eagle3_spec.rules.runner import check
+from eagle3_spec.spec import schemas
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.wording import listing, printable, suggestion
+
+_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
+_NOT_WRITTEN = ("mla", "qk_norm", "attention_bias", "mlp_bias", "bias", "windows")
+_NAMES = {"mla": "MLA attention", "windows": "sliding window", "num_hidden_layers": "further layers"}
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+    spec: DraftSpec
+
+
+def open_reference(given: SourceLike) -> Reference:
+    try:
+        location = load_profile(given).as_lone_config() if is_profile(given) else locate(given)
+    except UsageError as error:
+        raise UsageError(f"--like: {error}{suggestion(str(given), schemas.PROFILES)}") from None
+    checked = check(location, Options("config"))
+    if problem := next((f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors), None):
+        raise UsageError(printable(f"--like needs a sound draft, and {given} is not one. {problem}"))
+    if checked.draft.uncovered:
+        raise UsageError(printable(f"--like cannot follow {given}. {checked.draft.uncovered}"))
+    return Reference(str(given), checked.draft.spec)
+
+
+def options_like(reference: Reference, trainer: Trainer) -> list[Choice]:
+    """What the reference has beyond the classic draft, as far as the trainer can train it."""
+    spec = reference.spec
+    has = {key: getattr(spec, key) for key in (*_FLAGS, *_NOT_WRITTEN) if getattr(spec, key)}
+    has |= {"num_hidden_layers": spec.num_hidden_layers} if spec.num_hidden_layers > 1 else {}
+    kept = {key: value for key, value in has.items() if key in trainer.options}
+    if "fc_norm" in kept:  # speculators refuses both at once
+        kept.pop("norm_before_fc", None)
+    choices = [Choice(kept, f"as in {reference.name}")] if kept else []
+    if dropped := [_NAMES.get(key, key) for key in has if key not in kept]:
+        reason = f"{reference.name} has that, but init does not write it for {trainer.title}"
+        choices.append(Choice({}, reason, f"left out, {listing(dropped, len(dropped))}"))
+    return choices
