@@ -52,6 +52,7 @@ nav:
       - reference/cli.md
       - reference/report.md
       - reference/inspect.md
+      - reference/diff.md
       - reference/launch.md
       - reference/fix.md
       - reference/probe.md

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-BENCHMARKS = ("depths", "heads", "packed", "scaling", "limits", "fixing", "probing")
+BENCHMARKS = ("depths", "heads", "packed", "scaling", "limits", "fixing", "training", "probing")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):

@@ -32,6 +32,8 @@ def allowed(schema: dict) -> str:
         return " or ".join(
             allowed(part | {key: schema[key] for key in ("const",) if key in schema}) for part in schema["anyOf"]
         )
+    if schema.get("$ref", "").endswith("JsonValue"):
+        return "any"
     if "$ref" in schema:
         return f"{schema['$ref'].rpartition('/')[2]} object"
     if "const" in schema or "enum" in schema:
@@ -193,5 +195,6 @@ PAGES = {
     "inspect": partial(result_page, "The result of inspect", "inspect", "inspect/v1", REPORT_PARTS),
     "launch": partial(result_page, "The result of launch", "launch", "launch/v1"),
     "fix": partial(result_page, "The result of fix", "fix", "fix/v1", REPORT_PARTS),
+    "diff": partial(result_page, "The result of diff", "diff", "diff/v1", (*REPORT_PARTS, "JsonValue")),
     "probe": partial(result_page, "The probe's report", "probe", "probe/v1"),
 }

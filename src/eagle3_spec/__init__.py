@@ -4,6 +4,7 @@ The names exported here, and `eagle3_spec.runtime.load_draft`, are the public AP
 """
 
 from eagle3_spec import render  # noqa: F401 (it gives each result its text)
+from eagle3_spec.commands.diff import compare_checkpoints
 from eagle3_spec.commands.fix import fix_checkpoint
 from eagle3_spec.commands.init import draft_config
 from eagle3_spec.commands.inspect import inspect_checkpoint
@@ -11,6 +12,7 @@ from eagle3_spec.commands.launch import launch_command
 from eagle3_spec.commands.probe import probe_checkpoint
 from eagle3_spec.commands.validate import validate_checkpoint
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, InvalidCheckpointError, UsageError
+from eagle3_spec.report.diff import Comparison
 from eagle3_spec.report.fix import FixResult
 from eagle3_spec.report.inspection import Inspection
 from eagle3_spec.report.launch import Launch
@@ -20,6 +22,7 @@ from eagle3_spec.version import __version__
 
 __all__ = [
     "CannotCheckError",
+    "Comparison",
     "Eagle3SpecError",
     "Finding",
     "FixResult",
@@ -30,6 +33,7 @@ __all__ = [
     "Report",
     "UsageError",
     "__version__",
+    "compare_checkpoints",
     "draft_config",
     "fix_checkpoint",
     "inspect_checkpoint",

@@ -7,10 +7,11 @@ from typing import get_args
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_choice, check_device, check_positive
 from eagle3_spec.commands.fix.advice import with_fix_advice
+from eagle3_spec.commands.inmemory import ConfigLike, HasDict, locate_draft, without_lines
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.engines import engine_keys
 from eagle3_spec.errors import SourceError
-from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.io.locate import CONFIG, SourceLike
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import DEPTHS, Contract, Depth, FailOn, Report
 from eagle3_spec.rules.context import ForwardResult, Options
@@ -22,8 +23,9 @@ from eagle3_spec.spec.tensors.match import Layout
 
 
 def validate_checkpoint(
-    source: SourceLike | None = None,
+    source: SourceLike | ConfigLike | None = None,
     *,
+    weights: object = None,
     depth: Depth | None = None,
     device: str = "auto",
     profile: SourceLike | None = None,
@@ -42,7 +44,9 @@ def validate_checkpoint(
 
     Args:
         source: A folder, a weights file in one, a GGUF, a lone config, or a Hub repository
-            (`hf://org/name[/subfolder][@revision]`).
+            (`hf://org/name[/subfolder][@revision]`). Or the config itself: a mapping, or an object with `to_dict()`.
+        weights: A torch module or a state dict, on any device, to check in place of the weights files. Nothing is
+            written or changed. The prefixes of wrappers such as DDP and `torch.compile` are ignored.
         depth: `config`, `structure`, `values` or `forward`. The default is `values` for a folder,
             `structure` for the Hub and `config` for a lone config.
         device: Where the forward pass runs: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. Naming a GPU makes
@@ -71,7 +75,9 @@ def validate_checkpoint(
     check_device(device)
     check_positive("expect_parameters", expect_parameters)
     check_positive("tp", tp)
-    subject, selected = Subject(source, target, engine_keys(engines), tp), rule_names(select, "select")
+    config = source if isinstance(source, Mapping | HasDict) else None
+    path = CONFIG if isinstance(source, Mapping | HasDict) else source
+    subject, selected = Subject(path, target, engine_keys(engines), tp), rule_names(select, "select")
     subject = subject if command is None else with_command(subject, command)
     source, target, named, tp = subject.source, subject.target, subject.engines, subject.tp
     if source is None:
@@ -87,7 +93,7 @@ def validate_checkpoint(
     loaded_profile = None if profile is None else load_profile(profile)
     if depth is None and str(device) not in ("auto", "cpu"):  # naming a GPU asks for it to be used
         depth = "forward"
-    location = locate(source, may_download=depth in ("values", "forward"))
+    location = locate_draft(source if config is None else config, weights, may_download=depth in ("values", "forward"))
     options = Options(
         depth=depth or location.default_depth,
         target=None if target is None else open_target(target),
@@ -105,6 +111,8 @@ def validate_checkpoint(
     )
     checked = check(location, options)
     checked.report = with_fix_advice(checked)
+    if config is not None:
+        checked.report = without_lines(checked.report)
     checked.raise_if_undecided()
     return checked.report
 

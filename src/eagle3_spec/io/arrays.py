@@ -81,9 +81,9 @@ def same_bytes(source: Source, one: StoredTensor, other: StoredTensor) -> bool:
 
 
 def storage_of(source: Source, tensor: StoredTensor) -> memoryview:
-    """The bytes that the tensor spans, mapped if the source has a file. Writing to them leaves the source as it is."""
+    """The bytes that the tensor spans, mapped if the source has a file. Writing to a map leaves the file as it is."""
     if (path := source.path(tensor.file)) is None:
-        return memoryview(bytearray(source.read(tensor.file, tensor.offset, tensor.span)))
+        return source.buffer(tensor.file, tensor.offset, tensor.span)
     skipped = tensor.offset % mmap.ALLOCATIONGRANULARITY
     try:
         with path.open("rb") as file:

@@ -1,5 +1,6 @@
 """The values of packed matrices: GGUF's block types, NVFP4, INT4 and INT8."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,24 +9,32 @@ from numpy.typing import NDArray
 from eagle3_spec.io.arrays import tensor_bytes
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.packed import INTEGER_BITS, NVFP4, PACKED_INTEGERS, SIGNED_INT8
-from eagle3_spec.spec.tensors.stored import GGUF_SCALES, StoredTensor
+from eagle3_spec.spec.tensors.stored import FP8, GGUF_SCALES, TORCH_NAMES, StoredTensor
 
 Values = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
 _E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
-_EXPONENT, _MANTISSA = np.divmod(np.arange(128), 8)
-_E4M3_SIZES = np.where(_EXPONENT, 1 + _MANTISSA / 8, _MANTISSA / 8) * 2.0 ** (np.maximum(_EXPONENT, 1) - 7)
-_E4M3 = np.concatenate([_E4M3_SIZES, -_E4M3_SIZES]).astype(np.float32)
+
+
+@cache
+def _fp8_values(dtype: str) -> Values:
+    """The value of each byte. Those that stand for NaN or infinity are read as if they were finite."""
+    bits = 3 if "E4" in dtype else 2
+    bias = 2 ** (6 - bits) - (0 if "FNUZ" in dtype else 1)
+    exponent, mantissa = np.divmod(np.arange(128), 2**bits)
+    # A zero exponent marks a subnormal number, which has no leading 1.
+    sizes = ((exponent > 0) + mantissa / 2**bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
 def as_floats(dtype: str, raw: bytes) -> Values:
     if dtype == "BF16":  # the upper half of a float32
         wide: NDArray[np.uint32] = np.left_shift(np.frombuffer(raw, "<u2"), 16, dtype=np.uint32)
         return wide.view(np.float32)
-    if dtype == "F8_E4M3":
-        return _E4M3[np.frombuffer(raw, np.uint8)]
-    return np.frombuffer(raw, f"<f{int(dtype[1:]) // 8}").astype(np.float32)
+    if dtype in FP8:
+        return _fp8_values(dtype)[np.frombuffer(raw, np.uint8)]
+    return np.frombuffer(raw, TORCH_NAMES[dtype]).astype(np.float32)
 
 
 def unpack_rows(source: Source, tensor: StoredTensor, start: int, stop: int) -> Values:

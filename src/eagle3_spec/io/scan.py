@@ -1,6 +1,5 @@
 """Read every weight once. Floats are judged by their bits, so bfloat16 and FP8 need no conversion."""
 
-import math
 import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks, unpack
-from eagle3_spec.io.packed import block_scales, dead_units, unit_of
+from eagle3_spec.io.packed import as_floats, block_scales, dead_units, unit_of
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Progress, Source
 from eagle3_spec.spec.tensors.stored import BITS, FP8, GGUF_SCALES, StoredTensor
 
@@ -176,13 +175,11 @@ def _may_hold_a_run(bits: NDArray[Any], mask: np.uint64) -> bool:
 
 
 def _magnitude(dtype: str, bits: int) -> float:
-    if dtype not in FP8:
-        return float(unpack(dtype, bits.to_bytes(BITS[dtype] // 8, "little"))[0])
-    mantissa_bits = 3 if "E4" in dtype else 2
-    bias = 2 ** (6 - mantissa_bits) - (0 if "FNUZ" in dtype else 1)
-    exponent, mantissa = divmod(bits, 2**mantissa_bits)
-    leading_digit = 1 if exponent else 0  # a zero exponent marks a subnormal number
-    return math.ldexp(leading_digit + mantissa / 2**mantissa_bits, max(exponent, 1) - bias)
+    return float(
+        as_floats(dtype, bytes([bits]))[0]
+        if dtype in FP8
+        else unpack(dtype, bits.to_bytes(BITS[dtype] // 8, "little"))[0]
+    )
 
 
 def _classify(magnitudes: NDArray[Any], form: _Format, scan: Scan, offset: int) -> None:

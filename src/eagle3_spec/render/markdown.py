@@ -14,11 +14,15 @@ def _report(report: Report) -> str:
     if report.incomplete:
         blocks.append(f"Not completed: {escape(report.incomplete)}")
     if report.findings:
-        blocks.append(table(("Severity", "Rule", "Place", "Finding", "Mend"), map(_row, report.findings)))
+        blocks.append(findings_table(report.findings))
     if facts := summary.facts(report):
         lines = (f"- **{label}**: {escape(text)}" if label else f"    - {escape(text)}" for label, text in facts)
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
+
+
+def findings_table(findings: list[Finding]) -> str:
+    return table(("Severity", "Rule", "Place", "Finding", "Mend"), map(_row, findings))
 
 
 def _row(finding: Finding) -> list[str]:

@@ -1,7 +1,7 @@
 """The parts of a result that several formats show."""
 
 from collections import Counter, defaultdict
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from eagle3_spec.engines import engine_title
 from eagle3_spec.io.containers import GGUF, container_of
@@ -16,12 +16,25 @@ def status(report: Report) -> str:
     return "PASSED" if report.ok else "FAILED" if report.failures else "INCOMPLETE"
 
 
+def severities(findings: list[Finding]) -> str:
+    found = Counter(finding.severity for finding in findings)
+    return ", ".join(count(found[severity], severity) for severity in SEVERITIES if found[severity]) or "no findings"
+
+
 def tally(report: Report) -> str:
-    found = Counter(finding.severity for finding in report.findings)
-    parts = [count(found[severity], severity) for severity in SEVERITIES if found[severity]]
-    strict = " (warnings fail)" if report.fail_on == "warning" and found["warning"] else ""
-    passed = count(len(report.passed), "rule")
-    return f"at depth {report.depth}: {', '.join(parts) or 'no findings'}{strict}; {passed} passed"
+    is_strict = report.fail_on == "warning" and any(finding.severity == "warning" for finding in report.findings)
+    strict, passed = " (warnings fail)" if is_strict else "", count(len(report.passed), "rule")
+    return f"at depth {report.depth}: {severities(report.findings)}{strict}; {passed} passed"
+
+
+def public_names(sources: list[str]) -> list[str]:
+    """For text that gets published: of each local path, only as many last parts as tell the sources apart."""
+    local = {source: PurePath(source).parts for source in sources if "://" not in source}
+    for depth in range(1, max(map(len, local.values()), default=0) + 1):
+        names = {source: "/".join(parts[-depth:]) or source for source, parts in local.items()}
+        if len(set(names.values())) == len(set(local.values())):
+            return [names.get(source, source) for source in sources]
+    return sources
 
 
 def place(finding: Finding) -> str:

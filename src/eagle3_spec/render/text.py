@@ -23,11 +23,11 @@ def _report(report: Report, terminal: Terminal) -> str:
     foot = [f"{terminal.paint(status, _STATUS_STYLES[status])} {summary.tally(report)}"]
     if report.incomplete:
         foot.append(terminal.paragraph(report.incomplete, 2))
-    blocks = [[title, *facts], *(_finding(finding, terminal) for finding in report.findings), foot]
+    blocks = [[title, *facts], *(finding_lines(finding, terminal) for finding in report.findings), foot]
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
-def _finding(finding: Finding, terminal: Terminal) -> list[str]:
+def finding_lines(finding: Finding, terminal: Terminal) -> list[str]:
     title = terminal.paint(f"{finding.severity}[{finding.rule}]", SEVERITY_STYLES[finding.severity])
     place = terminal.paint(summary.place(finding), "dim")
     lines = [f"{title} {place}".rstrip(), terminal.paragraph(finding.message, 2)]

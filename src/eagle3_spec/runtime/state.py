@@ -1,7 +1,6 @@
 """A checkpoint's tensors as a state dict. They stay views of the mapped file unless they must change."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -11,9 +10,9 @@ from eagle3_spec.io.packed import unpack_rows
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.names import layer_of
 from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.stored import FLOATS, FP8, GGUF_SCALES, StoredTensor
+from eagle3_spec.spec.tensors.table import unfused
 
 _BAND_VALUES = 2**20
 
@@ -49,7 +48,7 @@ def state_dict(source: Source, layout: Layout, device: torch.device, dtype: torc
             block = block_shape(layout.spec, stored.shape, scale.shape)
             tensor = _dequantised(tensor, read_tensor(source, scale), block)
         tensor = tensor.to(device, torch.int64 if name == "d2t" else dtype)
-        state.update(_module_names(layout.spec, name, tensor))
+        state |= {part: tensor[rows.start : rows.stop] for part, rows in unfused(layout.spec, name, len(tensor))}
     return state
 
 
@@ -79,16 +78,3 @@ def _dequantised(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -
     for index, band in enumerate(torch.split(result, height)):
         band *= grid[index].repeat_interleave(width)[:columns]
     return result
-
-
-def _module_names(spec: DraftSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Split fused projections, and rename a later layer's hidden_norm, which the module calls input_layernorm."""
-    if ".qkv_proj." in name:
-        keys = spec.num_key_value_heads * spec.head_dim
-        parts = tensor.tensor_split([len(tensor) - 2 * keys, len(tensor) - keys])
-        yield from ((name.replace("qkv", part), piece) for part, piece in zip("qkv", parts, strict=True))
-    elif ".gate_up_proj." in name:
-        halves = zip(("gate", "up"), tensor.chunk(2), strict=True)
-        yield from ((name.replace("gate_up", part), piece) for part, piece in halves)
-    else:
-        yield name.replace("hidden_norm", "input_layernorm") if layer_of(name) else name, tensor

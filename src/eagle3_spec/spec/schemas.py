@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from eagle3_spec.errors import UsageError
+from eagle3_spec.report.diff import Comparison
 from eagle3_spec.report.fix import FixResult
 from eagle3_spec.report.inspection import Inspection
 from eagle3_spec.report.launch import Launch
@@ -26,6 +27,7 @@ MODELS: dict[str, type[BaseModel]] = {
     "inspect/v1": Inspection,
     "launch/v1": Launch,
     "fix/v1": FixResult,
+    "diff/v1": Comparison,
 }
 PROFILES = [name.removeprefix("profiles/") for name in MODELS if name.startswith("profiles/")]
 

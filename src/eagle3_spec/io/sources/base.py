@@ -47,6 +47,10 @@ class Source(ABC):
         for position in range(start, stop, CHUNK_BYTES):
             yield self.read(name, position, min(CHUNK_BYTES, stop - position))
 
+    def buffer(self, name: str, start: int, length: int) -> memoryview:
+        """A range as memory that torch can wrap. It may be the source's own, so nothing may write to it."""
+        return memoryview(bytearray(self.read(name, start, length)))
+
     def path(self, name: str) -> Path | None:
         """The file on this machine, downloaded if need be, for a memory map. None for a source without files."""
         return None

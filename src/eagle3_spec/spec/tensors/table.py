@@ -1,12 +1,14 @@
 """The one tensor table. Shape checks, parameter counts, synth and the docs all come from it."""
 
 import math
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 from typing import Literal
 
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.tensors.names import portable_name
+from eagle3_spec.spec.tensors.names import layer_of, portable_name
 from eagle3_spec.spec.tensors.stored import StoredTensor, float_code
 
 Kind = Literal["matrix", "norm", "bias", "offsets", "mask"]
@@ -106,6 +108,19 @@ def usual_tensors(spec: DraftSpec) -> list[StoredTensor]:
         name = row.name if spec.dialect.nested else portable_name(row.name, spec.num_hidden_layers)
         tensors.append(StoredTensor(name, _MAP_DTYPES.get(name, float_code(spec.dtype)), row.shape, "", 0))
     return tensors
+
+
+def unfused(spec: DraftSpec, name: str, height: int) -> list[tuple[str, range]]:
+    """A tensor's parts with their rows. A later layer's norm before attention gets one name, whichever it has."""
+    if ".qkv_proj." in name:
+        keys = spec.num_key_value_heads * spec.head_dim
+        ends = {"q": height - 2 * keys, "k": height - keys, "v": height}
+    elif ".gate_up_proj." in name:
+        ends = {"gate": height // 2, "up": height}
+    else:
+        return [(name.replace(*LATER_NORMS[::-1]) if layer_of(name) else name, range(height))]
+    names = (re.sub("qkv|gate_up", part, name) for part in ends)
+    return list(zip(names, starmap(range, pairwise([0, *ends.values()])), strict=True))
 
 
 def _dim(spec: DraftSpec, field: str) -> Dim:

@@ -1,0 +1,87 @@
+"""Open two drafts, and put their comparison together."""
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.diff.findings import Pair, head_findings, setting_findings, weight_findings
+from eagle3_spec.commands.diff.matrices import Matrix, matrices_of
+from eagle3_spec.commands.diff.settings import setting_changes
+from eagle3_spec.commands.diff.tensors import tensor_changes
+from eagle3_spec.commands.diff.vocabulary import Vocabularies, map_change, meant_tokens
+from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.io.faults import FileFault
+from eagle3_spec.io.locate import Location, SourceLike, locate
+from eagle3_spec.io.sources.base import Progress
+from eagle3_spec.report.diff import Comparison, TensorChange
+from eagle3_spec.report.validation import SEVERITIES
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.runner import check
+from eagle3_spec.spec.tensors.table import HEAD, MAPS
+from eagle3_spec.wording import clip, printable
+
+
+def compare(one: SourceLike, other: SourceLike, progress: Progress) -> Comparison:
+    locations = [locate(source, may_download=True) for source in (one, other)]
+    a, b = map(_open, locations)
+    lone = [f"the weights: {item.label} is a lone config" for item in locations if item.lone_config]
+    try:
+        tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, progress)
+        vocabulary = vocabularies.change() if vocabularies else None
+        stale = list(head_findings(len(vocabularies.reassigned), vocabularies.staleness())) if vocabularies else []
+    except FileFault as fault:  # a file has changed meanwhile
+        raise CannotCheckError(printable(f"{fault.message} {fault.hint}")) from None
+    settings = setting_changes(a.spec, b.spec)
+    pair = Pair(a, b, {change.setting: change for change in settings}, tensors)
+    findings = [*stale, *setting_findings(pair), *weight_findings(pair)]
+    # One draft may lack a map that says nothing new: t2d, or d2t at the full vocabulary.
+    has_same_tokens = vocabulary is not None and not (vocabulary.moved or vocabulary.added or vocabulary.removed)
+    spare = {name for name in MAPS if has_same_tokens and (name == "t2d" or not b.spec.reduced)}
+    differing = [
+        name for name, item in tensors.items() if item.status != "same" and (name not in spare or (item.a and item.b))
+    ]
+    return Comparison(
+        a=a.location.label,
+        b=b.location.label,
+        same=not settings and not differing,
+        config=settings,
+        tensors=tensors,
+        vocabulary=vocabulary,
+        findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
+        not_compared=lone[:1] or ([] if vocabulary else ["the vocabularies: a draft has no usable map"]),
+    )
+
+
+def _open(location: Location) -> Checkpoint:
+    """A draft with errors is compared too, if its config and all its tensors can be read."""
+    checked = check(location, Options(location.header_depth, report_verdicts=False))
+    draft = checked.draft
+    is_whole = location.lone_config or (
+        draft.complete_layout and all(map(draft.is_intact, draft.stored_tensors.values()))
+    )
+    if draft.parameters is None or not is_whole:
+        causes = (f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors)
+        cause = draft.uncovered or next(causes, checked.report.incomplete)
+        raise CannotCheckError(printable(f"{location.label} cannot be compared. {cause}"), checked.report)
+    return draft
+
+
+def _compare_weights(
+    a: Checkpoint, b: Checkpoint, progress: Progress
+) -> tuple[dict[str, TensorChange], Vocabularies | None]:
+    one, other = _matrices(a), _matrices(b)
+    tensors = tensor_changes(one, other, progress)
+    tensors |= {name: change for name in MAPS if (change := map_change(a, b, name))}
+    old, new = meant_tokens(a), meant_tokens(b)
+    if not old or not new:
+        return tensors, None
+    heads = (one[HEAD], other[HEAD]) if HEAD in one and HEAD in other else None
+    fit = heads and (heads[0].height, heads[1].height, heads[0].width) == (len(old), len(new), heads[1].width)
+    return tensors, Vocabularies(old, new, heads if fit else None)
+
+
+def _matrices(draft: Checkpoint) -> dict[str, Matrix]:
+    matrices = matrices_of(draft)
+    for name, matrix in matrices.items():
+        if not matrix.is_readable:
+            stored = f"stores {clip(name)} as {matrix.tensor.type_name}, which diff cannot read"
+            raise CannotCheckError(printable(f"{draft.location.label} {stored}. Compare a copy in another type."))
+        draft.source.path(matrix.tensor.file)  # any download happens here, once, and not in each thread
+    return matrices

@@ -1,0 +1,132 @@
+"""What goes wrong between two drafts, in fine-tunes and in conversions."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.diff.settings import tap_readings
+from eagle3_spec.report.diff import SettingChange, TensorChange
+from eagle3_spec.report.validation import Finding, Severity
+from eagle3_spec.spec.taps import could_be_default
+from eagle3_spec.spec.tensors.stored import FLOATS
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
+from eagle3_spec.wording import count, listing, show
+
+# What storing the same values in another type does to a tensor, at most.
+_CAST, _QUANTISED = 0.01, 0.3
+_NEGLIGIBLE = 1e-5
+_STALE, _PARTLY_STALE = 0.25, 0.75
+_SILENT = (
+    *("rope_theta", "rope_scaling", "partial_rotary_factor", "norm_before_residual", "norm_output", "sliding_window"),
+    *("rms_norm_eps", "logit_scale", "num_attention_heads", "hidden_act"),
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Checkpoint
+    b: Checkpoint
+    settings: dict[str, SettingChange]
+    tensors: dict[str, TensorChange]
+    """Empty if the weights were not compared."""
+
+    @property
+    def weights(self) -> dict[str, TensorChange]:
+        """Those that both drafts have."""
+        return {name: item for name, item in self.tensors.items() if item.a and item.b and name not in MAPS}
+
+    @property
+    def is_conversion(self) -> bool:
+        """B holds A's weights, perhaps in another type. The head and the embedding table may have been exchanged."""
+        body = [item for name, item in self.weights.items() if name not in (HEAD, EMBEDDING)]
+        return bool(body) and all(item.status == "same" or _is_recast(item) for item in body)
+
+
+def _is_recast(change: TensorChange) -> bool:
+    types = {str(kind).partition(" ")[0] for kind in (change.a, change.b)}
+    limit = _CAST if types <= {*FLOATS.values()} else _QUANTISED
+    return len(types) > 1 and change.relative_change is not None and change.relative_change < limit
+
+
+def _finding(rule: str, severity: Severity, message: str, hint: str, change: SettingChange) -> Finding:
+    place = {"pointer": change.pointer, "expected": show(change.a), "actual": show(change.b)}
+    return Finding.model_validate({"rule": rule, "severity": severity, "message": message, "hint": hint} | place)
+
+
+def setting_findings(pair: Pair) -> Iterator[Finding]:
+    """Under the same weights, a lost setting is certainly a fault. After more training, it may be meant."""
+    severity: Severity = "error" if pair.is_conversion else "warning"
+    unless = "" if pair.is_conversion else ", unless B was trained without it"
+    for name, change in pair.settings.items():
+        is_lost = change.b in (None, False) if name != "rope_theta" else name in pair.b.spec.defaulted
+        if name == "taps":
+            yield from _tap_findings(pair, change, severity)
+        elif name in _SILENT and is_lost:
+            rule = "diff-rope-lost" if "rope" in name else "diff-setting-lost"
+            what = (
+                f"RoPE scaling of type {pair.a.spec.rope.kind}"
+                if name == "rope_scaling"
+                else f"{name} {show(change.a)}"
+            )
+            message = f"A has {what}, and B has lost it. The engines serve B without a word, and accept fewer tokens."
+            yield _finding(rule, severity, message, f"Copy {name} from A's config to B's{unless}.", change)
+        elif name in _SILENT and pair.is_conversion:
+            message = f"{name} is {show(change.a)} in A and {show(change.b)} in B, although the weights are the same."
+            hint = "Keep the value that the draft was trained with. `eagle3-spec probe` measures which is better."
+            yield _finding("diff-setting-changed", "warning", message, hint, change)
+
+
+def _tap_findings(pair: Pair, change: SettingChange, severity: Severity) -> Iterator[Finding]:
+    one, other = tap_readings(pair.a.spec), tap_readings(pair.b.spec)
+    may_agree = bool(one & other) if one and other else any(map(could_be_default, one | other))
+    shown = [" or ".join(map(show, sorted(taps))) or "the engines' default" for taps in (one, other)]
+    message = f"The taps are {shown[0]} in A, and {shown[1]} in B."
+    if may_agree:
+        hint = "Run `eagle3-spec inspect A B --target TARGET`, which shows the taps of each."
+        yield _finding("diff-taps-undecided", "note", f"{message} Only the target shows if these agree.", hint, change)
+    elif not other:
+        hint = "Restore them with `eagle3-spec fix --taps`, unless B was trained on the default taps."
+        yield _finding("diff-taps-lost", severity, f"{message} B's config has lost its aux layer ids.", hint, change)
+    else:
+        hint = "Keep the taps that B was trained on. `eagle3-spec probe --diagnose` finds them."
+        if pair.is_conversion:
+            message += " The weights are the same, so only one of the two can be right."
+        yield _finding("diff-taps-changed", severity, message, hint, change)
+
+
+def head_findings(reassigned: int, staleness: float | None) -> Iterator[Finding]:
+    if staleness is not None and staleness < _PARTLY_STALE:
+        close = "still has" if staleness < _STALE else "is still closest to"
+        yield Finding(
+            rule="diff-stale-head",
+            severity="error" if staleness < _STALE else "warning",
+            message=f"B's map gives {count(reassigned, 'row')} of the head another token, but its head {close} A's "
+            "rows in their old order. B then proposes other tokens than it means.",
+            hint="Restore A's d2t and t2d, or reorder the head's rows for the new map and train the new ones.",
+            tensors=[HEAD, "d2t"],
+        )
+
+
+def weight_findings(pair: Pair) -> Iterator[Finding]:
+    weights = pair.weights
+    if names := [name for name, item in weights.items() if item.status == "changed" and item.relative_change is None]:
+        message = f"In {listing(names)}, one of the drafts has NaN or infinite values where the other does not."
+        hint = "Run `eagle3-spec validate` on each, and go back to a checkpoint from before the values diverged."
+        yield Finding(rule="diff-not-finite", severity="error", message=message, hint=hint, tensors=names)
+    is_still = all(item.relative_change is not None and item.relative_change < _NEGLIGIBLE for item in weights.values())
+    if weights and is_still and _could_be_a_later_step(pair):
+        message = "B's weights are A's. If B is a later checkpoint of the run, nothing was learnt between the two."
+        hint = (
+            "Check the learning rate, which parameters require gradients, and that the trained module is the one saved."
+        )
+        yield Finding(rule="diff-nothing-learnt", severity="warning", message=message, hint=hint)
+
+
+def _could_be_a_later_step(pair: Pair) -> bool:
+    """A trainer saves each checkpoint in one form. A conversion changes the form, and is meant to keep the weights."""
+    a, b = pair.a, pair.b
+    forms = [{t.name: (t.dtype, t.shape, t.file) for t in draft.stored_tensors.values()} for draft in (a, b)]
+    is_itself = a.location.label == b.location.label or (a.location.folder and a.location.folder == b.location.folder)
+    is_same_config = not pair.settings and (a.spec.dialect, a.spec.ids) == (b.spec.dialect, b.spec.ids)
+    has_same_maps = all(item.status == "same" for name, item in pair.tensors.items() if name in MAPS)
+    return forms[0] == forms[1] and has_same_maps and is_same_config and not is_itself

@@ -1,0 +1,71 @@
+"""The settings in which two drafts differ, by their meaning and not their spelling."""
+
+from typing import Any
+
+from eagle3_spec.report.diff import SettingChange
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.pointers import Place, pointer
+from eagle3_spec.spec.taps import ascending, shifted
+from eagle3_spec.spec.tensors.table import FLAGS
+
+_SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "vocab_size")
+_OTHERS = ("draft_vocab_size", "use_aux_hidden_state", "tie_word_embeddings", *FLAGS)
+_GROUPED = ("num_key_value_heads", "head_dim")
+_LATENT = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+_OF_ROPE = {"rope_frequencies", "rope_amplitude", "attention_scale"}
+
+
+def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
+    attention = () if a.mla != b.mla else _LATENT if a.mla else _GROUPED
+    values = {key: (getattr(a, key), getattr(b, key)) for key in (*_SIZES, *attention, *_OTHERS)}
+    values |= {"dtype": (a.dtype, b.dtype)} if a.dtype and b.dtype else {}
+    values["max_position_embeddings"] = a.rope.max_length, b.rope.max_length
+    values["partial_rotary_factor"] = a.rope.share, b.rope.share
+    one, other = a.meaning(a.rope.max_length), b.meaning(b.rope.max_length)
+    differences = one.differences(other)
+    values |= {key: (getattr(one, key), getattr(other, key)) for key in differences if key not in {*_OF_ROPE, "taps"}}
+    if "sliding_window" in values:
+        values["sliding_window"] = next(iter(a.windows.values()), None), next(iter(b.windows.values()), None)
+    if _OF_ROPE.intersection(differences):  # a change of the base alone leaves these two equal
+        values["rope_scaling"] = _scaling(a), _scaling(b)
+    changes = [
+        _change(key, a.place(key), b.place(key), (key,), pair) for key, pair in values.items() if pair[0] != pair[1]
+    ]
+    if not _same_taps(a, b):
+        places = (spec.place("num_aux_hidden_states") for spec in (a, b))
+        changes.append(_change("taps", next(places), next(places), TOP_LEVEL_IDS, (_taps(a), _taps(b))))
+    return changes
+
+
+def _change(name: str, in_a: Place, in_b: Place, flat: Place, values: tuple[Any, Any]) -> SettingChange:
+    return SettingChange(setting=name, pointer=pointer(in_a if in_a == in_b else flat), a=values[0], b=values[1])
+
+
+def _scaling(spec: DraftSpec) -> dict[str, Any] | None:
+    if spec.rope.kind == "default":
+        return None
+    stated = spec.rope.options.model_dump(exclude_unset=True, exclude_none=True, exclude={"type", "rope_theta"})
+    implied = {"original_max_position_embeddings": spec.rope.original_length} if spec.rope.kind != "linear" else {}
+    return {"rope_type": spec.rope.kind} | stated | implied
+
+
+def tap_readings(spec: DraftSpec) -> set[Taps]:
+    """Without a target, the ids in eagle_config may stand for two sets of taps. Empty for the default taps."""
+    if spec.taps is not None:
+        return {spec.taps}
+    if spec.uses_default_taps:
+        return set()
+    ids = ascending(spec.ids[EAGLE_CONFIG_IDS])
+    return {ids} if ids == spec.ids.get(TOP_LEVEL_IDS) and not spec.taps_doubt else {ids, shifted(ids)}
+
+
+def _same_taps(a: DraftSpec, b: DraftSpec) -> bool:
+    one, other = tap_readings(a), tap_readings(b)
+    # One list of ids that both keep, and that one of them leaves open, means the same for their target.
+    has_same_ids = a.ids.get(EAGLE_CONFIG_IDS) == b.ids.get(EAGLE_CONFIG_IDS)
+    return one == other or (has_same_ids and bool(one & other))
+
+
+def _taps(spec: DraftSpec) -> list[int] | None:
+    return list(min(readings)) if (readings := tap_readings(spec)) else None

@@ -1,0 +1,110 @@
+"""How far each tensor has moved. The values are streamed in bands, so memory does not grow with the draft."""
+
+import math
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from eagle3_spec.commands.diff.matrices import Matrix
+from eagle3_spec.io.packed import Values
+from eagle3_spec.io.sources.base import Progress
+from eagle3_spec.report.diff import TensorChange
+from eagle3_spec.spec.tensors.stored import StoredTensor
+
+# A band of each draft stays in the processor's cache.
+_BAND_VALUES = 2**17
+_BANDS_IN_A_TASK = 256
+_MAX_THREADS = 8
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Distance:
+    size: float = 0.0
+    """The sum of the squares of A's values."""
+    change: float = 0.0
+    """The sum of the squares of the differences."""
+
+    def __add__(self, other: "Distance") -> "Distance":
+        return Distance(self.size + other.size, self.change + other.change)
+
+    @property
+    def relative(self) -> float:
+        return math.sqrt(self.change / self.size) if self.size else float(self.change != 0)
+
+
+def distance(a: Values, b: Values) -> Distance:
+    """It is infinite if a value that is not finite stands in only one of the two."""
+    with np.errstate(all="ignore"):
+        one, difference = a.reshape(-1), (b - a).reshape(-1)
+        size, change = float(one.dot(one)), float(difference.dot(difference))
+        if math.isfinite(size + change) and size > _TINY and (change > _TINY or not difference.any()):
+            return Distance(size, change)
+        # Some value is not finite, or its square lies beyond float32's range.
+        is_equal = (a == b) | (np.isnan(a) & np.isnan(b))
+        change = float(np.square(np.where(is_equal, 0, b.astype(float) - a)).sum())
+        size = float(np.square(a[np.isfinite(a)].astype(float)).sum())
+    return Distance(size, change if math.isfinite(change) else math.inf)
+
+
+def row_distance(a: Matrix, b: Matrix, pairs: Iterable[tuple[int, int]]) -> Distance:
+    """Between each of these rows of A and its partner in B."""
+    return sum((distance(a.rows(i, i + 1), b.rows(j, j + 1)) for i, j in pairs), Distance())
+
+
+def tensor_changes(a: dict[str, Matrix], b: dict[str, Matrix], progress: Progress) -> dict[str, TensorChange]:
+    pairs = {name: (a[name], b[name]) for name in a if name in b and a[name].shape == b[name].shape}
+    distances = _distances(pairs, progress)
+    return {name: _change(a.get(name), b.get(name), distances.get(name)) for name in a | b}
+
+
+def _change(a: Matrix | None, b: Matrix | None, moved: Distance | None) -> TensorChange:
+    old, new = (described(item.tensor, item.shape) if item else None for item in (a, b))
+    if moved is None:
+        return unmatched(old, new)
+    relative = moved.relative if math.isfinite(moved.change) else None
+    return TensorChange(status="changed" if moved.change else "same", relative_change=relative, a=old, b=new)
+
+
+def described(tensor: StoredTensor, shape: tuple[int, ...]) -> str:
+    return f"{tensor.type_name} {list(shape)}"
+
+
+def unmatched(a: str | None, b: str | None) -> TensorChange:
+    """For a tensor that one draft lacks, or has in another shape."""
+    return TensorChange(status="only_b" if a is None else "only_a" if b is None else "shape", a=a, b=b)
+
+
+def _distances(pairs: dict[str, tuple[Matrix, Matrix]], progress: Progress) -> dict[str, Distance]:
+    tasks = [(name, bands) for name, pair in pairs.items() for bands in _tasks(*pair)]
+    sums = dict.fromkeys(pairs, Distance())
+    # Reads and arithmetic both release the GIL.
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+    try:
+        parts = pool.map(lambda task: _measure(*pairs[task[0]], task[1]), tasks)
+        for done, ((name, _), part) in enumerate(zip(tasks, parts, strict=True), 1):
+            sums[name] += part
+            progress("Comparing weights", done, len(tasks))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return sums
+
+
+def _tasks(a: Matrix, b: Matrix) -> list[range]:
+    """For each task, the first row of each of its bands."""
+    if not a.width:
+        return []
+    unit = math.lcm(a.head_rows, b.head_rows)
+    starts = range(0, a.height, max(_BAND_VALUES // (a.width * unit), 1) * unit)
+    return [starts[index : index + _BANDS_IN_A_TASK] for index in range(0, len(starts), _BANDS_IN_A_TASK)]
+
+
+def _measure(a: Matrix, b: Matrix, starts: range) -> Distance:
+    if a.is_plain_bfloat16 and b.is_plain_bfloat16:
+        rows = starts[0], min(starts[-1] + starts.step, a.height)
+        return sum(map(distance, a.bfloat16_chunks(*rows), b.bfloat16_chunks(*rows)), Distance())
+    bands = ((start, min(start + starts.step, a.height)) for start in starts)
+    return sum((distance(a.rows(*band), b.rows(*band)) for band in bands), Distance())
