@@ -2,7 +2,7 @@ name: eagle3-spec
 description: Validate EAGLE-3 draft checkpoints before they are published.
 inputs:
   source:
-    description: Folders, configs or Hub repositories, one a line.
+    description: Folders, run folders, configs, globs or Hub repositories, one a line.
     required: true
   depth:
     description: config, structure, values or forward. forward installs torch.
@@ -32,6 +32,25 @@ inputs:
   python:
     description: The interpreter to use, 3.11 or newer.
     default: python3
+outputs:
+  ok:
+    description: true if every source passed, and otherwise false.
+    value: ${{ steps.validate.outputs.ok }}
+  status:
+    description: The exit status, from 0 to 3.
+    value: ${{ steps.validate.outputs.status }}
+  errors:
+    description: The number of errors in all sources.
+    value: ${{ steps.validate.outputs.errors }}
+  warnings:
+    description: The number of warnings in all sources.
+    value: ${{ steps.validate.outputs.warnings }}
+  parameters:
+    description: The parameter count, if every source has the same one.
+    value: ${{ steps.validate.outputs.parameters }}
+  failed:
+    description: The sources that did not pass, as a JSON list.
+    value: ${{ steps.validate.outputs.failed }}
 runs:
   using: composite
   steps:
@@ -41,11 +60,16 @@ runs:
         PYTHON: ${{ inputs.python }}
         DEPTH: ${{ inputs.depth }}
       run: |
-        extra=""
-        if [ "$DEPTH" = forward ]; then extra="[torch]"; fi
         "$PYTHON" -m venv "$RUNNER_TEMP/eagle3-spec"
-        "$RUNNER_TEMP/eagle3-spec/bin/pip" install --quiet "$GITHUB_ACTION_PATH$extra"
+        bin="$RUNNER_TEMP/eagle3-spec/bin"
+        "$bin/pip" install --quiet "$GITHUB_ACTION_PATH"
+        # pyproject.toml may set the depth. A fault in that file is reported by the next step.
+        setting='import pathlib, eagle3_spec.cli.settings as s; print(s.find_settings(pathlib.Path.cwd(), []).defaults["depth"])'
+        if [ "${DEPTH:-$("$bin/python" -I -c "$setting" 2>/dev/null)}" = forward ]; then
+          "$bin/pip" install --quiet "$GITHUB_ACTION_PATH[torch]"
+        fi
     - name: Validate
+      id: validate
       shell: bash
       # Inputs reach the script as variables, so that none is ever read as shell code.
       env:
@@ -78,7 +102,14 @@ runs:
         option format "$FORMAT"
         option output "$OUTPUT"
         arguments+=(--)
+        shopt -s globstar 2>/dev/null || true
+        # A glob that matches nothing stays as it is, so that it fails as a missing source.
+        matches() { local IFS=; arguments+=($1); }
         while read -r source; do
-          if [ -n "$source" ]; then arguments+=("$source"); fi
+          if [ -e "$source" ]; then arguments+=("$source"); elif [ -n "$source" ]; then matches "$source"; fi
         done <<< "$SOURCE"
-        "$RUNNER_TEMP/eagle3-spec/bin/eagle3-spec" validate "${arguments[@]}"
+        export EAGLE3_SPEC_STEP_OUTPUTS="${GITHUB_OUTPUT:-/dev/null}"
+        status=0 ok=true
+        "$RUNNER_TEMP/eagle3-spec/bin/eagle3-spec" validate "${arguments[@]}" || { status=$? ok=false; }
+        printf 'ok=%s\nstatus=%s\n' "$ok" "$status" >> "$EAGLE3_SPEC_STEP_OUTPUTS"
+        exit "$status"

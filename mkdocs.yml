@@ -45,6 +45,7 @@ nav:
       - how-it-works.md
       - kimi-k2.md
   - Reference:
+      - reference/glossary.md
       - reference/config.md
       - reference/tensors.md
       - reference/rules.md

@@ -2,19 +2,21 @@
 
 import argparse
 import json
+import re
 from dataclasses import replace
 from functools import partial
 
 from compatibility import compatibility_table
 
 from eagle3_spec.cli import build_parser
-from eagle3_spec.render.markup import table
+from eagle3_spec.render.markup import escape, table
 from eagle3_spec.render.rules import rules_markdown
 from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.profiles import load_profile
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.config.fields import MAX_SIZE
 from eagle3_spec.spec.config.parse import parse_config
+from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS
 from eagle3_spec.spec.normalise import draft_spec
 from eagle3_spec.spec.tensors.table import FLAGS, Row, tensor_table, usual_rows
 
@@ -153,7 +155,23 @@ def rules_page() -> str:
         "wrong. A **note** is worth knowing. `--select` and `--ignore` take a rule, or a family as headed here. "
         "`--select` also takes the rules that are marked as selected by that family."
     )
-    return page("Rules", intro, rules_markdown(RULES.values()).strip())
+    rows = (
+        [f"[`{rule.slug}`](#{rule.slug})", rule.severity, rule.depth, re.split(r"(?<=\.) ", rule.sections[0])[0]]
+        for rule in RULES.values()
+    )
+    overview = table(("Rule", "Severity", "From depth", "What it checks"), rows)
+    return page("Rules", intro, overview, rules_markdown(RULES.values()).strip())
+
+
+def glossary_page() -> str:
+    rows = ([f"**{term}**", escape(meaning)] for term, meaning in TERMS.items())
+    return page("Glossary", "`eagle3-spec explain WORD` prints an entry.", table(("Word", "Meaning"), rows))
+
+
+def diff_page() -> str:
+    result = result_page("The result of diff", "diff", "diff/v1", (*REPORT_PARTS, "JsonValue"))
+    rows = ([f"`{slug}`", meaning] for slug, meaning in DIFF_FINDINGS.items())
+    return f"{result}\n## Findings\n\n{table(('Rule', 'Meaning'), rows)}\n"
 
 
 def argument_cells(action: argparse.Action) -> list[str]:
@@ -195,6 +213,7 @@ PAGES = {
     "inspect": partial(result_page, "The result of inspect", "inspect", "inspect/v1", REPORT_PARTS),
     "launch": partial(result_page, "The result of launch", "launch", "launch/v1"),
     "fix": partial(result_page, "The result of fix", "fix", "fix/v1", REPORT_PARTS),
-    "diff": partial(result_page, "The result of diff", "diff", "diff/v1", (*REPORT_PARTS, "JsonValue")),
+    "diff": diff_page,
+    "glossary": glossary_page,
     "probe": partial(result_page, "The probe's report", "probe", "probe/v1"),
 }

@@ -264,11 +264,10 @@ def test_a_mendable_fault_names_fix_unless_another_makes_it_refuse(draft, change
     assert [advice(finding) for finding in findings] == [None, None]
 
 
-def test_fix_is_not_advised_for_a_lone_config_or_a_lost_map(draft, target):
-    lone = validate(draft.ids([0, 3, 7], [0, 3, 7]).save() / "config.json", target=target, engines=["vllm"])
+def test_fix_is_not_advised_for_a_lost_map(draft, target):
     lost = draft.ids().drop("d2t", "t2d").validate(target=target, engines=["vllm"])
-    assert "engine-verdict" in set(found(lone)) & set(found(lost))
-    assert not any(map(advice, lone.findings + lost.findings))
+    assert "engine-verdict" in found(lost)
+    assert not any(map(advice, lost.findings))
 
 
 SETTINGS = [

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from drafts import Draft, Q, found
+from engine_cases import write_target
 
 from eagle3_spec import UsageError
 
@@ -164,3 +165,26 @@ def test_rules_explain_and_schema(cli):
     assert json.loads(cli("schema", "config/v1")[1])["$id"] == "urn:eagle3-spec:config:v1"
     assert cli("--version")[1].startswith("eagle3-spec ")
     assert (cli("explain", "nothing")[0], cli("schema", "config/v9")[0]) == (2, 2)
+
+
+def test_the_settings_name_the_target_the_engines_the_profile_the_depth_and_the_split(
+    cli, draft, tmp_path, monkeypatch
+):
+    write_target(tmp_path / "models" / "target")
+    (tmp_path / "pins.json").write_text('{"x-parameters": {"total": 1}}')
+    table = 'target = "models/target"\nengine = ["vllm@0.26.0"]\nprofile = "pins.json"\ndepth = "structure"\ntp = 3'
+    (tmp_path / "pyproject.toml").write_text(f"[tool.eagle3-spec]\n{table}")
+    monkeypatch.chdir(tmp_path / "models")
+    report = json.loads(cli("validate", draft.save(), "--format", "json")[1])
+    assert (report["target"], report["depth"], list(report["engines"])[-1]) == ("target", "structure", "vllm@0.26.0")
+    assert {"parameter-count", "tensor-parallel"} <= {finding["rule"] for finding in report["findings"]}
+    report = json.loads(cli("validate", draft.folder, "--format", "json", "--tp", "2", "--engine", "sglang")[1])
+    assert (list(report["engines"]), "tensor-parallel" in report["passed"]) == (["sglang", "vllm"], True)
+
+
+@pytest.mark.parametrize("line", ['depth = "deep"', "tp = 0", 'tp = "8"', "engine = 3", "target = 3", 'profile = ""'])
+def test_a_wrong_default_names_its_file(cli, draft, tmp_path, monkeypatch, line):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.eagle3-spec]\n{line}")
+    monkeypatch.chdir(tmp_path)
+    status, _, err = cli("validate", draft.save())
+    assert (status, "pyproject.toml" in err, line.split()[0] in err) == (2, True, True)

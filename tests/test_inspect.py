@@ -30,7 +30,7 @@ def test_kimi_figures(cli, kimis):
 
 def test_side_by_side_marks_only_the_differences(cli, kimis):
     marked = [line[2:].split("  ")[0] for line in cli("inspect", *kimis)[1].splitlines() if line.startswith("≠")]
-    expected = ["num_key_value_heads", "key/value cache", "attention: key, value", "total"]
+    expected = ["num_key_value_heads", "attention: key, value", "total", "weights", "key/value cache"]
     assert [label for label in marked if label != "config.json"] == expected
     assert "| **num_key_value_heads** ≠ | 64 | 8 |" in cli("inspect", *kimis, "--format=markdown")[1]
 

@@ -82,6 +82,7 @@ def test_action_steps_as_a_script(tmp_path):
         "GITHUB_WORKSPACE": tmp_path,
         "GITHUB_ACTION_PATH": ROOT,
         "GITHUB_STEP_SUMMARY": tmp_path / "summary.md",
+        "GITHUB_OUTPUT": tmp_path / "outputs",
     }
 
     def step(definition, **given):
@@ -101,3 +102,9 @@ def test_action_steps_as_a_script(tmp_path):
         "error file=$(bad)/config.json,line=11,title=weights-imply",
     )
     assert "FAILED" in (tmp_path / "summary.md").read_text()
+    (tmp_path / "outputs").unlink()
+    assert step(validate, source="good o*\n*bad*", format="json").returncode == 1
+    outputs = dict(line.split("=", 1) for line in (tmp_path / "outputs").read_text().splitlines())
+    assert outputs.keys() == action["outputs"].keys()
+    assert outputs.items() >= {"ok": "false", "status": "1", "errors": "1", "failed": '["$(bad)"]'}.items()
+    assert step(validate, source="good one\nnothing/*").returncode == 2

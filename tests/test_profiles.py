@@ -62,3 +62,27 @@ def test_the_expected_count_is_held_against_the_file(draft):
 def test_bad_profile_is_a_wrong_call(draft, write, profile, words):
     with pytest.raises(UsageError, match=words):
         draft.validate(profile=write("p.json", profile))
+
+
+@pytest.mark.parametrize("form", [lambda draft: draft, lambda draft: draft.speculators(), lambda draft: draft.mla()])
+def test_a_profile_from_a_good_draft_holds_later_drafts_to_it(cli, draft, tmp_path, form):
+    profile = tmp_path / "profile.json"
+    assert cli("profile", form(draft).save(), "--output", profile)[0] == 0
+    assert draft.validate(profile=profile).ok
+    assert cli("synth", tmp_path / "made", "--profile", profile)[0] == 0
+    assert cli("validate", tmp_path / "made", "--profile", profile)[0] == 0
+    draft.config.get("transformer_layer_config", draft.config)["rope_theta"] = 5e5
+    pointers = [item.pointer.split("/")[-1] for item in draft.set(norm_output=True).validate(profile=profile).failures]
+    assert sorted(pointers) == ["norm_output", "rope_theta"]
+
+
+def test_a_written_profile_pins_the_count_and_serves_init(cli, draft, target, tmp_path):
+    cli("profile", draft.ids([2, 4, 7]).save(), "--output", tmp_path / "profile.json")
+    assert draft.embedding().validate(profile=tmp_path / "profile.json").failures[0].rule == "parameter-count"
+    made = json.loads(cli("init", "--target", target, "--like", tmp_path / "profile.json")[1])
+    assert (made["draft_vocab_size"], made["eagle_aux_hidden_state_layer_ids"]) == (64, [3, 5, 8])
+
+
+def test_no_profile_is_written_from_a_broken_draft(cli, draft, tmp_path):
+    status, _, err = cli("profile", draft.set(head_dim=8).save(), "--output", tmp_path / "profile.json")
+    assert (status, "weights-imply" in err, (tmp_path / "profile.json").exists()) == (1, True, False)

@@ -285,4 +285,6 @@ def _missing_config(location: Location) -> FileFault:
         others += [str(path.relative_to(folder)) for path in nested]
     found = f" The folder has {listing(others)}." if others else ""
     hint = f"Give the folder that holds {name} and the weights, or add the draft's {name} to this one."
+    if "training_state.pt" in location.source.names:
+        hint = "This is SpecForge's training state. Make a draft of it with `specforge export --to sglang`."
     return FileFault("config-missing", name, f"There is no {name}.{found}", hint)

@@ -7,12 +7,25 @@ import signal
 import threading
 from collections.abc import Sequence
 
-from eagle3_spec.cli import console, diff, fix, init, inspect, launch, probe, reference, status, synth, validate
+from eagle3_spec.cli import (
+    console,
+    diff,
+    fix,
+    init,
+    inspect,
+    launch,
+    probe,
+    profile,
+    reference,
+    status,
+    synth,
+    validate,
+)
 from eagle3_spec.cli.arguments import Handler
 from eagle3_spec.errors import Eagle3SpecError
 from eagle3_spec.version import __version__
 
-_COMMANDS = (validate, init, inspect, diff, launch, fix, probe, synth, reference)
+_COMMANDS = (validate, init, inspect, diff, launch, fix, probe, profile, synth, reference)
 _EPILOG = "Exit status: 0 passed, 1 failed, 2 usage error, 3 could not check."
 
 

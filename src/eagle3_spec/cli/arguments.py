@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.io.sources.hubname import HUB_SYNTAX
@@ -32,6 +33,10 @@ def add_engines(parser: argparse.ArgumentParser, purpose: str) -> None:
 
 def add_tp(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tp", type=positive_number, metavar="N", help="the tensor-parallel size")
+
+
+def add_new_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, metavar="FILE", help="a new file; by default, standard output")
 
 
 def add_taps(parser: argparse.ArgumentParser, purpose: str) -> None:

@@ -1,13 +1,16 @@
 """Standard output and standard error: colour, width and progress."""
 
 import io
+import json
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
+from eagle3_spec.io.output import write_new_file
 from eagle3_spec.io.sources.base import Progress, no_progress
 from eagle3_spec.render.jsonlines import render_json
 from eagle3_spec.render.terminal import Terminal, safe_line
@@ -37,6 +40,15 @@ def write(text: str) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # a reader such as head has closed the pipe, but the exit status still counts
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def write_document(document: dict[str, Any], output: Path | None) -> None:
+    """JSON for a person to keep: into a new file, or else to standard output."""
+    text = json.dumps(document, indent=2) + "\n"
+    if output:
+        write_new_file(output, text.encode())
+    else:
+        write(text)
 
 
 def show(form: str, results: T, text: Callable[[T, Terminal], str], markdown: Callable[[T], str]) -> None:

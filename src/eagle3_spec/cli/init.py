@@ -1,14 +1,11 @@
 """eagle3-spec init"""
 
 import argparse
-import json
-from pathlib import Path
 
 from eagle3_spec.cli import console, status
-from eagle3_spec.cli.arguments import AddCommand, add_taps, add_target, positive_number
+from eagle3_spec.cli.arguments import AddCommand, add_new_file, add_taps, add_target, positive_number
 from eagle3_spec.commands.init import propose
 from eagle3_spec.commands.init.trainers import TRAINERS
-from eagle3_spec.io.output import write_new_file
 
 
 def register(add_command: AddCommand) -> None:
@@ -19,16 +16,12 @@ def register(add_command: AddCommand) -> None:
     add("--trainer", choices=tuple(TRAINERS), default="specforge", help="default: specforge")
     add("--draft-vocab-size", type=positive_number, metavar="N", help="the tokens that it can propose (default: 32000)")
     add_taps(parser, "the taps to train on (by default an early, the middle and a late one)")
-    add("--output", type=Path, metavar="FILE", help="a file that does not exist yet (default: standard output)")
+    add_new_file(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     proposal = propose(arguments.target, arguments.like, arguments.trainer, arguments.draft_vocab_size, arguments.taps)
-    text = json.dumps(proposal.config, indent=2) + "\n"
-    if arguments.output:
-        write_new_file(arguments.output, text.encode())
-    else:
-        console.write(text)
+    console.write_document(proposal.config, arguments.output)
     done = f"Wrote {arguments.output}, a" if arguments.output else "This is a"
     lines = [f"{done} {TRAINERS[arguments.trainer].title} config for a draft of {proposal.parameters:,} parameters."]
     lines += [f"  {reason}" for reason in proposal.reasons]

@@ -4,7 +4,7 @@ import argparse
 
 from eagle3_spec.cli import console, status
 from eagle3_spec.cli.arguments import SOURCE_HELP, AddCommand, add_format, add_target, add_tp, positive_number
-from eagle3_spec.commands.inspect import inspect_checkpoint
+from eagle3_spec.commands.inspect import spec_sheet
 from eagle3_spec.render.inspection import sheets_markdown, sheets_text
 
 
@@ -20,6 +20,6 @@ def register(add_command: AddCommand) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     target, tp, tokens = arguments.target, arguments.tp, arguments.cached_tokens
-    sheets = [inspect_checkpoint(source, target, tp, cached_tokens=tokens) for source in arguments.sources]
+    sheets = [spec_sheet(source, target, tp, tokens, arguments.format == "markdown") for source in arguments.sources]
     console.show(arguments.format, sheets, sheets_text, sheets_markdown)
     return status.PASSED

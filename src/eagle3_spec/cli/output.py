@@ -7,7 +7,7 @@ from eagle3_spec.cli import console
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.render.jsonlines import render_json
 from eagle3_spec.render.terminal import Terminal
-from eagle3_spec.render.text import render_text
+from eagle3_spec.render.text import render_problems, render_text
 from eagle3_spec.report.validation import Report
 
 FORMATS = ("text", "json", "sarif", "junit", "github", "markdown")
@@ -27,26 +27,35 @@ def check_output(output: Path, protected: list[Path]) -> None:
         raise UsageError(f"--output {output} cannot be written: {error}. Name another place.") from None
 
 
-def emit(reports: list[Report], form: str, output: Path | None) -> None:
-    if output is None:
-        console.write(_render(reports, form, console.terminal()))
+def emit(reports: list[Report], form: str, output: Path | None, quiet: bool) -> None:
+    if output is None and form != "text":
+        console.write(_render(reports, form))
     else:
-        console.write(render_text(reports, console.terminal()))
-        _write(output, _render(reports, form, Terminal()), "w")
-    if form == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+        console.write((render_problems if quiet else render_text)(reports, console.terminal()))
+    if output is not None:
+        _write(output, _render(reports, form), "w")
+    if form == "github":
+        _append("GITHUB_STEP_SUMMARY", reports, "markdown")
+    _append("EAGLE3_SPEC_STEP_OUTPUTS", reports, "outputs")  # action.yml sets it
+
+
+def _append(variable: str, reports: list[Report], form: str) -> None:
+    if path := os.environ.get(variable):
         try:
-            _write(Path(summary), _render(reports, "markdown", Terminal()) + "\n", "a")
-        except CannotCheckError as error:  # only the summary is lost, which must not change the exit status
+            _write(Path(path), _render(reports, form) + "\n", "a")
+        except CannotCheckError as error:  # only this file is lost, which must not change the exit status
             console.write_stderr(str(error))
 
 
-def _render(reports: list[Report], form: str, terminal: Terminal) -> str:
+def _render(reports: list[Report], form: str) -> str:
     if form in ("text", "json"):
-        return render_json(reports) if form == "json" else render_text(reports, terminal)
+        return render_json(reports) if form == "json" else render_text(reports, Terminal())
     from eagle3_spec.render import github, junit, markdown, sarif  # kept off the usual path, for start-up time
 
     if form in ("junit", "markdown"):
         return junit.render_junit(reports) if form == "junit" else markdown.render_markdown(reports)
+    if form == "outputs":
+        return github.step_outputs(reports)
     root = Path(os.environ.get("GITHUB_WORKSPACE") or Path.cwd()).resolve()
     return sarif.render_sarif(reports, root) if form == "sarif" else github.render_github(reports, root)
 

@@ -1,19 +1,23 @@
 """[tool.eagle3-spec] in the caller's pyproject.toml."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
 from eagle3_spec.cli import console
+from eagle3_spec.commands.arguments import check_choice, check_positive
+from eagle3_spec.engines import engine_keys
 from eagle3_spec.errors import UsageError
-from eagle3_spec.report.validation import FailOn
+from eagle3_spec.report.validation import DEPTHS, FailOn
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.pointers import ABSENT, dotted, lookup, walk
+from eagle3_spec.spec.schemas import PROFILES
 from eagle3_spec.wording import listing, suggestion
 
 TABLE = "eagle3-spec"
-_KEYS = ("select", "ignore", "fail-on")
+_KEYS = ("select", "ignore", "fail-on", "target", "engine", "profile", "depth", "tp")
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Settings:
     ignore: dict[str, str] = field(default_factory=dict)
     """Each name with its reason."""
     fail_on: FailOn = "error"
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """For the flags that are not given, by their arguments' names in `validate_checkpoint`."""
 
 
 def find_settings(start: Path, checkpoints: list[Path]) -> Settings:
@@ -58,7 +64,9 @@ def _settings(path: Path, table: Any) -> Settings:
         raise UsageError(f"{where} must be a table.")
     for key in table:
         if key not in _KEYS:
-            raise UsageError(f"{where}: there is no setting {key!r}.{suggestion(key, _KEYS)} Known: {listing(_KEYS)}.")
+            raise UsageError(
+                f"{where}: there is no setting {key!r}.{suggestion(key, _KEYS)} Known: {listing(_KEYS, 9)}."
+            )
     if (fail_on := table.get("fail-on", "error")) not in get_args(FailOn):
         raise UsageError(f'{where}: fail-on must be "error" or "warning", not {fail_on!r}.')
     ignore = table.get("ignore", [])
@@ -69,4 +77,26 @@ def _settings(path: Path, table: Any) -> Settings:
         select=rule_names(table.get("select", []), f"{where} select"),
         ignore={name: reasons.get(name, "") for name in rule_names(ignore, f"{where} ignore")},
         fail_on=fail_on,
+        defaults=_defaults(path.parent, table, where),
     )
+
+
+def _defaults(folder: Path, table: dict[str, Any], where: str) -> dict[str, Any]:
+    try:
+        check_choice("depth", table.get("depth"), (None, *DEPTHS))
+        check_positive("tp", table.get("tp"))
+        engines = engine_keys(table.get("engine", []))
+        sources: dict[str, str] = {
+            key: _source(folder, key, table[key]) for key in ("target", "profile") if key in table
+        }
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+    return {"depth": table.get("depth"), "tp": table.get("tp"), "engines": engines, **sources}
+
+
+def _source(folder: Path, key: str, value: object) -> str:
+    """A path is relative to the file that states it, so that it holds in every subfolder."""
+    if not isinstance(value, str) or not value:
+        raise UsageError(f"{key} must be a name or a path in quotes, not {value!r}.")
+    is_path = value not in PROFILES and (os.path.lexists(folder / value) or value.startswith("."))
+    return os.path.relpath(folder / value) if is_path and not Path(value).is_absolute() else value

@@ -6,11 +6,12 @@ from typing import Any, get_args
 
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console, output, status
-from eagle3_spec.cli.settings import find_settings
+from eagle3_spec.cli.settings import Settings, find_settings
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.commands.validate import validate_checkpoint
 from eagle3_spec.errors import CannotCheckError, SourceError, UsageError
 from eagle3_spec.io.locate import local_checkpoint
+from eagle3_spec.io.runs import run_checkpoints
 from eagle3_spec.report.validation import DEPTHS, Contract, FailOn, Report
 from eagle3_spec.rules.selection import rule_names
 
@@ -20,7 +21,7 @@ _PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract", "ta
 def register(add_command: shared.AddCommand) -> None:
     parser = add_command("validate", "Check drafts against the contract.", run)
     add = parser.add_argument
-    add("sources", nargs="*", metavar="SOURCE", help=shared.SOURCE_HELP)
+    add("sources", nargs="*", metavar="SOURCE", help=f"a run folder with checkpoints in it, {shared.SOURCE_HELP}")
     add("--depth", choices=DEPTHS, help="default: values for a folder, structure for the Hub, config for a config")
     add("--device", default="auto", metavar="DEV", help=f"{shared.DEVICE_HELP}; a GPU implies depth forward")
     add("--profile", metavar="NAME|FILE", help="pin the values of one model, such as kimi-k2-instruct")
@@ -34,13 +35,15 @@ def register(add_command: shared.AddCommand) -> None:
     add("--ignore", action="append", default=[], metavar="R", help="do not count these rules or families")
     add("--fail-on", choices=get_args(FailOn), help="the lowest severity that fails the run; default: error")
     shared.add_format(parser, output.FORMATS)
+    add("--quiet", action="store_true", help="in text, print only errors, warnings and what could not be checked")
     add("--output", type=Path, metavar="FILE", help="write that format to a file, and show the text")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sources = arguments.sources or [_draft_of(arguments)]
+    given = arguments.sources or [_draft_of(arguments)]
+    sources = [checkpoint for source in given for checkpoint in run_checkpoints(source) or [source]]
     checkpoints = [path for source in sources if (path := local_checkpoint(source))]
-    options = {name: getattr(arguments, name) for name in _PASSED_ON} | _rule_options(arguments, checkpoints)
+    options = _options(arguments, find_settings(Path.cwd(), checkpoints))
     if arguments.output:
         output.check_output(arguments.output, checkpoints)
     reports, usage_error = [], False
@@ -52,11 +55,11 @@ def run(arguments: argparse.Namespace) -> int:
             # One bad source must not cost the others their reports.
             console.write_stderr(str(error))
             usage_error |= isinstance(error, SourceError)
-            unread = Report(source=source, ok=False, depth=arguments.depth or "config", incomplete=str(error))
+            unread = Report(source=source, ok=False, depth=options["depth"] or "config", incomplete=str(error))
             reports.append(error.report or unread)
     if not usage_error or len(reports) > 1 or arguments.output:
         try:
-            output.emit(reports, arguments.format, arguments.output)
+            output.emit(reports, arguments.format, arguments.output, arguments.quiet)
         except CannotCheckError as error:
             console.write_stderr(str(error))
             return status.of_reports(reports) or status.COULD_NOT_CHECK
@@ -69,12 +72,17 @@ def _draft_of(arguments: argparse.Namespace) -> str:
     return str(with_command(Subject(None, arguments.target, (), arguments.tp), arguments.command).source)
 
 
-def _rule_options(arguments: argparse.Namespace, checkpoints: list[Path]) -> dict[str, Any]:
-    """--select and --fail-on replace the settings, and --ignore adds to them."""
+def _options(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:
+    """A flag replaces its setting, but --ignore adds to it."""
+    implied = ["target", "engines", "tp"] if arguments.command else []
+    implied += ["depth"] if arguments.device not in ("auto", "cpu") else []
+    given = {name: getattr(arguments, name) for name in _PASSED_ON}
+    given |= {
+        name: value for name, value in settings.defaults.items() if given[name] in (None, []) and name not in implied
+    }
     select, ignore = rule_names(arguments.select, "--select"), rule_names(arguments.ignore, "--ignore")
-    settings = find_settings(Path.cwd(), checkpoints)
     still_ignored = {name: reason for name, reason in settings.ignore.items() if name not in select}
-    return {
+    return given | {
         "select": select or settings.select,
         "ignore": dict.fromkeys(ignore, "") | still_ignored,
         "fail_on": arguments.fail_on or settings.fail_on,

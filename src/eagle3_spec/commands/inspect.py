@@ -48,6 +48,13 @@ def inspect_checkpoint(
         InvalidCheckpointError: The files are too broken to describe. A draft with lesser errors is described.
         CannotCheckError: The draft could not be read, or is a variant that is not covered.
     """
+    return spec_sheet(source, target, tp, cached_tokens, is_public=False)
+
+
+def spec_sheet(
+    source: SourceLike, target: SourceLike | None, tp: int | None, cached_tokens: int | None, is_public: bool
+) -> Inspection:
+    """The launch commands of a public sheet, such as one for a model card, hold no local path."""
     check_positive("tp", tp)
     check_positive("cached_tokens", cached_tokens)
     opened, location = None if target is None else open_target(target), locate(source)
@@ -58,7 +65,7 @@ def inspect_checkpoint(
     if opened:
         checked.raise_if_undecided()
     memory = _memory(checked.draft, tp or 1, cached_tokens or 0) if tp or cached_tokens else None
-    return _describe(checked, {key: plan_launch(checked, key) for key in keys}, memory)
+    return _describe(checked, {key: plan_launch(checked, key, is_public) for key in keys}, memory)
 
 
 def _describe(checked: Checked, launches: dict[str, Launch], memory: Memory | None) -> Inspection:

@@ -42,8 +42,8 @@ def launch_command(
     return plan_launch(checked, key)
 
 
-def plan_launch(checked: Checked, key: str) -> Launch:
-    """There is a command exactly if the engine's verdict has no blocking issue."""
+def plan_launch(checked: Checked, key: str, is_public: bool = False) -> Launch:
+    """There is a command exactly if the engine's verdict has no blocking issue. A public one has no local path."""
     judgement, draft, errors = checked.judgements[key], checked.draft, checked.draft_errors
     engine = judgement.engine
     launch = partial(Launch, engine=engine.name, version=engine.version)
@@ -57,7 +57,10 @@ def plan_launch(checked: Checked, key: str) -> Launch:
     notes = [f"Not decided: {engine.label} {issue.reason}." for issue in judgement.issues_with_flags]
     notes += [f"{engine.title} gets past this error: {item.finding.message} {item.finding.hint}" for item in errors]
     models = ((draft.location, "DRAFT"), (draft.target_files.location, "TARGET"))
-    first, second = (_model(location, placeholder, engine.runs_gguf, notes) for location, placeholder in models)
+    first, second = (
+        (_stand_in if is_public and not location.hub else _model)(location, placeholder, engine.runs_gguf, notes)
+        for location, placeholder in models
+    )
     serving = Serving(*first, *second)
     notes += [*_notes(checked, judgement), *engine.notes(draft, serving, judgement.needed_flags)]
     return launch(command=engine.command(serving, judgement.needed_flags), obstacles=[], notes=notes)
@@ -93,6 +96,13 @@ def _model(location: Location, placeholder: str, runs_gguf: bool, notes: list[st
         return location.hub.repo, None if location.hub.revision == "main" else location.source.revision
     text = str(_folder(location))
     return f"./{text}" if text.startswith("-") else text, None
+
+
+def _stand_in(location: Location, placeholder: str, runs_gguf: bool, notes: list[str]) -> tuple[str, None]:
+    if location.is_gguf and runs_gguf:
+        return location.config_name, None
+    notes.append(f"In place of {placeholder}, write the {placeholder.lower()}'s Hub id or folder.")
+    return placeholder, None
 
 
 def _folder(location: Location) -> Path:

@@ -157,7 +157,7 @@ def _blank(name: str, text: str, pattern: re.Pattern[str], what: str, faults: li
         line = _line_at(text, starts[0])
         more = f" (and {len(starts) - 1:,} more)" if len(starts) > 1 else ""
         message = f"{name} has {what} on line {line}{more}, which JSON does not allow."
-        faults.append(FileFault("config-syntax", name, message, "Remove it: transformers refuses the file.", line=line))
+        faults.append(FileFault("config-syntax", name, message, "Remove the comment.", line=line))
     return blanked
 
 
@@ -199,7 +199,13 @@ def _duplicate_faults(document: JsonDocument, repeats: Repeats) -> Iterator[File
             message = f"{clip(dotted(here))} is a duplicate key: {values}."
             file, line = document.file, document.line(here)
             yield FileFault(
-                "duplicate-key", file, message, "Keep one.", line=line, pointer=pointer(here), severity="warning"
+                "duplicate-key",
+                file,
+                message,
+                "Keep only the right one.",
+                line=line,
+                pointer=pointer(here),
+                severity="warning",
             )
 
 

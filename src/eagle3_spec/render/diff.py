@@ -85,13 +85,12 @@ def diff_text(comparison: Comparison, terminal: Terminal) -> str:
     for finding in comparison.findings:
         lines += ["", *finding_lines(finding, terminal)]
     word, rest = _outcome(comparison)
-    return "\n".join([*lines, "", f"{terminal.paint(word, 'bold')} {terminal.paragraph(rest)}"]) + "\n"
+    return "\n".join([*lines, "", terminal.led_by(word, rest, "bold")]) + "\n"
 
 
 def diff_markdown(comparison: Comparison) -> str:
     word, rest = _outcome(comparison)
     a, b = summary.public_names([comparison.a, comparison.b])
-    rest = rest.replace(comparison.a, a).replace(comparison.b, b)
     blocks = [f"### {escape(a)} (A) → {escape(b)} (B)", f"**{word}** {escape(rest)}"]
     blocks += [findings_table(comparison.findings)] if comparison.findings else []
     for title, rows in _sections(comparison, _BAR_WIDTH // 2).items():

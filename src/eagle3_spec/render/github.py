@@ -1,5 +1,7 @@
 """Workflow commands, which GitHub Actions shows as annotations."""
 
+import json
+from collections import Counter
 from pathlib import Path
 
 from eagle3_spec.render import summary
@@ -22,7 +24,21 @@ def render_github(reports: list[Report], root: Path) -> str:
     for report in reports:
         lines.append(safe_line(f"{summary.status(report)} {summary.tally(report)} ({report.source})"))
         lines += [safe_line(f"  {label:<14}{text}") for label, text in summary.facts(report)]
+    lines += [safe_line(summary.outcome_of_all(reports))] if len(reports) > 1 else []
     return "\n".join(lines) + "\n"
+
+
+def step_outputs(reports: list[Report]) -> str:
+    """The Action's outputs. JSON keeps a source's name on one line, whatever it holds."""
+    found = Counter(finding.severity for report in reports for finding in report.findings)
+    totals = {report.parameters.total if report.parameters else None for report in reports}
+    outputs = {
+        "errors": found["error"],
+        "warnings": found["warning"],
+        "parameters": next(iter(totals)) or "" if len(totals) == 1 else "",
+        "failed": json.dumps([report.source for report in reports if not report.ok]),
+    }
+    return "\n".join(f"{name}={value}" for name, value in outputs.items())
 
 
 def _annotation(report: Report, finding: Finding, root: Path) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from eagle3_spec.io.containers import container_of
 from eagle3_spec.render.markup import escape, fenced, table
-from eagle3_spec.render.summary import engine_label
+from eagle3_spec.render.summary import engine_label, public_names
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
 from eagle3_spec.report.inspection import COMPONENTS, Inspection
 from eagle3_spec.report.launch import Launch
@@ -157,6 +157,12 @@ def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:
 
 
 def sheets_markdown(sheets: list[Inspection]) -> str:
+    """For a model card, so it names no folder of the machine that it ran on."""
+    names = public_names([sheet.source for sheet in sheets])
+    sheets = [
+        sheet.model_copy(update={} if sheet.revision else {"source": name})
+        for sheet, name in zip(sheets, names, strict=True)
+    ]
     blocks, titles = [], [escape(title) for title in _titles(sheets)]
     for section, rows in _rows(sheets, 12).items():
         cells = []

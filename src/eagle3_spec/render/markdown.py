@@ -1,18 +1,31 @@
-"""A report for a pull request or a step summary."""
+"""A report for a pull request, a step summary or a model card. It names no folder of the machine that it ran on."""
+
+import re
 
 from eagle3_spec.render import summary
 from eagle3_spec.render.markup import escape, table
 from eagle3_spec.report.validation import Finding, Report
 
+_FOLDERS = re.compile(r'(?<![^\s"(])(?:~|\.\.)?/(?:[^\s/"]+/)+')
+
 
 def render_markdown(reports: list[Report]) -> str:
-    return "\n\n".join(map(_report, reports)) + "\n"
+    blocks = list(map(_report, reports, summary.report_names(reports)))
+    if len(reports) > 1:
+        rows = ([escape(cell) for cell in row] for row in summary.overview(reports))
+        blocks += [f"### {escape(summary.outcome_of_all(reports))}", table(("Draft", "Result", "Findings"), rows)]
+    return "\n\n".join(blocks) + "\n"
 
 
-def _report(report: Report) -> str:
-    blocks = [f"### {escape(report.source)}", f"**{summary.status(report)}** {summary.tally(report)}"]
+def _public(text: str) -> str:
+    """Of an absolute path in a message, only the last part is kept."""
+    return escape(_FOLDERS.sub("…/", text))
+
+
+def _report(report: Report, name: str) -> str:
+    blocks = [f"### {escape(name)}", f"**{summary.status(report)}** {escape(summary.tally(report))}"]
     if report.incomplete:
-        blocks.append(f"Not completed: {escape(report.incomplete)}")
+        blocks.append(f"Not completed: {_public(report.incomplete)}")
     if report.findings:
         blocks.append(findings_table(report.findings))
     if facts := summary.facts(report):
@@ -27,4 +40,4 @@ def findings_table(findings: list[Finding]) -> str:
 
 def _row(finding: Finding) -> list[str]:
     texts = (summary.place(finding), finding.message, finding.hint)
-    return [finding.severity, f"`{finding.rule}`", *map(escape, texts)]
+    return [finding.severity, f"`{finding.rule}`", *map(_public, texts)]

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from eagle3_spec.render.jsonlines import dump_json
+from eagle3_spec.render.markup import escape
 from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.render.text import SEVERITY_STYLES
 from eagle3_spec.rules.registry import Rule
@@ -54,3 +55,11 @@ def rules_explained(rules: Iterable[Rule], terminal: Terminal) -> str:
         rows = (terminal.row(label, text, 10) for label, text in zip(_SECTIONS, rule.sections, strict=True))
         blocks.append("\n".join([title, *rows]))
     return "\n\n".join(blocks) + "\n"
+
+
+def term_explained(term: str, meaning: str, form: str, terminal: Terminal) -> str:
+    if form == "json":
+        return dump_json({"term": term, "meaning": meaning})
+    if form == "markdown":
+        return f"**{term}**: {escape(meaning)}\n"
+    return f"{terminal.paint(term, 'bold')}\n{terminal.paragraph(meaning, 2)}\n"

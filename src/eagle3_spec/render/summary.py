@@ -7,9 +7,11 @@ from eagle3_spec.engines import engine_title
 from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.render.terminal import safe_line
 from eagle3_spec.report.launch import Launch
-from eagle3_spec.report.validation import DEPTHS, SEVERITIES, Finding, Report, Verdict, reaches
+from eagle3_spec.report.validation import DEPTHS, SEVERITIES, Finding, Parameters, Report, Verdict, reaches
 from eagle3_spec.spec.config.dialects import dialect_label
 from eagle3_spec.wording import count, listing
+
+_MOST_REASONS = 2
 
 
 def status(report: Report) -> str:
@@ -24,7 +26,46 @@ def severities(findings: list[Finding]) -> str:
 def tally(report: Report) -> str:
     is_strict = report.fail_on == "warning" and any(finding.severity == "warning" for finding in report.findings)
     strict, passed = " (warnings fail)" if is_strict else "", count(len(report.passed), "rule")
-    return f"at depth {report.depth}: {severities(report.findings)}{strict}; {passed} passed"
+    return f"at depth {report.depth}: {severities(report.findings)}{strict}; {passed} passed{_in_spite_of(report)}"
+
+
+def _in_spite_of(report: Report) -> str:
+    """Why a draft passes although an engine does not serve it as intended."""
+    bad = {key: item for key, item in report.engines.items() if item.verdict in ("fails", "degrades")}
+    if not report.ok or not bad:
+        return ""
+    facts = (
+        f"{engine_title(key)} {'fails on' if item.verdict == 'fails' else 'degrades'} it"
+        + (" without a launch flag" if item.flags_mend else "")
+        for key, item in bad.items()
+    )
+    if any(skip.rule == "engine-verdict" and skip.kind in ("ignored", "unselected") for skip in report.skipped):
+        return f". {listing(facts)}, but engine-verdict does not count in this run."
+    return f". {listing(facts)}, but that fails the run only with --engine {','.join(bad)}."
+
+
+def overview(reports: list[Report]) -> list[tuple[str, str, str]]:
+    """For each of several reports: its short name, its status, and the rules that it failed or else its findings."""
+    rows = []
+    for name, report in zip(report_names(reports), reports, strict=True):
+        failed = listing(dict.fromkeys(finding.rule for finding in report.failures))
+        rows.append(
+            (name, status(report), failed or (severities(report.findings) if report.ok else "not fully checked"))
+        )
+    return rows
+
+
+def outcome_of_all(reports: list[Report]) -> str:
+    line, rows = f"{sum(report.ok for report in reports)} of {len(reports)} passed", overview(reports)
+    for word, label in (("FAILED", "failed"), ("INCOMPLETE", "not fully checked")):
+        if names := [name for name, outcome, _ in rows if outcome == word]:
+            line += f"; {label}: {listing(names, 8)}"
+    return line
+
+
+def report_names(reports: list[Report]) -> list[str]:
+    names = public_names([report.source for report in reports])
+    return [report.source if report.revision else name for report, name in zip(reports, names, strict=True)]
 
 
 def public_names(sources: list[str]) -> list[str]:
@@ -50,30 +91,55 @@ def facts(report: Report) -> list[tuple[str, str]]:
         contract = f"contract {report.contract}" if report.contract else "meets no contract"
         rows.append(("config", f"{dialect_label(report.dialect)}, {contract}"))
     if counted := report.parameters:
-        parts = f"{counted.weights:,} weights + {counted.vocab_maps:,} in maps"
-        rows.append(("parameters", f"{counted.total:,} = {parts}"))
-        if counted.assumed:
-            rows.append(("", f"assuming {counted.assumed}"))
-        elif counted.stored != counted.total:
-            rows.append(("", f"by the config; the files hold {counted.stored:,}"))
+        rows.append(("parameters", _parameters(counted)))
     if forward := report.forward:
-        rows.append(("forward", f"prefill and {forward.steps} draft steps on {forward.device} in {forward.dtype}"))
-        stand_ins = f"; seeded rows stood in for {listing(forward.stand_ins)}" if forward.stand_ins else ""
-        rows.append(("", f"the module has {forward.weights:,} weights{stand_ins}"))
+        ran = f"a module of {forward.weights:,} weights ran a prefill and {forward.steps} steps"
+        ran += f" on {forward.device} in {forward.dtype}"
+        rows.append(
+            ("forward", ran + (f", with seeded rows for {listing(forward.stand_ins)}" if forward.stand_ins else ""))
+        )
     if report.head_evidence is not None:
         rows.append(("head", f"{report.head_evidence:g} standard errors of evidence that it fits this map and target"))
     for key, verdict in report.engines.items():
+        if _only_lacks_target(report, verdict):
+            continue
         title = engine_title(key)
         has_finding = any(finding.engine == key and finding.actual == verdict.verdict for finding in report.findings)
         rows.append((title, _verdict(verdict, title, has_finding)))
         rows += [("", f"note: {caveat}") for caveat in verdict.caveats]
-    return rows + [("" if index else "not checked", text) for index, text in enumerate(_unchecked(report))]
+    rows += [("" if index else "not checked", text) for index, text in enumerate(_unchecked(report))]
+    return rows + ([("next", _next_check(report))] if report.ok else [])
+
+
+def _parameters(counted: Parameters) -> str:
+    total = f"{counted.total:,} = {counted.weights:,} weights + {counted.vocab_maps:,} in maps"
+    if counted.assumed:
+        return f"{total}, assuming {counted.assumed}"
+    return total if counted.stored == counted.total else f"{total} by the config; the files hold {counted.stored:,}"
+
+
+def _only_lacks_target(report: Report, verdict: Verdict) -> bool:
+    is_open = report.target is None and verdict.verdict == "unknown" and not verdict.caveats
+    return is_open and all(reason.endswith("without a target") for reason in verdict.undecided)
+
+
+def _next_check(report: Report) -> str:
+    """The one check that is most likely to find what this run could not."""
+    if report.target is None:
+        return "Add --target, with the model that the draft is for, to see whether the engines will serve it."
+    if not reaches(report.depth, "values"):
+        return "Check the draft's folder at --depth values, which reads every weight."
+    if report.depth != "forward":
+        return "Add --depth forward, which runs the draft in torch."
+    return "Measure how many tokens the target accepts with `eagle3-spec probe`."
 
 
 def _verdict(verdict: Verdict, title: str, has_finding: bool) -> str:
     taps = f", taps {', '.join(map(str, verdict.taps))}" if verdict.taps else ""
     evidence = "" if verdict.evidence == "run" else ", from source"
     reasons = [] if has_finding else [reason.replace(title, "it", 1) for reason in verdict.reasons or verdict.undecided]
+    if len(reasons) > _MOST_REASONS + 1:
+        reasons[_MOST_REASONS:] = [f"and {len(reasons) - _MOST_REASONS} more reasons"]
     mend = " (a launch flag mends it)" if verdict.flags_mend else ""
     mend += f" ({verdict.works_from} serves it)" if verdict.works_from else ""
     return f"{verdict.verdict} ({verdict.version}{evidence}){taps}{': ' if reasons else ''}{'; '.join(reasons)}{mend}"
@@ -88,7 +154,10 @@ def _unchecked(report: Report) -> list[str]:
         # An option that only pins a value leaves no gap, and the verdicts that a finding explains are shown.
         if skip.kind not in ("depth", "target", "option", "explained"):
             by_reason[skip.reason].append(skip.rule)
-    lines = [f"the rules that need {listing(flags)}"] if flags else []
+    titles = [engine_title(key) for key, verdict in report.engines.items() if _only_lacks_target(report, verdict)]
+    gaps = [f"the rules that need {listing(flags)}"] if flags else []
+    gaps += [f"whether {listing(dict.fromkeys(titles))} will serve it"] if titles else []
+    lines = ["; ".join(gaps)] if gaps else []
     return lines + [f"{listing(rules, 3)}: {reason}" for reason, rules in by_reason.items()]
 
 

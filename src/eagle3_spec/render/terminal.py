@@ -32,6 +32,10 @@ class Terminal:
     def paragraph(self, text: str, indent: int = 0) -> str:
         return " " * indent + self._wrapped(text, indent)
 
+    def led_by(self, word: str, text: str, style: str) -> str:
+        """Text after a painted word, such as a status."""
+        return f"{self.paint(word, style)} {self._wrapped(text, len(word) + 1)}"
+
     def row(self, label: str, text: str, column: int, style: str = "dim") -> str:
         """A label, and text that hangs from the given column."""
         return "  " + self.paint(label.ljust(column - 2), style) + self._wrapped(text, column)

@@ -1,7 +1,7 @@
 """A report for a person."""
 
 from eagle3_spec.render import summary
-from eagle3_spec.render.terminal import Terminal
+from eagle3_spec.render.terminal import Terminal, safe_line
 from eagle3_spec.report.validation import Finding, Report
 from eagle3_spec.wording import listing
 
@@ -11,20 +11,39 @@ _COLUMN = 16
 
 
 def render_text(reports: list[Report], terminal: Terminal) -> str:
-    blocks = [_report(report, terminal) for report in reports]
-    if len(reports) > 1:
-        blocks.append(terminal.paint(f"{sum(report.ok for report in reports)} of {len(reports)} passed", "bold"))
-    return "\n\n".join(blocks) + "\n"
+    blocks = [_report(report, summary.facts(report), report.findings, terminal) for report in reports]
+    return "\n\n".join([*blocks, *([_overview(reports, terminal)] if len(reports) > 1 else [])]) + "\n"
 
 
-def _report(report: Report, terminal: Terminal) -> str:
+def render_problems(reports: list[Report], terminal: Terminal) -> str:
+    """Only what is wrong, so nothing at all for drafts that pass without a warning."""
+    blocks = []
+    for report in reports:
+        if (findings := [item for item in report.findings if item.severity != "note"]) or not report.ok:
+            blocks.append(_report(report, [], findings, terminal))
+    if len(reports) > 1 and not all(report.ok for report in reports):
+        blocks.append(terminal.paint(summary.outcome_of_all(reports), "bold"))
+    return "\n\n".join(blocks) + "\n" if blocks else ""
+
+
+def _report(report: Report, facts: list[tuple[str, str]], findings: list[Finding], terminal: Terminal) -> str:
     status, title = summary.status(report), terminal.paint(report.source, "bold")
-    facts = [terminal.row(label, text, _COLUMN) for label, text in summary.facts(report)]
-    foot = [f"{terminal.paint(status, _STATUS_STYLES[status])} {summary.tally(report)}"]
+    head = [title, *(terminal.row(label, text, _COLUMN) for label, text in facts)]
+    foot = [terminal.led_by(status, summary.tally(report), _STATUS_STYLES[status])]
     if report.incomplete:
         foot.append(terminal.paragraph(report.incomplete, 2))
-    blocks = [[title, *facts], *(finding_lines(finding, terminal) for finding in report.findings), foot]
-    return "\n\n".join("\n".join(block) for block in blocks)
+    blocks = [head, *(finding_lines(finding, terminal) for finding in findings), foot]
+    return ("\n\n" if findings else "\n").join("\n".join(block) for block in blocks)
+
+
+def _overview(reports: list[Report], terminal: Terminal) -> str:
+    rows = [(safe_line(name), status, detail) for name, status, detail in summary.overview(reports)]
+    names, statuses = (max(len(row[column]) for row in rows) for column in (0, 1))
+    lines = [
+        f"{name:<{names}}  {terminal.paint(status.ljust(statuses), _STATUS_STYLES[status])}  {safe_line(detail)}"
+        for name, status, detail in rows
+    ]
+    return "\n".join([*lines, terminal.paint(summary.outcome_of_all(reports), "bold")])
 
 
 def finding_lines(finding: Finding, terminal: Terminal) -> list[str]:

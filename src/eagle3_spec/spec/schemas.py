@@ -17,6 +17,7 @@ from eagle3_spec.spec.config.models import ConfigV1, ConfigV2
 from eagle3_spec.spec.config.speculators import SpeculatorsConfig
 from eagle3_spec.wording import suggestion
 
+DRAFT_2020_12 = "https://json-schema.org/draft/2020-12/schema"
 MODELS: dict[str, type[BaseModel]] = {
     "config/v1": ConfigV1,
     "config/v2": ConfigV2,
@@ -37,7 +38,7 @@ def schema(name: str) -> dict[str, Any]:
     if key not in MODELS:
         raise UsageError(f"There is no schema {name!r}.{suggestion(name, MODELS)} Known: {', '.join(MODELS)}.")
     head = {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "$schema": DRAFT_2020_12,
         "$id": f"urn:eagle3-spec:{key.replace('/', ':')}",
     }
     return head | MODELS[key].model_json_schema()

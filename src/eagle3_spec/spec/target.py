@@ -67,6 +67,7 @@ class TargetSpec:
     quantisation_method: str
     rotated: bool
     """Quantised in another basis than the original model's."""
+    reads_images: bool
     early_vision_layers: int
     """The first layers, after each of which image features are added."""
     remote_code: bool
@@ -112,6 +113,7 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         quantised=bool(settings),
         quantisation_method=str(settings.get("quant_method", "")),
         rotated=bool(_ROTATED.search(str(settings))),
+        reads_images=bool(_object(text, "vision_config")),
         early_vision_layers=len(deepstack) if isinstance(deepstack, list) else 0,
         remote_code=bool(config.get("auto_map")),
         built_in=is_built_in(config.get("model_type")) and is_built_in(text.get("model_type")),

@@ -21,7 +21,9 @@ from eagle3_spec.wording import clip, printable
 def compare(one: SourceLike, other: SourceLike, progress: Progress) -> Comparison:
     locations = [locate(source, may_download=True) for source in (one, other)]
     a, b = map(_open, locations)
-    lone = [f"the weights: {item.label} is a lone config" for item in locations if item.lone_config]
+    lone = [
+        f"the weights: {side} is a lone config" for side, item in zip("AB", locations, strict=True) if item.lone_config
+    ]
     try:
         tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, progress)
         vocabulary = vocabularies.change() if vocabularies else None

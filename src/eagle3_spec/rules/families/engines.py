@@ -110,7 +110,7 @@ def _problem(key: str, judgement: Judgement, issues: list[Issue]) -> Problem:
     hint = f"Launch it with the flags that `eagle3-spec launch --engine {key}` prints."
     if blocked:
         change = "Choose another target" if any(issue.topic == "target" for issue in issues) else "Change the draft"
-        hint = f"No launch flag mends this. {change}, or serve it with another engine."
+        hint = f"{change}, or serve it with another engine: no launch flag mends this."
     if all(issue.topic == "split" for issue in issues):
         hint = "Choose another tensor-parallel size."
     if judgement.works_from:

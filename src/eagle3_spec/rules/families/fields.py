@@ -49,7 +49,7 @@ def _field_problem(run: Run, violation: Violation) -> Problem:
     evidence = "" if implied is None else f" The weights imply {key} {implied}."
     if place == ("architectures",) and violation.value in (ABSENT, None, []) and run.draft.complete_layout:
         name = show([PORTABLE_CLASSES[run.draft.spec.layer_kind]])
-        hint = f"Write {name} there, the class that the tensors show."
+        hint = f"Set architectures to {name}, the class that the tensors show."
         return Problem("architectures names no class.", hint, place, expected=name, effect="fails", fixable=True)
     if violation.value is ABSENT:
         typo = run.misspelling(place)
@@ -68,7 +68,7 @@ def _field_problem(run: Run, violation: Violation) -> Problem:
         )
     expected = violation.requirement
     if (right := violation.correction if fixable else implied) is not None:
-        hint, expected = f"Write {show(right)} there.", show(right)
+        hint, expected = f"Write {show(right)} instead.", show(right)
     effect = _effect(place, violation.wrong_type or key in _RANGE_CHECKED)
     return Problem(message, hint, place, expected=expected, actual=actual, effect=effect, fixable=fixable)
 

@@ -56,7 +56,7 @@ def untrained(run: Run) -> Iterator[Problem]:
     fresh = [name for name, score in judged.items() if score < MIN_TRAINING]
     if run.draft.weights and "synthetic" in run.draft.weights.metadata and len(fresh) == len(judged):
         message = "These are synthetic weights from `eagle3-spec synth`. They predict nothing."
-        yield Problem(message, "Use them for tests only.", tensors=matrices, severity="note")
+        yield Problem(message, "Use this draft for tests only.", tensors=matrices, severity="note")
         return
     # After brief training at a low rate, a matrix can still be close to its start although the draft is sound.
     others = [run.samples[name] for name in judged if name not in fresh]

@@ -101,7 +101,7 @@ def fp8_scales(run: Run) -> Iterator[Problem]:
         (scale, weight), block = next(iter(misfits.items())), layout.spec.scale_block
         expected = show(block_grid(block, weight)) if block else f"one value, or {weight[0]}"
         message = f"{scale.name} has the shape {show(scale.shape)}, which does not fit a {show(weight)} weight."
-        hint = f"For block scales, check weight_block_size in quantization_config. Otherwise: {_QUANTISE_AGAIN}"
+        hint = f"{_QUANTISE_AGAIN} For block scales, first check weight_block_size in quantization_config."
         tensors = [scale.name for scale in misfits]
         yield Problem(message, hint, tensors=tensors, expected=expected, actual=show(scale.shape))
     own = [item for item in layout.scales.values() if is_float_scale(item.name) and item not in _packed_scales(run)]

@@ -112,9 +112,9 @@ def _width_problems(run: Run, place: Place, hint: str) -> Iterator[Problem]:
     if options.mrope_section and (total := sum(options.mrope_section)) != width // 2:
         message = f"mrope_section sums to {total}, for {width // 2} frequencies. vLLM refuses that."
         yield Problem(message, hint, (*place, "mrope_section"), expected=width // 2, actual=total, severity="warning")
-    elif options.mrope_section:
+    elif options.mrope_section and not (run.draft.target and run.draft.target.reads_images):
         message = "mrope_section has no effect on text, and some releases of vLLM refuse a draft that has it."
-        hint = "Remove it unless the draft was trained on images."
+        hint = "Remove mrope_section unless the draft was trained on images."
         yield Problem(message, hint, (*place, "mrope_section"), severity="note")
 
 

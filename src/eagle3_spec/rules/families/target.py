@@ -15,6 +15,7 @@ FAMILY = Family("target")
 _RIGHT_PAIR = "Check that this is the target that the draft was trained for."
 _SIZE_RULES = ("target-hidden-size", "target-vocab")
 _ID_RULES = ("aux-ids", "config-conflict", "target-taps")
+_UNQUANTISED = "Launch SGLang with --speculative-draft-model-quantization unquant"
 _LLAMA_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
 _UNRELATED_BELOW_COSINE = 0.2
 
@@ -99,7 +100,7 @@ def taps_ambiguous(run: Run) -> Iterator[Problem]:
     elif spec.uses_default_taps and not run.errors:
         taps = show(spec.taps) if spec.taps else "2, N // 2 and N − 3"
         message = f"The config has no {spec.dialect.ids_place[-1]}, so the engines use the default taps {taps}."
-        yield Problem(message, "Most trainers use those. If yours did not, list its layers.", place, severity="note")
+        yield Problem(message, "If the draft was trained on others, list them in the config.", place, severity="note")
 
 
 @Rule("target-context", FAMILY, "warning", "config", explains="context")
@@ -174,6 +175,8 @@ def target_rope(run: Run) -> Iterator[Problem]:
     Mend: State the base that the draft was trained with.
     """
     target, spec = run.target, run.declared_spec("rope_theta")
+    if target.mla and not spec.mla and "rope_theta" not in spec.defaulted:
+        return  # MLA rotates only a small part of each head, so a draft with plain attention seldom copies its RoPE
     if target.rope_theta in (None, spec.rope.theta):
         if target.rope_scaling and spec.rope.kind == "default":
             message = f"The target has RoPE scaling of type {clip(target.rope_scaling)}, and the draft has none."
@@ -225,8 +228,11 @@ def target_quantised(run: Run) -> Iterator[Problem]:
         yield Problem(message, "Use a draft that was trained on this quantised target.", severity="warning")
     elif run.target.quantised and not run.draft.declared.quantised:
         _leave_flags_to_command(run)
-        hint = "Launch SGLang with --speculative-draft-model-quantization unquant."
-        yield Problem("The target is quantised and the draft is not.", hint)
+        if run.target.mla and not run.draft.spec.mla:  # as for every Kimi and DeepSeek, so one note covers both
+            message = "The target is quantised and has MLA attention, and SGLang can pass both on to the draft."
+            yield Problem(message, f"{_UNQUANTISED} and the attention backend that `eagle3-spec launch` prints.")
+        else:
+            yield Problem("The target is quantised and the draft is not.", f"{_UNQUANTISED}.")
 
 
 @Rule("target-attention", FAMILY, "note", "config", after=("target-hidden-size",))
@@ -241,6 +247,9 @@ def target_attention(run: Run) -> Iterator[Problem]:
     hint = "Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
     if target.mla != spec.mla:
         _leave_flags_to_command(run)
+        notes = (item.finding for item in run.found if item.finding.severity == "note" and not item.unselected)
+        if target.mla and any(note.rule == "target-quantised" for note in notes):
+            raise Skipped("explained", "target-quantised covers it")
         yield Problem(f"Only the {'target' if target.mla else 'draft'} has MLA attention.", hint)
     elif not spec.mla and target.head_dim not in (None, spec.head_dim):
         message = f"The draft's head_dim is {spec.head_dim}, and the target's is {target.head_dim}."

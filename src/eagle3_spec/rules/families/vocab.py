@@ -114,7 +114,7 @@ def map_absolute(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, tensors=_names(run, "d2t"), expected="offsets", actual="absolute ids")
     elif maps.is_ambiguous:
         message = "d2t may hold absolute token ids: read as offsets, it keeps no two neighbouring tokens."
-        hint = f"If they are offsets, store t2d too, which settles it. If not: {hint}"
+        hint = f"{hint} If the entries are offsets after all, store t2d too, which settles it."
         yield Problem(message, hint, tensors=_names(run, "d2t"), severity="warning", fixable=False)
 
 
@@ -130,7 +130,7 @@ def map_range(run: Run) -> Iterator[Problem]:
         first, limit = outside[0], f"0 to {maps.vocab_size - 1}"
         example = f"The first is {first}, which becomes {maps.targets[first]}."
         message = f"d2t maps {count(len(outside), 'draft token')} out of the range {limit}. {example}"
-        hint = _RESTORE if maps.t2d else f"Check that vocab_size is the target's. If it is: {_RESTORE}"
+        hint = _RESTORE if maps.t2d else f"Check first that vocab_size is the target's. {_RESTORE}"
         yield Problem(message, hint, tensors=_names(run, "d2t"), expected=limit, actual=maps.targets[first])
 
 

@@ -1,0 +1,61 @@
+"""validate, for the folder of a training run."""
+
+import json
+
+import pytest
+from drafts import Draft, Q, found, validate
+
+
+def sources(cli, *arguments):
+    return [json.loads(line)["source"] for line in cli("validate", *arguments, "--format", "json")[1].splitlines()]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["epoch_0", "epoch_2", "epoch_10"],
+        ["checkpoint-500", "checkpoint-1000", "final"],
+        ["epoch_0_step_90", "epoch_0_step_100", "epoch_1_step_5"],
+        ["0", "9", "10"],
+        ["run-step20", "run-step100"],
+        ["checkpoints/global_step9", "checkpoints/global_step10"],
+        ["step_9/model/consolidated", "step_10/model/consolidated"],
+    ],
+)
+def test_the_checkpoints_are_taken_in_natural_order(cli, tmp_path, names):
+    for name in reversed(names):
+        Draft(tmp_path / name).save()
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "checkpoint_best").symlink_to(tmp_path / names[0])
+    assert sources(cli, tmp_path) == [str(tmp_path / name) for name in names]
+
+
+def test_the_last_table_names_those_that_failed(cli, tmp_path):
+    Draft(tmp_path / "epoch_1").save()
+    Draft(tmp_path / "epoch_2").poke(Q, (0, 0), float("nan")).save()
+    (tmp_path / "epoch_3").mkdir()
+    status, out, _ = cli("validate", tmp_path, "--output", tmp_path / "report.txt")
+    assert (status, out.splitlines()[-4:]) == (
+        1,
+        [
+            "epoch_1  PASSED  no findings",
+            "epoch_2  FAILED  non-finite",
+            "epoch_3  FAILED  config-missing",
+            "1 of 3 passed; failed: epoch_2 and epoch_3",
+        ],
+    )
+    assert "| epoch_2 | FAILED | non-finite |" in cli("validate", tmp_path, "--format", "markdown")[1]
+
+
+def test_a_folder_that_is_itself_a_draft_stands_for_that_draft(cli, draft):
+    draft.save()
+    Draft(draft.folder / "checkpoint-5").save()
+    assert sources(cli, draft.folder) == [str(draft.folder)]
+
+
+def test_python_takes_one_checkpoint(tmp_path):
+    Draft(tmp_path / "epoch_1").save()
+    report = validate(tmp_path)
+    assert found(report)[0] == "config-missing"
+    assert "epoch_1/config.json" in report.findings[0].message
