@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
 .PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance
-.PHONY: served served-vllm served-llama.cpp
+.PHONY: trainers served served-vllm served-llama.cpp
 
 env: $(READY)
 
@@ -61,6 +61,14 @@ $(LLAMA_CPP)/build/bin/llama-server: | $(LLAMA_CPP)
 
 conformance: $(VENV)-conformance/.ready $(LLAMA_CPP)
 	LLAMA_CPP=$(abspath $(LLAMA_CPP)) PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/run.py $(ONLY)
+
+$(VENV)-trainers/.ready: conformance/trainers.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+trainers: $(VENV)-trainers/.ready
+	PYTHONPATH=$(abspath src) LOGURU_LEVEL=ERROR $(<D)/bin/python conformance/trainers.py $(ONLY)
 
 served: served-vllm served-llama.cpp
 served-llama.cpp: $(LLAMA_CPP)/build/bin/llama-server

@@ -35,6 +35,7 @@ plugins:
 nav:
   - Quick start: index.md
   - Guides:
+      - training.md
       - gate.md
       - engines.md
       - llama-cpp.md

@@ -99,6 +99,12 @@ class Draft:
     def change(self, name, function):
         return self.put(name, function(self.tensors[name].clone()))
 
+    def trained(self, but=()):
+        for name, tensor in self.tensors.items():
+            if tensor.is_floating_point() and name not in but:
+                self.put(name, tensor + len(name) / 500 * weight(f"step {name}", *tensor.shape))
+        return self
+
     def poke(self, name, index, value):
         self.tensors[name][index] = value
         return self

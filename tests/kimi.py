@@ -29,6 +29,36 @@ KIMI = {
     "dtype": "bfloat16",
     "eagle_config": {IDS: [2, 30, 58], "use_aux_hidden_state": True},
 }
+# Kimi-K2.5, as a target.
+KIMI_K25 = {
+    "architectures": ["KimiK25ForConditionalGeneration"],
+    "model_type": "kimi_k25",
+    "auto_map": {"AutoConfig": "configuration_kimi_k25.KimiK25Config"},
+    "vision_config": {"hidden_size": 1152},
+    "text_config": {
+        "model_type": "kimi_k2",
+        "num_hidden_layers": 61,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "n_routed_experts": 384,
+        "num_attention_heads": 64,
+        "kv_lora_rank": 512,
+        "vocab_size": 163840,
+        "max_position_embeddings": 262144,
+        "rope_theta": 50000.0,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 64.0,
+            "original_max_position_embeddings": 4096,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+        "dtype": "bfloat16",
+        "rms_norm_eps": 1e-05,
+        "bos_token_id": 163584,
+        "eos_token_id": 163585,
+    },
+}
 
 
 def write_hollow_kimi(folder, config=KIMI):

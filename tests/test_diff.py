@@ -28,13 +28,6 @@ def compare(a, b):
     return compare_checkpoints(a.save(), b.save())
 
 
-def trained(draft, by=0.05, but=()):
-    for name, tensor in draft.tensors.items():
-        if tensor.is_floating_point() and name not in but:
-            draft.put(name, tensor + by * weight(f"step {name}", *tensor.shape))
-    return draft
-
-
 def relative(a, b):
     return float((b.double() - a.double()).norm() / a.double().norm())
 
@@ -43,7 +36,7 @@ def relative(a, b):
 def test_each_tensors_change_is_that_which_torch_computes(draft, later, monkeypatch, band):
     monkeypatch.setattr(streaming, "_BAND_VALUES", band)
     monkeypatch.setattr(streaming, "_BANDS_IN_A_TASK", 7)
-    result = compare(draft, trained(later, but=["fc.weight"]))
+    result = compare(draft, later.trained(but=["fc.weight"]))
     for name, tensor in draft.tensors.items():
         expected = relative(tensor, later.tensors[name])
         assert result.tensors[name.replace("midlayer", "layers.0")].relative_change == pytest.approx(expected, rel=1e-4)
@@ -108,7 +101,7 @@ def test_tensors_that_only_one_draft_has_or_that_differ_in_shape(draft, later):
 OTHER_TOKENS = torch.cat([torch.arange(8), torch.arange(56) * 4 + 10])
 
 
-@pytest.mark.parametrize("train", [lambda draft: draft, trained])
+@pytest.mark.parametrize("train", [lambda draft: draft, Draft.trained])
 def test_a_new_map_under_the_old_head_is_an_error(cli, draft, later, train):
     result = compare(draft, train(later.keep(OTHER_TOKENS)))
     assert (only(result).rule, only(result).severity) == ("diff-stale-head", "error")
@@ -142,7 +135,7 @@ def test_mending_a_map_of_absolute_ids_is_no_new_map(draft, tmp_path):
 )
 def test_a_lost_setting_is_an_error_in_a_conversion_and_a_warning_after_training(draft, later, before, after, rule):
     assert found(compare(before(draft), after(later).as_bin()), "error") == [rule]
-    result = compare(draft, trained(later))
+    result = compare(draft, later.trained())
     assert (found(result), only(result).severity) == ([rule], "warning")
 
 

@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, and print what is shown."""
 
+import json
 import math
 import os
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from drafts import Draft, validate
-from kimi import KIMI, write_hollow_kimi
+from kimi import KIMI, KIMI_K25, write_hollow_kimi
 
 from eagle3_spec.cli.settings import find_settings
 
@@ -28,13 +29,22 @@ def shell(command):
 
 
 def prepare(page, folder):
-    shutil.copytree(ROOT / "examples", folder / "examples")
+    if page in ("docs/engines.md", "docs/llama-cpp.md"):  # the other pages need only the wheel
+        shutil.copytree(ROOT / "examples", folder / "examples")
+    if page == "docs/training.md":
+        (target := folder / "moonshotai" / "Kimi-K2.5").mkdir(parents=True)
+        (target / "config.json").write_text(json.dumps(KIMI_K25))
+        Draft(folder / "run" / "epoch_1").save()
+        Draft(folder / "run" / "epoch_2").trained(but=["fc.weight"]).save()
+        Draft(folder / "run" / "epoch_10").poke("fc.weight", (0, 0), math.nan).save()
     if page == "README.md":
         Draft(folder / "my-draft").save()
         write_hollow_kimi(folder / "kimi-draft", {key: value for key, value in KIMI.items() if key != "head_dim"})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/index.md", "docs/engines.md", "docs/llama-cpp.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/index.md", "docs/training.md", "docs/engines.md", "docs/llama-cpp.md"]
+)
 def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
     prepare(page, tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -49,8 +59,9 @@ def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
 
 
 def test_the_settings_and_the_profile_in_the_docs_are_valid(draft, tmp_path):
-    (tmp_path / "pyproject.toml").write_text(blocks("docs/gate.md", "toml")[0][1])
-    assert find_settings(tmp_path, []).fail_on == "warning"
+    for page in ("docs/gate.md", "docs/training.md"):
+        (tmp_path / "pyproject.toml").write_text(blocks(page, "toml")[0][1])
+        assert find_settings(tmp_path, []).defaults["tp"] == 8
     (tmp_path / "profile.json").write_text(blocks("docs/gate.md", "json")[0][1])
     assert validate(draft.save(), profile=tmp_path / "profile.json").failures[0].pointer == "/fc_norm"
 

@@ -8,33 +8,12 @@ from drafts import IDS, found, validate
 from engine_cases import TARGET
 from hypothesis import given
 from hypothesis import strategies as st
+from kimi import KIMI_K25
 
 from eagle3_spec import UsageError, draft_config, inspect_checkpoint, launch_command
 from eagle3_spec.engines import engine_for
 
-YARN = {"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 4096, "mscale": 1.0, "mscale_all_dim": 1.0}
-KIMI_K25 = {
-    "architectures": ["KimiK25ForConditionalGeneration"],
-    "model_type": "kimi_k25",
-    "auto_map": {"AutoConfig": "configuration_kimi_k25.KimiK25Config"},
-    "vision_config": {"hidden_size": 1152},
-    "text_config": {
-        "model_type": "kimi_k2",
-        "num_hidden_layers": 61,
-        "hidden_size": 7168,
-        "intermediate_size": 18432,
-        "n_routed_experts": 384,
-        "num_attention_heads": 64,
-        "kv_lora_rank": 512,
-        "vocab_size": 163840,
-        "max_position_embeddings": 262144,
-        "rope_theta": 50000.0,
-        "rope_scaling": YARN,
-        "dtype": "bfloat16",
-        "bos_token_id": 163584,
-        "eos_token_id": 163585,
-    },
-}
+YARN = KIMI_K25["text_config"]["rope_scaling"]
 SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size")
 
 

@@ -87,4 +87,5 @@ def _carried(kind: str, target: TargetSpec, text: dict[str, Any]) -> dict[str, A
     original = stated_size(stated, key) or stated_size(text, key) or target.context
     if kind == "yarn":  # vLLM serves no position beyond original × factor
         values |= _USUAL_YARN | {"factor": max(factor, target.context / original)}
-    return {"rope_type": kind, **{name: float(value or 0) for name, value in values.items()}, key: original}
+    scaling = {"rope_type": kind} | {name: float(value or 0) for name, value in values.items()}
+    return scaling if kind == "linear" else scaling | {key: original}

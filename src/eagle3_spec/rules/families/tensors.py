@@ -97,7 +97,7 @@ def flag_mismatch(run: Run) -> Iterator[Problem]:
             yield Problem(message, hint, place, tensors=stored, expected=right)
         else:
             message = f"{key} is {'true' if is_on else 'not set'}, but {evidence}."
-            hint = f"Set {key} to {show(not is_on)} if the draft was trained {'without' if is_on else 'with'} such tensors."
+            hint = f"Set {key} to {show(not is_on)} if the draft was trained {'without' if is_on else 'with'} those."
             yield Problem(message, hint, place, tensors=stored, expected=show(not is_on), actual=show(is_on))
 
 
