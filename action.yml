@@ -88,7 +88,7 @@ runs:
         OUTPUT: ${{ inputs.output }}
       run: |
         arguments=()
-        option() { if [ -n "$2" ]; then arguments+=("--$1=${2//$'\n'/,}"); fi; }
+        option() { local value="${2%$'\n'}"; if [ -n "$value" ]; then arguments+=("--$1=${value//$'\n'/,}"); fi; }
         option depth "$DEPTH"
         option profile "$PROFILE"
         option expect-parameters "$EXPECT_PARAMETERS"
@@ -109,6 +109,7 @@ runs:
           if [ -e "$source" ]; then arguments+=("$source"); elif [ -n "$source" ]; then matches "$source"; fi
         done <<< "$SOURCE"
         export EAGLE3_SPEC_STEP_OUTPUTS="${GITHUB_OUTPUT:-/dev/null}"
+        echo 'failed=[]' >> "$EAGLE3_SPEC_STEP_OUTPUTS"  # it stays if a wrong input ends the run at once
         status=0 ok=true
         "$RUNNER_TEMP/eagle3-spec/bin/eagle3-spec" validate "${arguments[@]}" || { status=$? ok=false; }
         printf 'ok=%s\nstatus=%s\n' "$ok" "$status" >> "$EAGLE3_SPEC_STEP_OUTPUTS"

@@ -59,7 +59,10 @@ def with_specforge(config: Path, target: Path, out: Path):
 def with_speculators(config: Path, target: Path, out: Path):
     module = _build_from_config_only(Eagle3DraftModel, str(config.parent), MAPS["t2d"], MAPS["d2t"], str(target))
     cosines = module.rotary_emb(torch.zeros(1), torch.arange(64)[None])[0]
+    module.save_pretrained(out.with_name("master"))  # in float32, which it then writes into the module's config
+    validate_checkpoint(out.with_name("master")).raise_for_errors()
     module.to(torch.bfloat16).save_pretrained(out.with_name("saved"))
+    torch.save({}, out.with_name("saved") / "optimizer_state_dict.pt")
     fix_checkpoint(out.with_name("saved"), out, target)
     assert compare_checkpoints(out.with_name("saved"), out).same
     return module, module.target_layer_ids, cosines

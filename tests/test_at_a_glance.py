@@ -37,8 +37,8 @@ def test_the_next_check(draft, target, depth, has_target, words):
 @pytest.mark.parametrize(
     ("flags", "why"),
     [
-        ([], "only with --engine sglang"),
-        (["--engine", "vllm"], "only with --engine sglang"),
+        ([], "that --engine names"),
+        (["--engine", "vllm"], "that --engine names"),
         (["--ignore", "engines"], "does not count"),
     ],
 )
@@ -47,7 +47,7 @@ def test_passed_is_explained_where_an_engine_fails(cli, draft, target, form, fla
         "validate", draft.speculators(norm_before_residual=False).save(), "--target", target, "--format", form, *flags
     )
     (line,) = (line for line in out.splitlines() if "PASSED" in line)
-    assert (status, "SGLang fails on it" in line, why in line) == (0, True, True)
+    assert (status, "SGLang fails on this draft" in line, why in line) == (0, True, True)
 
 
 def test_an_ordinary_kimi_pair_gets_one_note(draft, tmp_path):
@@ -65,7 +65,7 @@ def test_a_draft_for_a_vision_target_may_have_mrope(draft, tmp_path):
 @pytest.mark.parametrize("command", ["validate", "inspect", "diff"])
 def test_markdown_holds_no_local_path(cli, draft, target, command):
     rest = [draft.save() / "config.json"] if command == "diff" else ["--target", target]
-    out = cli(command, draft.set(_name_or_path="/home/someone/run").save(), *rest, "--format", "markdown")[1]
+    out = cli(command, draft.set(_name_or_path="/home/me/dear someone/run").save(), *rest, "--format", "markdown")[1]
     assert "draft" in out
     assert [part for part in (draft.folder.parent.name, target.parent.name, "someone") if part in out] == []
 

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from eagle3_spec import CannotCheckError, Comparison, compare_checkpoints, fix_checkpoint
 from eagle3_spec.commands.diff import tensors as streaming
+from eagle3_spec.io.packed import as_floats
+from eagle3_spec.spec.tensors.stored import FP8
 
 HEAD, QUERY = "lm_head.weight", "layers.0.self_attn.q_proj.weight"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -52,7 +54,7 @@ def test_each_tensors_change_is_that_which_torch_computes(draft, later, monkeypa
         lambda draft: draft.as_bin().change(Q, lambda tensor: tensor.T.contiguous().T),
         lambda draft: draft.sharded(),
         lambda draft: draft.speculators(eagle_aux_hidden_state_layer_ids=[2, 6, 9], norm_before_residual=False),
-        lambda draft: draft.prefix("model.").drop("model.t2d"),
+        lambda draft: draft.replace("midlayer", "layers.0").drop("t2d"),
         lambda draft: draft.fuse(f"{ATTENTION}qkv_proj.weight", Q, K, V).fuse(
             "midlayer.mlp.gate_up_proj.weight", GATE, UP
         ),
@@ -128,6 +130,13 @@ def test_mending_a_map_of_absolute_ids_is_no_new_map(draft, tmp_path):
     [
         (lambda draft: draft.set(rope_scaling=LLAMA3), lambda draft: draft, "diff-rope-lost"),
         (lambda draft: draft, lambda draft: draft.unset("rope_theta"), "diff-rope-lost"),
+        (lambda draft: draft, lambda draft: draft.set(rope_theta=1e4), "diff-rope-lost"),
+        (lambda draft: draft, lambda draft: draft.unset("rms_norm_eps"), "diff-setting-lost"),
+        (
+            lambda draft: draft.ids([1, 5, 8], [2, 6, 9]),
+            lambda draft: draft.ids([1, 5, 8], [1, 5, 8]),
+            "diff-taps-changed",
+        ),
         (lambda draft: draft.set(norm_output=True), lambda draft: draft, "diff-setting-lost"),
         (lambda draft: draft.ids([3, 4, 5]), lambda draft: draft.ids(), "diff-taps-lost"),
         (lambda draft: draft, lambda draft: draft.ids(top=[1, 5, 8]), "diff-taps-changed"),
@@ -170,7 +179,7 @@ def test_the_relative_change_does_not_depend_on_the_magnitude(exponent, seed):
 def test_lone_configs_are_compared_and_the_gap_is_named(draft, later):
     result = compare_checkpoints(draft.save() / "config.json", later.set(rms_norm_eps=1e-6).save())
     assert ([item.pointer for item in result.config], result.tensors) == (["/rms_norm_eps"], {})
-    assert "Not compared: the weights" in str(result)
+    assert "The weights were not compared" in str(result)
 
 
 @pytest.mark.parametrize(
@@ -197,3 +206,22 @@ def test_it_needs_no_torch_and_reports_its_progress(draft, later):
         subprocess.check_output([sys.executable, "-c", script, draft.save(), later.as_bin().save()])
     )
     assert (task, done) == ("Comparing weights", total)
+
+
+@pytest.mark.parametrize(("kept", "engine"), [({"nested": [3, 7, 10]}, "vLLM"), ({"top": [4, 8, 11]}, "SGLang")])
+def test_one_engines_list_of_ids_is_lost(draft, later, kept, engine):
+    finding = only(compare(draft.ids([3, 7, 10], [4, 8, 11]), later.ids(**kept)))
+    assert (finding.rule, engine in finding.message) == ("diff-taps-lost", True)
+
+
+@pytest.mark.parametrize("damage", [lambda draft: draft.put("d2t", KEPT), lambda draft: draft.drop("fc.weight")])
+def test_an_error_that_only_the_later_draft_has(draft, later, damage):
+    assert only(compare(draft, damage(later))).rule == "diff-new-error"
+    assert "diff-new-error" not in found(compare(later, draft))
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_each_byte_of_fp8_has_torchs_value(name):
+    code = next(code for code, known in FP8.items() if known == name)
+    expected = torch.arange(256, dtype=torch.uint8).view(getattr(torch, name)).float()
+    torch.testing.assert_close(torch.from_numpy(as_floats(code, bytes(range(256)))), expected, equal_nan=True)

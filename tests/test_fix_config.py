@@ -45,3 +45,9 @@ def test_the_flat_copy_of_a_speculators_draft_holds_no_local_path(draft, tmp_pat
     draft.speculators().config["speculators_config"]["verifier"]["name_or_path"] = "/data/models/target"
     assert "local-path" in found(draft.validate())
     assert "local-path" not in found(fix_checkpoint(draft.folder, tmp_path / "out").report)
+
+
+def test_the_context_can_be_raised_to_the_targets(draft, target, tmp_path):
+    config = draft.set(max_position_embeddings=2048).save() / "config.json"
+    result = fix_checkpoint(config, tmp_path / "out.json", target, settings={"max_position_embeddings": 8192})
+    assert (found(validate(config, target=target)), found(result.report)) == (["target-context"], [])

@@ -188,3 +188,15 @@ def test_a_wrong_default_names_its_file(cli, draft, tmp_path, monkeypatch, line)
     monkeypatch.chdir(tmp_path)
     status, _, err = cli("validate", draft.save())
     assert (status, "pyproject.toml" in err, line.split()[0] in err) == (2, True, True)
+
+
+def test_the_depth_in_the_settings_leaves_a_lone_config_at_its_own(cli, draft, tmp_path, monkeypatch):
+    (tmp_path / "pyproject.toml").write_text('[tool.eagle3-spec]\ndepth = "values"')
+    monkeypatch.chdir(tmp_path)
+    assert "PASSED at depth config" in cli("validate", draft.save() / "config.json")[1]
+
+
+def test_a_missing_source_is_among_the_actions_outputs(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("EAGLE3_SPEC_STEP_OUTPUTS", str(tmp_path / "outputs"))
+    assert cli("validate", "./drafts/*")[0] == 2
+    assert 'failed=["./drafts/*"]' in (tmp_path / "outputs").read_text()

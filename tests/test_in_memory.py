@@ -35,7 +35,11 @@ def as_module(tensors):
 
 
 def outcome(report):
-    findings = [item.model_copy(update={"line": None}) for item in report.findings]
+    """Without what only files have: their place, lines, and the advice to run fix."""
+    findings = [
+        item.model_copy(update={"line": None, "hint": item.hint.split(" `eagle3-spec fix")[0]})
+        for item in report.findings
+    ]
     return report.model_copy(update={"source": "", "folder": None, "findings": findings})
 
 
@@ -77,6 +81,7 @@ def test_nothing_is_written_or_changed(draft, tmp_path, monkeypatch):
     "rename",
     [
         lambda name: f"module.{name}",
+        lambda name: f"_forward_module.model.{name}",
         lambda name: f"module._orig_mod.{name}",
         lambda name: f"_fsdp_wrapped_module.draft_model.{name}",
         lambda name: name.replace("midlayer.", "midlayer._checkpoint_wrapped_module."),
@@ -111,7 +116,8 @@ def test_a_mapping_alone_is_a_lone_config(draft):
         (lambda tensors: tensors | {Q: torch.empty(0)}, "sharded"),
         (lambda tensors: {"_fsdp_wrapped_module._flat_param": torch.ones(8)}, "sharded"),
         (lambda tensors: type("FullyShardedDataParallel", (torch.nn.Module,), {})(), "sharded"),
-        (lambda tensors: {"model": tensors, "step": 3}, r"Pass weights\['model'\]"),
+        (lambda tensors: {"model": tensors, "step": 3}, "under 'model'"),
+        (lambda tensors: torch.nn.LazyLinear(3), "not been initialised"),
         (lambda tensors: tensors | {f"module.{Q}": tensors[Q]}, "twice"),
         (lambda tensors: tensors | {Q: tensors[Q].to_sparse()}, "cannot store"),
         (lambda tensors: {}, "no tensors"),

@@ -106,7 +106,7 @@ def test_like_keeps_only_the_options_that_the_trainer_trains_as_the_engines_serv
     )
     _, out, err = cli("init", "--target", target, "--like", like)
     assert "norm_output" not in out
-    assert "left out, norm_before_residual and norm_output" in err
+    assert "norm_before_residual and norm_output: left out" in err
 
 
 @given(
@@ -173,11 +173,14 @@ def test_a_target_that_no_engine_captures_from_gets_a_caution(cli, write):
         ({}, {"taps": [2, 6, 12]}, "between 1 and 11"),
         ({}, {"taps": [0, 6, 9]}, "between 1 and 11"),
         ({}, {"taps": [9, 6, 2]}, "ascending"),
-        ({}, {"taps": [2, 6]}, "three taps"),
+        ({}, {"taps": [2, 6]}, "3 taps"),
         ({}, {"draft_vocab_size": 257}, "only 256 tokens"),
         ({}, {"draft_vocab_size": 0}, "positive"),
         ({}, {"trainer": "other"}, "specforge, speculators"),
         ({}, {"like": "kimi-k2"}, "Did you mean kimi-k2-instruct"),
+        ({"max_position_embeddings": "8192"}, {}, "max_position_embeddings is"),
+        ({"rope_theta": "1e6"}, {}, "rope_theta is"),
+        ({"rope_scaling": "yarn"}, {}, "should be an object"),
         ({"num_hidden_layers": 3}, {}, "at least 4"),
     ],
 )
@@ -189,3 +192,20 @@ def test_bad_input_names_its_cause(write, changes, arguments, words):
 def test_like_refuses_what_is_no_sound_draft(target):
     with pytest.raises(UsageError, match="needs a sound draft"):
         draft_config(target, like=target)
+
+
+def test_the_dtype_has_one_key_so_that_a_trainer_cannot_contradict_it(target):
+    assert "torch_dtype" not in draft_config(target, trainer="speculators")
+
+
+def test_gpt2s_own_keys_are_read(write):
+    gpt2 = {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50257}
+    config = draft_config(write(gpt2 | {"layer_norm_epsilon": 1e-5}))
+    assert (config["num_attention_heads"], config["head_dim"], config["rms_norm_eps"]) == (12, 64, 1e-5)
+
+
+def test_a_reference_that_does_not_split_like_the_target_gets_a_caution(cli, draft, write):
+    assert (
+        "does not, because of num_attention_heads"
+        in cli("init", "--target", write(KIMI_K25), "--like", draft.save())[2]
+    )

@@ -86,3 +86,25 @@ def test_a_written_profile_pins_the_count_and_serves_init(cli, draft, target, tm
 def test_no_profile_is_written_from_a_broken_draft(cli, draft, tmp_path):
     status, _, err = cli("profile", draft.set(head_dim=8).save(), "--output", tmp_path / "profile.json")
     assert (status, "weights-imply" in err, (tmp_path / "profile.json").exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"eagle_aux_hidden_state_layer_ids": [3, 4, 5]},
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [3, 4, 5]}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e6}},
+        {"partial_rotary_factor": 0.5},
+        {"logit_scale": 3},
+    ],
+)
+def test_a_written_profile_pins_the_defaults_too(cli, draft, tmp_path, change):
+    cli("profile", draft.ids().save(), "--output", profile := tmp_path / "profile.json")
+    assert draft.set(use_cache=False, attention_bias=False, bos_token_id=3).validate(profile=profile).ok
+    assert {item.rule for item in draft.set(**change).validate(profile=profile).failures} == {"profile-mismatch"}
+
+
+def test_a_config_cannot_show_the_embedding_table_that_a_profile_counts(cli, draft, tmp_path):
+    cli("profile", draft.embedding().save(), "--output", profile := tmp_path / "profile.json")
+    assert draft.validate(profile=profile, depth="config").ok
+    assert not draft.drop("embed_tokens.weight").validate(profile=profile).ok

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from drafts import Draft, Q, found, validate
 
 
@@ -59,3 +60,31 @@ def test_python_takes_one_checkpoint(tmp_path):
     report = validate(tmp_path)
     assert found(report)[0] == "config-missing"
     assert "epoch_1/config.json" in report.findings[0].message
+
+
+def test_a_draft_of_any_name_in_a_run_is_checked(cli, tmp_path):
+    for name in ("epoch_1", "interrupted"):
+        Draft(tmp_path / name).save()
+    (tmp_path / "2026").mkdir()
+    (tmp_path / "vocab_mapping.pt").touch()
+    assert sources(cli, tmp_path) == [str(tmp_path / "epoch_1"), str(tmp_path / "interrupted")]
+
+
+@pytest.mark.parametrize("lost", ["config.json", "model.safetensors"])
+def test_half_a_draft_at_the_top_still_fails(cli, draft, lost):
+    Draft(draft.remove(lost).save() / "checkpoint-1").save()
+    assert cli("validate", draft.folder)[0] == 1
+
+
+def test_a_run_folder_does_not_choose_its_checks(cli, tmp_path, monkeypatch):
+    Draft(tmp_path / "epoch_1").poke(Q, (0, 0), float("nan")).save()
+    (tmp_path / "pyproject.toml").write_text('[tool.eagle3-spec]\ndepth = "config"')
+    monkeypatch.chdir(tmp_path)
+    assert cli("validate", ".")[0] == 1
+
+
+def test_the_optimisers_state_is_no_stray_and_stays_out_of_a_release(cli, draft, tmp_path):
+    draft.then(lambda folder: torch.save({"step": torch.ones(1)}, folder / "optimizer_state_dict.pt"))
+    assert found(draft.validate()) == []
+    assert "optimizer_state_dict.pt left out" in cli("fix", draft.folder, tmp_path / "release")[1]
+    assert sorted(path.name for path in (tmp_path / "release").iterdir()) == ["config.json", "model.safetensors"]

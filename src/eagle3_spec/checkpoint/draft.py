@@ -286,5 +286,6 @@ def _missing_config(location: Location) -> FileFault:
     found = f" The folder has {listing(others)}." if others else ""
     hint = f"Give the folder that holds {name} and the weights, or add the draft's {name} to this one."
     if "training_state.pt" in location.source.names:
-        hint = "This is SpecForge's training state. Make a draft of it with `specforge export --to sglang`."
+        export = "specforge export --to sglang --checkpoint FOLDER --draft-config CONFIG --output-dir NEW"
+        hint = f"This is SpecForge's training state. Make a draft of it with `{export}`."
     return FileFault("config-missing", name, f"There is no {name}.{found}", hint)

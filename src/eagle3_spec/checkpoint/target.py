@@ -129,6 +129,8 @@ def open_target(given: SourceLike) -> Target:
         raise UsageError(f"The target cannot be read: {error}") from None
     except NotATarget:
         needs = "num_hidden_layers, hidden_size and vocab_size"
-        raise UsageError(f"The target's config must state {needs}, at the top level or in text_config.") from None
+        raise UsageError(
+            f"The target's config must state {needs} as numbers, at the top level or in text_config."
+        ) from None
     except UsageError as error:
         raise UsageError(f"The target: {error}") from None

@@ -36,7 +36,13 @@ def add_tp(parser: argparse.ArgumentParser) -> None:
 
 
 def add_new_file(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, metavar="FILE", help="a new file; by default, standard output")
+    parser.add_argument("--output", type=_file_name, metavar="FILE", help="a new file; by default, standard output")
+
+
+def _file_name(text: str) -> Path:
+    if text.endswith("/"):
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder; name a file in it")
+    return Path(text)
 
 
 def add_taps(parser: argparse.ArgumentParser, purpose: str) -> None:

@@ -36,6 +36,9 @@ def emit(reports: list[Report], form: str, output: Path | None, quiet: bool) -> 
         _write(output, _render(reports, form), "w")
     if form == "github":
         _append("GITHUB_STEP_SUMMARY", reports, "markdown")
+
+
+def set_step_outputs(reports: list[Report]) -> None:
     _append("EAGLE3_SPEC_STEP_OUTPUTS", reports, "outputs")  # action.yml sets it
 
 

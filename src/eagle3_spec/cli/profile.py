@@ -18,5 +18,5 @@ def run(arguments: argparse.Namespace) -> int:
         profile = profile_of(arguments.source, progress)
     console.write_document(profile, arguments.output)
     if arguments.output:
-        console.write_stderr(f"Wrote {arguments.output}. Hold a draft to it with `validate --profile`.")
+        console.write_stderr(f"Wrote {arguments.output}. Check later drafts against it with `validate --profile`.")
     return status.PASSED

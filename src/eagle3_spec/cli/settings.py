@@ -65,7 +65,7 @@ def _settings(path: Path, table: Any) -> Settings:
     for key in table:
         if key not in _KEYS:
             raise UsageError(
-                f"{where}: there is no setting {key!r}.{suggestion(key, _KEYS)} Known: {listing(_KEYS, 9)}."
+                f"{where}: there is no setting {key!r}.{suggestion(key, _KEYS)} Known: {listing(_KEYS, len(_KEYS))}."
             )
     if (fail_on := table.get("fail-on", "error")) not in get_args(FailOn):
         raise UsageError(f'{where}: fail-on must be "error" or "warning", not {fail_on!r}.')

@@ -10,7 +10,7 @@ from eagle3_spec.cli.settings import Settings, find_settings
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.commands.validate import validate_checkpoint
 from eagle3_spec.errors import CannotCheckError, SourceError, UsageError
-from eagle3_spec.io.locate import local_checkpoint
+from eagle3_spec.io.locate import is_lone_config, local_checkpoint
 from eagle3_spec.io.runs import run_checkpoints
 from eagle3_spec.report.validation import DEPTHS, Contract, FailOn, Report
 from eagle3_spec.rules.selection import rule_names
@@ -43,20 +43,25 @@ def run(arguments: argparse.Namespace) -> int:
     given = arguments.sources or [_draft_of(arguments)]
     sources = [checkpoint for source in given for checkpoint in run_checkpoints(source) or [source]]
     checkpoints = [path for source in sources if (path := local_checkpoint(source))]
-    options = _options(arguments, find_settings(Path.cwd(), checkpoints))
+    runs = [path for source in given if source not in sources and (path := local_checkpoint(source))]
+    options = _options(arguments, find_settings(Path.cwd(), [*checkpoints, *runs]))
     if arguments.output:
         output.check_output(arguments.output, checkpoints)
     reports, usage_error = [], False
     for source in sources:
         try:
             with console.progress_bar() as progress:
-                reports.append(validate_checkpoint(source, progress=progress, **options))
+                # A lone config has only one depth. The flag insists on another, but the setting does not.
+                is_capped = options["depth"] and not arguments.depth and is_lone_config(source)
+                own = options | {"depth": "config"} if is_capped else options
+                reports.append(validate_checkpoint(source, progress=progress, **own))
         except (CannotCheckError, SourceError) as error:
             # One bad source must not cost the others their reports.
             console.write_stderr(str(error))
             usage_error |= isinstance(error, SourceError)
             unread = Report(source=source, ok=False, depth=options["depth"] or "config", incomplete=str(error))
             reports.append(error.report or unread)
+    output.set_step_outputs(reports)
     if not usage_error or len(reports) > 1 or arguments.output:
         try:
             output.emit(reports, arguments.format, arguments.output, arguments.quiet)

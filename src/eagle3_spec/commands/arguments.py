@@ -20,7 +20,7 @@ def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> N
         raise UsageError(f"{name} must be one of {', '.join(filter(None, choices))}, not {value!r}.")
 
 
-def check_positive(name: str, value: int | None) -> None:
+def check_positive(name: str, value: float | None) -> None:
     if value is not None and (type(value) is not int or value < 1):
         raise UsageError(f"{name} must be a positive integer, not {value!r}.")
 

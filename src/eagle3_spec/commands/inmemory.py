@@ -7,8 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES
-from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
-from eagle3_spec.io.sources.memory import MemorySource
+from eagle3_spec.io.locate import CONFIG, Location, SourceLike, config_in_memory, locate
 from eagle3_spec.report.validation import Report
 
 
@@ -21,17 +20,18 @@ ConfigLike = Mapping[str, Any] | HasDict
 
 
 def locate_draft(source: SourceLike | ConfigLike, weights: object, may_download: bool) -> Location:
+    if hasattr(source, "state_dict"):
+        raise UsageError("The first argument is the draft's config. Pass the module as weights=.")
     if isinstance(source, Mapping | HasDict):
-        config = _encoded(source if isinstance(source, Mapping) else _as_saved(source.to_dict(), weights))
-    elif weights is None:
-        return locate(source, may_download)
+        stated = source if isinstance(source, Mapping) else _as_saved(source.to_dict(), weights)
+        location = config_in_memory("config in memory", _as_json(stated))
     else:
-        config = _config_of(locate(source))
+        location = locate(source, may_download and weights is None)
     if weights is None:
-        return Location("config in memory", MemorySource({CONFIG: config}), lone_config=True)
+        return location
     from eagle3_spec.runtime.inmemory import TensorSource, draft_tensors
 
-    return Location("draft in memory", TensorSource(config, draft_tensors(weights)))
+    return Location("draft in memory", TensorSource(_config_of(location), draft_tensors(weights)))
 
 
 def without_lines(report: Report) -> Report:
@@ -49,9 +49,9 @@ def _as_saved(config: object, weights: object) -> dict[str, Any]:
     return saved
 
 
-def _encoded(config: Mapping[str, Any]) -> bytes:
+def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        return json.dumps(config, indent=2, default=_plain).encode()
+        return dict(json.loads(json.dumps(config, default=_plain)))
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(
             f"The config cannot be written as JSON: {error}. Give only what config.json would hold."

@@ -12,11 +12,20 @@ from eagle3_spec.spec.config.models import ConfigV2
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
 from eagle3_spec.spec.schemas import DRAFT_2020_12
 
-_OFF_UNLESS_STATED = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "tie_word_embeddings")
+# Serving does not depend on these, or takes the target's.
+_FREE: tuple[str, ...] = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "initializer_range",
+    "attention_dropout",
+    "pretraining_tp",
+)
+_FREE += ("use_cache", "target_model_type", "step_num")
 
 
 def profile_of(source: SourceLike, progress: Progress) -> dict[str, Any]:
-    """It pins each key of the contract that the config states, the options that are off, and the parameter count."""
+    """It pins the parameter count, and each key of the contract to its value or else to its default."""
     location = locate(source)
     checked = check(location, Options(location.default_depth, progress=progress))
     checked.report.raise_for_errors()
@@ -25,20 +34,24 @@ def profile_of(source: SourceLike, progress: Progress) -> dict[str, Any]:
     assert draft.parameters is not None
     profile[COUNTS_KEY] = {"total": draft.parameters.total}
     for place, rule in _pins(draft).items():
-        _put(profile, place, rule, is_required="const" in rule and rule["const"] is not None)
+        _put(profile, place, rule, is_required="const" in rule)
     return profile
 
 
 def _pins(draft: Checkpoint) -> dict[Place, dict[str, Any]]:
     parsed, spec = draft.parsed, draft.declared
-    places = [*map(parsed.place, ConfigV2.model_fields), ("architectures",), ("speculators_model_type",), *spec.ids]
-    # A list of ids is pinned with the object that holds it, if that is pinned.
-    values = {place: lookup(parsed.data, place) for place in places if place[:-1] not in places}
-    pins = {place: {"const": value} for place, value in values.items() if value is not ABSENT}
-    for place in (parsed.place(flag) for flag in _OFF_UNLESS_STATED if not getattr(spec, flag)):
-        pins[place] = {"enum": [False, None]}
-    if spec.rope.kind == "default":
-        pins.setdefault(parsed.place("rope_scaling"), {"const": None})
+    # Of the two keys for the dtype, transformers writes one or the other.
+    free = {*_FREE, *{"dtype", "torch_dtype"} - {spec.place("dtype")[-1]}}
+    pins: dict[Place, dict[str, Any]] = {}
+    for key, field in ConfigV2.model_fields.items():
+        default = getattr(spec, key, None if field.is_required() else field.get_default())
+        if key not in free:
+            pins[spec.place(key) if key == "dtype" else parsed.place(key)] = {
+                "enum": list(dict.fromkeys([None, default]))
+            }
+    own = [place for place in (("architectures",), ("speculators_model_type",), *spec.ids) if place[:-1] not in pins]
+    values = {place: lookup(parsed.data, place) for place in (*pins, *own)}
+    pins |= {place: {"const": value} for place, value in values.items() if value not in (ABSENT, None)}
     if isinstance(stated := parsed.data.get("speculators_config"), dict):  # free, but synth needs one
         pins[("speculators_config",)] = {"default": replaced(stated, ("verifier", "name_or_path"), None)}
     return pins

@@ -75,13 +75,14 @@ def validate_checkpoint(
     check_device(device)
     check_positive("expect_parameters", expect_parameters)
     check_positive("tp", tp)
-    config = source if isinstance(source, Mapping | HasDict) else None
-    path = CONFIG if isinstance(source, Mapping | HasDict) else source
+    # With a name in its place, a config in memory outranks the draft that a command names.
+    config, path = (source, CONFIG) if isinstance(source, Mapping | HasDict) else (None, source)
     subject, selected = Subject(path, target, engine_keys(engines), tp), rule_names(select, "select")
     subject = subject if command is None else with_command(subject, command)
     source, target, named, tp = subject.source, subject.target, subject.engines, subject.tp
     if source is None:
-        raise SourceError("No draft was given. Give its folder, or a command that names it.")
+        what = "its folder, or a command that names it" if weights is None else "its config as the first argument"
+        raise SourceError(f"No draft was given. Give {what}.")
     reasons = ignore if isinstance(ignore, Mapping) else {}
     ignored = {name: str(reasons.get(name, "")) for name in rule_names(ignore, "ignore")}
     if selected:  # an option that asks for a check selects it
@@ -110,8 +111,9 @@ def validate_checkpoint(
         progress=progress or no_progress,
     )
     checked = check(location, options)
-    checked.report = with_fix_advice(checked)
-    if config is not None:
+    if config is None and weights is None:  # fix works on files
+        checked.report = with_fix_advice(checked)
+    elif config is not None:
         checked.report = without_lines(checked.report)
     checked.raise_if_undecided()
     return checked.report

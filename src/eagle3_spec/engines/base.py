@@ -17,6 +17,7 @@ from eagle3_spec.spec.config.models import PORTABLE_CLASSES
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import Place
 from eagle3_spec.spec.taps import shifted
+from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import Row
 
@@ -135,7 +136,7 @@ class Engine(ABC):
         """How to give the draft its sliding window, in an engine that takes it from a flag."""
         return None
 
-    def forced_dtype(self, draft: Checkpoint) -> str | None:
+    def forced_dtype(self, target: TargetSpec | None) -> str | None:
         """The type in which it runs this target and the draft, whatever their configs and the flags say."""
         return None
 

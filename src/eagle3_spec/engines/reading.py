@@ -16,6 +16,8 @@ from eagle3_spec.spec.taps import ascending, could_be_default, shifted
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import clip, listing, show
 
+NEEDS_TARGET = "cannot be judged on the taps, width, context and dtype without a target"
+
 
 def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
     yield from flags.faults
@@ -79,7 +81,7 @@ def _known_from(engine: Engine, target: TargetSpec) -> str:
 
 def _target_issues(draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
     if (target := draft.target) is None:
-        yield Issue("unknown", "cannot be judged on the taps, width, context and dtype without a target")
+        yield Issue("unknown", NEEDS_TARGET)
         return
     if getattr(draft.spec, key := draft.spec.state_width_key) != target.hidden_size:
         yield Issue("fails", f"raises at the first request, because {key} is not the target's hidden_size")

@@ -12,7 +12,7 @@ from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.sglang_command import DRAFT_BACKEND, DRAFT_QUANTISATION, LONGER_CONTEXT, WINDOW
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.target import auto_dtype, context_length
+from eagle3_spec.spec.target import TargetSpec, auto_dtype, context_length
 from eagle3_spec.wording import clip, listing
 
 _PORTABLE_BACKEND = "triton"
@@ -29,20 +29,20 @@ _GPUS = ("Ampere", "Hopper", "Blackwell", "Blackwell RTX", "AMD")
 class SGLangServer(Engine):
     name, title = "sglang", "SGLang"
 
-    def _class_defaults(self, draft: Checkpoint) -> Mapping[str, Any]:
+    def _class_defaults(self, target: TargetSpec | None) -> Mapping[str, Any]:
         """What the server sets for the target's class."""
-        if (target := draft.target) is None:
+        if target is None:
             return {}
         variants = ["index_topk"] * target.sparse_attention + [target.quantisation_method]
         keys = [*(f"{target.architecture} {variant}" for variant in variants), target.architecture]
         return next((self.release.server_defaults[key] for key in keys if key in self.release.server_defaults), {})
 
-    def forced_dtype(self, draft: Checkpoint) -> str | None:
-        return self._class_defaults(draft).get("dtype")
+    def forced_dtype(self, target: TargetSpec | None) -> str | None:
+        return self._class_defaults(target).get("dtype")
 
     def _other_dtype(self, draft: Checkpoint) -> str | None:
         """The type that the target runs in, if the draft would run in another."""
-        if draft.target is None or self.forced_dtype(draft):
+        if draft.target is None or self.forced_dtype(draft.target):
             return None
         wanted = auto_dtype(draft.target.dtype, draft.target.model_type)
         return wanted if wanted != auto_dtype(draft.spec.dtype, draft.spec.model_type) else None
@@ -52,7 +52,7 @@ class SGLangServer(Engine):
         if flags.backend or draft.target is None:
             return dict.fromkeys(_GPUS, flags.backend) if flags.backend else {}
         usual = self.release.server_defaults["mla" if draft.target.mla else "dense"]["backends"]
-        return {**({} if _is_tree(draft, flags) else usual), **self._class_defaults(draft).get("backends", {})}
+        return {**({} if _is_tree(draft, flags) else usual), **self._class_defaults(draft.target).get("backends", {})}
 
     def _unfit_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
         """By GPU, each backend that the draft would get and that cannot take it. It inherits the target's."""

@@ -157,7 +157,7 @@ def _blank(name: str, text: str, pattern: re.Pattern[str], what: str, faults: li
         line = _line_at(text, starts[0])
         more = f" (and {len(starts) - 1:,} more)" if len(starts) > 1 else ""
         message = f"{name} has {what} on line {line}{more}, which JSON does not allow."
-        faults.append(FileFault("config-syntax", name, message, "Remove the comment.", line=line))
+        faults.append(FileFault("config-syntax", name, message, f"Remove the {what.removeprefix('a ')}.", line=line))
     return blanked
 
 

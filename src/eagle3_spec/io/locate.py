@@ -91,6 +91,11 @@ def local_checkpoint(given: str) -> Path | None:
     return location.folder
 
 
+def is_lone_config(given: str) -> bool:
+    """For a local source. It asks no server."""
+    return os.path.isfile(os.path.expanduser(given)) and locate(given).lone_config  # noqa: PTH111, PTH113
+
+
 def _is_draft_file(name: str) -> bool:
     return name.endswith(".json") or container_of(name) is not None
 

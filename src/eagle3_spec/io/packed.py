@@ -19,13 +19,17 @@ _E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2
 
 @cache
 def _fp8_values(dtype: str) -> Values:
-    """The value of each byte. Those that stand for NaN or infinity are read as if they were finite."""
+    """The value of each byte."""
     bits = 3 if "E4" in dtype else 2
     bias = 2 ** (6 - bits) - (0 if "FNUZ" in dtype else 1)
     exponent, mantissa = np.divmod(np.arange(128), 2**bits)
     # A zero exponent marks a subnormal number, which has no leading 1.
     sizes = ((exponent > 0) + mantissa / 2**bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
+    if dtype == "F8_E5M2":
+        sizes[0x7C], sizes[0x7D:] = np.inf, np.nan
+    values = np.concatenate([sizes, -sizes]).astype(np.float32)
+    values[[0x80] if "FNUZ" in dtype else [0x7F, 0xFF]] = np.nan
+    return values
 
 
 def as_floats(dtype: str, raw: bytes) -> Values:

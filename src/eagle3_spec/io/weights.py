@@ -20,6 +20,7 @@ from eagle3_spec.wording import are, clip, count, listing
 MAX_INDEX_BYTES = 64_000_000
 _SKIPPED_BY_ENGINES = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
 _TRAINING_STATE = re.compile(r"training_state.*\.pt|.*(optim|scheduler|model)_state.*\.pt|.*\.(distcp|ckpt)")
+_OPTIMISER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state)[^/]*\.(pt|pth|bin)")
 _SHARD = re.compile(r"(.*-)([0-9]{5})(-of-([0-9]{5})\..*)")
 _REBUILD = "Save the checkpoint again, so that the index and the shards agree."
 _COPY_ALL = "Download or copy every shard."
@@ -57,6 +58,11 @@ def is_weight_file(name: str) -> bool:
     return container_of(name) is not None and name not in _SKIPPED_BY_ENGINES and not name.startswith(".")
 
 
+def is_optimiser_state(name: str) -> bool:
+    """What a trainer saves beside the weights in order to resume."""
+    return _OPTIMISER_STATE.fullmatch(name) is not None
+
+
 def read_contents(source: Source, name: str) -> Contents:
     container = container_of(name)
     assert container is not None  # callers pick their files with is_weight_file
@@ -90,7 +96,7 @@ def _unchecked(source: Source, container: Container, group: list[str]) -> list[F
         return []
     if ggufs := [name for name in others if container_of(name) is GGUF]:
         faults.append(not_checked(ggufs))
-    if others := [name for name in others if name not in ggufs]:
+    if others := [name for name in others if name not in ggufs and not is_optimiser_state(name)]:
         why = "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
         message = f"{are(others)} beside the {container.suffix} weights, and was not checked. {why}"
         faults.append(_stray(others[0], message, "warning", hint="Publish one set of weights."))
@@ -171,7 +177,8 @@ def _no_weights(source: Source) -> FileFault:
     message = f"There are no weights: no file ends in {' or '.join(item.suffix for item in CONTAINERS)}."
     if others := [name for name in source.names if name.endswith(".pth")]:
         message += f" SGLang and vLLM do not pick up {listing(others)}."
-    return FileFault("weights-missing", None, message, "Add model.safetensors, or pass --depth config.")
+    hint = "Add model.safetensors. For the config alone, give config.json itself, or validate with --depth config."
+    return FileFault("weights-missing", None, message, hint)
 
 
 def _weight_map(source: Source, weights: Weights) -> dict[str, str] | None:

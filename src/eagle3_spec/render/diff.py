@@ -27,11 +27,10 @@ def _setting(change: SettingChange) -> str:
 
 def _tensor(change: TensorChange, largest: float, width: int) -> str:
     if change.status == "shape":
-        return f"{change.a} → {change.b}"
+        return f"{change.shape_a} → {change.shape_b}"
     if change.status in ("only_a", "only_b"):
         return f"only in {change.status[-1].upper()}"
-    old, new = (str(kind).partition(" ")[0] for kind in (change.a, change.b))
-    types = f" ({old} → {new})" if old != new else ""
+    types = f" ({change.dtype_a} → {change.dtype_b})" if change.dtype_a != change.dtype_b else ""
     if not change.relative_change:
         return f"{change.status}{types}"
     return f"{_percent(change.relative_change):>8} {bar(change.relative_change / largest, width) or '▏'}{types}"
@@ -43,7 +42,7 @@ def _tensors(comparison: Comparison, width: int) -> dict[str, str]:
     if all(item.status == "same" for item in changes.values()):
         return {f"all {len(changes)}": "same"} if changes else {}
     largest = max(item.relative_change or 0 for item in changes.values())
-    is_trained = any(item.relative_change and item.a == item.b for item in changes.values())
+    is_trained = any(item.relative_change and item.dtype_a == item.dtype_b for item in changes.values())
     cells = {name: _tensor(item, largest, width) for name, item in changes.items()}
     return {name: "frozen" if is_trained and text == "same" and "." in name else text for name, text in cells.items()}
 
@@ -71,8 +70,9 @@ def _outcome(comparison: Comparison) -> tuple[str, str]:
     differing = sum(item.status != "same" for item in comparison.tensors.values())
     parts = [count(len(comparison.config), "setting")] if comparison.config else []
     parts += [f"{differing:,} of {count(len(comparison.tensors), 'tensor')}"] if differing else []
-    what = "in meaning" if comparison.same else f"in {listing(parts)}"
-    gaps = "".join(f". Not compared: {gap}" for gap in comparison.not_compared)
+    same = "in meaning" if comparison.tensors else "in their settings"
+    what = same if comparison.same else f"in {listing(parts)}"
+    gaps = "".join(f". {gap.removesuffix('.')}" for gap in comparison.not_compared)
     return "SAME" if comparison.same else "DIFFERENT", f"{what}: {summary.severities(comparison.findings)}{gaps}"
 
 

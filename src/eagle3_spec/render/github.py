@@ -31,11 +31,11 @@ def render_github(reports: list[Report], root: Path) -> str:
 def step_outputs(reports: list[Report]) -> str:
     """The Action's outputs. JSON keeps a source's name on one line, whatever it holds."""
     found = Counter(finding.severity for report in reports for finding in report.findings)
-    totals = {report.parameters.total if report.parameters else None for report in reports}
+    totals = {report.parameters.total if report.parameters else "" for report in reports}
     outputs = {
         "errors": found["error"],
         "warnings": found["warning"],
-        "parameters": next(iter(totals)) or "" if len(totals) == 1 else "",
+        "parameters": totals.pop() if len(totals) == 1 else "",
         "failed": json.dumps([report.source for report in reports if not report.ok]),
     }
     return "\n".join(f"{name}={value}" for name, value in outputs.items())

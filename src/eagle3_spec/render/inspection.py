@@ -49,7 +49,9 @@ def _memory(sheet: Inspection) -> dict[str, str]:
     cells["key/value cache"] = f"{sheet.kv_cache_bytes_per_token:,} bytes/token"
     if (memory := sheet.memory) is None:
         return cells
-    cells["GPUs"] = f"{memory.tp}" + ("" if memory.splits else ", which the draft does not split over")
+    if not memory.splits:
+        return cells | {"GPUs": f"{memory.tp}, which the draft does not split over"}
+    cells["GPUs"] = f"{memory.tp}"
     cells["weights on each GPU"] = size(memory.weights_bytes)
     if memory.cached_tokens:
         cells["cache on each GPU"] = f"{size(memory.cache_bytes)} for {count(memory.cached_tokens, 'token')}"

@@ -1,12 +1,14 @@
 """A report for a pull request, a step summary or a model card. It names no folder of the machine that it ran on."""
 
 import re
+from collections.abc import Iterable
+from pathlib import PurePath
 
 from eagle3_spec.render import summary
 from eagle3_spec.render.markup import escape, table
 from eagle3_spec.report.validation import Finding, Report
 
-_FOLDERS = re.compile(r'(?<![^\s"(])(?:~|\.\.)?/(?:[^\s/"]+/)+')
+_FOLDERS = re.compile(r'(?<=")(?:~|\.\.)?/[^"]*/|(?<![^\s(])(?:~|\.\.)?/(?:[^\s/]+/)+')
 
 
 def render_markdown(reports: list[Report]) -> str:
@@ -17,15 +19,17 @@ def render_markdown(reports: list[Report]) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _public(text: str) -> str:
-    """Of an absolute path in a message, only the last part is kept."""
+def without_paths(text: str, known: Iterable[str | None]) -> str:
+    """Escaped, with each path cut to its last part. Only a known or a quoted path may have a space in it."""
+    for path in filter(None, known):
+        text = text.replace(path, f"…/{PurePath(path).name}") if path.startswith(("/", "~/", "../")) else text
     return escape(_FOLDERS.sub("…/", text))
 
 
 def _report(report: Report, name: str) -> str:
     blocks = [f"### {escape(name)}", f"**{summary.status(report)}** {escape(summary.tally(report))}"]
     if report.incomplete:
-        blocks.append(f"Not completed: {_public(report.incomplete)}")
+        blocks.append(f"Not completed: {without_paths(report.incomplete, (report.source, report.target))}")
     if report.findings:
         blocks.append(findings_table(report.findings))
     if facts := summary.facts(report):
@@ -40,4 +44,4 @@ def findings_table(findings: list[Finding]) -> str:
 
 def _row(finding: Finding) -> list[str]:
     texts = (summary.place(finding), finding.message, finding.hint)
-    return [finding.severity, f"`{finding.rule}`", *map(_public, texts)]
+    return [finding.severity, f"`{finding.rule}`", *(without_paths(text, ()) for text in texts)]

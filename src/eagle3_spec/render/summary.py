@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path, PurePath
 
 from eagle3_spec.engines import engine_title
+from eagle3_spec.engines.reading import NEEDS_TARGET
 from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.render.terminal import safe_line
 from eagle3_spec.report.launch import Launch
@@ -31,17 +32,28 @@ def tally(report: Report) -> str:
 
 def _in_spite_of(report: Report) -> str:
     """Why a draft passes although an engine does not serve it as intended."""
-    bad = {key: item for key, item in report.engines.items() if item.verdict in ("fails", "degrades")}
-    if not report.ok or not bad:
+    if not report.ok or not _unserved(report):
         return ""
-    facts = (
-        f"{engine_title(key)} {'fails on' if item.verdict == 'fails' else 'degrades'} it"
-        + (" without a launch flag" if item.flags_mend else "")
-        for key, item in bad.items()
+    is_ignored = any(
+        skip.rule == "engine-verdict" and skip.kind in ("ignored", "unselected") for skip in report.skipped
     )
-    if any(skip.rule == "engine-verdict" and skip.kind in ("ignored", "unselected") for skip in report.skipped):
-        return f". {listing(facts)}, but engine-verdict does not count in this run."
-    return f". {listing(facts)}, but that fails the run only with --engine {','.join(bad)}."
+    why = (
+        "The rule engine-verdict does not count in this run"
+        if is_ignored
+        else "That is an error only for an engine that --engine names"
+    )
+    return f". {_unserved(report)}. {why}."
+
+
+def _unserved(report: Report) -> str:
+    """The engines that do not serve the draft as intended, as a clause. Empty if there are none."""
+    facts = (
+        f"{engine_title(key)} {'fails on' if item.verdict == 'fails' else 'silently degrades'} this draft"
+        + (" without a launch flag" if item.flags_mend else "")
+        for key, item in report.engines.items()
+        if item.verdict in ("fails", "degrades")
+    )
+    return ", and ".join(facts)
 
 
 def overview(reports: list[Report]) -> list[tuple[str, str, str]]:
@@ -49,9 +61,8 @@ def overview(reports: list[Report]) -> list[tuple[str, str, str]]:
     rows = []
     for name, report in zip(report_names(reports), reports, strict=True):
         failed = listing(dict.fromkeys(finding.rule for finding in report.failures))
-        rows.append(
-            (name, status(report), failed or (severities(report.findings) if report.ok else "not fully checked"))
-        )
+        passed = "; ".join(filter(None, [severities(report.findings), _unserved(report)]))
+        rows.append((name, status(report), passed if report.ok else failed or "not fully checked"))
     return rows
 
 
@@ -72,7 +83,7 @@ def public_names(sources: list[str]) -> list[str]:
     """For text that gets published: of each local path, only as many last parts as tell the sources apart."""
     local = {source: PurePath(source).parts for source in sources if "://" not in source}
     for depth in range(1, max(map(len, local.values()), default=0) + 1):
-        names = {source: "/".join(parts[-depth:]) or source for source, parts in local.items()}
+        names = {source: str(PurePath(*parts[-depth:])) for source, parts in local.items()}
         if len(set(names.values())) == len(set(local.values())):
             return [names.get(source, source) for source in sources]
     return sources
@@ -120,7 +131,7 @@ def _parameters(counted: Parameters) -> str:
 
 def _only_lacks_target(report: Report, verdict: Verdict) -> bool:
     is_open = report.target is None and verdict.verdict == "unknown" and not verdict.caveats
-    return is_open and all(reason.endswith("without a target") for reason in verdict.undecided)
+    return is_open and all(reason.endswith(NEEDS_TARGET) for reason in verdict.undecided)
 
 
 def _next_check(report: Report) -> str:

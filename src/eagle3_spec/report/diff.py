@@ -15,7 +15,10 @@ class SettingChange(Record):
 
     setting: str = Field(description="Its name: a key of the flat layout, or taps.")
     pointer: Text = Field(description="Its JSON Pointer: where both configs have it, or else in the flat layout.")
-    a: JsonValue = Field(description="What it means in A. For taps, null stands for the engines' default.")
+    a: JsonValue = Field(
+        description="What it means in A. For taps, null stands for the engines' default, and an object holds ids that "
+        "have more than one reading."
+    )
     b: JsonValue = Field(description="What it means in B.")
 
 
@@ -28,8 +31,10 @@ class TensorChange(Record):
         description="‖B − A‖ / ‖A‖, or 1 if A is all zeros. Null for a changed vocabulary map, for values that are not "
         "finite, and where nothing could be compared.",
     )
-    a: Text | None = Field(default=None, description="Its type and shape in A.")
-    b: Text | None = Field(default=None, description="Its type and shape in B.")
+    dtype_a: str | None = Field(default=None, description="The type that A stores it in.")
+    dtype_b: str | None = Field(default=None, description="The type that B stores it in.")
+    shape_a: list[int] | None = Field(default=None, description="Its shape in A.")
+    shape_b: list[int] | None = Field(default=None, description="Its shape in B.")
 
 
 class VocabularyChange(Record):

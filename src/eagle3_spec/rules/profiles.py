@@ -70,7 +70,7 @@ class Profile:
             if key in schema:
                 return schema[key]
         if schema.get("enum"):
-            return schema["enum"][0]
+            return ABSENT if schema["enum"][0] is None else schema["enum"][0]
         if "$ref" in schema:
             return self._example(lookup(self.schema, tuple(schema["$ref"].split("/")[1:])), depth - 1)
         members = {key: self._example(part, depth - 1) for key, part in schema.get("properties", {}).items()}

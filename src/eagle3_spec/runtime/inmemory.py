@@ -13,7 +13,8 @@ from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.locate import CONFIG, WEIGHTS
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
 from eagle3_spec.spec.tensors.stored import TORCH_NAMES, StoredTensor
-from eagle3_spec.wording import clip
+from eagle3_spec.spec.tensors.table import HEAD
+from eagle3_spec.wording import clip, listing
 
 _CODES = {f"torch.{name}": code for code, name in TORCH_NAMES.items()}
 # What DDP, DeepSpeed, torch.compile, FSDP, activation checkpointing and Lightning put into a name.
@@ -21,7 +22,7 @@ _WRAPPERS = re.compile(
     r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\."
 )
 # SpecForge trains a module that holds the draft under this name.
-_HOLDER = "draft_model."
+_HOLDER = re.compile(r"(?:.*\.)?draft_model\.")
 _GATHER = (
     "Gather the full state dict on every rank first, as for saving, and pass that on one rank. For FSDP, call "
     "torch.distributed.checkpoint.state_dict.get_model_state_dict with full_state_dict=True."
@@ -33,17 +34,25 @@ def draft_tensors(weights: object) -> dict[str, Tensor]:
     state = _state_of(weights) if isinstance(weights, torch.nn.Module) else weights
     if not isinstance(state, Mapping):
         raise UsageError(f"weights must be a torch module or a state dict, not a {type(weights).__name__}.")
+    if inner := [repr(key) for key, value in state.items() if isinstance(value, Mapping) and not _is_extra(str(key))]:
+        raise UsageError(f"weights holds dictionaries, under {listing(inner)}. Pass the one that is the state dict.")
     tensors: dict[str, Tensor] = {}
-    is_held = any(_HOLDER in str(key) for key in state)
-    for key, value in state.items():
-        if str(key).endswith("_extra_state") or (is_held and _HOLDER not in str(key)):
+    is_held = any(_HOLDER.match(str(key)) for key in state)
+    for key, value in ((str(key), value) for key, value in state.items()):
+        if _is_extra(key) or (is_held and not _HOLDER.match(key)):
             continue
-        if (name := _WRAPPERS.sub("", str(key).rpartition(_HOLDER)[2])) in tensors:
+        if (name := _WRAPPERS.sub("", _HOLDER.sub("", key, 1) if is_held else key)) in tensors:
             raise UsageError(f"weights holds {clip(name)} twice, under different prefixes. Pass one draft's tensors.")
-        tensors[name] = _whole(clip(str(key)), value)
+        tensors[name] = _whole(clip(key), value)
     if not tensors:
         raise UsageError(f"weights holds no tensors. Under FSDP, only rank 0 may have got them. {_GATHER}")
-    return tensors
+    # A draft's own "model." never covers the head. One that covers everything is a wrapper's, as in Lightning.
+    is_wrapped = f"model.{HEAD}" in tensors and all(name.startswith("model.") for name in tensors)
+    return {name.removeprefix("model."): tensor for name, tensor in tensors.items()} if is_wrapped else tensors
+
+
+def _is_extra(key: str) -> bool:
+    return key.endswith("_extra_state")
 
 
 def _state_of(module: torch.nn.Module) -> dict[str, object]:
@@ -57,8 +66,9 @@ def _state_of(module: torch.nn.Module) -> dict[str, object]:
 
 def _whole(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
-        mend = f"Pass weights[{name!r}] if that is the state dict." if isinstance(value, Mapping) else "Remove it."
-        raise UsageError(f"In weights, {name} is a {type(value).__name__}, and not a torch tensor. {mend}")
+        raise UsageError(f"In weights, {name} is a {type(value).__name__}, and not a torch tensor. Remove it.")
+    if torch.nn.parameter.is_lazy(value):
+        raise UsageError(f"{name} has not been initialised. Run the module once, or load its weights.")
     if value.is_meta:
         raise UsageError(
             f"{name} is on the meta device, so it has no values. Load the weights, or pass the config alone."

@@ -31,7 +31,7 @@ TERMS = {
     "MLA": "Multi-head latent attention, as in DeepSeek and Kimi. A draft for such a target may have plain attention.",
     "profile": "A JSON Schema that pins the config values and the parameter count of one model.",
     "RoPE": "The rotary position embedding. Its base and its scaling leave no trace in the weights, so a draft that "
-    "is served with others than it was trained with degrades in silence.",
+    "is served with other values than those it was trained with degrades in silence.",
     "run folder": "A training run's folder, with one subfolder for each checkpoint, such as epoch_2 or checkpoint-500.",
     "t2d": "The vocabulary map that marks which of the target's tokens the draft can propose. Only training uses it.",
     "tap": "A place where the draft reads the target. Tap t is the target's hidden state after t layers. The default "
@@ -52,11 +52,12 @@ DIFF_FINDINGS = {
     "weights are the same, else a warning.",
     "diff-setting-changed": "Such a setting has another value under the same weights. A warning.",
     "diff-taps-lost": "B lists no aux layer ids, and A's are not the default. An error if the weights are the same, "
-    "else a warning.",
+    "else a warning. Also a warning if B has lost only the list that one engine reads.",
     "diff-taps-changed": "B has other taps than A. An error if the weights are the same, else a warning.",
     "diff-taps-undecided": "The two configs spell their taps differently, and only the target shows whether they "
     "agree. A note.",
     "diff-nothing-learnt": "B is saved as A is, and no tensor has moved by 0.001%. A warning.",
+    "diff-new-error": "validate finds an error in B's config or structure that it does not find in A. A warning.",
     "diff-not-finite": "One draft has NaN or infinite values where the other does not. An error.",
 }
 _ALIASES = {"verifier": "target", "tp": "tensor parallelism", "lm head": "head", "vocabulary map": "d2t"}

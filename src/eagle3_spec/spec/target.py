@@ -12,6 +12,7 @@ from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 # Multimodal models keep their language model's fields one level down.
 _NESTINGS = ("thinker_config", "text_config", "language_config", "llm_config")
 _CONTEXT_KEYS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
+EPS_KEYS = ("rms_norm_eps", "layer_norm_eps", "layernorm_epsilon", "norm_eps", "layer_norm_epsilon")
 _ROTATED = re.compile(r"quarot|spinquant|hadamard|is_rot_used': True", re.IGNORECASE)
 # These three follow the model classes of transformers 5.19.
 _ZERO_CENTRED_NORMS = re.compile(r"(recurrent_|vault)?gemma([23](_text)?)?|(qwen3_next|qwen3_5|minimax_m3|step3p).*")
@@ -87,7 +88,7 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
     width, vocabulary = stated_size(text, "hidden_size", "n_embd"), stated_size(text, "vocab_size")
     if not (layers and width and vocabulary) or layers > _MAX_LAYERS:
         raise NotATarget
-    heads = stated_size(text, "num_attention_heads")
+    heads = stated_size(text, "num_attention_heads", "n_head")
     dtype = text.get("dtype") or text.get("torch_dtype")
     settings = (side_settings or {}) | _object(text, "quantization_config")
     deepstack = _object(text, "vision_config").get("deepstack_visual_indexes")
@@ -137,7 +138,7 @@ def _listed_layers(text: dict[str, Any]) -> int | None:
 
 
 def _output_stage(text: dict[str, Any], width: int) -> OutputStage:
-    kind, eps_keys = str(text.get("model_type")), ("rms_norm_eps", "layer_norm_eps", "layernorm_epsilon", "norm_eps")
+    kind = str(text.get("model_type"))
     factors, divisors = ([_number(text.get(key)) or 1 for key in keys] for keys in (_LOGIT_FACTORS, _LOGIT_DIVISORS))
     scale = math.prod(factors) / math.prod(divisors)
     if kind.startswith("hyperclovax"):  # it multiplies by logits_scaling
@@ -146,7 +147,7 @@ def _output_stage(text: dict[str, Any], width: int) -> OutputStage:
         scale = (_number(text.get("dim_model_base")) or width) / width
     suspects = (key for key, value in text.items() if value and _LOGIT_KEY.match(key))
     return OutputStage(
-        norm_eps=next((eps for key in eps_keys if (eps := _number(text.get(key)))), 1e-6),
+        norm_eps=next((eps for key in EPS_KEYS if (eps := _number(text.get(key)))), 1e-6),
         norm_offset=int(bool(text.get("use_gemma_norm") or _ZERO_CENTRED_NORMS.fullmatch(kind))),
         subtracts_mean=kind.startswith("cohere") and not text.get("rms_norm_eps"),
         scale=scale,

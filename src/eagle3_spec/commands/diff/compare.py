@@ -1,7 +1,9 @@
 """Open two drafts, and put their comparison together."""
 
+from collections.abc import Iterator
+
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.commands.diff.findings import Pair, head_findings, setting_findings, weight_findings
+from eagle3_spec.commands.diff.findings import Pair, head_findings, new_errors, setting_findings, weight_findings
 from eagle3_spec.commands.diff.matrices import Matrix, matrices_of
 from eagle3_spec.commands.diff.settings import setting_changes
 from eagle3_spec.commands.diff.tensors import tensor_changes
@@ -10,20 +12,19 @@ from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Progress
-from eagle3_spec.report.diff import Comparison, TensorChange
+from eagle3_spec.report.diff import Comparison, TensorChange, VocabularyChange
 from eagle3_spec.report.validation import SEVERITIES
 from eagle3_spec.rules.context import Options
-from eagle3_spec.rules.runner import check
+from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.spec.tensors.table import HEAD, MAPS
-from eagle3_spec.wording import clip, printable
+from eagle3_spec.wording import are, clip, printable
 
 
 def compare(one: SourceLike, other: SourceLike, progress: Progress) -> Comparison:
     locations = [locate(source, may_download=True) for source in (one, other)]
-    a, b = map(_open, locations)
-    lone = [
-        f"the weights: {side} is a lone config" for side, item in zip("AB", locations, strict=True) if item.lone_config
-    ]
+    checked = [_open(location) for location in locations]
+    a, b = (item.draft for item in checked)
+    lone = any(location.lone_config for location in locations)
     try:
         tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, progress)
         vocabulary = vocabularies.change() if vocabularies else None
@@ -32,12 +33,9 @@ def compare(one: SourceLike, other: SourceLike, progress: Progress) -> Compariso
         raise CannotCheckError(printable(f"{fault.message} {fault.hint}")) from None
     settings = setting_changes(a.spec, b.spec)
     pair = Pair(a, b, {change.setting: change for change in settings}, tensors)
-    findings = [*stale, *setting_findings(pair), *weight_findings(pair)]
-    # One draft may lack a map that says nothing new: t2d, or d2t at the full vocabulary.
-    has_same_tokens = vocabulary is not None and not (vocabulary.moved or vocabulary.added or vocabulary.removed)
-    spare = {name for name in MAPS if has_same_tokens and (name == "t2d" or not b.spec.reduced)}
+    findings = [*stale, *setting_findings(pair), *weight_findings(pair), *([] if lone else new_errors(*checked))]
     differing = [
-        name for name, item in tensors.items() if item.status != "same" and (name not in spare or (item.a and item.b))
+        name for name, item in tensors.items() if item.status != "same" and not _is_spare(name, pair, vocabulary)
     ]
     return Comparison(
         a=a.location.label,
@@ -47,11 +45,28 @@ def compare(one: SourceLike, other: SourceLike, progress: Progress) -> Compariso
         tensors=tensors,
         vocabulary=vocabulary,
         findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
-        not_compared=lone[:1] or ([] if vocabulary else ["the vocabularies: a draft has no usable map"]),
+        not_compared=list(_gaps({"A": a, "B": b}, bool(tensors) and vocabulary is None)),
     )
 
 
-def _open(location: Location) -> Checkpoint:
+def _is_spare(name: str, pair: Pair, vocabulary: VocabularyChange | None) -> bool:
+    """One draft may lack a map that says nothing new: t2d, or d2t at the full vocabulary."""
+    has_same_tokens = vocabulary is not None and not (vocabulary.moved or vocabulary.added or vocabulary.removed)
+    is_optional = name == "t2d" or (name == "d2t" and not pair.b.spec.reduced)
+    return has_same_tokens and is_optional and pair.tensors[name].status in ("only_a", "only_b")
+
+
+def _gaps(drafts: dict[str, Checkpoint], lacks_map: bool) -> Iterator[str]:
+    if lone := [side for side, draft in drafts.items() if draft.location.lone_config]:
+        yield f"The weights were not compared, since {are(lone)} only a config."
+    if lacks_map:
+        yield "The vocabularies were not compared, since a draft has no usable map."
+    for side, draft in drafts.items():
+        if keys := sorted(draft.parsed.unreadable):
+            yield f"In {side}, {are(keys)} not valid, so the default was compared instead."
+
+
+def _open(location: Location) -> Checked:
     """A draft with errors is compared too, if its config and all its tensors can be read."""
     checked = check(location, Options(location.header_depth, report_verdicts=False))
     draft = checked.draft
@@ -62,7 +77,7 @@ def _open(location: Location) -> Checkpoint:
         causes = (f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors)
         cause = draft.uncovered or next(causes, checked.report.incomplete)
         raise CannotCheckError(printable(f"{location.label} cannot be compared. {cause}"), checked.report)
-    return draft
+    return checked
 
 
 def _compare_weights(

@@ -7,6 +7,11 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.diff.settings import tap_readings
 from eagle3_spec.report.diff import SettingChange, TensorChange
 from eagle3_spec.report.validation import Finding, Severity
+from eagle3_spec.rules.runner import Checked
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.pointers import dotted, pointer
+from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.taps import could_be_default
 from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
@@ -16,6 +21,7 @@ from eagle3_spec.wording import count, listing, show
 _CAST, _QUANTISED = 0.01, 0.3
 _NEGLIGIBLE = 1e-5
 _STALE, _PARTLY_STALE = 0.25, 0.75
+_ONLY_ONE = " The weights are the same, so only one of the two can be right."
 _SILENT = (
     *("rope_theta", "rope_scaling", "partial_rotary_factor", "norm_before_residual", "norm_output", "sliding_window"),
     *("rms_norm_eps", "logit_scale", "num_attention_heads", "hidden_act"),
@@ -33,7 +39,7 @@ class Pair:
     @property
     def weights(self) -> dict[str, TensorChange]:
         """Those that both drafts have."""
-        return {name: item for name, item in self.tensors.items() if item.a and item.b and name not in MAPS}
+        return {name: item for name, item in self.tensors.items() if item.dtype_a and item.dtype_b and name not in MAPS}
 
     @property
     def is_conversion(self) -> bool:
@@ -43,7 +49,7 @@ class Pair:
 
 
 def _is_recast(change: TensorChange) -> bool:
-    types = {str(kind).partition(" ")[0] for kind in (change.a, change.b)}
+    types = {change.dtype_a, change.dtype_b}
     limit = _CAST if types <= {*FLOATS.values()} else _QUANTISED
     return len(types) > 1 and change.relative_change is not None and change.relative_change < limit
 
@@ -54,26 +60,38 @@ def _finding(rule: str, severity: Severity, message: str, hint: str, change: Set
 
 
 def setting_findings(pair: Pair) -> Iterator[Finding]:
-    """Under the same weights, a lost setting is certainly a fault. After more training, it may be meant."""
+    """Under the same weights, one of the two values is certainly wrong. After more training, a change may be meant."""
     severity: Severity = "error" if pair.is_conversion else "warning"
-    unless = "" if pair.is_conversion else ", unless B was trained without it"
+    same = _ONLY_ONE if pair.is_conversion else ""
     for name, change in pair.settings.items():
-        is_lost = change.b in (None, False) if name != "rope_theta" else name in pair.b.spec.defaulted
         if name == "taps":
             yield from _tap_findings(pair, change, severity)
-        elif name in _SILENT and is_lost:
-            rule = "diff-rope-lost" if "rope" in name else "diff-setting-lost"
-            what = (
-                f"RoPE scaling of type {pair.a.spec.rope.kind}"
-                if name == "rope_scaling"
-                else f"{name} {show(change.a)}"
-            )
-            message = f"A has {what}, and B has lost it. The engines serve B without a word, and accept fewer tokens."
-            yield _finding(rule, severity, message, f"Copy {name} from A's config to B's{unless}.", change)
+        elif name in _SILENT and _is_lost(pair, change):
+            rule = "diff-rope-lost" if name.startswith(("rope", "partial_rotary")) else "diff-setting-lost"
+            value = f"of type {pair.a.spec.rope.kind}" if name == "rope_scaling" else show(change.a)
+            hint = f"Copy {name} from A's config to B's, unless B was trained without it. No engine notices the loss."
+            yield _finding(rule, severity, f"A has {name} {value}, and B has lost it.{same}", hint, change)
         elif name in _SILENT and pair.is_conversion:
-            message = f"{name} is {show(change.a)} in A and {show(change.b)} in B, although the weights are the same."
+            message = f"{name} is {show(change.a)} in A and {show(change.b)} in B.{same}"
             hint = "Keep the value that the draft was trained with. `eagle3-spec probe` measures which is better."
             yield _finding("diff-setting-changed", "warning", message, hint, change)
+    if "taps" not in pair.settings:
+        yield from _lost_lists(pair.a.spec, pair.b.spec)
+
+
+def _is_lost(pair: Pair, change: SettingChange) -> bool:
+    """A converter that drops the RoPE base often writes transformers' default in its place."""
+    fell_back = change.setting in pair.b.spec.defaulted - pair.a.spec.defaulted
+    return fell_back or change.b in (None, False) or (change.setting, change.b) == ("rope_theta", DEFAULT_THETA)
+
+
+def _lost_lists(a: DraftSpec, b: DraftSpec) -> Iterator[Finding]:
+    """Each engine reads its own list of ids, so one of them can lose the taps while the draft still means the same."""
+    for place, engine in ((EAGLE_CONFIG_IDS, "SGLang"), (TOP_LEVEL_IDS, "vLLM")):
+        if place in a.ids and b.ids.keys() < a.ids.keys() and place not in b.ids and not b.dialect.nested:
+            message = f"B has lost {dotted(place)}, so {engine} will use its default taps."
+            hint = f"`eagle3-spec fix --target` restores the list if {engine} needs it."
+            yield Finding(rule="diff-taps-lost", severity="warning", message=message, hint=hint, pointer=pointer(place))
 
 
 def _tap_findings(pair: Pair, change: SettingChange, severity: Severity) -> Iterator[Finding]:
@@ -81,7 +99,12 @@ def _tap_findings(pair: Pair, change: SettingChange, severity: Severity) -> Iter
     may_agree = bool(one & other) if one and other else any(map(could_be_default, one | other))
     shown = [" or ".join(map(show, sorted(taps))) or "the engines' default" for taps in (one, other)]
     message = f"The taps are {shown[0]} in A, and {shown[1]} in B."
-    if may_agree:
+    if (doubt := pair.b.spec.taps_doubt) and not pair.a.spec.taps_doubt:
+        hint = "Copy both lists of aux layer ids from A's config, unless B was trained on other taps."
+        yield _finding(
+            "diff-taps-changed", severity, f"B's lists of aux layer ids no longer agree. {doubt}", hint, change
+        )
+    elif may_agree:
         hint = "Run `eagle3-spec inspect A B --target TARGET`, which shows the taps of each."
         yield _finding("diff-taps-undecided", "note", f"{message} Only the target shows if these agree.", hint, change)
     elif not other:
@@ -90,7 +113,7 @@ def _tap_findings(pair: Pair, change: SettingChange, severity: Severity) -> Iter
     else:
         hint = "Keep the taps that B was trained on. `eagle3-spec probe --diagnose` finds them."
         if pair.is_conversion:
-            message += " The weights are the same, so only one of the two can be right."
+            message += _ONLY_ONE
         yield _finding("diff-taps-changed", severity, message, hint, change)
 
 
@@ -101,10 +124,18 @@ def head_findings(reassigned: int, staleness: float | None) -> Iterator[Finding]
             rule="diff-stale-head",
             severity="error" if staleness < _STALE else "warning",
             message=f"B's map gives {count(reassigned, 'row')} of the head another token, but its head {close} A's "
-            "rows in their old order. B then proposes other tokens than it means.",
-            hint="Restore A's d2t and t2d, or reorder the head's rows for the new map and train the new ones.",
+            "rows in their old order. Only one of the two maps can be the one that those rows were trained for.",
+            hint="If A is right, restore its d2t and t2d, or reorder the rows for the new map and train the new ones.",
             tensors=[HEAD, "d2t"],
         )
+
+
+def new_errors(a: Checked, b: Checked) -> Iterator[Finding]:
+    """Such as a tensor that was lost, or a map that was converted wrongly."""
+    known = {item.finding.rule for item in a.draft_errors}
+    for found in (item.finding for item in b.draft_errors if item.finding.rule not in known):
+        message = f"B fails the rule {found.rule}, and A does not. {found.message}"
+        yield found.model_copy(update={"rule": "diff-new-error", "severity": "warning", "message": message})
 
 
 def weight_findings(pair: Pair) -> Iterator[Finding]:

@@ -61,11 +61,17 @@ def tap_readings(spec: DraftSpec) -> set[Taps]:
 
 
 def _same_taps(a: DraftSpec, b: DraftSpec) -> bool:
+    if b.taps_doubt and not a.taps_doubt:
+        return False
     one, other = tap_readings(a), tap_readings(b)
     # One list of ids that both keep, and that one of them leaves open, means the same for their target.
     has_same_ids = a.ids.get(EAGLE_CONFIG_IDS) == b.ids.get(EAGLE_CONFIG_IDS)
     return one == other or (has_same_ids and bool(one & other))
 
 
-def _taps(spec: DraftSpec) -> list[int] | None:
-    return list(min(readings)) if (readings := tap_readings(spec)) else None
+def _taps(spec: DraftSpec) -> object:
+    """The taps, or the lists of ids if the config alone does not decide them."""
+    readings = tap_readings(spec)
+    if len(readings) > 1 or spec.taps_doubt:
+        return {str(place[0]): list(ids) for place, ids in spec.ids.items()}
+    return list(readings.pop()) if readings else None

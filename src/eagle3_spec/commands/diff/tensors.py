@@ -4,14 +4,14 @@ import math
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from eagle3_spec.commands.diff.matrices import Matrix
 from eagle3_spec.io.packed import Values
 from eagle3_spec.io.sources.base import Progress
-from eagle3_spec.report.diff import TensorChange
+from eagle3_spec.report.diff import Status, TensorChange
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 # A band of each draft stays in the processor's cache.
@@ -62,20 +62,26 @@ def tensor_changes(a: dict[str, Matrix], b: dict[str, Matrix], progress: Progres
 
 
 def _change(a: Matrix | None, b: Matrix | None, moved: Distance | None) -> TensorChange:
-    old, new = (described(item.tensor, item.shape) if item else None for item in (a, b))
-    if moved is None:
-        return unmatched(old, new)
+    change = stored_as(*(replace(item.tensor, shape=item.shape) if item else None for item in (a, b)))
+    if moved is None or not moved.change:
+        return change
     relative = moved.relative if math.isfinite(moved.change) else None
-    return TensorChange(status="changed" if moved.change else "same", relative_change=relative, a=old, b=new)
+    return change.model_copy(update={"status": "changed", "relative_change": relative})
 
 
-def described(tensor: StoredTensor, shape: tuple[int, ...]) -> str:
-    return f"{tensor.type_name} {list(shape)}"
-
-
-def unmatched(a: str | None, b: str | None) -> TensorChange:
-    """For a tensor that one draft lacks, or has in another shape."""
-    return TensorChange(status="only_b" if a is None else "only_a" if b is None else "shape", a=a, b=b)
+def stored_as(a: StoredTensor | None, b: StoredTensor | None) -> TensorChange:
+    """All that the types and shapes show. Two tensors of one shape are taken to be the same."""
+    status: Status = "only_b" if a is None else "only_a"
+    if a and b:
+        status = "same" if a.shape == b.shape else "shape"
+    return TensorChange(
+        status=status,
+        relative_change=0 if status == "same" else None,
+        dtype_a=a.type_name if a else None,
+        dtype_b=b.type_name if b else None,
+        shape_a=list(a.shape) if a else None,
+        shape_b=list(b.shape) if b else None,
+    )
 
 
 def _distances(pairs: dict[str, tuple[Matrix, Matrix]], progress: Progress) -> dict[str, Distance]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.diff.matrices import Matrix
-from eagle3_spec.commands.diff.tensors import described, row_distance, unmatched
+from eagle3_spec.commands.diff.tensors import row_distance, stored_as
 from eagle3_spec.io.arrays import spread, tensor_bytes
 from eagle3_spec.report.diff import TensorChange, VocabularyChange
 
@@ -18,11 +18,10 @@ _SAMPLED_ROWS = 256
 def map_change(a: Checkpoint, b: Checkpoint, name: str) -> TensorChange | None:
     """d2t is compared as offsets, although a GGUF stores the tokens themselves."""
     one, other = a.layout.tensors.get(name), b.layout.tensors.get(name)
-    old, new = (described(tensor, tensor.shape) if tensor else None for tensor in (one, other))
-    if not (one and other and one.shape == other.shape):
-        return unmatched(old, new) if one or other else None
-    is_same = _entries(a, name) == _entries(b, name)
-    return TensorChange(status="same" if is_same else "changed", relative_change=0 if is_same else None, a=old, b=new)
+    change = stored_as(one, other)
+    if change.status == "same" and _entries(a, name) != _entries(b, name):
+        return change.model_copy(update={"status": "changed", "relative_change": None})
+    return change if one or other else None
 
 
 def _entries(draft: Checkpoint, name: str) -> object:

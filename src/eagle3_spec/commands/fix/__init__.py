@@ -50,7 +50,8 @@ def fix_checkpoint(
         taps: The taps that the draft was trained on, if its config does not show them. Tap t is the target's
             hidden state after t layers.
         dry_run: Only work out the changes.
-        settings: The trained values of `rope_theta`, `norm_before_residual` or `norm_output`, if the config has others.
+        settings: The trained values of `rope_theta`, `norm_before_residual` or `norm_output`, if the config has others,
+            or a new `max_position_embeddings`.
         reorder_fc: `fc` reads the taps in the order given, so put its column blocks into the engines' ascending order.
         drop_embedding: Remove the stored embedding table, so that the engines use the target's.
         progress: Called during long work with the task's name, the work done and the total work.

@@ -11,7 +11,7 @@ from eagle3_spec.io.containers import CONTAINERS, GGUF, SAFETENSORS, container_o
 from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.locate import CONFIG, WEIGHTS
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
-from eagle3_spec.io.weights import is_weight_file
+from eagle3_spec.io.weights import is_optimiser_state, is_weight_file
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.wording import listing
 
@@ -99,7 +99,8 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
     # The config and the weights have been validated, so they are copied even if they are links that lead outside.
     inside, outside = sorted({*inside, *own, CONFIG}), [name for name in outside if name not in (*own, CONFIG)]
     strays = [name for name in inside if name not in own and _could_be_loaded(name)]
-    files = {name: _whole(source, name) for name in inside if name not in strays}
+    resuming = [name for name in inside if name not in own and is_optimiser_state(name)]
+    files = {name: _whole(source, name) for name in inside if name not in (*strays, *resuming)}
     files[CONFIG] = _config_file(rewrite)
     unchanged = {name: OutputTensor(tensor) for name, tensor in weights.tensors.items()}
     is_misnamed = not all(engine.opens(name, draft) for engine in rewrite.engines for name in own)
@@ -110,6 +111,8 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
             rewrite.changes.append(f"{listing(own)} → {WEIGHTS}")
     if strays:
         rewrite.changes.append(f"{listing(strays)} left out (no part of the draft, but a loader could take it for one)")
+    if resuming:
+        rewrite.changes.append(f"{listing(resuming)} left out (needed only to resume training)")
     if outside:
         rewrite.changes.append(f"{listing(outside)} left out (not a file within the checkpoint)")
     return PlannedSource(source, files)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.locate import Location
 from eagle3_spec.io.sources.memory import WithFile
@@ -13,7 +14,7 @@ from eagle3_spec.spec.normalise import POST_NORM
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, replaced
 from eagle3_spec.wording import clip, listing, show, suggestion
 
-SETTINGS = ("rope_theta", "norm_before_residual", "norm_output")
+SETTINGS = ("rope_theta", "norm_before_residual", "norm_output", "max_position_embeddings")
 SettingValues = Mapping[str, float | bool]
 
 
@@ -32,7 +33,9 @@ def check_settings(settings: SettingValues) -> None:
         if key not in SETTINGS:
             close = suggestion(str(key), SETTINGS)
             raise UsageError(f"{clip(repr(key))} cannot be set.{close} fix sets only {listing(SETTINGS)}.")
-        if key != "rope_theta" and type(value) is not bool:
+        if key == "max_position_embeddings":
+            check_positive(key, value)
+        elif key != "rope_theta" and type(value) is not bool:
             raise UsageError(f"{key} must be true or false, not {clip(repr(value))}.")
         if key == "rope_theta" and not (type(value) in (int, float) and 1 < value <= 1e15):
             raise UsageError(f"rope_theta must be a number above 1, such as 10000, not {clip(repr(value))}.")

@@ -65,6 +65,7 @@ def propose(
     if opened.location.is_gguf:
         raise UsageError("No trainer reads a target from a GGUF. Give the model that it was converted from.")
     spec, text, reference = opened.spec, language_model(opened.config), None if like is None else open_reference(like)
+    inherited.check_types(text)
     choices = [
         inherited.sizes(spec),
         geometry.vocabulary(spec, draft_vocab_size, reference),
@@ -72,7 +73,8 @@ def propose(
         geometry.mlp(spec, text, reference),
         *(options_like(reference, chosen) if reference else ()),
         *inherited.positions(spec, text),
-        inherited.numerics(opened),
+        inherited.dtype(spec),
+        inherited.epsilon(spec, text),
         inherited.tokens(spec, text),
         *tap_choices(spec, asked, reference, chosen),
     ]
@@ -85,7 +87,7 @@ def _checked(choices: list[Choice], target: Target, trainer: Trainer) -> Proposa
     if errors := checked.draft_errors:
         raise UsageError(printable(f"No right config can be made from these inputs. {errors[0].finding.message}"))
     assert checked.report.parameters is not None
-    cautions = list(_cautions(checked, target, trainer))
+    cautions = [*geometry.cautions(checked.draft.spec, target.spec), *_cautions(checked, target, trainer)]
     return Proposal(config, list(map(str, choices)), cautions, checked.report.parameters.total)
 
 

@@ -1,18 +1,22 @@
 """The sizes of the new draft: its attention, its MLP and its vocabulary."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from eagle3_spec.commands.init.choice import Choice
 from eagle3_spec.commands.init.reference import Reference
+from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.errors import UsageError
+from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.target import TargetSpec, stated_size
+from eagle3_spec.wording import listing
 
 _USUAL_HEAD_DIM, _USUAL_GROUPS, _USUAL_VOCABULARY = 128, 8, 32_000
 _COMMON_HEAD_DIMS = (8, 16, 32, 64, 128, 256)
 _MOST_GPUS = 16
 _MOST_HEADS = 1024
+_WIDEST_MLP = 8
 
 
 def _gpus(target: TargetSpec) -> int:
@@ -52,11 +56,11 @@ def attention(target: TargetSpec, text: dict[str, Any], reference: Reference | N
     else:
         heads = _heads(target.hidden_size / _USUAL_HEAD_DIM, target)
         values = _attention_values(heads, _groups(_USUAL_GROUPS, heads, target), _USUAL_HEAD_DIM)
-        why = "the target's MLA attention" if target.mla else "the target's head size"
-        return Choice(values, f"plain attention of about the draft's width, since {why} does not suit a Llama layer")
+        why = "has MLA attention" if target.mla else "states no usual head size"
+        return Choice(values, f"heads of the usual size, in a number that suits the width, since the target {why}")
     heads = _heads(wanted[0], target)
     chosen = heads, _groups(wanted[1], heads, target), wanted[2]
-    changed = f", but with the nearest counts that divide the width and split over {_gpus(target)} GPUs"
+    changed = ", but with the nearest counts that divide the width and split over the GPUs"
     return Choice(_attention_values(*chosen), source + (changed if chosen != wanted else ""))
 
 
@@ -88,3 +92,14 @@ def vocabulary(target: TargetSpec, asked: int | None, reference: Reference | Non
     if size >= target.vocab_size:
         reason = "the target's whole vocabulary. If the trainer then stores d2t and t2d, run `eagle3-spec fix`"
     return Choice({"draft_vocab_size": min(size, target.vocab_size)}, reason)
+
+
+def cautions(spec: DraftSpec, target: TargetSpec) -> Iterator[str]:
+    """Sizes that were asked for, or taken from a reference, may not suit this target."""
+    gpus, engines = math.gcd(_gpus(target), 8), [engine_for(key) for key in DEFAULT_ENGINES]
+    if uneven := dict.fromkeys(
+        key for engine in engines for key, fits in engine.splits(spec, gpus).items() if not fits
+    ):
+        yield f"The target splits over {gpus} GPUs, but the draft does not, because of {listing(uneven)}."
+    if spec.intermediate_size > _WIDEST_MLP * spec.hidden_size:
+        yield f"The MLP is over {_WIDEST_MLP} times the draft's width. Follow a draft for a target of a similar size."

@@ -4,15 +4,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.commands.init.choice import Choice
 from eagle3_spec.engines import engine_for
-from eagle3_spec.io.locate import config_in_memory
+from eagle3_spec.errors import UsageError
 from eagle3_spec.spec.config.models import RopeConfig
-from eagle3_spec.spec.target import TargetSpec, auto_dtype, rope_settings, stated_size, token_set
-from eagle3_spec.wording import clip
+from eagle3_spec.spec.target import EPS_KEYS, TargetSpec, auto_dtype, rope_settings, stated_size, token_set
+from eagle3_spec.wording import clip, listing, show
 
+_NUMBERS = ("max_position_embeddings", "num_attention_heads", "head_dim", *EPS_KEYS)
+_OBJECTS = ("rope_scaling", "rope_parameters")
 _LONG_CONTEXT_THETA = 1e6
 # The types that both trainers and both engines compute alike, each with its keys and their defaults.
 _CARRIED: dict[str, dict[str, float | None]] = {
@@ -25,6 +25,15 @@ _CARRIED: dict[str, dict[str, float | None]] = {
 _USUAL_YARN = {"mscale": 1.0, "mscale_all_dim": 0.0}
 
 
+def check_types(text: dict[str, Any]) -> None:
+    """A value of the wrong type would be taken for an absent one, and the draft would get a default."""
+    if isinstance(theta := rope_settings(text).get("rope_theta") or text.get("rope_theta"), str):
+        raise UsageError(f"The target's rope_theta is {show(theta)}, but should be a number. Correct its config.")
+    for keys, kind, wanted in ((_NUMBERS, int | float, "a number"), (_OBJECTS, dict, "an object")):
+        if key := next((key for key in keys if not isinstance(text.get(key), kind | None)), None):
+            raise UsageError(f"The target's {key} is {show(text[key])}, but should be {wanted}. Correct its config.")
+
+
 def sizes(target: TargetSpec) -> Choice:
     values = {"hidden_size": target.hidden_size, "vocab_size": target.vocab_size}
     return Choice(values, "the draft reads the target's hidden states and shares its embedding table")
@@ -35,18 +44,23 @@ def tokens(target: TargetSpec, text: dict[str, Any]) -> Choice:
     for key in ("bos_token_id", "eos_token_id"):
         ids = sorted(token for token in token_set(text.get(key)) if 0 <= token < target.vocab_size)
         values[key] = ids if len(ids) > 1 and key == "eos_token_id" else next(iter(ids), None)
-    return Choice(values, "as in the target")
+    return Choice(values, "as in the target" + (", as far as it states valid ids" if None in values.values() else ""))
 
 
-def numerics(target: Target) -> Choice:
-    spec = target.spec
-    forced = engine_for("sglang").forced_dtype(Checkpoint(config_in_memory("", {}), False, target))
-    runs_in = forced or auto_dtype(spec.dtype, spec.model_type)
-    is_stated = auto_dtype(spec.dtype, "llama") == runs_in and spec.dtype in ("bfloat16", "float16", "float32")
-    dtype = spec.dtype if is_stated else runs_in if runs_in == "float16" else "bfloat16"
-    reason = "as in the target" if is_stated else "the type that SGLang runs the target in, and the target's epsilon"
-    values = {"dtype": dtype, "torch_dtype": dtype, "rms_norm_eps": spec.output.norm_eps}
-    return Choice(values, reason, f"dtype {dtype} and rms_norm_eps {spec.output.norm_eps:g}")
+def dtype(target: TargetSpec) -> Choice:
+    """SGLang fails unless it runs both models in one type, and under --dtype auto it may not use the stated one."""
+    runs_in = engine_for("sglang").forced_dtype(target) or auto_dtype(target.dtype, target.model_type)
+    if target.dtype in ("bfloat16", "float16", "float32") and auto_dtype(target.dtype, "llama") == runs_in:
+        return Choice({"dtype": target.dtype}, "as in the target")
+    return Choice(
+        {"dtype": "float16" if runs_in == "float16" else "bfloat16"}, "the type that SGLang runs the target in"
+    )
+
+
+def epsilon(target: TargetSpec, text: dict[str, Any]) -> Choice:
+    is_stated = any(text.get(key) for key in EPS_KEYS)
+    reason = "as in the target" if is_stated else "the usual value, since the target states none"
+    return Choice({"rms_norm_eps": target.output.norm_eps}, reason)
 
 
 def positions(target: TargetSpec, text: dict[str, Any]) -> list[Choice]:
@@ -60,17 +74,24 @@ def positions(target: TargetSpec, text: dict[str, Any]) -> list[Choice]:
 
 
 def _no_base() -> Choice:
-    return Choice({"rope_theta": _LONG_CONTEXT_THETA}, "the target states no base, and this one suits long contexts")
+    return Choice(
+        {"rope_theta": _LONG_CONTEXT_THETA}, "the target states no single base, and this one suits long contexts"
+    )
 
 
 def _scaling(target: TargetSpec, text: dict[str, Any]) -> Choice:
     kind, none = target.rope_scaling, {"rope_scaling": None}
     if kind is None:
-        return Choice(none, "the target scales no positions")
+        return Choice(none, "the target has no RoPE scaling")
     if (values := _carried(kind, target, text)) is None:
         return Choice(none, f"trainers and engines do not all compute the target's {clip(kind)} scaling alike")
     subject = f"rope_scaling {kind} with factor {values['factor']:g}"
-    return Choice({"rope_scaling": values}, "as in the target, in the keys that every engine reads alike", subject)
+    stated, reason = rope_settings(text), "as in the target, in the keys that every engine reads alike"
+    if values["factor"] != stated["factor"]:
+        reason = f"raised from the target's {show(stated['factor'])}, so that vLLM serves the whole context"
+    if dropped := [key for key in ("attention_factor", "truncate") if key in stated]:
+        reason += f", so without {listing(dropped)}"
+    return Choice({"rope_scaling": values}, reason, subject)
 
 
 def _carried(kind: str, target: TargetSpec, text: dict[str, Any]) -> dict[str, Any] | None:

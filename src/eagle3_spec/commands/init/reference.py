@@ -47,6 +47,6 @@ def options_like(reference: Reference, trainer: Trainer) -> list[Choice]:
         kept.pop("norm_before_fc", None)
     choices = [Choice(kept, f"as in {reference.name}")] if kept else []
     if dropped := [_NAMES.get(key, key) for key in has if key not in kept]:
-        reason = f"{reference.name} has that, but init does not write it for {trainer.title}"
-        choices.append(Choice({}, reason, f"left out, {listing(dropped, len(dropped))}"))
+        reason = f"left out, although {reference.name} has it, since init cannot write it for {trainer.title}"
+        choices.append(Choice({}, reason, listing(dropped, len(dropped))))
     return choices

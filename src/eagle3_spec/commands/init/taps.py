@@ -11,11 +11,12 @@ from eagle3_spec.spec.taps import ascending, could_be_default, eagle_config_taps
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import count, show
 
-_USUAL_COUNT = 3
-
 
 def tap_choices(target: TargetSpec, asked: Taps | None, reference: Reference | None, trainer: Trainer) -> list[Choice]:
-    taps, reason = (asked, "as asked") if asked else _like(reference, target, trainer) if reference else _usual(target)
+    if asked:
+        taps, reason = asked, "as asked"
+    else:
+        taps, reason = _like(reference, target, trainer) if reference else _usual(target)
     _check(taps, target, trainer)
     subject = f"taps {show(taps)} (the target's states after that many of its {target.layers} layers)"
     choices = [Choice({IDS_KEY: list(taps)}, reason, subject)]
@@ -34,7 +35,8 @@ def _fitted(wanted: Taps, target: TargetSpec) -> Taps:
     low, high = _lowest(target), target.layers - 1
     if high - low + 1 < len(wanted):
         needs = f"{len(wanted)} taps need at least {low + len(wanted)}"
-        raise UsageError(f"The target has {count(target.layers, 'layer')}, and {needs}. Give a deeper target.")
+        mend = "Give fewer with --taps and --trainer speculators."
+        raise UsageError(f"The target has {count(target.layers, 'layer')}, and {needs}. {mend}")
     taps: list[int] = []
     for index, tap in enumerate(wanted):
         taps.append(min(max(tap, taps[-1] + 1 if taps else low), high - (len(wanted) - 1 - index)))
@@ -59,7 +61,7 @@ def _like(reference: Reference, target: TargetSpec, trainer: Trainer) -> tuple[T
     if not own or spec.uses_default_taps or any(map(could_be_default, readings)):
         taps, reason = _usual(target)
         return taps, f"{reason}, as in {name}" if own else f"{reason}, since {name} has no taps"
-    if trainer.sglang and len(own) != _USUAL_COUNT:
+    if trainer.tap_count not in (None, len(own)):
         taps, reason = _usual(target)
         return taps, f"{reason}, since {trainer.title} cannot train the {count(len(own), 'tap')} of {name}"
     is_same_size = (spec.target_hidden_size, spec.vocab_size) == (target.hidden_size, target.vocab_size)
@@ -75,8 +77,8 @@ def _check(taps: Taps, target: TargetSpec, trainer: Trainer) -> None:
     if taps[0] < 1 or taps[-1] >= target.layers:
         between = f"between 1 and {target.layers - 1}, for a target of {target.layers} layers"
         raise UsageError(f"The taps must lie {between}, and {show(taps)} do not. Give other --taps.")
-    if trainer.sglang and len(taps) != _USUAL_COUNT:
-        raise UsageError(f"{trainer.title} needs three taps, not {len(taps)}. Give three, or --trainer speculators.")
+    if trainer.tap_count not in (None, len(taps)):
+        raise UsageError(f"{trainer.title} needs {trainer.tap_count} taps. Give that many, or --trainer speculators.")
 
 
 def _for_sglang(taps: Taps, target: TargetSpec, reference: Reference | None, trainer: Trainer) -> Choice:

@@ -10,8 +10,7 @@ from eagle3_spec.spec.config.models import PORTABLE_CLASSES
 from eagle3_spec.spec.config.speculators import LAYER_KEY
 
 Config = dict[str, Any]
-_ON_TOP = ("draft_vocab_size", IDS_KEY, "fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
-_DTYPE_KEYS = ("dtype", "torch_dtype")
+_ON_TOP = ("dtype", "draft_vocab_size", IDS_KEY, "fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Trainer:
     """The settings beyond the classic draft that it trains as the engines serve them."""
     sglang: str | None
     """The release of SGLang that it captures the target's states with, and that therefore numbers its taps."""
+    tap_count: int | None
+    """The only number of taps that it can train on, if it has one."""
     layout: Callable[[Config, Target], Config]
 
 
@@ -29,9 +30,9 @@ def _flat(values: Config, target: Target) -> Config:
 
 
 def _nested(values: Config, target: Target) -> Config:
-    layer = {key: value for key, value in values.items() if key not in (*_ON_TOP, *_DTYPE_KEYS)}
+    layer = {key: value for key, value in values.items() if key not in _ON_TOP}
     # vLLM and speculators have different defaults for norm_before_residual, so it is always stated.
-    top = {"norm_before_residual": False} | {key: values[key] for key in (*_ON_TOP, *_DTYPE_KEYS) if key in values}
+    top = {"norm_before_residual": False} | {key: values[key] for key in _ON_TOP if key in values}
     hub = target.location.hub
     verifier = {"architectures": [target.spec.architecture], "name_or_path": hub.repo if hub else None}
     return {
@@ -51,10 +52,11 @@ def _nested(values: Config, target: Target) -> Config:
 
 # SpecForge's norm_output is another setting than the engines' one of that name.
 TRAINERS = {
-    "specforge": Trainer("SpecForge", ("fc_norm",), "0.5.14", _flat),
+    "specforge": Trainer("SpecForge", ("fc_norm",), "0.5.14", 3, _flat),
     "speculators": Trainer(
         "speculators",
         ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "num_hidden_layers"),
+        None,
         None,
         _nested,
     ),

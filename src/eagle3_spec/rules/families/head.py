@@ -33,6 +33,7 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
         evidence = f"{match.evidence:.1f} standard errors, where a matching head gives over {_SURE_EVIDENCE}"
         message = f"{HEAD} fits the target no better under this vocabulary map than under a shifted one: {evidence}."
         hint = "Export d2t, t2d and the head from the same training run, and check that this is the draft's target."
+        hint += " A head that began at random and has had only a few steps looks the same."
         yield Problem(message, hint, tensors=run.draft.layout.stored_names([HEAD]))
     elif match.evidence < _SURE_EVIDENCE:
         raise Skipped("unavailable", "cannot tell, because the evidence is weak")

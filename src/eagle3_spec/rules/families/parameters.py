@@ -63,6 +63,9 @@ def parameter_count(run: Run) -> Iterator[Problem]:
         raise Blocked("the config gives no count")
     for part, number, who in wanted:
         if (actual := getattr(counted, part)) != number:
+            spec = run.draft.declared
+            if counted.assumed and who == "the profile" and number - actual == spec.vocab_size * spec.hidden_size:
+                raise Skipped("depth", "only the weights show whether the embedding table that it counts is stored")
             message = f"The draft has {actual:,} {_PARTS[part]}, but {who} expects {number:,} ({actual - number:+,})."
             yield Problem(message, _explanation(run, actual - number), expected=number, actual=actual)
             return

@@ -159,7 +159,7 @@ def target_dtype(run: Run) -> Iterator[Problem]:
     target, spec = run.target, run.declared_spec("dtype", "torch_dtype")
     _leave_flags_to_command(run)
     wanted = auto_dtype(target.dtype, target.model_type)
-    is_forced = any(engine.forced_dtype(run.draft) for engine in _default_engines().values())
+    is_forced = any(engine.forced_dtype(target) for engine in _default_engines().values())
     if target.dtype and not is_forced and auto_dtype(spec.dtype, spec.model_type) != wanted:
         message = f"The draft's dtype is {spec.dtype or 'not stated'}, but the target's is {target.dtype}."
         hint = f"Launch SGLang with --dtype {wanted}."
