@@ -88,3 +88,8 @@ def test_explain_takes_a_word_as_people_write_it(cli):
     assert json.loads(cli("explain", "Taps", "--format", "json")[1])["term"] == "tap"
     assert "target-vocab" in cli("explain", "target")[1]
     assert "Did you mean dialect?" in cli("explain", "dialekt")[2]
+
+
+def test_a_count_that_nobody_asked_for_is_no_gap(draft):
+    assert "parameter-count" not in str(draft.set(head_dim=8).validate())
+    assert "parameter-count: weights-imply failed" in str(draft.validate(expect_parameters=5))

@@ -8,7 +8,7 @@ from eagle3_spec.rules.profiles import Deviation
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.pointers import ABSENT, dotted, pointer
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
-from eagle3_spec.wording import clip, show
+from eagle3_spec.wording import clip, listing, show
 
 FAMILY = Family("parameters")
 _PARTS = {"total": "parameters", "weights": "weights", "vocab_maps": "entries in its vocabulary maps"}
@@ -44,7 +44,7 @@ def profile_mismatch(run: Run) -> Iterator[Problem]:
         raise Blocked("skipped for the pinned fields that have other errors")
 
 
-@Rule("parameter-count", FAMILY, "error", "config", after=("profile-mismatch", "weights-imply", "flag-mismatch"))
+@Rule("parameter-count", FAMILY, "error", "config")
 def parameter_count(run: Run) -> Iterator[Problem]:
     """The count derived from the config, and that in the files, equal the profile's and the expected one.
 
@@ -58,6 +58,9 @@ def parameter_count(run: Run) -> Iterator[Problem]:
         wanted.insert(0, ("total", options.expect_parameters, "the caller"))
     if not wanted:
         raise Skipped("option", "no expected count was given")
+    # Not declared with `after`, since without an expected count no error leaves a gap here.
+    if causes := run.errors_from("profile-mismatch", "weights-imply", "flag-mismatch"):
+        raise Blocked(f"{listing(causes)} failed")
     run.declared_spec(*SIZE_FIELDS)
     if (counted := run.draft.parameters) is None:
         raise Blocked("the config gives no count")
