@@ -8,6 +8,7 @@ from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.commands.launch import plan_launch
 from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES, engine_for
+from eagle3_spec.engines.reading import uneven_sizes
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.report.inspection import COMPONENTS, Inspection, Memory, Origin, RopeSettings
@@ -22,8 +23,6 @@ from eagle3_spec.spec.tensors.parameters import count_parameters, counted_rows
 from eagle3_spec.spec.tensors.table import Row, usual_tensors
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "num_attention_heads")
-_GROUPED = ("num_key_value_heads", "head_dim")
-_LATENT = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _OPTIONS = (
     *("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm"),
     *("attention_bias", "mlp_bias", "bias", "quantised"),
@@ -128,7 +127,7 @@ def _architecture(spec: DraftSpec) -> dict[str, int | float | str | None]:
     return {
         "architecture": spec.architecture,
         "dtype": spec.dtype,
-        **{field: getattr(spec, field) for field in (*_SIZES, *(_LATENT if spec.mla else _GROUPED))},
+        **{field: getattr(spec, field) for field in (*_SIZES, *spec.attention_sizes)},
         "max_position_embeddings": rope.max_length,
         "rope_theta": rope.theta,
         "rope_type": rope.kind if rope.kind == "default" else f"{rope.kind} × {rope.factor:g}",
@@ -156,7 +155,7 @@ def _components(by_role: dict[str, int]) -> dict[str, int]:
 
 def _memory(draft: Checkpoint, tp: int, tokens: int) -> Memory:
     weights, cache = weights_bytes(draft.layout_or_assumed, tp), tokens * cache_bytes(draft.spec, tp)
-    splits = all(all(engine_for(key).splits(draft.spec, tp).values()) for key in DEFAULT_ENGINES)
+    splits = not any(uneven_sizes(engine_for(key), draft.spec, None, tp) for key in DEFAULT_ENGINES)
     return Memory(
         tp=tp,
         cached_tokens=tokens,

@@ -9,19 +9,15 @@ from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.profiles import COUNTS_KEY
 from eagle3_spec.rules.runner import check
 from eagle3_spec.spec.config.models import ConfigV2
+from eagle3_spec.spec.config.speculators import VERIFIER_NAME
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
 from eagle3_spec.spec.schemas import DRAFT_2020_12
 
 # Serving does not depend on these, or takes the target's.
-_FREE: tuple[str, ...] = (
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
-    "initializer_range",
-    "attention_dropout",
-    "pretraining_tp",
+_FREE = (
+    *("bos_token_id", "eos_token_id", "pad_token_id", "target_model_type", "step_num"),
+    *("initializer_range", "attention_dropout", "pretraining_tp", "use_cache"),
 )
-_FREE += ("use_cache", "target_model_type", "step_num")
 
 
 def profile_of(source: SourceLike, progress: Progress) -> dict[str, Any]:
@@ -53,7 +49,7 @@ def _pins(draft: Checkpoint) -> dict[Place, dict[str, Any]]:
     values = {place: lookup(parsed.data, place) for place in (*pins, *own)}
     pins |= {place: {"const": value} for place, value in values.items() if value not in (ABSENT, None)}
     if isinstance(stated := parsed.data.get("speculators_config"), dict):  # free, but synth needs one
-        pins[("speculators_config",)] = {"default": replaced(stated, ("verifier", "name_or_path"), None)}
+        pins[("speculators_config",)] = {"default": replaced(stated, VERIFIER_NAME[1:], None)}
     return pins
 
 

@@ -9,6 +9,7 @@ from eagle3_spec.engines.commandline import Command, needs_shell
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.errors import SourceError, UsageError
 from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.spec.config.speculators import VERIFIER_NAME
 from eagle3_spec.spec.pointers import lookup
 from eagle3_spec.wording import show
 
@@ -68,7 +69,7 @@ def _verifier(model: str | None) -> str | None:
         document = Checkpoint(locate(model), False, None).document if model and not needs_shell(model) else None
     except SourceError:
         return None
-    name = lookup(document.data, ("speculators_config", "verifier", "name_or_path")) if document else None
+    name = lookup(document.data, VERIFIER_NAME) if document else None
     return name if isinstance(name, str) else None
 
 

@@ -11,7 +11,7 @@ from eagle3_spec.io.weights import is_weight_file
 
 _LABELLED = re.compile(r"(?:^|[-_.])(?:epoch|checkpoint|ckpt|step|iter|iteration)[-_=]?[0-9]+", re.IGNORECASE)
 # A run's own folder often holds other .pt and .bin files, such as its vocabulary map.
-_DRAFT_WEIGHTS = ("*.safetensors", "*.gguf", *(item.usual_name for item in CONTAINERS if item.usual_name))
+_DRAFT_WEIGHTS = ("*.safetensors", *(item.usual_name for item in CONTAINERS if item.usual_name))
 
 
 def run_checkpoints(given: str) -> list[str]:

@@ -1,8 +1,6 @@
 """Read every weight once. Floats are judged by their bits, so bfloat16 and FP8 need no conversion."""
 
-import os
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks, unpack
 from eagle3_spec.io.packed import as_floats, block_scales, dead_units, unit_of
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Progress, Source
+from eagle3_spec.io.threads import thread_pool
 from eagle3_spec.spec.tensors.stored import BITS, FP8, GGUF_SCALES, StoredTensor
 
 Span = tuple[int, int]
@@ -20,7 +19,6 @@ Span = tuple[int, int]
 # Even if four values in five were zero, a run of this length would not occur by chance.
 MIN_ZERO_RUN = 128
 _TASK_BYTES = 64 * 2**20
-_MAX_THREADS = 8
 # The least magnitude that rounds to infinity in float16.
 _FLOAT16_OVERFLOW = 65520.0
 
@@ -106,15 +104,11 @@ def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress
     ]
     scans = {tensor.name: Scan() for tensor in floats}
     done, total = 0, sum(tensor.nbytes for tensor in floats)
-    # Reads and reductions both release the GIL.
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
-    try:
+    with thread_pool() as pool:
         for (_, tensor, start, stop), part in zip(tasks, pool.map(lambda task: _scan(*task), tasks), strict=True):
             scans[tensor.name].extend(part)
             done += stop - start
             progress("Reading weights", done, total)
-    finally:
-        pool.shutdown(cancel_futures=True)
     return scans
 
 
@@ -175,11 +169,8 @@ def _may_hold_a_run(bits: NDArray[Any], mask: np.uint64) -> bool:
 
 
 def _magnitude(dtype: str, bits: int) -> float:
-    return float(
-        as_floats(dtype, bytes([bits]))[0]
-        if dtype in FP8
-        else unpack(dtype, bits.to_bytes(BITS[dtype] // 8, "little"))[0]
-    )
+    raw = bits.to_bytes(BITS[dtype] // 8, "little")
+    return float((as_floats if dtype in FP8 else unpack)(dtype, raw)[0])
 
 
 def _classify(magnitudes: NDArray[Any], form: _Format, scan: Scan, offset: int) -> None:

@@ -115,6 +115,12 @@ class DraftSpec:
         return "mla" if self.mla else "qwen3" if self.qk_norm else "llama"
 
     @property
+    def attention_sizes(self) -> tuple[str, ...]:
+        """The fields, beside num_attention_heads, that size its kind of attention."""
+        latent = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        return latent if self.mla else ("num_key_value_heads", "head_dim")
+
+    @property
     def uses_default_taps(self) -> bool:
         return self.use_aux_hidden_state and not any(self.ids.values())
 

@@ -11,13 +11,11 @@ from eagle3_spec.spec.tensors.table import FLAGS
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "vocab_size")
 _OTHERS = ("draft_vocab_size", "use_aux_hidden_state", "tie_word_embeddings", *FLAGS)
-_GROUPED = ("num_key_value_heads", "head_dim")
-_LATENT = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _OF_ROPE = {"rope_frequencies", "rope_amplitude", "attention_scale"}
 
 
 def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
-    attention = () if a.mla != b.mla else _LATENT if a.mla else _GROUPED
+    attention = a.attention_sizes if a.mla == b.mla else ()
     values = {key: (getattr(a, key), getattr(b, key)) for key in (*_SIZES, *attention, *_OTHERS)}
     values |= {"dtype": (a.dtype, b.dtype)} if a.dtype and b.dtype else {}
     values["max_position_embeddings"] = a.rope.max_length, b.rope.max_length

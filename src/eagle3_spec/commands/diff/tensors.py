@@ -1,9 +1,7 @@
 """How far each tensor has moved. The values are streamed in bands, so memory does not grow with the draft."""
 
 import math
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,13 +9,13 @@ import numpy as np
 from eagle3_spec.commands.diff.matrices import Matrix
 from eagle3_spec.io.packed import Values
 from eagle3_spec.io.sources.base import Progress
+from eagle3_spec.io.threads import thread_pool
 from eagle3_spec.report.diff import Status, TensorChange
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 # A band of each draft stays in the processor's cache.
 _BAND_VALUES = 2**17
 _BANDS_IN_A_TASK = 256
-_MAX_THREADS = 8
 _TINY = 1e-30
 
 
@@ -87,15 +85,11 @@ def stored_as(a: StoredTensor | None, b: StoredTensor | None) -> TensorChange:
 def _distances(pairs: dict[str, tuple[Matrix, Matrix]], progress: Progress) -> dict[str, Distance]:
     tasks = [(name, bands) for name, pair in pairs.items() for bands in _tasks(*pair)]
     sums = dict.fromkeys(pairs, Distance())
-    # Reads and arithmetic both release the GIL.
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
-    try:
+    with thread_pool() as pool:
         parts = pool.map(lambda task: _measure(*pairs[task[0]], task[1]), tasks)
         for done, ((name, _), part) in enumerate(zip(tasks, parts, strict=True), 1):
             sums[name] += part
             progress("Comparing weights", done, len(tasks))
-    finally:
-        pool.shutdown(cancel_futures=True)
     return sums
 
 

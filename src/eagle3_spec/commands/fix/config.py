@@ -10,7 +10,7 @@ from eagle3_spec.rules.families.fields import is_local_path
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV2, LayerConfig
 from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS
+from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS, VERIFIER_NAME
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.normalise import draft_spec, stated_windows
 from eagle3_spec.spec.pointers import ABSENT, lookup
@@ -20,7 +20,6 @@ from eagle3_spec.wording import show
 
 ASK_FOR_TAPS = "State the trained taps with --taps, where tap t is the target's state after t layers."
 _REORDER = "Pass --reorder-fc to move its blocks."
-_VERIFIER = ("speculators_config", "verifier", "name_or_path")
 _SPECULATORS_ONLY = (LAYER_KEY, "speculators_config", "speculators_model_type", "auto_map", "embed_requires_grad")
 
 
@@ -113,8 +112,8 @@ def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
 def _name_target(rewrite: Rewrite) -> None:
     """speculators stores its target as it was given, which is often a folder on the training machine."""
     hub = rewrite.draft.target_files.location.hub if rewrite.draft.target_files else None
-    if hub and not hub.file and is_local_path(lookup(rewrite.config, _VERIFIER)):
-        rewrite.set(_VERIFIER, hub.repo, "the target's name on the Hub, in place of a local path")
+    if hub and not hub.file and is_local_path(lookup(rewrite.config, VERIFIER_NAME)):
+        rewrite.set(VERIFIER_NAME, hub.repo, "the target's name on the Hub, in place of a local path")
 
 
 def aux_states(draft: Checkpoint) -> int:

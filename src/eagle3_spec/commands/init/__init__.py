@@ -29,7 +29,7 @@ class Proposal:
     reasons: list[str]
     """One line for each choice."""
     cautions: list[str]
-    """What no config can mend, such as an engine that cannot serve the target."""
+    """What may go wrong all the same, such as an engine that cannot serve the target."""
     parameters: int
 
 

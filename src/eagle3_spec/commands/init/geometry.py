@@ -7,6 +7,7 @@ from typing import Any
 from eagle3_spec.commands.init.choice import Choice
 from eagle3_spec.commands.init.reference import Reference
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
+from eagle3_spec.engines.reading import uneven_sizes
 from eagle3_spec.errors import UsageError
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.target import TargetSpec, stated_size
@@ -96,9 +97,9 @@ def vocabulary(target: TargetSpec, asked: int | None, reference: Reference | Non
 
 def cautions(spec: DraftSpec, target: TargetSpec) -> Iterator[str]:
     """Sizes that were asked for, or taken from a reference, may not suit this target."""
-    gpus, engines = math.gcd(_gpus(target), 8), [engine_for(key) for key in DEFAULT_ENGINES]
+    gpus = math.gcd(_gpus(target), 8)
     if uneven := dict.fromkeys(
-        key for engine in engines for key, fits in engine.splits(spec, gpus).items() if not fits
+        name for key in DEFAULT_ENGINES for name in uneven_sizes(engine_for(key), spec, None, gpus)
     ):
         yield f"The target splits over {gpus} GPUs, but the draft does not, because of {listing(uneven)}."
     if spec.intermediate_size > _WIDEST_MLP * spec.hidden_size:

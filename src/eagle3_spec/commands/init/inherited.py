@@ -65,8 +65,8 @@ def epsilon(target: TargetSpec, text: dict[str, Any]) -> Choice:
 
 def positions(target: TargetSpec, text: dict[str, Any]) -> list[Choice]:
     # Gemma has one RoPE for its sliding layers and one for the others. A draft attends to the whole context.
-    own = rope_settings({"rope_scaling": rope_settings(text).get("full_attention")})
-    theta = target.rope_theta or stated_size(own, "rope_theta")
+    full = rope_settings(text).get("full_attention")
+    theta = target.rope_theta or (stated_size(full, "rope_theta") if isinstance(full, dict) else None)
     base = Choice({"rope_theta": float(theta)}, "as in the target") if theta and theta > 1 else _no_base()
     scaling = _scaling(target, text)
     context = Choice({"max_position_embeddings": target.context}, "the target's context, which SGLang demands")

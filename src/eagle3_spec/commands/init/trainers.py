@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagle3_spec.checkpoint.target import Target
-from eagle3_spec.spec.config.dialects import IDS_KEY
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES
-from eagle3_spec.spec.config.speculators import LAYER_KEY
+from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS
 
 Config = dict[str, Any]
-_ON_TOP = ("dtype", "draft_vocab_size", IDS_KEY, "fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 
 
 @dataclass(frozen=True)
@@ -30,9 +28,9 @@ def _flat(values: Config, target: Target) -> Config:
 
 
 def _nested(values: Config, target: Target) -> Config:
-    layer = {key: value for key, value in values.items() if key not in _ON_TOP}
+    layer = {key: value for key, value in values.items() if key not in TOP_LEVEL_KEYS}
     # vLLM and speculators have different defaults for norm_before_residual, so it is always stated.
-    top = {"norm_before_residual": False} | {key: values[key] for key in _ON_TOP if key in values}
+    top = {"norm_before_residual": False} | {key: value for key, value in values.items() if key in TOP_LEVEL_KEYS}
     hub = target.location.hub
     verifier = {"architectures": [target.spec.architecture], "name_or_path": hub.repo if hub else None}
     return {

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +15,7 @@ from eagle3_spec.io.sources.base import Range, Source
 from eagle3_spec.io.sources.hubcalls import ATTEMPTS, BadAnswer, T, call, timeout
 from eagle3_spec.io.sources.hubname import HubName
 from eagle3_spec.io.sources.local import LocalSource
+from eagle3_spec.io.threads import thread_pool
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _ESCAPING = re.compile(r"\\|^/|(^|/)\.\.(/|$)")
@@ -114,11 +114,8 @@ class HubSource(Source):
             data = self.read(name, first, max(stop for _, stop in group) - first)
             return {(start, stop): data[start - first : stop - first] for start, stop in group}
 
-        pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
-        try:
+        with thread_pool(_REQUESTS_AT_ONCE) as pool:
             found = {place: data for part in pool.map(fetch, _grouped(ranges)) for place, data in part.items()}
-        finally:
-            pool.shutdown(cancel_futures=True)
         return map(found.__getitem__, ranges)
 
     def _head(self, name: str) -> bytes:

@@ -9,6 +9,7 @@ from eagle3_spec.spec.config.fields import ConfigModel, optional, required
 from eagle3_spec.spec.config.models import ConfigV2, DraftFields, LayerConfig
 
 LAYER_KEY = "transformer_layer_config"
+VERIFIER_NAME = ("speculators_config", "verifier", "name_or_path")
 
 
 class Verifier(ConfigModel):
