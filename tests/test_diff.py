@@ -225,3 +225,8 @@ def test_each_byte_of_fp8_has_torchs_value(name):
     code = next(code for code, known in FP8.items() if known == name)
     expected = torch.arange(256, dtype=torch.uint8).view(getattr(torch, name)).float()
     torch.testing.assert_close(torch.from_numpy(as_floats(code, bytes(range(256)))), expected, equal_nan=True)
+
+
+def test_a_prefix_changes_no_tensor_but_is_a_new_error(draft, later):
+    result = compare(draft, later.prefix("model."))
+    assert (result.same, found(result)) == (True, ["diff-new-error"])

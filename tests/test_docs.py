@@ -61,7 +61,8 @@ def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
 def test_the_settings_and_the_profile_in_the_docs_are_valid(draft, tmp_path):
     for page in ("docs/gate.md", "docs/training.md"):
         (tmp_path / "pyproject.toml").write_text(blocks(page, "toml")[0][1])
-        assert find_settings(tmp_path, []).defaults["tp"] == 8
+        settings = find_settings(tmp_path, [])
+        assert (settings.fail_on, settings.defaults["tp"]) == ("warning", 8)
     (tmp_path / "profile.json").write_text(blocks("docs/gate.md", "json")[0][1])
     assert validate(draft.save(), profile=tmp_path / "profile.json").failures[0].pointer == "/fc_norm"
 
