@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from export import document, json_text
 from reference import PAGES
 
 from eagle3_spec.spec import schemas
@@ -12,7 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def generated() -> dict[Path, str]:
-    files = {ROOT / "schemas" / f"{name}.json": schemas.schema_text(name) for name in schemas.MODELS}
+    files = {ROOT / "schemas" / f"{name}.json": json_text(document(name)) + "\n" for name in schemas.NAMES}
     return files | {ROOT / "docs" / "reference" / f"{name}.md": write() for name, write in PAGES.items()}
 
 

@@ -7,20 +7,21 @@ from dataclasses import replace
 from functools import partial
 
 from compatibility import compatibility_table
+from export import document
+from export.constraints import LIBRARY_ONLY
 
 from eagle3_spec.cli import build_parser
 from eagle3_spec.render.markup import escape, table
 from eagle3_spec.render.rules import rules_markdown
 from eagle3_spec.rules.families import RULES
-from eagle3_spec.rules.profiles import load_profile
-from eagle3_spec.spec import schemas
+from eagle3_spec.rules.profiles import Profile
 from eagle3_spec.spec.config.fields import MAX_SIZE
 from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS
 from eagle3_spec.spec.normalise import draft_spec
 from eagle3_spec.spec.tensors.table import FLAGS, Row, tensor_table, usual_rows
 
-KIMI = draft_spec(parse_config(load_profile("kimi-k2-instruct").example()))
+KIMI = draft_spec(parse_config(Profile("Kimi-K2", document("profiles/kimi-k2-instruct")).example()))
 DTYPES = {"offsets": "integer", "mask": "bool"}
 
 
@@ -63,7 +64,9 @@ def default(owner: dict, name: str) -> str:
 def fields(owner: dict, narrower: dict | None = None) -> str:
     """One table of fields. With `narrower`, it also says what contract v1 demands beyond that."""
     rows = []
-    for name, field in owner["properties"].items():
+    for name, field in sorted(
+        owner["properties"].items(), key=lambda item: narrower is not None and item[0] not in owner.get("required", ())
+    ):
         values = allowed(field)
         if narrower and (v1 := allowed(narrower["properties"][name])) != values and "object" not in v1:
             values += f"<br>**v1:** {v1}"
@@ -76,30 +79,43 @@ def definitions(schema: dict, skip: tuple[str, ...] = ()) -> list[str]:
     return [f"### {name}\n\n{part['description']}\n\n{fields(part)}" for name, part in parts.items()]
 
 
+def by_rule(constraints) -> str:
+    return table(("Rule", "Constraint"), ([f"[`{rule}`](rules.md#{rule})", text] for rule, text in constraints))
+
+
 def config_page() -> str:
-    v1, v2, nested = map(schemas.schema, ("config/v1", "config/v2", "speculators/v1"))
+    v1, v2, nested = map(document, ("config/v1", "config/v2", "speculators/v1"))
+    last_layer_field = list(nested["$defs"]["LayerConfig"]["properties"])[-1]
     return page(
         "config.json",
         "Contract **v1** is the classic draft: one plain Llama layer, with or without biases, and three aux states. "
         "It has no extra norms, no MLA, no experts and no `parallel_drafting`. **v2** is all of v1, and "
         "the rest. The tables give v2, and mark where v1 is narrower. Unknown keys are allowed. "
-        "`eagle3-spec schema config/v1` prints a schema that any JSON Schema tool can use alone.",
+        "`eagle3-spec schema config/v1` prints a schema that any JSON Schema tool can use alone. It gives the verdict "
+        "of `validate` on a lone config, but for [what only the library checks](#what-only-the-library-checks).",
         "## The flat layout",
         fields(v2, v1),
         "### EagleConfig",
         fields(v2["$defs"]["EagleConfig"], v1["$defs"]["EagleConfigV1"]),
         *definitions(v2, skip=("EagleConfig",)),
         "## The speculators layout",
-        "Its schema is `speculators/v1`, and it counts as contract v2. LayerConfig holds the Llama fields: those "
-        f"of the flat layout from `model_type` to `{list(nested['$defs']['LayerConfig']['properties'])[-1]}`.",
+        "Its schema is `speculators/v1`, and it counts as contract v2. LayerConfig holds the Llama fields: the "
+        f"required ones of the flat layout except `architectures`, and those up to `{last_layer_field}`.",
         fields(nested),
         *definitions(nested, skip=("LayerConfig", "RopeConfig")),
+        "## Across fields",
+        "Each row is an entry of a schema's `allOf`, whose `title` is the rule that checks the same in the library.",
+        by_rule((entry["title"], entry["description"]) for entry in v1["allOf"]),
+        "## What only the library checks",
+        "JSON Schema cannot compute with two fields, and sees neither the file's text, the weights nor the target. "
+        "So it also misses every warning, and these errors in a config:",
+        by_rule(LIBRARY_ONLY.items()),
     )
 
 
 def result_page(title: str, command: str, name: str, shared: tuple[str, ...] = ()) -> str:
     """`shared` names the parts that another page describes."""
-    schema = schemas.schema(name)
+    schema = document(name)
     intro = f"`{command} --format json` prints one such object a line. Its schema is `{name}`. Keys may be added."
     if shared:
         intro += " The parts that are not described here are those of [the report](report.md) and [launch](launch.md)."
@@ -126,6 +142,8 @@ def tensors_page() -> str:
     return page(
         "Tensors",
         "Matrices are [outputs, inputs]. `layers.0.` may be written `midlayer.`, which older SGLang needs.",
+        "`eagle3-spec schema tensors/v1` prints this table as JSON, for programs in any language: names, aliases, "
+        "types, and shapes and conditions as expressions over a flat config. Its `format` key says how to read it.",
         "## A classic draft",
         table(header, map(tensor_cells, classic.values())),
         "## The Kimi-K2 draft",
@@ -202,7 +220,7 @@ def compatibility_page() -> str:
     )
 
 
-REPORT_PARTS = ("Report", "Launch", *schemas.schema("report/v1")["$defs"])
+REPORT_PARTS = ("Report", "Launch", *document("report/v1")["$defs"])
 PAGES = {
     "compatibility": compatibility_page,
     "config": config_page,

@@ -113,7 +113,7 @@ def test_keys_that_were_only_copied_from_a_target_do_not_count(draft):
 def test_another_activation_is_sound_and_is_never_advised_away(tmp_path, target):
     folder = CASES["hidden_act_gelu"].write(tmp_path / "gelu")
     report = validate(folder, target=target, depth="forward")
-    assert (report.ok, report.contract, found(report, "warning")) == (True, None, ["activation"])
+    assert (report.ok, report.contract, found(report, "warning")) == (True, "v2", ["activation"])
     assert report.findings[0].hint.startswith("Leave the key as it is")
     assert {item.verdict for item in report.engines.values()} == {"fails"}
     mlp, states = load_draft(folder).layers[0].mlp, torch.randn(3, 64)

@@ -26,14 +26,18 @@ MODELS = {
     "launch": (Launch, "launch/v1"),
     "fix": (FixResult, "fix/v1"),
 }
-# Where a schema was corrected on purpose, so that it refuses something that it once accepted.
+# Where a schema was corrected on purpose.
 CORRECTED = {
     # v1 passed Qwen3 layers, experts and parallel drafting, none of which is a classic draft.
     "config/v1": (
         "/properties/architectures/items/pattern",
         "/properties/parallel_drafting/",
         "/$defs/EagleConfigV1/properties/parallel_draft_step/anyOf/0/maximum",
+        "/allOf/",
     ),
+    # allOf holds errors that the library has always reported. hidden_act gained the values that it only warns of.
+    "config/v2": ("/allOf/", "/properties/hidden_act/"),
+    "speculators/v1": ("/allOf/", "/$defs/LayerConfig/properties/hidden_act/"),
 }
 
 
@@ -151,6 +155,8 @@ def test_a_draft_that_the_release_fixed_still_serves(draft, target):
 
 
 def constraints(schema):
+    for part in (schema, *schema.get("$defs", {}).values()):
+        part["required"] = dict.fromkeys(part.get("required", ()), True) or None  # their order means nothing
     return {path: value for path, value in leaves(schema).items() if not path.endswith(("/description", "/title"))}
 
 

@@ -1,24 +1,27 @@
+"""The shipped schemas, read by jsonschema alone, give the library's verdict on a config."""
+
 import json
+import re
 from pathlib import Path
 
 import pytest
-from drafts import CONFIG, Draft
+from drafts import CONFIG, IDS, Draft, validate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
-from pydantic import ValidationError
-from strategies import JSON, SCALARS
+from strategies import JSON, SCALARS, edited, flat_edits, nested_edits
+from test_rules import CASES
 
 from eagle3_spec import Report
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.config.models import ConfigV2, EagleConfig, LayerConfig, RopeConfig
 from eagle3_spec.spec.config.speculators import SpeculatorsConfig
-from eagle3_spec.spec.pointers import ABSENT, replaced, walk
+from eagle3_spec.spec.config.v1 import ConfigV1, EagleConfigV1
+from eagle3_spec.spec.pointers import ABSENT, walk
 
-SCHEMAS = Path(__file__).parent.parent / "schemas"
-VALIDATORS = {
-    name: Draft202012Validator(json.loads((SCHEMAS / f"{name}.json").read_text("utf-8"))) for name in schemas.MODELS
-}
+ROOT = Path(__file__).parent.parent
+FILES = {name: (ROOT / "schemas" / f"{name}.json").read_text("utf-8") for name in schemas.NAMES}
+VALIDATORS = {name: Draft202012Validator(json.loads(text)) for name, text in FILES.items() if name != "tensors/v1"}
 NESTED = Draft("unused").speculators().config
 FLAT_PLACES = [
     *((key,) for key in ConfigV2.model_fields),
@@ -31,31 +34,119 @@ NESTED_PLACES = [
     *(place for place, _ in walk(NESTED["speculators_config"], ("speculators_config",))),
 ]
 VALUES = st.just(ABSENT) | SCALARS | st.lists(SCALARS, max_size=4) | JSON
+# The messages of the errors that the reference lists as the library's alone.
+LIBRARY_ONLY = {
+    "number-type": "",
+    "head-counts": "",
+    "head-size": "",
+    "draft-vocab-size": "",
+    "config-conflict": r"the width|aux states (9|\d\d+), but .* gives (9|\d\d+)\.",
+    "layer-settings": r"has (9|\d\d+) entries, but num_hidden_layers is (9|\d\d+)\.",
+    "rope-conflict": r" is [\d[]",
+    "rope-settings": "is below low_freq|entries, for|in pairs",
+    "architecture": "",
+    "not-eagle3": "EAGLE-1",
+    "contract-version": "experts|parallel drafting|depends on|in its attention",
+}
+
+
+def is_librarys_alone(finding, config):
+    layer = config.get("transformer_layer_config", config)
+    if finding.rule == "architecture":
+        return config["model_type"] not in ("llama", "qwen2", "qwen3")
+    if "in pairs" in finding.message:
+        return finding.actual != layer.get(finding.pointer.rpartition("/")[2]) or "partial_rotary" in str(layer)
+    return finding.rule in LIBRARY_ONLY and re.search(LIBRARY_ONLY[finding.rule], finding.message)
 
 
 def accepts(name, config):
-    """The verdict, on which the model and the exported schema must agree."""
-    try:
-        schemas.MODELS[name].model_validate(config)
-    except ValidationError:
-        assert not VALIDATORS[name].is_valid(config)
-        return False
-    VALIDATORS[name].validate(config)
-    return True
+    """The schema's verdict, which must be the library's."""
+    report = validate(config, contract="v1" if name == "config/v1" else None)
+    is_valid = VALIDATORS[name].is_valid(config)
+    if report.ok:
+        assert is_valid, [error.message for error in VALIDATORS[name].iter_errors(config)]
+    elif is_valid:
+        assert [item.message for item in report.failures if not is_librarys_alone(item, config)] == []
+    return is_valid
 
 
-@settings(max_examples=600)
-@given(st.sampled_from(FLAT_PLACES), VALUES)
-def test_pydantic_and_the_schemas_accept_the_same_configs(place, value):
-    config = replaced(CONFIG, place, value)
+@settings(max_examples=max(settings().max_examples, 400))
+@given(flat_edits() | st.lists(st.tuples(st.sampled_from(FLAT_PLACES), VALUES), max_size=1))
+def test_the_library_and_the_schemas_agree_on_a_flat_config(edits):
+    config = edited(CONFIG, edits)
     assert accepts("config/v2", config) >= accepts("config/v1", config)
 
 
-@settings(max_examples=300)
-@given(st.sampled_from(NESTED_PLACES), VALUES)
-def test_pydantic_and_the_schema_accept_the_same_speculators_configs(place, value):
-    config = replaced(NESTED, place, value)
-    assert accepts("speculators/v1", config) == VALIDATORS["speculators/v1"].is_valid(config)
+@settings(max_examples=max(settings().max_examples, 300))
+@given(nested_edits() | st.lists(st.tuples(st.sampled_from(NESTED_PLACES), VALUES), max_size=1))
+def test_the_library_and_the_schema_agree_on_a_speculators_config(edits):
+    accepts("speculators/v1", edited(NESTED, edits))
+
+
+def test_the_reference_lists_what_only_the_library_checks():
+    section = (ROOT / "docs/reference/config.md").read_text("utf-8").partition("## What only the library checks")[2]
+    assert re.findall(r"^\| \[`([\w-]+)`\]", section, re.M) == list(LIBRARY_ONLY)
+
+
+def test_the_schema_agrees_on_the_config_of_each_rules_own_case(tmp_path):
+    configs = []
+    for index, case in enumerate(CASES):
+        case.values[3](draft := Draft(tmp_path / str(index)))
+        configs += [draft.config] if "NaN" not in json.dumps(draft.config) else []  # NaN is not JSON
+    verdicts = [accepts("speculators/v1" if "speculators_config" in item else "config/v2", item) for item in configs]
+    assert {*verdicts} == {True, False}
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+ONE_FAULT_EACH = [
+    {"model_type": "medusa"},
+    {
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": 32,
+        "draft_vocab_size": ABSENT,
+        "eagle_config": ABSENT,
+    },
+    {"architectures": ["MistralForCausalLM"]},
+    {"eagle_config": {IDS: [1, 1, 8]}},
+    {IDS: [2, 6]},
+    {"norm_before_fc": True, "eagle_config": {"norm_before_fc": False}},
+    {"dtype": "half"},
+    {"head_dim": 15},
+    {"layer_types": ["full_attention"] * 2},
+    {"layer_types": ["sliding_attention"]},
+    {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}},
+    {"rope_scaling": {"factor": 8.0}},
+    {"rope_theta": None},
+    {"rope_scaling": YARN, "rope_parameters": {"type": "default"}},
+    {"rope_scaling": YARN, "rope_parameters": YARN | {"beta_fast": 16}},
+]
+
+
+def test_each_constraint_across_fields_refuses_a_config_that_no_other_does():
+    assert len(ONE_FAULT_EACH) == len(VALIDATORS["config/v2"].schema["allOf"])
+    for index, change in enumerate(ONE_FAULT_EACH):
+        config = edited(CONFIG, [((key,), value) for key, value in change.items()])
+        assert {tuple(error.schema_path)[:2] for error in VALIDATORS["config/v2"].iter_errors(config)} == {
+            ("allOf", index)
+        }
+        assert VALIDATORS["config/v2"].schema["allOf"][index]["title"] in {
+            item.rule for item in validate(config).failures
+        }
+
+
+def test_the_corpus_sound_drafts_pass_and_its_targets_do_not(reference_data):
+    verdicts = {}
+    for item in json.loads((reference_data / "corpus/index.json").read_text()):
+        if item["file"].startswith(("drafts/", "targets/", "not-eagle3/")):
+            config = json.loads((reference_data / "corpus" / item["file"]).read_bytes())
+            name = "speculators/v1" if "transformer_layer_config" in config else "config/v2"
+            verdicts.setdefault(item.get("verdict") or item["file"].partition("/")[0], set()).add(accepts(name, config))
+    assert (verdicts["ok"], verdicts["targets"]) == ({True}, {False})
+
+
+def test_a_later_contract_cannot_change_an_earlier_one():
+    assert not issubclass(ConfigV1, (ConfigV2, LayerConfig))
+    assert not issubclass(EagleConfigV1, EagleConfig)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +156,8 @@ def test_pydantic_and_the_schema_accept_the_same_speculators_configs(place, valu
         ({"unknown": [1]}, True, True),
         ({"fc_norm": True}, False, True),
         ({"num_hidden_layers": 2}, False, True),
+        ({"hidden_act": "gelu"}, False, True),
+        ({"is_causal": False}, False, True),
         ({"fc_norm": 0}, False, False),
         ({"num_hidden_layers": True}, False, False),
         ({"hidden_size": "4096"}, False, False),
@@ -75,16 +168,18 @@ def test_known_verdicts(change, v1, v2):
     assert (accepts("config/v1", CONFIG | change), accepts("config/v2", CONFIG | change)) == (v1, v2)
 
 
-def test_committed_schemas_are_not_stale():
-    committed = {path.relative_to(SCHEMAS).as_posix(): path.read_text("utf-8") for path in SCHEMAS.rglob("*.json")}
-    assert committed == {f"{name}.json": schemas.schema_text(name) for name in schemas.MODELS}
+def test_the_command_prints_each_shipped_file(cli):
+    assert {path.relative_to(ROOT / "schemas").as_posix() for path in ROOT.glob("schemas/*/*")} == {
+        f"{name}.json" for name in FILES
+    }
+    assert {name: cli("schema", name)[1] for name in FILES} == FILES
 
 
-@pytest.mark.parametrize("name", schemas.MODELS)
+@pytest.mark.parametrize("name", VALIDATORS)
 def test_schema_is_valid_and_describes_every_field(name):
     schema = VALIDATORS[name].schema
     Draft202012Validator.check_schema(schema)
-    fields = {place: value for place, value in walk(schema) if place[-2:-1] == ("properties",)}
+    fields = {place: value for place, value in walk(schema) if place[-2:-1] == ("properties",) and place[0] != "allOf"}
     assert fields
     assert [place for place, field in fields.items() if not field.get("description")] == []
 

@@ -16,8 +16,8 @@ from eagle3_spec.io.maps import read_maps
 from eagle3_spec.io.weights import Weights, not_checked, read_weights, unsafe_pickles
 from eagle3_spec.report.validation import Contract, Parameters
 from eagle3_spec.spec import identity, uncovered
-from eagle3_spec.spec.config.models import ConfigV1
 from eagle3_spec.spec.config.parse import ParsedConfig, parse_config, violations_of
+from eagle3_spec.spec.config.v1 import ConfigV1
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.normalise import draft_spec
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
@@ -207,7 +207,7 @@ class Checkpoint:
     @cached_property
     def contract(self) -> Contract | None:
         """The lowest contract that the draft meets."""
-        if not self.has_config or self.parsed.violations or self.parsed.activation != "silu":
+        if not self.has_config or self.parsed.violations:
             return None
         beyond_v1 = self.parsed.dialect.nested
         return "v2" if beyond_v1 or self.features_beyond_v1 or violations_of(ConfigV1, self.parsed.data) else "v1"
@@ -222,7 +222,6 @@ class Checkpoint:
     def features_beyond_v1(self) -> list[str]:
         flags = [flag for flag in FLAGS if getattr(self.spec, flag) and flag not in V1_FLAGS]
         flags += ["norm_output"] if self.spec.norm_output else []
-        flags += [f"the activation {self.spec.hidden_act}"] if self.spec.hidden_act != "silu" else []
         flags += [f"{states} aux states"] if (states := self.declared.num_aux_hidden_states) != 3 else []
         return [self.uncovered_structure] if self.uncovered_structure else flags + self.uncovered_settings
 

@@ -18,8 +18,8 @@ def register(add_command: AddCommand) -> None:
     explain = add_command("explain", "Say what a rule checks and how to mend it, or what a word means.", _explain)
     explain.add_argument("rule", metavar="RULE", help="a rule's slug, a family, or a word of the glossary")
     add_format(explain)
-    schema = add_command("schema", "Print a JSON Schema.", _show_schema)
-    schema.add_argument("name", metavar="NAME", help=", ".join(schemas.MODELS))
+    schema = add_command("schema", "Print a JSON Schema, or the tensor table.", _show_schema)
+    schema.add_argument("name", metavar="NAME", help=", ".join(schemas.NAMES))
 
 
 def _explain(arguments: argparse.Namespace) -> int:

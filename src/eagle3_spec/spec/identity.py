@@ -15,7 +15,7 @@ Tensors = Mapping[str, StoredTensor]
 
 _FULL_MODEL = "a full model, such as the target"
 _EAGLE_1 = "an EAGLE-1 or EAGLE-2 draft"
-_BY_NAME = {
+BY_NAME = {
     "medusa": "a set of Medusa heads",
     "dspark": "a DSpark draft",
     "dflash": "a DFlash draft",
@@ -23,8 +23,8 @@ _BY_NAME = {
     "eagle[4-9]": "a draft of a later EAGLE generation",
     "mlp_?speculator|^mlp$": "an MLP speculator",
 }
-_BY_KEY = {"medusa_num_heads": "medusa", "markov_rank": "dspark", "dflash_config": "dflash"}
-_EAGLE_3_KEYS = ("draft_vocab_size", "eagle_config", "eagle_aux_hidden_state_layer_ids")
+BY_KEY = {"medusa_num_heads": "medusa", "markov_rank": "dspark", "dflash_config": "dflash"}
+EAGLE_3_KEYS = ("draft_vocab_size", "eagle_config", "eagle_aux_hidden_state_layer_ids")
 
 
 def look_alike(config: dict[str, Any], tensors: Tensors) -> str | None:
@@ -32,18 +32,18 @@ def look_alike(config: dict[str, Any], tensors: Tensors) -> str | None:
     if (architecture := config.get(gguf.ARCHITECTURE)) is not None:
         return _by_architecture(str(architecture))
     labels = labels_of(config)
-    labels += [label for key, label in _BY_KEY.items() if config.get(key) and not _claims_eagle3(labels)]
-    for pattern, kind in _BY_NAME.items():
+    labels += [label for key, label in BY_KEY.items() if config.get(key) and not _claims_eagle3(labels)]
+    for pattern, kind in BY_NAME.items():
         if any(re.search(pattern, label) for label in labels):
             return kind
     if config.get("speculators_model_type") == "eagle":
         return _EAGLE_1
     names = {split_name(name).canonical for name in tensors}
     if "hidden_norm.weight" in tensors and "block_size" in config:
-        return _BY_NAME["dflash"]
+        return BY_NAME["dflash"]
     if any(name.endswith("hidden_norm.weight") or name in ("d2t", "t2d") for name in names):
         return None
-    claimed = _claims_eagle3(labels) or is_speculators(config) or any(key in config for key in _EAGLE_3_KEYS)
+    claimed = _claims_eagle3(labels) or is_speculators(config) or any(key in config for key in EAGLE_3_KEYS)
     return _by_tensors(names, tensors) or (None if claimed else _by_config(config))
 
 
@@ -55,7 +55,7 @@ def labels_of(config: dict[str, Any]) -> list[str]:
 def _by_architecture(name: str) -> str | None:
     if name == gguf.DRAFT_ARCHITECTURE:
         return None
-    kinds = (kind for pattern, kind in _BY_NAME.items() if re.search(pattern, name))
+    kinds = (kind for pattern, kind in BY_NAME.items() if re.search(pattern, name))
     return f"{next(kinds, 'another model')} in GGUF, with the architecture {show(name)}"
 
 
@@ -65,9 +65,9 @@ def _claims_eagle3(labels: list[str]) -> bool:
 
 def _by_tensors(names: set[str], tensors: Tensors) -> str | None:
     if any("medusa" in name for name in names):
-        return _BY_NAME["medusa"]
+        return BY_NAME["medusa"]
     if any(name.endswith("eh_proj.weight") for name in names):
-        return _BY_NAME["mtp|nextn"]
+        return BY_NAME["mtp|nextn"]
     fc = next((tensor for name, tensor in tensors.items() if split_name(name).canonical == "fc.weight"), None)
     if fc is None:
         return _FULL_MODEL if len({layer_of(name) for name in names} - {None}) > 1 else None

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from eagle3_spec.facts.configs import class_defaults
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
+from eagle3_spec.spec.config.dialects import AUTOMODEL_CLASS, EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 from eagle3_spec.spec.config.models import ConfigV2, EagleConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
@@ -19,6 +19,7 @@ _FLAGS = ("attention_bias", "mlp_bias", "bias", "tie_word_embeddings", "norm_out
 _DERIVED_SIZES = ("num_key_value_heads", "head_dim", "draft_vocab_size", "target_hidden_size")
 # Their config classes drop the window unless use_sliding_window is true, and then derive layer_types from it.
 QWEN_TYPES = ("qwen2", "qwen3")
+QWEN3_CLASSES = ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM")
 POST_NORM: Place = ("eagle_config", "return_hidden_post_norm")
 """TensorRT-LLM's spelling of norm_output."""
 
@@ -58,7 +59,7 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
         logit_scale=config.logit_scale or 1.0,
         rope=_trained_rope(parsed),
         windows={} if parsed.dialect.ignores_window else stated_windows(config),
-        hidden_act=parsed.activation,
+        hidden_act=config.hidden_act,
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
         ids=_ids(parsed),
@@ -122,13 +123,13 @@ def _has_qk_norm(parsed: ParsedConfig) -> bool:
     if parsed.dialect.class_key == "model_type":
         return parsed.flat.model_type == "qwen3"
     name = parsed.flat.architectures[0]
-    return name in ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM") or parsed.dialect.classes.get(name) == "qwen3"
+    return name in QWEN3_CLASSES or parsed.dialect.classes.get(name) == "qwen3"
 
 
 def _is_mla(parsed: ParsedConfig) -> bool:
     """Under a Llama class name, kv_lora_rank may be a leftover. But NeMo Automodel gives every draft such a name."""
     name = parsed.flat.architectures[0]
-    is_open = "llama" not in name.lower() or name in parsed.dialect.classes
+    is_open = "llama" not in name.lower() or name == AUTOMODEL_CLASS
     return "deepseek" in name.lower() or (parsed.flat.kv_lora_rank is not None and is_open)
 
 

@@ -6,6 +6,16 @@ from dataclasses import dataclass
 from eagle3_spec.spec.config.models import LayerConfig, RopeConfig
 
 DEFAULT_THETA = 10000.0
+OBJECTS = ("rope_scaling", "rope_parameters")
+TOP_LEVEL_TOO = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+"""The keys of those objects that may also stand beside them."""
+NEEDED_KEYS = {
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "yarn": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "longrope": ("short_factor", "long_factor"),
+}
 UNSCALED_YARN = {"mscale": 0.0, "mscale_all_dim": 0.0, "attention_factor": 1.0}
 """With these options, YaRN changes the frequencies alone."""
 

@@ -1,48 +1,30 @@
-"""The JSON Schemas, generated from the models. The files under schemas/ are this module's output."""
+"""The shipped schema files. `make generate` writes them, so they do not depend on the installed pydantic."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from eagle3_spec.errors import UsageError
-from eagle3_spec.report.diff import Comparison
-from eagle3_spec.report.fix import FixResult
-from eagle3_spec.report.inspection import Inspection
-from eagle3_spec.report.launch import Launch
-from eagle3_spec.report.probe import ProbeReport
-from eagle3_spec.report.validation import Report
-from eagle3_spec.spec.config.kimi import KimiK2Instruct
-from eagle3_spec.spec.config.models import ConfigV1, ConfigV2
-from eagle3_spec.spec.config.speculators import SpeculatorsConfig
 from eagle3_spec.wording import suggestion
 
 DRAFT_2020_12 = "https://json-schema.org/draft/2020-12/schema"
-MODELS: dict[str, type[BaseModel]] = {
-    "config/v1": ConfigV1,
-    "config/v2": ConfigV2,
-    "speculators/v1": SpeculatorsConfig,
-    "profiles/kimi-k2-instruct": KimiK2Instruct,
-    "report/v1": Report,
-    "probe/v1": ProbeReport,
-    "inspect/v1": Inspection,
-    "launch/v1": Launch,
-    "fix/v1": FixResult,
-    "diff/v1": Comparison,
-}
-PROFILES = [name.removeprefix("profiles/") for name in MODELS if name.startswith("profiles/")]
-
-
-def schema(name: str) -> dict[str, Any]:
-    key = f"profiles/{name}" if name in PROFILES else name.removesuffix(".json")
-    if key not in MODELS:
-        raise UsageError(f"There is no schema {name!r}.{suggestion(name, MODELS)} Known: {', '.join(MODELS)}.")
-    head = {
-        "$schema": DRAFT_2020_12,
-        "$id": f"urn:eagle3-spec:{key.replace('/', ':')}",
-    }
-    return head | MODELS[key].model_json_schema()
+PROFILES = ("kimi-k2-instruct",)
+NAMES = (
+    *("config/v1", "config/v2", "speculators/v1", "tensors/v1"),
+    *(f"profiles/{name}" for name in PROFILES),
+    *("report/v1", "probe/v1", "inspect/v1", "launch/v1", "fix/v1", "diff/v1"),
+)
 
 
 def schema_text(name: str) -> str:
-    return json.dumps(schema(name), indent=2, ensure_ascii=False) + "\n"
+    key = f"profiles/{name}" if name in PROFILES else name.removesuffix(".json")
+    if key not in NAMES:
+        raise UsageError(f"There is no schema {name!r}.{suggestion(name, NAMES)} Known: {', '.join(NAMES)}.")
+    package = Path(__file__).parents[1]
+    root = package if (package / "schemas").is_dir() else package.parents[1]  # a wheel, or else a checkout
+    return (root / "schemas" / f"{key}.json").read_text("utf-8")
+
+
+def schema(name: str) -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(schema_text(name))
+    return found

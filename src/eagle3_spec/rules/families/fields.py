@@ -10,9 +10,10 @@ from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.keys import near_misses
-from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV1
+from eagle3_spec.spec.config.models import PORTABLE_CLASSES
 from eagle3_spec.spec.config.parse import Violation, violations_of
 from eagle3_spec.spec.config.speculators import LAYER_KEY
+from eagle3_spec.spec.config.v1 import ConfigV1
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, walk
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
 from eagle3_spec.wording import clip, listing, show

@@ -12,6 +12,11 @@ from eagle3_spec.spec.pointers import ABSENT, Place, lookup
 IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 EAGLE_CONFIG_IDS: Place = ("eagle_config", IDS_KEY)
 TOP_LEVEL_IDS: Place = (IDS_KEY,)
+AUTOMODEL_CLASS, DEEPSPEC_CLASS = "LlamaEagle3DraftModel", "Qwen3Eagle3Model"
+# A trainer's config has any of ModelOpt's keys in eagle_config, or all of Automodel's or DeepSpec's.
+MODELOPT_KEYS = ("use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm")
+AUTOMODEL_KEYS = ("attn_implementation", "parallel_drafting", "fc_norm", "norm_output")
+DEEPSPEC_KEYS = ("target_layer_ids", "ttt_length")
 MAP_FILES, MAP_IN_FILE = ("eagle_meta.pt", "eagle3_meta.pt"), "selected_token_ids"
 """Where NeMo Automodel keeps the token of each row of the head, beside its weights."""
 
@@ -65,8 +70,7 @@ def class_name(config: dict[str, Any]) -> str:
 
 
 def _is_modelopt(config: dict[str, Any]) -> bool:
-    keys = ("use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm")
-    return any(lookup(config, ("eagle_config", key)) is not ABSENT for key in keys)
+    return any(lookup(config, ("eagle_config", key)) is not ABSENT for key in MODELOPT_KEYS)
 
 
 def _is_angelslim(config: dict[str, Any]) -> bool:
@@ -75,12 +79,11 @@ def _is_angelslim(config: dict[str, Any]) -> bool:
 
 
 def _is_automodel(config: dict[str, Any]) -> bool:
-    keys = {"attn_implementation", "parallel_drafting", "fc_norm", "norm_output"}
-    return class_name(config) == "LlamaEagle3DraftModel" or keys <= config.keys()
+    return class_name(config) == AUTOMODEL_CLASS or config.keys() >= {*AUTOMODEL_KEYS}
 
 
 def _is_deepspec(config: dict[str, Any]) -> bool:
-    return class_name(config) == "Qwen3Eagle3Model" or {"target_layer_ids", "ttt_length"} <= config.keys()
+    return class_name(config) == DEEPSPEC_CLASS or config.keys() >= {*DEEPSPEC_KEYS}
 
 
 GGUF = Dialect(
@@ -117,7 +120,7 @@ DIALECTS = [
         ignores_layer_count=True,
         ignores_window=True,
         ignores_yarn_scale=True,
-        classes={"LlamaEagle3DraftModel": "llama"},
+        classes={AUTOMODEL_CLASS: "llama"},
     ),
     Dialect(
         "deepspec",
@@ -127,7 +130,7 @@ DIALECTS = [
         id_offset=1,
         shares_ids=False,
         embeds_in_each_layer=True,
-        classes={"Qwen3Eagle3Model": "qwen3"},
+        classes={DEEPSPEC_CLASS: "qwen3"},
     ),
     Dialect(
         "eagle",

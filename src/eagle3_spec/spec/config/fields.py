@@ -61,6 +61,7 @@ Factors = Annotated[list[Positive], Field(max_length=4096)]
 LayerTypes = Annotated[list[Literal["full_attention", "sliding_attention"]], Field(max_length=MAX_LAYERS)]
 FullLayerTypes = Annotated[list[Literal["full_attention"]], Field(max_length=MAX_LAYERS)]
 
+Activation = Literal["silu", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu"]
 Dtype = Literal["bfloat16", "float16", "float32", "float64", "half", "float", "double"]
 RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "mrope"]
 

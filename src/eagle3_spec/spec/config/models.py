@@ -1,8 +1,6 @@
-"""The config contract. These models own every single-field constraint; rules own those across fields."""
+"""Contract v2. The models own every single-field constraint; rules own those across fields."""
 
-from typing import Any, Literal
-
-from pydantic import Field
+from typing import Any
 
 from eagle3_spec.spec.config import fields as f
 from eagle3_spec.spec.config.fields import ConfigModel, optional, required
@@ -56,18 +54,16 @@ class EagleConfig(ConfigModel):
     parallel_draft_step: f.Count | None = optional("ModelOpt: above 1, the draft is a parallel drafter.")
 
 
-class LayerConfig(ConfigModel):
-    """The Llama fields, which describe the draft's decoder layers."""
+class CommonFields(ConfigModel):
+    """The Llama fields that every contract version has alike. A new key belongs to a version's own model."""
 
     model_type: str = optional("The transformers config class. Every engine accepts llama.", "llama")
     hidden_size: f.Size = required("The width of the draft's residual stream.")
     intermediate_size: f.Size = required("The width of the MLP.")
-    num_hidden_layers: f.LayerCount = required("The draft's own decoder layers, not the target's.")
     num_attention_heads: f.Size = required("The query heads.")
     num_key_value_heads: f.Size | None = optional("The key/value heads. Defaults to num_attention_heads.")
     head_dim: f.Size | None = optional("The width of a head. Defaults to hidden_size // num_attention_heads.")
     vocab_size: f.Size = required("The target's vocabulary, in which the draft reads its input.")
-    hidden_act: Literal["silu"] = optional("The MLP's activation. The engines have only silu.", "silu")
     rms_norm_eps: f.Share = optional("The epsilon of every norm.", 1e-6)
     max_position_embeddings: f.Size = optional("The longest context that the draft declares.", 2048)
     rope_theta: f.Base | None = optional("The RoPE base in the older spelling. Defaults to 10000.")
@@ -83,21 +79,28 @@ class LayerConfig(ConfigModel):
     bos_token_id: f.Integer | None = optional("The target's start token.")
     eos_token_id: f.Integer | f.TokenIds | None = optional("The target's end token, or several.")
     pad_token_id: f.Integer | None = optional("The target's padding token.")
-    layer_types: f.LayerTypes | None = optional("The kind of attention in each layer.")
-    sliding_window: f.Count | None = optional("The positions that a sliding layer sees, its own included.")
-    use_sliding_window: bool | None = optional("Without layer_types, true makes the layers slide.")
-    max_window_layers: f.Count | None = optional("Qwen types: the layers before the first sliding one.")
-    use_qk_norm: bool | None = optional("Each query and key head is normalised, as in Qwen3.")
-    kv_lora_rank: f.Size | None = optional("MLA: the width of the key/value latent.")
-    q_lora_rank: f.Size | None = optional("MLA: the width of the query latent. Null: one plain q_proj.", 1536)
-    qk_nope_head_dim: f.Size | None = optional("MLA: a head's channels that do not rotate.", 128)
-    qk_rope_head_dim: f.Size | None = optional("MLA: a head's channels that rotate.", 64)
-    v_head_dim: f.Size | None = optional("MLA: the width of a value head.", 128)
     logit_scale: f.Positive | None = optional("A factor on the logits. Only vLLM applies it.")
     initializer_range: f.Fraction = optional("Training only, but transformers checks it.", 0.02)
     attention_dropout: f.Fraction | None = optional("Training only, but transformers checks it.", 0.0)
     pretraining_tp: f.Count | None = optional("Training only, but transformers checks it.", 1)
     use_cache: bool = optional("Unused by the engines, but transformers checks it.", True)
+    sliding_window: f.Count | None = optional("The positions that a sliding layer sees, its own included.")
+    max_window_layers: f.Count | None = optional("Qwen types: the layers before the first sliding one.")
+    q_lora_rank: f.Size | None = optional("MLA: the width of the query latent. Null: one plain q_proj.", 1536)
+    qk_nope_head_dim: f.Size | None = optional("MLA: a head's channels that do not rotate.", 128)
+    qk_rope_head_dim: f.Size | None = optional("MLA: a head's channels that rotate.", 64)
+    v_head_dim: f.Size | None = optional("MLA: the width of a value head.", 128)
+
+
+class LayerConfig(CommonFields):
+    """The Llama fields, which describe the draft's decoder layers."""
+
+    kv_lora_rank: f.Size | None = optional("MLA: the width of the key/value latent.")
+    num_hidden_layers: f.LayerCount = required("The draft's own decoder layers, not the target's.")
+    hidden_act: f.Activation = optional("The MLP's activation. The engines serve only silu.", "silu")
+    layer_types: f.LayerTypes | None = optional("The kind of attention in each layer.")
+    use_sliding_window: bool | None = optional("Without layer_types, true makes the layers slide.")
+    use_qk_norm: bool | None = optional("Each query and key head is normalised, as in Qwen3.")
 
 
 class DraftFields(ConfigModel):
@@ -129,41 +132,3 @@ class ConfigV2(DraftFields, LayerConfig):
     bias: bool | None = optional("fc has a bias, and o_proj may have one.", False)
     target_model_type: str | None = optional("The target's model_type, for the record. No engine reads it.")
     step_num: f.Size | None = optional("The draft steps in training, for the record. No engine reads it.")
-
-
-def _narrowed(model: type[ConfigModel], name: str) -> Any:
-    field = model.model_fields[name]
-    return Field(default=field.default, description=field.description)
-
-
-class EagleConfigV1(EagleConfig):
-    """The `eagle_config` object of a classic draft."""
-
-    eagle_aux_hidden_state_layer_ids: f.ThreeLayerIds | None = _narrowed(
-        EagleConfig, "eagle_aux_hidden_state_layer_ids"
-    )
-    use_aux_hidden_state: f.On = _narrowed(EagleConfig, "use_aux_hidden_state")
-    norm_before_fc: f.Off | None = _narrowed(EagleConfig, "norm_before_fc")
-    num_aux_hidden_states: f.Three | None = _narrowed(EagleConfig, "num_aux_hidden_states")
-    parallel_draft_step: f.AtMostOne | None = _narrowed(EagleConfig, "parallel_draft_step")
-
-
-class ConfigV1(ConfigV2):
-    """A classic EAGLE-3 draft's config.json: one plain Llama layer, three aux states, no extra norms."""
-
-    architectures: f.ClassicNames = required("The model class. Every engine accepts LlamaForCausalLMEagle3.")
-    num_hidden_layers: f.One = required("The draft's own decoder layers, not the target's.")
-    eagle_config: EagleConfigV1 | None = _narrowed(ConfigV2, "eagle_config")
-    num_aux_hidden_states: f.Three | None = _narrowed(ConfigV2, "num_aux_hidden_states")
-    eagle_aux_hidden_state_layer_ids: None = _narrowed(ConfigV2, "eagle_aux_hidden_state_layer_ids")
-    aux_hidden_states_layer_ids: f.ThreeLayerIds | None = _narrowed(ConfigV2, "aux_hidden_states_layer_ids")
-    fc_norm: f.Off | None = _narrowed(ConfigV2, "fc_norm")
-    use_aux_norm: f.Off | None = _narrowed(ConfigV2, "use_aux_norm")
-    norm_before_fc: f.Off | None = _narrowed(ConfigV2, "norm_before_fc")
-    norm_output: f.Off | None = _narrowed(ConfigV2, "norm_output")
-    norm_before_residual: f.Off | None = _narrowed(ConfigV2, "norm_before_residual")
-    use_qk_norm: f.Off | None = _narrowed(ConfigV2, "use_qk_norm")
-    use_sliding_window: f.Off | None = _narrowed(ConfigV2, "use_sliding_window")
-    layer_types: f.FullLayerTypes | None = _narrowed(ConfigV2, "layer_types")  # type: ignore[assignment]
-    kv_lora_rank: None = _narrowed(ConfigV2, "kv_lora_rank")
-    parallel_drafting: f.Off | None = optional("P-EAGLE: the draft proposes several tokens in one step.")

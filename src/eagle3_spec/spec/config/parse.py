@@ -22,8 +22,6 @@ _PLACEHOLDERS: dict[str | int, Any] = {
     **{"speculators_model_type": "eagle3", "speculators_config": {"proposal_methods": [], "verifier": {}}},
     **{"proposal_methods": [], "verifier": {}, LAYER_KEY: {}},
 }
-OTHER_ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "gelu_new", "relu")
-"""A draft with one of these is sound, although the contract and the engines have only silu."""
 _SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "swish": "silu"}
 _STRICT_FLOATS = ("rms_norm_eps", "initializer_range")
 # What a value must be, by the type of pydantic's error. The braces are filled from the error's context.
@@ -63,8 +61,6 @@ class ParsedConfig:
     violations: list[Violation]
     unreadable: frozenset[str]
     """Keys whose values were dropped or replaced by placeholders, and the objects around them."""
-    activation: str = "silu"
-    """As stated. `model` and `flat` have silu in place of any other, since the schema allows no more."""
 
     def place(self, key: str | int, *inner: str | int) -> Place:
         """Where a key of the flat layout stands, or would stand, in this file."""
@@ -81,7 +77,7 @@ class ParsedConfig:
             given = lookup(self.data, place)
             is_tolerated = type(given) is int and type(value) is float and place[-1] not in _STRICT_FLOATS
             differs = type(given) is not type(value) or given != value
-            if differs and not is_tolerated and given not in OTHER_ACTIVATIONS and isinstance(given, str | int | float):
+            if differs and not is_tolerated and isinstance(given, str | int | float):
                 yield place, given, value
 
 
@@ -89,15 +85,12 @@ def parse_config(data: dict[str, Any]) -> ParsedConfig:
     if data.get("speculators_model_type") == "peagle":  # a parallel drafter's config differs only in this label
         data = data | {"speculators_model_type": "eagle3"}
     dialect = dialect_of(data)
-    place: Place = (LAYER_KEY, "hidden_act") if dialect.nested else ("hidden_act",)
-    activation = given if (given := lookup(data, place)) in OTHER_ACTIVATIONS else "silu"
-    checked = data if activation == "silu" else replaced(data, place, "silu")
-    violations = violations_of(dialect.model, checked)
-    usable, dropped = _salvage(dialect.model, checked, violations)
+    violations = violations_of(dialect.model, data)
+    usable, dropped = _salvage(dialect.model, data, violations)
     model = dialect.model.model_validate(usable)
     flat = model.flattened() if isinstance(model, SpeculatorsConfig) else model
     unreadable = frozenset(step for place in dropped for step in place if isinstance(step, str))
-    return ParsedConfig(data, dialect, model, flat, violations, unreadable, activation)
+    return ParsedConfig(data, dialect, model, flat, violations, unreadable)
 
 
 def violations_of(model: type[ConfigModel], data: dict[str, Any]) -> list[Violation]:
