@@ -10,7 +10,7 @@ from compatibility import compatibility_table
 from export import document
 from export.constraints import LIBRARY_ONLY
 
-from eagle3_spec.cli import build_parser
+from eagle3_spec.cli.dispatch import build_parser
 from eagle3_spec.render.markup import escape, table
 from eagle3_spec.render.rules import rules_markdown
 from eagle3_spec.rules.families import RULES

@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.sent, self.requests = 0, []
         self.ranges, self.sizes, self.token = True, True, None
+        self.checksums = False  # a full-size draft would take seconds to list
         self.mishaps = {}
         """By a word in the path: what happens to the next requests, in turn."""
 
@@ -33,6 +34,10 @@ class Hub(ThreadingHTTPServer):
 
     def handle_error(self, *_):
         """A client may hang up."""
+
+
+def large_file(path):
+    return {"size": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "pointerSize": 130}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -49,6 +54,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(self.mishap, b"{}", {"Retry-After": "0"})
         elif self.mishap == "html":
             self.reply(200, b"<html>")
+        elif isinstance(self.mishap, dict | list):
+            self.reply(200, json.dumps(self.mishap).encode())
         elif listing := re.fullmatch(f"/api/models/{REPO}(?:/revision/(.+))?", path):
             self.list_files(listing[1])
         elif file := re.fullmatch(f"/{REPO}/resolve/{COMMIT}/(.+)", path):
@@ -65,6 +72,7 @@ class Handler(BaseHTTPRequestHandler):
             {
                 "rfilename": path.relative_to(self.server.folder).as_posix(),
                 "size": path.stat().st_size if self.server.sizes else None,
+                "lfs": large_file(path) if self.server.checksums and path.suffix != ".json" else None,
             }
             for path in self.server.folder.rglob("*")
             if path.is_file()
@@ -93,5 +101,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             body = body[: len(body) // 2] if self.mishap == "cut" else body
+            body = body[:-1] + bytes([body[-1] ^ 1]) if self.mishap == "flip" and status == 200 else body
             self.server.sent += len(body)
+            while self.mishap == "drip" and body:
+                self.wfile.write(body[:1])
+                body = body[1:]
+                time.sleep(0.05)
             self.wfile.write(body)

@@ -14,7 +14,7 @@ from jsonschema import Draft202012Validator
 
 import eagle3_spec
 from eagle3_spec import FixResult, Inspection, Launch, ProbeReport, Report, runtime
-from eagle3_spec.cli import build_parser
+from eagle3_spec.cli.dispatch import build_parser
 
 RELEASED = Path(__file__).parent / "data" / "released"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())
@@ -63,7 +63,8 @@ def keys(value, path=""):
 
 
 def test_the_names_are_still_exported():
-    assert set(SURFACE["names"]) <= set(eagle3_spec.__all__) <= set(vars(eagle3_spec))
+    assert set(SURFACE["names"]) <= set(eagle3_spec.__all__) <= set(dir(eagle3_spec))
+    assert all(getattr(eagle3_spec, name) for name in eagle3_spec.__all__)
 
 
 @pytest.mark.parametrize("name", SURFACE["functions"])

@@ -3,22 +3,25 @@
 The names exported here, and `eagle3_spec.runtime.load_draft`, are the public API.
 """
 
-from eagle3_spec import render  # noqa: F401 (it gives each result its text)
-from eagle3_spec.commands.diff import compare_checkpoints
-from eagle3_spec.commands.fix import fix_checkpoint
-from eagle3_spec.commands.init import draft_config
-from eagle3_spec.commands.inspect import inspect_checkpoint
-from eagle3_spec.commands.launch import launch_command
-from eagle3_spec.commands.probe import probe_checkpoint
-from eagle3_spec.commands.validate import validate_checkpoint
-from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, InvalidCheckpointError, UsageError
-from eagle3_spec.report.diff import Comparison
-from eagle3_spec.report.fix import FixResult
-from eagle3_spec.report.inspection import Inspection
-from eagle3_spec.report.launch import Launch
-from eagle3_spec.report.probe import ProbeReport
-from eagle3_spec.report.validation import Finding, Report
-from eagle3_spec.version import __version__
+# Nothing is imported here. A call then loads only its own command, and `python -m` can take the working directory
+# off the path before any module is looked for in it.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from eagle3_spec.commands.diff import compare_checkpoints
+    from eagle3_spec.commands.fix import fix_checkpoint
+    from eagle3_spec.commands.init import draft_config
+    from eagle3_spec.commands.inspect import inspect_checkpoint
+    from eagle3_spec.commands.launch import launch_command
+    from eagle3_spec.commands.probe import probe_checkpoint
+    from eagle3_spec.commands.validate import validate_checkpoint
+    from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, InvalidCheckpointError, UsageError
+    from eagle3_spec.report.diff import Comparison
+    from eagle3_spec.report.fix import FixResult
+    from eagle3_spec.report.inspection import Inspection
+    from eagle3_spec.report.launch import Launch
+    from eagle3_spec.report.probe import ProbeReport
+    from eagle3_spec.report.validation import Finding, Report
+    from eagle3_spec.version import __version__
 
 __all__ = [
     "CannotCheckError",
@@ -41,3 +44,32 @@ __all__ = [
     "probe_checkpoint",
     "validate_checkpoint",
 ]
+_HOMES = {
+    "compare_checkpoints": "commands.diff",
+    "fix_checkpoint": "commands.fix",
+    "draft_config": "commands.init",
+    "inspect_checkpoint": "commands.inspect",
+    "launch_command": "commands.launch",
+    "probe_checkpoint": "commands.probe",
+    "validate_checkpoint": "commands.validate",
+    **dict.fromkeys(("CannotCheckError", "Eagle3SpecError", "InvalidCheckpointError", "UsageError"), "errors"),
+    "Comparison": "report.diff",
+    "FixResult": "report.fix",
+    "Inspection": "report.inspection",
+    "Launch": "report.launch",
+    "ProbeReport": "report.probe",
+    **dict.fromkeys(("Finding", "Report"), "report.validation"),
+    "__version__": "version",
+}
+
+if not TYPE_CHECKING:  # otherwise a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(import_module(f"{__name__}.{_HOMES[name]}"), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

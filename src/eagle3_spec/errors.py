@@ -31,5 +31,9 @@ class CannotCheckError(Eagle3SpecError):
     """A check could not be carried out, so the draft is neither passed nor failed. Exit status 3."""
 
 
+class MissingPackageError(CannotCheckError, ImportError):
+    """An optional package cannot be imported. Code that guards an import catches it as an ImportError."""
+
+
 class InvalidCheckpointError(Eagle3SpecError):
     """The checkpoint is broken, and the caller needed a sound one. Exit status 1."""

@@ -2,9 +2,10 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
+from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.sidefiles import side_map, side_quantisation
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
@@ -247,9 +248,12 @@ class Checkpoint:
 
     def is_intact(self, tensor: StoredTensor) -> bool:
         """False if a truncated file has lost part of the tensor, or its bytes may have shifted."""
+        return tensor.file not in self._damaged and tensor.offset + tensor.span <= self.source.size(tensor.file)
+
+    @cached_property
+    def _damaged(self) -> set[str | None]:
         errors = (fault for fault in self.faults if fault.severity == "error" and fault.fatal)
-        damaged = any(fault.kind == "file-corrupt" and fault.file == tensor.file for fault in errors)
-        return not damaged and tensor.offset + tensor.span <= self.source.size(tensor.file)
+        return {fault.file for fault in errors if fault.kind == "file-corrupt"}
 
     @cached_property
     def maps(self) -> VocabMaps:

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from itertools import chain
 from typing import Any
 
+from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.sidefiles import has_tokenizer_code, side_quantisation
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.arrays import row_bytes, spread, unpack

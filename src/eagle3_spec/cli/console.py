@@ -1,5 +1,6 @@
 """Standard output and standard error: colour, width and progress."""
 
+import errno
 import io
 import json
 import os
@@ -8,15 +9,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
+from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.output import write_new_file
 from eagle3_spec.io.sources.base import Progress, no_progress
 from eagle3_spec.render.jsonlines import render_json
 from eagle3_spec.render.terminal import Terminal, safe_line
-from eagle3_spec.report.base import Result
 
-T = TypeVar("T", bound=Result | list[Any])
+if TYPE_CHECKING:
+    from eagle3_spec.report.base import Result
+
+T = TypeVar("T", bound="Result | list[Any]")
 _MAX_WIDTH = 110
 
 
@@ -27,19 +31,34 @@ def prepare_streams() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
 def terminal() -> Terminal:
-    if not sys.stdout.isatty():
+    if not _is_terminal(sys.stdout):
         return Terminal()
     colour = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     return Terminal(min(shutil.get_terminal_size().columns, _MAX_WIDTH), colour)
 
 
-def write(text: str) -> None:
+def _send(stream: TextIO | None, text: str) -> OSError | None:
+    """Return what kept the text from being written. Python has None for a stream that was closed at its start."""
+    if stream is None:
+        return OSError(errno.EBADF, "it is closed") if text else None
     try:
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    except BrokenPipeError:  # a reader such as head has closed the pipe, but the exit status still counts
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or else Python fails on it again at exit
+        return error
+    return None
+
+
+def write(text: str) -> None:
+    error = _send(sys.stdout, text)
+    if error and not isinstance(error, BrokenPipeError):  # a reader such as head may stop early
+        raise CannotCheckError(f"Cannot write to standard output: {error.strerror}. Send it to another place.")
 
 
 def write_document(document: dict[str, Any], output: Path | None) -> None:
@@ -61,13 +80,13 @@ def show(form: str, results: T, text: Callable[[T, Terminal], str], markdown: Ca
 
 def write_stderr(message: str) -> None:
     first, *rest = message.split("\n")
-    print("\n".join(map(safe_line, [f"eagle3-spec: {first}", *rest])), file=sys.stderr)
+    _send(sys.stderr, "".join(f"{safe_line(line)}\n" for line in (f"eagle3-spec: {first}", *rest)))
 
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     """A bar on standard error, if that is a terminal, from the first call until the block ends."""
-    if not sys.stderr.isatty():
+    if not _is_terminal(sys.stderr):
         yield no_progress
         return
     from rich import progress  # slow to import

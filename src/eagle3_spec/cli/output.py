@@ -1,30 +1,42 @@
 """Write the reports of `validate`, in the format and to the place that its flags name."""
 
 import os
+import re
 from pathlib import Path
 
 from eagle3_spec.cli import console
-from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.errors import UsageError
+from eagle3_spec.io.output import replace_file
 from eagle3_spec.render.jsonlines import render_json
 from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.render.text import render_problems, render_text
 from eagle3_spec.report.validation import Report
 
 FORMATS = ("text", "json", "sarif", "junit", "github", "markdown")
+_HUB_CACHE = re.compile(r"/models--[^/]+/(snapshots|blobs|refs)/")
 
 
-def check_output(output: Path, protected: list[Path]) -> None:
-    """Check the path before the validation starts, so that no work is lost to a wrong one."""
+def check_output(output: Path, inputs: list[Path]) -> None:
+    """Check the path before the validation starts, so that no work is lost to a wrong one. An input may be a folder."""
     try:
-        # Check the path both with and without following it: in the Hub's cache, a checkpoint's files are links.
-        places = (output.resolve(), output.parent.resolve() / output.name)
-        if any(place.is_relative_to(path) for place in places for path in protected):
-            raise UsageError(f"--output {output} lies in a checkpoint, which is never written to. Name another place.")
+        if _is_input(output, inputs):
+            what = "an input of this run, or lies in a checkpoint"
+            raise UsageError(f"--output {output} is {what}, and those are never written to. Name another place.")
         if output.is_dir():
             raise UsageError(f"--output {output} is a folder. Name a file.")
         output.parent.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:  # the latter for a loop of links
         raise UsageError(f"--output {output} cannot be written: {error}. Name another place.") from None
+
+
+def _is_input(output: Path, inputs: list[Path]) -> bool:
+    # Check the path both with and without following it: in the Hub's cache, a checkpoint's files are links.
+    places = (output.resolve(), output.parent.resolve() / output.name)
+    if any(_HUB_CACHE.search(place.as_posix()) or any(map(place.is_relative_to, inputs)) for place in places):
+        return True
+    # An input may also be a link to the output.
+    files = (file for path in inputs for file in (path, *path.glob("*")))
+    return output.exists() and any(file.exists() and file.samefile(output) for file in files)
 
 
 def emit(reports: list[Report], form: str, output: Path | None, quiet: bool) -> None:
@@ -33,7 +45,7 @@ def emit(reports: list[Report], form: str, output: Path | None, quiet: bool) -> 
     else:
         console.write((render_problems if quiet else render_text)(reports, console.terminal()))
     if output is not None:
-        _write(output, _render(reports, form), "w")
+        replace_file(output, _render(reports, form).encode())
     if form == "github":
         _append("GITHUB_STEP_SUMMARY", reports, "markdown")
 
@@ -45,9 +57,10 @@ def set_step_outputs(reports: list[Report]) -> None:
 def _append(variable: str, reports: list[Report], form: str) -> None:
     if path := os.environ.get(variable):
         try:
-            _write(Path(path), _render(reports, form) + "\n", "a")
-        except CannotCheckError as error:  # only this file is lost, which must not change the exit status
-            console.write_stderr(str(error))
+            with Path(path).open("a", encoding="utf-8") as file:
+                file.write(_render(reports, form) + "\n")
+        except OSError as error:  # only this file is lost, which must not change the exit status
+            console.write_stderr(f"Cannot write {path}: {error.strerror}.")
 
 
 def _render(reports: list[Report], form: str) -> str:
@@ -61,11 +74,3 @@ def _render(reports: list[Report], form: str) -> str:
         return github.step_outputs(reports)
     root = Path(os.environ.get("GITHUB_WORKSPACE") or Path.cwd()).resolve()
     return sarif.render_sarif(reports, root) if form == "sarif" else github.render_github(reports, root)
-
-
-def _write(path: Path, text: str, mode: str) -> None:
-    try:
-        with path.open(mode, encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise CannotCheckError(f"Cannot write {path}: {error.strerror}. Name another place.") from None

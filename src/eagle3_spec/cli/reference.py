@@ -1,4 +1,4 @@
-"""eagle3-spec rules, explain and schema"""
+"""eagle3-spec rules and explain"""
 
 import argparse
 
@@ -8,7 +8,6 @@ from eagle3_spec.errors import UsageError
 from eagle3_spec.render.rules import rules_explained, rules_json, rules_list, rules_markdown, term_explained
 from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.selection import rule_names
-from eagle3_spec.spec import schemas
 from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS, look_up
 from eagle3_spec.wording import listing, suggestion
 
@@ -18,8 +17,6 @@ def register(add_command: AddCommand) -> None:
     explain = add_command("explain", "Say what a rule checks and how to mend it, or what a word means.", _explain)
     explain.add_argument("rule", metavar="RULE", help="a rule's slug, a family, or a word of the glossary")
     add_format(explain)
-    schema = add_command("schema", "Print a JSON Schema, or the tensor table.", _show_schema)
-    schema.add_argument("name", metavar="NAME", help=", ".join(schemas.NAMES))
 
 
 def _explain(arguments: argparse.Namespace) -> int:
@@ -44,9 +41,4 @@ def _show_rules(arguments: argparse.Namespace) -> int:
         console.write((rules_explained if names else rules_list)(rules, console.terminal()))
     else:
         console.write((rules_json if arguments.format == "json" else rules_markdown)(rules))
-    return status.PASSED
-
-
-def _show_schema(arguments: argparse.Namespace) -> int:
-    console.write(schemas.schema_text(arguments.name))
     return status.PASSED

@@ -28,6 +28,7 @@ class Settings:
     fail_on: FailOn = "error"
     defaults: dict[str, Any] = field(default_factory=dict)
     """For the flags that are not given, by their arguments' names in `validate_checkpoint`."""
+    file: Path | None = None
 
 
 def find_settings(start: Path, checkpoints: list[Path]) -> Settings:
@@ -78,6 +79,7 @@ def _settings(path: Path, table: Any) -> Settings:
         ignore={name: reasons.get(name, "") for name in rule_names(ignore, f"{where} ignore")},
         fail_on=fail_on,
         defaults=_defaults(path.parent, table, where),
+        file=path,
     )
 
 

@@ -35,7 +35,11 @@ def register(add_command: shared.AddCommand) -> None:
     add("--ignore", action="append", default=[], metavar="R", help="do not count these rules or families")
     add("--fail-on", choices=get_args(FailOn), help="the lowest severity that fails the run; default: error")
     shared.add_format(parser, output.FORMATS)
-    add("--quiet", action="store_true", help="in text, print only errors, warnings and what could not be checked")
+    add(
+        "--quiet",
+        action="store_true",
+        help="in text, print only errors, warnings and why a check could not be completed",
+    )
     add("--output", type=Path, metavar="FILE", help="write that format to a file, and show the text")
 
 
@@ -44,9 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
     sources = [checkpoint for source in given for checkpoint in run_checkpoints(source) or [source]]
     checkpoints = [path for source in sources if (path := local_checkpoint(source))]
     runs = [path for source in given if source not in sources and (path := local_checkpoint(source))]
-    options = _options(arguments, find_settings(Path.cwd(), [*checkpoints, *runs]))
+    settings = find_settings(Path.cwd(), [*checkpoints, *runs])
+    options = _options(arguments, settings)
     if arguments.output:
-        output.check_output(arguments.output, checkpoints)
+        output.check_output(arguments.output, [*checkpoints, *_other_inputs(sources[0], options, settings)])
     reports, usage_error = [], False
     for source in sources:
         try:
@@ -75,6 +80,14 @@ def _draft_of(arguments: argparse.Namespace) -> str:
     if arguments.command is None:
         raise UsageError("Give a SOURCE to validate, or a --command that names one.")
     return str(with_command(Subject(None, arguments.target, (), arguments.tp), arguments.command).source)
+
+
+def _other_inputs(source: str, options: dict[str, Any], settings: Settings) -> list[Path]:
+    """The target, which a command may name, the profile and the file of settings."""
+    subject = Subject(source, options["target"], (), options["tp"])
+    target = (with_command(subject, options["command"]) if options["command"] else subject).target
+    profile = options["profile"] and Path(options["profile"]).resolve()
+    return [path for path in (local_checkpoint(str(target)) if target else None, profile, settings.file) if path]
 
 
 def _options(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:

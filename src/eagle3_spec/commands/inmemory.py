@@ -22,6 +22,8 @@ ConfigLike = Mapping[str, Any] | HasDict
 def locate_draft(source: SourceLike | ConfigLike, weights: object, may_download: bool) -> Location:
     if hasattr(source, "state_dict"):
         raise UsageError("The first argument is the draft's config. Pass the module as weights=.")
+    if isinstance(source, Mapping) and any(getattr(value, "ndim", 0) > 1 for value in source.values()):
+        raise UsageError("The first argument is the draft's config. Pass the state dict as weights=.")
     if isinstance(source, Mapping | HasDict):
         stated = source if isinstance(source, Mapping) else _as_saved(source.to_dict(), weights)
         location = config_in_memory("config in memory", _as_json(stated))

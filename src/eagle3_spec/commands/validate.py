@@ -6,11 +6,11 @@ from typing import get_args
 
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_choice, check_device, check_positive
-from eagle3_spec.commands.fix.advice import with_fix_advice
 from eagle3_spec.commands.inmemory import ConfigLike, HasDict, locate_draft, without_lines
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.engines import engine_keys
 from eagle3_spec.errors import SourceError
+from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.locate import CONFIG, SourceLike
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import DEPTHS, Contract, Depth, FailOn, Report
@@ -111,10 +111,13 @@ def validate_checkpoint(
         progress=progress or no_progress,
     )
     checked = check(location, options)
-    if config is None and weights is None:  # fix works on files
-        checked.report = with_fix_advice(checked)
-    elif config is not None:
+    if config is not None:
         checked.report = without_lines(checked.report)
+    elif weights is None and any(item.fixable for item in checked.found):  # fix works on files
+        from eagle3_spec.commands.fix.advice import with_fix_advice  # a sound draft needs none of fix
+
+        with unchanged(location):
+            checked.report = with_fix_advice(checked)
     checked.raise_if_undecided()
     return checked.report
 

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from eagle3_spec.io.faults import truncated, unreadable
+from eagle3_spec.io.faults import unreadable
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Range, Source
 from eagle3_spec.spec.tensors.stored import BITS, StoredTensor
 
@@ -89,8 +89,8 @@ def storage_of(source: Source, tensor: StoredTensor) -> memoryview:
         with path.open("rb") as file:
             start = tensor.offset - skipped
             mapped = mmap.mmap(file.fileno(), skipped + tensor.span, access=mmap.ACCESS_COPY, offset=start)
-    except ValueError:  # the file has become shorter since its header was read
-        raise truncated(tensor.file, source.size(tensor.file), tensor.offset + tensor.span, exact=False) from None
+    except ValueError:
+        raise unreadable(tensor.file, "it has become shorter") from None
     except OSError as error:
         raise unreadable(tensor.file, error.strerror) from None
     return memoryview(mapped)[skipped:]

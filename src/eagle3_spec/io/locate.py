@@ -16,6 +16,7 @@ from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.io.sources.subfolder import Subfolder
 from eagle3_spec.io.weights import is_weight_file, only_ggufs
 from eagle3_spec.report.validation import Depth
+from eagle3_spec.wording import clip
 
 SourceLike = str | os.PathLike[str]
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -62,7 +63,7 @@ class Location:
 def locate(given: SourceLike, may_download: bool = False, is_draft: bool = True) -> Location:
     """`may_download` lets a Hub source fetch a whole file from a server that has no byte ranges."""
     if not isinstance(given, str | os.PathLike) or not (label := os.fsdecode(given)) or "\0" in label:
-        raise SourceError(f"A source is the path of a folder or a file, or a Hub repository, not {given!r}.")
+        raise SourceError(f"A source is the path of a folder or a file, or a Hub repository, not {clip(repr(given))}.")
     path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return _of_folder(Location(label, LocalSource(path)), is_draft)

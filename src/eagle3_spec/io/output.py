@@ -1,5 +1,6 @@
-"""Write a new folder or file so that it appears whole or not at all."""
+"""Write a folder or a file so that it appears whole or not at all."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -61,6 +62,34 @@ def write_new_file(out: Path, data: bytes) -> None:
             Path(temp, "file").rename(out)
     except OSError as error:
         raise _cannot_write(out, error) from None
+
+
+def replace_file(out: Path, data: bytes) -> None:
+    """If the write fails, a file that was there stays as it was."""
+    try:
+        if not _replace_by_renaming(out, data):
+            out.write_bytes(data)
+    except OSError as error:
+        raise CannotCheckError(f"Cannot write {out}: {error.strerror}. Name another place.") from None
+
+
+def _replace_by_renaming(out: Path, data: bytes) -> bool:
+    """False for what can only be written in place: a device, a pipe, a mounted file, or one in a read-only folder."""
+    place = out.resolve()
+    is_stream = out.absolute().match("/dev/std*") or out.parent.name == "fd"  # even if it leads to a file
+    if is_stream or (out.exists() and not (out.is_file() and os.access(out, os.W_OK))):
+        return False
+    try:
+        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=place.parent) as temp:
+            Path(temp, "file").write_bytes(data)
+            if place.exists():
+                shutil.copymode(place, Path(temp, "file"))
+            Path(temp, "file").replace(place)
+    except OSError as error:
+        if error.errno in (errno.EBUSY, errno.EACCES, errno.EPERM, errno.EROFS):
+            return False
+        raise
+    return True
 
 
 def _cannot_write(out: Path, error: OSError) -> CannotCheckError:

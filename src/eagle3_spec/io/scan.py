@@ -105,8 +105,10 @@ def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress
     scans = {tensor.name: Scan() for tensor in floats}
     done, total = 0, sum(tensor.nbytes for tensor in floats)
     with thread_pool() as pool:
-        for (_, tensor, start, stop), part in zip(tasks, pool.map(lambda task: _scan(*task), tasks), strict=True):
-            scans[tensor.name].extend(part)
+        # Handing a small tensor to a thread would take longer than scanning it.
+        parts = [pool.submit(_scan, *task) if task[1].nbytes > CHUNK_BYTES else None for task in tasks]
+        for (_, tensor, start, stop), part in zip(tasks, parts, strict=True):
+            scans[tensor.name].extend(part.result() if part else _scan(source, tensor, start, stop))
             done += stop - start
             progress("Reading weights", done, total)
     return scans

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 
 def dump_json(value: Any, indent: int | None = None) -> str:
@@ -12,5 +13,5 @@ def dump_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent).replace("##", "#\\u0023") + "\n"
 
 
-def render_json(records: Iterable[BaseModel]) -> str:
+def render_json(records: Iterable["BaseModel"]) -> str:
     return "".join(dump_json(record.model_dump(mode="json")) for record in records)

@@ -2,15 +2,18 @@
 
 from collections import Counter, defaultdict
 from pathlib import Path, PurePath
+from typing import TYPE_CHECKING
 
 from eagle3_spec.engines import engine_title
 from eagle3_spec.engines.reading import NEEDS_TARGET
 from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.render.terminal import safe_line
-from eagle3_spec.report.launch import Launch
 from eagle3_spec.report.validation import DEPTHS, SEVERITIES, Finding, Parameters, Report, Verdict, reaches
 from eagle3_spec.spec.config.dialects import dialect_label
 from eagle3_spec.wording import count, listing
+
+if TYPE_CHECKING:
+    from eagle3_spec.report.launch import Launch
 
 _MOST_REASONS = 2
 
@@ -181,10 +184,10 @@ def repository_place(report: Report, finding: Finding, root: Path) -> tuple[Path
     return path.relative_to(root) if path.is_relative_to(root) else path, finding.line or 1
 
 
-def engine_label(launch: Launch) -> str:
+def engine_label(launch: "Launch") -> str:
     return f"{engine_title(launch.engine)} {launch.version}"
 
 
-def launch_refusal(launch: Launch) -> str:
+def launch_refusal(launch: "Launch") -> str:
     heading = f"No flag is known to make {engine_label(launch)} serve this draft as intended:"
     return "\n".join([heading, *(safe_line(f"  - {reason}") for reason in launch.obstacles)])

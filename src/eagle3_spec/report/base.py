@@ -1,6 +1,5 @@
 """What the result models share."""
 
-from functools import singledispatch
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -19,10 +18,6 @@ class Result(Record):
     """What a command returns. `str()` gives the text that the command prints."""
 
     def __str__(self) -> str:
+        from eagle3_spec.render.plain import plain_text  # it imports every result model, this one's included
+
         return plain_text(self)
-
-
-@singledispatch
-def plain_text(result: Result) -> str:
-    """`render` registers the text of each result here, so that the models need not import their renderers."""
-    return repr(result)

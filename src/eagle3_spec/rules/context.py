@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
+from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.engines.commandline import Command
@@ -139,8 +139,12 @@ class Run:
     def need_every_byte(self) -> None:
         """A rule calls this last, so that it reports on what could be read but does not count as passed."""
         self.need_every_file()
-        if not all(map(self.draft.is_intact, self.draft.tensors.values())):
+        if len(self._intact) < len(self.draft.tensors):
             raise Blocked("a file is damaged")
+
+    @cached_property
+    def _intact(self) -> list[StoredTensor]:
+        return list(filter(self.draft.is_intact, self.draft.tensors.values()))
 
     @cached_property
     def scans(self) -> dict[str, "Scan"]:
@@ -149,8 +153,7 @@ class Run:
 
         if self.draft.weights is None or self.draft.look_alike:
             raise self.draft.blocked()
-        intact = [tensor for tensor in self.draft.tensors.values() if self.draft.is_intact(tensor)]
-        return scan_tensors(self.draft.source, intact, self.options.progress)
+        return scan_tensors(self.draft.source, self._intact, self.options.progress)
 
     def weights_of_kind(self, *kinds: Kind) -> list[StoredTensor]:
         """The float and packed tensors that the draft computes with, if they are intact and have the right shape."""

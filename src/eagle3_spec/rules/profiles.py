@@ -106,7 +106,7 @@ def _read(name: str) -> dict[str, Any]:
 
 def load_profile(given: SourceLike) -> Profile:
     if not isinstance(given, str | os.PathLike):
-        raise UsageError(f"A profile is a name or the path of a JSON Schema file, not {given!r}.")
+        raise UsageError(f"A profile is a name or the path of a JSON Schema file, not {clip(repr(given))}.")
     name = os.fsdecode(given)
     if name in schemas.PROFILES:
         return Profile(name, schemas.schema(name))
@@ -138,5 +138,22 @@ def _check(name: str, schema: dict[str, Any]) -> None:
     if not counts and not set(schema) & set(Draft202012Validator.VALIDATORS) - {"type", "format"}:
         raise UsageError(f"The profile {name} pins nothing. See `eagle3-spec schema {schemas.PROFILES[0]}`.")
     for place, value in walk(schema):
-        if place[-1:] in (("$ref",), ("$dynamicRef",)) and isinstance(value, str) and not value.startswith("#"):
-            raise UsageError(f"The profile {name} refers to {clip(value)}. Nothing is fetched: put it under $defs.")
+        if place[-1:] in (("$ref",), ("$dynamicRef",)) and isinstance(value, str):
+            _check_reference(name, schema, value)
+
+
+def _check_reference(name: str, schema: dict[str, Any], reference: str) -> None:
+    from jsonschema import Draft202012Validator, SchemaError
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    if not reference.startswith("#"):
+        raise UsageError(f"The profile {name} refers to {clip(reference)}. Nothing is fetched: put it under $defs.")
+    try:
+        with suppress(Unresolvable):  # it may be relative to an inner $id, and is reported if it is followed in vain
+            resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+            Draft202012Validator.check_schema(resolver.lookup(reference).contents)
+    except (SchemaError, AttributeError, TypeError, ValueError):
+        hint = "Point it at a schema under $defs."
+        raise UsageError(f"In the profile {name}, the $ref {clip(reference)} leads to no schema. {hint}") from None

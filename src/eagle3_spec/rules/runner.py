@@ -9,6 +9,7 @@ from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.judge import Case, Judgement, judge
 from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import SEVERITIES, Finding, Report, Skip, reaches
@@ -49,6 +50,11 @@ class _Outcome:
 
 
 def check(location: Location, options: Options) -> Checked:
+    with unchanged(location, options.target.location if options.target else None):
+        return _check(location, options)
+
+
+def _check(location: Location, options: Options) -> Checked:
     draft = Checkpoint(location, reaches(options.depth, "structure"), options.target)
     _ = draft.faults  # read the headers now, so that a network failure is raised once and at the start
     run = Run(draft, options)

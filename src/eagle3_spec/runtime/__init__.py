@@ -1,12 +1,12 @@
 """The draft as a torch module. It needs torch, which is an extra."""
 
-from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.errors import MissingPackageError
 
 try:
     import torch  # noqa: F401
 except (ImportError, OSError) as error:
     _HINT = 'Install it with `pip install "torch>=2.10"`, or stop at --depth values.'
-    raise CannotCheckError(f"The forward pass needs torch, which cannot be imported ({error}). {_HINT}") from None
+    raise MissingPackageError(f"The forward pass needs torch, which cannot be imported ({error}). {_HINT}") from None
 
 from eagle3_spec.runtime.load import load_draft
 

@@ -3,6 +3,7 @@
 import torch
 
 from eagle3_spec.errors import UsageError
+from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.rules.context import Options
@@ -38,7 +39,7 @@ def load_draft(
         raise UsageError(f"{location.label} is a lone config. Give the folder that holds the weights.")
     checked = check(location, Options("structure"))
     checked.report.raise_for_errors()
-    with device_failures(chosen):
+    with unchanged(location), device_failures(chosen):
         return build_draft(location.source, checked.draft.layout, chosen, dtype)
 
 

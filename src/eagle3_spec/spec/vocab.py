@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import compress, count
+
+from eagle3_spec.caching import cached_property
 
 # A smaller map can make sense both as token ids and as offsets by chance.
 _MIN_TOKENS = 32

@@ -9,6 +9,7 @@ from eagle3_spec.commands.diff.settings import setting_changes
 from eagle3_spec.commands.diff.tensors import tensor_changes
 from eagle3_spec.commands.diff.vocabulary import Vocabularies, map_change, meant_tokens
 from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Progress
@@ -22,6 +23,11 @@ from eagle3_spec.wording import are, clip, printable
 
 def compare(one: SourceLike, other: SourceLike, progress: Progress) -> Comparison:
     locations = [locate(source, may_download=True) for source in (one, other)]
+    with unchanged(*locations):
+        return _compare(locations, progress)
+
+
+def _compare(locations: list[Location], progress: Progress) -> Comparison:
     checked = [_open(location) for location in locations]
     a, b = (item.draft for item in checked)
     lone = any(location.lone_config for location in locations)
@@ -29,7 +35,7 @@ def compare(one: SourceLike, other: SourceLike, progress: Progress) -> Compariso
         tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, progress)
         vocabulary = vocabularies.change() if vocabularies else None
         stale = list(head_findings(len(vocabularies.reassigned), vocabularies.staleness())) if vocabularies else []
-    except FileFault as fault:  # a file has changed meanwhile
+    except FileFault as fault:  # such as a disk's error
         raise CannotCheckError(printable(f"{fault.message} {fault.hint}")) from None
     settings = setting_changes(a.spec, b.spec)
     pair = Pair(a, b, {change.setting: change for change in settings}, tensors)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeVar
 
+from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.diff.matrices import Matrix
 from eagle3_spec.commands.diff.tensors import row_distance, stored_as

@@ -13,6 +13,7 @@ from eagle3_spec.commands.fix.rewrite import Refusal
 from eagle3_spec.commands.fix.stated import SettingValues, Stated, check_settings, with_settings
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_keys
 from eagle3_spec.errors import InvalidCheckpointError, UsageError
+from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
 from eagle3_spec.io.output import new_folder, refuse_existing, write_new_file
@@ -71,7 +72,8 @@ def fix_checkpoint(
     location, changes = with_settings(location, settings or {})
     checked = check(location, options)
     try:
-        plan = plan_fix(checked, keys, stated, str(folder))
+        with unchanged(location):
+            plan = plan_fix(checked, keys, stated, str(folder))
         report = plan.report if dry_run else _write_checked(plan, location, folder, options)
     except (Refusal, FileFault) as refusal:
         reasons = [f"{refusal.message} {refusal.hint}"] if isinstance(refusal, FileFault) else list(refusal.args)
@@ -101,9 +103,11 @@ def _checked_output(location: Location, out: SourceLike, stated: Stated) -> Path
 
 def _write_checked(plan: Plan, location: Location, out: Path, options: Options) -> Report:
     if _is_file(location, out):
-        write_new_file(out, b"".join(plan.files.stream(CONFIG)))
+        with unchanged(location):
+            config = b"".join(plan.files.stream(CONFIG))
+        write_new_file(out, config)
         return plan.report
-    with new_folder(out, sum(map(plan.files.size, plan.files.parts))) as folder:
+    with new_folder(out, sum(map(plan.files.size, plan.files.parts))) as folder, unchanged(location):
         _write(plan.files, folder, options.progress)
         return verify(Location(str(out), LocalSource(folder), lone_config=location.lone_config), options, plan.meaning)
 

@@ -15,6 +15,8 @@ from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.wording import listing
 
+_MAX_TRIED_TENSORS = 10_000  # each trial reads every header again, and no real draft has so many
+
 
 def with_fix_advice(checked: Checked) -> Report:
     """The report, with a sentence added to the hint of each finding that `fix` mends."""
@@ -22,11 +24,8 @@ def with_fix_advice(checked: Checked) -> Report:
     fixable = [item for item in checked.found if item.fixable and item.finding in report.findings]
     # The trials do not read the values again, and `fix` mends no fault in them.
     bad_values = any(RULES[item.finding.rule].depth == "values" for item in checked.draft_errors)
-    if (
-        not fixable
-        or bad_values
-        or not (checked.draft.has_layout or (location.lone_config and checked.draft.has_config))
-    ):
+    is_read = checked.draft.has_layout or (location.lone_config and checked.draft.has_config)
+    if not fixable or bad_values or not is_read or len(checked.draft.tensors) > _MAX_TRIED_TENSORS:
         return report
     try:  # `fix` takes none of validate's other options, so it sees the draft without them
         source = check(location, Options(location.header_depth, options.target, report_verdicts=False))

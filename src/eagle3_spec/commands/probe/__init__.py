@@ -7,7 +7,8 @@ from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_choice, check_device
 from eagle3_spec.commands.probe.prompts import read_prompts
 from eagle3_spec.engines import engine_key
-from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.errors import CannotCheckError, MissingPackageError, UsageError
+from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.locate import CONFIG, SourceLike, locate
 from eagle3_spec.io.sources.base import Progress, no_progress
 from eagle3_spec.report.probe import ProbeReport
@@ -72,13 +73,20 @@ def probe_checkpoint(
     if not checked.draft.spec.use_aux_hidden_state:
         raise CannotCheckError("The probe does not cover a draft that reads no aux states.")
 
-    import eagle3_spec.runtime  # noqa: F401 (it raises a clear error if torch is absent)
+    try:
+        import eagle3_spec.runtime  # noqa: F401
+    except MissingPackageError as error:
+        hint = 'Install it with `pip install "torch>=2.10"`, and for a live target transformers and accelerate too.'
+        raise MissingPackageError(
+            f"The probe needs torch, which cannot be imported ({error.__context__}). {hint}"
+        ) from None
     from eagle3_spec.commands.probe.measure import run_probe
     from eagle3_spec.commands.probe.request import Request
 
     captures, trust = None if hidden_states is None else Path(hidden_states), trust_remote_code is True
     request = Request(opened, questions, captures, steps, diagnose, min_accept_length, device, dtype, trust, key)
-    return run_probe(checked, request)
+    with unchanged(location, opened.location):
+        return run_probe(checked, request)
 
 
 def _check_numbers(steps: int, least: float | None) -> None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from importlib.util import find_spec
 from inspect import signature
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.commands.probe.prompts import Prompt, Question, TokenSequence
 from eagle3_spec.commands.probe.trace import Trace
-from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.errors import CannotCheckError, MissingPackageError, UsageError
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.wording import clip
@@ -34,7 +34,7 @@ def _loading(what: str) -> Iterator[Any]:
     try:
         import transformers
     except ImportError as error:
-        raise CannotCheckError(f"The probe needs transformers ({error}). {_EXTRA}") from None
+        raise MissingPackageError(f"The probe needs transformers ({error}). {_EXTRA}") from None
     logging: Any = transformers.utils.logging
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()

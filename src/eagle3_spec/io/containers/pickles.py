@@ -4,9 +4,10 @@ import pickletools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, BinaryIO
 
-from eagle3_spec.spec.tensors.stored import MAX_TENSORS, TORCH_NAMES
+from eagle3_spec.spec.tensors.stored import BITS, INTEGERS, MAX_TENSORS, TORCH_NAMES
 
 MAX_PICKLE_BYTES = 16_000_000
 _MAX_OPCODES = 40 * MAX_TENSORS
@@ -21,11 +22,24 @@ _TYPES = {
     "torch.storage.UntypedStorage": "U8",
 }
 _ORDERED_DICT = "collections.OrderedDict"
-_TENSOR_V2, _TENSOR_V3 = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"
-_PARAMETERS = ("torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state")
+_TENSOR_V1, _TENSOR_V2, _TENSOR_V3 = (f"torch._utils._rebuild_tensor{suffix}" for suffix in ("", "_v2", "_v3"))
+# Each gives the tensor that is its first argument.
+_WRAPPERS = tuple(
+    f"torch._utils._rebuild_{name}" for name in ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
+)
+_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
+_META = "torch._utils._rebuild_meta_tensor_no_storage"
 # Training checkpoints hold these beside the weights.
-_HARMLESS = ("torch.Size", "torch.device", "__builtin__.set", "builtins.set", "_codecs.encode")
-_ALLOWED = {*_TYPES, _ORDERED_DICT, _TENSOR_V2, _TENSOR_V3, *_PARAMETERS, *_HARMLESS}
+_BUILT_IN = (f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "bytearray", "complex"))
+_HARMLESS = ("torch.Size", "torch.device", "_codecs.encode", "collections.Counter", *_BUILT_IN)
+_ALLOWED = {*_TYPES, _ORDERED_DICT, _TENSOR_V1, _TENSOR_V2, _TENSOR_V3, *_WRAPPERS, _WITH_ATTRIBUTES, _META, *_HARMLESS}
+# The rest of what torch.load(weights_only=True) allows. It is safe, but a tensor that is made of it is not read.
+_SAFE_ELSEWHERE = re.compile(
+    rf"torch\.((cuda\.)?(sparse\.)?({'|'.join(_STORAGES)}|ComplexDouble|QU?Int(8|32|[24]x[24]))(Tensor|Storage)|Tensor"
+    r"|nn\.parameter\.Parameter|storage\.TypedStorage|serialization\._get_layout|u?int[1-7]|float4_e2m1fn_x2"
+    r"|(qu?int|bits|complex)[0-9x]+|per_(tensor|channel)_(symmetric|affine(_float_qparams)?)"
+    r"|_utils\._rebuild_(qtensor|(sparse|nested)_tensor|wrapper_subclass|device_tensor_from_numpy))"
+)
 
 _CONSTANTS: dict[str, Any] = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = re.compile(r"(SHORT_)?(BIN)?(INT[12]?|LONG[14]?|FLOAT|UNICODE8?|STRING|BYTES8?)")
@@ -55,11 +69,18 @@ class _Global:
 class _Storage:
     key: str
     dtype: str
+    nbytes: int
+
+
+class OtherTensor(Enum):
+    META = "It has no values."
+    UNREAD = "It is sparse, nested, quantised by torch itself, or of a rare type."
 
 
 @dataclass(frozen=True, slots=True)
 class TensorView:
     storage: str
+    storage_bytes: int
     dtype: str
     offset: int
     shape: tuple[int, ...]
@@ -121,7 +142,7 @@ class _Machine:
     def push_global(self, module: Any, name: Any) -> None:
         if not isinstance(module, str) or not isinstance(name, str):
             raise TypeError
-        if f"{module}.{name}" not in _ALLOWED:
+        if f"{module}.{name}" not in _ALLOWED and not _SAFE_ELSEWHERE.fullmatch(f"{module}.{name}"):
             raise UnsafePickle(f"{module}.{name}")
         self.stack.append(_Global(f"{module}.{name}"))
 
@@ -135,19 +156,24 @@ class _Machine:
         self.stack.append({})
         self.set_items(items)
 
+    def build(self) -> None:
+        """It sets a state dict's _metadata, which holds no tensor. On a tensor it would replace the values."""
+        if not isinstance(self.take(1)[0], dict) or not isinstance(self.stack[-1], dict):
+            raise TypeError
+
     def append(self, items: list[Any]) -> None:
         if not isinstance(self.stack[-1], list):
             raise TypeError
         self.stack[-1].extend(items)
 
 
-def _storage(reference: Any) -> _Storage:
-    if not isinstance(reference, tuple) or len(reference) < 5:
-        raise TypeError
-    _, kind, key = reference[:3]
-    if not isinstance(kind, _Global) or not isinstance(key, str):
-        raise TypeError
-    return _Storage(key, _TYPES[kind.name])
+def _storage(reference: Any) -> _Storage | OtherTensor:
+    match reference:
+        case ("storage", _Global(kind), str(key), str(), int(count), *_):
+            return (
+                _Storage(key, _TYPES[kind], count * BITS[_TYPES[kind]] // 8) if kind in _TYPES else OtherTensor.UNREAD
+            )
+    raise TypeError
 
 
 def _result(function: Any, arguments: Any) -> Any:
@@ -156,24 +182,33 @@ def _result(function: Any, arguments: Any) -> Any:
         raise TypeError
     if function.name == _ORDERED_DICT and not arguments:
         return {}
-    if function.name in _PARAMETERS:
+    if function.name in _WRAPPERS:
         return arguments[0]
-    if function.name in (_TENSOR_V2, _TENSOR_V3):
+    if function.name == _WITH_ATTRIBUTES and arguments[0] != function:
+        return _result(arguments[0], arguments[2])
+    if function.name in (_TENSOR_V1, _TENSOR_V2, _TENSOR_V3):
         return _view(arguments, arguments[6] if function.name == _TENSOR_V3 else None)
     if function.name in _HARMLESS:
         return None
+    if function.name == _META or function.name not in _ALLOWED:
+        return OtherTensor.META if function.name == _META else OtherTensor.UNREAD
     raise TypeError
 
 
-def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView:
+def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView | OtherTensor:
     storage, offset, shape, strides = arguments[:4]
+    if storage is OtherTensor.UNREAD or (isinstance(dtype, _Global) and dtype.name not in _TYPES):
+        return OtherTensor.UNREAD
     if not (isinstance(storage, _Storage) and isinstance(shape, tuple) and isinstance(strides, tuple)):
         raise TypeError
     if not len(shape) == len(strides) <= _MAX_RANK or not isinstance(dtype, _Global | None):
         raise TypeError
     if not all(type(number) is int and 0 <= number < 2**63 for number in (offset, *shape, *strides)):
         raise ValueError("a tensor has a negative or oversized shape, stride or offset")
-    return TensorView(storage.key, _TYPES[dtype.name] if dtype else storage.dtype, offset, shape, strides)
+    kind = _TYPES[dtype.name] if dtype else storage.dtype
+    if arguments[4:5] == (True,) and kind in (*INTEGERS, "BOOL"):
+        raise ValueError("a tensor of whole numbers asks for gradients")
+    return TensorView(storage.key, storage.nbytes, kind, offset, shape, strides)
 
 
 _Action = Callable[[_Machine, Any], object]
@@ -199,5 +234,5 @@ _ACTIONS: dict[str, _Action] = {
     "STACK_GLOBAL": lambda m, _: m.push_global(*m.take(2)),
     "BINPERSID": lambda m, _: m.stack.append(_storage(m.stack.pop())),
     "REDUCE": lambda m, _: m.stack.append(_result(*m.take(2))),
-    "BUILD": lambda m, _: m.stack.pop(),  # a state dict's _metadata, which holds no tensor
+    "BUILD": lambda m, _: m.build(),
 }

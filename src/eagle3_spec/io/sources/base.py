@@ -55,6 +55,10 @@ class Source(ABC):
         """The file on this machine, downloaded if need be, for a memory map. None for a source without files."""
         return None
 
+    def changed_files(self) -> list[str]:
+        """The files that have been written to, replaced or removed since they were first used."""
+        return []
+
     def tree(self) -> tuple[list[str], list[str]]:
         """The files at any depth that a copy should take, and those that it must leave out."""
         return self.names, []

@@ -3,22 +3,22 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, get_session, hf_hub_download, hf_hub_url, is_offline_mode
+from huggingface_hub import get_session, hf_hub_url, is_offline_mode
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.sources.base import Range, Source
-from eagle3_spec.io.sources.hubcalls import ATTEMPTS, BadAnswer, T, call, timeout
+from eagle3_spec.io.sources.hubcache import CachedFiles, cache_folder
+from eagle3_spec.io.sources.hubcalls import ATTEMPTS, BadAnswer, T, call, timeout, within_deadline
+from eagle3_spec.io.sources.hublisting import list_files
 from eagle3_spec.io.sources.hubname import HubName
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.io.threads import thread_pool
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
-_ESCAPING = re.compile(r"\\|^/|(^|/)\.\.(/|$)")
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 # The first read of a file fetches this much, which holds most headers and configs whole.
 _HEAD_BYTES = 32 * 1024
@@ -36,15 +36,11 @@ def open_hub(name: HubName, may_download: bool) -> Source:
     return _offline(name) if is_offline_mode() else HubSource(name, may_download)
 
 
-def _cache_folder(name: HubName) -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser() / f"models--{name.repo.replace('/', '--')}"
-
-
 def _offline(name: HubName) -> Source:
     commit = name.revision
     with suppress(OSError):
-        commit = (_cache_folder(name) / "refs" / name.revision).read_text().strip()
-    source = LocalSource(_cache_folder(name) / "snapshots" / commit)
+        commit = (cache_folder(name) / "refs" / name.revision).read_text().strip()
+    source = LocalSource(cache_folder(name) / "snapshots" / commit)
     if not any(source.folder.glob("*")):
         path = " It is no local path either." if name.bare else ""
         raise CannotCheckError(f"{name.repo} is not in the Hub's cache, and offline mode (HF_HUB_OFFLINE) is on.{path}")
@@ -57,24 +53,12 @@ class HubSource(Source):
 
     def __init__(self, name: HubName, may_download: bool) -> None:
         self._name, self._may_download = name, may_download
-        self.revision, self._sizes = call(name, self._list)
-        self._cache = LocalSource(_cache_folder(name) / "snapshots" / self.revision)
+        self.revision, self._sizes, checksums = call(name, within_deadline(partial(list_files, name)))
+        self._cache = CachedFiles(name, self.revision, checksums)
         self._heads: dict[str, bytes] = {}
         self._failure: CannotCheckError | None = None
         # A trial of `fix` reads the maps and the sampled rows again.
         self._fetch_small = lru_cache(maxsize=64)(self._fetch)
-
-    def _list(self) -> tuple[str, dict[str, int | None]]:
-        try:
-            info = HfApi().model_info(
-                self._name.repo, revision=self._name.revision, files_metadata=True, timeout=timeout()
-            )
-        except (ValueError, KeyError, TypeError):
-            raise BadAnswer("its answer is not a repository listing. Check HF_ENDPOINT and any proxy") from None
-        if not _COMMIT.fullmatch(info.sha or ""):
-            raise BadAnswer("its answer names no commit. Check HF_ENDPOINT")
-        files = {file.rfilename: file.size for file in info.siblings or () if not _ESCAPING.search(file.rfilename)}
-        return str(info.sha), files
 
     @property
     def names(self) -> list[str]:
@@ -84,7 +68,11 @@ class HubSource(Source):
         return sorted(self._sizes), []
 
     def _is_cached(self, name: str) -> bool:
-        return self._cache.path(name).is_file()
+        if not self._cache.has(name):
+            return False
+        if self._may_download:  # otherwise a few bytes are read, which would not repay reading all of them
+            self._cache.verify(name)
+        return True
 
     def size(self, name: str) -> int:
         if self._sizes[name] is None and not self._is_cached(name):  # mirrors may list no sizes
@@ -128,7 +116,7 @@ class HubSource(Source):
         if self._is_cached(name):
             return None
         try:
-            return self._call(lambda: self._request(name, start, length))
+            return self._call(within_deadline(partial(self._request, name, start, length), length))
         except _RangeIgnored:
             if not self._may_download:
                 cause = f"The server ignores Range requests, so {name} cannot be read without downloading all of it."
@@ -179,20 +167,9 @@ class HubSource(Source):
                 other for other in self._sizes if re.fullmatch(rf"{folder}(config|[^/]*\.index)\.json", other)
             ]
             for file in (*companions, name):
-                self._download(file)
-            self._record_commit()
+                self._call(partial(self._cache.download, file), _DOWNLOAD_ATTEMPTS)
+        self._cache.verify(name)
         return self._cache.path(name)
-
-    def _download(self, name: str) -> None:
-        self._call(lambda: hf_hub_download(self._name.repo, name, revision=self.revision), _DOWNLOAD_ATTEMPTS)
-
-    def _record_commit(self) -> None:
-        """Record the commit for offline mode. The Hub's client does so only for a branch that it resolves itself."""
-        if self._name.revision != self.revision:
-            ref = _cache_folder(self._name) / "refs" / self._name.revision
-            with suppress(OSError):
-                ref.parent.mkdir(parents=True, exist_ok=True)
-                ref.write_text(self.revision)
 
     def _call(self, action: Callable[[], T], attempts: int = ATTEMPTS) -> T:
         """Remember a failure, so that later rules get it without another round of retries."""

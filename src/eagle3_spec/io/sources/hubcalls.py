@@ -1,11 +1,16 @@
-"""Bounded retries around calls to the Hub, and a clear message for each way in which they fail."""
+"""Bounded retries and waits around calls to the Hub, and a clear message for each way in which they fail."""
 
+import logging
+import re
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, TypeVar
 
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors, get_token, utils
 
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, SourceError
 from eagle3_spec.io.sources.hubname import HubName
@@ -20,6 +25,8 @@ ATTEMPTS = 4
 _FIRST_WAIT = 0.5
 _MAX_WAIT = 10
 _MAX_TIMEOUT = 20
+_DEADLINE_TIMEOUTS, _SLOWEST_BYTES_A_SECOND = 3, 10_000
+_FIRST_NOTICE, _LATER_NOTICES = 10.0, 30.0
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN."
 
 
@@ -27,17 +34,68 @@ class BadAnswer(Exception):
     """The server answered, but not with what was asked for. Asking again may help."""
 
 
+class _TooSlow(Exception):
+    """An answer keeps trickling in, so that no time-out ends it."""
+
+
 def timeout() -> float:
     """For the small requests. A long time-out that is set for downloads would only delay the message."""
     return float(min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _MAX_TIMEOUT))
 
 
+def within_deadline(action: Callable[[], T], nbytes: int = 0) -> Callable[[], T]:
+    """For a request of about this size. It runs in a thread of its own, which is left behind if it overruns."""
+
+    def work(outcome: Future[T]) -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def run() -> T:
+        outcome: Future[T] = Future()
+        seconds = _DEADLINE_TIMEOUTS * timeout() + nbytes / _SLOWEST_BYTES_A_SECOND
+        threading.Thread(target=work, args=(outcome,), daemon=True).start()
+        if not wait([outcome], seconds).done:
+            raise _TooSlow(f"an answer was still not complete after {seconds:.0f} s. Check the network and any proxy")
+        return outcome.result()
+
+    return run
+
+
+@contextmanager
+def _visible_wait(name: HubName) -> Iterator[None]:
+    """A download may take any time, and the Hub's client waits out a rate limit without a word."""
+
+    def report() -> None:
+        start, pause = time.monotonic(), _FIRST_NOTICE
+        while not finished.wait(pause):
+            waited, pause = time.monotonic() - start, _LATER_NOTICES
+            logging.getLogger("eagle3_spec").warning(
+                "Still waiting for %s from the Hub, after %d s.", name.repo, waited
+            )
+
+    finished = threading.Event()
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
 def call(name: HubName, action: Callable[[], T], attempts: int = ATTEMPTS) -> T:
+    if not re.fullmatch("[ -~]*", get_token() or ""):  # the HTTP library would quote it in its error
+        raise CannotCheckError(f"The Hub token holds a control or non-ASCII character. Copy it again. {_LOG_IN}")
+    with _visible_wait(name):
+        return _with_retries(name, action, attempts)
+
+
+def _with_retries(name: HubName, action: Callable[[], T], attempts: int) -> T:
     attempt = 1
     while True:
         try:
             return action()
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, BadAnswer, errors.EntryNotFoundError) as raised:
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, BadAnswer, _TooSlow, errors.EntryNotFoundError) as raised:
             # A download wraps the reason in an error about its cache.
             wrapped = isinstance(raised, errors.LocalEntryNotFoundError) and raised.__cause__
             error = wrapped or raised
@@ -78,8 +136,14 @@ def _our_error(name: HubName, error: BaseException, attempts: int) -> Eagle3Spec
     return CannotCheckError(f"Could not read {name.repo} from the Hub{tried}: {_cause(error)}.{path}")
 
 
+def first_line(error: BaseException) -> str:
+    """Without the token, and without the password or the signature that an address may hold."""
+    text = str(error).replace(token, "…") if (token := get_token()) else str(error)
+    return clip(re.sub(r"(?<=://)[^/\s]*@|(?<=\?)\S+=[^\s)]*", "…", next(iter(text.splitlines()), "")))
+
+
 def _cause(error: BaseException) -> str:
-    detail = clip(next(iter(str(error).splitlines()), ""))
+    detail = first_line(error)
     if (status := _status(error)) == 429:
         return "it limits the rate of requests (HTTP 429). Try again later, or log in for a higher limit"
     if status:
@@ -90,6 +154,6 @@ def _cause(error: BaseException) -> str:
         return f"no connection ({detail}). Check the network and HF_ENDPOINT, or set HF_HUB_OFFLINE=1 to use the cache"
     if isinstance(error, httpx.TransportError):
         return f"the connection was cut ({detail}). Try again"
-    if isinstance(error, BadAnswer):
+    if isinstance(error, BadAnswer | _TooSlow):
         return str(error)
     return f"{detail.rstrip('.')}. Try again, and check the disk and any proxy"

@@ -3,17 +3,27 @@
 import os
 import stat
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 
+from eagle3_spec.caching import cached_property
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import truncated, unreadable
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
 
 
+def _version(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns  # a copy can keep the mtime
+
+
 class LocalSource(Source):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._sizes: dict[str, int] = {}
+        self._versions: dict[str, tuple[int, ...] | None] = {}
 
     @cached_property
     def names(self) -> list[str]:
@@ -23,6 +33,12 @@ class LocalSource(Source):
             raise CannotCheckError(f"Cannot list {self.folder}: {error.strerror}. Check its permissions.") from None
 
     def size(self, name: str) -> int:
+        """As it was at first. If it changes, `changed_files` says so."""
+        if name not in self._sizes:
+            self._sizes[name] = self._measure(name)
+        return self._sizes[name]
+
+    def _measure(self, name: str) -> int:
         try:
             status = self.path(name).stat()
         except OSError as error:
@@ -40,7 +56,7 @@ class LocalSource(Source):
         except OSError as error:
             raise unreadable(name, error.strerror) from None
         if len(data) < length:
-            raise truncated(name, self.size(name), start + length, exact=False)
+            raise truncated(name, self._measure(name), start + length, exact=False)
         return data
 
     def chunks(self, name: str, start: int, stop: int) -> Iterator[memoryview]:
@@ -51,13 +67,18 @@ class LocalSource(Source):
                 for position in range(start, stop, CHUNK_BYTES):
                     chunk = buffer[: stop - position]
                     if file.readinto(chunk) < len(chunk):
-                        raise truncated(name, self.size(name), stop, exact=False)
+                        raise truncated(name, self._measure(name), stop, exact=False)
                     yield chunk
         except OSError as error:
             raise unreadable(name, error.strerror) from None
 
     def path(self, name: str) -> Path:
+        if name not in self._versions:
+            self._versions.setdefault(name, _version(self.folder / name))
         return self.folder / name
+
+    def changed_files(self) -> list[str]:
+        return [name for name, version in self._versions.items() if _version(self.folder / name) != version]
 
     def tree(self) -> tuple[list[str], list[str]]:
         """Links that lead out of the folder are left out, because they could publish a private file."""

@@ -47,5 +47,8 @@ class WithFile(Source):
     def path(self, name: str) -> Path | None:
         return self._holder(name).path(name)
 
+    def changed_files(self) -> list[str]:
+        return self._original.changed_files()
+
     def tree(self) -> tuple[list[str], list[str]]:
         return self._original.tree()

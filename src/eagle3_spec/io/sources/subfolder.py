@@ -1,9 +1,9 @@
 """A folder within another Source."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 
+from eagle3_spec.caching import cached_property
 from eagle3_spec.io.sources.base import Range, Source
 
 

@@ -1,0 +1,81 @@
+"""Parse the command line, load only the command that it names, and turn that command's errors into a status."""
+
+import argparse
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from importlib import import_module
+
+from eagle3_spec.cli import console, status
+from eagle3_spec.errors import CannotCheckError, Eagle3SpecError
+from eagle3_spec.version import __version__
+
+_MODULES = {
+    name: name for name in ("validate", "init", "inspect", "diff", "launch", "fix", "probe", "profile", "synth")
+}
+_MODULES |= {"rules": "reference", "explain": "reference", "schema": "schema"}
+_EPILOG = "Exit status: 0 passed, 1 failed, 2 usage error, 3 could not check."
+
+
+def build_parser(names: Iterable[str] = _MODULES) -> argparse.ArgumentParser:
+    summary = "Check EAGLE-3 draft checkpoints before you publish or serve them."
+    parser = argparse.ArgumentParser(prog="eagle3-spec", description=summary, epilog=_EPILOG, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"eagle3-spec {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add_command(name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False)
+        command.set_defaults(run=run)
+        return command
+
+    for module in dict.fromkeys(_MODULES[name] for name in names):
+        import_module(f"eagle3_spec.cli.{module}").register(add_command)
+    return parser
+
+
+def dispatch(argv: Sequence[str] | None) -> int:
+    console.prepare_streams()
+    try:
+        _check_working_directory()
+        arguments = _parse_own_process() if argv is None else _parse(argv)
+        return int(arguments.run(arguments))
+    except Eagle3SpecError as error:
+        console.write_stderr(str(error))
+        return status.of_error(error)
+    except Exception as error:
+        if os.environ.get("EAGLE3_SPEC_DEBUG"):
+            raise
+        advice = "Please report it, with the traceback that EAGLE3_SPEC_DEBUG=1 prints."
+        console.write_stderr(f"An unexpected {type(error).__name__} ended the run: {error}. {advice}")
+        return status.COULD_NOT_CHECK
+
+
+def _check_working_directory() -> None:
+    try:
+        os.getcwd()  # noqa: PTH109
+    except OSError:
+        message = "The working directory no longer exists, so its settings and paths cannot be found."
+        raise CannotCheckError(f"{message} Change to another directory.") from None
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    first = next(iter(argv), "")
+    try:
+        return build_parser([first] if first in _MODULES else [] if first == "--version" else _MODULES).parse_args(argv)
+    finally:
+        console.write("")  # argparse does not flush its help
+
+
+def _parse_own_process() -> argparse.Namespace:
+    """The command has the process to itself, so it may take a signal and tune the garbage collector."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written output is removed
+    gc.disable()  # otherwise it walks all that is imported, again and again, and once more at exit
+    try:
+        return _parse(sys.argv[1:])
+    finally:
+        gc.freeze()
+        gc.enable()
