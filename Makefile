@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
 .PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance
-.PHONY: trainers served served-vllm served-llama.cpp
+.PHONY: trainers served served-vllm served-llama.cpp gpu-check
 
 env: $(READY)
 
@@ -78,6 +78,10 @@ served-vllm served-llama.cpp: served-%: $(READY) $(VENV)-conformance/.ready
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris
 	for parser in header pickle json gguf; do $(BIN)/python scripts/fuzz.py $$parser -max_total_time=$(FUZZ_SECONDS) || exit; done
+
+# It builds no environment, since a machine with a GPU may have no network and brings its own torch.
+gpu-check:
+	@$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(READY))),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(if $(DEVICE),--device $(DEVICE))
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py $(ONLY)

@@ -16,9 +16,11 @@ os.environ["EAGLE3_SPEC_DEBUG"] = "1"  # an unexpected error is a traceback here
 torch.set_num_threads(1)  # the tests run in parallel processes
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA GPU")
+@pytest.fixture
+def gpu():
+    """The device to compare with the CPU. scripts/gpu_check.py names it, and in a rehearsal names the CPU."""
+    device = os.environ.get("EAGLE3_SPEC_TEST_DEVICE", "cuda" if torch.cuda.is_available() else None)
+    return device or pytest.skip("no CUDA GPU")
 
 
 @pytest.fixture

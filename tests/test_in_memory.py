@@ -158,9 +158,3 @@ def test_any_range_holds_the_bytes_that_safetensors_reads(data):
     cut = data.draw(st.integers(0, size))
     read = load(source.read("model.safetensors", 0, cut) + bytes(source.buffer("model.safetensors", cut, size - cut)))
     assert all(torch.equal(read[name], tensor) for name, tensor in tensors.items())
-
-
-@pytest.mark.gpu
-def test_weights_on_a_gpu(draft):
-    module = as_module(draft.poke(Q, (3, 5), float("nan")).tensors).cuda()
-    assert outcome(validate(draft.config, weights=module)) == outcome(draft.validate())

@@ -206,22 +206,6 @@ def test_load_draft_refuses_with_the_packages_own_errors(draft):
         load_draft(draft.drop(Q).save())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", GOLDENS)
-def test_cuda_matches_the_cpu(name):
-    recorded = load_file(GOLDEN / f"{name}.io.safetensors")
-    given = recorded["input_embeds"], recorded["aux_hidden_states"]
-    on_gpu = load_draft(GOLDEN / name, device="cuda")(*(tensor.cuda() for tensor in given))
-    torch.testing.assert_close([t.cpu() for t in on_gpu], list(load_draft(GOLDEN / name)(*given)), atol=1e-4, rtol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ODDITIES)
-def test_auto_takes_cuda(draft, name):
-    report = ODDITIES[name](draft).validate(depth="forward", device="auto")
-    assert (report.ok, report.forward.device) == (True, "cuda")
-
-
 def test_logit_scale_multiplies_the_logits_and_not_the_state(draft):
     logits, state = outputs(draft)
     torch.testing.assert_close(outputs(draft.set(logit_scale=0.25)), (logits / 4, state))

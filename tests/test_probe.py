@@ -11,7 +11,7 @@ from drafts import IDS, Q
 from safetensors.torch import load_file, save_file
 from tiny_target import PROMPT_LENGTH, TAPS, changed, probe, write_sequences
 
-from eagle3_spec import CannotCheckError, InvalidCheckpointError, ProbeReport, UsageError, probe_checkpoint
+from eagle3_spec import CannotCheckError, InvalidCheckpointError, ProbeReport, UsageError
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.probe import live, score, tables
 from eagle3_spec.commands.probe.estimates import gain, paired, pooled
@@ -276,12 +276,6 @@ def test_a_bad_prompt_is_named_with_its_line(tmp_path, line, words):
     (tmp_path / "p.jsonl").write_text(f'{{"prompt": "a"}}\n\n{line}')
     with pytest.raises(UsageError, match=f"line 3: .*{words}"):
         read_prompts(tmp_path / "p.jsonl", 9)
-
-
-@pytest.mark.gpu
-def test_cuda_gives_the_cpus_figures(tiny):
-    on_gpu = probe_checkpoint(tiny.draft, tiny.target, prompts=tiny.prompts, device="cuda", dtype="float32")
-    assert figures(on_gpu).expected == figures(probe(tiny))
 
 
 def test_fp8_captures_are_read_with_their_scales(tiny, tmp_path):
