@@ -40,7 +40,7 @@ def main(scratch: Path) -> None:
         "values": against(costs["values"].mebibytes, 150, "MiB", 0),
         "forward": against(costs["forward"].mebibytes * 2**20 / weights.stat().st_size, 1.3, "× the file"),
     }
-    for depth, baseline, limit in (("structure", "A", 0.3), ("values", "B", 0.15), ("forward", "B", 0.8)):
+    for depth, baseline, limit in (("structure", "A", 0.2), ("values", "B", 0.15), ("forward", "B", 0.8)):
         ratio = against(costs[depth].seconds / costs[baseline].seconds, limit, f"× {baseline}")
         rows.append([f"depth `{depth}`", f"{costs[depth].seconds:.2f} s", ratio, memory[depth]])
     table(["Process", "Wall time", "Ratio", "Peak memory"], rows)

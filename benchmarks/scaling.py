@@ -1,6 +1,7 @@
-"""A draft of 240 MB against one of ten times the size."""
+"""A draft against one with ten times the bytes, or ten times the tensors."""
 
 import json
+import multiprocessing
 from pathlib import Path
 
 from depths import full_size_draft
@@ -28,3 +29,24 @@ def main(scratch: Path) -> None:
             ]
         )
     table(["", *sizes, "Ratio"], rows)
+    many_tensors(scratch)
+
+
+def write_with_extras(folder: Path, total: int) -> None:
+    from safetensors.torch import load_file, save_file
+
+    run_once([*CLI, "synth", folder, "--config", Path(__file__).parents[1] / "examples/tiny.json"])
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    extras = {f"extra.{index}.weight": tensors["norm.weight"][:2].clone() for index in range(total - len(tensors))}
+    save_file(tensors | extras, folder / "model.safetensors")
+
+
+def many_tensors(scratch: Path) -> None:
+    drafts = {scratch / f"tensors-{total}": total for total in (10_000, 100_000)}
+    with multiprocessing.Pool(1) as pool:  # a child's peak memory starts at that of its parent
+        pool.starmap(write_with_extras, drafts.items())
+    few, many = (
+        cost.seconds for cost in compare({path: [*CLI, "validate", path] for path in drafts}, rounds=3).values()
+    )
+    row = ["Time of depth `values`", f"{few:.1f} s", f"{many:.1f} s", against(many / few, 12, "×", 1)]
+    table(["", *(f"{total:,} tensors" for total in drafts.values()), "Ratio"], [row])

@@ -230,3 +230,10 @@ def test_each_byte_of_fp8_has_torchs_value(name):
 def test_a_prefix_changes_no_tensor_but_is_a_new_error(draft, later):
     result = compare(draft, later.prefix("model."))
     assert (result.same, found(result)) == (True, ["diff-new-error"])
+
+
+def test_a_window_that_moves_to_another_layer_is_a_change(draft, later):
+    kinds = ["sliding_attention", "full_attention"]
+    draft.second_layer().set(sliding_window=64, layer_types=kinds)
+    (change,) = compare(draft, later.second_layer().set(sliding_window=64, layer_types=kinds[::-1])).config
+    assert (change.pointer, change.a, change.b) == ("/layer_types", kinds, kinds[::-1])

@@ -7,12 +7,13 @@ import sys
 
 import pytest
 import torch
-from drafts import Q, found, only, validate
+from drafts import Draft, Q, found, only, validate
+from engine_cases import write_target
 from hub_server import COMMIT, REPO, Hub
 from huggingface_hub import constants
 from kimi import KIMI, write_hollow_kimi
 
-from eagle3_spec import CannotCheckError, UsageError
+from eagle3_spec import CannotCheckError, UsageError, draft_config, fix_checkpoint
 from eagle3_spec.io.sources import hubcalls
 
 SOURCE = f"hf://{REPO}"
@@ -207,3 +208,14 @@ def test_trying_fix_for_the_advice_reads_no_range_twice(hub, draft):
     write_hollow_kimi(draft.folder, KIMI | {"tie_word_embeddings": True, "eagle_config": None})
     assert "`eagle3-spec fix`" in validate(SOURCE).findings[0].hint
     assert hub.sent < 500_000
+
+
+@pytest.mark.parametrize(("subfolder", "name"), [("", REPO), ("inner", None)])
+def test_only_a_whole_repository_is_named_as_the_verifier(hub, draft, tmp_path, subfolder, name):
+    write_target(draft.folder / subfolder)
+    target, local = f"{SOURCE}/{subfolder}", Draft(tmp_path / "local").speculators(norm_before_residual=False)
+    assert draft_config(target, trainer="speculators")["speculators_config"]["verifier"]["name_or_path"] == name
+    local.config["speculators_config"]["verifier"]["name_or_path"] = "/data/target"
+    fix_checkpoint(local.save(), tmp_path / "out", target, ["vllm"])
+    verifier = json.loads((tmp_path / "out/config.json").read_text())["speculators_config"]["verifier"]
+    assert verifier["name_or_path"] == (name or "/data/target")

@@ -227,12 +227,14 @@ def test_the_work_grows_in_step_with_the_number_of_tensors(tmp_path):
     assert (four - two) / (two - one) == pytest.approx(2, rel=0.05)
 
 
-def test_checks_in_several_threads_of_a_new_process_agree(draft, tmp_path):
-    script = """
+IN_THREADS = """
 import sys, eagle3_spec
 from concurrent.futures import ThreadPoolExecutor
 sys.setswitchinterval(1e-5)
 print(*ThreadPoolExecutor(8).map(lambda path: eagle3_spec.validate_checkpoint(path).ok, sys.argv[1:] * 4))
 """
-    broken = shutil.copytree(draft.save(), tmp_path / "sound"), draft.drop(Q).save()
-    assert python(script, *broken) == (0, " ".join(["True False"] * 4) + "\n", "")
+
+
+def test_checks_in_several_threads_of_a_new_process_agree(draft, tmp_path):
+    folders = shutil.copytree(draft.save(), tmp_path / "sound"), draft.drop(Q).save()
+    assert python(IN_THREADS, *folders) == (0, " ".join(["True False"] * 4) + "\n", "")

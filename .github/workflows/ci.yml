@@ -22,8 +22,15 @@ jobs:
           cache-dependency-path: constraints.txt
       - name: Lint, types, docs and tests
         run: .ci/run
+      - uses: actions/setup-python@v6
+        id: newest
+        with:
+          python-version: "3.x"
+          update-environment: false
       - name: Install it as others do
         run: make test-install
+        env:
+          EAGLE3_SPEC_NEWEST_PYTHON: ${{ steps.newest.outputs.python-path }}
       - uses: actions/upload-artifact@v4
         if: matrix.python == '3.11'
         with:

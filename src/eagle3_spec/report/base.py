@@ -2,16 +2,18 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import VERSION, BaseModel, BeforeValidator, ConfigDict
 
 from eagle3_spec.wording import encodable
+
+# Building a validator on first use keeps start-up short. Before pydantic 2.14, two threads that do so break the model.
+DEFER_BUILD = tuple(map(int, VERSION.split(".")[:2])) >= (2, 14)
 
 Text = Annotated[str, BeforeValidator(lambda value: encodable(value) if isinstance(value, str) else value)]
 
 
 class Record(BaseModel):
-    # Validators are built on first use, which keeps start-up short.
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, defer_build=DEFER_BUILD)
 
 
 class Result(Record):

@@ -25,6 +25,8 @@ def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
     values |= {key: (getattr(one, key), getattr(other, key)) for key in differences if key not in {*_OF_ROPE, "taps"}}
     if "sliding_window" in values:
         values["sliding_window"] = next(iter(a.windows.values()), None), next(iter(b.windows.values()), None)
+        if a.windows and b.windows and a.num_hidden_layers == b.num_hidden_layers:
+            values["layer_types"] = _layer_types(a), _layer_types(b)
     if _OF_ROPE.intersection(differences):  # a change of the base alone leaves these two equal
         values["rope_scaling"] = _scaling(a), _scaling(b)
     changes = [
@@ -38,6 +40,10 @@ def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
 
 def _change(name: str, in_a: Place, in_b: Place, flat: Place, values: tuple[Any, Any]) -> SettingChange:
     return SettingChange(setting=name, pointer=pointer(in_a if in_a == in_b else flat), a=values[0], b=values[1])
+
+
+def _layer_types(spec: DraftSpec) -> list[str]:
+    return [f"{'sliding' if index in spec.windows else 'full'}_attention" for index in range(spec.num_hidden_layers)]
 
 
 def _scaling(spec: DraftSpec) -> dict[str, Any] | None:

@@ -32,7 +32,8 @@ def _nested(values: Config, target: Target) -> Config:
     # vLLM and speculators have different defaults for norm_before_residual, so it is always stated.
     top = {"norm_before_residual": False} | {key: value for key, value in values.items() if key in TOP_LEVEL_KEYS}
     hub = target.location.hub
-    verifier = {"architectures": [target.spec.architecture], "name_or_path": hub.repo if hub else None}
+    name = hub.repo if hub and not hub.file else None  # a subfolder has no Hub id
+    verifier = {"architectures": [target.spec.architecture], "name_or_path": name}
     return {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",

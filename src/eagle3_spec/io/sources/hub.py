@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_session, hf_hub_url, is_offline_mode
+from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from eagle3_spec.errors import CannotCheckError, SourceError
@@ -33,7 +33,7 @@ class _RangeIgnored(Exception):
 
 
 def open_hub(name: HubName, may_download: bool) -> Source:
-    return _offline(name) if is_offline_mode() else HubSource(name, may_download)
+    return _offline(name) if constants.HF_HUB_OFFLINE else HubSource(name, may_download)
 
 
 def _offline(name: HubName) -> Source:

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from eagle3_spec.report.base import DEFER_BUILD
+
 MAX_SIZE = 2**31 - 1
 MAX_LAYERS = 256
 MAX_AUX_STATES = 1024
@@ -13,7 +15,7 @@ _CLASSIC_CLASS = r"^([A-Za-z0-9]*[Ll]ama[Ff]or|(Eagle3)?(Qwen2|Qwen2_5vl|Qwen3vl
 
 
 class ConfigModel(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, defer_build=True, protected_namespaces=())
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=DEFER_BUILD, protected_namespaces=())
 
 
 def _whole_float_as_int(value: Any) -> Any:
