@@ -17,6 +17,7 @@ _MODULES = {
     name: name for name in ("validate", "init", "inspect", "diff", "launch", "fix", "probe", "profile", "synth")
 }
 _MODULES |= {"rules": "reference", "explain": "reference", "schema": "schema"}
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # a command makes many objects that last, and few cycles
 _EPILOG = "Exit status: 0 passed, 1 failed, 2 usage error, 3 could not check."
 
 
@@ -78,4 +79,5 @@ def _parse_own_process() -> argparse.Namespace:
         return _parse(sys.argv[1:])
     finally:
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()

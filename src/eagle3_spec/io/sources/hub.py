@@ -1,5 +1,6 @@
 """A Hub repository as a Source, pinned to one commit."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.sources.base import Range, Source
 from eagle3_spec.io.sources.hubcache import CachedFiles, cache_folder
-from eagle3_spec.io.sources.hubcalls import ATTEMPTS, BadAnswer, T, call, timeout, within_deadline
+from eagle3_spec.io.sources.hubcalls import ATTEMPTS, BadAnswer, T, call, check_token, deadline_for, timeout
 from eagle3_spec.io.sources.hublisting import list_files
 from eagle3_spec.io.sources.hubname import HubName
 from eagle3_spec.io.sources.local import LocalSource
@@ -53,7 +54,8 @@ class HubSource(Source):
 
     def __init__(self, name: HubName, may_download: bool) -> None:
         self._name, self._may_download = name, may_download
-        self.revision, self._sizes, checksums = call(name, within_deadline(partial(list_files, name)))
+        check_token()
+        self.revision, self._sizes, checksums = call(name, partial(list_files, name), deadline_for(0))
         self._cache = CachedFiles(name, self.revision, checksums)
         self._heads: dict[str, bytes] = {}
         self._failure: CannotCheckError | None = None
@@ -116,7 +118,7 @@ class HubSource(Source):
         if self._is_cached(name):
             return None
         try:
-            return self._call(within_deadline(partial(self._request, name, start, length), length))
+            return self._call(partial(self._request, name, start, length), deadline_for(length))
         except _RangeIgnored:
             if not self._may_download:
                 cause = f"The server ignores Range requests, so {name} cannot be read without downloading all of it."
@@ -167,15 +169,15 @@ class HubSource(Source):
                 other for other in self._sizes if re.fullmatch(rf"{folder}(config|[^/]*\.index)\.json", other)
             ]
             for file in (*companions, name):
-                self._call(partial(self._cache.download, file), _DOWNLOAD_ATTEMPTS)
+                self._call(partial(self._cache.download, file), math.inf, _DOWNLOAD_ATTEMPTS)
         self._cache.verify(name)
         return self._cache.path(name)
 
-    def _call(self, action: Callable[[], T], attempts: int = ATTEMPTS) -> T:
+    def _call(self, action: Callable[[], T], deadline: float, attempts: int = ATTEMPTS) -> T:
         """Remember a failure, so that later rules get it without another round of retries."""
         if self._failure is None:
             try:
-                return call(self._name, action, attempts)
+                return call(self._name, action, deadline, attempts)
             except CannotCheckError as error:
                 self._failure = error
             except SourceError:  # the repository has been listed, so it is there

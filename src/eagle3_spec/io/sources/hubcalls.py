@@ -4,9 +4,8 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -43,58 +42,41 @@ def timeout() -> float:
     return float(min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _MAX_TIMEOUT))
 
 
-def within_deadline(action: Callable[[], T], nbytes: int = 0) -> Callable[[], T]:
-    """For a request of about this size. It runs in a thread of its own, which is left behind if it overruns."""
+def check_token() -> None:
+    if not re.fullmatch("[ -~]*", get_token() or ""):  # the HTTP library would quote it in its error
+        raise CannotCheckError(f"The Hub token holds a control or non-ASCII character. Copy it again. {_LOG_IN}")
 
-    def work(outcome: Future[T]) -> None:
+
+def deadline_for(nbytes: int) -> float:
+    """The seconds that a request of about this size may take in all."""
+    return _DEADLINE_TIMEOUTS * timeout() + nbytes / _SLOWEST_BYTES_A_SECOND
+
+
+def _watched(name: HubName, action: Callable[[], T], deadline: float) -> T:
+    """Run it in a thread, which is left behind if it overruns. The Hub's client can wait for minutes without a word."""
+
+    def work() -> None:
         try:
             outcome.set_result(action())
         except BaseException as error:
             outcome.set_exception(error)
 
-    def run() -> T:
-        outcome: Future[T] = Future()
-        seconds = _DEADLINE_TIMEOUTS * timeout() + nbytes / _SLOWEST_BYTES_A_SECOND
-        threading.Thread(target=work, args=(outcome,), daemon=True).start()
-        if not wait([outcome], seconds).done:
-            raise _TooSlow(f"an answer was still not complete after {seconds:.0f} s. Check the network and any proxy")
-        return outcome.result()
-
-    return run
-
-
-@contextmanager
-def _visible_wait(name: HubName) -> Iterator[None]:
-    """A download may take any time, and the Hub's client waits out a rate limit without a word."""
-
-    def report() -> None:
-        start, pause = time.monotonic(), _FIRST_NOTICE
-        while not finished.wait(pause):
-            waited, pause = time.monotonic() - start, _LATER_NOTICES
-            logging.getLogger("eagle3_spec").warning(
-                "Still waiting for %s from the Hub, after %d s.", name.repo, waited
-            )
-
-    finished = threading.Event()
-    threading.Thread(target=report, daemon=True).start()
-    try:
-        yield
-    finally:
-        finished.set()
+    outcome: Future[T] = Future()
+    threading.Thread(target=work, daemon=True).start()
+    waited, until = 0.0, min(_FIRST_NOTICE, deadline)
+    while not wait([outcome], until - waited).done:
+        if until == deadline:
+            raise _TooSlow(f"an answer was still not complete after {until:.0f} s. Check the network and any proxy")
+        logging.getLogger("eagle3_spec").warning("Still waiting for %s from the Hub, after %d s.", name.repo, until)
+        waited, until = until, min(until + _LATER_NOTICES, deadline)
+    return outcome.result()
 
 
-def call(name: HubName, action: Callable[[], T], attempts: int = ATTEMPTS) -> T:
-    if not re.fullmatch("[ -~]*", get_token() or ""):  # the HTTP library would quote it in its error
-        raise CannotCheckError(f"The Hub token holds a control or non-ASCII character. Copy it again. {_LOG_IN}")
-    with _visible_wait(name):
-        return _with_retries(name, action, attempts)
-
-
-def _with_retries(name: HubName, action: Callable[[], T], attempts: int) -> T:
+def call(name: HubName, action: Callable[[], T], deadline: float, attempts: int = ATTEMPTS) -> T:
     attempt = 1
     while True:
         try:
-            return action()
+            return _watched(name, action, deadline)
         except (httpx.HTTPError, httpx.InvalidURL, OSError, BadAnswer, _TooSlow, errors.EntryNotFoundError) as raised:
             # A download wraps the reason in an error about its cache.
             wrapped = isinstance(raised, errors.LocalEntryNotFoundError) and raised.__cause__
