@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,7 +18,7 @@ import transformers
 from safetensors.torch import load_file
 from tiny_target import tiny_pair
 
-from eagle3_spec import CannotCheckError, Eagle3SpecError, probe_checkpoint, validate_checkpoint
+from eagle3_spec import CannotCheckError, probe_checkpoint, validate_checkpoint
 from eagle3_spec.commands.synth import synthesise
 from eagle3_spec.io.sources.base import no_progress
 from eagle3_spec.runtime import load_draft
@@ -69,7 +70,8 @@ def close_logits(own: torch.Tensor, on_cpu: torch.Tensor) -> Verdict:
     return error <= MAX_LOGIT_ERROR, f"relative difference {error:.4f} (at most {MAX_LOGIT_ERROR})"
 
 
-def probe(tiny, device: str):
+def probe(make_pair, device: str):
+    tiny = make_pair()
     return partial(probe_checkpoint, tiny.draft, tiny.target, prompts=tiny.prompts, device=device, dtype="float32")
 
 
@@ -84,16 +86,20 @@ def timed(call: Callable[[], object]) -> tuple[object, str]:
     return call(), f"{time.perf_counter() - start:.1f} s"
 
 
+def _peak(device: str) -> int | None:
+    return None if device == "cpu" else torch.cuda.max_memory_allocated(device)
+
+
 def run_job(job: Job, device: str) -> tuple[bool, list[str]]:
     on_cpu, cpu_time = timed(job.prepare("cpu"))
     call = job.prepare(device)
     if device != "cpu":
-        torch.cuda.synchronize(device)  # the memory statistics exist only once CUDA is in use
+        torch.ones(8, 8, device=device).matrix_power(2).cpu()  # so that CUDA's start-up is not timed
         torch.cuda.reset_peak_memory_stats(device)
+    before = _peak(device)
     own, own_time = timed(call)
-    peak = None if device == "cpu" else torch.cuda.max_memory_allocated(device)
-    agrees, detail = job.compare(own, on_cpu)
-    if peak == 0:
+    (agrees, detail), peak = job.compare(own, on_cpu), _peak(device)
+    if peak is not None and peak == before:
         agrees, detail = False, "the device was not used"
     return agrees, [own_time, cpu_time, "" if peak is None else f"{peak / 2**20:,.0f} MiB", detail]
 
@@ -112,7 +118,8 @@ def attempt(title: str, work: Callable[[], tuple[bool, list[str]]]) -> tuple[boo
     print(f"{title} …", file=sys.stderr, flush=True)
     try:
         passed, cells = work()
-    except (Eagle3SpecError, RuntimeError, OSError) as error:
+    except Exception as error:
+        traceback.print_exc()
         passed, cells = False, ["", "", "", str(error).partition("\n")[0]]
     return passed, [title, *cells[:-1], cells[-1] if passed else f"FAILED: {cells[-1]}"]
 
@@ -130,7 +137,7 @@ def run_all(root: Path, device: str) -> int:
             Job("Kimi-K2's shape, depth `forward`", partial(full_size, draft), same_reports),
             Job("Its logits in bfloat16", partial(logits, draft), close_logits),
             Job("Its weights in memory, depth `forward`", partial(in_memory, draft), same_reports),
-            Job("`probe` of a tiny pair", partial(probe, tiny_pair(scratch)), close_lengths),
+            Job("`probe` of a tiny pair", partial(probe, cache(partial(tiny_pair, scratch))), close_lengths),
         ]
         rows = [attempt(job.title, partial(run_job, job, device)) for job in jobs]
         rows.append(attempt("The GPU tests", partial(run_tests, root, scratch, device)))

@@ -64,9 +64,7 @@ def default(owner: dict, name: str) -> str:
 def fields(owner: dict, narrower: dict | None = None) -> str:
     """One table of fields. With `narrower`, it also says what contract v1 demands beyond that."""
     rows = []
-    for name, field in sorted(
-        owner["properties"].items(), key=lambda item: narrower is not None and item[0] not in owner.get("required", ())
-    ):
+    for name, field in owner["properties"].items():
         values = allowed(field)
         if narrower and (v1 := allowed(narrower["properties"][name])) != values and "object" not in v1:
             values += f"<br>**v1:** {v1}"
@@ -85,30 +83,42 @@ def by_rule(constraints) -> str:
 
 def config_page() -> str:
     v1, v2, nested = map(document, ("config/v1", "config/v2", "speculators/v1"))
-    last_layer_field = list(nested["$defs"]["LayerConfig"]["properties"])[-1]
+    in_layer = nested["$defs"]["LayerConfig"]["properties"]
+
+    def part(is_llamas: bool) -> dict:
+        chosen = {name: field for name, field in v2["properties"].items() if (name in in_layer) == is_llamas}
+        return v2 | {
+            "properties": dict(sorted(chosen.items(), key=lambda item: (item[0] not in v2["required"], item[0])))
+        }
+
     return page(
         "config.json",
         "Contract **v1** is the classic draft: one plain Llama layer, with or without biases, and three aux states. "
         "It has no extra norms, no MLA, no experts and no `parallel_drafting`. **v2** is all of v1, and "
         "the rest. The tables give v2, and mark where v1 is narrower. Unknown keys are allowed. "
-        "`eagle3-spec schema config/v1` prints a schema that any JSON Schema tool can use alone. It gives the verdict "
-        "of `validate` on a lone config, but for [what only the library checks](#what-only-the-library-checks).",
+        "`eagle3-spec schema config/v1` prints a schema that any JSON Schema tool can use alone. `config/v2` refuses "
+        "what `validate` calls an error in a lone config, except for [what only the library checks]"
+        "(#what-only-the-library-checks), and `config/v1` does so for `--contract v1`. For a "
+        "[variant that is not covered](../limits.md#variants-that-are-not-covered), their verdict says nothing.",
         "## The flat layout",
-        fields(v2, v1),
+        fields(part(is_llamas=False), v1),
+        "### The Llama fields",
+        fields(part(is_llamas=True), v1),
         "### EagleConfig",
         fields(v2["$defs"]["EagleConfig"], v1["$defs"]["EagleConfigV1"]),
         *definitions(v2, skip=("EagleConfig",)),
         "## The speculators layout",
-        "Its schema is `speculators/v1`, and it counts as contract v2. LayerConfig holds the Llama fields: the "
-        f"required ones of the flat layout except `architectures`, and those up to `{last_layer_field}`.",
+        "Its schema is `speculators/v1`, and it counts as contract v2. LayerConfig is an object of "
+        "[the Llama fields](#the-llama-fields), in which `model_type` is optional.",
         fields(nested),
         *definitions(nested, skip=("LayerConfig", "RopeConfig")),
         "## Across fields",
-        "Each row is an entry of a schema's `allOf`, whose `title` is the rule that checks the same in the library.",
+        "Each row is an entry of a schema's `allOf`, whose `title` is the rule that checks the same in the library. "
+        "The last is in `config/v1` only, and `speculators/v1` has those that concern its keys.",
         by_rule((entry["title"], entry["description"]) for entry in v1["allOf"]),
         "## What only the library checks",
-        "JSON Schema cannot compute with two fields, and sees neither the file's text, the weights nor the target. "
-        "So it also misses every warning, and these errors in a config:",
+        "The schemas state no warnings, and see neither the file's text, the weights nor the target. JSON Schema also "
+        "cannot compute with two numbers. So these constraints on a config need the library:",
         by_rule(LIBRARY_ONLY.items()),
     )
 

@@ -28,6 +28,8 @@ def shapes(config, condition, stored=()):
                 for step in path:
                     found = found.get(step) if isinstance(found, dict) else found and found[step]
                 return found
+            case ["has", *path, last]:
+                return last in (value(["key", *path]) or {})
             case ["matches", pattern, text]:
                 return bool(re.search(pattern, value(text), re.IGNORECASE))
             case ["stored", ending]:
@@ -45,4 +47,5 @@ def shapes(config, condition, stored=()):
 
 
 def canonical(name):
+    name = name.removeprefix(TABLE["optional_prefix"])
     return next((new + name[len(old) :] for old, new in TABLE["aliases"].items() if name.startswith(old)), name)

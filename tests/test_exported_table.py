@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from drafts import GOLDEN
-from hypothesis import given
+from drafts import CONFIG, GOLDEN, validate
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from strategies import sound_configs
+from strategies import edited, flat_edits, sound_configs
 from table_reader import canonical, shapes
 
 from eagle3_spec.spec.config.parse import parse_config
@@ -36,6 +36,13 @@ def test_it_agrees_with_the_library(config, fused, dropped, change):
     assert_same_as_the_library({key: value for key, value in config.items() if key not in dropped} | change, stored)
 
 
+@settings(max_examples=max(settings().max_examples, 300))
+@given(flat_edits())
+def test_it_agrees_on_each_trainers_keys(edits):
+    if validate(config := edited(CONFIG, edits)).ok:
+        assert_same_as_the_library(config)
+
+
 def test_it_agrees_on_the_corpus(reference_data):
     configs = [json.loads(path.read_bytes()) for path in reference_data.glob("corpus/drafts/*")]
     flat = [config for config in configs if "hidden_size" in config and not parse_config(config).violations]
@@ -49,5 +56,5 @@ def test_it_describes_a_trainers_checkpoint(folder):
     config = json.loads((folder / "config.json").read_text())
     config |= {"num_hidden_layers": 1} if "automodel" in folder.name else {}  # it states the target's
     (path,) = folder.glob("*.safetensors")
-    stored = {canonical(name.removeprefix("model.")): tuple(tensor.shape) for name, tensor in load_file(path).items()}
+    stored = {canonical(name): tuple(tensor.shape) for name, tensor in load_file(path).items()}
     assert shapes(config, "required", stored).items() <= stored.items() <= shapes(config, "allowed", stored).items()

@@ -42,6 +42,9 @@ def test_the_probe_gives_the_cpus_figures_and_diagnosis(gpu, tiny):
     assert on_gpu.diagnosis.taps == on_cpu.diagnosis.taps
 
 
-def test_the_probe_answers_its_own_prompts_on_the_default_device(gpu, tiny):
-    report = probe_checkpoint(tiny.draft, tiny.target, device=gpu if gpu == "cpu" else "auto")
+def test_the_default_device_is_the_gpu(gpu, tiny):
+    kind = torch.device(gpu).type
+    asked = "cpu" if kind == "cpu" else "auto"  # a rehearsal stays on the CPU, even beside a GPU
+    report = probe_checkpoint(tiny.draft, tiny.target, device=asked)
+    assert (report.device, validate(tiny.draft, depth="forward", device=asked).forward.device) == (kind, kind)
     assert report.accept_length == pytest.approx(probe(tiny, prompts=None).accept_length, rel=0.05)

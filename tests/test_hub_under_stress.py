@@ -1,5 +1,6 @@
 """A Hub that sends damage, nonsense or a trickle is never blamed on the draft, and never gives a pass."""
 
+import os
 import threading
 import time
 
@@ -31,6 +32,29 @@ def test_a_damaged_download_gives_no_result_and_does_not_stay_in_the_cache(serve
     assert cli(*arguments)[0] == 0
 
 
+def test_a_damaged_config_has_no_checksum_but_does_not_stay_either(server):
+    server.mishaps["config.json"] = ["flip"] * 99
+    assert "config.json arrived damaged" in validate(SOURCE, depth="values").incomplete
+    server.mishaps.clear()
+    assert validate(SOURCE, depth="values").ok
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_cached_file_of_a_subfolder_that_changes_gives_no_result(server, draft, tmp_path, monkeypatch, is_offline):
+    Draft(draft.folder / "inner").save()
+    assert validate(f"{SOURCE}/inner", depth="values").ok
+    (path,) = tmp_path.glob("cache/*/snapshots/*/inner/*.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+    with pytest.raises(CannotCheckError, match="changed while it was read"):
+        validate(f"{SOURCE}/inner", depth="values", progress=lambda *_: os.utime(path, (0, 0)))
+
+
+def test_a_token_file_in_utf_16(server, tmp_path):
+    (tmp_path / "token").write_text("hf_secret", "utf-16")
+    with pytest.raises(CannotCheckError, match="Hub token"):
+        validate(SOURCE)
+
+
 def test_a_damaged_file_in_the_cache_is_named_and_left_alone(server, tmp_path):
     assert validate(SOURCE, depth="values").ok
     (path,) = cached_weights(tmp_path)
@@ -59,6 +83,7 @@ def test_a_failure_in_hf_xet_is_tried_again(server, monkeypatch, cli):
     [
         {"sha": 5},
         {"siblings": 5},
+        {"siblings": {}},
         {"siblings": ["config.json"]},
         {"siblings": [{"rfilename": 5}]},
         {"siblings": [{"rfilename": "config.json", "size": "12"}]},
@@ -69,7 +94,7 @@ def test_a_failure_in_hf_xet_is_tried_again(server, monkeypatch, cli):
     ],
 )
 def test_a_listing_of_wrong_types(server, change):
-    listing = {"id": REPO, "sha": COMMIT} | change if change else [1]
+    listing = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": "config.json"}]} | change if change else [1]
     server.mishaps["/api/"] = [listing]
     assert validate(SOURCE).ok
     server.mishaps["/api/"] = [listing] * 9

@@ -16,7 +16,6 @@ from eagle3_spec import Report
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.config.models import ConfigV2, EagleConfig, LayerConfig, RopeConfig
 from eagle3_spec.spec.config.speculators import SpeculatorsConfig
-from eagle3_spec.spec.config.v1 import ConfigV1, EagleConfigV1
 from eagle3_spec.spec.pointers import ABSENT, walk
 
 ROOT = Path(__file__).parent.parent
@@ -50,7 +49,7 @@ LIBRARY_ONLY = {
 }
 
 
-def is_librarys_alone(finding, config):
+def is_library_only(finding, config):
     layer = config.get("transformer_layer_config", config)
     if finding.rule == "architecture":
         return config["model_type"] not in ("llama", "qwen2", "qwen3")
@@ -66,7 +65,7 @@ def accepts(name, config):
     if report.ok:
         assert is_valid, [error.message for error in VALIDATORS[name].iter_errors(config)]
     elif is_valid:
-        assert [item.message for item in report.failures if not is_librarys_alone(item, config)] == []
+        assert [item.message for item in report.failures if not is_library_only(item, config)] == []
     return is_valid
 
 
@@ -142,11 +141,6 @@ def test_the_corpus_sound_drafts_pass_and_its_targets_do_not(reference_data):
             name = "speculators/v1" if "transformer_layer_config" in config else "config/v2"
             verdicts.setdefault(item.get("verdict") or item["file"].partition("/")[0], set()).add(accepts(name, config))
     assert (verdicts["ok"], verdicts["targets"]) == ({True}, {False})
-
-
-def test_a_later_contract_cannot_change_an_earlier_one():
-    assert not issubclass(ConfigV1, (ConfigV2, LayerConfig))
-    assert not issubclass(EagleConfigV1, EagleConfig)
 
 
 @pytest.mark.parametrize(

@@ -83,8 +83,18 @@ def test_a_source_that_changes_while_it_is_read_gives_no_result(draft, tmp_path,
     assert {path.name for path in tmp_path.iterdir()} == {"draft", "later"}
 
 
-def test_a_new_file_beside_the_weights_is_no_change(draft):
-    assert draft.validate(progress=lambda *_: (draft.folder / "train.log").write_text("step")).ok
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda path: path.with_name("train.log").touch(),
+        lambda path: os.link(path, path.parents[1] / "backup"),
+        lambda path: path.chmod(0o444),
+    ],
+)
+def test_a_new_file_link_or_mode_is_no_change(draft, action):
+    pending = [action]
+    assert draft.validate(progress=lambda *_: pending and pending.pop()(draft.folder / WEIGHTS)).ok
+    assert not pending
 
 
 @pytest.mark.parametrize("output", ["target/config.json", "linked.json", "hard.json", "profile.json", "pyproject.toml"])
@@ -146,6 +156,11 @@ def test_losing_standard_error_does_not_change_the_status(draft, target, redirec
     arguments = ("launch", draft.set(max_position_embeddings=64).save(), "--target", target, "--engine=sglang")
     assert shell('"$@"', *arguments)[1]
     assert shell(f'"$@" {redirect}', *arguments)[0] == 0
+
+
+def test_the_output_file_does_not_need_standard_output(draft, tmp_path):
+    assert shell('"$@" >&-', "validate", draft.save(), "--format=json", "--output", tmp_path / "report")[0] == 3
+    assert json.loads((tmp_path / "report").read_text())["ok"]
 
 
 def test_a_deleted_working_directory(draft, tmp_path):

@@ -18,30 +18,30 @@ from export.logic import (
     all_of,
     any_of,
     containing,
+    enum,
     first_class,
     has,
     implies,
     named,
     none_of,
-    one_of,
     where,
 )
 from export.rope import rope_constraints, whole_head_rotates
 
 # JSON Schema can compare two numbers only by listing the cases.
-COUNTED = 8
+MAX_LISTED = 8
 LIBRARY_ONLY = {
-    "number-type": "4096.0 for an integer, or 0 for a float. To JSON Schema these are the same numbers.",
+    "number-type": "An integer is not written as 4096.0, nor a float as 0. JSON Schema sees no difference.",
     "head-counts": "The key/value heads divide the query heads.",
     "head-size": "Without head_dim, the heads divide hidden_size.",
     "draft-vocab-size": "draft_vocab_size is at most vocab_size.",
-    "config-conflict": f"Both target_hidden_size keys agree. Counts of aux states agree if all exceed {COUNTED}.",
-    "layer-settings": f"layer_types has the right length if there are more than {COUNTED} layers.",
+    "config-conflict": f"Both target_hidden_size keys agree. Counts of aux states agree if all exceed {MAX_LISTED}.",
+    "layer-settings": f"layer_types has the right length if there are more than {MAX_LISTED} layers.",
     "rope-conflict": "A number or list that stands in two places, such as rope_theta, has one value.",
     "rope-settings": "high_freq_factor is at least low_freq_factor. longrope's lists fit the head. The rotating "
     "channels come in pairs if their number is computed, from a partial_rotary_factor or for want of head_dim.",
     "architecture": "The class is a draft's, if the model_type is not one that drafts are known to load under.",
-    "not-eagle3": "One layer with no mark of EAGLE-3 is an EAGLE-1 draft, unless the weights show otherwise.",
+    "not-eagle3": "A config of one layer has a mark of EAGLE-3, unless its weights show that it is one.",
     "contract-version": "A variant that eagle3-spec does not cover is outside v1, whatever shows it.",
 }
 """For each rule, the errors in a config that no schema states."""
@@ -72,7 +72,7 @@ def flat() -> Iterator[dict]:
     yield named(
         "config-conflict",
         "norm_before_fc has one value at the top level and in eagle_config.",
-        any_of(*(all_of(*(where(path, one_of(value, None)) for path in flags)) for value in (True, False))),
+        any_of(*(all_of(*(where(path, enum(value, None)) for path in flags)) for value in (True, False))),
     )
     yield _one_dtype(where)
     yield _paired_channels("")
@@ -112,7 +112,7 @@ def _labelled(pattern: str) -> dict:
 def _identity(is_flat: bool) -> Iterator[dict]:
     others, claims = [_labelled("|".join(BY_NAME))], _labelled("eagle3|peagle")
     if is_flat:
-        others += [has("speculators_model_type", one_of("eagle"))]
+        others += [has("speculators_model_type", enum("eagle"))]
         others += [all_of(any_of(*(has(key, TRUTHY) for key in BY_KEY)), none_of(claims))]
     description = "The config does not name another kind of drafter, such as Medusa, DFlash or MTP."
     yield named("not-eagle3", description, none_of(*others))
@@ -121,12 +121,12 @@ def _identity(is_flat: bool) -> Iterator[dict]:
             "not-eagle3",
             f"A config with several layers has Eagle3 in its class, or one of {', '.join(EAGLE_3_KEYS)}. "
             "Without that, it is a full model's.",
-            any_of(claims, *map(has, EAGLE_3_KEYS), where("num_hidden_layers", one_of(1))),
+            any_of(claims, *map(has, EAGLE_3_KEYS), where("num_hidden_layers", enum(1))),
         )
 
 
 def _draft_class() -> dict:
-    # vLLM puts Eagle3 before a name that lacks it. A draft with experts is not covered, and so is not refused.
+    # vLLM puts Eagle3 before a name that lacks it. Parallel drafters and experts are not covered, nor refused.
     plain = sorted(
         name.removeprefix("Eagle3") for name in load_release("vllm").draft_classes if name.startswith("Eagle3")
     )
@@ -134,8 +134,8 @@ def _draft_class() -> dict:
         "architecture",
         "The class has Eagle3 in its name, or is one that vLLM has under that prefix.",
         implies(
-            where("model_type", one_of(*DRAFT_MODEL_TYPES)),
-            first_class(any_of(containing("eagle3|moe"), one_of(*plain))),
+            where("model_type", enum(*DRAFT_MODEL_TYPES)),
+            first_class(any_of(containing("eagle3|peagle|moe"), enum(*plain))),
         ),
     )
 
@@ -147,10 +147,10 @@ def _is_deepspec() -> dict:
         *(has(f"eagle_config.{key}") for key in dialects.MODELOPT_KEYS),
         has("aux_hidden_states_layer_ids"),
         all_of(first_class({"pattern": "Eagle3LlamaForCausalLM$"}), has("target_model_type")),
-        first_class(one_of(dialects.AUTOMODEL_CLASS)),
+        first_class(enum(dialects.AUTOMODEL_CLASS)),
         {"required": list(dialects.AUTOMODEL_KEYS)},
     ]
-    marks = any_of(first_class(one_of(dialects.DEEPSPEC_CLASS)), {"required": list(dialects.DEEPSPEC_KEYS)})
+    marks = any_of(first_class(enum(dialects.DEEPSPEC_CLASS)), {"required": list(dialects.DEEPSPEC_KEYS)})
     return marks | none_of(*earlier)
 
 
@@ -161,24 +161,24 @@ def _of_length(length: int, or_more: bool = False) -> dict:
 
 def _one_count(*lists: str) -> dict:
     def all_give(count: int) -> dict:
-        number = {"minimum": count} | ({} if count > COUNTED else {"maximum": count})
+        number = {"minimum": count} | ({} if count > MAX_LISTED else {"maximum": count})
         numbers = (where(path, number) for path in ("num_aux_hidden_states", "eagle_config.num_aux_hidden_states"))
-        return all_of(*numbers, *(where(path, _of_length(count, count > COUNTED)) for path in lists))
+        return all_of(*numbers, *(where(path, _of_length(count, count > MAX_LISTED)) for path in lists))
 
-    return any_of(*map(all_give, range(1, COUNTED + 2)))
+    return any_of(*map(all_give, range(1, MAX_LISTED + 2)))
 
 
 def _one_dtype(key_is) -> dict:
     spellings = (
         [name, *(alias for alias, meant in DTYPE_ALIASES.items() if meant == name)] for name in FLOATS.values()
     )
-    cases = (all_of(*(key_is(key, one_of(*names, None)) for key in ("dtype", "torch_dtype"))) for names in spellings)
+    cases = (all_of(*(key_is(key, enum(*names, None)) for key in ("dtype", "torch_dtype"))) for names in spellings)
     return named("config-conflict", "dtype and torch_dtype name one type.", any_of(*cases))
 
 
 def _paired_channels(layer: str) -> dict:
     """`layer` is the path to the layer's fields, with its dot."""
-    may_be_mla = any_of(none_of(first_class(containing("llama"))), first_class(one_of(dialects.AUTOMODEL_CLASS)))
+    may_be_mla = any_of(none_of(first_class(containing("llama"))), first_class(enum(dialects.AUTOMODEL_CLASS)))
     is_mla = any_of(first_class(containing("deepseek")), all_of(has(f"{layer}kv_lora_rank", NOT_NULL), may_be_mla))
     plain = implies(whole_head_rotates(), where("head_dim", EVEN))
     return named(
@@ -191,21 +191,23 @@ def _paired_channels(layer: str) -> dict:
 
 def _layer_constraints() -> Iterator[dict]:
     def sized(count: int) -> dict:
-        return {
-            "properties": {"num_hidden_layers": one_of(count), "layer_types": {"minItems": count, "maxItems": count}}
-        }
+        return {"properties": {"num_hidden_layers": enum(count), "layer_types": {"minItems": count, "maxItems": count}}}
 
-    many = {"properties": {"num_hidden_layers": {"minimum": COUNTED + 1}, "layer_types": {"minItems": COUNTED + 1}}}
+    many = {
+        "properties": {"num_hidden_layers": {"minimum": MAX_LISTED + 1}, "layer_types": {"minItems": MAX_LISTED + 1}}
+    }
     yield named(
-        "layer-settings", "layer_types has one entry for each layer.", any_of(*map(sized, range(1, COUNTED + 1)), many)
+        "layer-settings",
+        "layer_types has one entry for each layer.",
+        any_of(*map(sized, range(1, MAX_LISTED + 1)), many),
     )
     yield named(
         "layer-settings",
         "A sliding layer has a sliding_window, and under a Qwen model_type also use_sliding_window.",
         implies(
-            has("layer_types", {"type": "array", "contains": one_of("sliding_attention")}),
+            has("layer_types", {"type": "array", "contains": enum("sliding_attention")}),
             has("sliding_window", TRUTHY),
-            implies(has("model_type", one_of(*QWEN_TYPES)), has("use_sliding_window", TRUE)),
+            implies(has("model_type", enum(*QWEN_TYPES)), has("use_sliding_window", TRUE)),
         ),
     )
     yield from rope_constraints()

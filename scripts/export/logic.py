@@ -36,7 +36,7 @@ def implies(condition: dict, *consequences: dict) -> dict:
     return {"if": condition, "then": all_of(*consequences)}
 
 
-def one_of(*values: object) -> dict:
+def enum(*values: object) -> dict:
     return {"enum": list(values)}
 
 

@@ -5,14 +5,14 @@ from typing import get_args
 
 from eagle3_spec.spec.config.fields import RopeType
 from eagle3_spec.spec.config.models import RopeConfig
-from eagle3_spec.spec.rope import DEFAULT_THETA, NEEDED_KEYS, OBJECTS, TOP_LEVEL_TOO
-from export.logic import FALSE, NOT_NULL, NULL, TRUE, all_of, any_of, has, implies, named, none_of, one_of, where
+from eagle3_spec.spec.rope import ALSO_AT_TOP_LEVEL, DEFAULT_THETA, NEEDED_KEYS, ROPE_OBJECTS
+from export.logic import FALSE, NOT_NULL, NULL, TRUE, all_of, any_of, enum, has, implies, named, none_of, where
 
 TYPE_KEYS = ("rope_type", "type")
 UNSCALED = ("default", "mrope")
 # An object with none of the known keys counts as absent.
 SCALING_IS_SET = has(
-    "rope_scaling", {"type": "object", "not": {"propertyNames": {"not": one_of(*RopeConfig.model_fields)}}}
+    "rope_scaling", {"type": "object", "not": {"propertyNames": {"not": enum(*RopeConfig.model_fields)}}}
 )
 
 
@@ -28,8 +28,8 @@ def active_object_has(key: str, schema: dict) -> dict:
 
 def whole_head_rotates() -> dict:
     key = "partial_rotary_factor"
-    beside = all_of(none_of(active_object_has(key, NOT_NULL)), where(key, one_of(1, None)))
-    return any_of(active_object_has(key, one_of(1)), beside)
+    beside = all_of(none_of(active_object_has(key, NOT_NULL)), where(key, enum(1, None)))
+    return any_of(active_object_has(key, enum(1)), beside)
 
 
 def rope_constraints() -> Iterator[dict]:
@@ -42,7 +42,7 @@ def rope_constraints() -> Iterator[dict]:
     yield named(
         "rope-settings",
         "A RoPE object with a factor other than 1 states its type.",
-        in_active_object(implies(has("factor", none_of(one_of(1, None))), is_typed)),
+        in_active_object(implies(has("factor", none_of(enum(1, None))), is_typed)),
     )
     yield named(
         "rope-settings",
@@ -54,7 +54,7 @@ def rope_constraints() -> Iterator[dict]:
     yield named(
         "rope-conflict",
         "rope_scaling and rope_parameters name one type, and agree on truncate.",
-        any_of(*(_in_both(dict.fromkeys(TYPE_KEYS, one_of(*names))) for names in kinds)),
+        any_of(*(_in_both(dict.fromkeys(TYPE_KEYS, enum(*names))) for names in kinds)),
         any_of(_in_both({"truncate": TRUE}), _in_both({"truncate": FALSE})),
     )
     yield named(
@@ -66,18 +66,18 @@ def rope_constraints() -> Iterator[dict]:
 
 def _needed_keys() -> Iterator[dict]:
     for kind, keys in NEEDED_KEYS.items():
-        is_kind = any_of(*(has(key, one_of(kind)) for key in TYPE_KEYS))
+        is_kind = any_of(*(has(key, enum(kind)) for key in TYPE_KEYS))
         yield implies(is_kind, {"required": list(keys), "properties": dict.fromkeys(keys, NOT_NULL)})
 
 
 def _in_both(properties: dict) -> dict:
-    return {"properties": {name: {"properties": properties} for name in OBJECTS}}
+    return {"properties": {name: {"properties": properties} for name in ROPE_OBJECTS}}
 
 
 def _repeated_keys() -> Iterator[dict]:
-    is_scaled = any_of(*(has(f"rope_parameters.{key}", none_of(one_of(*UNSCALED))) for key in TYPE_KEYS))
+    is_scaled = any_of(*(has(f"rope_parameters.{key}", none_of(enum(*UNSCALED))) for key in TYPE_KEYS))
     yield implies(is_scaled, any_of(*(has(f"rope_scaling.{key}") for key in TYPE_KEYS)))
     for key in (key for key in RopeConfig.model_fields if key not in TYPE_KEYS):
-        matters = none_of(one_of(DEFAULT_THETA, None)) if key == "rope_theta" else NOT_NULL
-        places = [f"rope_scaling.{key}", *([key] if key in TOP_LEVEL_TOO else [])]
+        matters = none_of(enum(DEFAULT_THETA, None)) if key == "rope_theta" else NOT_NULL
+        places = [f"rope_scaling.{key}", *([key] if key in ALSO_AT_TOP_LEVEL else [])]
         yield implies(has(f"rope_parameters.{key}", matters), any_of(*(has(place, NOT_NULL) for place in places)))

@@ -25,19 +25,24 @@ FORMAT = {
         "+, *, //, ==, <, not": "As in Python. Each but `not` has two arguments.",
         "and, or": "As in Python, with any number of arguments. `or` gives the first that is not null, false or 0.",
         "key": "The config's value at this path of keys and indices, or null.",
+        "has": "Whether the config has this path of keys, even with the value null.",
         "length": "The length of a list, and 0 for null.",
         "matches": "Whether the second argument holds the first, a regular expression that ignores case.",
         "stored": "Whether the checkpoint has a tensor whose name ends in this text. False if there is only a config.",
     },
     "tensors": {
         "name": "With `index`, {i} stands for each whole number from its first expression to below its second.",
+        "other_name": "A second name for the same norm. One of the two is enough, and both may be stored.",
         "shape": "An expression for each axis. A matrix is [outputs, inputs].",
         "type": "A key of `types`. A quantised matrix has another type and scales, which this table does not describe.",
         "allowed": "The draft may hold the tensor.",
         "required": "The draft must hold it, under its name, an alias or its `other_name`.",
         "usual": "Trainers store it. The parameter count of a config alone is the sum over these.",
     },
-    "aliases": "A stored name that starts with a key of `aliases` stands for the name that starts with its value.",
+    "aliases": "Take `optional_prefix` off a stored name. If it then starts with a key of `aliases`, it stands for the "
+    "name that starts with that key's value. Not every engine loads every spelling.",
+    "gguf_names": "The table's name for each tensor of a GGUF file.",
+    "other tensors": "A tensor that the table does not allow is no part of the draft. The rules say which are errors.",
 }
 CLASS, IDS = ["key", "architectures", 0], dialects.IDS_KEY
 COPIED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "q_lora_rank")
@@ -74,6 +79,7 @@ def exported_table() -> dict:
         "defaults_by_model_type": {name: sizes for name, sizes in fixed.items() if sizes},
         "variables": _variables(),
         "types": TYPES,
+        "optional_prefix": "model.",
         "aliases": {"midlayer.": "layers.0."} | {f"{old}.": f"{new}." for old, new in LEGACY_NORMS.items()},
         "gguf_names": gguf.TENSOR_NAMES,
         "tensors": rows,
@@ -86,8 +92,7 @@ def _variables() -> dict:
 
     id_lists = (dialects.EAGLE_CONFIG_IDS, [IDS], ["aux_hidden_states_layer_ids"])
     counts = [["length", ["key", *place]] for place in id_lists]
-    is_deepspec = ["matches", f"^{dialects.DEEPSPEC_CLASS}$", CLASS]
-    counts += [["and", ["or", is_deepspec, ["key", "ttt_length"]], ["length", ["key", "target_layer_ids"]]]]
+    counts += [["and", "is_deepspec", ["length", ["key", "target_layer_ids"]]]]
     is_open = ["or", ["not", ["matches", "llama", CLASS]], ["matches", f"^{dialects.AUTOMODEL_CLASS}$", CLASS]]
     latent = ["or", is_open, ["stored", "kv_b_proj.weight"]]
     allows_qk_norm = ["or", ["key", "use_qk_norm"], ["matches", "^qwen3$", ["key", "model_type"]]]
@@ -107,10 +112,26 @@ def _variables() -> dict:
         "norm_before_fc": key("norm_before_fc", ["key", "eagle_config", "norm_before_fc"]),
         "mla": ["or", ["matches", "deepseek", CLASS], ["and", ["key", "kv_lora_rank"], latent]],
         "qk_norm": ["or", is_qwen3, ["and", allows_qk_norm, ["stored", "q_norm.weight"]]],
+        "is_deepspec": _is_deepspec(),
         "reduced": ["<", "draft_vocab_size", "vocab_size"],
         "same_width": ["==", "target_hidden_size", "hidden_size"],
         **{name: ["stored", ending] for name, ending in FUSED.items()},
     }
+
+
+def _is_deepspec() -> list:
+    """It has DeepSpec's marks, and none of a dialect that stands before it in the table."""
+
+    def marks(name: str, keys: tuple[str, ...]) -> list:
+        return ["or", ["matches", f"^{name}$", CLASS], ["and", *(["has", key] for key in keys)]]
+
+    earlier = [
+        *(["has", key] for key in ("_torchspec_version", "aux_hidden_states_layer_ids")),
+        *(["has", "eagle_config", key] for key in dialects.MODELOPT_KEYS),
+        ["and", ["matches", "Eagle3LlamaForCausalLM$", CLASS], ["has", "target_model_type"]],
+        marks(dialects.AUTOMODEL_CLASS, dialects.AUTOMODEL_KEYS),
+    ]
+    return ["and", marks(dialects.DEEPSPEC_CLASS, dialects.DEEPSPEC_KEYS), ["not", ["or", *earlier]]]
 
 
 def _rows(on: dict[str, bool]) -> list[tuple[Row, bool]]:

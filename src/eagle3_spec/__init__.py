@@ -44,7 +44,7 @@ __all__ = [
     "probe_checkpoint",
     "validate_checkpoint",
 ]
-_HOMES = {
+_MODULE_OF = {
     "compare_checkpoints": "commands.diff",
     "fix_checkpoint": "commands.fix",
     "draft_config": "commands.init",
@@ -67,9 +67,9 @@ if not TYPE_CHECKING:  # otherwise a type checker would accept any misspelt name
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals().setdefault(name, getattr(import_module(f"{__name__}.{_HOMES[name]}"), name))
+        return globals().setdefault(name, getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

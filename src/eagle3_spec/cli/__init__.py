@@ -15,5 +15,6 @@ def main(argv: "Sequence[str] | None" = None) -> int:
 
         return dispatch(argv)
     except KeyboardInterrupt:
-        print("eagle3-spec: Interrupted.", file=sys.stderr)
+        if sys.stderr:  # if it is closed, print would use standard output
+            print("eagle3-spec: Interrupted.", file=sys.stderr)
         return _INTERRUPTED

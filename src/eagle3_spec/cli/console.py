@@ -47,7 +47,8 @@ def _send(stream: TextIO | None, text: str) -> OSError | None:
     if stream is None:
         return OSError(errno.EBADF, "it is closed") if text else None
     try:
-        stream.write(text)
+        if text:  # even an empty write fails on a full device
+            stream.write(text)
         stream.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or else Python fails on it again at exit

@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 from eagle3_spec.cli import console, status
-from eagle3_spec.errors import CannotCheckError, Eagle3SpecError
+from eagle3_spec.errors import Eagle3SpecError
 from eagle3_spec.version import __version__
 
 _MODULES = {
@@ -40,8 +41,8 @@ def build_parser(names: Iterable[str] = _MODULES) -> argparse.ArgumentParser:
 def dispatch(argv: Sequence[str] | None) -> int:
     console.prepare_streams()
     try:
-        _check_working_directory()
-        arguments = _parse_own_process() if argv is None else _parse(argv)
+        with _own_process() if argv is None else nullcontext():
+            arguments = _parse(sys.argv[1:] if argv is None else argv)
         return int(arguments.run(arguments))
     except Eagle3SpecError as error:
         console.write_stderr(str(error))
@@ -49,34 +50,40 @@ def dispatch(argv: Sequence[str] | None) -> int:
     except Exception as error:
         if os.environ.get("EAGLE3_SPEC_DEBUG"):
             raise
-        advice = "Please report it, with the traceback that EAGLE3_SPEC_DEBUG=1 prints."
-        console.write_stderr(f"An unexpected {type(error).__name__} ended the run: {error}. {advice}")
+        console.write_stderr(_unexpected(error))
         return status.COULD_NOT_CHECK
 
 
-def _check_working_directory() -> None:
+def _unexpected(error: Exception) -> str:
     try:
         os.getcwd()  # noqa: PTH109
     except OSError:
-        message = "The working directory no longer exists, so its settings and paths cannot be found."
-        raise CannotCheckError(f"{message} Change to another directory.") from None
+        return "The working directory no longer exists, so its settings and paths cannot be found. Change to another."
+    advice = "Please report it, with the traceback that EAGLE3_SPEC_DEBUG=1 prints."
+    return f"An unexpected {type(error).__name__} ended the run: {error}. {advice}"
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    first = next(iter(argv), "")
     try:
-        return build_parser([first] if first in _MODULES else [] if first == "--version" else _MODULES).parse_args(argv)
+        return build_parser(_commands_needed(next(iter(argv), ""))).parse_args(argv)
     finally:
         console.write("")  # argparse does not flush its help
 
 
-def _parse_own_process() -> argparse.Namespace:
-    """The command has the process to itself, so it may take a signal and tune the garbage collector."""
+def _commands_needed(first: str) -> Iterable[str]:
+    if first in _MODULES:
+        return [first]
+    return [] if first == "--version" else _MODULES
+
+
+@contextmanager
+def _own_process() -> Iterator[None]:
+    """The command has the process to itself, so it takes SIGTERM and tunes the garbage collector."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written output is removed
     gc.disable()  # otherwise it walks all that is imported, again and again, and once more at exit
     try:
-        return _parse(sys.argv[1:])
+        yield
     finally:
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

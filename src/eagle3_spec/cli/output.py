@@ -40,14 +40,18 @@ def _is_input(output: Path, inputs: list[Path]) -> bool:
 
 
 def emit(reports: list[Report], form: str, output: Path | None, quiet: bool) -> None:
-    if output is None and form != "text":
-        console.write(_render(reports, form))
-    else:
-        console.write((render_problems if quiet else render_text)(reports, console.terminal()))
-    if output is not None:
-        replace_file(output, _render(reports, form).encode())
+    text = _render(reports, form) if output is None and form != "text" else _shown(reports, quiet)
+    try:
+        console.write(text)
+    finally:  # the file is written even if standard output cannot be
+        if output is not None:
+            replace_file(output, _render(reports, form).encode())
     if form == "github":
         _append("GITHUB_STEP_SUMMARY", reports, "markdown")
+
+
+def _shown(reports: list[Report], quiet: bool) -> str:
+    return (render_problems if quiet else render_text)(reports, console.terminal())
 
 
 def set_step_outputs(reports: list[Report]) -> None:
@@ -60,7 +64,7 @@ def _append(variable: str, reports: list[Report], form: str) -> None:
             with Path(path).open("a", encoding="utf-8") as file:
                 file.write(_render(reports, form) + "\n")
         except OSError as error:  # only this file is lost, which must not change the exit status
-            console.write_stderr(f"Cannot write {path}: {error.strerror}.")
+            console.write_stderr(f"Cannot write {path}, which {variable} names: {error.strerror}.")
 
 
 def _render(reports: list[Report], form: str) -> str:

@@ -14,6 +14,7 @@ from eagle3_spec.io.locate import is_lone_config, local_checkpoint
 from eagle3_spec.io.runs import run_checkpoints
 from eagle3_spec.report.validation import DEPTHS, Contract, FailOn, Report
 from eagle3_spec.rules.selection import rule_names
+from eagle3_spec.spec.schemas import PROFILES
 
 _PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract", "target", "engines", "tp", "command")
 
@@ -86,7 +87,7 @@ def _other_inputs(source: str, options: dict[str, Any], settings: Settings) -> l
     """The target, which a command may name, the profile and the file of settings."""
     subject = Subject(source, options["target"], (), options["tp"])
     target = (with_command(subject, options["command"]) if options["command"] else subject).target
-    profile = options["profile"] and Path(options["profile"]).resolve()
+    profile = None if options["profile"] in (None, *PROFILES) else Path(options["profile"]).resolve()
     return [path for path in (local_checkpoint(str(target)) if target else None, profile, settings.file) if path]
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks, unpack
 from eagle3_spec.io.packed import as_floats, block_scales, dead_units, unit_of
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Progress, Source
-from eagle3_spec.io.threads import thread_pool
+from eagle3_spec.io.threads import map_large, thread_pool
 from eagle3_spec.spec.tensors.stored import BITS, FP8, GGUF_SCALES, StoredTensor
 
 Span = tuple[int, int]
@@ -105,10 +105,9 @@ def scan_tensors(source: Source, tensors: list[StoredTensor], progress: Progress
     scans = {tensor.name: Scan() for tensor in floats}
     done, total = 0, sum(tensor.nbytes for tensor in floats)
     with thread_pool() as pool:
-        # Handing a small tensor to a thread would take longer than scanning it.
-        parts = [pool.submit(_scan, *task) if task[1].nbytes > CHUNK_BYTES else None for task in tasks]
+        parts = map_large(pool, lambda task: _scan(*task), tasks, lambda task: task[1].nbytes)
         for (_, tensor, start, stop), part in zip(tasks, parts, strict=True):
-            scans[tensor.name].extend(part.result() if part else _scan(source, tensor, start, stop))
+            scans[tensor.name].extend(part)
             done += stop - start
             progress("Reading weights", done, total)
     return scans

@@ -151,7 +151,7 @@ def _check_reference(name: str, schema: dict[str, Any], reference: str) -> None:
     if not reference.startswith("#"):
         raise UsageError(f"The profile {name} refers to {clip(reference)}. Nothing is fetched: put it under $defs.")
     try:
-        with suppress(Unresolvable):  # it may be relative to an inner $id, and is reported if it is followed in vain
+        with suppress(Unresolvable):  # it may be relative to an inner $id; if not, validation reports it
             resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
             Draft202012Validator.check_schema(resolver.lookup(reference).contents)
     except (SchemaError, AttributeError, TypeError, ValueError):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from eagle3_spec.spec.config.models import LayerConfig, RopeConfig
 
 DEFAULT_THETA = 10000.0
-OBJECTS = ("rope_scaling", "rope_parameters")
-TOP_LEVEL_TOO = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+ROPE_OBJECTS = ("rope_scaling", "rope_parameters")
+ALSO_AT_TOP_LEVEL = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 """The keys of those objects that may also stand beside them."""
 NEEDED_KEYS = {
     "linear": ("factor",),

@@ -9,7 +9,7 @@ import numpy as np
 from eagle3_spec.commands.diff.matrices import Matrix
 from eagle3_spec.io.packed import Values
 from eagle3_spec.io.sources.base import Progress
-from eagle3_spec.io.threads import thread_pool
+from eagle3_spec.io.threads import map_large, thread_pool
 from eagle3_spec.report.diff import Status, TensorChange
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
@@ -86,7 +86,9 @@ def _distances(pairs: dict[str, tuple[Matrix, Matrix]], progress: Progress) -> d
     tasks = [(name, bands) for name, pair in pairs.items() for bands in _tasks(*pair)]
     sums = dict.fromkeys(pairs, Distance())
     with thread_pool() as pool:
-        parts = pool.map(lambda task: _measure(*pairs[task[0]], task[1]), tasks)
+        parts = map_large(
+            pool, lambda task: _measure(*pairs[task[0]], task[1]), tasks, lambda task: pairs[task[0]][0].tensor.nbytes
+        )
         for done, ((name, _), part) in enumerate(zip(tasks, parts, strict=True), 1):
             sums[name] += part
             progress("Comparing weights", done, len(tasks))

@@ -4,7 +4,7 @@ import pickletools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, BinaryIO
 
 from eagle3_spec.spec.tensors.stored import BITS, INTEGERS, MAX_TENSORS, TORCH_NAMES
@@ -34,7 +34,7 @@ _BUILT_IN = (f"{module}.{name}" for module in ("builtins", "__builtin__") for na
 _HARMLESS = ("torch.Size", "torch.device", "_codecs.encode", "collections.Counter", *_BUILT_IN)
 _ALLOWED = {*_TYPES, _ORDERED_DICT, _TENSOR_V1, _TENSOR_V2, _TENSOR_V3, *_WRAPPERS, _WITH_ATTRIBUTES, _META, *_HARMLESS}
 # The rest of what torch.load(weights_only=True) allows. It is safe, but a tensor that is made of it is not read.
-_SAFE_ELSEWHERE = re.compile(
+_SAFE_BUT_UNREAD = re.compile(
     rf"torch\.((cuda\.)?(sparse\.)?({'|'.join(_STORAGES)}|ComplexDouble|QU?Int(8|32|[24]x[24]))(Tensor|Storage)|Tensor"
     r"|nn\.parameter\.Parameter|storage\.TypedStorage|serialization\._get_layout|u?int[1-7]|float4_e2m1fn_x2"
     r"|(qu?int|bits|complex)[0-9x]+|per_(tensor|channel)_(symmetric|affine(_float_qparams)?)"
@@ -73,8 +73,10 @@ class _Storage:
 
 
 class OtherTensor(Enum):
-    META = "It has no values."
-    UNREAD = "It is sparse, nested, quantised by torch itself, or of a rare type."
+    META = auto()
+    """It has no values."""
+    UNREAD = auto()
+    """It is sparse, nested, quantised by torch itself, or of a rare type."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +144,7 @@ class _Machine:
     def push_global(self, module: Any, name: Any) -> None:
         if not isinstance(module, str) or not isinstance(name, str):
             raise TypeError
-        if f"{module}.{name}" not in _ALLOWED and not _SAFE_ELSEWHERE.fullmatch(f"{module}.{name}"):
+        if f"{module}.{name}" not in _ALLOWED and not _SAFE_BUT_UNREAD.fullmatch(f"{module}.{name}"):
             raise UnsafePickle(f"{module}.{name}")
         self.stack.append(_Global(f"{module}.{name}"))
 
@@ -190,8 +192,10 @@ def _result(function: Any, arguments: Any) -> Any:
         return _view(arguments, arguments[6] if function.name == _TENSOR_V3 else None)
     if function.name in _HARMLESS:
         return None
-    if function.name == _META or function.name not in _ALLOWED:
-        return OtherTensor.META if function.name == _META else OtherTensor.UNREAD
+    if function.name == _META:
+        return OtherTensor.META
+    if function.name not in _ALLOWED:
+        return OtherTensor.UNREAD
     raise TypeError
 
 
@@ -207,7 +211,7 @@ def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView | OtherTensor:
         raise ValueError("a tensor has a negative or oversized shape, stride or offset")
     kind = _TYPES[dtype.name] if dtype else storage.dtype
     if arguments[4:5] == (True,) and kind in (*INTEGERS, "BOOL"):
-        raise ValueError("a tensor of whole numbers asks for gradients")
+        raise ValueError("an integer tensor has requires_grad set")
     return TensorView(storage.key, storage.nbytes, kind, offset, shape, strides)
 
 

@@ -20,8 +20,9 @@ from eagle3_spec.wording import clip, listing
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _PICKLE_GUESS_BYTES = 256 * 1024
 _LEGACY_PICKLES = 5
+_NEWEST_VERSION = 10
 _RECORDS = {
-    **dict.fromkeys(("version", ".data/version"), rb"([1-9]|10)\s*"),
+    **dict.fromkeys(("version", ".data/version"), rb"[1-9]\d{0,3}\s*"),
     **{"byteorder": rb"little|big", ".storage_alignment": rb"\d+\s*"},
     **dict.fromkeys((".format_version", ".data/serialization_id"), rb"[\0-\x7f]*"),
 }
@@ -131,6 +132,8 @@ def _check_records(archive: Archive) -> None:
         raise corrupt(archive.name, "its zip archive has no version")
     if wrong := [key for key, data in records.items() if not re.fullmatch(_RECORDS[key], data)]:
         raise corrupt(archive.name, f"torch cannot read its {wrong[0]}")
+    if (version := int(records.get(".data/version") or records["version"])) > _NEWEST_VERSION:
+        raise UnsupportedFile(f"{archive.name} is in version {version} of torch's format, which is too new. {RESAVE}")
     if records.get("byteorder") == b"big":
         raise UnsupportedFile(f"{archive.name} was saved on a big-endian machine. {RESAVE}")
 

@@ -55,10 +55,10 @@ class Archive:
             is_file = entry.is_dir() or not entry.external_attr & _FOLDER_ATTRIBUTE
             if not (is_plain and is_sized and is_file and entry.orig_filename == f"{folder}/{key}"):
                 raise corrupt(self.name, f"its zip directory has a faulty entry for {clip(key)}")
-        if not self._ends_rightly():
+        if not self._end_records_match():
             raise corrupt(self.name, "the records at its end do not fit its zip directory")
 
-    def _ends_rightly(self) -> bool:
+    def _end_records_match(self) -> bool:
         """The last entry is whole, and the records after it count one disk and the entries that were listed."""
         count, last = len(self._listed), _lengths(self._listed[-1])
         end = self._directory_start + sum(_ENTRY.size + sum(_lengths(entry)) for entry in self._listed)
@@ -103,7 +103,7 @@ class Archive:
         return start
 
     def _misplaced(self, key: str) -> FileFault:
-        return corrupt(self.name, f"its zip entry {clip(key)} is not what or where the directory says")
+        return corrupt(self.name, f"the header of its zip entry {clip(key)} does not match the directory")
 
 
 def _lengths(entry: zipfile.ZipInfo) -> tuple[int, int, int]:

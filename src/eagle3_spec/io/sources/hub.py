@@ -69,10 +69,13 @@ class HubSource(Source):
     def tree(self) -> tuple[list[str], list[str]]:
         return sorted(self._sizes), []
 
+    def changed_files(self) -> list[str]:
+        return self._cache.changed_files()
+
     def _is_cached(self, name: str) -> bool:
         if not self._cache.has(name):
             return False
-        if self._may_download:  # otherwise a few bytes are read, which would not repay reading all of them
+        if self._may_download:  # a check of the headers reads a few bytes, so it does not hash the whole file
             self._cache.verify(name)
         return True
 
@@ -169,7 +172,9 @@ class HubSource(Source):
                 other for other in self._sizes if re.fullmatch(rf"{folder}(config|[^/]*\.index)\.json", other)
             ]
             for file in (*companions, name):
-                self._call(partial(self._cache.download, file), math.inf, _DOWNLOAD_ATTEMPTS)
+                self._call(
+                    partial(self._cache.download, file, self._heads.get(file, b"")), math.inf, _DOWNLOAD_ATTEMPTS
+                )
         self._cache.verify(name)
         return self._cache.path(name)
 

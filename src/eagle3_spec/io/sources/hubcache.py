@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import constants, hf_hub_download
 
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.io.sources.hubcalls import BadAnswer, first_line
+from eagle3_spec.io.sources.hubcalls import BadAnswer, redacted_first_line
 from eagle3_spec.io.sources.hubname import HubName
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.wording import printable, shell_join
@@ -26,18 +26,22 @@ class CachedFiles(LocalSource):
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
-    def download(self, name: str) -> None:
-        """A damaged download is removed, since an engine would load it from the cache."""
+    def download(self, name: str, head: bytes) -> None:
+        """A damaged download is removed, since an engine would load it from the cache.
+
+        `head` is its start as it was read before, which is all that there is to compare a config with.
+        """
         if self.has(name):
             return
         try:
             hf_hub_download(self._name.repo, name, revision=self._commit)
         except RuntimeError as error:  # hf_xet has no other type for a failed request
-            raise BadAnswer(f"the download of {name} failed ({first_line(error)}). Try again later") from None
-        if not self._matches(name):
+            raise BadAnswer(f"the download of {name} failed ({redacted_first_line(error)}). Try again later") from None
+        if not self._matches(name, head):
             for path in ((self.folder / name).resolve(), self.folder / name):
                 path.unlink(missing_ok=True)
-            raise BadAnswer(f"{name} arrived damaged: its SHA-256 checksum is not the listed one. Check any proxy")
+            against = "its SHA-256 checksum in the listing" if name in self._checksums else "an earlier read of it"
+            raise BadAnswer(f"{name} arrived damaged: it does not match {against}. Check any proxy")
         self._is_sound[name] = True
         self._record_commit()
 
@@ -52,11 +56,11 @@ class CachedFiles(LocalSource):
             fact = f"The cached copy of {name} is damaged or edited: its SHA-256 checksum is not the Hub's."
             raise CannotCheckError(printable(f"{fact} Replace it with `{again}`."))
 
-    def _matches(self, name: str) -> bool:
+    def _matches(self, name: str, head: bytes = b"") -> bool:
+        file = LocalSource(self.folder)  # its own, so that a removed download is not remembered
         if name not in self._checksums:
-            return True
+            return file.read(name, 0, min(len(head), file.size(name))) == head
         digest = hashlib.sha256()
-        file = LocalSource(self.folder)  # its own, so that the size of a removed download is not remembered
         for chunk in file.chunks(name, 0, file.size(name)):
             digest.update(chunk)
         return digest.hexdigest() == self._checksums[name]

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -43,8 +44,11 @@ def timeout() -> float:
 
 
 def check_token() -> None:
-    if not re.fullmatch("[ -~]*", get_token() or ""):  # the HTTP library would quote it in its error
-        raise CannotCheckError(f"The Hub token holds a control or non-ASCII character. Copy it again. {_LOG_IN}")
+    """Otherwise the HTTP library would quote a faulty token in its error."""
+    with suppress(UnicodeError):  # a token file in UTF-16
+        if re.fullmatch("[ -~]*", get_token() or ""):
+            return
+    raise CannotCheckError(f"The Hub token holds a control or non-ASCII character. Copy it again. {_LOG_IN}")
 
 
 def deadline_for(nbytes: int) -> float:
@@ -118,14 +122,14 @@ def _our_error(name: HubName, error: BaseException, attempts: int) -> Eagle3Spec
     return CannotCheckError(f"Could not read {name.repo} from the Hub{tried}: {_cause(error)}.{path}")
 
 
-def first_line(error: BaseException) -> str:
+def redacted_first_line(error: BaseException) -> str:
     """Without the token, and without the password or the signature that an address may hold."""
     text = str(error).replace(token, "…") if (token := get_token()) else str(error)
     return clip(re.sub(r"(?<=://)[^/\s]*@|(?<=\?)\S+=[^\s)]*", "…", next(iter(text.splitlines()), "")))
 
 
 def _cause(error: BaseException) -> str:
-    detail = first_line(error)
+    detail = redacted_first_line(error)
     if (status := _status(error)) == 429:
         return "it limits the rate of requests (HTTP 429). Try again later, or log in for a higher limit"
     if status:

@@ -20,7 +20,7 @@ def list_files(name: HubName) -> tuple[str, dict[str, int | None], dict[str, str
         checksums = {file.rfilename: file.lfs.sha256 for file in files if file.lfs}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise BadAnswer(_NO_LISTING) from None
-    if not all(file.size is None or (type(file.size) is int and file.size >= 0) for file in files):
+    if not files or not all(file.size is None or (type(file.size) is int and file.size >= 0) for file in files):
         raise BadAnswer(_NO_LISTING)
     if not isinstance(info.sha, str) or not _COMMIT.fullmatch(info.sha):
         raise BadAnswer("its answer names no commit. Check HF_ENDPOINT")

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 
 from eagle3_spec.caching import cached_property
@@ -11,19 +12,31 @@ from eagle3_spec.io.faults import truncated, unreadable
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
 
 
-def _version(path: Path) -> tuple[int, ...] | None:
+def _status(path: Path) -> os.stat_result | None:
     try:
-        status = path.stat()
+        return path.stat()
     except OSError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns  # a copy can keep the mtime
+
+
+def _has_changed(then: os.stat_result | None, now: os.stat_result | None) -> bool:
+    if then is None or now is None:
+        return then is not now
+    content, attributes = (
+        attrgetter("st_ino", "st_size", "st_mtime_ns"),
+        attrgetter("st_nlink", "st_mode", "st_uid", "st_gid"),
+    )
+    # A copy can restore the mtime, but not the ctime. That also moves with a new hard link, mode or owner.
+    return content(then) != content(now) or (
+        then.st_ctime_ns != now.st_ctime_ns and attributes(then) == attributes(now)
+    )
 
 
 class LocalSource(Source):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._sizes: dict[str, int] = {}
-        self._versions: dict[str, tuple[int, ...] | None] = {}
+        self._seen: dict[str, os.stat_result | None] = {}
 
     @cached_property
     def names(self) -> list[str]:
@@ -73,12 +86,12 @@ class LocalSource(Source):
             raise unreadable(name, error.strerror) from None
 
     def path(self, name: str) -> Path:
-        if name not in self._versions:
-            self._versions.setdefault(name, _version(self.folder / name))
+        if name not in self._seen:
+            self._seen.setdefault(name, _status(self.folder / name))
         return self.folder / name
 
     def changed_files(self) -> list[str]:
-        return [name for name, version in self._versions.items() if _version(self.folder / name) != version]
+        return [name for name, then in self._seen.items() if _has_changed(then, _status(self.folder / name))]
 
     def tree(self) -> tuple[list[str], list[str]]:
         """Links that lead out of the folder are left out, because they could publish a private file."""

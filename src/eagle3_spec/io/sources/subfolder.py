@@ -23,6 +23,9 @@ class Subfolder(Source):
     def tree(self) -> tuple[list[str], list[str]]:
         return self._files, []
 
+    def changed_files(self) -> list[str]:
+        return self._whole.changed_files()
+
     def size(self, name: str) -> int:
         return self._whole.size(self._prefix + name)
 

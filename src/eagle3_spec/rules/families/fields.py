@@ -170,9 +170,8 @@ def local_path(run: Run) -> Iterator[Problem]:
     Mend: Put the Hub id there, or remove the key. `eagle3-spec fix --target hf://org/name` does that for a verifier.
     """
     values = walk(run.draft.parsed.data)
-    paths = (
-        (place, value) for place, value in values if is_local_path(value) and place != ("$schema",)
-    )  # an editor's key
+    # $schema points an editor at a local file, and no engine reads it.
+    paths = ((place, value) for place, value in values if is_local_path(value) and place != ("$schema",))
     for place, value in islice(paths, 10):
         message = f"{clip(dotted(place))} holds a local path, {show(value)}."
         yield Problem(message, "Put the model's Hub id there, or remove the key.", place, actual=show(value))

@@ -7,7 +7,7 @@ from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.models import RopeConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.pointers import Place, dotted, first_conflict, lookup
-from eagle3_spec.spec.rope import DEFAULT_THETA, NEEDED_KEYS, OBJECTS, TOP_LEVEL_TOO, active_key, kind_of
+from eagle3_spec.spec.rope import ALSO_AT_TOP_LEVEL, DEFAULT_THETA, NEEDED_KEYS, ROPE_OBJECTS, active_key, kind_of
 from eagle3_spec.wording import listing, show
 
 _KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
@@ -16,7 +16,7 @@ _BOTH = "Put the value that the draft was trained with in both places."
 
 
 def _objects(parsed: ParsedConfig) -> dict[str, RopeConfig]:
-    objects = {key: getattr(parsed.flat, key) for key in OBJECTS}
+    objects = {key: getattr(parsed.flat, key) for key in ROPE_OBJECTS}
     return {key: options for key, options in objects.items() if options and options.model_fields_set}
 
 
@@ -28,7 +28,7 @@ def _statements(parsed: ParsedConfig) -> dict[str, dict[Place, object]]:
             is_kind = key in ("rope_type", "type")
             setting = found.setdefault("rope_type" if is_kind else key, {})
             setting[parsed.place(name, key)] = "default" if is_kind and value == "mrope" else value
-    for key in TOP_LEVEL_TOO:
+    for key in ALSO_AT_TOP_LEVEL:
         if (value := getattr(parsed.flat, key)) is not None:
             found.setdefault(key, {})[parsed.place(key)] = value
     return found
@@ -68,7 +68,7 @@ def rope_settings(run: Run) -> Iterator[Problem]:
     Why: transformers or the engine raises otherwise, or the scaling is silently left out.
     Mend: Copy the whole RoPE object from the training config.
     """
-    spec = run.declared_spec(*OBJECTS, "rope_theta", "partial_rotary_factor")
+    spec = run.declared_spec(*ROPE_OBJECTS, "rope_theta", "partial_rotary_factor")
     rope, place = spec.rope, run.draft.parsed.place(active_key(run.draft.parsed.flat))
     hint = "Copy the RoPE settings from the config that the draft was trained with."
     if lacking := [key for key in NEEDED_KEYS.get(rope.kind, ()) if getattr(rope.options, key) is None]:
@@ -116,7 +116,7 @@ def rope_default(run: Run) -> Iterator[Problem]:
     Why: Without one the engines use 10000. That is right only if the trainer did too, which no file shows.
     Mend: State rope_theta.
     """
-    spec = run.declared_spec("rope_theta", *OBJECTS)
+    spec = run.declared_spec("rope_theta", *ROPE_OBJECTS)
     if "rope_theta" in spec.defaulted and not run.errors_from("rope") and run.options.target is None:
         message = f"There is no rope_theta, so the engines use {DEFAULT_THETA:g}."
         yield Problem(message, "State the base that the draft was trained with.", spec.place("rope_theta"))

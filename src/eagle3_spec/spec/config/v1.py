@@ -1,4 +1,4 @@
-"""Contract v1. It names each of its keys itself, so that what a later version gains stays out of it."""
+"""Contract v1. Later versions add their keys in models of their own, so that none reaches this one."""
 
 from typing import Any, Literal
 
