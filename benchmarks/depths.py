@@ -30,7 +30,9 @@ def main(scratch: Path) -> None:
     commands = {"A": [sys.executable, "-c", LIST_SHAPES, weights], "B": [sys.executable, "-c", CHECK_FINITE, weights]}
     for depth in ("structure", "values", "forward"):
         commands[depth] = [*CLI, "validate", draft, "--depth", depth, "--device", "cpu"]
-    costs = compare(commands)
+    # Apart, since a process that has freed gigabytes slows the next one down for a moment.
+    short = {name: commands.pop(name) for name in ("A", "structure")}
+    costs = compare(short, rounds=9) | compare(commands)
     rows = [
         [label, f"{costs[name].seconds:.2f} s", "", f"{costs[name].mebibytes:,.0f} MiB"]
         for name, label in (("A", "A: import torch, list shapes"), ("B", "B: `load_file`, `torch.isfinite`"))

@@ -89,7 +89,6 @@ def test_a_failure_in_hf_xet_is_tried_again(server, monkeypatch, cli):
         {"siblings": [{"rfilename": "config.json", "size": "12"}]},
         {"siblings": [{"rfilename": "config.json", "size": -1}]},
         {"siblings": [{"rfilename": "config.json", "lfs": "yes"}]},
-        {"lastModified": 5},
         None,
     ],
 )

@@ -78,9 +78,10 @@ def _commands_needed(first: str) -> Iterable[str]:
 
 @contextmanager
 def _own_process() -> Iterator[None]:
-    """The command has the process to itself, so it takes SIGTERM and tunes the garbage collector."""
+    """The command has the process to itself, so it takes SIGTERM and tunes the interpreter for a short run."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written output is removed
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads the metadata of every package
     gc.disable()  # otherwise it walks all that is imported, again and again, and once more at exit
     try:
         yield

@@ -1,29 +1,48 @@
-"""The files of a Hub repository, from an answer that a mirror or a proxy may have got wrong."""
+"""The files of a Hub repository, from an answer that a mirror or a proxy may have got wrong.
+
+`HfApi.model_info` asks the same, but checks no type in the answer, and takes longer to import than the request does.
+"""
 
 import re
+from urllib.parse import quote
 
-from huggingface_hub import HfApi
+from huggingface_hub import constants, get_session
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from eagle3_spec.io.sources.hubcalls import BadAnswer, timeout
 from eagle3_spec.io.sources.hubname import HubName
 
-_COMMIT, _SHA256 = re.compile("[0-9a-f]{40}"), re.compile("[0-9a-f]{64}")
+_SHA256 = re.compile("[0-9a-f]{64}")
 _ESCAPING = re.compile(r"\\|\x00|^/|(^|/)\.\.(/|$)")
-_NO_LISTING = "its answer is not a repository listing. Check HF_ENDPOINT and any proxy"
+
+
+class _LargeFile(BaseModel):
+    sha256: str | None = None
+
+
+class _File(BaseModel):
+    rfilename: str
+    size: NonNegativeInt | None = None
+    lfs: _LargeFile | None = None
+
+
+class _Listing(BaseModel):
+    sha: str = Field(pattern="^[0-9a-f]{40}$")
+    siblings: list[_File]
 
 
 def list_files(name: HubName) -> tuple[str, dict[str, int | None], dict[str, str]]:
     """The commit, each file's size if it is listed, and the SHA-256 of each file in large file storage."""
+    url = f"{constants.ENDPOINT}/api/models/{name.repo}/revision/{quote(name.revision, safe='')}"
+    response = get_session().get(url, params={"blobs": True}, headers=build_hf_headers(), timeout=timeout())
+    hf_raise_for_status(response)
     try:
-        info = HfApi().model_info(name.repo, revision=name.revision, files_metadata=True, timeout=timeout())
-        files = [file for file in info.siblings or () if not _ESCAPING.search(file.rfilename)]
-        checksums = {file.rfilename: file.lfs.sha256 for file in files if file.lfs}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise BadAnswer(_NO_LISTING) from None
-    if not files or not all(file.size is None or (type(file.size) is int and file.size >= 0) for file in files):
-        raise BadAnswer(_NO_LISTING)
-    if not isinstance(info.sha, str) or not _COMMIT.fullmatch(info.sha):
-        raise BadAnswer("its answer names no commit. Check HF_ENDPOINT")
-    # The Hub hides the checksums of a gated repository behind asterisks.
-    checksums = {file: value for file, value in checksums.items() if _SHA256.fullmatch(str(value))}
-    return info.sha, {file.rfilename: file.size for file in files}, checksums
+        listing = _Listing.model_validate_json(response.content, strict=True)
+    except ValidationError:
+        raise BadAnswer("its answer is not a repository listing. Check HF_ENDPOINT and any proxy") from None
+    files = [file for file in listing.siblings if not _ESCAPING.search(file.rfilename)]
+    stated = {file.rfilename: file.lfs.sha256 or "" for file in files if file.lfs}
+    # A listing may hide the checksums, as behind asterisks.
+    checksums = {file: value for file, value in stated.items() if _SHA256.fullmatch(value)}
+    return listing.sha, {file.rfilename: file.size for file in files}, checksums
