@@ -82,8 +82,10 @@ def config_in_memory(label: str, config: dict[str, Any]) -> Location:
 
 def local_checkpoint(given: str) -> Path | None:
     """What a local source covers: its folder, or the file alone for a config that has no weights beside it."""
-    if not os.path.lexists(os.path.expanduser(given)):  # noqa: PTH111
+    if not os.path.lexists(path := os.path.expanduser(given)):  # noqa: PTH111
         return None
+    if os.path.isdir(path):  # noqa: PTH112 (locating a folder may read the header of each GGUF in it)
+        return Path(path).resolve()
     location = locate(given)
     assert location.folder is not None
     with suppress(CannotCheckError):
