@@ -173,6 +173,7 @@ def test_ctrl_c_during_start_up():
 import sys
 sys.addaudithook(lambda event, details: event == "import" and details[0] == "pydantic" and signal.raise_signal(2))
 import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts with it ignored
 from eagle3_spec.cli import main
 sys.exit(main())
 """
