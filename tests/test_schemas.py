@@ -33,6 +33,30 @@ NESTED_PLACES = [
     *(place for place, _ in walk(NESTED["speculators_config"], ("speculators_config",))),
 ]
 VALUES = st.just(ABSENT) | SCALARS | st.lists(SCALARS, max_size=4) | JSON
+YARN = {"rope_type": "yarn", "factor": 4.0}
+ONE_FAULT_EACH = [
+    {"model_type": "medusa"},
+    {
+        "architectures": ["LlamaForCausalLM"],
+        "num_hidden_layers": 32,
+        "draft_vocab_size": ABSENT,
+        "eagle_config": ABSENT,
+    },
+    {"architectures": ["MistralForCausalLM"]},
+    {"eagle_config": {IDS: [1, 1, 8]}},
+    {IDS: [2, 6]},
+    {"norm_before_fc": True, "eagle_config": {"norm_before_fc": False}},
+    {"dtype": "half"},
+    {"head_dim": 15},
+    {"layer_types": ["full_attention"] * 2},
+    {"layer_types": ["sliding_attention"]},
+    {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}},
+    {"rope_scaling": {"factor": 8.0}},
+    {"rope_theta": None},
+    {"rope_scaling": YARN, "rope_parameters": {"type": "default"}},
+    {"rope_scaling": YARN, "rope_parameters": YARN | {"beta_fast": 16}},
+]
+FAULTY = [edited(CONFIG, [((key,), value) for key, value in change.items()]) for change in ONE_FAULT_EACH]
 # The messages of the errors that the reference lists as the library's alone.
 LIBRARY_ONLY = {
     "number-type": "",
@@ -76,6 +100,13 @@ def test_the_library_and_the_schemas_agree_on_a_flat_config(edits):
     assert accepts("config/v2", config) >= accepts("config/v1", config)
 
 
+@pytest.mark.parametrize("faulty", FAULTY)
+@settings(max_examples=settings().max_examples // 2)
+@given(st.just([]) | flat_edits())
+def test_they_agree_near_each_fault_across_fields(faulty, edits):
+    accepts("config/v2", edited(faulty, edits))
+
+
 @settings(max_examples=max(settings().max_examples, 300))
 @given(nested_edits() | st.lists(st.tuples(st.sampled_from(NESTED_PLACES), VALUES), max_size=1))
 def test_the_library_and_the_schema_agree_on_a_speculators_config(edits):
@@ -96,35 +127,9 @@ def test_the_schema_agrees_on_the_config_of_each_rules_own_case(tmp_path):
     assert {*verdicts} == {True, False}
 
 
-YARN = {"rope_type": "yarn", "factor": 4.0}
-ONE_FAULT_EACH = [
-    {"model_type": "medusa"},
-    {
-        "architectures": ["LlamaForCausalLM"],
-        "num_hidden_layers": 32,
-        "draft_vocab_size": ABSENT,
-        "eagle_config": ABSENT,
-    },
-    {"architectures": ["MistralForCausalLM"]},
-    {"eagle_config": {IDS: [1, 1, 8]}},
-    {IDS: [2, 6]},
-    {"norm_before_fc": True, "eagle_config": {"norm_before_fc": False}},
-    {"dtype": "half"},
-    {"head_dim": 15},
-    {"layer_types": ["full_attention"] * 2},
-    {"layer_types": ["sliding_attention"]},
-    {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}},
-    {"rope_scaling": {"factor": 8.0}},
-    {"rope_theta": None},
-    {"rope_scaling": YARN, "rope_parameters": {"type": "default"}},
-    {"rope_scaling": YARN, "rope_parameters": YARN | {"beta_fast": 16}},
-]
-
-
 def test_each_constraint_across_fields_refuses_a_config_that_no_other_does():
     assert len(ONE_FAULT_EACH) == len(VALIDATORS["config/v2"].schema["allOf"])
-    for index, change in enumerate(ONE_FAULT_EACH):
-        config = edited(CONFIG, [((key,), value) for key, value in change.items()])
+    for index, config in enumerate(FAULTY):
         assert {tuple(error.schema_path)[:2] for error in VALIDATORS["config/v2"].iter_errors(config)} == {
             ("allOf", index)
         }
