@@ -2,11 +2,13 @@
 
 python scripts/train_draft.py HuggingFaceTB/SmolLM2-360M-Instruct wide --taps 3,14,28 --new-head
 python scripts/train_draft.py HuggingFaceTB/SmolLM2-135M-Instruct slow --taps 4,12,25 --rate 5e-5 --bfloat16
+python scripts/train_draft.py HuggingFaceTB/SmolLM2-135M-Instruct muon --taps 2,15,27 --muon --rate 1e-3 --save-at 50
 """
 
 import argparse
 import json
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -55,20 +57,38 @@ def new_draft(config, head):
     return draft.requires_grad_()
 
 
+def new_optimisers(draft, arguments):
+    """With --muon, use speculators' defaults: Muon for the matrices, AdamW for the norms, and a frozen head."""
+    if not arguments.muon:
+        return [torch.optim.AdamW(draft.parameters(), arguments.rate, weight_decay=0)]
+    draft.lm_head.requires_grad_(arguments.new_head)
+    matrices = [value for name, value in draft.named_parameters() if value.dim() == 2 and name != "lm_head.weight"]
+    others = [value for name, value in draft.named_parameters() if value.dim() == 1 or name == "lm_head.weight"]
+    return [
+        torch.optim.Muon(matrices, arguments.rate, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, arguments.rate / 10, weight_decay=0.01),
+    ]
+
+
 def train(draft, batches, arguments):
-    optimiser = torch.optim.AdamW(draft.parameters(), arguments.rate, weight_decay=0)
+    """Train the draft, and yield the number of finished steps after each one."""
+    optimisers = new_optimisers(draft, arguments)
     for step in range(arguments.steps):
         embeds, aux, wanted = batches[step % len(batches)]
         loss = -(wanted * draft(embeds, aux)[0].log_softmax(-1)).sum(-1).mean()
-        optimiser.zero_grad()
+        draft.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(draft.parameters(), 0.5)
-        optimiser.step()
+        # Muon orthogonalises its updates in bfloat16, which is 30 times slower than float32 on many CPUs.
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            for optimiser in optimisers:
+                optimiser.step()
         if arguments.bfloat16:  # without a float32 copy, an update below half a unit of the last place is lost
             for parameter in draft.parameters():
                 parameter.data = parameter.data.bfloat16().float()
         if step % 50 == 0:
             print(f"step {step}: loss {loss.item():.2f}", flush=True)
+        yield step + 1
 
 
 def save(folder, config, draft, kept):
@@ -87,6 +107,8 @@ def main():
     parser.add_argument("--taps", required=True, type=lambda text: [int(tap) for tap in text.split(",")])
     parser.add_argument("--new-head", action="store_true", help="start the head at random, not as the target's")
     parser.add_argument("--bfloat16", action="store_true", help="round the weights to bfloat16 after each step")
+    parser.add_argument("--muon", action="store_true", help="train the matrices with Muon instead of AdamW")
+    parser.add_argument("--save-at", type=int, nargs="*", default=[], metavar="STEP", help="also write OUT-step-STEP")
     parser.add_argument("--rate", type=float, default=5e-4)
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--sequences", type=int, default=192)
@@ -100,7 +122,9 @@ def main():
     kept = counts.sort(descending=True, stable=True).indices[:DRAFT_VOCABULARY].sort().values
     config = draft_config(target, arguments.taps)
     draft = new_draft(config, None if arguments.new_head else target.lm_head.weight[kept])
-    train(draft, list(capture(target, tokens, arguments.taps, kept)), arguments)
+    for step in train(draft, list(capture(target, tokens, arguments.taps, kept)), arguments):
+        if step in arguments.save_at:
+            save(Path(f"{arguments.out}-step-{step}"), config, draft, kept)
     save(arguments.out, config, draft, kept)
 
 

@@ -17,15 +17,21 @@ from eagle3_spec.commands.probe.score import calibrated
 
 @pytest.fixture
 def layered(tiny, tmp_path, monkeypatch):
-    """The tiny target's layers are nearly alike. Here each flips signs of its own, and the draft's fc undoes that."""
-    signs, trace = torch.randn(7, 64, generator=torch.Generator().manual_seed(0)).sign(), LiveTarget._trace
+    """The tiny pair, with target layers that differ so much that reading a wrong one ruins the draft.
 
-    def flipped(*arguments):
+    Each layer multiplies its channels by factors of its own, and the draft's fc undoes those of its taps. The factors
+    are powers of two, so the right layers give exactly the figures of the tiny pair.
+    """
+    generator = torch.Generator().manual_seed(0)
+    factors = torch.randn(7, 64, generator=generator).sign() * 2.0 ** torch.randint(-3, 3, (7, 64), generator=generator)
+    trace = LiveTarget._trace
+
+    def scaled(*arguments):
         plain = trace(*arguments)
-        return replace(plain, states=plain.states * signs[plain.taps, None])
+        return replace(plain, states=plain.states * factors[plain.taps, None])
 
-    monkeypatch.setattr(LiveTarget, "_trace", flipped)
-    undone = signs[list(TAPS)].flatten()
+    monkeypatch.setattr(LiveTarget, "_trace", scaled)
+    undone = 1 / factors[list(TAPS)].flatten()
     draft = with_tensors(tiny, tmp_path / "layered", lambda t: {"fc.weight": t["fc.weight"] * undone}, **{IDS: TAPS})
     return SimpleNamespace(**vars(tiny) | {"draft": draft})
 
@@ -58,7 +64,8 @@ def test_the_cause_is_named_and_its_command_restores_the_figure(layered, tmp_pat
     (command,) = report.diagnosis.mends if diagnose else report.notes[-1].split("To mend it: ")[1:]
     assert shlex.split(command)[:4] == ["eagle3-spec", "fix", "draft", "draft-fixed"]
     assert cli(*shlex.split(command)[1:])[0] == 0
-    assert report.accept_length < probe(tiny, "draft-fixed").accept_length == probe(tiny).accept_length
+    # The fitted draft differs a little from one CPU to another, so each fault must cost far more than the advice needs.
+    assert report.accept_length + 0.6 < probe(tiny, "draft-fixed").accept_length == probe(tiny).accept_length
 
 
 def test_a_sound_draft_gets_no_cause_and_no_advice(tiny):
