@@ -11,7 +11,7 @@ inputs:
   expect-parameters:
     description: The total that the draft must have.
   target:
-    description: The model that the draft is for.
+    description: The model that the draft is for. Without it, a pass does not show that an engine will serve the draft.
   engine:
     description: Engines whose verdicts gate the run, with commas between.
   tp:
@@ -24,6 +24,8 @@ inputs:
     description: Do not count these rules or families, with commas between.
   fail-on:
     description: error or warning.
+  settings:
+    description: A TOML file to read the table [tool.eagle3-spec] from, in place of the nearest pyproject.toml.
   format:
     description: github, text, json, sarif, junit or markdown.
     default: github
@@ -48,6 +50,9 @@ outputs:
   parameters:
     description: The parameter count, if every source has the same one.
     value: ${{ steps.validate.outputs.parameters }}
+  engines:
+    description: The engines for which every source passed, with commas between. Empty without a target.
+    value: ${{ steps.validate.outputs.engines }}
   failed:
     description: The sources that did not pass, as a JSON list.
     value: ${{ steps.validate.outputs.failed }}
@@ -59,12 +64,14 @@ runs:
       env:
         PYTHON: ${{ inputs.python }}
         DEPTH: ${{ inputs.depth }}
+        SETTINGS: ${{ inputs.settings }}
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/eagle3-spec"
         bin="$RUNNER_TEMP/eagle3-spec/bin"
         "$bin/pip" install --quiet "$GITHUB_ACTION_PATH"
         # pyproject.toml may set the depth. A fault in that file is reported by the next step.
-        setting='import pathlib, eagle3_spec.cli.settings as s; print(s.find_settings(pathlib.Path.cwd(), []).defaults["depth"])'
+        setting='import os, pathlib, eagle3_spec.cli.settings as s; file = os.environ.get("SETTINGS")
+        print((s.read_settings(pathlib.Path(file)) if file else s.find_settings(pathlib.Path.cwd(), [])).defaults["depth"])'
         if [ "${DEPTH:-$("$bin/python" -I -c "$setting" 2>/dev/null)}" = forward ]; then
           "$bin/pip" install --quiet "$GITHUB_ACTION_PATH[torch]"
         fi
@@ -84,6 +91,7 @@ runs:
         SELECT: ${{ inputs.select }}
         IGNORE: ${{ inputs.ignore }}
         FAIL_ON: ${{ inputs.fail-on }}
+        SETTINGS: ${{ inputs.settings }}
         FORMAT: ${{ inputs.format }}
         OUTPUT: ${{ inputs.output }}
       run: |
@@ -99,6 +107,7 @@ runs:
         option select "$SELECT"
         option ignore "$IGNORE"
         option fail-on "$FAIL_ON"
+        option settings "$SETTINGS"
         option format "$FORMAT"
         option output "$OUTPUT"
         arguments+=(--)

@@ -64,3 +64,11 @@ def llamacpp_classes(root: Path) -> tuple[dict, dict]:
         name: captures.get(names.get(constant)) for name, (_, constant) in converters.items() if "Eagle3" not in name
     }
     return dict.fromkeys(sorted(drafts, key=lambda name: name != "LlamaForCausalLMEagle3"), "llama"), targets | captures
+
+
+def llamacpp_choices(root: Path) -> dict[str, list[str]]:
+    """The tokenizers and pre-tokenizers that its loader accepts."""
+    source = (root / "src/llama-vocab.cpp").read_text()
+    loader = source[source.index("void llama_vocab::impl::load(") : source.index("unknown pre-tokenizer type")]
+    variables = {"tokenizer": "tokenizer_model", "pre-tokenizer": "tokenizer_pre"}
+    return {key: sorted({*re.findall(rf'{name}\s*==\s*"([^"]+)"', loader)}) for key, name in variables.items()}

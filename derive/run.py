@@ -13,7 +13,7 @@ from pathlib import Path
 
 import features
 from configs import config_defaults
-from llamacpp import llamacpp_classes
+from llamacpp import llamacpp_choices, llamacpp_classes
 from servers import server_defaults
 from targets import sglang_targets, vllm_registry, vllm_targets
 from wheels import source_of
@@ -29,7 +29,8 @@ def _python_facts(root: Path, engine: str) -> dict:
 def llamacpp_facts(root: Path) -> dict:
     drafts, targets = llamacpp_classes(root)
     keys = re.findall(r'eagle3_raw_config.get\("(\w+)"', (root / "conversion/llama.py").read_text())
-    return {"features": [], "draft_classes": drafts, "draft_keys": {"llama": sorted(keys)}, **_grouped(targets)}
+    facts = {"features": [], "draft_classes": drafts, "draft_keys": {"llama": sorted(keys)}}
+    return facts | {"choices": llamacpp_choices(root), **_grouped(targets)}
 
 
 def sglang_facts(root: Path) -> dict:

@@ -26,12 +26,16 @@ def converted(draft):
 
 
 def _type_of(value):
+    if value is None:
+        return None
     is_size = type(value) is int and value >= 0
     return gguf.GGUFValueType.UINT32 if is_size else gguf.GGUFValueType.get_type(value)
 
 
-def write_gguf(path, tensors, kind="Q8_0", architecture="eagle3", tokens=0, tokenizer=True, **changes):
-    """A change to None leaves that key out."""
+def write_gguf(
+    path, tensors, kind="Q8_0", architecture="eagle3", tokens=0, tokenizer=True, tokenizer_keys=None, **changes
+):
+    """A change to None leaves that key out. A tuple in `tokenizer_keys` holds the type, the items' type and the value."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer, quantised = gguf.GGUFWriter(path, architecture), gguf.GGMLQuantizationType[kind]
     for key, value in (METADATA | changes).items():
@@ -41,6 +45,12 @@ def write_gguf(path, tensors, kind="Q8_0", architecture="eagle3", tokens=0, toke
         writer.add_tokenizer_model("gpt2" if tokens else "none")
     if tokens:
         writer.add_token_list([f"token {index} " * 30 for index in range(tokens)])
+        writer.add_token_merges(["t o"])
+    for key, value in (tokenizer_keys or {}).items():
+        kind, item_kind, data = value if isinstance(value, tuple) else (_type_of(value), None, value)
+        writer.kv_data[0].pop(key, None)
+        if data is not None:
+            writer.add_key_value(key, data, kind, item_kind)
     for name, tensor in tensors.items():
         if tensor.dim() == 2:
             writer.add_tensor(name, gguf.quantize(tensor.numpy(), quantised), raw_dtype=quantised)

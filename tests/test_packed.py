@@ -14,7 +14,7 @@ from eagle3_spec.io.packed import unpack_rows
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.io.weights import read_contents
 from eagle3_spec.runtime import load_draft
-from eagle3_spec.spec.tensors.packed import as_matrices, config_faults
+from eagle3_spec.spec.tensors.packed import as_matrices
 
 FORMS = {"int4": Draft.integers, "int8": lambda d: d.integers(bits=8, group=None), "nvfp4": Draft.nvfp4}
 SCALE = f"{DOWN}_scale"
@@ -32,7 +32,7 @@ def test_values_are_those_that_the_quantiser_unpacks(file, rows):
     settings["format"] = "pack-quantized" if "fc.weight_packed" in values else "int-quantized"
     stored = {tensor.name: tensor for tensor in read_contents(source, file.name).tensors}
     matrix = as_matrices(stored, settings, lambda tensor: tuple(values[tensor.name].tolist()))["fc.weight"]
-    assert (matrix.shape, list(config_faults(matrix, settings, ""))) == ((20, 64), [])
+    assert matrix.shape == (20, 64)
     torch.testing.assert_close(torch.from_numpy(unpack_rows(source, matrix, *rows)), values["expected"][slice(*rows)])
 
 

@@ -14,7 +14,8 @@ from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import JsonDocument, read_json
 from eagle3_spec.io.locate import Location
 from eagle3_spec.io.maps import read_maps
-from eagle3_spec.io.weights import Weights, not_checked, read_weights, unsafe_pickles
+from eagle3_spec.io.runs import nested_checkpoints
+from eagle3_spec.io.weights import Weights, not_checked, not_covered_by_report, read_weights, unsafe_pickles
 from eagle3_spec.report.validation import Contract, Parameters
 from eagle3_spec.spec import identity, uncovered
 from eagle3_spec.spec.config.parse import ParsedConfig, parse_config, violations_of
@@ -100,6 +101,9 @@ class Checkpoint:
         faults += weights.faults if weights else []
         if self.location.passed_over:
             faults.append(not_checked(self.location.passed_over))
+        if weights and weights.files and self.location.folder and not self.is_gguf:
+            nested = nested_checkpoints(self.location.folder)
+            faults += [not_covered_by_report(nested)] if nested else []
         if not self.location.lone_config and not self.is_gguf:
             faults += unsafe_pickles(self.source, self.location.chosen, weights.files if weights else [])
         return faults
@@ -122,7 +126,9 @@ class Checkpoint:
         if not self.has_config:
             return self._files.unsupported if self.is_gguf else None
         variant = self.uncovered_structure or uncovered.uncovered_storage(self.quantisation, self.tensors)
-        if variant := variant or (uncovered.unknown_weights(self._matched) if self.tensors else None):
+        if not variant and self.tensors:
+            variant = uncovered.unknown_weights(self._matched, (tensor.name for tensor in self._files.shadowed))
+        if variant:
             return f"This is an EAGLE-3 variant with {variant}. eagle3-spec does not cover its tensors."
         return self.weights.unsupported if self.weights else None
 

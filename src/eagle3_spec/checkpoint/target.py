@@ -1,4 +1,4 @@
-"""A lazy view of a target model. Only its config and some rows of its weights are ever read."""
+"""A lazy view of a target model. It reads only its config and some rows of its weights."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Any
 
 from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.sidefiles import has_tokenizer_code, side_quantisation
-from eagle3_spec.errors import UsageError
+from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.io.arrays import row_bytes, spread, unpack
 from eagle3_spec.io.containers import CONTAINERS, GGUF, container_of
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, unreadable
@@ -22,6 +22,7 @@ from eagle3_spec.spec.config.gguf import TENSOR_NAMES
 from eagle3_spec.spec.target import NotATarget, target_spec
 from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
+from eagle3_spec.wording import printable
 
 _NAME_ENDINGS = {
     EMBEDDING: (EMBEDDING, "wte.weight", "word_embeddings.weight", "embed_in.weight"),
@@ -60,6 +61,28 @@ class Target:
         index = next((item.index_name for item in CONTAINERS if item.index_name in source.names), None)
         found = read_json(source, index, MAX_INDEX_BYTES).data.get("weight_map") if index else None
         return found if isinstance(found, dict) else None
+
+    @cached_property
+    def weight_files(self) -> list[str]:
+        """The files that transformers loads: the first container's usual file, or else the shards of its index."""
+        source = self.location.source
+        for container in CONTAINERS:
+            if container.usual_name in source.names:
+                return [str(container.usual_name)]
+            if container.index_name in source.names:
+                listed = list((self._weight_map or {}).values())
+                return [name for name in source.names if name in listed]
+        return []
+
+    def watch_weights(self) -> int:
+        """Fetch the weights files, so that a later change to one is noticed. Return their total size."""
+        source = self.location.source
+        try:
+            for name in self.weight_files:
+                source.path(name)
+            return sum(map(source.size, self.weight_files))
+        except FileFault as fault:
+            raise CannotCheckError(printable(f"The target cannot be read: {fault.message} {fault.hint}")) from None
 
     def _table(self, name: str) -> StoredTensor | None:
         """The target's embedding table, head or final norm, where it is at hand and stored as plain floats."""

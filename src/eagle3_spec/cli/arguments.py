@@ -4,9 +4,11 @@ import argparse
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import get_args
 
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.io.sources.hubname import HUB_SYNTAX
+from eagle3_spec.report.validation import FailOn
 
 Handler = Callable[[argparse.Namespace], int]
 AddCommand = Callable[[str, str, Handler], argparse.ArgumentParser]
@@ -31,6 +33,17 @@ def add_engines(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument("--engine", action="append", default=[], dest="engines", metavar="NAME[@VERSION]", help=text)
 
 
+def add_ignore(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="R", help="do not count these rules or families"
+    )
+
+
+def add_fail_on(parser: argparse.ArgumentParser, default: FailOn | None) -> None:
+    text = "the lowest severity that fails the run; default: error"
+    parser.add_argument("--fail-on", choices=get_args(FailOn), default=default, help=text)
+
+
 def add_tp(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tp", type=positive_number, metavar="N", help="the tensor-parallel size")
 
@@ -47,10 +60,10 @@ def _file_name(text: str) -> Path:
 
 def add_taps(parser: argparse.ArgumentParser, purpose: str) -> None:
     text = f"{purpose}: tap t is the target's hidden state after t layers"
-    parser.add_argument("--taps", type=_taps, metavar="A,B,C", help=text)
+    parser.add_argument("--taps", type=tap_list, metavar="A,B,C", help=text)
 
 
-def _taps(text: str) -> tuple[int, ...]:
+def tap_list(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\[? *[0-9]{1,5}( *, *[0-9]{1,5})* *\]?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of layer counts, such as 2,30,58")
     return tuple(map(int, re.findall("[0-9]+", text)))

@@ -65,9 +65,20 @@ def _unexpected(error: Exception) -> str:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     try:
-        return build_parser(_commands_needed(next(iter(argv), ""))).parse_args(argv)
+        parser = build_parser(_commands_needed(next(iter(argv), "")))
+        arguments, unknown = parser.parse_known_args(argv)
+        if unknown:
+            parser.error(_unrecognised(unknown))
+        return arguments
     finally:
         console.write("")  # argparse does not flush its help
+
+
+def _unrecognised(words: list[str]) -> str:
+    """Name the options but not their values. A serving command that lost its quotes may have put a key among them."""
+    if options := [word.split("=")[0].split()[0] for word in words if word.startswith("--")]:
+        return f"unrecognized arguments: {' '.join(options)}. If they belong to --command, put its line in quotes."
+    return "unrecognized arguments. Put every SOURCE before the options, and the line after --command in quotes."
 
 
 def _commands_needed(first: str) -> Iterable[str]:

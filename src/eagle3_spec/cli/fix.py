@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_spec.cli import console, status
-from eagle3_spec.cli.arguments import SOURCE_HELP, AddCommand, add_engines, add_format, add_taps, add_target
+from eagle3_spec.cli.arguments import SOURCE_HELP, AddCommand, add_engines, add_format, add_ignore, add_taps, add_target
 from eagle3_spec.commands.fix import fix_checkpoint
 from eagle3_spec.commands.fix.stated import SETTINGS
 from eagle3_spec.render.fix import fix_markdown, fix_text
@@ -24,6 +24,7 @@ def register(add_command: AddCommand) -> None:
     add("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE", help=f"one of {', '.join(SETTINGS)}")
     add("--drop-embedding", action="store_true", help="remove the stored embedding table, so that the target's is used")
     add("--dry-run", action="store_true", help="only print the changes")
+    add_ignore(parser)
     add_format(parser)
 
 
@@ -39,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     given = arguments.source, arguments.out, arguments.target, arguments.engines, arguments.taps, arguments.dry_run
     asked = {"reorder_fc": arguments.reorder_fc, "drop_embedding": arguments.drop_embedding}
     with console.progress_bar() as progress:
-        result = fix_checkpoint(*given, settings=dict(arguments.set), **asked, progress=progress)
+        result = fix_checkpoint(
+            *given, settings=dict(arguments.set), **asked, ignore=arguments.ignore, progress=progress
+        )
     console.show(arguments.format, result, fix_text, fix_markdown)
     return status.PASSED

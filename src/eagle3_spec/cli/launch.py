@@ -8,6 +8,7 @@ from eagle3_spec.cli.arguments import (
     SOURCE_HELP,
     AddCommand,
     add_format,
+    add_ignore,
     add_target,
     add_tp,
     positive_number,
@@ -27,11 +28,19 @@ def register(add_command: AddCommand) -> None:
     add_tp(parser)
     text = f"the tokens to draft in each round; default: {DRAFT_TOKENS}"
     parser.add_argument("--draft-tokens", type=positive_number, default=DRAFT_TOKENS, metavar="N", help=text)
+    add_ignore(parser)
     add_format(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    launch = launch_command(arguments.source, arguments.target, arguments.engine, arguments.tp, arguments.draft_tokens)
+    launch = launch_command(
+        arguments.source,
+        arguments.target,
+        arguments.engine,
+        arguments.tp,
+        arguments.draft_tokens,
+        ignore=arguments.ignore,
+    )
     if arguments.format == "json":
         console.write(render_json([launch]))
     elif launch.command:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from eagle3_spec.cli import console
 from eagle3_spec.errors import UsageError
+from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES
 from eagle3_spec.io.output import replace_file
 from eagle3_spec.render.jsonlines import render_json
 from eagle3_spec.render.terminal import Terminal
@@ -14,6 +15,11 @@ from eagle3_spec.report.validation import Report
 
 FORMATS = ("text", "json", "sarif", "junit", "github", "markdown")
 _HUB_CACHE = re.compile(r"/models--[^/]+/(snapshots|blobs|refs)/")
+_MODEL_FILE_NAME = re.compile(
+    r".*\.(safetensors|bin|pt|pth|ckpt|gguf|index\.json)|(.*[-_])?(config|tokenizer)\.json", re.IGNORECASE
+)
+# The key must follow a brace or a comma, because the text of a finding may quote such a key too.
+_MODEL_KEY = re.compile(rb'[{,]\s*"(architectures|model_type|hidden_size|vocab_size|draft_vocab_size)"\s*:')
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:
@@ -24,9 +30,22 @@ def check_output(output: Path, inputs: list[Path]) -> None:
             raise UsageError(f"--output {output} is {what}, and those are never written to. Name another place.")
         if output.is_dir():
             raise UsageError(f"--output {output} is a folder. Name a file.")
+        if output.is_file() and (content := _model_file(output)):
+            raise UsageError(f"--output {output} would replace {content}. Name another file for the report.")
         output.parent.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:  # the latter for a loop of links
         raise UsageError(f"--output {output} cannot be written: {error}. Name another place.") from None
+
+
+def _model_file(path: Path) -> str | None:
+    """Say what an existing file is, if it belongs to a model. A report may replace any other text file."""
+    if any(_MODEL_FILE_NAME.fullmatch(name) for name in (path.name, path.resolve().name)):
+        return "a model's weights, config or tokenizer"
+    with path.open("rb") as file:
+        start = file.read(MAX_CONFIG_BYTES)
+    if b"\0" in start:
+        return "a binary file, which may hold weights"
+    return "a model's config" if _MODEL_KEY.search(start) else None
 
 
 def _is_input(output: Path, inputs: list[Path]) -> bool:

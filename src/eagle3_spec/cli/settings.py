@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
-from eagle3_spec.cli import console
 from eagle3_spec.commands.arguments import check_choice, check_positive
 from eagle3_spec.engines import engine_keys
 from eagle3_spec.errors import UsageError
@@ -14,7 +13,7 @@ from eagle3_spec.report.validation import DEPTHS, FailOn
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.pointers import ABSENT, dotted, lookup, walk
 from eagle3_spec.spec.schemas import PROFILES
-from eagle3_spec.wording import listing, suggestion
+from eagle3_spec.wording import listing, shell_join, suggestion
 
 TABLE = "eagle3-spec"
 _KEYS = ("select", "ignore", "fail-on", "target", "engine", "profile", "depth", "tp")
@@ -34,24 +33,40 @@ class Settings:
 def find_settings(start: Path, checkpoints: list[Path]) -> Settings:
     """From the nearest pyproject.toml that has our table. A checkpoint may not choose its own checks."""
     for folder in (start, *start.parents):
-        if not (path := folder / "pyproject.toml").is_file():
+        if not os.path.lexists(path := folder / "pyproject.toml") or (table := _table(path)) is None:
             continue
         if any(folder.is_relative_to(checkpoint) for checkpoint in checkpoints):
-            console.write_stderr(f"{path} lies in the checkpoint, so no setting is read from it.")
-        elif (table := _table(path)) is not None:
-            return _settings(path, table)
+            option = shell_join(["--settings", os.path.relpath(path)])
+            raise UsageError(
+                f"{path} has settings for eagle3-spec, but lies inside the checkpoint, which may not choose its own "
+                f"checks. If the settings are yours, add `{option}`. To check without them, run from another folder."
+            )
+        return _settings(path, table)
     return Settings()
+
+
+def read_settings(path: Path) -> Settings:
+    """Read the settings from a file that the user named."""
+    if (table := _table(path)) is None:
+        raise UsageError(f"{path} has no settings. Put them under the heading [tool.{TABLE}].")
+    return _settings(path.absolute(), table)
 
 
 def _table(path: Path) -> Any:
     import tomllib
 
     try:
+        if path.exists() and not path.is_file():  # opening a pipe would block for ever
+            raise UsageError(f"Cannot read the settings in {path}: it is not a regular file.")
         raw = path.read_bytes()
         # Editors on Windows add a byte-order mark, or save as UTF-16.
         text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
         document = tomllib.loads(text)
-    except (OSError, ValueError) as error:
+    except OSError as error:
+        raise UsageError(f"Cannot read the settings in {path}: {error.strerror}. Check the path.") from None
+    except RecursionError:
+        raise UsageError(f"Cannot read the settings in {path}: its values are nested too deeply.") from None
+    except ValueError as error:
         raise UsageError(f"Cannot read the settings in {path}: {error}. Mend it, and save it as UTF-8.") from None
     for place, _ in walk(document):
         if place != ("tool", TABLE) and re.fullmatch(r"(tools?\.)?eagle.?3.?spec", dotted(place).lower()):

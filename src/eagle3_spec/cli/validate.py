@@ -6,15 +6,17 @@ from typing import Any, get_args
 
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console, output, status
-from eagle3_spec.cli.settings import Settings, find_settings
+from eagle3_spec.cli.settings import Settings, find_settings, read_settings
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.commands.validate import validate_checkpoint
 from eagle3_spec.errors import CannotCheckError, SourceError, UsageError
 from eagle3_spec.io.locate import is_lone_config, local_checkpoint
-from eagle3_spec.io.runs import run_checkpoints
-from eagle3_spec.report.validation import DEPTHS, Contract, FailOn, Report
+from eagle3_spec.io.runs import read_run_folder
+from eagle3_spec.io.sources.hubname import without_credentials
+from eagle3_spec.report.validation import DEPTHS, Contract, Report
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.schemas import PROFILES
+from eagle3_spec.wording import listing
 
 _PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract", "target", "engines", "tp", "command")
 
@@ -33,8 +35,9 @@ def register(add_command: shared.AddCommand) -> None:
     shared.add_tp(parser)
     add("--command", metavar="LINE", help="check your own serving command; SOURCE and --target default to those in it")
     add("--select", action="append", default=[], metavar="R", help="count only these rules or families")
-    add("--ignore", action="append", default=[], metavar="R", help="do not count these rules or families")
-    add("--fail-on", choices=get_args(FailOn), help="the lowest severity that fails the run; default: error")
+    shared.add_ignore(parser)
+    shared.add_fail_on(parser, default=None)
+    add("--settings", type=Path, metavar="FILE", help="read [tool.eagle3-spec] from this file, not from pyproject.toml")
     shared.add_format(parser, output.FORMATS)
     add(
         "--quiet",
@@ -46,10 +49,12 @@ def register(add_command: shared.AddCommand) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     given = arguments.sources or [_draft_of(arguments)]
-    sources = [checkpoint for source in given for checkpoint in run_checkpoints(source) or [source]]
+    sources = [checkpoint for source in given for checkpoint in _checkpoints_in(source)]
     checkpoints = [path for source in sources if (path := local_checkpoint(source))]
     runs = [path for source in given if source not in sources and (path := local_checkpoint(source))]
-    settings = find_settings(Path.cwd(), [*checkpoints, *runs])
+    settings = (
+        read_settings(arguments.settings) if arguments.settings else find_settings(Path.cwd(), [*checkpoints, *runs])
+    )
     options = _options(arguments, settings)
     if arguments.output:
         output.check_output(arguments.output, [*checkpoints, *_other_inputs(sources[0], options, settings)])
@@ -65,7 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
             # One bad source must not cost the others their reports.
             console.write_stderr(str(error))
             usage_error |= isinstance(error, SourceError)
-            unread = Report(source=source, ok=False, depth=options["depth"] or "config", incomplete=str(error))
+            unread = Report(
+                source=without_credentials(source), ok=False, depth=options["depth"] or "config", incomplete=str(error)
+            )
             reports.append(error.report or unread)
     output.set_step_outputs(reports)
     if not usage_error or len(reports) > 1 or arguments.output:
@@ -75,6 +82,14 @@ def run(arguments: argparse.Namespace) -> int:
             console.write_stderr(str(error))
             return status.of_reports(reports) or status.COULD_NOT_CHECK
     return status.USAGE_ERROR if usage_error else status.of_reports(reports)
+
+
+def _checkpoints_in(source: str) -> list[str]:
+    run_folder = read_run_folder(source)
+    if skipped := run_folder.skipped:
+        fact = f"In {source}, {listing(skipped, len(skipped))} did not look like a draft's checkpoint"
+        console.write_stderr(f"{fact}, and was skipped. To check one, give it as SOURCE.")
+    return run_folder.checkpoints or [source]
 
 
 def _draft_of(arguments: argparse.Namespace) -> str:

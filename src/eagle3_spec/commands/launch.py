@@ -1,6 +1,6 @@
 """`launch`: the command with which an engine serves a draft as intended."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +13,18 @@ from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.rules.selection import ignored_rules
 from eagle3_spec.wording import show
 
 
 def launch_command(
-    source: SourceLike, target: SourceLike, engine: str, tp: int | None = None, draft_tokens: int = DRAFT_TOKENS
+    source: SourceLike,
+    target: SourceLike,
+    engine: str,
+    tp: int | None = None,
+    draft_tokens: int = DRAFT_TOKENS,
+    *,
+    ignore: Iterable[str] = (),
 ) -> Launch:
     """Work out the command that serves a draft as intended. If there is none, the result's `obstacles` say why.
 
@@ -27,6 +34,7 @@ def launch_command(
         engine: One engine, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
         tp: The tensor-parallel size.
         draft_tokens: The number of tokens to draft in each round.
+        ignore: Rules or families whose findings do not count, as in `validate_checkpoint`.
 
     Raises:
         UsageError: An argument is wrong, or a source does not exist.
@@ -36,7 +44,15 @@ def launch_command(
     check_positive("draft_tokens", draft_tokens)
     key, opened, location = engine_key(engine), open_target(target), locate(source)
     tokens = draft_tokens or DRAFT_TOKENS
-    options = Options(location.default_depth, opened, (key,), tp, report_verdicts=False, draft_tokens=tokens)
+    options = Options(
+        location.default_depth,
+        opened,
+        (key,),
+        tp,
+        report_verdicts=False,
+        draft_tokens=tokens,
+        ignore=ignored_rules(ignore),
+    )
     checked = check(location, options)
     checked.raise_if_undecided()
     return plan_launch(checked, key)

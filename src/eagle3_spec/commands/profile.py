@@ -1,5 +1,6 @@
 """`profile`: write a profile from a good draft, so that later drafts can be held to it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
@@ -8,6 +9,7 @@ from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.profiles import COUNTS_KEY
 from eagle3_spec.rules.runner import check
+from eagle3_spec.rules.selection import ignored_rules
 from eagle3_spec.spec.config.models import ConfigV2
 from eagle3_spec.spec.config.speculators import VERIFIER_NAME
 from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
@@ -20,10 +22,10 @@ _FREE = (
 )
 
 
-def profile_of(source: SourceLike, progress: Progress) -> dict[str, Any]:
+def profile_of(source: SourceLike, progress: Progress, ignore: Iterable[str] = ()) -> dict[str, Any]:
     """It pins the parameter count, and each key of the contract to its value or else to its default."""
     location = locate(source)
-    checked = check(location, Options(location.default_depth, progress=progress))
+    checked = check(location, Options(location.default_depth, ignore=ignored_rules(ignore), progress=progress))
     checked.report.raise_for_errors()
     draft = checked.draft
     profile: dict[str, Any] = {"$schema": DRAFT_2020_12, "x-profile-version": 1}

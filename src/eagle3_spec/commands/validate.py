@@ -18,7 +18,7 @@ from eagle3_spec.rules.context import ForwardResult, Options
 from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.profiles import load_profile
 from eagle3_spec.rules.runner import check
-from eagle3_spec.rules.selection import rule_names
+from eagle3_spec.rules.selection import ignored_rules, rule_names
 from eagle3_spec.spec.tensors.match import Layout
 
 
@@ -53,14 +53,16 @@ def validate_checkpoint(
             `forward` the default depth.
         profile: The name of a built-in profile, or the path of your own.
         expect_parameters: The total that the draft must have, vocabulary maps included.
-        target: The model that the draft is for: a folder, a Hub repository or a lone config.
+        target: The model that the draft is for: a folder, a Hub repository or a lone config. With it, the draft
+            passes only if an engine serves it as it was trained. The report's `passed_for` names those engines.
         engines: Engines whose verdicts gate the run, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
         tp: The tensor-parallel size that the draft must split over.
         command: Your own `vllm serve` or SGLang line. Its engine is judged under its flags, and gates the run.
             `source`, `target` and `tp` default to those in it. Nothing in it is run or expanded.
         contract: `v1` to demand a classic draft.
         select: Count only these rules or families.
-        ignore: Do not count these rules or families. A dictionary gives a reason for each.
+        ignore: Do not count these rules or families, in the findings or in the verdicts. A dictionary gives a reason
+            for each.
         fail_on: The lowest severity that makes the report fail.
         progress: Called during long work with the task's name, the work done and the total work.
 
@@ -83,8 +85,7 @@ def validate_checkpoint(
     if source is None:
         what = "its folder, or a command that names it" if weights is None else "its config as the first argument"
         raise SourceError(f"No draft was given. Give {what}.")
-    reasons = ignore if isinstance(ignore, Mapping) else {}
-    ignored = {name: str(reasons.get(name, "")) for name in rule_names(ignore, "ignore")}
+    ignored = ignored_rules(ignore)
     if selected:  # an option that asks for a check selects it
         asked: dict[str, object] = {"target": target, "tensor-parallel": tp, "engine-verdict": named}
         asked |= {"profile-mismatch": profile, "parameter-count": expect_parameters or profile}

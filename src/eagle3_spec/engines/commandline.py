@@ -1,21 +1,26 @@
 """Split a pasted shell line into words and options, without running or expanding anything."""
 
+import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.errors import UsageError
-from eagle3_spec.wording import clip, show
+from eagle3_spec.wording import show
 
 ONE_SERVER = "The command starts more than one server. Give one line at a time."
 _OPERATORS = "|&;<>\n"
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("float16", "bfloat16", "float32")}
 _MODEL_KEYS = re.compile("rope|position|architectures|model_type|layers|dtype|eagle|vocab|[$`]")
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce|skip|async|allow|use)-.*")
+_SECRET_OPTION = re.compile(r".*(key|keys|token|secret|password|passwd|credentials?|auth|headers?)", re.IGNORECASE)
+_VARIABLE = re.compile(r"\$\{?[A-Z_@*][A-Z0-9_]*(\[[@*]\])?\}?")
+_SWALLOWED_OPTION = re.compile(r"(?s)\s+--?[A-Za-z].*")
+_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _COMMENT = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*")|(?:^|(?<=\s))#[^\n]*|`#[^`]*`""")
 
 
@@ -61,7 +66,7 @@ def _is_argument(word: str) -> bool:
 
 def split_line(text: object) -> Line:
     if not isinstance(text, str):
-        raise UsageError(f"The command must be a string, not {clip(repr(text))}.")
+        raise UsageError(f"The command must be a string, not a {type(text).__name__}.")
     words = _words(text.strip().strip("`").removeprefix("!") if text.strip()[:1] in "`!" else text)
     # What follows `bash -c` is a command line of its own.
     pairs = zip(["", *words], words, strict=False)
@@ -88,6 +93,9 @@ class Options:
 
     values: dict[str, str]
     positional: list[str]
+    """The words that are known to be no option's value. Only these may be printed or opened."""
+    stray: list[tuple[str, str]] = field(default_factory=list)
+    """Each other word, with the option before it. It may be a further value of that option, and so a secret."""
     faults: list[Issue] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
     """Each option's name as it stands in the line."""
@@ -100,7 +108,7 @@ class Options:
         options, spellings = cls({}, []), {other: name for name in names for other in (name, *names[name])}
         for given, value in _pairs(words):
             if given is None:
-                options.positional.append(value)
+                options._add_word(value, spellings)
                 continue
             flag, dot, key = given.partition(".")
             options.written.append(flag)
@@ -109,9 +117,24 @@ class Options:
             options.values[spellings.get(flag, longer.pop() if len(longer) == 1 else flag) + dot + key] = value
         return options
 
+    def _add_word(self, word: str, judged: Collection[str]) -> None:
+        before = self.written[-1] if self.written else None
+        if before is None or before in judged or _VARIABLE.fullmatch(word):
+            self.positional.append(word)
+        elif _SECRET_OPTION.fullmatch(before):
+            return
+        elif _HUB_ID.fullmatch(word) or word.startswith(("/", "./", "../", "~/")) or os.path.lexists(word):
+            self.positional.append(word)
+        else:
+            self.stray.append((before, word))
+
     def check_reach(self, target: str | None, overrides: str) -> None:
         """Note what sets options out of sight. `overrides` is the engine's option that changes a model's config."""
-        causes = [f"{show(word)} is not expanded" for word in self.positional if word != target and needs_shell(word)]
+        unexpanded = [word for word in self.positional if word != target and needs_shell(word)]
+        causes = [
+            f"{show(word) if _VARIABLE.fullmatch(word) else 'an argument'} is not expanded" for word in unexpanded
+        ]
+        causes += [f"an argument after {name} is not expanded" for name, word in self.stray if needs_shell(word)]
         causes += ["the file that --config names is not read"] if "--config" in self.values else []
         changes = [f"{name} {value}" for name, value in self.values.items() if name.startswith(overrides)]
         causes += [f"what {overrides} changes is not applied"] if any(map(_MODEL_KEYS.search, changes)) else []
@@ -132,13 +155,13 @@ class Options:
 
     def dtype(self) -> str | None:
         if (name := self.text("--dtype")) not in (None, "auto", *_DTYPES):
-            self.refuse(f"has no dtype {show(name)}", "Set --dtype to auto, bfloat16, float16 or float32.")
+            self.refuse(f"has no dtype {shown_value(name)}", "Set --dtype to auto, bfloat16, float16 or float32.")
         return _DTYPES.get(name or "")
 
     def text(self, name: str) -> str | None:
         """None if it is absent, or holds something that only a shell could fill in."""
         if needs_shell(value := self.values.get(name)):
-            self.cannot_tell(f"{name} is {show(value)}, which is not expanded", "Write the value itself.")
+            self.cannot_tell(f"{name} is {shown_value(value)}, which is not expanded", "Write the value itself.")
             return None
         return value
 
@@ -149,7 +172,7 @@ class Options:
         found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6}(?=[km]))?)([kKmM]?)", value)
         if found and (number := int(float(found[1]) * {"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20}.get(found[2], 1))):
             return number
-        self.refuse(f"needs a positive integer for {name}, not {show(value)}", f"Correct {name}.")
+        self.refuse(f"needs a positive integer for {name}, not {shown_value(value)}", f"Correct {name}.")
         return None
 
     def refuse(self, reason: str, mend: str) -> None:
@@ -157,6 +180,11 @@ class Options:
 
     def cannot_tell(self, cause: str, mend: str) -> None:
         self.faults.append(Issue("unknown", f"cannot be judged, because {cause}", mend=mend))
+
+
+def shown_value(value: str | None) -> str:
+    """Show a value only up to any option in it. After a misplaced quote, it holds the options that follow too."""
+    return show(_SWALLOWED_OPTION.sub(" …", value or ""))
 
 
 def needs_shell(value: str | None) -> bool:

@@ -59,6 +59,11 @@ class Judgement:
         return "unknown" if effects else "ok"
 
     @property
+    def serves_with_flags(self) -> bool:
+        """Whether the engine is known to serve the draft as it was trained, if need be with the flags of `launch`."""
+        return not self.issues or not self.issues_with_flags
+
+    @property
     def blocking_issues(self) -> list[Issue]:
         """What keeps `launch` from printing a command. If the draft has an error, undecided issues do too."""
         return [issue for issue in self.issues_with_flags if issue.is_decided or self.draft_has_errors]
@@ -104,6 +109,8 @@ def _judge_release(engine: Engine, case: Case) -> Judgement:
     draft, known = case.draft, [engine.effect_of(issue, case.draft) for issue in case.known]
     # The first finding that stops every engine is reason enough.
     fatal = [issue for effect in ("fails", "unreadable") for issue in known if issue.effect == effect][:1]
+    if draft.look_alike:  # the engine may well serve it with another method, which is not checked here
+        fatal = []
     if not draft.has_config or draft.uncovered or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be judged, because {draft.blocked()}")]
         return Judgement(engine, issues, issues, None, case.has_errors)

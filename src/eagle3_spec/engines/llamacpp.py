@@ -11,7 +11,7 @@ from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.quantised import matrices_if_quantised
 from eagle3_spec.spec.config.dialects import TOP_LEVEL_IDS
-from eagle3_spec.spec.config.gguf import TOKENIZER
+from eagle3_spec.spec.config.gguf import BPE_TOKENIZERS, PRE_TOKENIZER, TOKENIZER
 from eagle3_spec.spec.config.models import RopeConfig
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import Place, dotted
@@ -20,7 +20,7 @@ from eagle3_spec.spec.tensors.names import is_scale
 from eagle3_spec.spec.tensors.packed import PACKED_INTEGERS, schemes
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row, tensor_table
-from eagle3_spec.wording import clip, listing
+from eagle3_spec.wording import clip, listing, show
 
 _CONVERTED_FILE = re.compile(r"model.*\.safetensors|pytorch_model.*\.bin")
 _NO_DEFAULTS = ("rms_norm_eps", "max_position_embeddings")
@@ -95,10 +95,7 @@ class LlamaCpp(Engine):
             yield Issue("fails", "refuses a d2t that points beyond the vocabulary")
         if draft.is_gguf and "d2t" in tensors and tensors["d2t"].dtype != "I64":
             yield Issue("fails", "needs d2t to be stored as I64")
-        if draft.is_gguf and TOKENIZER not in draft.parsed.data:
-            yield Issue("fails", f"needs the target's tokenizer in the draft's file, which has no {TOKENIZER}")
-        if not draft.is_gguf:
-            yield from _converter_issues(draft)
+        yield from self._tokenizer_issues(draft) if draft.is_gguf else _converter_issues(draft)
         if not draft.declared.use_aux_hidden_state:
             yield Issue("fails", "cannot run a draft without aux states")
         if built.reduced and HEAD not in tensors:
@@ -108,6 +105,14 @@ class LlamaCpp(Engine):
         takes_last = target and target.layers in (self.taps(draft, flags) or ())
         if target and takes_last and self.release.capture(target.architecture).last_tap:
             yield Issue("unknown", "may give the last tap after the target's final norm")
+
+    def _tokenizer_issues(self, draft: Checkpoint) -> Iterator[Issue]:
+        """A file from a later converter may name a tokenizer that this release does not have."""
+        model, pre_tokenizer = (draft.parsed.data.get(key) for key in (TOKENIZER, PRE_TOKENIZER))
+        if model not in self.release.choices["tokenizer"]:
+            yield Issue("fails", f"does not know the tokenizer {show(model)}")
+        elif model in BPE_TOKENIZERS and pre_tokenizer and pre_tokenizer not in self.release.choices["pre-tokenizer"]:
+            yield Issue("fails", f"does not know the pre-tokenizer {show(pre_tokenizer)}")
 
     def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
         return {}

@@ -8,10 +8,11 @@ from typing import Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import Effect, Issue
+from eagle3_spec.spec.tensors.names import WEIGHT_SCALES
 from eagle3_spec.spec.tensors.packed import is_nvfp4, schemes
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
-from eagle3_spec.wording import listing
+from eagle3_spec.wording import clip, listing
 
 _MAX_PATTERN = 100
 _PART_OF_A_LAYER = re.compile("layers|midlayer|proj|attn|mlp")
@@ -84,9 +85,24 @@ def quantisation_issues(draft: Checkpoint, modules: Mapping[str, str | None], is
         elif tensor.is_quantised and not is_wanted:
             cause = f"the config does not cover {module}" if module else "it never quantises that matrix"
             yield Issue(_effect(settings, is_strict), f"expects {tensor.name} to be plain, because {cause}")
+    if settings.get("quant_method") == "fp8" and stored:
+        yield from _fp8_method_issues(draft)
     if EMBEDDING in stored and stored[EMBEDDING].is_quantised:
         yield Issue("unknown", "cannot be judged on a quantised embedding table")
     yield from _layer_issues(settings, [item for name, item in stored.items() if name.startswith("layers.")], is_strict)
+
+
+def _fp8_method_issues(draft: Checkpoint) -> Iterator[Issue]:
+    """Under the method fp8, the engines load one weight_scale for each matrix, or a weight_scale_inv for each block."""
+    settings = draft.quantisation
+    if "activation_scheme" not in settings:
+        yield Issue("fails", "needs the key activation_scheme in quantization_config", place=("quantization_config",))
+    has_blocks = bool(settings.get("weight_block_size"))
+    for scale in (scale for scale in draft.layout.scales.values() if scale.name.endswith(WEIGHT_SCALES)):
+        if scale.name.endswith("_inv") != has_blocks or not (has_blocks or scale.elements == 1):
+            form = "a weight_scale_inv for each block" if has_blocks else "one weight_scale for each matrix"
+            yield Issue("unknown", f"is not known to load {clip(scale.name)}, because this config calls for {form}")
+            return
 
 
 def omits_layers(draft: Checkpoint) -> bool:

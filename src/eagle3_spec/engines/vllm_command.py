@@ -3,7 +3,7 @@
 import json
 import os
 
-from eagle3_spec.engines.commandline import Command, Line, Options, needs_shell
+from eagle3_spec.engines.commandline import Command, Line, Options, needs_shell, shown_value
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.wording import clip, flag, shell_join
 
@@ -81,7 +81,7 @@ def _spread_settings(options: Options) -> bool:
             options.text(CONFIG)
         else:
             mend = "Write it as JSON, with double quotes inside and single quotes around it."
-            options.refuse(f"needs a JSON object for {CONFIG}, not {clip(text, 60)}", mend)
+            options.refuse(f"needs a JSON object for {CONFIG}, not {shown_value(text)}", mend)
         return False
     settings = {f"{CONFIG}.{key}": str(value) for key, value in stated.items()}
     for short in (short for short in options.written if _SHORTHANDS.get(short) in settings):

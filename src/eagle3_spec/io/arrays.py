@@ -1,11 +1,9 @@
 """A stored tensor's elements, in row order, whatever its container and strides."""
 
-import mmap
 import struct
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from eagle3_spec.io.faults import unreadable
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Range, Source
 from eagle3_spec.spec.tensors.stored import BITS, StoredTensor
 
@@ -63,7 +61,7 @@ def tensor_chunks(source: Source, tensor: StoredTensor, start: int, stop: int) -
     import numpy as np
 
     width = BITS[tensor.dtype] // 8
-    storage = np.frombuffer(storage_of(source, tensor), f"<u{width}")
+    storage = np.frombuffer(source.shared_buffer(tensor.file, tensor.offset, tensor.span), f"<u{width}")
     view = np.lib.stride_tricks.as_strided(storage, tensor.shape, [n * width for n in tensor.strides], writeable=False)
     for position in range(start, stop, CHUNK_BYTES):
         yield view.flat[position // width : min(position + CHUNK_BYTES, stop) // width].data.cast("B")
@@ -78,19 +76,3 @@ def tensor_bytes(source: Source, tensor: StoredTensor, start: int, stop: int) ->
 def same_bytes(source: Source, one: StoredTensor, other: StoredTensor) -> bool:
     chunks = (map(bytes, tensor_chunks(source, tensor, 0, tensor.nbytes)) for tensor in (one, other))
     return one.nbytes == other.nbytes and all(mine == theirs for mine, theirs in zip(*chunks, strict=True))
-
-
-def storage_of(source: Source, tensor: StoredTensor) -> memoryview:
-    """The bytes that the tensor spans, mapped if the source has a file. Writing to a map leaves the file as it is."""
-    if (path := source.path(tensor.file)) is None:
-        return source.buffer(tensor.file, tensor.offset, tensor.span)
-    skipped = tensor.offset % mmap.ALLOCATIONGRANULARITY
-    try:
-        with path.open("rb") as file:
-            start = tensor.offset - skipped
-            mapped = mmap.mmap(file.fileno(), skipped + tensor.span, access=mmap.ACCESS_COPY, offset=start)
-    except ValueError:
-        raise unreadable(tensor.file, "it has become shorter") from None
-    except OSError as error:
-        raise unreadable(tensor.file, error.strerror) from None
-    return memoryview(mapped)[skipped:]

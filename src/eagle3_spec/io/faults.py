@@ -10,7 +10,7 @@ from eagle3_spec.wording import count, size
 # Each is the slug of the rule that reports it.
 _AnyFile = Literal["file-unreadable", "file-placeholder", "limit-exceeded", "config-syntax", "duplicate-key"]
 _Weights = Literal["file-truncated", "file-corrupt", "unsafe-pickle", "shard-index", "stray-weights"]
-FaultKind = Literal["config-missing", "weights-missing"] | _AnyFile | _Weights
+FaultKind = Literal["config-missing", "weights-missing", "gguf-tokenizer"] | _AnyFile | _Weights
 
 FETCH_AGAIN = "Download or export the file again."
 EXPORT_HINT = "Export the draft with its trainer's export command, and validate the folder that it writes."

@@ -10,7 +10,7 @@ from typing import Any
 from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.io.sources.base import Source
-from eagle3_spec.io.sources.hubname import HubName, parse_hub_name
+from eagle3_spec.io.sources.hubname import HubName, parse_hub_name, without_credentials
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.io.sources.subfolder import Subfolder
@@ -72,7 +72,7 @@ def locate(given: SourceLike, may_download: bool = False, is_draft: bool = True)
         return _of_file(Location(label, LocalSource(path.parent)), path.name)
     is_file_name = "://" not in label and _is_draft_file(label)
     if isinstance(given, str) and not is_file_name and (name := parse_hub_name(label)):
-        return _on_hub(label, name, may_download, is_draft)
+        return _on_hub(without_credentials(label), name, may_download, is_draft)
     raise SourceError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
 
 

@@ -14,7 +14,10 @@ from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 ROWS, COLUMNS, _BLOCK = 256, 1024, 16
-_MIN_SIDE, _MIN_ELEMENTS, _MIN_DENSITY = 128, 2**17, 0.6
+MIN_DENSITY = 0.6
+_MIN_SIDE, _MIN_ELEMENTS, _MIN_JUDGED_VALUES = 128, 2**17, 64
+_NARROW_RATIO, _USUAL_RATIOS, _WIDE_RATIO = 1.5, (2, 20), 300
+_BELOW_FP8_PRECISION = 2**20 - 1  # all but the first three of float32's 23 fraction bits
 _MOST_BY_CHANCE = 1.5
 Values = NDArray[np.float32]
 Columns = NDArray[np.int64]
@@ -31,6 +34,13 @@ class Sample:
     """How far a matrix is from independent draws, in standard errors. None if it is too small or too sparse."""
     rounding: float
     """The trace of training in pure bfloat16, in standard errors."""
+    density: float
+    """The share of the values that are not zero."""
+    is_constant: bool
+    true_dtype: str | None
+    """The other 16-bit type, if the bits are implausible as they are labelled and plausible in that type."""
+    grid: str | None
+    """The word FP8 or integer, if every value is exactly such a number."""
 
     @property
     def training_score(self) -> float | None:
@@ -63,14 +73,47 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     values = read_rows(source, tensor, rows, np.array(spread(width, COLUMNS)))
     peak, not_positive = float(max(values.max(), -values.min())) or 1.0, np.count_nonzero(values <= 0) / values.size
     rounding = 0.0 if tensor.block else _rounding(values)
+    is_constant, one_row_a_block = bool(values.max() == values.min()), values[::_BLOCK].ravel()
+    nonzero = one_row_a_block[one_row_a_block != 0]
+    true_dtype, grid = (_true_dtype(nonzero), _grid(nonzero)) if len(nonzero) >= _MIN_JUDGED_VALUES else (None, None)
     values /= peak  # so that no power of it overflows
     rms = float(np.sqrt(np.einsum("ij,ij", values, values) / values.size))
     is_large = min(values.shape) >= _MIN_SIDE and tensor.elements >= _MIN_ELEMENTS
     # Pruning wipes out the signs of light training.
-    is_dense = np.count_nonzero(values != 0) > _MIN_DENSITY * values.size
-    structure = _structure(values) if is_large and is_dense else None
+    density = np.count_nonzero(values != 0) / values.size
+    structure = _structure(values) if is_large and density > MIN_DENSITY else None
     evenness = float(np.abs(values).mean()) / (rms or 1.0)
-    return Sample(rms * peak, evenness, float(not_positive), structure, rounding)
+    return Sample(
+        rms * peak, evenness, float(not_positive), structure, rounding, float(density), is_constant, true_dtype, grid
+    )
+
+
+def _true_dtype(values: Values) -> str | None:
+    """Read as bfloat16, float16 bits spread over many orders of magnitude. The other way round, they hardly vary."""
+    ratio = _quartile_ratio(values)
+    with np.errstate(all="ignore"):
+        if ratio > _WIDE_RATIO:
+            name, other = "float16", (values.view(np.uint32) >> 16).astype(np.uint16).view(np.float16)
+        elif ratio < _NARROW_RATIO:
+            name, other = (
+                "bfloat16",
+                (values.astype(np.float16).view(np.uint16).astype(np.uint32) << 16).view(np.float32),
+            )
+        else:
+            return None
+        return name if _USUAL_RATIOS[0] < _quartile_ratio(other.astype(np.float32)) < _USUAL_RATIOS[1] else None
+
+
+def _quartile_ratio(values: Values) -> float:
+    """The upper quartile of the magnitudes over the lower one. It is 3.6 for normal values, and 3 for uniform ones."""
+    magnitudes = np.sort(np.abs(values))
+    return float(magnitudes[3 * len(values) // 4]) / max(float(magnitudes[len(values) // 4]), 1e-300)
+
+
+def _grid(values: Values) -> str | None:
+    if (values == np.rint(values)).all():
+        return "integer"
+    return None if (values.view(np.uint32) & _BELOW_FP8_PRECISION).any() else "FP8"
 
 
 def _rounding(values: Values) -> float:

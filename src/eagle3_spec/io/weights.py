@@ -63,6 +63,11 @@ def is_optimiser_state(name: str) -> bool:
     return _OPTIMISER_STATE.fullmatch(name) is not None
 
 
+def is_training_state(name: str) -> bool:
+    """Whether this is a raw training checkpoint, which holds the weights together with the trainer's state."""
+    return _TRAINING_STATE.fullmatch(name) is not None
+
+
 def read_contents(source: Source, name: str) -> Contents:
     container = container_of(name)
     assert container is not None  # callers pick their files with is_weight_file
@@ -107,6 +112,12 @@ def not_checked(names: Sequence[str]) -> FileFault:
     return _stray(names[0], f"{are(names)} in the folder too, and not checked.", "note", hint=_NAME_IT)
 
 
+def not_covered_by_report(subfolders: Sequence[str]) -> FileFault:
+    message = f"This folder holds other checkpoints too, which this report does not cover: {listing(subfolders, 8)}."
+    hint = "Keep them out of a release, as `eagle3-spec fix` does. The command `validate` gives each its own report."
+    return FileFault("stray-weights", None, message, hint, severity="note", fatal=False)
+
+
 def only_ggufs(source: Source, of_draft: bool) -> list[str]:
     """The GGUFs of a folder that has no other weights, with a draft's or a target's first, as is asked for.
 
@@ -118,11 +129,11 @@ def only_ggufs(source: Source, of_draft: bool) -> list[str]:
         return []
     if len(names) == 1 and not has_config:
         return names
-    first = next((name for name in names if _is_gguf_draft(source, name) == of_draft), None)
+    first = next((name for name in names if is_gguf_draft(source, name) == of_draft), None)
     return [] if first is None and has_config else sorted(names, key=lambda name: name != first)
 
 
-def _is_gguf_draft(source: Source, name: str) -> bool:
+def is_gguf_draft(source: Source, name: str) -> bool:
     try:
         return (read_contents(source, name).config or {}).get(ARCHITECTURE) == DRAFT_ARCHITECTURE
     except (FileFault, UnsupportedFile):
@@ -155,7 +166,7 @@ def unsafe_pickles(source: Source, chosen: str | None, done: list[str]) -> list[
 
 def _candidates(source: Source) -> list[str]:
     names = (name for name in source.names if is_weight_file(name) and name not in MAP_FILES)
-    return [name for name in names if not _TRAINING_STATE.fullmatch(name)]
+    return [name for name in names if not is_training_state(name)]
 
 
 def _group(source: Source, chosen: str | None) -> tuple[Container, list[str]]:
@@ -171,7 +182,7 @@ def _group(source: Source, chosen: str | None) -> tuple[Container, list[str]]:
 
 
 def _no_weights(source: Source) -> FileFault:
-    if raw := [name for name in source.names if _TRAINING_STATE.fullmatch(name)]:
+    if raw := [name for name in source.names if is_training_state(name)]:
         message = f"This is a raw training checkpoint ({listing(raw)}), with no exported weights."
         return FileFault("weights-missing", raw[0], message, EXPORT_HINT)
     message = f"There are no weights: no file ends in {' or '.join(item.suffix for item in CONTAINERS)}."

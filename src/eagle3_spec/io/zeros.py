@@ -27,6 +27,9 @@ class Zeros:
     runs: list[Span]
     """By flat index: the long runs that begin or end within a row, and that are not made of zero columns."""
 
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.columns or self.runs)
+
 
 def find_zeros(source: Source, tensor: StoredTensor, scan: Scan, is_scale: bool = False) -> Zeros:
     """Read again only the rows in which the scan saw zeros. A vector counts as one row.
@@ -44,6 +47,15 @@ def find_zeros(source: Source, tensor: StoredTensor, scan: Scan, is_scale: bool 
         runs += [(first * width + start, first * width + stop) for start, stop in found]
     ragged = [run for run in _joined(runs) if _overhang(run, width) > _MIN_LINE and run[1] - run[0] >= MIN_ZERO_RUN]
     return Zeros(_spans(rows), _spans(columns), [run for run in ragged if not _is_rounded(source, tensor, run)])
+
+
+def zero_shares(source: Source, tensor: StoredTensor, zeros: Zeros) -> NDArray[np.float64]:
+    """For each row that is not all zeros, the share of zeros among its values outside the zero columns."""
+    width = tensor.shape[-1]
+    lost = sum(stop - start for start, stop in zeros.columns)
+    masks = _zero_masks(source, tensor, [(0, tensor.elements // width)])
+    counts = np.concatenate([np.count_nonzero(zero, axis=1) for _, zero in masks])
+    return np.asarray((counts[counts < width] - lost) / max(width - lost, 1))
 
 
 def _is_rounded(source: Source, tensor: StoredTensor, run: Span) -> bool:

@@ -73,7 +73,8 @@ def _outcome(comparison: Comparison) -> tuple[str, str]:
     same = "in meaning" if comparison.tensors else "in their settings"
     what = same if comparison.same else f"in {listing(parts)}"
     gaps = "".join(f". {gap.removesuffix('.')}" for gap in comparison.not_compared)
-    return "SAME" if comparison.same else "DIFFERENT", f"{what}: {summary.severities(comparison.findings)}{gaps}"
+    findings = summary.severities(comparison.findings, comparison.fail_on)
+    return "SAME" if comparison.same else "DIFFERENT", f"{what}: {findings}{gaps}"
 
 
 def diff_text(comparison: Comparison, terminal: Terminal) -> str:

@@ -36,6 +36,7 @@ def step_outputs(reports: list[Report]) -> str:
         "errors": found["error"],
         "warnings": found["warning"],
         "parameters": totals.pop() if len(totals) == 1 else "",
+        "engines": ",".join(summary.engines_of_all(reports)),
         "failed": json.dumps([report.source for report in reports if not report.ok]),
     }
     return "\n".join(f"{name}={value}" for name, value in outputs.items())

@@ -22,6 +22,8 @@ def render_junit(reports: list[Report]) -> str:
 def _suite(report: Report) -> Element:
     source = safe_line(report.source)
     suite = Element("testsuite", name=source)
+    result = safe_line(f"{summary.status(report)} {summary.tally(report)}")
+    SubElement(SubElement(suite, "properties"), "property", name="result", value=result)
     skips = {skip.rule: skip.reason for skip in report.skipped}
     for rule in dict.fromkeys([*(finding.rule for finding in report.findings), *report.passed, *skips]):
         case = SubElement(suite, "testcase", classname=source, name=rule)

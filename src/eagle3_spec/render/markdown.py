@@ -20,10 +20,14 @@ def render_markdown(reports: list[Report]) -> str:
 
 
 def without_paths(text: str, known: Iterable[str | None]) -> str:
-    """Escaped, with each path cut to its last part. Only a known or a quoted path may have a space in it."""
+    return escape(shorten_paths(text, known))
+
+
+def shorten_paths(text: str, known: Iterable[str | None]) -> str:
+    """Cut each path to its last part. Only a known or a quoted path may have a space in it."""
     for path in filter(None, known):
         text = text.replace(path, f"…/{PurePath(path).name}") if path.startswith(("/", "~/", "../")) else text
-    return escape(_FOLDERS.sub("…/", text))
+    return _FOLDERS.sub("…/", text)
 
 
 def _report(report: Report, name: str) -> str:

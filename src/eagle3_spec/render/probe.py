@@ -1,11 +1,15 @@
 """A probe's report, as text or Markdown."""
 
+import re
+import shlex
 from itertools import zip_longest
+from pathlib import PurePath
 
+from eagle3_spec.render.markdown import shorten_paths
 from eagle3_spec.render.markup import escape, fenced, table
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
-from eagle3_spec.report.probe import WORTH_HAVING, Diagnosis, Interval, ProbeReport
-from eagle3_spec.wording import count, show
+from eagle3_spec.report.probe import MIN_AGREEMENT, WORTH_HAVING, Diagnosis, Interval, ProbeReport
+from eagle3_spec.wording import count, shell_join, show
 
 Rows = list[list[str]]
 _CHART_WIDTH = 12
@@ -48,7 +52,14 @@ def _accept_length(report: ProbeReport) -> str:
     return f"Accept length {length}: {count(report.accepted, 'token')} accepted in {count(report.rounds, 'round')}"
 
 
-def _gate(report: ProbeReport) -> str:
+def _gate(report: ProbeReport) -> str | None:
+    if not report.ok and (agreement := report.steps[0].top1) < MIN_AGREEMENT:
+        share = (
+            f"Its first choice is the target's on {agreement:.1%} of the rows, and the least is {MIN_AGREEMENT:.0%}."
+        )
+        return f"FAILED: the draft predicts almost nothing. {share}"
+    if report.min_accept_length is None:
+        return None
     return f"{'PASSED' if report.ok else 'FAILED'}: the minimum is {report.min_accept_length:g}"
 
 
@@ -114,12 +125,38 @@ def probe_text(report: ProbeReport, terminal: Terminal) -> str:
         blocks += [[terminal.paint(_samples(diagnosis), "bold"), *_aligned(_ranking(diagnosis))], _chart(diagnosis)]
         mends = (f"  {safe_line(mend)}" for mend in diagnosis.mends)
         blocks.append([*map(terminal.paragraph, _conclusion(diagnosis)), *mends])
-    if report.min_accept_length is not None:
-        blocks.append([terminal.paint(_gate(report), "green" if report.ok else "red")])
+    if gate := _gate(report):
+        blocks.append([terminal.paint(gate, "green" if report.ok else "red")])
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
+def _public_name(source: str) -> str:
+    """Cut a local path to its last part. A name of the form org/name may be a Hub repository, and stays."""
+    return source if "://" in source or re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) else PurePath(source).name or source
+
+
+def _public_text(text: str, report: ProbeReport) -> str:
+    """Remove the local paths from a note, or from a `fix` command that may end it."""
+    note, start, arguments = text.partition("eagle3-spec fix ")
+    if "--target" not in arguments or "`" in note[-1:]:  # the note only mentions the command
+        return shorten_paths(text, (report.source, report.target))
+    words = [_public_name(word) for word in shlex.split(arguments)]
+    return shorten_paths(note, (report.source, report.target)) + start + shell_join(words)
+
+
+def _without_local_paths(report: ProbeReport) -> ProbeReport:
+    diagnosis = report.diagnosis
+    if diagnosis:
+        diagnosis = diagnosis.model_copy(update={"mends": [_public_text(mend, report) for mend in diagnosis.mends]})
+    names = {"source": _public_name(report.source), "target": _public_name(report.target)}
+    return report.model_copy(
+        update={**names, "notes": [_public_text(note, report) for note in report.notes], "diagnosis": diagnosis}
+    )
+
+
 def probe_markdown(report: ProbeReport) -> str:
+    report = _without_local_paths(report)
+
     def grid(rows: Rows) -> str:
         return table(rows[0], ([escape(cell) for cell in row] for row in rows[1:]))
 
@@ -129,6 +166,6 @@ def probe_markdown(report: ProbeReport) -> str:
         blocks += [f"#### {_samples(diagnosis)}", *([grid(_ranking(diagnosis))] if diagnosis.ranking else [])]
         blocks += [fenced("\n".join(chart))] if (chart := _chart(diagnosis)) else []
         blocks += [*map(escape, _conclusion(diagnosis)), *(fenced(safe_line(mend)) for mend in diagnosis.mends)]
-    if report.min_accept_length is not None:
-        blocks.append(f"**{_gate(report)}**")
+    if gate := _gate(report):
+        blocks.append(f"**{gate}**")
     return "\n\n".join(blocks) + "\n"

@@ -1,6 +1,7 @@
 """The parts of a result that several formats show."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from eagle3_spec.engines import engine_title
 from eagle3_spec.engines.reading import NEEDS_TARGET
 from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.render.terminal import safe_line
-from eagle3_spec.report.validation import DEPTHS, SEVERITIES, Finding, Parameters, Report, Verdict, reaches
+from eagle3_spec.report.validation import DEPTHS, SEVERITIES, FailOn, Finding, Parameters, Report, Verdict, reaches
 from eagle3_spec.spec.config.dialects import dialect_label
 from eagle3_spec.wording import count, listing
 
@@ -16,43 +17,48 @@ if TYPE_CHECKING:
     from eagle3_spec.report.launch import Launch
 
 _MOST_REASONS = 2
+_NO_TARGET = "No target was given, so this pass does not show that an engine will serve it."
 
 
 def status(report: Report) -> str:
     return "PASSED" if report.ok else "FAILED" if report.failures else "INCOMPLETE"
 
 
-def severities(findings: list[Finding]) -> str:
+def severities(findings: list[Finding], fail_on: FailOn = "error") -> str:
     found = Counter(finding.severity for finding in findings)
-    return ", ".join(count(found[severity], severity) for severity in SEVERITIES if found[severity]) or "no findings"
+    counts = ", ".join(count(found[severity], severity) for severity in SEVERITIES if found[severity]) or "no findings"
+    return f"{counts} (warnings fail)" if fail_on == "warning" and found["warning"] else counts
 
 
 def tally(report: Report) -> str:
-    is_strict = report.fail_on == "warning" and any(finding.severity == "warning" for finding in report.findings)
-    strict, passed = " (warnings fail)" if is_strict else "", count(len(report.passed), "rule")
-    return f"at depth {report.depth}: {severities(report.findings)}{strict}; {passed} passed{_in_spite_of(report)}"
+    """The last line of a report, after its status. For a pass, it says for which engines the pass holds."""
+    findings, passed = severities(report.findings, report.fail_on), count(len(report.passed), "rule")
+    line = f"at depth {report.depth}: {findings}; {passed} passed"
+    if report.passed_for:
+        line = f"for {_engine_names(report.passed_for)} {line}"
+    limits = list(_limits_of_pass(report)) if report.ok else []
+    return " ".join([f"{line}.", *limits]) if limits else line
 
 
-def _in_spite_of(report: Report) -> str:
-    """Why a draft passes although an engine does not serve it as intended."""
-    if not report.ok or not _unserved(report):
-        return ""
-    is_ignored = any(
-        skip.rule == "engine-verdict" and skip.kind in ("ignored", "unselected") for skip in report.skipped
-    )
-    why = (
-        "The rule engine-verdict does not count in this run"
-        if is_ignored
-        else "That is an error only for an engine that --engine names"
-    )
-    return f". {_unserved(report)}. {why}."
+def _engine_names(keys: list[str]) -> str:
+    """Name the engines, each with its release if that is not the newest."""
+    return listing((f"{engine_title(key)} {key.partition('@')[2]}".strip() for key in keys), len(keys))
+
+
+def _limits_of_pass(report: Report) -> Iterator[str]:
+    if unserved := _unserved(report):
+        yield f"{unserved}."
+    if report.target is None:
+        yield _NO_TARGET
+    elif report.passed_for == []:
+        yield "No engine is known to serve it, but the rule engine-verdict does not count in this run."
 
 
 def _unserved(report: Report) -> str:
     """The engines that do not serve the draft as intended, as a clause. Empty if there are none."""
     facts = (
         f"{engine_title(key)} {'fails on' if item.verdict == 'fails' else 'silently degrades'} this draft"
-        + (" without a launch flag" if item.flags_mend else "")
+        + (" without the flags that `eagle3-spec launch` prints" if item.flags_mend else "")
         for key, item in report.engines.items()
         if item.verdict in ("fails", "degrades")
     )
@@ -64,17 +70,29 @@ def overview(reports: list[Report]) -> list[tuple[str, str, str]]:
     rows = []
     for name, report in zip(report_names(reports), reports, strict=True):
         failed = listing(dict.fromkeys(finding.rule for finding in report.failures))
-        passed = "; ".join(filter(None, [severities(report.findings), _unserved(report)]))
+        engines = f"for {_engine_names(report.passed_for)}" if report.passed_for else ""
+        passed = "; ".join(filter(None, [engines, severities(report.findings), _unserved(report)]))
         rows.append((name, status(report), passed if report.ok else failed or "not fully checked"))
     return rows
 
 
 def outcome_of_all(reports: list[Report]) -> str:
     line, rows = f"{sum(report.ok for report in reports)} of {len(reports)} passed", overview(reports)
+    passed = [report for report in reports if report.ok]
+    if engines := engines_of_all(passed):
+        line += f" for {_engine_names(engines)}"
+    elif passed:
+        line += ", but no target was given" if passed[0].target is None else ", but no one engine serves them all"
     for word, label in (("FAILED", "failed"), ("INCOMPLETE", "not fully checked")):
         if names := [name for name, outcome, _ in rows if outcome == word]:
             line += f"; {label}: {listing(names, 8)}"
     return line
+
+
+def engines_of_all(reports: list[Report]) -> list[str]:
+    """The engines for which every one of these reports passed."""
+    lists = [report.passed_for or [] for report in reports]
+    return [key for key in lists[0] if all(key in keys for keys in lists)] if lists else []
 
 
 def report_names(reports: list[Report]) -> list[str]:

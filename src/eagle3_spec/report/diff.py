@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from eagle3_spec.report.base import Record, Result, Text
-from eagle3_spec.report.validation import Finding
+from eagle3_spec.report.validation import FailOn, Finding
 
 Status = Literal["same", "changed", "shape", "only_a", "only_b"]
 
@@ -54,6 +54,11 @@ class Comparison(Result):
     a: Text = Field(description="The earlier draft, as it was given.")
     b: Text = Field(description="The later draft, as it was given.")
     same: bool = Field(description="In what was compared, no setting differs in meaning and no tensor in value.")
+    ok: bool | None = Field(
+        default=None,
+        description="No finding is at or above fail_on. Null in a result that was stored without this key.",
+    )
+    fail_on: FailOn = Field(default="error", description="The lowest severity that fails the comparison.")
     config: list[SettingChange] = Field(description="The settings that differ in meaning.")
     tensors: dict[Text, TensorChange] = Field(description="By their names in the tensor table. Fused ones are split.")
     vocabulary: VocabularyChange | None = Field(description="Null unless both drafts have a usable vocabulary.")

@@ -14,4 +14,7 @@ class FixResult(Result):
     fix_version: Literal[1] = Field(default=1, description="The version of this format.")
     written: bool = Field(description="False for a dry run.")
     changes: list[Text] = Field(description="Each change with its reason. Empty if the copy equals the source.")
+    left_out: list[Text] = Field(
+        default=[], description="The files that were not copied. A folder's name ends in a slash."
+    )
     report: Report = Field(description="The validation of the copy. Its source is the new folder.")

@@ -10,6 +10,8 @@ from eagle3_spec.version import __version__
 Interval = tuple[float, float]
 WORTH_HAVING = 0.02
 """A change is advised only if it raises the accept length by more than this share."""
+MIN_AGREEMENT = 0.1
+"""A draft whose first step agrees on fewer rows predicts almost nothing. Proposing common tokens can reach this."""
 
 
 class Step(Record):
@@ -63,7 +65,9 @@ class ProbeReport(Result):
     source: Text = Field(description="The draft, as it was given.")
     target: Text = Field(description="The target, as it was given.")
     engine: str | None = Field(default=None, description="The engine whose reading was measured. Null: the config's.")
-    ok: bool = Field(description="The accept length reaches the minimum, if one was given.")
+    ok: bool = Field(
+        description="The first step agrees on at least 10% of the rows, and the accept length reaches any minimum."
+    )
     min_accept_length: float | None = Field(description="That minimum.")
     device: str = Field(description="Where the draft ran.")
     dtype: str = Field(description="The type that it computed in.")

@@ -106,6 +106,11 @@ class Report(Result):
     folder: Text | None = Field(default=None, description="The folder of the findings' files. Null for the Hub.")
     revision: str | None = Field(default=None, description="The commit that was read, for a Hub source.")
     ok: bool = Field(description="The depth was reached, with no finding at or above fail_on.")
+    passed_for: list[str] | None = Field(
+        default=None,
+        description="The keys in `engines` for which the draft passed, if need be with the flags that launch prints. "
+        "Empty without a target, and if it did not pass. Null in a report that was stored without this key.",
+    )
     depth: Depth = Field(description="The depth that was asked for, or the source's default.")
     fail_on: FailOn = Field(default="error", description="The lowest severity that fails the run.")
     incomplete: Text | None = Field(default=None, description="Why a check could not be carried out.")

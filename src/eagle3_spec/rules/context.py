@@ -73,10 +73,12 @@ class Found:
 
     finding: Finding
     family: str
+    depth: Depth
     effect: Issue | None
     explains: Topic | None
     fixable: Fixable
     unselected: bool
+    ignored: bool
 
 
 @dataclass
@@ -91,12 +93,23 @@ class Run:
     head_evidence: float | None = None
 
     @property
+    def gating_engines(self) -> tuple[str, ...]:
+        """The engines that the caller named, or else all that were judged."""
+        return self.options.engines or tuple(self.judgements)
+
+    @property
     def errors(self) -> list[Found]:
-        return [item for item in self.found if item.finding.severity == "error"]
+        """The errors that the user has not chosen to ignore."""
+        return [item for item in self.found if item.finding.severity == "error" and not item.ignored]
 
     def errors_from(self, *names: str) -> list[str]:
-        """The rules among these slugs and families that have found an error."""
-        slugs = (item.finding.rule for item in self.errors if item.finding.rule in names or item.family in names)
+        """The rules among these slugs and families that have found an error which keeps later checks from running.
+
+        An ignored error in the values keeps nothing from running. Other errors do, whether they are ignored or not.
+        """
+        errors = (item for item in self.found if item.finding.severity == "error")
+        blocking = (item for item in errors if not (item.ignored and item.depth == "values"))
+        slugs = (item.finding.rule for item in blocking if item.finding.rule in names or item.family in names)
         return list(dict.fromkeys(slugs))
 
     def declared_spec(self, *fields: str) -> DraftSpec:

@@ -8,7 +8,7 @@ from eagle3_spec.io.faults import FileFault
 from eagle3_spec.report.validation import Finding
 from eagle3_spec.rules.context import Found, Run
 from eagle3_spec.rules.registry import Problem, Rule
-from eagle3_spec.rules.selection import is_unselected
+from eagle3_spec.rules.selection import is_ignored, is_unselected
 from eagle3_spec.spec.pointers import dotted, pointer
 from eagle3_spec.wording import clip
 
@@ -42,7 +42,12 @@ def record(rule: Rule, problem: Problem | FileFault, run: Run) -> Found:
     finding = Finding.model_validate(fields | {"message": problem.message, "hint": hint, "tensors": tensors})
     reason = f"{_REASONS[effect].format(clip(subject))} (see {rule.slug})" if effect else ""
     issue = Issue(effect, reason, None, getattr(problem, "place", None), from_finding=True) if effect else None
-    return Found(finding, rule.family.name, issue, rule.explains, fixable, is_unselected(rule, finding, run.options))
+    ignored = is_ignored(rule, run.options)
+    # The user may know that the draft was meant to be like this. But an engine that cannot load it still cannot.
+    if ignored and effect in ("degrades", "unknown"):
+        issue = None
+    unselected = is_unselected(rule, finding, run.options)
+    return Found(finding, rule.family.name, rule.depth, issue, rule.explains, fixable, unselected, ignored)
 
 
 def _fields(problem: Problem, draft: Checkpoint) -> dict[str, Any]:

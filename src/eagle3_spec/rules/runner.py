@@ -98,7 +98,8 @@ def _apply(rule: Rule, run: Run) -> _Outcome:
 
 def _judge(run: Run) -> str | None:
     """Let each engine read the draft, independently of the others. Return the reason if a file could not be read."""
-    engines = {key: engine_for(key) for key in (*default_engines(run.draft.is_gguf), *run.options.engines)}
+    keys = (*default_engines(run.draft.is_gguf), *default_engines(run.draft.has_gguf_target or run.draft.is_gguf))
+    engines = {key: engine_for(key) for key in (*keys, *run.options.engines)}
     effects, has_errors = tuple(item.effect for item in run.found if item.effect), bool(run.errors)
     flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens)
     case = Case(run.draft, effects, has_errors, flags, run.options.command)
@@ -117,11 +118,13 @@ def _report(run: Run, outcomes: dict[str, _Outcome], failure: str | None) -> Rep
     findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
     failed = any(finding.fails(options.fail_on) for finding in findings)
     incomplete = draft.uncovered or failure or _incomplete(run, outcomes, failed)
+    ok = not failed and not incomplete
     return Report(
         source=draft.location.label,
         folder=str(draft.location.folder or "") or None,
         revision=draft.source.revision,
-        ok=not failed and not incomplete,
+        ok=ok,
+        passed_for=[key for key in run.gating_engines if ok and run.judgements[key].serves_with_flags],
         depth=options.depth,
         fail_on=options.fail_on,
         incomplete=incomplete,

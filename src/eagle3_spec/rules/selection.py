@@ -1,6 +1,6 @@
 """Which findings count. Every rule runs regardless, so that what depends on it knows its result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from eagle3_spec.errors import UsageError
 from eagle3_spec.report.validation import Finding
@@ -10,11 +10,15 @@ from eagle3_spec.rules.registry import Rule
 from eagle3_spec.wording import suggestion
 
 
+def is_ignored(rule: Rule, options: Options) -> bool:
+    # `also_in` only widens a selection. To ignore a family must never hide more than the rules listed under it.
+    return rule.slug in options.ignore or (rule.family.name in options.ignore and rule.slug not in options.select)
+
+
 def exclusion(rule: Rule, options: Options) -> Skipped | None:
     """Why the rule does not count. A slug outranks a family, and ignoring outranks selecting."""
     select, ignore = options.select, options.ignore
-    # `also_in` only widens a selection. To ignore a family must never hide more than the rules listed under it.
-    if rule.slug in ignore or (rule.family.name in ignore and rule.slug not in select):
+    if is_ignored(rule, options):
         reason = ignore.get(rule.slug) or ignore.get(rule.family.name)
         return Skipped("ignored", f"ignored ({reason})" if reason else "ignored")
     covering = {rule.slug, rule.family.name, *(name for name in rule.also_in if name not in ignore)}
@@ -40,3 +44,9 @@ def rule_names(given: str | Iterable[str], option: str) -> tuple[str, ...]:
             advice = "`eagle3-spec rules` lists them."
             raise UsageError(f"{option}: there is no rule or family {name!r}.{suggestion(name, known)} {advice}")
     return names
+
+
+def ignored_rules(given: Iterable[str]) -> dict[str, str]:
+    """Check an `ignore` argument, and return each rule or family with its reason. Only a mapping gives reasons."""
+    reasons = given if isinstance(given, Mapping) else {}
+    return {name: str(reasons.get(name, "")) for name in rule_names(given, "ignore")}

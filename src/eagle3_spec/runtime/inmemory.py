@@ -79,6 +79,11 @@ def _whole(name: str, value: object) -> Tensor:
         raise UsageError(f"{name} is sharded, so this process holds only a part of it. {_GATHER}")
     if str(value.dtype) not in _CODES or value.layout != torch.strided:
         raise UsageError(f"{name} is a {value.layout} tensor of {value.dtype}, which safetensors cannot store.")
+    last = value.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True)
+    )
+    if value.numel() and value.untyped_storage().nbytes() < (last + 1) * value.itemsize:
+        raise UsageError(f"The memory of {name} has been freed, as FSDP and offloading do between steps. {_GATHER}")
     return value.detach()
 
 

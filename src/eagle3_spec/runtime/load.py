@@ -25,7 +25,7 @@ def load_draft(
     Args:
         source: A folder, a weights file in one, or a Hub repository.
         device: A torch device, or `"auto"` for CUDA, then MPS, then the CPU.
-        dtype: The type to compute in. `None` keeps the stored type, which needs no copy of the weights.
+        dtype: The type to compute in. `None` keeps the stored type.
 
     Raises:
         InvalidCheckpointError: The tensors do not fit the config.

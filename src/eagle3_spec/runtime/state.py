@@ -1,11 +1,10 @@
-"""A checkpoint's tensors as a state dict. They stay views of the mapped file unless they must change."""
+"""A checkpoint's tensors as a state dict."""
 
 from collections import Counter
 
 import torch
 from torch import Tensor
 
-from eagle3_spec.io.arrays import storage_of
 from eagle3_spec.io.packed import unpack_rows
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.draft import DraftSpec
@@ -32,7 +31,8 @@ def stored_dtype(layout: Layout) -> torch.dtype:
 
 def read_tensor(source: Source, tensor: StoredTensor) -> Tensor:
     """The container's reader has found the bytes, so no pickle is ever loaded."""
-    raw, dtype = torch.frombuffer(storage_of(source, tensor), dtype=torch.uint8), getattr(torch, tensor.type_name)
+    raw = torch.frombuffer(source.buffer(tensor.file, tensor.offset, tensor.span), dtype=torch.uint8)
+    dtype = getattr(torch, tensor.type_name)
     flat = (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype)  # a copy is aligned
     return flat.view(tensor.shape) if tensor.strides is None else flat.as_strided(tensor.shape, tensor.strides)
 

@@ -50,14 +50,22 @@ DIFF_FINDINGS = {
     "warning.",
     "diff-setting-lost": "B's config lacks another setting that no tensor shows, such as norm_output. An error if the "
     "weights are the same, else a warning.",
-    "diff-setting-changed": "Such a setting has another value under the same weights. A warning.",
+    "diff-setting-changed": "Any other setting has another value in B. A warning, or a note for the dtype.",
     "diff-taps-lost": "B lists no aux layer ids, and A's are not the default. An error if the weights are the same, "
     "else a warning. Also a warning if B has lost only the list that one engine reads.",
     "diff-taps-changed": "B has other taps than A. An error if the weights are the same, else a warning.",
     "diff-taps-undecided": "The two configs spell their taps differently, and only the target shows whether they "
     "agree. A note.",
     "diff-nothing-learnt": "B is saved as A is, and no tensor has moved by 0.001%. A warning.",
-    "diff-new-error": "validate finds an error in B's config or structure that it does not find in A. A warning.",
+    "diff-new-error": "validate finds an error in B that it does not find in A. An error.",
+    "diff-tensor-lost": "B was made from A, but lacks one of its tensors. An error, or a warning for the "
+    "embedding table, which is often a copy of the target's.",
+    "diff-tensor-zeroed": "A tensor is all zeros in B, but not in A. An error.",
+    "diff-tensors-swapped": "B holds one of A's tensors under the name of another. An error.",
+    "diff-tensor-reordered": "B holds a tensor's values in another order, as after a transpose or a permutation. An "
+    "error, unless the head's rows moved with the vocabulary map, or the blocks of fc with the order of the taps.",
+    "diff-tensor-replaced": "Most of B's tensors are A's, but one changed by more than rounding explains. An error "
+    "if it changed by over 50% and either has another type or kept its size, else a warning.",
     "diff-not-finite": "One draft has NaN or infinite values where the other does not. An error.",
 }
 _ALIASES = {"verifier": "target", "tp": "tensor parallelism", "lm head": "head", "vocabulary map": "d2t"}

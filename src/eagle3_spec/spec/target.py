@@ -174,7 +174,11 @@ def auto_dtype(dtype: str | None, model_type: str) -> str:
 
 
 def token_set(value: Any) -> frozenset[int]:
-    return frozenset(item for item in (value if isinstance(value, list) else [value]) if isinstance(item, int))
+    """The ids in a config value. Some converters write an id as a float, such as 1.0."""
+    items = value if isinstance(value, list) else [value]
+    return frozenset(
+        int(item) for item in items if isinstance(item, int) or (isinstance(item, float) and item.is_integer())
+    )
 
 
 def _object(config: dict[str, Any], key: str) -> dict[str, Any]:

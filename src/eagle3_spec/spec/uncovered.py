@@ -1,7 +1,7 @@
 """Spot the drafts that may be sound, but that the tensor table does not describe. Nothing is vouched for in them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,17 @@ from eagle3_spec.spec.identity import Tensors, labels_of
 from eagle3_spec.spec.pointers import lookup
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.names import split_name
-from eagle3_spec.spec.tensors.packed import NVFP4, NVFP4_GROUP, is_nvfp4, nvfp4_group, schemes
-from eagle3_spec.spec.tensors.stored import BITS, INTEGERS
+from eagle3_spec.spec.tensors.packed import NVFP4, NVFP4_GROUP, nvfp4_group
+from eagle3_spec.spec.tensors.schemes import contradicts_method, read_quantisation
+from eagle3_spec.spec.tensors.stored import BITS, INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import tensor_table
 from eagle3_spec.wording import clip, listing
 
 _OTHER_PACKING = (".qweight", ".weight_packed", ".absmax", ".SCB", ".weight_g_idx", ".pre_quant_scale")
-_PACKED_METHODS = re.compile("gptq|awq|bitsandbytes|fp4|int4|int8|int-quantized|pack-quantized|gguf", re.I)
 _IN_LAYER = re.compile(r"(?:layers|blk)\.[0-9]+\.(.+?)(?:\.weight|(?<!norm)\.bias)?")  # an RMSNorm has no bias
+_TOP_LEVEL = re.compile(r"(fc|lm_head|embed_tokens|norm|input_norm|fc_norm\.[0-9]+)\.(weight|bias)|d2t|t2d")
+# Parts of the target that trainers keep in order to compute the loss.
+_TRAINING_ONLY = re.compile(r"(.*\.)?(verifier|target)_(lm_head|norm|head|model)\..*")
 # A key that the contract lacks shapes the layer if it has one of the first words, and none of the second.
 _LAYER_WORDS = re.compile(
     r"attn|attention|qk?|kv?|v|qkv|sinks?|rope|nope|rotary|position(al)?|alibi|(layer|rms)?norm|mlp|ffn|act|activation"
@@ -89,14 +92,33 @@ def _shapes_layer(key: str, value: object) -> bool:
     return is_set and any(map(_LAYER_WORDS.fullmatch, words)) and not any(map(_OTHER_WORDS.fullmatch, words))
 
 
-def unknown_weights(layout: Layout) -> str | None:
-    """The weights inside a layer that belong to no module which any config gives it."""
+def unknown_weights(layout: Layout, in_other_files: Iterable[str]) -> str | None:
+    """Name the stored weights that belong to no module which any config gives the draft.
+
+    The draft may compute with such a weight, and then no engine serves it as it was trained.
+    """
+    if adapters := [name for name in in_other_files if ".lora_" in name]:
+        return f"an adapter that is not merged into its weights ({listing(adapters, 2)})"
+    candidates = [tensor for tensor in layout.unknown if not is_bookkeeping(tensor)]
+    known = _layer_modules(layout) if candidates else set()
     prefixes = {"", "model.", *(split_name(tensor.name).prefix for tensor in layout.tensors.values())}
-    names = ((tensor.name, split_name(tensor.name)) for tensor in layout.unknown)
-    inside = {stored: _IN_LAYER.fullmatch(name.canonical) for stored, name in names if name.prefix in prefixes}
-    known = _layer_modules(layout) if any(inside.values()) else set()
-    strange = [stored for stored, found in inside.items() if found and found[1] not in known]
-    return f"{listing(strange, 3)} in a layer" if strange else None
+    strange = [tensor.name for tensor in candidates if not _has_known_module(tensor.name, prefixes, known)]
+    return f"the unknown weight{'s' * (len(strange) > 1)} {listing(strange, 3)}" if strange else None
+
+
+def is_bookkeeping(tensor: StoredTensor) -> bool:
+    """Whether trainers are known to store this beside a draft that does not compute with it."""
+    is_counter = tensor.dtype in INTEGERS and tensor.elements == 1
+    return is_counter or _TRAINING_ONLY.fullmatch(tensor.name) is not None
+
+
+def _has_known_module(stored: str, prefixes: set[str], layer_modules: set[str]) -> bool:
+    """Whether this is a surplus tensor of a known module, such as a bias, which the rules report."""
+    name = split_name(stored)
+    if name.prefix not in prefixes:
+        return False
+    in_layer = _IN_LAYER.fullmatch(name.canonical)
+    return in_layer[1] in layer_modules if in_layer else _TOP_LEVEL.fullmatch(name.canonical) is not None
 
 
 def _layer_modules(layout: Layout) -> set[str]:
@@ -108,7 +130,9 @@ def _layer_modules(layout: Layout) -> set[str]:
 
 def uncovered_storage(settings: Mapping[str, Any], tensors: Tensors) -> str | None:
     """The way of storing weights that is not known, if the draft uses one. Known packed matrices have a `block`."""
-    if any(_is_packed_otherwise(name, tensors) for name in tensors) or (not tensors and _names_other_packing(settings)):
+    if (scheme := read_quantisation(settings).unsupported) and not contradicts_method(settings, tensors):
+        return f"a quantisation scheme that is not supported ({scheme})"
+    if any(_is_packed_otherwise(name, tensors) for name in tensors):
         return "weights in a packed format other than ModelOpt's NVFP4 and the INT4 and INT8 of compressed-tensors"
     if (size := nvfp4_group(settings)) != NVFP4_GROUP and any(_has_groups_of(size, name, tensors) for name in tensors):
         return f"NVFP4 weights in groups of {size}"
@@ -128,10 +152,3 @@ def _is_packed_otherwise(name: str, tensors: Tensors) -> bool:
         return False
     has_scale = tensor.dtype in INTEGERS and f"{name}_scale" in tensors
     return name.endswith(_OTHER_PACKING) or BITS[tensor.dtype] < 8 or has_scale
-
-
-def _names_other_packing(settings: Mapping[str, Any]) -> bool:
-    weights = [group["weights"] for group in schemes(settings)]
-    is_integer = weights and all(item.get("type") == "int" and item.get("num_bits") in (4, 8) for item in weights)
-    is_packed = any(_PACKED_METHODS.search(str(settings.get(key))) for key in ("quant_method", "quant_algo", "format"))
-    return is_packed and not (is_integer or is_nvfp4(settings))

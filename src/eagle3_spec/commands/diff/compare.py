@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.diff.damage import UNRELATED, Weights, damage_findings
 from eagle3_spec.commands.diff.findings import Pair, head_findings, new_errors, setting_findings, weight_findings
 from eagle3_spec.commands.diff.matrices import Matrix, matrices_of
 from eagle3_spec.commands.diff.settings import setting_changes
-from eagle3_spec.commands.diff.tensors import tensor_changes
+from eagle3_spec.commands.diff.tensors import tensor_changes, tensor_distances
 from eagle3_spec.commands.diff.vocabulary import Vocabularies, map_change, meant_tokens
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.changes import unchanged
@@ -14,32 +15,37 @@ from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.report.diff import Comparison, TensorChange, VocabularyChange
-from eagle3_spec.report.validation import SEVERITIES
+from eagle3_spec.report.validation import SEVERITIES, FailOn
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.spec.tensors.table import HEAD, MAPS
 from eagle3_spec.wording import are, clip, printable
 
 
-def compare(one: SourceLike, other: SourceLike, progress: Progress) -> Comparison:
+def compare(one: SourceLike, other: SourceLike, fail_on: FailOn, progress: Progress) -> Comparison:
     locations = [locate(source, may_download=True) for source in (one, other)]
     with unchanged(*locations):
-        return _compare(locations, progress)
+        try:
+            return _compare(locations, fail_on, progress)
+        except FileFault as fault:  # such as a disk's error
+            raise CannotCheckError(printable(f"{fault.message} {fault.hint}")) from None
 
 
-def _compare(locations: list[Location], progress: Progress) -> Comparison:
+def _compare(locations: list[Location], fail_on: FailOn, progress: Progress) -> Comparison:
     checked = [_open(location) for location in locations]
     a, b = (item.draft for item in checked)
     lone = any(location.lone_config for location in locations)
-    try:
-        tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, progress)
-        vocabulary = vocabularies.change() if vocabularies else None
-        stale = list(head_findings(len(vocabularies.reassigned), vocabularies.staleness())) if vocabularies else []
-    except FileFault as fault:  # such as a disk's error
-        raise CannotCheckError(printable(f"{fault.message} {fault.hint}")) from None
+    weights = Weights({}, {}, {}) if lone else _measure(a, b, progress)
+    tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, weights)
+    vocabulary = vocabularies.change() if vocabularies else None
+    findings = list(head_findings(len(vocabularies.reassigned), vocabularies.staleness())) if vocabularies else []
     settings = setting_changes(a.spec, b.spec)
-    pair = Pair(a, b, {change.setting: change for change in settings}, tensors)
-    findings = [*stale, *setting_findings(pair), *weight_findings(pair), *([] if lone else new_errors(*checked))]
+    pair = Pair(a, b, {change.setting: change for change in settings}, tensors, _head_follows_map(vocabulary))
+    findings += [*setting_findings(pair), *weight_findings(pair)]
+    if not lone:
+        findings += damage_findings(pair, weights)
+        reported = {name for finding in findings if finding.severity == "error" for name in finding.tensors}
+        findings += new_errors(*_with_values_checked(checked, pair, progress), reported)
     differing = [
         name for name, item in tensors.items() if item.status != "same" and not _is_spare(name, pair, vocabulary)
     ]
@@ -47,12 +53,33 @@ def _compare(locations: list[Location], progress: Progress) -> Comparison:
         a=a.location.label,
         b=b.location.label,
         same=not settings and not differing,
+        ok=not any(finding.fails(fail_on) for finding in findings),
+        fail_on=fail_on,
         config=settings,
         tensors=tensors,
         vocabulary=vocabulary,
         findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
         not_compared=list(_gaps({"A": a, "B": b}, bool(tensors) and vocabulary is None)),
     )
+
+
+def _head_follows_map(change: VocabularyChange | None) -> bool:
+    """Whether the map changed, and each kept token still has a row that resembles its row in A."""
+    if change is None or not (change.moved or change.added or change.removed):
+        return False
+    return change.head_change is None or change.head_change < UNRELATED
+
+
+def _with_values_checked(checked: list[Checked], pair: Pair, progress: Progress) -> tuple[Checked, Checked]:
+    """Validate B's values if any have changed, and A's too if that finds an error."""
+    a, b = checked
+    options = Options("values", report_verdicts=False, progress=progress)
+    if any(item.status in ("changed", "only_b") for item in pair.tensors.values()):
+        b = check(b.draft.location, options)
+        b.raise_if_undecided()
+    if any(item.depth == "values" for item in b.draft_errors):
+        a = check(a.draft.location, options)
+    return a, b
 
 
 def _is_spare(name: str, pair: Pair, vocabulary: VocabularyChange | None) -> bool:
@@ -86,11 +113,16 @@ def _open(location: Location) -> Checked:
     return checked
 
 
-def _compare_weights(
-    a: Checkpoint, b: Checkpoint, progress: Progress
-) -> tuple[dict[str, TensorChange], Vocabularies | None]:
+def _measure(a: Checkpoint, b: Checkpoint, progress: Progress) -> Weights:
     one, other = _matrices(a), _matrices(b)
-    tensors = tensor_changes(one, other, progress)
+    return Weights(one, other, tensor_distances(one, other, progress))
+
+
+def _compare_weights(
+    a: Checkpoint, b: Checkpoint, weights: Weights
+) -> tuple[dict[str, TensorChange], Vocabularies | None]:
+    one, other = weights.a, weights.b
+    tensors = tensor_changes(one, other, weights.distances)
     tensors |= {name: change for name in MAPS if (change := map_change(a, b, name))}
     old, new = meant_tokens(a), meant_tokens(b)
     if not old or not new:

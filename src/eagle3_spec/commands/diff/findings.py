@@ -9,10 +9,12 @@ from eagle3_spec.report.diff import SettingChange, TensorChange
 from eagle3_spec.report.validation import Finding, Severity
 from eagle3_spec.rules.runner import Checked
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.config.gguf import TENSOR_NAMES
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import dotted, pointer
 from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.taps import could_be_default
+from eagle3_spec.spec.tensors.names import split_name
 from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
 from eagle3_spec.wording import count, listing, show
@@ -35,6 +37,8 @@ class Pair:
     settings: dict[str, SettingChange]
     tensors: dict[str, TensorChange]
     """Empty if the weights were not compared."""
+    head_follows_map: bool
+    """B has another vocabulary map, and its head's rows have moved with their tokens."""
 
     @property
     def weights(self) -> dict[str, TensorChange]:
@@ -44,8 +48,12 @@ class Pair:
     @property
     def is_conversion(self) -> bool:
         """B holds A's weights, perhaps in another type. The head and the embedding table may have been exchanged."""
-        body = [item for name, item in self.weights.items() if name not in (HEAD, EMBEDDING)]
-        return bool(body) and all(item.status == "same" or _is_recast(item) for item in body)
+        body = [name for name in self.weights if name not in (HEAD, EMBEDDING)]
+        return bool(body) and all(map(self.is_kept, body))
+
+    def is_kept(self, name: str) -> bool:
+        """Whether B holds A's values of this tensor, perhaps rounded to another type."""
+        return self.tensors[name].status == "same" or _is_recast(self.tensors[name])
 
 
 def _is_recast(change: TensorChange) -> bool:
@@ -71,10 +79,14 @@ def setting_findings(pair: Pair) -> Iterator[Finding]:
             value = f"of type {pair.a.spec.rope.kind}" if name == "rope_scaling" else show(change.a)
             hint = f"Copy {name} from A's config to B's, unless B was trained without it. No engine notices the loss."
             yield _finding(rule, severity, f"A has {name} {value}, and B has lost it.{same}", hint, change)
-        elif name in _SILENT and pair.is_conversion:
-            message = f"{name} is {show(change.a)} in A and {show(change.b)} in B.{same}"
-            hint = "Keep the value that the draft was trained with. `eagle3-spec probe` measures which is better."
-            yield _finding("diff-setting-changed", "warning", message, hint, change)
+        else:
+            message = f"{name} is {show(change.a)} in A and {show(change.b)} in B."
+            hint = "No change is needed if you meant this. Otherwise copy the value from A's config."
+            if name in _SILENT and pair.is_conversion:
+                message += _ONLY_ONE
+                hint = "Keep the value that the draft was trained with. `eagle3-spec probe` measures which is better."
+            # Changing the dtype is the purpose of many conversions.
+            yield _finding("diff-setting-changed", "note" if name == "dtype" else "warning", message, hint, change)
     if "taps" not in pair.settings:
         yield from _lost_lists(pair.a.spec, pair.b.spec)
 
@@ -130,12 +142,20 @@ def head_findings(reassigned: int, staleness: float | None) -> Iterator[Finding]
         )
 
 
-def new_errors(a: Checked, b: Checked) -> Iterator[Finding]:
-    """Such as a tensor that was lost, or a map that was converted wrongly."""
-    known = {item.finding.rule for item in a.draft_errors}
-    for found in (item.finding for item in b.draft_errors if item.finding.rule not in known):
-        message = f"B fails the rule {found.rule}, and A does not. {found.message}"
-        yield found.model_copy(update={"rule": "diff-new-error", "severity": "warning", "message": message})
+def new_errors(a: Checked, b: Checked, reported: set[str]) -> Iterator[Finding]:
+    """Yield the errors that `validate` finds only in B, unless they concern tensors that are reported already."""
+    known = {key for item in a.draft_errors for key in _subjects(item.finding)}
+    for found in (item.finding for item in b.draft_errors):
+        subjects = _subjects(found)
+        if not subjects <= known and not {name for _, name in subjects} <= reported:
+            message = f"B fails the rule {found.rule}, and A does not. {found.message}"
+            yield found.model_copy(update={"rule": "diff-new-error", "message": message})
+
+
+def _subjects(finding: Finding) -> set[tuple[str, str]]:
+    """The finding's rule with each of its tensors, by the names that `diff` uses."""
+    names = (TENSOR_NAMES.get(name) or split_name(name).canonical for name in finding.tensors or [""])
+    return {(finding.rule, name) for name in names}
 
 
 def weight_findings(pair: Pair) -> Iterator[Finding]:

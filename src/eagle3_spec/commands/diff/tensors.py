@@ -25,9 +25,11 @@ class Distance:
     """The sum of the squares of A's values."""
     change: float = 0.0
     """The sum of the squares of the differences."""
+    size_b: float = 0.0
+    """The sum of the squares of B's values."""
 
     def __add__(self, other: "Distance") -> "Distance":
-        return Distance(self.size + other.size, self.change + other.change)
+        return Distance(self.size + other.size, self.change + other.change, self.size_b + other.size_b)
 
     @property
     def relative(self) -> float:
@@ -40,12 +42,12 @@ def distance(a: Values, b: Values) -> Distance:
         one, difference = a.reshape(-1), (b - a).reshape(-1)
         size, change = float(one.dot(one)), float(difference.dot(difference))
         if math.isfinite(size + change) and size > _TINY and (change > _TINY or not difference.any()):
-            return Distance(size, change)
+            return Distance(size, change, float(b.reshape(-1).dot(b.reshape(-1))) if change else size)
         # Some value is not finite, or its square lies beyond float32's range.
         is_equal = (a == b) | (np.isnan(a) & np.isnan(b))
         change = float(np.square(np.where(is_equal, 0, b.astype(float) - a)).sum())
-        size = float(np.square(a[np.isfinite(a)].astype(float)).sum())
-    return Distance(size, change if math.isfinite(change) else math.inf)
+        size, size_b = (float(np.square(side[np.isfinite(side)].astype(float)).sum()) for side in (a, b))
+    return Distance(size, change if math.isfinite(change) else math.inf, size_b)
 
 
 def row_distance(a: Matrix, b: Matrix, pairs: Iterable[tuple[int, int]]) -> Distance:
@@ -53,10 +55,28 @@ def row_distance(a: Matrix, b: Matrix, pairs: Iterable[tuple[int, int]]) -> Dist
     return sum((distance(a.rows(i, i + 1), b.rows(j, j + 1)) for i, j in pairs), Distance())
 
 
-def tensor_changes(a: dict[str, Matrix], b: dict[str, Matrix], progress: Progress) -> dict[str, TensorChange]:
-    pairs = {name: (a[name], b[name]) for name in a if name in b and a[name].shape == b[name].shape}
-    distances = _distances(pairs, progress)
+def tensor_distances(a: dict[str, Matrix], b: dict[str, Matrix], progress: Progress) -> dict[str, Distance]:
+    """Measure each tensor that has the same shape in both drafts."""
+    return _distances(
+        {name: (a[name], b[name]) for name in a if name in b and a[name].shape == b[name].shape}, progress
+    )
+
+
+def tensor_changes(
+    a: dict[str, Matrix], b: dict[str, Matrix], distances: dict[str, Distance]
+) -> dict[str, TensorChange]:
     return {name: _change(a.get(name), b.get(name), distances.get(name)) for name in a | b}
+
+
+def checksum(matrix: Matrix) -> tuple[int, int]:
+    """Sum the values' bits and their squares, which gives the same result for the same values in any order."""
+    total = squares = 0
+    for starts in _tasks(matrix, matrix):
+        for start in starts:
+            rows = matrix.rows(start, min(start + starts.step, matrix.height))
+            bits = (rows + np.float32(0)).view(np.uint32).ravel().astype(np.uint64)  # adding zero turns -0 into +0
+            total, squares = total + int(bits.sum()), squares + int(bits.dot(bits))
+    return total, squares % 2**64
 
 
 def _change(a: Matrix | None, b: Matrix | None, moved: Distance | None) -> TensorChange:

@@ -23,6 +23,7 @@ from eagle3_spec.report.fix import FixResult
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import check
+from eagle3_spec.rules.selection import ignored_rules
 from eagle3_spec.wording import clip, printable
 
 _IF_UNORDERED = "If fc really reads them in this order, add --reorder-fc."
@@ -39,6 +40,7 @@ def fix_checkpoint(
     settings: SettingValues | None = None,
     reorder_fc: bool = False,
     drop_embedding: bool = False,
+    ignore: Iterable[str] = (),
     progress: Progress | None = None,
 ) -> FixResult:
     """Write a copy of a draft that the engines serve as intended. The source is never changed.
@@ -55,6 +57,7 @@ def fix_checkpoint(
             or a new `max_position_embeddings`.
         reorder_fc: `fc` reads the taps in the order given, so put its column blocks into the engines' ascending order.
         drop_embedding: Remove the stored embedding table, so that the engines use the target's.
+        ignore: Rules or families whose findings do not count, as in `validate_checkpoint`.
         progress: Called during long work with the task's name, the work done and the total work.
 
     Raises:
@@ -68,7 +71,9 @@ def fix_checkpoint(
     opened, location = None if target is None else open_target(target), locate(source, may_download=not dry_run)
     folder = _checked_output(location, out, stated)
     depth = location.default_depth if dry_run or location.lone_config else "values"
-    options = Options(depth, opened, keys, report_verdicts=False, progress=progress or no_progress)
+    options = Options(
+        depth, opened, keys, report_verdicts=False, ignore=ignored_rules(ignore), progress=progress or no_progress
+    )
     location, changes = with_settings(location, settings or {})
     checked = check(location, options)
     try:
@@ -82,7 +87,7 @@ def fix_checkpoint(
         lines = ["Nothing was written, since fix never guesses:", *(f"  - {reason}" for reason in reasons)]
         raise InvalidCheckpointError("\n".join(map(printable, lines)), checked.report) from None
     report = report.model_copy(update={"folder": None if _is_file(location, folder) else str(folder.resolve())})
-    return FixResult(written=not dry_run, changes=[*changes, *plan.changes], report=report)
+    return FixResult(written=not dry_run, changes=[*changes, *plan.changes], left_out=plan.left_out, report=report)
 
 
 def _is_file(location: Location, out: Path) -> bool:

@@ -10,7 +10,6 @@ from eagle3_spec.engines import DEFAULT_ENGINES
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
-from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.wording import listing
@@ -23,12 +22,14 @@ def with_fix_advice(checked: Checked) -> Report:
     report, options, location = checked.report, checked.options, checked.draft.location
     fixable = [item for item in checked.found if item.fixable and item.finding in report.findings]
     # The trials do not read the values again, and `fix` mends no fault in them.
-    bad_values = any(RULES[item.finding.rule].depth == "values" for item in checked.draft_errors)
+    bad_values = any(item.depth == "values" for item in checked.draft_errors)
     is_read = checked.draft.has_layout or (location.lone_config and checked.draft.has_config)
     if not fixable or bad_values or not is_read or len(checked.draft.tensors) > _MAX_TRIED_TENSORS:
         return report
     try:  # `fix` takes none of validate's other options, so it sees the draft without them
-        source = check(location, Options(location.header_depth, options.target, report_verdicts=False))
+        source = check(
+            location, Options(location.header_depth, options.target, report_verdicts=False, ignore=options.ignore)
+        )
     except CannotCheckError:
         return report
     trial = cache(partial(try_fix, source))
@@ -41,7 +42,7 @@ def with_fix_advice(checked: Checked) -> Report:
         for engines in [named] if named else [(), *((key,) for key in DEFAULT_ENGINES)]:
             plan = trial(engines or DEFAULT_ENGINES, Stated(taps))
             if plan and finding.rule not in {left.rule for left in plan.report.findings if left.severity != "note"}:
-                hint = f"{finding.hint} {_advice(engines, taps is not None, options.target is not None)}"
+                hint = f"{finding.hint} {_advice(engines, taps is not None, checked)}"
                 findings[findings.index(finding)] = finding.model_copy(update={"hint": hint})
                 break
     return report.model_copy(update={"findings": findings})
@@ -52,8 +53,14 @@ def _example_taps(draft: Checkpoint) -> Taps:
     return tuple(range(2, 2 + aux_states(draft)))
 
 
-def _advice(engines: tuple[str, ...], needs_taps: bool, has_target: bool) -> str:
+def _advice(engines: tuple[str, ...], needs_taps: bool, checked: Checked) -> str:
     flags = (f" --engine {','.join(engines)}" if engines else "") + (" --taps A,B,C" if needs_taps else "")
-    inputs = [*(["the trained taps"] if needs_taps else []), *(["the same --target"] if has_target else [])]
+    inputs = ["the trained taps"] if needs_taps else []
+    inputs += ["the same --target"] if checked.options.target else []
+    inputs += (
+        ["the same --ignore"]
+        if any(item.ignored and item.finding.severity == "error" for item in checked.found)
+        else []
+    )
     given = f", given {listing(inputs)}," if inputs else ""
     return f"`eagle3-spec fix{flags}`{given} writes a copy without this fault."

@@ -13,7 +13,7 @@ from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS, VERIFIER_NAME
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.normalise import draft_spec, stated_windows
-from eagle3_spec.spec.pointers import ABSENT, lookup
+from eagle3_spec.spec.pointers import ABSENT, lookup, walk
 from eagle3_spec.spec.rope import UNSCALED_YARN, active_key, resolve_rope
 from eagle3_spec.spec.taps import ascending, eagle_config_ids, eagle_config_taps, shifted
 from eagle3_spec.wording import show
@@ -42,7 +42,7 @@ def mend_config(rewrite: Rewrite, taps: Taps | None) -> None:
         except EngineFailure as raised:
             raise Refusal(f"{engine.label} {raised.issue.reason}.") from None
     _keep_meaning(rewrite, taps)
-    _name_target(rewrite)
+    _remove_local_paths(rewrite)
 
 
 def _repair(rewrite: Rewrite) -> None:
@@ -109,8 +109,11 @@ def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
         rewrite.set(TOP_LEVEL_IDS, list(taps), "otherwise the config would stand for other taps")
 
 
-def _name_target(rewrite: Rewrite) -> None:
-    """speculators stores its target as it was given, which is often a folder on the training machine."""
+def _remove_local_paths(rewrite: Rewrite) -> None:
+    """Trainers store a model's name as it was given, which is often a folder on the training machine."""
+    for place, value in list(walk(rewrite.config)):
+        if place[-1:] == ("_name_or_path",) and is_local_path(value):
+            rewrite.set(place, ABSENT, "a local path, which no engine reads")
     hub = rewrite.draft.target_files.location.hub if rewrite.draft.target_files else None
     if hub and not hub.file and is_local_path(lookup(rewrite.config, VERIFIER_NAME)):
         rewrite.set(VERIFIER_NAME, hub.repo, "the target's name on the Hub, in place of a local path")

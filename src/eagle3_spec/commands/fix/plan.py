@@ -27,6 +27,7 @@ from eagle3_spec.wording import listing, printable
 class Plan:
     files: PlannedSource
     changes: list[str]
+    left_out: list[str]
     meaning: Meaning
     """What the copy must mean."""
     report: Report
@@ -52,13 +53,19 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
     if not is_lone:
         mend_tensors(rewrite)
     files = plan_config(rewrite) if is_lone else plan_files(rewrite)
-    options = Options(draft.location.header_depth, checked.options.target, engines, report_verdicts=False)
+    options = Options(
+        draft.location.header_depth,
+        checked.options.target,
+        engines,
+        report_verdicts=False,
+        ignore=checked.options.ignore,
+    )
     report = verify(Location(label, files, lone_config=is_lone), options, meaning)
     if not stated.taps and id_lists(parse_config(rewrite.config)) != id_lists(draft.parsed):
         rewrite.changes.append("the taps were copied from the config (`eagle3-spec probe --diagnose` checks them)")
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
-    return Plan(files, rewrite.changes, meaning, report)
+    return Plan(files, rewrite.changes, rewrite.left_out, meaning, report)
 
 
 def try_fix(checked: Checked, engines: tuple[str, ...], stated: Stated) -> Plan | None:
@@ -90,6 +97,8 @@ def _require_fixable(checked: Checked, stated: Stated) -> None:
             reasons.append(f"{item.finding.message} {item.finding.hint}")
         elif item.fixable == "with --taps" and not stated.taps:
             reasons.append(f"{item.finding.message} {ASK_FOR_TAPS}")
+    if not is_readable and not reasons:
+        reasons.append("An error that is ignored keeps the draft from being read. Run it again without --ignore.")
     if reasons:
         raise Refusal(*reasons)
 

@@ -5,17 +5,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from eagle3_spec.commands.fix.release import left_out_entries, release_files
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Rewrite
 from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks
-from eagle3_spec.io.containers import CONTAINERS, GGUF, SAFETENSORS, container_of
+from eagle3_spec.io.containers import SAFETENSORS
 from eagle3_spec.io.containers.safetensors import aligned_order, header_bytes
 from eagle3_spec.io.locate import CONFIG, WEIGHTS
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
-from eagle3_spec.io.weights import is_optimiser_state, is_weight_file
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.wording import listing
 
 Part = bytes | OutputTensor
+_MOST_LISTED = 100
 
 
 class PlannedSource(Source):
@@ -65,16 +66,6 @@ def _length(part: Part) -> int:
     return len(part) if isinstance(part, bytes) else part.tensor.nbytes
 
 
-def _could_be_loaded(name: str) -> bool:
-    """Beside model.safetensors, a loader opens only other safetensors files, or files that have their usual name.
-
-    A GGUF would still hold the draft as it was.
-    """
-    usual = [(item.usual_name.removesuffix(item.suffix), item) for item in CONTAINERS if item.usual_name]
-    is_usual = any(name.startswith(stem) and name.endswith((item.suffix, str(item.index_name))) for stem, item in usual)
-    return "/" not in name and (is_usual or (is_weight_file(name) and container_of(name) in (SAFETENSORS, GGUF)))
-
-
 def _whole(source: Source, name: str) -> list[Part]:
     return [OutputTensor(StoredTensor(name, "U8", (source.size(name),), name, 0))]
 
@@ -97,10 +88,8 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
     own = [*dict.fromkeys(tensor.file for tensor in weights.tensors.values()), *filter(None, [weights.index])]
     inside, outside = source.tree()
     # The config and the weights have been validated, so they are copied even if they are links that lead outside.
-    inside, outside = sorted({*inside, *own, CONFIG}), [name for name in outside if name not in (*own, CONFIG)]
-    strays = [name for name in inside if name not in own and _could_be_loaded(name)]
-    resuming = [name for name in inside if name not in own and is_optimiser_state(name)]
-    files = {name: _whole(source, name) for name in inside if name not in (*strays, *resuming)}
+    kept = {*own, CONFIG, *release_files(source, inside, rewrite.config)}
+    files = {name: _whole(source, name) for name in sorted(kept)}
     files[CONFIG] = _config_file(rewrite)
     unchanged = {name: OutputTensor(tensor) for name, tensor in weights.tensors.items()}
     is_misnamed = not all(engine.opens(name, draft) for engine in rewrite.engines for name in own)
@@ -109,12 +98,13 @@ def plan_files(rewrite: Rewrite) -> PlannedSource:
         files[WEIGHTS] = _weights_file(rewrite.tensors, {"format": "pt"} | weights.metadata)
         if own != [WEIGHTS]:
             rewrite.changes.append(f"{listing(own)} → {WEIGHTS}")
-    if strays:
-        rewrite.changes.append(f"{listing(strays)} left out (no part of the draft, but a loader could take it for one)")
-    if resuming:
-        rewrite.changes.append(f"{listing(resuming)} left out (needed only to resume training)")
-    if outside:
-        rewrite.changes.append(f"{listing(outside)} left out (not a file within the checkpoint)")
+    links = [name for name in outside if name not in kept]
+    others = left_out_entries(inside, kept)
+    rewrite.left_out = sorted({*others, *links})
+    if others:
+        rewrite.changes.append(f"{listing(others, _MOST_LISTED)} left out (not needed in a release)")
+    if links:
+        rewrite.changes.append(f"{listing(links, _MOST_LISTED)} left out (not a file within the checkpoint)")
     return PlannedSource(source, files)
 
 

@@ -40,6 +40,8 @@ class Rewrite:
     tensors: dict[str, OutputTensor]
     """By their names in the output."""
     changes: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """The source's files and folders that are not copied."""
 
     def set(self, place: Place, value: Any, why: str) -> None:
         """Change a config value, or with ABSENT remove it."""

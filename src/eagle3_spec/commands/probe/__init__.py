@@ -1,10 +1,11 @@
 """`probe`: run a draft on its target's real hidden states, and measure how often its tokens are accepted."""
 
 import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from eagle3_spec.checkpoint.target import open_target
-from eagle3_spec.commands.arguments import check_choice, check_device
+from eagle3_spec.commands.arguments import check_choice, check_device, checked_taps
 from eagle3_spec.commands.probe.prompts import read_prompts
 from eagle3_spec.engines import engine_key
 from eagle3_spec.errors import CannotCheckError, MissingPackageError, UsageError
@@ -13,7 +14,11 @@ from eagle3_spec.io.locate import CONFIG, SourceLike, locate
 from eagle3_spec.io.sources.base import Progress, no_progress
 from eagle3_spec.report.probe import ProbeReport
 from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.families.forward import LOADABLE
 from eagle3_spec.rules.runner import check
+from eagle3_spec.rules.selection import ignored_rules
+from eagle3_spec.spec.draft import Taps
+from eagle3_spec.wording import listing, show
 
 DTYPES = ("float32", "bfloat16", "float16")
 MAX_STEPS = 16
@@ -32,6 +37,8 @@ def probe_checkpoint(
     dtype: str | None = None,
     trust_remote_code: bool = False,
     engine: str | None = None,
+    captured_taps: Sequence[int] | None = None,
+    ignore: Iterable[str] = (),
     progress: Progress | None = None,
 ) -> ProbeReport:
     """Measure how often the target accepts a draft's tokens, without a server.
@@ -43,15 +50,20 @@ def probe_checkpoint(
         hidden_states: A folder of states that SpecForge or vLLM captured. The target is then not run.
         steps: The length of the draft's chain.
         diagnose: Also search for the settings that fit the weights best.
-        min_accept_length: Below this, the report's `ok` is false.
+        min_accept_length: Below this, the report's `ok` is false. It is also false if the draft predicts almost
+            nothing. With `hidden_states`, a minimum needs `captured_taps`.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. With `auto`, the target is spread over every GPU.
         dtype: `float32`, `bfloat16` or `float16`. The default is float32 on a CPU, and else the stored type.
         trust_remote_code: Let transformers run the target's own code.
         engine: Measure the draft as this engine reads it, such as `vllm`. The default is what the config means.
+        captured_taps: The taps whose states the files in `hidden_states` hold, in the files' order. Tap t is the
+            target's hidden state after t layers.
+        ignore: Rules or families whose findings do not count, as in `validate_checkpoint`.
         progress: Called with the task's name, the work done and the total work.
 
     Raises:
-        InvalidCheckpointError: The draft has an error at depth `values`, or does not fit the target or the engine.
+        InvalidCheckpointError: The draft has an error at depth `values`, or does not fit the target, the engine or
+            the captured taps.
         CannotCheckError: torch or transformers is absent, or the target cannot be run.
         UsageError: An argument is wrong.
     """
@@ -62,14 +74,29 @@ def probe_checkpoint(
     if prompts is not None and hidden_states is not None:
         raise UsageError("Give prompts or hidden states, not both: captured states bring their own text.")
     location, opened = locate(source, may_download=True), open_target(target)
+    held = _checked_captured_taps(captured_taps, hidden_states is not None, opened.spec.layers)
     if opened.location.is_gguf and hidden_states is None:
         raise UsageError("The probe runs the target with transformers, so give its checkpoint and not a GGUF.")
     if location.lone_config or (opened.location.config_name != CONFIG and hidden_states is None):
         raise UsageError("A probe needs weights. Give the folders or Hub ids of the draft and its target.")
     questions = read_prompts(prompts, opened.spec.vocab_size)
-    options = Options("values", opened, (key,) if key else (), report_verdicts=False, progress=progress or no_progress)
+    options = Options(
+        "values",
+        opened,
+        (key,) if key else (),
+        report_verdicts=False,
+        ignore=ignored_rules(ignore),
+        progress=progress or no_progress,
+    )
     checked = check(location, options)
     checked.report.raise_for_errors()
+    if causes := checked.errors_from(*LOADABLE):
+        raise CannotCheckError(f"The draft cannot be loaded until the ignored error of {listing(causes)} is fixed.")
+    if hidden_states is not None and held is None and min_accept_length is not None:
+        raise CannotCheckError(
+            "Captured files do not say which layers they hold, so a pass would not show that the draft's taps are "
+            "right. Give the layers that were captured with --captured-taps, or leave out --min-accept-length."
+        )
     if not checked.draft.spec.use_aux_hidden_state:
         raise CannotCheckError("The probe does not cover a draft that reads no aux states.")
 
@@ -84,9 +111,19 @@ def probe_checkpoint(
     from eagle3_spec.commands.probe.request import Request
 
     captures, trust = None if hidden_states is None else Path(hidden_states), trust_remote_code is True
-    request = Request(opened, questions, captures, steps, diagnose, min_accept_length, device, dtype, trust, key)
+    request = Request(opened, questions, captures, held, steps, diagnose, min_accept_length, device, dtype, trust, key)
     with unchanged(location, opened.location):
         return run_probe(checked, request)
+
+
+def _checked_captured_taps(given: Sequence[int] | None, has_files: bool, layers: int) -> Taps | None:
+    if (taps := checked_taps(given, any_order=True)) is None:
+        return None
+    if not has_files:
+        raise UsageError("--captured-taps describes the files of --hidden-states. Give those too, or leave it out.")
+    if max(taps) > layers:
+        raise UsageError(f"The captured taps {show(taps)} reach beyond the target's {layers} layers. Check --target.")
+    return taps
 
 
 def _check_numbers(steps: int, least: float | None) -> None:

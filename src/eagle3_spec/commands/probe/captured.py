@@ -13,13 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
+from eagle3_spec.commands.probe.lossmasks import dataset_rows
 from eagle3_spec.commands.probe.tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.io.changes import unchanged
+from eagle3_spec.io.locate import Location
 from eagle3_spec.io.sources.base import Progress
+from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import clip, listing, show
@@ -50,7 +54,7 @@ class CapturedTarget:
             raise UsageError(f"{folder} {fault}. Give a folder of {' or '.join(_SUFFIXES)} files.")
         self.files = found[:: math.ceil(len(found) / MAX_FILES)]
         self._spec, self._tables, self._notes = spec, tables, notes
-        self._note("Captured files do not name their layers. They are taken to be the draft's taps.")
+        self._dataset_rows = dataset_rows(self.files)
         if len(self.files) < len(found):
             self._note(f"{len(self.files)} of the {len(found):,} files were used, evenly spread.")
 
@@ -59,14 +63,17 @@ class CapturedTarget:
             self._notes.append(text)
 
     def traces(self, taps: Taps, draft_tokens: Tensor, progress: Progress) -> Iterator[Trace]:
+        """`taps` are the layers that the files hold, in their order."""
         for done, path in enumerate(self.files):
             progress("Probing", done, len(self.files))
-            capture = self._read(path, len(taps))
+            source = LocalSource(path.parent)
+            with unchanged(Location(str(path.parent), source)):
+                capture = self._read(source.path(path.name), taps)
             if capture.answer[1:].any():
                 yield self._trace(capture, taps, draft_tokens)
 
-    def _read(self, path: Path, states: int) -> _Capture:
-        tensors = _load(path)
+    def _read(self, path: Path, taps: Taps) -> _Capture:
+        tensors, states = _load(path), len(taps)
         if all(key in tensors for key in _SPECFORGE_KEYS):
             tokens, mask, aux, final = (tensors[key] for key in _SPECFORGE_KEYS)
             capture = self._checked(path, tokens, aux, (states,))
@@ -74,14 +81,26 @@ class CapturedTarget:
                 raise UsageError(f"In {path}, loss_mask or hidden_state does not have one entry for each token.")
             kept = len(capture.tokens)
             final = final.reshape(tokens.numel(), -1)[:kept]
+            _require_finite(path, final)
             return _Capture(capture.tokens, mask.flatten()[:kept] != 0, capture.states, final)
         if not all(key in tensors for key in _VLLM_KEYS):
             needs = f"SpecForge's {listing(_SPECFORGE_KEYS)}, or vLLM's {listing(_VLLM_KEYS)}"
             raise UsageError(f"{path} is not a file of captured states, which holds {needs}.")
-        self._note("vLLM's files do not mark the answer, so the prompts' rows are scored too.")
         capture = self._checked(path, tensors["token_ids"], _dequantised(path, tensors), (states, states + 1))
-        last = self._tables.normed(capture.states[:, -1]) if capture.states.shape[1] > states else None
-        return _Capture(capture.tokens, capture.answer, capture.states[:, :states], last)
+        has_last = capture.states.shape[1] > states or taps[-1] == self._spec.layers
+        last = self._tables.normed(capture.states[:, -1]) if has_last else None
+        answer = self._loss_mask(path, tensors["token_ids"].flatten())[: len(capture.tokens)]
+        return _Capture(capture.tokens, answer, capture.states[:, :states], last)
+
+    def _loss_mask(self, path: Path, tokens: Tensor) -> Tensor:
+        if (row := self._dataset_rows.get(path)) is None:
+            fact = "The files do not mark the answer, and no speculators dataset lies beside them."
+            self._note(f"{fact} So the prompts' rows are scored too, and the figures are likely to be too low.")
+            return torch.ones_like(tokens, dtype=torch.bool)
+        if row["input_ids"] != tokens.tolist() or len(row["loss_mask"] or ()) != len(tokens):
+            raise UsageError(f"{path} holds other tokens than its row of the dataset beside it. Capture it again.")
+        self._note("Only the answers' rows are scored, by the loss masks in the dataset beside the files.")
+        return torch.tensor(list(map(bool, row["loss_mask"])))
 
     def _checked(self, path: Path, tokens: Tensor, states: Tensor, layers: tuple[int, ...]) -> _Capture:
         tokens, width = tokens.flatten(), self._spec.hidden_size
@@ -89,12 +108,11 @@ class CapturedTarget:
             raise UsageError(f"{path} holds token ids that this target does not have. Check --target.")
         if not states.is_floating_point() or states.numel() not in [len(tokens) * number * width for number in layers]:
             wanted = f"{layers[0]} states of width {width} for each of {len(tokens)} tokens"
-            raise UsageError(f"{path} holds states of shape {show(list(states.shape))}, but the draft reads {wanted}.")
+            raise UsageError(f"{path} holds states of shape {show(list(states.shape))}, but should hold {wanted}.")
         if len(tokens) > MAX_TOKENS:
             self._note(f"Sequences were cut to their first {MAX_TOKENS:,} tokens.")
         states, tokens = states.reshape(len(tokens), -1, width)[:MAX_TOKENS], tokens[:MAX_TOKENS].long()
-        if not states.isfinite().all():
-            raise UsageError(f"{path} holds NaN or infinite states. Capture it again.")
+        _require_finite(path, states)
         return _Capture(tokens, torch.ones_like(tokens, dtype=torch.bool), states, None)
 
     def _trace(self, capture: _Capture, taps: Taps, draft_tokens: Tensor) -> Trace:
@@ -112,6 +130,11 @@ class CapturedTarget:
         return Trace(capture.tokens, scored, torch.tensor(taps), states, choices, embeds, probabilities)
 
 
+def _require_finite(path: Path, states: Tensor) -> None:
+    if not states.float().isfinite().all():
+        raise UsageError(f"{path} holds NaN or infinite states. Capture it again.")
+
+
 def _dequantised(path: Path, tensors: dict[str, Tensor]) -> Tensor:
     """speculators can store the states in FP8, with one factor for each token."""
     states, scales = tensors["hidden_states"], tensors.get("hidden_states_scales")
@@ -125,7 +148,7 @@ def _dequantised(path: Path, tensors: dict[str, Tensor]) -> Tensor:
 def _load(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
-            return load_file(path)
+            return load(path.read_bytes())  # load_file would map it, and end the process if it were cut short
         stream = io.BytesIO(gzip.decompress(path.read_bytes())) if path.suffix == ".gz" else path
         loaded = torch.load(stream, map_location="cpu", weights_only=True)
     except MemoryError:

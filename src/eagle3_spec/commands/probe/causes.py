@@ -9,6 +9,7 @@ from eagle3_spec.spec.taps import ascending
 from eagle3_spec.wording import listing
 
 LOW_COVERAGE = 0.5
+_GAIN_WORTH_MENTIONING = 0.1
 _WEIGHT_RULES = ("untrained", "weight-scale", "norm-values", "copied-tensor", "head-mismatch")
 
 
@@ -19,7 +20,7 @@ def file_causes(checked: Checked, coverage: float) -> Iterator[str]:
         cause = "d2t is stale or belongs to another tokenizer, or the draft was trained on another kind of text"
         yield f"A likely cause is {fact}: {cause}."
     for finding in checked.report.findings:
-        if finding.rule in _WEIGHT_RULES:
+        if finding.rule in _WEIGHT_RULES and (finding.severity != "note" or len(finding.tensors) > 1):
             yield f"A likely cause is in the weights ({finding.rule}). {finding.message}"
 
 
@@ -42,11 +43,31 @@ def setting_cause(result: Recommendation) -> str:
     return f"A likely cause is {listing(causes, 6)}: {effect} on held-out sequences."
 
 
-def unknown_cause(is_dead: bool, tried_taps: bool) -> str:
+def unproven_gain(result: Recommendation) -> Iterator[str]:
+    """Mention settings that fit better and seem to accept more tokens, although the gain is not sure."""
+    if result.gain and result.gain.mean > _GAIN_WORTH_MENTIONING:
+        fact = f"The draft fits better with {listing(result.recommended.changes(result.present), 5)}."
+        gain = f"The accept length rose by {result.gain.mean:.2f}, but on too little text to be sure."
+        yield f"{fact} {gain} Run --diagnose with more or longer prompts."
+
+
+def damaged_weights(part: str) -> str:
+    return (
+        f"A likely cause is that the weights of the {part} are damaged or untrained: the draft predicts about as well "
+        f"or better without its {part}. A converter may have swapped, transposed or reordered them. Compare the draft "
+        "with its training checkpoint, using `eagle3-spec diff`."
+    )
+
+
+def unknown_cause(is_dead: bool, tried_taps: bool, has_captured_states: bool) -> str:
     tried = f"Other {'taps, ' if tried_taps else ''}flags and orders of the aux states do not clearly help."
-    untried = "" if tried_taps else " To test the taps, run --diagnose without --hidden-states."
+    untried = "" if tried_taps else f" {how_to_test_taps(has_captured_states)}"
     if is_dead:
-        suspects = "It may be untrained, or belong to another map or another target."
+        suspects = "Its weights may be untrained or damaged, or it may belong to another map or another target."
         return f"The draft predicts almost nothing. {tried} {suspects}{untried}"
     suspects = "The draft may have had too little training, or training on other text or for another target."
-    return f"The accept length is low. {tried} {suspects}{untried}"
+    return f"The accept length is low. {tried} {suspects} A conversion may also have damaged its weights.{untried}"
+
+
+def how_to_test_taps(has_captured_states: bool) -> str:
+    return f"To test the taps, run --diagnose{' without --hidden-states' if has_captured_states else ''}."

@@ -53,6 +53,8 @@ def diagnose(
 def _why_untested(trials: Trials, result: Recommendation) -> str | None:
     if len(trials.held_out) < MIN_HELD_OUT:
         return TOO_FEW
+    if result.useless_part:
+        return f"The weights of the {result.useless_part} may be damaged, so no setting is advised."
     return "No setting makes this draft agree with the target, so none is advised." if result.is_dead else None
 
 

@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from eagle3_spec.commands.probe.causes import LOW_COVERAGE, engine_cause, file_causes, setting_cause, unknown_cause
+from eagle3_spec.commands.probe.causes import (
+    LOW_COVERAGE,
+    damaged_weights,
+    engine_cause,
+    file_causes,
+    how_to_test_taps,
+    setting_cause,
+    unknown_cause,
+    unproven_gain,
+)
 from eagle3_spec.commands.probe.diagnose import diagnose
 from eagle3_spec.commands.probe.mend import mend_for
 from eagle3_spec.commands.probe.reading import engine_settings, meant_reading
@@ -14,7 +23,7 @@ from eagle3_spec.commands.probe.search import Space, is_same_order
 from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
 from eagle3_spec.commands.probe.trials import Trials
-from eagle3_spec.report.probe import Diagnosis
+from eagle3_spec.report.probe import MIN_AGREEMENT, Diagnosis
 from eagle3_spec.rules.runner import Checked
 from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.taps import ascending
@@ -52,12 +61,16 @@ class Explainer:
         if mend := self.mend:
             command = f" To mend it: {mend.command}" if mend.command and not self.request.diagnose else ""
             return [*causes, *mend.caveats, *self._untested(), setting_cause(self.result) + command]
+        causes += [damaged_weights(self.result.useless_part)] if self.result.useless_part else []
+        causes += unproven_gain(self.result)
         causes += engine_cause(self.checked, self.request.engine) if is_low else ()
         if causes or not is_low:
             return causes
         if len(self.trials.held_out) < MIN_HELD_OUT:
             return [f"The accept length is low. {TOO_FEW}"]
-        return [unknown_cause(self.result.is_dead, self.space.layers is not None)]
+        return [
+            unknown_cause(agreement < MIN_AGREEMENT, self.space.layers is not None, bool(self.request.hidden_states))
+        ]
 
     def _untested(self) -> Iterator[str]:
         """What the advice takes on trust."""
@@ -67,7 +80,7 @@ class Explainer:
         read = {ascending(item.taps) for item in self.checked.judgements.values() if item.taps}
         if self.space.layers is None and read - {ascending(self.meant.taps)}:
             fact = "The engines do not all read the config's taps, and `fix` will make them"
-            yield f"{fact}. Those taps were not tested, so first run --diagnose without --hidden-states."
+            yield f"{fact}. Those taps were not tested. {how_to_test_taps(bool(self.request.hidden_states))}"
 
     def diagnosis(self) -> Diagnosis:
         mends = [self.mend.command] if self.mend and self.mend.command else []

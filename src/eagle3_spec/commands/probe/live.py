@@ -25,6 +25,10 @@ _BATCH_TOKENS = 8192
 _ROWS_AT_ONCE = 256
 _WORKING_BYTES = 2 * 2**30
 _TOKENIZER_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
+# The scales of the key/value cache are not among these, since the target runs rightly without them.
+_QUANTISATION_TENSOR = re.compile(
+    r"(weight|input|pre_quant)_(global_)?(scale|zero_point|packed)|\.(scales?|qzeros|SCB)$"
+)
 _EXTRA = 'Install the probe extra: `pip install "transformers>=5.19" accelerate`.'
 
 
@@ -65,6 +69,22 @@ def _placement(device: torch.device, draft_parameters: int | None) -> dict[str, 
     return {"device_map": "auto", "max_memory": free}
 
 
+def _can_read_whole(device: torch.device, nbytes: int) -> bool:
+    """Whether the target's files can be read into memory. If a mapped file is cut short, the process is killed."""
+    if device.type == "cpu":
+        return True
+    from accelerate.utils import get_max_memory
+
+    return bool(2 * nbytes < get_max_memory().get("cpu", 0))
+
+
+def _copy_mapped_weights(model: nn.Module) -> None:
+    """Give the weights that stay on the CPU memory of their own, since they may be views of a mapped file."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_cpu:
+            tensor.data = tensor.data.clone()
+
+
 class LiveTarget:
     def __init__(
         self, target: Target, device: torch.device, draft_parameters: int | None, dtype: torch.dtype | None, trust: bool
@@ -76,13 +96,29 @@ class LiveTarget:
         self._options = {"revision": location.source.revision, "trust_remote_code": trust}
         if device.type != "cpu" and not find_spec("accelerate"):
             raise CannotCheckError(f"Placing the target on {device} needs accelerate. {_EXTRA}")
+        nbytes = target.watch_weights()
         with _loading("weights") as transformers:
             placement = _placement(device, draft_parameters)
             config = transformers.AutoConfig.from_pretrained(self._name, **self._options)
             is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             kind = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
             self.model, loading = kind.from_pretrained(
-                self._name, dtype=dtype or "auto", output_loading_info=True, **placement, **self._options
+                self._name,
+                dtype=dtype or "auto",
+                output_loading_info=True,
+                disable_mmap=_can_read_whole(device, nbytes),
+                **placement,
+                **self._options,
+            )
+        if not _can_read_whole(device, nbytes) or not all(
+            name.endswith(".safetensors") for name in target.weight_files
+        ):
+            _copy_mapped_weights(self.model)
+        if scales := sorted(filter(_QUANTISATION_TENSOR.search, loading["unexpected_keys"])):
+            raise CannotCheckError(
+                "The target is quantised in a format that transformers does not load. It leaves out "
+                f"{clip(scales[0])}, so the target's answers would be noise. Give the unquantised target, or capture "
+                "the states with your engine and give --hidden-states."
             )
         if missing := sorted(loading["missing_keys"]):
             raise CannotCheckError(f"The target lacks weights, such as {missing[0]}, so its answers would be noise.")

@@ -17,12 +17,13 @@ from eagle3_spec.commands.probe.score import Drafter, Score
 from eagle3_spec.commands.probe.tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
 from eagle3_spec.engines import engine_for
-from eagle3_spec.errors import CannotCheckError, UsageError
-from eagle3_spec.report.probe import ProbeReport, Step
+from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError, UsageError
+from eagle3_spec.report.probe import MIN_AGREEMENT, ProbeReport, Step
 from eagle3_spec.rules.runner import Checked
 from eagle3_spec.runtime.device import choose_device, device_failures
 from eagle3_spec.runtime.load import build_draft
 from eagle3_spec.runtime.state import read_tensor
+from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import count, show
@@ -77,17 +78,40 @@ class _Probe:
             taps = tuple(range(spec.layers + 1)) if request.diagnose else self.present.taps
             return self.live.traces(request.prompts, taps, draft_tokens, self.progress)
         assert request.hidden_states is not None
-        if ascending(self.present.taps) != ascending(self.meant.settings.taps):
-            cause = f"The engine would capture the taps {show(self.present.taps)}, but the files are taken to hold"
-            raise CannotCheckError(f"{cause} {show(self.meant.settings.taps)}. Run `fix` first, or leave out --engine.")
+        captured_taps = self._captured_taps()
         tables = TargetTables(request.target, self.scratch, self.device, self.progress)
         captured = CapturedTarget(request.hidden_states, spec, tables, self.notes)
-        return captured.traces(self.meant.settings.taps, draft_tokens, self.progress)
+        return captured.traces(captured_taps, draft_tokens, self.progress)
+
+    def _captured_taps(self) -> Taps:
+        """The taps that the captured files hold. They must include those that the draft is measured with."""
+        held, needed, meant = self.request.captured_taps, self.present.taps, self.meant.settings.taps
+        if held is None and ascending(needed) != ascending(meant):
+            cause = f"The engine would capture the taps {show(needed)}, but the config lists {show(meant)}."
+            raise CannotCheckError(f"{cause} Say which taps the files hold with --captured-taps.")
+        if held is None:
+            fact = f"Captured files do not name their layers. These figures hold only if they are {show(meant)}"
+            self.notes.append(f"{fact}, the draft's taps. Give --captured-taps to have that checked.")
+            return meant
+        if not {*needed} <= {*held}:
+            reader = (
+                f"{engine_for(self.request.engine).label} would capture" if self.request.engine else "The config lists"
+            )
+            raise InvalidCheckpointError(
+                f"{reader} the taps {show(needed)}, but the captured files hold the taps {show(held)}. If the draft "
+                "was trained on these files, correct its config with `eagle3-spec fix --taps`. Otherwise capture the "
+                "states again at the draft's taps.",
+                self.checked.report,
+            )
+        return held
 
     def _measure(self) -> tuple[list[Score], TraceStore]:
         request, scores, kept = self.request, [], TraceStore(self.scratch / "traces")
         seen: set[int] = set()
         for trace in self._traces():
+            if not trace.is_finite:
+                hint = "Check the target's weights. If it overflows a 16-bit type, try --dtype float32."
+                raise CannotCheckError(f"The target's states or probabilities are NaN or infinite. {hint}")
             scores.append(self.drafter.score(self.present, trace, request.steps))
             key = hash(tuple(trace.tokens.tolist()))  # a sequence that is kept twice would not be held out
             if len(seen) < (MAX_DIAGNOSED if request.diagnose else _MAX_RETRIED) and key not in seen:
@@ -113,7 +137,7 @@ class _Probe:
             self.notes.append(f"{fact}, so the accept length is approximate.")
         if request.diagnose and len(scores) > len(kept):
             self.notes.append(f"The diagnosis used {count(len(kept), 'distinct sequence')}.")
-        ok = accepted.mean >= (request.min_accept_length or 0)
+        ok = accepted.mean >= (request.min_accept_length or 0) and steps[0].top1 >= MIN_AGREEMENT
         explainer = Explainer(self.checked, request, self.drafter, kept, self.present)
         self.notes += explainer.notes(steps[0].top1, coverage, ok)
         return ProbeReport(

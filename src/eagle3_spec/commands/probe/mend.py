@@ -34,7 +34,9 @@ def mend_for(checked: Checked, meant: Settings, result: Recommendation, engine: 
     taps = trained.taps if result.recommended.taps != result.present.taps else None
     stated = Stated(taps, bool(taps and taps != ascending(taps)), meant.own_embedding and not trained.own_embedding)
     location, _ = with_settings(checked.draft.location, {name: getattr(trained, name) for name in names})
-    corrected = check(location, Options("structure", checked.options.target, report_verdicts=False))
+    corrected = check(
+        location, Options("structure", checked.options.target, report_verdicts=False, ignore=checked.options.ignore)
+    )
     wanted = (engine,) if engine else DEFAULT_ENGINES
     engines, plan = _engines_for(corrected, stated, wanted)
     others, serving = (listing(engine_for(key).label for key in keys) for keys in (set(wanted) - set(engines), engines))
@@ -47,6 +49,7 @@ def mend_for(checked: Checked, meant: Settings, result: Recommendation, engine: 
     words = [*_fix_words(checked), *flag("--engine", engines[0] if len(engines) == 1 else None)]
     words += [word for name in names for word in ("--set", f"{name}={trained.written(name)}")]
     words += ["--drop-embedding"] if stated.drop_embedding else []
+    words += flag("--ignore", ",".join(checked.options.ignore))
     words += ["--reorder-fc"] if stated.reorder_fc else []
     return Mend(shell_join([*words, *flag("--taps", taps and ",".join(map(str, taps)))]), caveats)
 

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,16 @@ from eagle3_spec.io.locate import SourceLike
 
 _BUILT_IN = Path(__file__).with_name("prompts.txt")
 _FORMS = 'Each line is an object with "prompt", with "messages", or with "token_ids" and "prompt_length".'
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_FIELD = r"(prompts?|questions?|instructions?|input|text|messages|conversations?|turns)"
+# For each format: its file suffixes, and a first line that shows it under any other name.
+_OTHER_FORMATS = {
+    "a CSV or TSV table": ((".csv", ".tsv"), rf'(?=.*[,;\t])("?\w*"?[,;\t])*"?{_FIELD}"?([,;\t]"?\w*"?)*|sep=.'),
+    "YAML": ((".yaml", ".yml"), rf"---|%YAML .*|{_FIELD}:|- ({_FIELD}|role|id): .*"),
+    "TOML": ((".toml",), rf"\[\[?{_FIELD}\]\]?|{_FIELD} *= *\[.*"),
+    "HTML or XML": ((".html", ".htm", ".xml"), r"<(!doctype|\?xml) .*"),
+    "Rich Text": ((".rtf",), r"\{\\rtf.*"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,11 +49,18 @@ def read_prompts(given: SourceLike | None, vocab_size: int) -> list[Prompt]:
     lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         raise UsageError(f"{path} holds no prompt. Write one a line.")
+    if other := _other_format(path, next(iter(lines.values()))):
+        raise UsageError(f"{path} {other}")
     if isinstance(whole := _parsed(text), list) and whole:  # one JSON list in place of lines
         records = (item if isinstance(item, dict) else {"prompt": item} for item in whole)
         lines = dict(enumerate(map(json.dumps, records), 1))
     starts_with_object = isinstance(_parsed(next(iter(lines.values()))), dict)
-    is_json = starts_with_object or path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    is_json = (
+        starts_with_object
+        or isinstance(whole, dict)
+        or _JSON_START.match(text)
+        or path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    )
     prompts = []
     for number, line in lines.items():
         try:
@@ -52,6 +70,16 @@ def read_prompts(given: SourceLike | None, vocab_size: int) -> list[Prompt]:
             unit = "item" if isinstance(whole, list) else "line"
             raise UsageError(f"{path}, {unit} {number}: {cause}. {_FORMS}") from None
     return prompts
+
+
+def _other_format(path: Path, first_line: str) -> str | None:
+    """Say what the file is, if its lines are not prompts, as the rest of a sentence about it."""
+    if first_line.startswith("version https://git-lfs"):
+        return "is a Git LFS pointer, not the prompts themselves. Run `git lfs pull`."
+    for name, (suffixes, start) in _OTHER_FORMATS.items():
+        if path.suffix.lower() in suffixes or re.fullmatch(start, first_line, re.IGNORECASE):
+            return f"seems to be {name}, which the probe does not read. Save one prompt a line as .txt, or JSON Lines."
+    return None
 
 
 def _parsed(text: str) -> Any:

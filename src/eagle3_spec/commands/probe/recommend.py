@@ -6,12 +6,12 @@ from eagle3_spec.commands.probe.estimates import Estimate, gain, pooled
 from eagle3_spec.commands.probe.search import Space, in_order_of, is_same_order, search
 from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.commands.probe.trials import Trials
-from eagle3_spec.report.probe import WORTH_HAVING
+from eagle3_spec.report.probe import MIN_AGREEMENT, WORTH_HAVING
 
 MIN_HELD_OUT = 4
 TOO_FEW = f"There are too few sequences to try other settings. Give at least {2 * MIN_HELD_OUT} distinct ones."
-# A draft that agrees on fewer rows than this may do so by proposing common tokens, whatever it is fed.
-DEAD_BELOW = 0.1
+# In the sound drafts that were measured, removing the attention costs well over this share of the fit.
+_LEAST_SHARE_OF_ATTENTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -20,20 +20,26 @@ class Recommendation:
     best_fit: Settings
     """What fits the searched sequences best."""
     recommended: Settings
-    """The same, but with each present value that does not fit clearly worse."""
+    """The same, but with only those changes that the held-out sequences confirm."""
     is_dead: bool
     """Even the settings that fit best predict almost nothing."""
     gain: Estimate | None
     """In accept length, on the held-out sequences, if `recommended` is not `present`."""
     is_advised: bool
+    useless_part: str | None = None
+    """The part of the decoder layer without which the draft does as well, a sign that its weights are damaged."""
 
 
 def recommend(trials: Trials, present: Settings, space: Space) -> Recommendation:
     if len(trials.held_out) < MIN_HELD_OUT:
         return Recommendation(present, present, present, False, None, False)
     best_fit = search(trials, present, space)
-    is_dead = pooled([score.hits[0] for score in trials.held_out_scores(best_fit)]).mean < DEAD_BELOW
-    chosen = present if is_dead else _with_norm_output(trials, _least_change(trials, present, best_fit, space))
+    is_dead = pooled([score.hits[0] for score in trials.held_out_scores(best_fit)]).mean < MIN_AGREEMENT
+    # Other settings can make up for a little of the damage in the weights, but they are not the cause.
+    useless_part = None if is_dead else _useless_part(trials, best_fit)
+    if useless_part or is_dead:
+        return Recommendation(present, best_fit, present, is_dead, None, False, useless_part)
+    chosen = _with_norm_output(trials, _confirmed_changes(trials, present, best_fit, space))
     if chosen == present:
         return Recommendation(present, best_fit, present, is_dead, None, False)
     # The held-out sequences had a say in which present values to keep, but none in the search. So both must gain.
@@ -42,9 +48,20 @@ def recommend(trials: Trials, present: Settings, space: Space) -> Recommendation
     return Recommendation(present, best_fit, chosen, is_dead, _gain(trials, chosen, present), is_advised)
 
 
-def _least_change(trials: Trials, present: Settings, best_fit: Settings, space: Space) -> Settings:
+def _useless_part(trials: Trials, settings: Settings) -> str | None:
+    """Remove the MLP and the attention in turn. Only the attention sees the last token, so every draft needs it."""
+    without_mlp, without_attention = (settings.with_value("removed_part", part) for part in ("mlp", "self_attn"))
+    if trials.confirms(without_mlp, settings):
+        return "MLP"
+    loss, fit = trials.gain(settings, without_attention, trials.held_out), trials.fit(settings, trials.held_out)
+    return "attention" if loss.mean + (loss.margin or 0) < _LEAST_SHARE_OF_ATTENTION * fit else None
+
+
+def _confirmed_changes(trials: Trials, present: Settings, best_fit: Settings, space: Space) -> Settings:
+    """Undo each of the search's changes that does not also fit better on the held-out sequences."""
+
     def undone(kept: Settings, candidates: list[Settings]) -> Settings:
-        return next((item for item in candidates if not trials.compare(item, best_fit).is_worse), kept)
+        return next((item for item in candidates if item == kept or not trials.confirms(kept, item)), kept)
 
     kept = undone(best_fit, [present])
     for field in (*space.first_step_fields, "taps"):

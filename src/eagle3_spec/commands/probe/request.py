@@ -5,6 +5,7 @@ from pathlib import Path
 
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.commands.probe.prompts import Prompt
+from eagle3_spec.spec.draft import Taps
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Request:
     target: Target
     prompts: list[Prompt]
     hidden_states: Path | None
+    captured_taps: Taps | None
     steps: int
     diagnose: bool
     min_accept_length: float | None

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.runtime.attention import Cache
 from eagle3_spec.runtime.model import Draft
 
+Module = TypeVar("Module", bound=nn.Module)
 _ROWS_AT_ONCE = 256
 # After a step of this relative size, the error that remains is about its square.
 _NEWTON_STEPS, _CLOSE_ENOUGH = 6, 0.05
@@ -110,6 +112,9 @@ class Drafter:
         draft, spec = copy.copy(self.draft), self.draft.spec
         flags = {"norm_before_residual": settings.norm_before_residual, "norm_output": settings.norm_output}
         draft.spec = replace(spec, rope=replace(spec.rope, theta=settings.rope_theta), **flags)  # type: ignore[arg-type]
+        if settings.removed_part:
+            layers = (_with_child(layer, settings.removed_part, _Removed(spec.hidden_size)) for layer in draft.layers)
+            return _with_child(draft, "layers", nn.ModuleList(layers))
         return draft
 
     def _embeds(self, settings: Settings, trace: Trace) -> Tensor:
@@ -131,6 +136,24 @@ class Drafter:
             if trace.probabilities is not None:
                 overlaps.append(torch.minimum(logits.softmax(-1), trace.probabilities[rows].to(logits)).sum(-1))
         return torch.cat(hits), torch.cat(overlaps) if overlaps else None
+
+
+class _Removed(nn.Module):
+    """Stands in for a layer's attention or MLP, and adds nothing to the residual stream."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, inputs: Tensor, *_: object) -> Tensor:
+        return inputs.new_zeros(*inputs.shape[:-1], self.width)
+
+
+def _with_child(module: Module, name: str, child: nn.Module) -> Module:
+    """Return a copy of the module that shares its weights, with one child replaced."""
+    changed = copy.copy(module)
+    changed._modules = module._modules | {name: child}
+    return changed
 
 
 def calibrated(logits: Tensor, wanted: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ class Settings:
     norm_before_residual: bool
     norm_output: bool
     own_embedding: bool
+    removed_part: str | None = None
+    """The module of each decoder layer whose output is replaced by zeros, to test whether the draft needs it."""
 
     @classmethod
     def of(cls, meaning: Meaning, own_embedding: bool) -> "Settings":

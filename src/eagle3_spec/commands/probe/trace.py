@@ -32,6 +32,11 @@ class Trace:
     def first(self) -> int:
         return int(self.scored.int().argmax())
 
+    @property
+    def is_finite(self) -> bool:
+        tensors = (self.states, self.embeds, self.probabilities)
+        return all(bool(tensor.isfinite().all()) for tensor in tensors if tensor is not None)
+
     def joined(self, taps: Taps) -> Tensor:
         held = self.taps.tolist()
         return torch.cat([self.states[held.index(tap)] for tap in taps], -1)

@@ -1,4 +1,4 @@
-"""Compare settings of a draft on the same sequences. Every comparison in a diagnosis uses the one test here."""
+"""Compare settings of a draft on the same sequences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,6 +73,12 @@ class Trials:
             if abs(gain.mean) + gain.margin / 2 < least:  # more sequences would hardly make it clear
                 break
         return Outcome(gain, False)
+
+    def confirms(self, new: Settings, old: Settings) -> bool:
+        """Whether `new` fits better on the held-out sequences alone. This tests one change, so 95% is enough."""
+        gain = self.gain(new, old, self.held_out)
+        least = _LEAST_SHARE * self.fit(old, self.held_out, first_affected_step(new, old))
+        return gain.margin is not None and gain.mean > max(gain.margin, least)
 
     def _held_out_scores(self, settings: Settings) -> list[Score]:
         return [self._drafter.score(settings, self._traces[index], self._steps) for index in self.held_out]

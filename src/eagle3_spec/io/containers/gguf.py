@@ -9,6 +9,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from eagle3_spec.io.arrays import read_vector
 from eagle3_spec.io.containers.base import Contents
 from eagle3_spec.io.containers.ggufheader import Entry, Header, LongList, read_header
+from eagle3_spec.io.containers.gguftokenizer import tokenizer_fault
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, corrupt, truncated
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.config.gguf import (
@@ -40,6 +41,11 @@ def read_gguf(source: Source, name: str) -> Contents:
     stored = {tensor.name: tensor for tensor in tensors}
     divisors, shapes = stored.pop(_ROPE_DIVISORS, None), {key: tensor.shape for key, tensor in stored.items()}
     values = _rope_divisors(source, divisors, metadata) if divisors and not faults else None
+    if fault := tokenizer_fault(source, name, header):
+        hint = "Convert the draft again, with the target's tokenizer files in the folder that --target-model-dir names."
+        faults.append(
+            FileFault("gguf-tokenizer", name, f"llama.cpp cannot load the tokenizer in {name}: {fault}.", hint)
+        )
     return Contents(list(stored.values()), faults, config=config_of(metadata, shapes, values))
 
 

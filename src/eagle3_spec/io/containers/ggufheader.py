@@ -1,6 +1,7 @@
 """Read a GGUF file's header by byte range. The gguf package's own reader maps a local file, and has no limits."""
 
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ class LongList:
     """An array that is only counted, such as the tokenizer's."""
 
     length: int
+    start: int
+    """The place of its first item in the file."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Entry:
 class Header:
     metadata: dict[str, Any]
     types: dict[str, str]
-    """The name of each key's type."""
+    """The name of each key's type, such as "uint32" or "array of string"."""
     entries: list[Entry]
     end: int
 
@@ -91,20 +94,23 @@ class _Reader:
                     number -= 1
             self.skip(self.start + place - self.position)
 
-    def value(self, kind: int) -> Any:
-        if kind == _ARRAY:
-            return self._array(self.number("I"), self.number("Q"))
-        return self.string() if kind == _STRING else self.number(self._code(kind))
+    def value(self) -> tuple[Any, str]:
+        """Read a value, and return it with the name of its type."""
+        if (kind := self.number("I")) == _ARRAY:
+            item_kind = self.number("I")
+            return self._array(item_kind, self.number("Q")), f"array of {_TYPE_NAMES[item_kind]}"
+        return self.string() if kind == _STRING else self.number(self._code(kind)), _TYPE_NAMES[kind]
 
     def _array(self, kind: int, length: int) -> list[Any] | LongList:
+        start = self.position
         if kind == _STRING:
             self.skip_strings(length)
-            return LongList(length)
+            return LongList(length, start)
         code = self._code(kind)
         if length <= _MAX_KEPT_ITEMS:
             return list(struct.unpack(f"<{length}{code}", self.take(length * struct.calcsize(code))))
         self.skip(length * struct.calcsize(code))
-        return LongList(length)
+        return LongList(length, start)
 
     def _code(self, kind: int) -> str:
         if kind not in _NUMBERS:  # llama.cpp refuses an array of arrays too
@@ -133,9 +139,15 @@ def read_header(source: Source, name: str) -> Header:
     for _ in range(keys):
         if (key := reader.string()) in metadata:
             raise corrupt(name, f"its metadata has the key {clip(key)} twice")
-        metadata[key] = reader.value(kind := reader.number("I"))
-        types[key] = _TYPE_NAMES[kind]
+        metadata[key], types[key] = reader.value()
     return Header(metadata, types, [reader.entry() for _ in range(tensors)], reader.position)
+
+
+def read_strings(source: Source, name: str, strings: LongList) -> Iterator[bytes]:
+    """Read an array of strings that `read_header` has only counted."""
+    reader = _Reader(source, name)
+    reader.position = reader.start = strings.start
+    return (reader.take(reader.number("Q")) for _ in range(strings.length))
 
 
 def _check_version(name: str, version: int) -> None:

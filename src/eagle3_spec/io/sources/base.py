@@ -2,12 +2,18 @@
 
 import io
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
+
+from eagle3_spec.caching import cached_property
 
 # Small enough to stay in the processor's cache between the read and the work on it.
 CHUNK_BYTES = 512 * 1024
+_TASK_BYTES = 32 * 2**20
+_SHARED_BUFFERS = 4
 
 Range = tuple[int, int]
 """The first byte, and the one after the last."""
@@ -48,11 +54,34 @@ class Source(ABC):
             yield self.read(name, position, min(CHUNK_BYTES, stop - position))
 
     def buffer(self, name: str, start: int, length: int) -> memoryview:
-        """A range as memory that torch can wrap. It may be the source's own, so nothing may write to it."""
-        return memoryview(bytearray(self.read(name, start, length)))
+        """A range as memory that torch can wrap. It may be the source's own, so nothing may write to it.
+
+        A file is read and never mapped: if a mapped file is cut short, the system ends the process with a bus error.
+        """
+        import numpy as np  # it asks the system for large pages, which take a fraction of the time to fill
+
+        from eagle3_spec.io.threads import map_large, thread_pool
+
+        buffer = np.empty(length, np.uint8).data
+
+        def fill(first: int) -> None:
+            for chunk in self.chunks(name, start + first, start + min(first + _TASK_BYTES, length)):
+                buffer[first : first + len(chunk)] = chunk
+                first += len(chunk)
+
+        self.path(name)  # any download happens here, once, and not in each thread
+        with thread_pool() as pool:
+            list(map_large(pool, fill, list(range(0, length, _TASK_BYTES)), lambda _: length))
+        return buffer
+
+    @cached_property
+    def shared_buffer(self) -> Callable[[str, int, int], memoryview]:
+        """Like `buffer`, but it keeps the last few ranges, for a tensor whose rows are spread over all its bytes."""
+        source = weakref.proxy(self)  # without a cycle, the memory is freed as soon as the source is
+        return lru_cache(_SHARED_BUFFERS)(lambda name, start, length: source.buffer(name, start, length))
 
     def path(self, name: str) -> Path | None:
-        """The file on this machine, downloaded if need be, for a memory map. None for a source without files."""
+        """The file on this machine, downloaded if need be. None for a source without files."""
         return None
 
     def changed_files(self) -> list[str]:

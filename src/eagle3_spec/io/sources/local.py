@@ -94,14 +94,19 @@ class LocalSource(Source):
         return [name for name, then in self._seen.items() if _has_changed(then, _status(self.folder / name))]
 
     def tree(self) -> tuple[list[str], list[str]]:
-        """Links that lead out of the folder are left out, because they could publish a private file."""
+        """Links that lead out of the folder are left out, because they could publish a private file.
+
+        The folders .git and .cache are listed by their names, with a slash at the end, and are not searched.
+        """
         root = self.folder.resolve()
         roots = [root, *([root.parent.parent] if root.parent.name == "snapshots" else [])]  # the Hub's cache
         inside: list[str] = []
         outside: list[str] = []
         for parent, folders, files in os.walk(root):
             links = [name for name in folders if Path(parent, name).is_symlink()]
-            folders[:] = [name for name in folders if name not in (".git", ".cache")]
+            hidden = [name for name in folders if name in (".git", ".cache") and name not in links]
+            inside += [f"{Path(parent, name).relative_to(root).as_posix()}/" for name in hidden]
+            folders[:] = [name for name in folders if name not in hidden]
             for path in (Path(parent, name) for name in (*files, *links)):
                 is_own = path.is_file() and any(path.resolve().is_relative_to(allowed) for allowed in roots)
                 (inside if is_own else outside).append(path.relative_to(root).as_posix())

@@ -17,7 +17,7 @@ FAMILY = Family("engines", needs_verdicts=True)
 _EXPLAINED = "other findings give the cause"
 
 
-@Rule("tensor-parallel", FAMILY, "error", "config")
+@Rule("tensor-parallel", FAMILY, "error", "config", explains="split")
 def tensor_parallel(run: Run) -> Iterator[Problem]:
     """The draft splits over the GPUs given with `--tp`, in the engines named, or else in both SGLang and vLLM.
 
@@ -65,17 +65,22 @@ def _is_in_command(run: Run, judgement: Judgement, issue: Issue) -> bool:
 
 @Rule("engine-verdict", FAMILY, "warning", "config")
 def engine_verdict(run: Run) -> Iterator[Problem]:
-    """SGLang and vLLM, or for a GGUF llama.cpp, serve the draft as it is meant. With `--engine`, a failure is an error.
+    """SGLang and vLLM, or llama.cpp for a GGUF, serve the draft as it was trained.
+
+    With a target, it is an error if none of them does, even with the flags that `launch` prints. With `--engine`, it
+    is an error if any named engine does not.
 
     Why: A draft can meet the contract and still be wrong in one engine, which mostly gives no warning.
     Mend: The finding says whether `eagle3-spec launch` has a flag for it, or `eagle3-spec fix` can rewrite the draft.
     """
-    if not run.options.engines:
-        yield from _warnings(run)
-        return
+    yield from _check_named_engines(run) if run.options.engines else _check_default_engines(run)
+
+
+def _check_named_engines(run: Run) -> Iterator[Problem]:
     named = {key: run.judgements[key] for key in run.options.engines}
+    reported = {item.explains for item in run.errors if item.explains == "split" and not item.unselected}
     for key, judgement in named.items():
-        decided = (issue for issue in judgement.issues if issue.is_decided)
+        decided = (issue for issue in judgement.issues if issue.is_decided and issue.topic not in reported)
         if issues := [issue for issue in decided if not _is_in_command(run, judgement, issue)]:
             yield replace(_problem(key, judgement, issues), severity="error")
     for judgement in named.values():
@@ -84,26 +89,44 @@ def engine_verdict(run: Run) -> Iterator[Problem]:
             raise CannotCheckError(f"The verdict of {judgement.engine.label} is unknown: {reasons}.")
 
 
-def _warnings(run: Run) -> Iterator[Problem]:
-    """With no engine named, report only what no other finding explains."""
+def _check_default_engines(run: Run) -> Iterator[Problem]:
     if run.errors:
         if all(item.unselected for item in run.errors):
             raise Blocked(f"{run.errors[0].finding.rule} failed")
         raise Skipped("explained", _EXPLAINED)
-    topics, explained = {item.explains for item in run.found if item.explains and not item.unselected}, False
-    for key, judgement in run.judgements.items():
-        decided = [issue for issue in judgement.issues if issue.is_decided]
-        if issues := [issue for issue in decided if not issue.from_finding and issue.topic not in topics]:
-            yield _problem(key, judgement, issues)
-        elif decided:
-            explained = True
     if run.draft.target is None:
+        yield from _unexplained_problems(run)
         raise Skipped("target", "no target was given")
-    if explained:
+    judgements = run.judgements.values()
+    if all(any(issue.is_decided for issue in judgement.issues_with_flags) for judgement in judgements):
+        for key, judgement in run.judgements.items():
+            issues = [issue for issue in judgement.issues_with_flags if issue.is_decided]
+            yield replace(_problem(key, judgement, issues, others_may_serve=False), severity="error")
+        return
+    problems = list(_unexplained_problems(run))
+    yield from problems
+    if not any(judgement.serves_with_flags for judgement in judgements):
+        raise CannotCheckError(_why_undecided(run))
+    if len(problems) < sum(judgement.outcome in ("fails", "degrades") for judgement in judgements):
         raise Skipped("explained", _EXPLAINED)
 
 
-def _problem(key: str, judgement: Judgement, issues: list[Issue]) -> Problem:
+def _unexplained_problems(run: Run) -> Iterator[Problem]:
+    """Yield a warning for each engine that has an issue which no other finding explains."""
+    topics = {item.explains for item in run.found if item.explains and not item.unselected}
+    for key, judgement in run.judgements.items():
+        decided = (issue for issue in judgement.issues if issue.is_decided)
+        if issues := [issue for issue in decided if not issue.from_finding and issue.topic not in topics]:
+            yield _problem(key, judgement, issues)
+
+
+def _why_undecided(run: Run) -> str:
+    reasons = " ".join(f"{item.sentence(item.issues_with_flags[0])}." for item in run.judgements.values())
+    advice = "If you have tried the draft in your engine, add --ignore engine-verdict."
+    return f"No engine is known to serve this draft for this target. {reasons} {advice}"
+
+
+def _problem(key: str, judgement: Judgement, issues: list[Issue], others_may_serve: bool = True) -> Problem:
     effect = "fails on" if judgement.outcome == "fails" else "silently degrades"
     message = f"{judgement.engine.label} {effect} this draft: {'; '.join(f'it {item.reason}' for item in issues)}."
     place, blocked = next((issue.place for issue in issues if issue.place), None), bool(judgement.blocking_issues)
@@ -111,6 +134,8 @@ def _problem(key: str, judgement: Judgement, issues: list[Issue]) -> Problem:
     if blocked:
         change = "Choose another target" if any(issue.topic == "target" for issue in issues) else "Change the draft"
         hint = f"{change}, or serve it with another engine: no launch flag mends this."
+        if not others_may_serve:
+            hint = f"{change}: no launch flag fixes this. To check it for another engine or release, add --engine."
     if all(issue.topic == "split" for issue in issues):
         hint = "Choose another tensor-parallel size."
     if judgement.works_from:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Blocked
 from eagle3_spec.io.faults import FaultKind, FileFault
-from eagle3_spec.rules.context import Run
+from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.wording import listing
 
@@ -102,7 +102,19 @@ def duplicate_key(run: Run) -> list[FileFault]:
     return _config_faults(run, "duplicate-key")
 
 
-@Rule("not-eagle3", FAMILY, "error", "config", effect="fails", also_in=("config",))
+@Rule("gguf-tokenizer", FAMILY, "error", "config", effect="fails")
+def gguf_tokenizer(run: Run) -> list[FileFault]:
+    """A GGUF holds a whole tokenizer: its tokens without repeats, any merges, and a type and a score for each token.
+
+    Why: llama.cpp loads the draft's copy of the target's tokenizer, and refuses the file if that copy is broken.
+    Mend: Convert the draft again, with the target's tokenizer files at hand.
+    """
+    if not run.draft.is_gguf:
+        raise Skipped("explained", "it concerns only a GGUF")
+    return _config_faults(run, "gguf-tokenizer")
+
+
+@Rule("not-eagle3", FAMILY, "error", "config", also_in=("config",))
 def not_eagle3(run: Run) -> Iterator[Problem]:
     """The files are an EAGLE-3 draft, and not a full model or another kind of drafter.
 

@@ -7,13 +7,13 @@ from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensors.table import MAPS
 
 FAMILY = Family("forward")
-_LOADABLE = (
+LOADABLE = (
     *("config-field", "head-counts", "head-size", "draft-vocab-size", "rope-settings"),
     *("tensors", "shapes", "quantisation", "vocab", "values", "file-truncated", "file-corrupt"),
 )
 
 
-@Rule("forward-pass", FAMILY, "error", "forward", after=_LOADABLE, effect="degrades")
+@Rule("forward-pass", FAMILY, "error", "forward", after=LOADABLE, effect="degrades")
 def forward_pass(run: Run) -> Iterator[Problem]:
     """The weights load strictly into a torch model, and a prefill and three draft steps give usable logits.
 

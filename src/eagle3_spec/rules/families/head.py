@@ -10,7 +10,7 @@ from eagle3_spec.rules.registry import Problem, Rule
 from eagle3_spec.spec.tensors.table import FC, HEAD
 
 if TYPE_CHECKING:
-    from eagle3_spec.checkpoint.head import HeadMatch, Match
+    from eagle3_spec.checkpoint.head import HeadMatch, Match, Misplaced
 
 # docs/weights.md gives the measurements behind these thresholds.
 _SURE_EVIDENCE, _NO_EVIDENCE = 6, 3.5
@@ -18,9 +18,11 @@ _SURE_EVIDENCE, _NO_EVIDENCE = 6, 3.5
 _WELL_TRAINED_HEAD = 300
 
 
-@Rule("head-mismatch", FAMILY, "warning", "values", also_in=("target", "vocab"))
+@Rule("head-mismatch", FAMILY, "error", "values", effect="degrades", also_in=("target", "vocab"))
 def head_mismatch(run: Run) -> Iterator[Problem]:
     """The head's rows resemble the target's rows for the tokens that d2t names, and fc reads the late state last.
+
+    It is an error if the rows are the target's own but stand under other tokens. Any other mismatch is a warning.
 
     Why: A stale map, shuffled rows or another target of the same shape leave a valid draft that proposes wrong tokens.
     Mend: Export d2t, t2d and the head from the same training run, and check that this is the draft's target.
@@ -29,16 +31,29 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
         return
     run.head_evidence = round(match.evidence, 1)
     structure = run.samples[run.draft.layout.tensors[HEAD].name].structure or 0
-    if match.evidence < _NO_EVIDENCE and structure >= _WELL_TRAINED_HEAD:
+    if match.has_misplaced_rows:
+        yield _misplaced_rows(run, match.misplaced)
+    elif match.evidence < _NO_EVIDENCE and structure >= _WELL_TRAINED_HEAD:
         evidence = f"{match.evidence:.1f} standard errors, where a matching head gives over {_SURE_EVIDENCE}"
         message = f"{HEAD} fits the target no better under this vocabulary map than under a shifted one: {evidence}."
         hint = "Export d2t, t2d and the head from the same training run, and check that this is the draft's target."
         hint += " A head that began at random and has had only a few steps looks the same."
-        yield Problem(message, hint, tensors=run.draft.layout.stored_names([HEAD]))
+        yield Problem(message, hint, tensors=run.draft.layout.stored_names([HEAD]), severity="warning")
     elif match.evidence < _SURE_EVIDENCE:
         raise Skipped("unavailable", "cannot tell, because the evidence is weak")
     elif match.through_fc and _is_trained(run, FC):
         yield from _order_of_fc(run, match.through_fc)
+
+
+def _misplaced_rows(run: Run, misplaced: list["Misplaced"]) -> Problem:
+    row, true_token = misplaced[0].row, misplaced[0].true_token
+    mapped = run.draft.proposed_tokens[row] if run.draft.proposed_tokens else row
+    message = (
+        f"{HEAD} holds the target's own rows, but under other tokens. For example, row {row} is the target's row for "
+        f"token {true_token}, but the draft proposes token {mapped} for it."
+    )
+    hint = "Export d2t, t2d and the head from the same training run, without reordering the rows or rebuilding the map."
+    return Problem(message, hint, tensors=run.draft.layout.stored_names([HEAD]))
 
 
 def _order_of_fc(run: Run, blocks: list["Match"]) -> Iterator[Problem]:
@@ -53,7 +68,7 @@ def _order_of_fc(run: Run, blocks: list["Match"]) -> Iterator[Problem]:
         )
         hint = "The engines join the aux states lowest layer first. Run `probe`, which tests that and prints the mend."
         message = f"{FC} seems to read the aux states in another order: {figures}."
-        yield Problem(message, hint, tensors=run.draft.layout.stored_names([FC]))
+        yield Problem(message, hint, tensors=run.draft.layout.stored_names([FC]), severity="warning")
 
 
 def _is_trained(run: Run, name: str) -> bool:
@@ -78,6 +93,6 @@ def _head_match(run: Run) -> "HeadMatch | None":
     tokens, table = draft.proposed_tokens or list(range(head.shape[0])), draft.target_files.table(HEAD)
     if table is None or max(tokens) >= table.shape[0]:
         raise Skipped("unavailable", "the target's head is quantised, or not at hand")
-    if (match := match_head(draft, tokens, draft.target_files.location.source, table)) is None:
+    if (match := match_head(draft, tokens, draft.target_files.location.source, table, _SURE_EVIDENCE)) is None:
         raise Skipped("unavailable", "the target's head holds zero rows, NaN or infinity")
     return match

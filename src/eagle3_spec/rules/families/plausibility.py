@@ -2,55 +2,93 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from eagle3_spec.io.arrays import same_bytes, tensor_bytes
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.families.values import FAMILY
 from eagle3_spec.rules.registry import Problem, Rule
+from eagle3_spec.spec.tensors.names import layer_of
 from eagle3_spec.spec.tensors.stored import StoredTensor
-from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Kind
-from eagle3_spec.wording import are, listing
+from eagle3_spec.spec.tensors.table import EMBEDDING, FC, FINAL_NORM, HEAD, Kind
+from eagle3_spec.wording import are, count, listing
+
+if TYPE_CHECKING:
+    from eagle3_spec.io.samples import Sample
 
 # docs/weights.md gives the measurements behind these thresholds.
-MIN_TRAINING, _CLEAR_STRUCTURE, _CLEAR_ROUNDING = 6, 100, 15
+MIN_TRAINING = 6
 _MIN_RMS, _MAX_RMS, _MAX_EVENNESS = 1e-4, 100, 0.97
-_MAX_NOT_POSITIVE = 0.25
+# The largest magnitude from which values on a quantiser's grid must be its levels, and not weights.
+_LEAST_PEAK_OF_LEVELS = {"FP8": 64, "integer": 7}
+_MAX_NOT_POSITIVE, _AROUND_ZERO, _SMALL_NORM, _TINY_NORM = 0.25, 0.5, 0.25, 0.04
 
 
 def unreported(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
     """Leave out the weights whose values another rule has found wrong, so that one cause gives one finding."""
     found = (item.finding for item in run.found if item.family == FAMILY.name)
-    reported = {name for finding in found for name in finding.tensors}
+    reported = {name for finding in found if finding.severity != "note" for name in finding.tensors}
     return [tensor for tensor in run.weights_of_kind(kind) if tensor.name not in reported]
 
 
-@Rule("weight-scale", FAMILY, "warning", "values")
+@Rule("weight-scale", FAMILY, "error", "values", effect="degrades")
 def weight_scale(run: Run) -> Iterator[Problem]:
-    """The root mean square of each matrix that is not FP8 lies between 0.0001 and 100, and its values differ in size.
+    """No matrix is constant, labelled with the wrong 16-bit type, or made of a quantiser's levels without their scales.
 
-    Why: float16 bytes labelled as bfloat16 are tiny, and bfloat16 bytes labelled as float16 are all near ±1.
+    It is a warning if a matrix's root mean square is below 0.0001 or above 100, or its values hardly differ in size.
+    FP8 matrices are not judged.
+
+    Why: The engines load such values as they are, and the target rejects nearly all that the draft proposes.
     Mend: Export the draft again, converting the values and not only the name of their type.
     """
     names = [tensor.name for tensor in unreported(run) if tensor.name in run.samples]
-    hint = "Export the draft again, and check that its dtype was converted and not only relabelled."
-    if odd := [name for name in names if not _MIN_RMS <= run.samples[name].rms <= _MAX_RMS]:
+    hint = "Export the draft again, and check that its values were converted, with any scales applied."
+    if dead := {name: cause for name in names if (cause := _why_dead(run, name))}:
+        first, *others = dead
+        more = f" {count(len(others), 'other weight')} cannot be right either." if others else ""
+        yield Problem(f"{first} {dead[first]}.{more}", hint, tensors=list(dead))
+    elif odd := [name for name in names if not _MIN_RMS <= run.samples[name].rms <= _MAX_RMS]:
         rms = run.samples[odd[0]].rms
         message = f"{are(odd)} on a scale that no trained draft has: the root mean square of {odd[0]} is {rms:.2g}."
-        yield Problem(message, hint, tensors=odd, expected=f"{_MIN_RMS:g} to {_MAX_RMS:g}", actual=f"{rms:.2g}")
+        yield Problem(
+            message,
+            hint,
+            tensors=odd,
+            expected=f"{_MIN_RMS:g} to {_MAX_RMS:g}",
+            actual=f"{rms:.2g}",
+            severity="warning",
+        )
     elif even := [name for name in names if run.samples[name].evenness > _MAX_EVENNESS]:
         example = f"those of {even[0]} are all near ±{run.samples[even[0]].rms:.2g}"
-        yield Problem(f"The values of {listing(even)} hardly differ in size: {example}.", hint, tensors=even)
+        yield Problem(
+            f"The values of {listing(even)} hardly differ in size: {example}.", hint, tensors=even, severity="warning"
+        )
     run.need_every_byte()
 
 
-@Rule("untrained", FAMILY, "warning", "values")
+def _why_dead(run: Run, name: str) -> str | None:
+    """Say why a matrix is certainly not what was trained, as the rest of a sentence about it."""
+    sample, peak = run.samples[name], run.scans[name].peak
+    if sample.is_constant and sample.rms:
+        return "holds one value throughout"
+    if sample.true_dtype:
+        return f"holds {sample.true_dtype} bytes that were labelled as the other 16-bit type instead of being converted"
+    if sample.grid and peak >= _LEAST_PEAK_OF_LEVELS[sample.grid]:
+        return f"holds {sample.grid} values up to {peak:g}, so it was quantised and then cast without its scales"
+    return None
+
+
+@Rule("untrained", FAMILY, "error", "values", effect="degrades")
 def untrained(run: Run) -> Iterator[Problem]:
-    """No matrix still looks like its random initialisation. For the output of `synth`, that is only a note.
+    """The head does not look like its random initialisation.
+
+    It is a warning if fc, the embedding table or several other matrices look so, since brief training may leave no
+    trace in them. One such matrix of a layer, and the output of `synth`, are only a note.
 
     Why: Such a draft loads and runs in every engine, and the target rejects nearly all that it proposes.
     Mend: Export the trained checkpoint, and check that the export loads every trained tensor.
     """
-    matrices = [tensor.name for tensor in unreported(run)]
+    layout, matrices = run.draft.layout, [tensor.name for tensor in unreported(run)]
     scores = {name: run.samples[name].training_score for name in matrices if name in run.samples}
     judged = {name: score for name, score in scores.items() if score is not None}
     fresh = [name for name, score in judged.items() if score < MIN_TRAINING]
@@ -58,37 +96,62 @@ def untrained(run: Run) -> Iterator[Problem]:
         message = "These are synthetic weights from `eagle3-spec synth`. They predict nothing."
         yield Problem(message, "Use this draft for tests only.", tensors=matrices, severity="note")
         return
-    # After brief training at a low rate, a matrix can still be close to its start although the draft is sound.
-    others = [run.samples[name] for name in judged if name not in fresh]
-    clear = [item for item in others if (item.structure or 0) >= _CLEAR_STRUCTURE or item.rounding >= _CLEAR_ROUNDING]
-    if 0 < len(fresh) < len(others) and 2 * len(clear) < len(others):
-        raise Skipped("unavailable", f"cannot tell whether {are(fresh)} trained, since the others have barely moved")
     if fresh:
         scope = f"{'The whole' if len(fresh) == len(matrices) else 'Part of the'} draft looks untrained"
         evidence = f"within {max(judged[name] for name in fresh):.1f} standard errors of independent random values"
         message = f"{scope}: {are(fresh)} {evidence}. A trained matrix is more than {MIN_TRAINING} away."
-        yield Problem(message, "Export the trained checkpoint, with every tensor that it holds.", tensors=fresh)
+        hint = "Export the trained checkpoint, with every tensor that it holds."
+        head = EMBEDDING if HEAD not in layout.tensors and layout.spec.tie_word_embeddings else HEAD
+        if layout.stored_names([head])[0] in fresh:
+            yield Problem(f"{message} With a random head, a draft predicts almost nothing.", hint, tensors=fresh)
+        else:
+            is_one_in_layer = len(fresh) == 1 and fresh[0] not in layout.stored_names([FC, EMBEDDING])
+            hint += " After brief training, a sound draft can look like this too: `eagle3-spec probe` tells them apart."
+            yield Problem(message, hint, tensors=fresh, severity="note" if is_one_in_layer else "warning")
     if left := len(matrices) - len(judged):
         raise Skipped("unavailable", f"{left} of {len(matrices)} matrices are quantised, sparse or too small to judge")
     run.need_every_byte()
 
 
-@Rule("norm-values", FAMILY, "warning", "values")
+@Rule("norm-values", FAMILY, "error", "values", effect="degrades")
 def norm_values(run: Run) -> Iterator[Problem]:
-    """At most a quarter of a norm's weights are zero or negative.
+    """The norms' weights do not lie around zero. It is a warning if over a quarter of a norm is negative otherwise.
 
     Why: Some trainers store a norm's weight minus one. The engines multiply by the weight as it is stored.
     Mend: Add 1 to the norm weights when you export the draft.
     """
-    names = [tensor.name for tensor in unreported(run, "norm") if tensor.name in run.samples]
-    odd = [name for name in names if run.samples[name].not_positive > _MAX_NOT_POSITIVE]
+    layout, judged = run.draft.layout, unreported(run, "norm")
+    samples = {
+        name: run.samples[item.name]
+        for name, item in layout.tensors.items()
+        if item in judged and item.name in run.samples
+    }
+    hint = "If the trainer's norms multiply by 1 + weight, add 1 to them in the export."
+    odd = [name for name, sample in samples.items() if sample.not_positive > _MAX_NOT_POSITIVE]
+    if _is_stored_minus_one(samples, odd):
+        names = layout.stored_names(name for name, sample in samples.items() if sample.rms < _AROUND_ZERO)
+        message = f"The weights of {listing(names)} lie around zero, but a norm's weights start at 1."
+        yield Problem(message, hint, tensors=names, expected="weights around 1")
     # The norm of the token embeddings lies around zero in one trained model, so alone it is no evidence.
-    if any(not name.endswith("input_layernorm.weight") for name in odd):
-        share = run.samples[odd[0]].not_positive
-        message = f"The weights of {listing(odd)} lie around zero or below: {share:.0%} of {odd[0]} is not positive."
-        hint = "If the trainer's norms multiply by 1 + weight, add 1 to them in the export."
-        yield Problem(message, hint, tensors=odd, expected="weights around 1")
+    elif any(not name.endswith("input_layernorm.weight") for name in odd):
+        share, names = samples[odd[0]].not_positive, layout.stored_names(odd)
+        message = (
+            f"The weights of {listing(names)} lie around zero or below: {share:.0%} of {names[0]} is not positive."
+        )
+        yield Problem(message, hint, tensors=names, expected="weights around 1", severity="warning")
     run.need_every_byte()
+
+
+def _is_stored_minus_one(samples: dict[str, "Sample"], often_negative: list[str]) -> bool:
+    """A pretrained model's first layer can have small norms, and ones before its attention that are often negative."""
+    late = (name for name in often_negative if name == FINAL_NORM or name.endswith("post_attention_layernorm.weight"))
+    if any(samples[name].rms < _AROUND_ZERO for name in late):
+        return True
+    in_layers = [sample.rms for name, sample in samples.items() if layer_of(name) is not None]
+    if len(in_layers) < 2:
+        return False
+    are_all_small = FINAL_NORM in samples and max(sample.rms for sample in samples.values()) < _SMALL_NORM
+    return are_all_small or (len(in_layers) > 2 and max(in_layers) < _TINY_NORM)
 
 
 @Rule("copied-tensor", FAMILY, "warning", "values")

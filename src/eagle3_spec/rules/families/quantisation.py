@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 
-from eagle3_spec.engines.quantised import is_ignored
+from eagle3_spec.engines.quantised import ignore_key, ignored_modules, is_ignored
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.names import WEIGHT_SCALES, is_float_scale, layer_of, split_name
-from eagle3_spec.spec.tensors.packed import LARGEST_LEVEL, PACKED_INTEGERS, config_faults, scale_faults
+from eagle3_spec.spec.tensors.packed import LARGEST_LEVEL, PACKED_INTEGERS, scale_faults
 from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
+from eagle3_spec.spec.tensors.schemes import scheme_fault
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, StoredTensor
 from eagle3_spec.wording import are, count, listing, show
 
@@ -35,50 +35,44 @@ def _packed_scales(run: Run) -> list[StoredTensor | None]:
     return [run.draft.tensors.get(f"{tensor.name}_scale") for tensor in _packed(run)]
 
 
-def _packed_config_faults(run: Run, where: str) -> Iterator[tuple[str, str]]:
-    """The engines' names for fc and the head differ, so the verdicts say whether those two are ignored."""
-    for tensor in _packed(run):
-        yield from ((tensor.name, fault) for fault in config_faults(tensor, run.draft.quantisation, where))
-        is_in_layer = layer_of(split_name(tensor.name).canonical) is not None
-        if is_in_layer and is_ignored(run.draft.quantisation, tensor.name.removesuffix(".weight")):
-            yield tensor.name, f"is stored as {tensor.dtype}, but {where} lists it as ignored"
+def _config_faults(run: Run, where: str) -> Iterator[tuple[StoredTensor, str]]:
+    """Yield each quantised matrix that the config does not describe, with the rest of a sentence about it."""
+    settings, layout = run.draft.quantisation, run.draft.layout
+    stored = {tensor.name: tensor for tensor in layout.scales.values()}
+    plain = {f"{split_name(name).canonical}.weight" for name in ignored_modules(settings)}
+    for tensor in (*_quantised(layout).values(), *_packed(run)):
+        name = split_name(tensor.name).canonical
+        # The engines' names for fc and the head differ, so the verdicts say whether those two are ignored.
+        if layer_of(name) is not None and (name in plain or is_ignored(settings, tensor.name.removesuffix(".weight"))):
+            yield tensor, f"is quantised, but {where} lists it under {ignore_key(settings)}"
+        elif layout.fits(name) and (fault := scheme_fault(tensor, stored, settings, where)):
+            yield tensor, fault
 
 
 @Rule("quantisation-config", FAMILY, "error", "structure", effect="degrades", also_in=("config",))
 def quantisation_config(run: Run) -> Iterator[Problem]:
-    """The config's quantization_config describes the weights that are stored.
+    """The quantization_config describes the stored weights, and each scale and zero point that it needs is stored.
 
-    Why: The engines build their layers from it, and silently cast whatever they then load.
+    Why: The engines build their layers from the config. They silently cast what they load, and run on scales that
+    they never loaded.
     Mend: Keep the quantiser's settings with a quantised draft, and remove the target's from a plain one.
     """
-    layout, settings = run.complete_layout, run.draft.parsed.flat.quantization_config or {}
-    quantised = _quantised(layout)
-    names = [tensor.name for tensor in quantised.values()]
-    where = "quantization_config" if settings else "hf_quant_config.json"
-    if (
-        not quantised
-        and not layout.scales
-        and not _packed(run)
-        and (method := run.draft.quantisation.get("quant_method"))
-    ):
+    layout = run.complete_layout
+    where = "quantization_config" if run.draft.parsed.flat.quantization_config else "hf_quant_config.json"
+    if run.draft.quantisation and not _quantised(layout) and not _packed(run):
+        method = run.draft.quantisation.get("quant_method", "modelopt")
         message = f"{where} names {show(method)}, but no weight is quantised."
-        yield Problem(message, f"Remove {where}. It was probably copied from the target.", _PLACE)
-    if quantised and not run.draft.quantisation:
-        message = "The weights are FP8, but the config has no quantization_config, so no scale would be applied."
-        yield Problem(message, "Restore the quantiser's quantization_config.", _PLACE, tensors=names)
-    for name, fault in islice(_packed_config_faults(run, where), 1):
+        hint = f"Remove {where}. It was probably copied from the target, or left in a dequantised draft."
+        yield Problem(message, hint, _PLACE)
+    if faults := list(_config_faults(run, where)):
+        tensor, fault = faults[0]
+        more = f" The config does not describe {count(len(faults) - 1, 'other weight')} either." if faults[1:] else ""
+        hint = f"Restore the settings that the quantiser wrote. If these are its own, {_QUANTISE_AGAIN.lower()}"
+        names = [tensor.name for tensor, _ in faults]
+        # Whether an engine crashes on a packed matrix or misreads it depends on the fault.
         yield Problem(
-            f"{name} {fault}.", f"Restore the quantiser's own {where}.", _PLACE, tensors=[name], effect="unknown"
+            f"{tensor.name} {fault}.{more}", hint, _PLACE, tensors=names, effect="unknown" if tensor.block else None
         )
-    ignored = settings.get("ignored_layers")
-    plain = {f"{split_name(str(name)).canonical}.weight" for name in ignored} if isinstance(ignored, list) else set()
-    if wrong := layout.stored_names(name for name in quantised if name in plain):
-        message = f"{are(wrong)} stored as FP8, but listed in ignored_layers."
-        yield Problem(message, _QUANTISE_AGAIN, _PLACE, tensors=wrong)
-    unscaled = [name for name in quantised if name.removesuffix("weight") + "input_scale" not in layout.scales]
-    if settings.get("activation_scheme") == "static" and unscaled:
-        message = f"activation_scheme is static, but {are(layout.stored_names(unscaled))} without an input_scale."
-        yield Problem(message, "Calibrate the scales, or make the scheme dynamic.", _PLACE, tensors=names)
 
 
 @Rule("fp8-scales", FAMILY, "error", "structure", effect="degrades", also_in=("tensors",))

@@ -8,8 +8,9 @@ from eagle3_spec.rules.context import Run, until_corrected
 from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES
 from eagle3_spec.spec.pointers import dotted
-from eagle3_spec.spec.tensors.names import is_numbered_midlayer, layer_of, split_name
+from eagle3_spec.spec.tensors.names import is_numbered_midlayer, split_name
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, MAPS
+from eagle3_spec.spec.uncovered import is_bookkeeping
 from eagle3_spec.wording import are, clip, count, listing, show
 
 FAMILY = Family("tensors")
@@ -126,7 +127,9 @@ def tensor_missing(run: Run) -> Iterator[Problem]:
 
 @Rule("tensor-unexpected", FAMILY, "warning", "structure", explains="tensors")
 def tensor_unexpected(run: Run) -> Iterator[Problem]:
-    """No tensor is stored beyond the table. A bias or a norm that belongs to one of its modules is an error.
+    """No tensor is stored beyond the table. A surplus tensor of a known module, such as a bias, is an error.
+
+    A tensor that only training uses is a warning. A weight of an unknown module makes the draft unsupported instead.
 
     Why: vLLM fails on an unknown tensor. SGLang drops it, and serves another function than was trained.
     Mend: Remove it if the draft does not need it.
@@ -135,22 +138,14 @@ def tensor_unexpected(run: Run) -> Iterator[Problem]:
     needed: list[str] = []
     extra: list[str] = []
     for tensor in layout.unknown:
-        name = split_name(tensor.name)
-        biased = name.canonical.endswith(".bias") and name.canonical.removesuffix("bias") + "weight" in layout.tensors
-        is_norm = name.canonical.endswith("norm.weight") and layer_of(name.canonical) is not None
-        part = name.prefix in ("", "model.") and (biased or is_norm or name.canonical.startswith("fc_norm."))
-        (needed if part else extra).append(tensor.name)
+        (extra if is_bookkeeping(tensor) else needed).append(tensor.name)
     if needed:
         message = f"{are(needed)} stored as part of the draft, but this config gives no engine a place for it."
         hint = "If it was trained, the config is wrong or the engines cannot serve this draft. If not, remove it."
         yield Problem(message, hint, tensors=needed, severity="error", effect="degrades")
     if extra:
         message = f"{are(extra)} not part of an EAGLE-3 draft. vLLM fails on most unexpected tensors."
-        yield Problem(
-            message,
-            "If the draft computes with it, no engine serves this draft as trained. If not, remove it.",
-            tensors=extra,
-        )
+        yield Problem(message, "Export the draft without it.", tensors=extra)
 
 
 @Rule("unused-fc", FAMILY, "warning", "structure")

@@ -8,6 +8,9 @@ from eagle3_spec.wording import show
 ARCHITECTURE, DRAFT_ARCHITECTURE = "general.architecture", "eagle3"
 TAPS_KEY = "eagle3.target_layers"
 TOKENS, TOKENIZER = "tokenizer.ggml.tokens", "tokenizer.ggml.model"
+PRE_TOKENIZER = "tokenizer.ggml.pre"
+BPE_TOKENIZERS = ("gpt2", "hybriddna", "whitespace")
+"""The tokenizer models that use the pre-tokenizer which the file names."""
 _REQUIRED = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -41,7 +44,7 @@ TENSOR_NAMES |= {name: name for name in ("fc.weight", "d2t")}
 """The table's name for each of GGUF's."""
 _UINT32 = [name for key, name in KEYS.items() if key.endswith(("size", "heads", "layers", "dim", "embeddings"))]
 _UINT32 += ["attention.value_length", "rope.dimension_count", "rope.scaling.original_context_length"]
-_TYPES = dict.fromkeys(_UINT32, "uint32") | {"rope.scaling.type": "string", "target_layers": "array"}
+_TYPES = dict.fromkeys(_UINT32, "uint32") | {"rope.scaling.type": "string", "target_layers": "array of int32"}
 _TYPES |= dict.fromkeys((KEYS["rms_norm_eps"], KEYS["rope_theta"], "rope.scaling.factor"), "float32")
 _TYPES |= dict.fromkeys(("norm_before_residual", "norm_before_fc"), "bool")
 _PER_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
@@ -57,7 +60,9 @@ def metadata_faults(metadata: Mapping[str, Any], types: Mapping[str, str]) -> It
     prefix = f"{DRAFT_ARCHITECTURE}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     for name, wanted in _TYPES.items():
-        if (found := types.get(prefix + name, wanted)) != wanted and not (found == "array" and name in _PER_LAYER):
+        found = types.get(prefix + name, wanted)
+        is_integer_list = found in ("array of int32", "array of uint32")
+        if found != wanted and not (is_integer_list and name in (*_PER_LAYER, "target_layers")):
             yield f"{prefix}{name} has the type {found}, but llama.cpp needs {wanted}"
             return
     if (kind := own.get("rope.scaling.type", "none")) not in ("none", "linear", "yarn", "longrope"):
@@ -86,7 +91,7 @@ def config_of(
         return config | {"architectures": [architecture]}
     rows = (size for name in ("d2t", "output.weight") for size in (shapes or {}).get(name, ()))
     drafted = next(rows, config.get("vocab_size"))
-    config |= {TOKENIZER: metadata[TOKENIZER]} if TOKENIZER in metadata else {}
+    config |= {key: metadata[key] for key in (TOKENIZER, PRE_TOKENIZER) if key in metadata}
     stated = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "draft_vocab_size": drafted}
     return {"rope_theta": 10000.0} | config | stated
 

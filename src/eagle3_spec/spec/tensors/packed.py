@@ -67,10 +67,10 @@ def nvfp4_group(settings: Mapping[str, Any]) -> int:
 def _bits(words: int, stated: tuple[int, ...] | None, settings: Mapping[str, Any]) -> int | None:
     """From the matrix's own weight_shape, or else from the config. None for other sizes, and for padded rows."""
     width = stated[-1] if stated else 0
-    if fitting := [bits for bits in range(1, 9) if math.ceil(width * bits / 32) == words]:
-        return next((bits for bits in fitting if bits in (4, 8) and width * bits == 32 * words), None)
+    if fitting := [bits for bits in (4, 8) if math.ceil(width * bits / 32) == words]:
+        return next((bits for bits in fitting if width * bits == 32 * words), None)
     listed = [group["weights"].get("num_bits") for group in schemes(settings)]
-    return next((bits for bits in (4, 8) if listed and listed == [bits] * len(listed)), None)
+    return next((bits for bits in (4, 8) if bits in listed), None)
 
 
 def scale_faults(matrix: StoredTensor, tensors: Tensors) -> Iterator[tuple[str, str]]:
@@ -96,35 +96,3 @@ def _expect(tensor: StoredTensor, types: Any, *shapes: tuple[int, ...]) -> Itera
         yield tensor.name, f"has the shape {show(tensor.shape)}, not {show(shapes[0])}"
     elif tensor.dtype not in types:
         yield tensor.name, f"is stored as {tensor.type_name}, not as {next(iter(types))}"
-
-
-def config_faults(matrix: StoredTensor, settings: Mapping[str, Any], where: str) -> Iterator[str]:
-    """Where the quantiser's settings do not describe the matrix, as the rest of a sentence on it."""
-    groups, stored = schemes(settings), f"is stored as {matrix.dtype}"
-    if not settings:
-        yield f"{stored}, but the config has no quantization_config"
-    elif matrix.dtype == NVFP4:
-        if "FP4" not in str(settings).upper():
-            yield f"{stored}, but {where} does not name that format"
-        elif matrix.scales and (size := nvfp4_group(settings)) != NVFP4_GROUP:
-            yield f"has a scale for every {NVFP4_GROUP} values, but {where} has the group_size {size}"
-    elif settings.get("quant_method") != "compressed-tensors" or not groups:
-        yield f"{stored}, but {where} lacks the quant_method compressed-tensors or its config_groups"
-    elif not (stated := [group["weights"] for group in groups if _has_format(group, settings, matrix.dtype)]):
-        yield f"{stored}, which does not match num_bits, type or format in {where}"
-    elif matrix.scales and not any(_describes(scheme, matrix) for scheme in stated):
-        zeros = "with" if matrix.scales[1:] else "without"
-        found = f"scales of the shape {show(matrix.scales[0].shape)} {zeros} zero points"
-        yield f"has {found}, which does not match group_size or symmetric in {where}"
-
-
-def _has_format(group: Mapping[str, Any], settings: Mapping[str, Any], kind: str) -> bool:
-    weights, is_packed = group["weights"], (group.get("format") or settings.get("format")) == "pack-quantized"
-    is_integer = weights.get("type", "int") == "int" and weights.get("num_bits") == INTEGER_BITS[kind]
-    return is_integer and is_packed == (kind in PACKED_INTEGERS)
-
-
-def _describes(scheme: Mapping[str, Any], matrix: StoredTensor) -> bool:
-    scale, size = matrix.scales[0], scheme.get("group_size")
-    groups = math.ceil(matrix.shape[1] / size) if type(size) is int and size > 0 else 1
-    return (scale.shape or (1,))[-1] == groups and (scheme.get("symmetric") is not False or bool(matrix.scales[1:]))

@@ -1,0 +1,134 @@
+"""Find the tensors that a conversion has lost, zeroed, swapped or reordered."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from eagle3_spec.commands.diff.findings import Pair
+from eagle3_spec.commands.diff.matrices import Matrix
+from eagle3_spec.commands.diff.tensors import Distance, checksum, distance
+from eagle3_spec.report.validation import Finding, Severity
+from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD
+from eagle3_spec.wording import are, listing
+
+_CONVERT_AGAIN = "Convert A again, and check how the converter names, splits and reshapes these tensors."
+# Two unrelated tensors of one size differ by 141%.
+UNRELATED = 0.5
+# How much closer a tensor must be to another of A's than to its own, to have been taken from there.
+_SWAPPED_MATRIX, _SWAPPED_VECTOR = 0.35, 0.1
+_SAME_SIZE, _SAME_SIZE_AFTER_ROUNDING, _SAMPLED_VALUES = 1e-4, 0.05, 2**16
+
+
+@dataclass(frozen=True)
+class Weights:
+    a: dict[str, Matrix]
+    b: dict[str, Matrix]
+    distances: dict[str, Distance]
+
+
+def damage_findings(pair: Pair, weights: Weights) -> Iterator[Finding]:
+    """Yield one finding for each kind of damage. A tensor is reported under the first kind that fits it."""
+    yield from _lost(pair)
+    left = [name for name, item in pair.weights.items() if item.status != "same" and not _moves_on_purpose(pair, name)]
+    if zeroed := [name for name in left if name in weights.distances and not weights.distances[name].size_b]:
+        yield _finding("diff-tensor-zeroed", f"{are(zeroed)} all zeros in B, but not in A.", zeroed)
+    left = [name for name in left if name not in zeroed]
+    if origins := {name: origin for name in left if (origin := _true_name(name, weights))}:
+        facts = (f"{name} holds A's {origin}" for name, origin in origins.items())
+        yield _finding("diff-tensors-swapped", f"In B, {listing(facts)}.", list(origins))
+    left = [name for name in left if name not in origins]
+    if reordered := [name for name in left if _has_same_values(name, weights)]:
+        message = f"B holds A's values of {listing(reordered)} in another order, as after a transpose or a permutation."
+        yield _finding("diff-tensor-reordered", message, reordered)
+    yield from _replaced(pair, [name for name in left if name not in reordered], weights.distances)
+
+
+def _finding(
+    rule: str, message: str, names: list[str], severity: Severity = "error", hint: str = _CONVERT_AGAIN
+) -> Finding:
+    return Finding(rule=rule, severity=severity, message=message, hint=hint, tensors=names)
+
+
+def _lost(pair: Pair) -> Iterator[Finding]:
+    """Two drafts that were trained apart may have different tensors, so B must have been made from A."""
+    changes = [item.relative_change for item in pair.weights.values() if len(item.shape_a or ()) == 2]
+    if 2 * sum(change is not None and change < UNRELATED for change in changes) < max(len(changes), 1):
+        return
+    extra = {tensor.name for tensor in pair.a.layout.unknown}
+    lost = [
+        name for name, item in pair.tensors.items() if item.status == "only_a" and "." in name and name not in extra
+    ]
+    if needed := [name for name in lost if name != EMBEDDING]:
+        yield _finding("diff-tensor-lost", f"{are(needed)} in A, but missing from B.", needed)
+    if EMBEDDING in lost:
+        message = f"{EMBEDDING} is in A, but missing from B, so the engines will use the target's table."
+        hint = (
+            "No change is needed if A's table is the target's, which `eagle3-spec validate A --target TARGET` checks."
+        )
+        yield _finding("diff-tensor-lost", message, [EMBEDDING], "warning", hint)
+
+
+def _moves_on_purpose(pair: Pair, name: str) -> bool:
+    """The head's rows move with the vocabulary map, and the blocks of fc with the order of the taps."""
+    if name == HEAD:
+        return pair.head_follows_map
+    one, other = pair.a.spec.taps, pair.b.spec.taps
+    is_reordered = bool(one and other and one != other and ascending(one) == ascending(other))
+    return is_reordered and name.startswith((FC, "fc_norm.", "input_norm."))
+
+
+def _true_name(name: str, weights: Weights) -> str | None:
+    """The other tensor of A's that B holds under this name, judged by their first rows."""
+    stored = weights.b[name]
+    others = [other for other, matrix in weights.a.items() if matrix.shape == stored.shape and other != name]
+    if not others or not stored.width or not stored.height:
+        return None
+
+    def apart(matrix: Matrix) -> float:
+        unit = math.lcm(matrix.head_rows, stored.head_rows)
+        rows = min(max(_SAMPLED_VALUES // (stored.width * unit), 1) * unit, stored.height)
+        return distance(stored.rows(0, rows), matrix.rows(0, rows)).relative
+
+    own = apart(weights.a[name]) if name in weights.distances else 1.0
+    closest, origin = min((apart(weights.a[other]), other) for other in others)
+    return origin if closest < min(own, 1) * (_SWAPPED_MATRIX if len(stored.shape) > 1 else _SWAPPED_VECTOR) else None
+
+
+def _has_same_values(name: str, weights: Weights) -> bool:
+    """Reading a tensor again is slow, so that is done only if the sums of its squares already agree."""
+    one, other, moved = weights.a[name], weights.b[name], weights.distances.get(name)
+    is_candidate = _has_same_size(moved, _SAME_SIZE) if moved else math.prod(one.shape) == math.prod(other.shape)
+    return is_candidate and checksum(one) == checksum(other)
+
+
+def _has_same_size(moved: Distance, tolerance: float) -> bool:
+    return math.isfinite(moved.change) and math.isclose(moved.size, moved.size_b, rel_tol=tolerance)
+
+
+def _replaced(pair: Pair, names: list[str], distances: dict[str, Distance]) -> Iterator[Finding]:
+    """If most tensors are only rounded, B is a conversion, and any tensor that moved further was damaged by it."""
+    if 2 * sum(map(pair.is_kept, pair.weights)) <= len(pair.weights):
+        return
+    groups: dict[Severity, list[str]] = {"error": [], "warning": []}
+    for name in (name for name in names if name in distances and not pair.is_kept(name)):
+        change, moved = pair.weights[name], distances[name]
+        is_recast = change.dtype_a != change.dtype_b
+        if change.relative_change is None or not (is_recast or moved.relative > UNRELATED):
+            continue  # B may be a fine-tune in which the other tensors were frozen
+        is_sure = moved.relative > UNRELATED and (is_recast or _has_same_size(moved, _SAME_SIZE_AFTER_ROUNDING))
+        if name == HEAD and "d2t" in pair.tensors and pair.tensors["d2t"].status != "same":
+            is_sure = False  # a head may have been trained anew for the new map
+        groups["error" if is_sure else "warning"].append(name)
+    for severity, group in groups.items():
+        if group:
+            figure = f"{group[0]} differs by {distances[group[0]].relative:.0%}"
+            message = (
+                f"Most of B's weights are A's, but {listing(group)} changed by more than rounding explains: {figure}."
+            )
+            hint = (
+                _CONVERT_AGAIN
+                if severity == "error"
+                else "No change is needed if only these were trained. Otherwise convert A again."
+            )
+            yield _finding("diff-tensor-replaced", message, group, severity, hint)

@@ -1,0 +1,74 @@
+"""Choose the files that a release needs beside its config and weights. Everything else may be private."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from eagle3_spec.io.faults import FileFault
+from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES, read_json
+from eagle3_spec.io.sources.base import Source
+from eagle3_spec.spec.pointers import walk
+
+_CARD = re.compile(r"readme([-_.][a-z]{2}([-_][a-z]{2})?)?(\.md)?", re.IGNORECASE)
+_LICENCE = re.compile(
+    r"(licen[cs]e|copying|notice|use_policy|third_party_notices)([-_](mit|apache|model|code)|[-_.][0-9.]+)*(\.md|\.txt)?",
+    re.IGNORECASE,
+)
+_TOKENIZER = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken|chat_template)\.json|(vocab|merges)\.txt"
+    r"|(tokenizer|tiktoken|spiece|sentencepiece\.bpe)\.model|[^/.]+\.tiktoken"
+    r"|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+)
+_SIDE_FILES = ("hf_quant_config.json", "generation_config.json", ".gitattributes")
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp")
+# The destination of a Markdown link, of a link definition, of an HTML attribute, or of the card's thumbnail.
+_LINK = re.compile(
+    r"""(?:\]\(|\]:|\b(?:src|href|srcset)=|\bthumbnail:)\s*(?:<([^>\n]+)>|"([^"\n]+)"|'([^'\n]+)'|([^\s)>]+))"""
+)
+_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\w+(?:\s*,\s*\w+)*)?", re.MULTILINE)
+
+
+def release_files(source: Source, files: list[str], config: dict[str, Any]) -> set[str]:
+    """Of these files, return the model card, the licence, the tokenizer, and the code and images that they name."""
+    cards = [name for name in files if _CARD.fullmatch(name)]
+    plain = (name for name in files if name in _SIDE_FILES or _LICENCE.fullmatch(name) or _TOKENIZER.fullmatch(name))
+    images = (image for card in cards for image in _images(_text(source, card)))
+    configs = [config]
+    if _TOKENIZER_CONFIG in files:
+        with suppress(FileFault):  # the file is copied all the same, and names no code
+            configs.append(read_json(source, _TOKENIZER_CONFIG).data)
+    return {*cards, *plain, *images, *_code(source, files, configs)} & {*files}
+
+
+def left_out_entries(files: list[str], kept: set[str]) -> list[str]:
+    """List the files that are not kept. A folder from which nothing is kept stands for all of its files."""
+    needed_folders = {name.partition("/")[0] for name in kept}
+    parts = ((name, *name.partition("/")) for name in files if name not in kept)
+    return sorted({name if top in needed_folders else top + slash for name, top, slash, _ in parts})
+
+
+def _text(source: Source, name: str) -> str:
+    return source.read(name, 0, min(source.size(name), MAX_CONFIG_BYTES)).decode(errors="replace")
+
+
+def _images(card: str) -> Iterator[str]:
+    for link in _LINK.finditer(card):
+        path = posixpath.normpath(unquote(re.split("[?#]", link[link.lastindex or 0])[0])).lstrip("/")
+        if path.lower().endswith(_IMAGE_SUFFIXES):
+            yield path
+
+
+def _code(source: Source, files: list[str], configs: list[dict[str, Any]]) -> set[str]:
+    """The modules that an auto_map names, and those that they import from the same folder, as transformers does."""
+    classes = (value for config in configs for _, value in walk(config.get("auto_map")) if isinstance(value, str))
+    waiting, found = [f"{name.rpartition('.')[0]}.py" for name in classes], set()
+    while waiting:
+        if (name := waiting.pop()) in files and name not in found:
+            found.add(name)
+            for module, names in _RELATIVE_IMPORT.findall(_text(source, name)):
+                waiting += [f"{item.strip()}.py" for item in (module or names).split(",")]
+    return found

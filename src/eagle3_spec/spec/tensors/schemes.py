@@ -1,0 +1,203 @@
+"""The quantisation schemes that are supported, and what each one requires of a stored matrix.
+
+The facts are from the quantisation classes of vLLM and SGLang, and from compressed-tensors.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from eagle3_spec.spec.tensors.names import is_scale
+from eagle3_spec.spec.tensors.packed import NVFP4, NVFP4_GROUP, SIGNED_INT8, Tensors, nvfp4_group, schemes
+from eagle3_spec.spec.tensors.stored import FLOATS, FP8, StoredTensor
+from eagle3_spec.wording import show
+
+FLOAT8 = "FP8"
+COMPRESSED_TENSORS = "compressed-tensors"
+_MODELOPT_METHODS = ("modelopt", "modelopt_fp8", "modelopt_fp4")
+# These methods store tensors of their own, such as qweight, so a draft in any format that we read contradicts them.
+_OWN_TENSORS = ("gptq", "gptq_marlin", "awq", "awq_marlin", "bitsandbytes", "auto-round", "mxfp4")
+# These methods are not supported either, but never leave every weight as a plain float.
+_NEVER_PLAIN = (*_OWN_TENSORS, *_MODELOPT_METHODS, "fp8", "fbgemm_fp8", "w4afp8", "w8a8_int8", "w8a8_fp8", "quark")
+_STRATEGIES = {
+    FLOAT8: ("tensor", "channel", "block"),
+    "INT4": ("channel", "group"),
+    "INT8": ("channel", "group"),
+    SIGNED_INT8: ("tensor", "channel"),
+}
+_STORED_TYPES = {
+    ("float", 8, "float-quantized"): FLOAT8,
+    ("float", 8, "naive-quantized"): FLOAT8,
+    ("int", 4, "pack-quantized"): "INT4",
+    ("int", 8, "pack-quantized"): "INT8",
+    ("int", 8, "int-quantized"): SIGNED_INT8,
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a config says that some of the matrices are stored."""
+
+    stored_type: str
+    strategy: str | None = None
+    """What one scale covers: tensor, channel, group or block. None if the config does not say."""
+    group_size: int | None = None
+    has_zero_points: bool = False
+    has_input_scale: bool | None = False
+    """Whether the activations have a calibrated scale. None if the engines accept one without needing it."""
+    has_input_zero_point: bool = False
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    schemes: tuple[Scheme, ...] = ()
+    unsupported: str | None = None
+    """The part of the config that is not supported, if there is one."""
+
+
+class _Unsupported(Exception):
+    """The argument names the part of the config that is not supported."""
+
+
+def read_quantisation(settings: Mapping[str, Any]) -> Quantisation:
+    try:
+        return Quantisation(tuple(_read_schemes(settings)))
+    except _Unsupported as error:
+        return Quantisation(unsupported=str(error))
+
+
+def _read_schemes(settings: Mapping[str, Any]) -> Iterator[Scheme]:
+    method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
+    if method == "fp8":
+        if (activations := settings.get("activation_scheme", "dynamic")) not in ("static", "dynamic"):
+            raise _Unsupported(f"the activation_scheme {show(activations)}")
+        yield Scheme(FLOAT8, has_input_scale=activations == "static")
+    elif method in _MODELOPT_METHODS:
+        yield _modelopt_scheme(settings)
+    elif method == COMPRESSED_TENSORS:
+        yield from _compressed_tensors_schemes(settings)
+    elif settings:
+        raise _Unsupported(f"the quant_method {show(method)}" if method else "no quant_method")
+
+
+def _modelopt_scheme(settings: Mapping[str, Any]) -> Scheme:
+    groups = schemes(settings)
+    is_weight_only = bool(groups) and not any(group.get("input_activations") for group in groups)
+    known = {
+        "FP8": Scheme(FLOAT8, "tensor", has_input_scale=True),
+        "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FLOAT8, "channel"),
+        "FP8_PB_WO": Scheme(FLOAT8, "block"),
+        "NVFP4": Scheme(NVFP4, "group", nvfp4_group(settings), has_input_scale=None if is_weight_only else True),
+        "W4A16_NVFP4": Scheme(NVFP4, "group", nvfp4_group(settings), has_input_scale=None),
+    }
+    if (name := str(settings.get("quant_algo")).upper()) not in known:
+        raise _Unsupported(f"ModelOpt's quant_algo {show(settings.get('quant_algo'))}")
+    return known[name]
+
+
+def _compressed_tensors_schemes(settings: Mapping[str, Any]) -> Iterator[Scheme]:
+    sparsity = settings.get("sparsity_config")
+    if settings.get("transform_config"):
+        raise _Unsupported("a transform_config")
+    if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
+        raise _Unsupported(f"the sparsity format {show(sparsity['format'])}")
+    if not (groups := schemes(settings)):
+        raise _Unsupported("no config_groups that quantise weights")
+    return (_group_scheme(group, str(group.get("format") or settings.get("format"))) for group in groups)
+
+
+def _group_scheme(group: Mapping[str, Any], storage: str) -> Scheme:
+    weights, inputs = group["weights"], group.get("input_activations") or {}
+    kind, bits = str(weights.get("type", "int")), weights.get("num_bits", 8)
+    stored_type = _STORED_TYPES.get((kind, bits, storage)) if type(bits) is int else None
+    if stored_type is None:
+        raise _Unsupported(f"{show(bits)}-bit {show(kind)} weights in the format {show(storage)}")
+    strategy, size = _strategy(weights), weights.get("group_size")
+    is_symmetric = weights.get("symmetric", True) is True
+    if strategy not in _STRATEGIES[stored_type] or (strategy == "group" and not (type(size) is int and size > 0)):
+        raise _Unsupported(f"{stored_type} weights with the strategy {show(strategy)} and the group_size {show(size)}")
+    if not is_symmetric and stored_type in (FLOAT8, SIGNED_INT8):
+        raise _Unsupported(f"{stored_type} weights that are not symmetric")
+    if group.get("output_activations") or weights.get("dynamic") or weights.get("actorder") in ("group", "dynamic"):
+        raise _Unsupported("quantised outputs, dynamic weights or reordered groups")
+    _check_activations(stored_type, kind, inputs)
+    is_static = bool(inputs) and not inputs.get("dynamic")
+    has_input_zero_point = is_static and inputs.get("symmetric") is False
+    return Scheme(stored_type, strategy, size, not is_symmetric, is_static, has_input_zero_point)
+
+
+def _strategy(arguments: Mapping[str, Any]) -> Any:
+    """Without a strategy, compressed-tensors infers it from the group size."""
+    size = arguments.get("group_size")
+    return arguments.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+
+
+def _check_activations(stored_type: str, kind: str, inputs: Any) -> None:
+    """Packed integers run with plain activations, int8 weights with int8 ones, and FP8 weights with plain or FP8."""
+    if not inputs and stored_type != SIGNED_INT8:
+        return
+    if isinstance(inputs, dict) and stored_type in (FLOAT8, SIGNED_INT8):
+        strategies = ("token", "tensor", "group") if inputs.get("dynamic") else ("tensor",)
+        if (inputs.get("type", "int"), inputs.get("num_bits", 8)) == (kind, 8) and _strategy(inputs) in strategies:
+            return
+    raise _Unsupported(f"{stored_type} weights with the input_activations {show(inputs)}")
+
+
+def contradicts_method(settings: Mapping[str, Any], tensors: Tensors) -> bool:
+    """Whether the tensors cannot belong to this config, although its scheme is not supported.
+
+    The usual cause is a config that was copied from a quantised target.
+    """
+    method = settings.get("quant_method")
+    matrices = [tensor for tensor in tensors.values() if len(tensor.shape) > 1 and not is_scale(tensor.name)]
+    if not matrices:
+        return False
+    if method in _OWN_TENSORS:
+        return all(tensor.dtype in FLOATS or tensor.is_quantised for tensor in matrices)
+    is_compressed = method == COMPRESSED_TENSORS and bool(schemes(settings)) and settings.get("format") != "dense"
+    is_plain = all(tensor.dtype in FLOATS for tensor in matrices) and not any(map(is_scale, tensors))
+    return is_plain and (method in _NEVER_PLAIN or is_compressed)
+
+
+def scheme_fault(matrix: StoredTensor, tensors: Tensors, settings: Mapping[str, Any], where: str) -> str | None:
+    """Say how the config fails to describe a quantised matrix, as the rest of a sentence about that matrix."""
+    stored_type = FLOAT8 if matrix.dtype in FP8 else matrix.dtype
+    if not settings:
+        return f"is stored as {stored_type}, but the config has no quantization_config, so no scale would be applied"
+    stated = read_quantisation(settings).schemes
+    if not (candidates := [scheme for scheme in stated if scheme.stored_type == stored_type]):
+        named = " and ".join(sorted({scheme.stored_type for scheme in stated})) or show(settings.get("quant_method"))
+        return f"is stored as {stored_type}, but {where} describes {named} weights"
+    faults = [next(_mismatches(scheme, matrix, tensors, where), None) for scheme in candidates]
+    return None if None in faults else faults[0]
+
+
+def _mismatches(scheme: Scheme, matrix: StoredTensor, tensors: Tensors, where: str) -> Iterator[str]:
+    module = matrix.name.removesuffix("weight")
+    scale = tensors.get(f"{module}weight_scale") if matrix.dtype in FP8 else next(iter(matrix.scales), None)
+    if scale and not _fits_strategy(scheme, matrix, scale):  # other rules report a scale that is missing
+        size = f" and the group_size {scheme.group_size}" if scheme.strategy == "group" else ""
+        yield f"has scales of the shape {show(scale.shape)}, but {where} has the strategy {scheme.strategy}{size}"
+    if matrix.dtype in FP8 and scheme.strategy and not scale and f"{module}weight_scale_inv" in tensors:
+        yield f"has a weight_scale_inv, but under this {where} the engines load only a weight_scale"
+    needs = {
+        "weight_zero_point": (scheme.has_zero_points, "asymmetric weights", "symmetric weights"),
+        "input_scale": (scheme.has_input_scale, "static activations", "activations that are dynamic or not quantised"),
+        "input_zero_point": (scheme.has_input_zero_point, "asymmetric activations", "no asymmetric activations"),
+    }
+    for name, (is_needed, if_needed, if_not) in needs.items():
+        is_stored = module + name in tensors
+        if is_needed and not is_stored:
+            yield f"has no {name}, but {where} describes {if_needed}, so the engines would use one that was never set"
+        elif is_needed is False and is_stored and (scale or matrix.dtype in FP8):
+            yield f"has a stored {name}, but {where} describes {if_not}, so the engines do not load it"
+
+
+def _fits_strategy(scheme: Scheme, matrix: StoredTensor, scale: StoredTensor) -> bool:
+    rows, columns = matrix.shape
+    if scheme.strategy == "group":
+        return scale.shape == (rows, math.ceil(columns / (scheme.group_size or NVFP4_GROUP)))
+    if scheme.strategy == "block":  # the rule fp8-scales compares the blocks with their size in the config
+        return len(scale.shape) > 1
+    return scheme.strategy is None or scale.elements == (rows if scheme.strategy == "channel" else 1)
