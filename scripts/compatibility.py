@@ -25,7 +25,7 @@ ROWS = {
     "layers0_names": "`layers.0` names",
     "prefix_model_hf_style": "A `model.` prefix",
     "fused_qkv": "A fused `qkv_proj`",
-    "extra_tensor": "An unknown tensor",
+    "target_norm_kept": "A tensor of the target's that only training uses",
     "full_vocab_with_d2t": "The full vocabulary, with `d2t`",
     "draft_vocab_absent_full": "The full vocabulary, without `draft_vocab_size`",
     "no_head": "No head, with an integer `draft_vocab_size`",

@@ -157,6 +157,7 @@ CASES = {
     "prefix_model": Case(lambda d: d.prefix("model.")),
     "prefix_module": Case(lambda d: d.prefix("module.")),
     "prefix_model_hf_style": Case(lambda d: d.prefix("model.", but=(HEAD, "d2t", "t2d"))),
+    "target_norm_kept": Case(lambda d: d.put("verifier_norm.weight", 64)),
     "extra_tensor": Case(lambda d: d.put("extra_head.weight", 64, 64)),
     "extra_inv_freq": Case(lambda d: d.put(f"{ATTENTION}rotary_emb.inv_freq", 8)),
     "fused_qkv": Case(lambda d: d.fuse(f"{ATTENTION}qkv_proj.weight", Q, K, V)),

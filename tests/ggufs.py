@@ -35,7 +35,7 @@ def _type_of(value):
 def write_gguf(
     path, tensors, kind="Q8_0", architecture="eagle3", tokens=0, tokenizer=True, tokenizer_keys=None, **changes
 ):
-    """A change to None leaves that key out. A tuple in `tokenizer_keys` holds the type, the items' type and the value."""
+    """A change to None leaves that key out. A tuple in `tokenizer_keys` is (type, item type, value)."""
     path.parent.mkdir(parents=True, exist_ok=True)
     writer, quantised = gguf.GGUFWriter(path, architecture), gguf.GGMLQuantizationType[kind]
     for key, value in (METADATA | changes).items():

@@ -63,7 +63,7 @@ def test_each_engine_is_told_its_own_uneven_sizes_and_fix_is_not_advised(draft, 
 )
 def test_the_verdicts_agree_with_the_finding_beside_them(draft, target, change, rule, expected):
     report = change(draft).validate(target=target)
-    assert found(report)[0] == rule
+    assert next(slug for slug in found(report) if slug != "engine-verdict") == rule
     assert list(verdicts(report).values()) == expected
 
 

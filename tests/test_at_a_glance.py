@@ -34,20 +34,13 @@ def test_the_next_check(draft, target, depth, has_target, words):
 
 
 @pytest.mark.parametrize("form", ["text", "markdown", "github"])
-@pytest.mark.parametrize(
-    ("flags", "why"),
-    [
-        ([], "that --engine names"),
-        (["--engine", "vllm"], "that --engine names"),
-        (["--ignore", "engines"], "does not count"),
-    ],
-)
-def test_passed_is_explained_where_an_engine_fails(cli, draft, target, form, flags, why):
+@pytest.mark.parametrize("flags", [[], ["--engine", "vllm"], ["--ignore", "engines"]])
+def test_passed_is_explained_where_an_engine_fails(cli, draft, target, form, flags):
     status, out, _ = cli(
         "validate", draft.speculators(norm_before_residual=False).save(), "--target", target, "--format", form, *flags
     )
     (line,) = (line for line in out.splitlines() if "PASSED" in line)
-    assert (status, "SGLang fails on this draft" in line, why in line) == (0, True, True)
+    assert (status, "SGLang fails on this draft" in line, "for vLLM at depth" in line) == (0, True, True)
 
 
 def test_an_ordinary_kimi_pair_gets_one_note(draft, tmp_path):

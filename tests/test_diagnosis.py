@@ -6,24 +6,36 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from drafts import IDS, weight
+from drafts import DOWN, IDS, weight
 from safetensors.torch import load_file, save_file
 from tiny_target import TAPS, changed, probe, write_sequences
 
 from eagle3_spec import CannotCheckError, InvalidCheckpointError, UsageError
+from eagle3_spec.commands.probe.causes import unproven_gain
+from eagle3_spec.commands.probe.estimates import Estimate
 from eagle3_spec.commands.probe.live import LiveTarget
+from eagle3_spec.commands.probe.recommend import Recommendation, _confirmed_changes
 from eagle3_spec.commands.probe.score import calibrated
+from eagle3_spec.commands.probe.search import Space
+from eagle3_spec.commands.probe.settings import Settings
+from eagle3_spec.commands.probe.trials import Trials
 
 
 @pytest.fixture
 def layered(tiny, tmp_path, monkeypatch):
-    """The tiny pair, with target layers that differ so much that reading a wrong one ruins the draft.
+    return with_distinct_layers(tiny, tmp_path, monkeypatch, largest_exponent=1)
+
+
+def with_distinct_layers(tiny, tmp_path, monkeypatch, largest_exponent):
+    """The tiny pair, with target layers that differ so much that reading a wrong one clearly harms the draft.
 
     Each layer multiplies its channels by factors of its own, and the draft's fc undoes those of its taps. The factors
     are powers of two, so the right layers give exactly the figures of the tiny pair.
     """
     generator = torch.Generator().manual_seed(0)
-    factors = torch.randn(7, 64, generator=generator).sign() * 2.0 ** torch.randint(-3, 3, (7, 64), generator=generator)
+    factors = torch.randn(7, 64, generator=generator).sign() * 2.0 ** torch.randint(
+        -2, largest_exponent + 1, (7, 64), generator=generator
+    )
     trace = LiveTarget._trace
 
     def scaled(*arguments):
@@ -55,8 +67,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("fault", "diagnose"), [*((fault, False) for fault in FAULTS), ("reversed", True)])
-def test_the_cause_is_named_and_its_command_restores_the_figure(layered, tmp_path, cli, monkeypatch, fault, diagnose):
-    tiny = layered
+def test_the_cause_is_named_and_its_command_restores_the_figure(tiny, tmp_path, cli, monkeypatch, fault, diagnose):
+    tiny = with_distinct_layers(tiny, tmp_path, monkeypatch, largest_exponent=2)
     monkeypatch.chdir(tmp_path)
     change, settings, cause = FAULTS[fault]
     report = probe(tiny, with_tensors(tiny, tmp_path, change, **settings).name, diagnose=diagnose)
@@ -103,6 +115,54 @@ def test_a_draft_that_nothing_revives_gets_a_cause_and_no_advice(tiny, tmp_path)
     )
     assert (report.diagnosis.mends, report.diagnosis.conclusive, report.diagnosis.tap_ranges) == ([], False, [])
     assert "predicts almost nothing" in report.notes[-1]
+    assert (report.ok, str(report).splitlines()[-1].startswith("FAILED: the draft predicts almost")) == (False, True)
+
+
+def test_a_draft_that_predicts_almost_nothing_exits_1_and_hears_of_no_flag_that_it_did_not_give(tiny, tmp_path, cli):
+    folder = with_tensors(tiny, tmp_path, lambda t: {"lm_head.weight": t["lm_head.weight"].roll(7, 0)})
+    status, out, _ = cli("probe", folder, "--target", tiny.target, "--prompts", tiny.prompts, "--device=cpu")
+    assert (status, "run --diagnose." in out, "--hidden-states" in out) == (1, True, False)
+
+
+def test_a_harmful_mlp_is_named_and_no_setting_is_advised(layered, tmp_path):
+    folder = with_tensors(layered, tmp_path, lambda t: {DOWN: -t[DOWN]})
+    report = probe(layered, folder, diagnose=True)
+    assert (report.diagnosis.taps, report.diagnosis.mends, report.diagnosis.conclusive) == (list(TAPS), [], False)
+    assert "the weights of the MLP are damaged" in report.notes[-1]
+
+
+class KnownFits(Trials):
+    """Trials in which rope_theta 1e6 gains `searched` on the searched sequences, and `held_out` on the others."""
+
+    def __init__(self, searched, held_out):
+        super().__init__(None, range(24), 3, None)
+        self.gains = searched, held_out
+
+    def _fit(self, settings, step, index):
+        return 0.3 + (self.gains[index % 2] + 0.0001 * (index % 3)) * (settings.rope_theta == 1e6)
+
+
+@pytest.mark.parametrize(("held_out", "theta"), [(0, 1e4), (0.05, 1e6)])
+def test_a_change_is_kept_only_if_the_held_out_sequences_confirm_it(held_out, theta):
+    present = Settings(TAPS, 1e4, False, False, False)
+    space, found = Space(None, [], {"rope_theta": [1e4, 1e6]}), present.with_value("rope_theta", 1e6)
+    assert _confirmed_changes(KnownFits(0.05, held_out), present, found, space).rope_theta == theta
+
+
+def test_a_gain_that_is_not_sure_is_mentioned_without_a_command():
+    present = Settings(TAPS, 1e4, False, False, False)
+    other = present.with_value("taps", TAPS[::-1])
+    (note,) = unproven_gain(Recommendation(present, other, other, False, Estimate(0.3, 0.35, 12), False))
+    assert ("fits better with taps [5, 3, 1]" in note, "eagle3-spec fix" in note) == (True, False)
+
+
+@pytest.mark.parametrize("diagnose", [[], ["--diagnose"]])
+def test_the_markdown_of_a_probe_holds_no_local_path(tiny, tmp_path, cli, diagnose):
+    folder = with_tensors(tiny, tmp_path / "private place", FAULTS["embedding"][0])
+    flags = ("--target", tiny.target, "--prompts", tiny.prompts, "--device=cpu", "--format=markdown", *diagnose)
+    out = cli("probe", folder, *flags)[1]
+    assert "eagle3-spec fix draft draft-fixed --target target" in out
+    assert [part for part in ("private", tmp_path.parent.name, tiny.target.parent.name) if part in out] == []
 
 
 def test_a_map_without_the_answers_tokens_is_named(tiny, draft):

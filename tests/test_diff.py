@@ -91,8 +91,11 @@ def test_fp8_blocks_are_scaled_one_by_one(draft, later):
 
 
 def test_tensors_that_only_one_draft_has_or_that_differ_in_shape(draft, later):
-    result = compare(draft.embedding(), later.head_dim(32).fc_norms().set(fc_norm=True).put("extra", 3))
-    statuses = [result.tensors[name].status for name in ("embed_tokens.weight", "fc_norm.0.weight", "extra", QUERY)]
+    result = compare(draft.embedding(), later.head_dim(32).fc_norms().set(fc_norm=True).put("verifier_norm.weight", 3))
+    statuses = [
+        result.tensors[name].status
+        for name in ("embed_tokens.weight", "fc_norm.0.weight", "verifier_norm.weight", QUERY)
+    ]
     assert statuses == ["only_a", "only_b", "only_b", "shape"]
     assert {item.pointer: (item.a, item.b) for item in result.config} == {
         "/head_dim": (16, 32),
@@ -214,7 +217,7 @@ def test_one_engines_list_of_ids_is_lost(draft, later, kept, engine):
     assert (finding.rule, engine in finding.message) == ("diff-taps-lost", True)
 
 
-@pytest.mark.parametrize("damage", [lambda draft: draft.put("d2t", KEPT), lambda draft: draft.drop("fc.weight")])
+@pytest.mark.parametrize("damage", [lambda draft: draft.put("d2t", KEPT), lambda draft: draft.set(head_dim=8)])
 def test_an_error_that_only_the_later_draft_has(draft, later, damage):
     assert only(compare(draft, damage(later))).rule == "diff-new-error"
     assert "diff-new-error" not in found(compare(later, draft))

@@ -21,10 +21,10 @@ def verdicts(report):
 @pytest.mark.parametrize("name", OBSERVED)
 def test_verdicts_equal_what_the_loaders_did(tmp_path, target, name):
     report = validate(CASES[name].write(tmp_path / "draft"), target=target)
-    undecidable = name == "rope_theta_absent"
+    undecidable = name in ("rope_theta_absent", "extra_tensor")  # the draft may compute with a weight that is unknown
     assert verdicts(report) == (dict.fromkeys(OBSERVED[name], "unknown") if undecidable else OBSERVED[name])
     if set(verdicts(report).values()) != {"ok"}:
-        assert found(report, "error") or found(report, "warning")
+        assert found(report, "error") or found(report, "warning") or report.incomplete
     assert all(item.verdict == "ok" or item.reasons or item.undecided for item in report.engines.values())
 
 

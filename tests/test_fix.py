@@ -86,7 +86,7 @@ def test_fix_keeps_the_meaning_and_a_second_fix_changes_nothing(target, meanings
 REFUSED = re.compile(
     # Something is lost, damaged or unsafe.
     "missing_(?!t2d)|nan_weights|ungathered|truncated_file|d2t_(zeros|short)|shard_missing|stray_file_sorts|index_|name_twice"
-    "|foreign_pickle|extra_tensor|qkv_width_H|fc_width_2H|lm_head_rows_fewer"
+    "|foreign_pickle|target_norm_kept|qkv_width_H|fc_width_2H|lm_head_rows_fewer"
     # The config contradicts itself, the weights or the target, or leaves a value open.
     "|.*_config_(more|fewer|larger|smaller)|.*_no_flag|attn_bias_flag_no|fc_bias$|vocab_size_mismatch|.*_conflict"
     "|aux_(count|id_out|ids_both_same)|ids_empty$|rope_theta_(absent|null)|rope_.*_without_|.*_size_absent"
@@ -104,7 +104,9 @@ REFUSED = re.compile(
 def test_each_case_is_mended_as_meant_or_refused(tmp_path, target, cli, name):
     case, out = CASES[name], tmp_path / "out"
     status, _, err = cli("fix", case.write(tmp_path / "draft"), out, "--target", target)
-    assert (status, out.exists()) == ((1, False) if REFUSED.match(name) else (0, True)), err
+    assert (status, out.exists()) == (
+        (3, False) if name == "extra_tensor" else (1, False) if REFUSED.match(name) else (0, True)
+    ), err
     if status == 0 and "no_head" not in name:
         torch.testing.assert_close(behaviour(out), behaviour(case.sound(tmp_path / "sound").save()), atol=1e-6, rtol=0)
         assert [item.taps for item in validate(out, target=target).engines.values()] == [list(case.taps)] * 2
@@ -112,7 +114,7 @@ def test_each_case_is_mended_as_meant_or_refused(tmp_path, target, cli, name):
 
 def test_weights_are_copied_byte_for_byte_and_other_files_are_kept(draft, tmp_path, cli):
     draft.change(DOWN, lambda t: t.T.contiguous().T).as_bin().save()
-    (draft.folder / "README.md").write_text("A model card")
+    (draft.folder / "README.md").write_text("A model card ![](assets/plot.png)")
     (draft.folder / "assets").mkdir()
     (draft.folder / "assets" / "plot.png").write_bytes(b"\x89PNG")
     (tmp_path / "secret").write_text("private")
@@ -165,7 +167,7 @@ def test_taps_are_written_in_each_engines_spelling(draft, tmp_path, cli, archite
         (lambda d: d.set(num_key_value_heads=4), [], "weights imply"),
         (lambda d: d.replace("gate_proj", "w1"), [], "another name"),
         (lambda d: d.extra_file("old.safetensors"), [], "repeats"),
-        (lambda d: d.put("extra.weight", 2), [], "no parameter for extra.weight"),
+        (lambda d: d.put("verifier_norm.weight", 2), [], "no parameter for verifier_norm.weight"),
         (lambda d: d.poke(HEAD, (0, 0), torch.nan), ["--dry-run"], "NaN"),
         (lambda d: d.set(vocab_size=256).put("d2t", (KEPT - torch.arange(64)) + 0.5), [], "whole numbers"),
     ],
@@ -249,12 +251,6 @@ def test_what_the_old_layout_implied_survives_it(draft, tmp_path, target, cli, c
 def test_stated_taps_replace_a_list_of_the_wrong_length(draft, tmp_path, target, cli, change, taps):
     assert cli("fix", change(draft).save(), tmp_path / "out", "--target", target, "--taps", taps)[0] == 0
     assert validate(tmp_path / "out", target=target).engines["sglang"].taps == json.loads(f"[{taps}]")
-
-
-def test_files_that_no_loader_takes_are_kept(draft, tmp_path, cli):
-    torch.save({"step": 1}, draft.save() / "training_state.pt")
-    assert cli("fix", draft.folder, tmp_path / "out")[0] == 0
-    assert "training_state.pt" in contents(tmp_path / "out")
 
 
 @pytest.mark.parametrize(("offset", "status"), [(100, 0), (301, 1)])

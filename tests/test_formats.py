@@ -90,7 +90,7 @@ def inline_tokens(markdown):
 @pytest.mark.parametrize(("fail_on", "expected"), [("error", 0), ("warning", 1)])
 def test_a_hostile_name_stays_text_in_every_format(draft, cli, monkeypatch, name, fail_on, expected):
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
-    draft.put(name, 3).save()
+    draft.put(name, torch.tensor(3)).save()
     outputs = {}
     for form in FORMATS:
         status, outputs[form], _ = cli("validate", draft.folder, "--format", form, "--fail-on", fail_on)
@@ -103,6 +103,15 @@ def test_a_hostile_name_stays_text_in_every_format(draft, cli, monkeypatch, name
     assert {token.type for token in tokens} <= {"text", "code_inline", "strong_open", "strong_close"}
     if name.isprintable() and "##[" not in name:
         assert any(name in token.content.replace("\u2060", "") for token in tokens)
+
+
+@pytest.mark.parametrize("name", HOSTILE, ids=ascii)
+@pytest.mark.parametrize("form", FORMATS)
+def test_the_hostile_name_of_an_unknown_weight_stays_text(draft, cli, monkeypatch, name, form):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    status, out, err = cli("validate", draft.put(name, 3).save(), "--format", form)
+    assert status == 3
+    assert_inert(out + err, int(form == "github"))
 
 
 @pytest.mark.parametrize("name", HOSTILE, ids=ascii)

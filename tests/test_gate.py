@@ -137,10 +137,12 @@ def test_bad_settings_are_a_wrong_call(draft, cli, settings, text, words):
 
 
 @pytest.mark.parametrize("source", [".", "model.safetensors", "config.json"])
-def test_no_setting_is_read_from_the_checkpoint(draft, cli, monkeypatch, source):
+def test_settings_in_the_checkpoint_are_read_only_if_they_are_named(draft, cli, monkeypatch, source):
     (draft.ids([1, 1, 8]).save() / "pyproject.toml").write_text('[tool.eagle3-spec]\nignore = ["aux-ids"]')
     monkeypatch.chdir(draft.folder)
-    assert cli("validate", source)[0] == 1
+    status, out, err = cli("validate", source)
+    assert (status, out, "add `--settings pyproject.toml`" in err) == (2, "", True)
+    assert "aux-ids: ignored" in cli("validate", source, "--settings", "pyproject.toml")[1]
 
 
 def test_output_writes_the_file_and_still_shows_the_text(flawed, cli, tmp_path):
@@ -200,3 +202,32 @@ def test_a_missing_source_is_among_the_actions_outputs(cli, tmp_path, monkeypatc
     monkeypatch.setenv("EAGLE3_SPEC_STEP_OUTPUTS", str(tmp_path / "outputs"))
     assert cli("validate", "./drafts/*")[0] == 2
     assert 'failed=["./drafts/*"]' in (tmp_path / "outputs").read_text()
+
+
+def test_a_project_file_without_our_settings_may_lie_beside_the_draft(draft, cli, monkeypatch):
+    (draft.save() / "pyproject.toml").write_text('[project]\nname = "my-draft"')
+    monkeypatch.chdir(draft.folder)
+    assert cli("validate", ".")[::2] == (0, "")
+
+
+def test_named_settings_gate_the_run_and_their_paths_are_relative_to_the_file(draft, tmp_path, cli):
+    write_target(tmp_path / "settings" / "target")
+    (tmp_path / "settings" / "gate.toml").write_text('[tool.eagle3-spec]\ntarget = "target"\nengine = ["vllm"]')
+    assert cli("validate", draft.ids([0, 3, 7]).save(), "--settings", tmp_path / "settings" / "gate.toml")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "No such file"),
+        ("[project]", "has no settings"),
+        (f"a = {'[' * 5000}{']' * 5000}", "nested too deeply"),
+        (f"[{'a.' * 5000}b]", "nested too deeply"),
+    ],
+    ids=["absent", "no table", "deep list", "deep table"],
+)
+def test_named_settings_that_cannot_be_used_are_never_skipped(draft, tmp_path, cli, text, words):
+    if text:
+        (tmp_path / "gate.toml").write_text(text)
+    status, _, err = cli("validate", draft.save(), "--settings", tmp_path / "gate.toml")
+    assert (status, words in err) == (2, True)

@@ -101,7 +101,7 @@ def test_the_values_of_blocks_are_sampled_too(tensors, path):
         (lambda t: t.pop("d2t"), {}, "map-missing", "fails"),
         (lambda t: t.update({"norm.weight": t.pop("output_norm.weight")}), {}, "tensor-name", "fails"),
         (lambda t: t.update({"rope_freqs.weight": torch.zeros(8)}), {}, "config-syntax", "fails"),
-        (len, {"tokenizer": False}, "engine-verdict", "fails"),
+        (len, {"tokenizer": False}, "gguf-tokenizer", "fails"),
         (len, {"rope.freq_base": 10000}, "config-syntax", "fails"),
         (len, {"attention.value_length": 8}, "config-syntax", "fails"),
         (len, {"rope.dimension_count": 32}, "config-syntax", "fails"),
@@ -109,7 +109,7 @@ def test_the_values_of_blocks_are_sampled_too(tensors, path):
         (len, {"attention.head_count": 0}, "config-field", "fails"),
         (lambda t: t.update(d2t=torch.arange(64)), {}, "map-placeholder", "degrades"),
         (lambda t: t.update(d2t=t["d2t"].int()), {}, "engine-verdict", "fails"),
-        (lambda t: t.update({"blk.0.attn_q.bias": torch.ones(64)}), {}, "engine-verdict", "fails"),
+        (lambda t: t.update({"blk.0.attn_q.bias": torch.ones(64)}), {}, "tensor-unexpected", "fails"),
         (len, {"attention.key_length": None, "attention.head_count_kv": 4}, "weights-imply", "fails"),
         (len, {"target_layers": [2, 6, 40]}, "target-taps", "fails"),
         (len, {"rope.freq_base": float("nan")}, "config-field", "unknown"),
@@ -168,7 +168,7 @@ def test_what_cannot_be_read_exits_3(tensors, path, cli):
     status, _, err = cli("validate", write_gguf(path, tensors, "MXFP4"))
     assert (status, "the type MXFP4" in err) == (3, True)
     status, _, err = cli("validate", write_gguf(path, tensors | {"blk.0.attn_gate.weight": torch.ones(64, 64)}))
-    assert (status, "blk.0.attn_gate.weight in a layer" in err) == (3, True)
+    assert (status, "unknown weight blk.0.attn_gate.weight" in err) == (3, True)
 
 
 @given(st.lists(st.tuples(st.integers(0, 1800), st.binary(min_size=1, max_size=8)), min_size=1, max_size=3))
@@ -257,7 +257,8 @@ def test_one_folder_may_hold_the_draft_and_the_target(draft, tensors, path):
     folder = write_gguf(path, tensors).parent
     assert validate(folder, target=folder).engines["llama.cpp"].verdict == "ok"
     report = draft.validate(target=folder)
-    assert ({item.verdict for item in report.engines.values()}, found(report)) == ({"unknown"}, [])
+    assert [item.verdict for item in report.engines.values()] == ["unknown", "unknown", "ok"]
+    assert (report.passed_for, found(report)) == (["llama.cpp"], [])
 
 
 def test_a_gguf_under_another_name_is_told_to_take_the_suffix(tensors, path, cli):
@@ -267,3 +268,48 @@ def test_a_gguf_under_another_name_is_told_to_take_the_suffix(tensors, path, cli
 
 def test_annotations_point_at_the_file(tensors, path, cli):
     assert "draft.gguf,line=1" in cli("validate", write_gguf(path, tensors, block_count=2), "--format=github")[1]
+
+
+ARRAY, INT32, INT64, STRING = (gguf.GGUFValueType[name] for name in ("ARRAY", "INT32", "INT64", "STRING"))
+WORDS = [f"t{index}" for index in range(256)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "rule", "words"),
+    [
+        ({"tokenizer.ggml.tokens": None}, "gguf-tokenizer", "tokenizer.ggml.tokens is missing"),
+        ({"tokenizer.ggml.merges": None}, "gguf-tokenizer", "tokenizer.ggml.merges is missing"),
+        ({"tokenizer.ggml.tokens": [*WORDS[:-1], "t7"]}, "gguf-tokenizer", 'lists "t7" twice'),
+        ({"tokenizer.ggml.token_type": (ARRAY, INT32, [1] * 255)}, "gguf-tokenizer", "255 entries for 256 tokens"),
+        ({"tokenizer.ggml.token_type": (ARRAY, INT64, [1] * 256)}, "gguf-tokenizer", "not array of int32"),
+        ({"tokenizer.ggml.scores": [0.5] * 8}, "gguf-tokenizer", "8 entries for 256 tokens"),
+        ({"tokenizer.ggml.pre": "brand-new"}, "engine-verdict", 'does not know the pre-tokenizer "brand-new"'),
+        ({"tokenizer.ggml.model": "brand-new"}, "engine-verdict", 'does not know the tokenizer "brand-new"'),
+        ({"eagle3.target_layers": (ARRAY, INT64, [2, 6, 9])}, "config-syntax", "needs array of int32"),
+    ],
+)
+def test_what_llama_cpps_loader_refuses_fails(tensors, path, target, keys, rule, words):
+    report = validate(write_gguf(path, tensors, tokens=256, tokenizer_keys=keys), target=target)
+    assert (report.ok, only(report).rule, report.engines["llama.cpp"].verdict) == (False, rule, "fails")
+    assert words in only(report).message
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"tokenizer.ggml.pre": "llama-bpe", "tokenizer.ggml.token_type": (ARRAY, INT32, [1] * 256)},
+        {"tokenizer.ggml.pre": "kimi-k2", "tokenizer.ggml.merges": None},
+        {"tokenizer.ggml.model": "llama", "tokenizer.ggml.merges": None, "tokenizer.ggml.scores": [0.5] * 256},
+        {"tokenizer.ggml.tokens": [*WORDS[:-2], "\0", "\0"]},
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_loads_passes(tensors, path, target, keys):
+    assert validate(write_gguf(path, tensors, tokens=256, tokenizer_keys=keys), target=target).passed_for == [
+        "llama.cpp"
+    ]
+
+
+def test_norms_get_the_same_findings_as_in_safetensors(draft, path):
+    for name, rules in (("midlayer.input_layernorm.weight", []), ("norm.weight", ["norm-values"])):
+        draft.change(name, lambda norm: norm - 1)
+        assert found(draft.validate()) == found(validate(write_gguf(path, converted(draft)))) == rules

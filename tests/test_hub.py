@@ -10,11 +10,12 @@ import torch
 from drafts import Draft, Q, found, only, validate
 from engine_cases import write_target
 from hub_server import COMMIT, REPO, Hub
-from huggingface_hub import constants
+from huggingface_hub import constants, parse_hf_uri
 from kimi import KIMI, write_hollow_kimi
 
 from eagle3_spec import CannotCheckError, UsageError, draft_config, fix_checkpoint
 from eagle3_spec.io.sources import hubcalls
+from eagle3_spec.io.sources.hubname import parse_hub_name
 
 SOURCE = f"hf://{REPO}"
 
@@ -219,3 +220,24 @@ def test_only_a_whole_repository_is_named_as_the_verifier(hub, draft, tmp_path, 
     fix_checkpoint(local.save(), tmp_path / "out", target, ["vllm"])
     verifier = json.loads((tmp_path / "out/config.json").read_text())["speculators_config"]["verifier"]
     assert verifier["name_or_path"] == (name or "/data/target")
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "hf://org/name@v1/sub",
+        "hf://models/org/name",
+        "hf://models/org/name@v1/a/b.gguf",
+        "hf://org/name@refs/pr/3/sub",
+        "hf://org/name@feature%2Fx/sub",
+        "hf://org/name/sub",
+    ],
+)
+def test_a_hub_uri_means_what_it_means_to_huggingface_hub(uri):
+    ours, theirs = parse_hub_name(uri), parse_hf_uri(uri)
+    assert (ours.repo, ours.revision, ours.file or "") == (theirs.id, theirs.revision or "main", theirs.path_in_repo)
+
+
+def test_the_uri_of_a_dataset_names_no_model():
+    with pytest.raises(UsageError, match="no Hub repository of a model"):
+        parse_hub_name("hf://datasets/org/name")

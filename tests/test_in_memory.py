@@ -158,3 +158,9 @@ def test_any_range_holds_the_bytes_that_safetensors_reads(data):
     cut = data.draw(st.integers(0, size))
     read = load(source.read("model.safetensors", 0, cut) + bytes(source.buffer("model.safetensors", cut, size - cut)))
     assert all(torch.equal(read[name], tensor) for name, tensor in tensors.items())
+
+
+def test_a_tensor_whose_memory_was_freed_is_named(draft):
+    draft.tensors["fc.weight"].untyped_storage().resize_(0)
+    with pytest.raises(UsageError, match=r"memory of fc\.weight has been freed"):
+        validate(draft.config, weights=draft.tensors)

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 from drafts import IDS, found, validate
-from engine_cases import TARGET
+from engine_cases import TARGET, write_target
 from hypothesis import given
 from hypothesis import strategies as st
 from kimi import KIMI_K25
@@ -209,3 +209,8 @@ def test_a_reference_that_does_not_split_like_the_target_gets_a_caution(cli, dra
         "does not, because of num_attention_heads"
         in cli("init", "--target", write(KIMI_K25), "--like", draft.save())[2]
     )
+
+
+def test_init_keeps_a_token_id_that_is_written_as_a_float(tmp_path):
+    config = draft_config(write_target(tmp_path, bos_token_id=1.0, eos_token_id=[2.0, 3]), draft_vocab_size=64)
+    assert json.dumps([config["bos_token_id"], config["eos_token_id"]]) == "[1, [2, 3]]"

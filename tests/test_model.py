@@ -176,13 +176,12 @@ def test_loading_draws_no_random_number(draft):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_weights_are_views_of_the_mapped_file(draft):
-    if not (maps := GOLDEN.joinpath("/proc/self/maps")).exists():
-        pytest.skip("needs /proc")
+def test_a_loaded_draft_does_not_depend_on_its_file(draft):
     model = load_draft(draft.save(), dtype=None)
-    spans = [line.split()[0].split("-") for line in maps.read_text().splitlines() if str(draft.folder) in line]
-    for parameter in model.parameters():
-        assert any(int(start, 16) <= parameter.data_ptr() < int(end, 16) for start, end in spans)
+    weights = draft.folder / "model.safetensors"
+    with weights.open("r+b") as file:
+        file.write(bytes(weights.stat().st_size))
+    assert torch.equal(model.fc.weight, draft.tensors["fc.weight"])
 
 
 @pytest.mark.parametrize("name", ODDITIES)

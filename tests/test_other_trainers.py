@@ -40,7 +40,7 @@ def test_the_fixed_copy_gives_the_trainers_logits_without_the_trainers_marks(tmp
 
 def test_deepspecs_ids_are_one_below_their_taps(draft, target):
     report = draft.deepspec().validate(target=target)
-    assert (report.ok, report.engines["vllm"].taps) == (True, [2, 4, 6, 8, 10])
+    assert (report.ok, report.engines["vllm"].taps) == (False, [2, 4, 6, 8, 10])
     assert "Eagle3Qwen3ForCausalLM" in report.findings[0].hint
 
 
@@ -112,7 +112,8 @@ def test_keys_that_were_only_copied_from_a_target_do_not_count(draft):
 
 def test_another_activation_is_sound_and_is_never_advised_away(tmp_path, target):
     folder = CASES["hidden_act_gelu"].write(tmp_path / "gelu")
-    report = validate(folder, target=target, depth="forward")
+    assert all(item.hint.startswith("Leave the key as it is") for item in validate(folder, target=target).findings)
+    report = validate(folder, target=target, depth="forward", ignore=["engine-verdict"])
     assert (report.ok, report.contract, found(report, "warning")) == (True, "v2", ["activation"])
     assert report.findings[0].hint.startswith("Leave the key as it is")
     assert {item.verdict for item in report.engines.values()} == {"fails"}

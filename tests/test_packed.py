@@ -116,7 +116,6 @@ def test_fix_renames_packed_tensors_and_keeps_their_bytes(draft, tmp_path, targe
     [
         lambda d: d.integers().put(f"{DOWN}_g_idx", torch.zeros(96, dtype=torch.int32)),
         lambda d: d.drop(DOWN).put(DOWN.replace("weight", "qweight"), torch.ones(12, 64, dtype=torch.int32)),
-        lambda d: d.integers().change(f"{DOWN}_packed", lambda t: t[:, :6].contiguous()),
     ],
 )
 def test_other_packings_are_not_covered(draft, change):

@@ -141,12 +141,18 @@ def test_only_the_fresh_matrices_are_named(trained, own_target, names, draw):
     assert (finding.rule, sorted(finding.tensors)) == ("untrained", sorted(names))
 
 
-def test_one_fresh_matrix_is_no_evidence_if_the_others_have_barely_moved(trained):
+@pytest.mark.parametrize(
+    ("names", "severity"), [([HEAD], "error"), (["fc.weight"], "warning"), ([OUT], "note"), ([OUT, V], "warning")]
+)
+def test_the_severity_of_a_fresh_matrix_follows_its_harm_although_the_others_have_barely_moved(
+    trained, names, severity
+):
     for seed, name in enumerate((Q, K, V, OUT, GATE, UP, DOWN)):
         trained.put(name, structured(10 * seed, *trained.tensors[name].shape, update_size=0.1).bfloat16())
-    report = trained.put("fc.weight", 384, 1152).validate()
-    assert found(report) == []
-    assert "cannot tell whether fc.weight is trained" in skip_reason(report, "untrained")
+    for name in names:
+        trained.put(name, *trained.tensors[name].shape)
+    finding = only(trained.validate())
+    assert (finding.rule, finding.severity, sorted(finding.tensors)) == ("untrained", severity, sorted(names))
 
 
 def test_training_in_pure_bfloat16_is_seen_although_it_leaves_no_structure(trained):
@@ -226,3 +232,82 @@ def test_really_trained_drafts(reference_data, tmp_path, name, change, rules):
     changed = {key: change(tensor) if tensor.is_floating_point() else tensor for key, tensor in tensors.items()}
     save_file(changed, tmp_path / "model.safetensors")
     assert found(validate(tmp_path, select=["values"])) == rules
+
+
+def remapped(draft, tokens):
+    return draft.put("d2t", tokens - torch.arange(len(KEPT))).put("t2d", torch.isin(torch.arange(VOCABULARY), tokens))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        stale,
+        lambda d: d.change(HEAD, lambda head: head[torch.randperm(512, generator=torch.Generator().manual_seed(0))]),
+        lambda d: remapped(d, torch.cat([KEPT[:400], KEPT[401:], torch.tensor([2000])])),
+    ],
+)
+def test_the_targets_own_rows_under_other_tokens_are_an_error(trained, own_target, change):
+    report = change(trained).validate(target=own_target)
+    assert (only(report).rule, only(report).severity) == ("head-mismatch", "error")
+    assert {item.verdict for item in report.engines.values()} == {"degrades"}
+
+
+def test_a_mismatch_without_such_rows_is_a_warning(trained, own_target):
+    assert only(stale(trained.change(HEAD, rotated)).validate(target=own_target)).severity == "warning"
+
+
+def test_rows_that_training_has_moved_far_are_not_misplaced(trained, own_target):
+    trained.tensors[HEAD][:200] += structured(70, 200, WIDTH).bfloat16() * 2
+    assert found(trained.validate(target=own_target)) == []
+
+
+def levels(largest, dtype):
+    return lambda matrix: (matrix.float() * largest / matrix.float().abs().max()).to(dtype).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda matrix: matrix.half().view(torch.bfloat16), "holds float16 bytes"),
+        (lambda matrix: matrix.half().view(torch.bfloat16).float(), "holds float16 bytes"),
+        (lambda matrix: matrix.view(torch.float16), "holds bfloat16 bytes"),
+        (levels(448, torch.float8_e4m3fn), "holds FP8 values up to 448"),
+        (levels(240, torch.float8_e4m3fnuz), "holds FP8 values up to 240"),
+        (levels(127, torch.int8), "holds integer values"),
+        (lambda matrix: torch.full_like(matrix, 0.02), "one value throughout"),
+    ],
+)
+def test_values_that_are_certainly_misread_are_an_error(trained, change, words):
+    (finding,) = trained.change(UP, change).validate().failures
+    assert (finding.rule, finding.tensors, words in finding.message) == ("weight-scale", [UP], True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda matrix: levels(448, torch.float8_e4m3fn)(matrix) / 4096,
+        lambda matrix: matrix.sign() / 50,
+        lambda matrix: matrix * 400,
+        lambda matrix: matrix * torch.logspace(-6, 0, matrix.shape[1]).bfloat16(),
+    ],
+)
+def test_values_that_are_only_unusual_pass(trained, change):
+    assert trained.change(UP, change).validate().ok
+
+
+@pytest.mark.parametrize(
+    ("means", "spread", "severities"),
+    [
+        ((-0.05, -0.25, -0.13, -0.07), 0.08, ["error"]),  # trained with AdamW, and stored minus one
+        ((0.021, 0.01, 0.021, 0.015), 0.003, ["error"]),  # trained with Muon's defaults, and stored minus one
+        ((0.021, 0.01, 0.021, 1.2), 0.003, ["error"]),
+        ((0, 1, 0.1, 1.8), 0.02, []),  # as in the first layer of SmolLM2
+        ((0.03, 0.03, 0.05, 1.8), 0.005, []),
+        ((0, 0, 0.1, 1.8), 0.02, ["warning"]),
+    ],
+)
+def test_norms_that_are_stored_minus_one_are_told_from_small_ones(trained, means, spread, severities):
+    names = [f"midlayer.{name}" for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")]
+    for seed, (name, mean) in enumerate(zip([*names, "norm"], means, strict=True)):
+        trained.put(f"{name}.weight", (mean + spread * noise(seed, WIDTH)).bfloat16())
+    assert [item.severity for item in trained.validate().findings] == severities

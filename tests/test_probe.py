@@ -184,7 +184,10 @@ def test_captured_states_say_which_figures_they_allow(tiny, tmp_path):
     [
         ({"other": torch.ones(1)}, "not a file of captured states"),
         ({"token_ids": torch.tensor([1, 999]), "hidden_states": torch.ones(2, 3, 64)}, "does not have"),
-        ({"token_ids": torch.tensor([1, 2]), "hidden_states": torch.ones(2, 2, 64)}, "reads 3 states of width 64"),
+        (
+            {"token_ids": torch.tensor([1, 2]), "hidden_states": torch.ones(2, 2, 64)},
+            "should hold 3 states of width 64",
+        ),
     ],
 )
 def test_a_bad_capture_is_named(tiny, tmp_path, tensors, words):

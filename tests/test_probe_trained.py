@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 import torch
-from drafts import IDS
+from drafts import GATE, IDS, UP, K, Q, V
 from safetensors.torch import load_file, save_file
 
-from eagle3_spec import CannotCheckError, UsageError, probe_checkpoint
+from eagle3_spec import CannotCheckError, InvalidCheckpointError, UsageError, probe_checkpoint
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -41,7 +41,9 @@ def test_recorded_agreement_and_a_stale_map(trained, reference_data, tmp_path):
     assert (report.ok, report.steps[0].rows, report.steps[0].top1 * 1008) == (True, 1008, pytest.approx(370, abs=3))
     tensors = {name: tensor.clone() for name, tensor in load_file(trained / "model.safetensors").items()}
     save_file(tensors | {"d2t": tensors["d2t"] + 1, "t2d": tensors["t2d"].roll(1)}, trained / "model.safetensors")
-    assert not probe(trained, prompts=prompts, min_accept_length=1.2).ok
+    with pytest.raises(InvalidCheckpointError, match="under other tokens"):
+        probe(trained, prompts=prompts)
+    assert not probe(trained, prompts=prompts, ignore=["head-mismatch"]).ok
 
 
 @pytest.mark.slow
@@ -73,14 +75,34 @@ def test_the_gpt2_draft_is_never_conclusive_and_its_taps_are_in_the_sets(referen
         (lambda t: {"embed_tokens.weight": torch.randn(49152, 576).bfloat16() / 50}, "--drop-embedding"),
         (lambda t: {"fc.weight": torch.cat(t["fc.weight"].chunk(3, 1)[::-1], 1)}, "--reorder-fc --taps 27,15,2"),
         (lambda t: {"d2t": t["d2t"] + 1, "t2d": t["t2d"].roll(1)}, "vocabulary map"),
-        (lambda t: {name: torch.randn_like(v) / 50 for name, v in t.items() if v.dim() == 2}, "looks untrained"),
+        (lambda t: {name: torch.randn_like(v) / 50 for name, v in t.items() if "_proj" in name}, "looks untrained"),
     ],
 )
 def test_a_low_figure_gets_its_cause(trained, reference_data, change, cause):
     torch.manual_seed(0)
     tensors = {name: tensor.clone() for name, tensor in load_file(trained / "model.safetensors").items()}
     save_file(tensors | change(tensors), trained / "model.safetensors")
-    assert cause in probe(trained, prompts=reference_data / "served" / "answers-48.jsonl").notes[-1]
+    report = probe(trained, prompts=reference_data / "served" / "answers-48.jsonl", ignore=["head-mismatch"])
+    assert any(cause in note for note in report.notes)
+
+
+def swap_gate_and_up(tensors):
+    return {GATE: tensors[UP], UP: tensors[GATE]}
+
+
+def swap_column_halves(tensors):
+    return {name: torch.cat(tensors[name].chunk(2, 1)[::-1], 1) for name in (Q, K, V)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("change", "part"), [(swap_gate_and_up, "MLP"), (swap_column_halves, "attention")])
+def test_damaged_weights_are_named_and_no_setting_is_advised(trained, change, part):
+    tensors = {name: tensor.clone() for name, tensor in load_file(trained / "model.safetensors").items()}
+    save_file(tensors | change(tensors), trained / "model.safetensors")
+    report = probe(trained, diagnose=True)
+    diagnosis = report.diagnosis
+    assert (diagnosis.taps, diagnosis.rope_theta, diagnosis.mends) == ([2, 15, 27], 100_000, [])
+    assert (diagnosis.conclusive, f"weights of the {part} are damaged" in report.notes[-1]) == (False, True)
 
 
 @pytest.mark.slow

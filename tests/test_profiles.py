@@ -44,7 +44,9 @@ def test_own_profile_pins_values_and_counts(draft, write):
 
 def test_the_expected_count_is_held_against_the_file(draft):
     total = sum(tensor.numel() for tensor in draft.tensors.values())
-    assert found(draft.put("extra.weight", 5, 5).validate(expect_parameters=total), "error") == ["parameter-count"]
+    assert found(draft.put("verifier_norm.weight", 25).validate(expect_parameters=total), "error") == [
+        "parameter-count"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 from itertools import count
 
 import pytest
+import torch
 from drafts import CONFIG, found, validate
 from engine_cases import CASES, TARGET
 
@@ -75,7 +76,7 @@ def test_a_target_takes_the_defaults_of_its_own_config_class(draft, target_with)
     gemma = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
     target = target_with(base=gemma | {"torch_dtype": "bfloat16"})
     report = draft.set(vocab_size=262_208).drop("t2d").validate(target=target)
-    assert found(report, "error") == []
+    assert set(found(report, "error")) <= {"engine-verdict"}
     assert "131,072" in report.engines["sglang"].reasons[0]
 
 
@@ -125,6 +126,8 @@ def test_launch_drafts_a_multiple_of_n_predict(draft, target):
 def test_a_draft_may_state_its_quantisation_in_a_side_file(draft, target):
     settings = json.dumps({"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head", "fc"]}})
     draft.fp8_layer().unset("quantization_config").then(lambda at: (at / "hf_quant_config.json").write_text(settings))
+    for name in draft.layer_matrices():
+        draft.put(name.replace("weight", "input_scale"), torch.ones(()))
     assert draft.validate(target=target).engines["vllm"].verdict == "ok"
 
 

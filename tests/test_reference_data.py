@@ -109,10 +109,12 @@ def test_verdicts_equal_what_the_engines_did(reference_data):
         differing |= {
             (case["case"], key): ours[key].verdict for key in ours if ours[key].verdict != names[case[key]["verdict"]]
         }
-    assert differing == {("rope_theta_absent", "sglang"): "unknown", ("rope_theta_absent", "vllm"): "unknown"}
+    assert differing == {
+        (case, key): "unknown" for case in ("rope_theta_absent", "extra_tensor") for key in ("sglang", "vllm")
+    }
 
 
-def test_no_good_draft_in_the_corpus_gets_an_error_against_its_target(reference_data):
+def test_a_good_draft_in_the_corpus_fails_against_its_target_only_if_no_engine_serves_it(reference_data):
     corpus = reference_data / "corpus"
     pairs = [
         item
@@ -123,8 +125,12 @@ def test_no_good_draft_in_the_corpus_gets_an_error_against_its_target(reference_
     assert {
         item["file"]: errors
         for item in pairs
-        if (errors := found(validate(corpus / item["file"], target=corpus / item["target"]), "error"))
-    } == {}
+        if (errors := set(found(validate(corpus / item["file"], target=corpus / item["target"]), "error")))
+    } == {
+        # No engine serves these as they are: two name a class that no engine has, and one has four aux states.
+        f"drafts/{name}.json": {"engine-verdict"}
+        for name in ("specforge-deepseek-r1-mla", "torchspec-qwen3-8b-mla", "speculators-qwen3-235b-four-aux")
+    }
 
 
 def test_kimi_against_its_published_target(reference_data):

@@ -30,9 +30,12 @@ def warning(rule, words, change, **options):
     return case(rule, "warning", words, change, **options)
 
 
-def many_heads(draft):
-    """q_proj becomes large enough to judge."""
-    return draft.set(num_attention_heads=64).put(Q, 1024, 128).put(OUT, 64, 1024)
+def wide_mlp(draft):
+    """The MLP's matrices become large enough to judge."""
+    draft.set(hidden_size=128, intermediate_size=1024).put(GATE, 1024, 128).put(UP, 1024, 128).put(DOWN, 128, 1024)
+    shapes = {"fc.weight": (128, 384), Q: (64, 256), K: (32, 256), V: (32, 256), OUT: (128, 64), HEAD: (64, 128)}
+    for name, shape in (shapes | {name: (128,) for name in draft.tensors if "norm" in name}).items():
+        draft.put(name, *shape)
 
 
 CASES = [
@@ -132,7 +135,7 @@ CASES = [
     error("tensor-missing", f"{Q} and {UP} are missing", lambda d: d.drop(Q, UP)),
     error("tensor-missing", "fc_norm.1.weight", lambda d: d.set(fc_norm=True).fc_norms().drop("fc_norm.1.weight")),
     error("tensor-missing", "embed_tokens", lambda d: d.narrow().drop("embed_tokens.weight")),
-    warning("tensor-unexpected", "extra.norm.weight", lambda d: d.put("extra.norm.weight", 64)),
+    warning("tensor-unexpected", "verifier_norm.weight", lambda d: d.put("verifier_norm.weight", 64)),
     error("tensor-unexpected", "lm_head.bias", lambda d: d.biases(HEAD)),
     error(
         "tensor-shape",
@@ -209,10 +212,10 @@ CASES = [
     error(
         "non-finite", "5 more tensors", lambda d: [d.poke(name, ..., torch.nan) for name in (Q, K, V, GATE, UP, DOWN)]
     ),
-    warning("untrained", f"Part of the draft looks untrained: {Q} is within", many_heads),
-    warning("weight-scale", "no trained draft has", lambda d: d.change(UP, lambda t: (t / 8).half().view(t.dtype))),
+    warning("untrained", f"Part of the draft looks untrained: {GATE}, {UP} and {DOWN} are within", wide_mlp),
+    error("weight-scale", "float16 bytes", lambda d: d.change(UP, lambda t: (t / 8).half().view(t.dtype))),
     warning("weight-scale", UP, lambda d: d.change(UP, lambda t: t * 2000)),
-    warning("norm-values", "norm.weight", lambda d: d.change("norm.weight", lambda t: t - 1)),
+    error("norm-values", "norm.weight", lambda d: d.change("norm.weight", lambda t: t - 1)),
     warning("copied-tensor", f"{V} is an exact copy of {K}", lambda d: d.put(V, d.tensors[K].clone())),
     error(
         "zero-stretch",
@@ -231,7 +234,11 @@ CASES = [
     error("quantisation-config", "ignored_layers", lambda d: d.fp8(ignored_layers=[f"{ATTENTION}q_proj"])),
     error("quantisation-config", "no weight is", lambda d: d.set(quantization_config={"quant_method": "awq"})),
     error("fp8-scales", "weight_block_size", lambda d: d.fp8(Q, (2, 4)).fp8(K, (1, 4))),
-    error("fp8-scales", "one value", lambda d: d.fp8().put(f"{ATTENTION}q_proj.input_scale", torch.ones(7))),
+    error(
+        "fp8-scales",
+        "one value",
+        lambda d: d.fp8(activation_scheme="static").put(f"{ATTENTION}q_proj.input_scale", torch.ones(7)),
+    ),
     error(
         "file-checksum", "fc.weight", lambda d: d.as_bin().rewrite(BIN, lambda raw: raw[:9000] + bytes(9) + raw[9009:])
     ),
@@ -276,14 +283,20 @@ def sound_report(tmp_path_factory):
     return draft.validate(depth="forward", target=write_target(folder / "target"), tp=2, **pins)
 
 
-# Two need larger matrices, and pass in test_plausibility.py. The third passes in test_command.py.
-@pytest.mark.parametrize("rule", sorted({*RULES} - {"untrained", "head-mismatch", "serving-command"}))
+# Two need larger matrices, and pass in test_plausibility.py. The others pass in test_command.py and test_gguf.py.
+@pytest.mark.parametrize("rule", sorted({*RULES} - {"untrained", "head-mismatch", "serving-command", "gguf-tokenizer"}))
 def test_rule_passes_on_a_sound_draft(sound_report, rule):
     assert rule in sound_report.passed
 
 
 def test_every_rule_has_a_failing_case():
-    elsewhere = {"profile-mismatch", "head-mismatch", "serving-command", *(item[0] for item in TARGET_CASES)}
+    elsewhere = {
+        "profile-mismatch",
+        "head-mismatch",
+        "serving-command",
+        "gguf-tokenizer",
+        *(item[0] for item in TARGET_CASES),
+    }
     assert {item.values[0] for item in CASES} | elsewhere == set(RULES)
 
 

@@ -66,7 +66,7 @@ ODDITIES = {
     ),
     "rotary cache": lambda d: d.put(f"{ATTENTION}rotary_emb.inv_freq", 8),
     "sliding window": lambda d: d.set(use_sliding_window=True, sliding_window=2),
-    "FP8": lambda d: d.fp8().put(f"{ATTENTION}q_proj.input_scale", torch.ones(())),
+    "FP8": lambda d: d.fp8(activation_scheme="static").put(f"{ATTENTION}q_proj.input_scale", torch.ones(())),
     "FP8 in ModelOpt's blocks": lambda d: d.fp8(Q, (2, 1, 4, 1)),
     "no aux states, empty ids": lambda d: d.set(eagle_config=NO_AUX | {IDS: []}).drop("fc.weight"),
     "MLA": lambda d: d.mla(),

@@ -230,7 +230,7 @@ def test_a_local_schema_is_no_local_path(draft):
 def test_the_work_grows_in_step_with_the_number_of_tensors(tmp_path):
     def calls(number):
         draft, counted = Draft(tmp_path / str(number)), []
-        draft.tensors |= {f"extra.{index}.weight": torch.ones(2) for index in range(number)}
+        draft.tensors |= {f"counter.{index}": torch.tensor(2) for index in range(number)}
         draft.save()
         sys.setprofile(lambda *_: counted.append(None))
         try:

@@ -18,8 +18,8 @@ _HUB_CACHE = re.compile(r"/models--[^/]+/(snapshots|blobs|refs)/")
 _MODEL_FILE_NAME = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|index\.json)|(.*[-_])?(config|tokenizer)\.json", re.IGNORECASE
 )
-# The key must follow a brace or a comma, because the text of a finding may quote such a key too.
-_MODEL_KEY = re.compile(rb'[{,]\s*"(architectures|model_type|hidden_size|vocab_size|draft_vocab_size)"\s*:')
+# JSON, perhaps after a byte-order mark or a comment, with a model's key. In a JSON report, such quotes are escaped.
+_MODEL_CONFIG = re.compile(rb'(?s)(\xef\xbb\xbf)?\s*(\{|//|/\*).*?"(architectures|model_type|hidden_size|vocab_size)"\s*:')
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:
@@ -45,7 +45,7 @@ def _model_file(path: Path) -> str | None:
         start = file.read(MAX_CONFIG_BYTES)
     if b"\0" in start:
         return "a binary file, which may hold weights"
-    return "a model's config" if _MODEL_KEY.search(start) else None
+    return "a model's config" if _MODEL_CONFIG.match(start) else None
 
 
 def _is_input(output: Path, inputs: list[Path]) -> bool:

@@ -62,13 +62,14 @@ def _table(path: Path) -> Any:
         # Editors on Windows add a byte-order mark, or save as UTF-16.
         text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
         document = tomllib.loads(text)
+        places = [place for place, _ in walk(document)]
     except OSError as error:
         raise UsageError(f"Cannot read the settings in {path}: {error.strerror}. Check the path.") from None
     except RecursionError:
         raise UsageError(f"Cannot read the settings in {path}: its values are nested too deeply.") from None
     except ValueError as error:
         raise UsageError(f"Cannot read the settings in {path}: {error}. Mend it, and save it as UTF-8.") from None
-    for place, _ in walk(document):
+    for place in places:
         if place != ("tool", TABLE) and re.fullmatch(r"(tools?\.)?eagle.?3.?spec", dotted(place).lower()):
             raise UsageError(f"In {path}, write [tool.{TABLE}], not [{dotted(place)}].")
     return None if (table := lookup(document, ("tool", TABLE))) is ABSENT else table

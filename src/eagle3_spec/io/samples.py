@@ -14,9 +14,10 @@ from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 ROWS, COLUMNS, _BLOCK = 256, 1024, 16
-MIN_DENSITY = 0.6
+MIN_DENSITY, _MIN_UNPRUNED = 0.6, 0.8
 _MIN_SIDE, _MIN_ELEMENTS, _MIN_JUDGED_VALUES = 128, 2**17, 64
 _NARROW_RATIO, _USUAL_RATIOS, _WIDE_RATIO = 1.5, (2, 20), 300
+_TINY_MEDIAN, _USUAL_MEDIANS = 1e-7, (1e-4, 30)
 _BELOW_FP8_PRECISION = 2**20 - 1  # all but the first three of float32's 23 fraction bits
 _MOST_BY_CHANCE = 1.5
 Values = NDArray[np.float32]
@@ -75,7 +76,10 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     rounding = 0.0 if tensor.block else _rounding(values)
     is_constant, one_row_a_block = bool(values.max() == values.min()), values[::_BLOCK].ravel()
     nonzero = one_row_a_block[one_row_a_block != 0]
-    true_dtype, grid = (_true_dtype(nonzero), _grid(nonzero)) if len(nonzero) >= _MIN_JUDGED_VALUES else (None, None)
+    grid = _grid(nonzero) if len(nonzero) >= _MIN_JUDGED_VALUES else None
+    # Pruning leaves only large values, which hardly vary either.
+    is_judged = len(nonzero) >= max(_MIN_JUDGED_VALUES, _MIN_UNPRUNED * len(one_row_a_block))
+    true_dtype = _true_dtype(nonzero) if is_judged else None
     values /= peak  # so that no power of it overflows
     rms = float(np.sqrt(np.einsum("ij,ij", values, values) / values.size))
     is_large = min(values.shape) >= _MIN_SIDE and tensor.elements >= _MIN_ELEMENTS
@@ -89,10 +93,11 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
 
 
 def _true_dtype(values: Values) -> str | None:
-    """Read as bfloat16, float16 bits spread over many orders of magnitude. The other way round, they hardly vary."""
+    """Read as bfloat16, float16 values are tiny and vary hugely. The other way round, they hardly vary."""
     ratio = _quartile_ratio(values)
+    other: NDArray[np.floating]
     with np.errstate(all="ignore"):
-        if ratio > _WIDE_RATIO:
+        if ratio > _WIDE_RATIO and np.median(np.abs(values)) < _TINY_MEDIAN:
             name, other = "float16", (values.view(np.uint32) >> 16).astype(np.uint16).view(np.float16)
         elif ratio < _NARROW_RATIO:
             name, other = (
@@ -101,7 +106,9 @@ def _true_dtype(values: Values) -> str | None:
             )
         else:
             return None
-        return name if _USUAL_RATIOS[0] < _quartile_ratio(other.astype(np.float32)) < _USUAL_RATIOS[1] else None
+        other = np.abs(other.astype(np.float32))
+        is_usual = _USUAL_RATIOS[0] < _quartile_ratio(other) < _USUAL_RATIOS[1]
+        return name if is_usual and _USUAL_MEDIANS[0] < np.median(other) < _USUAL_MEDIANS[1] else None
 
 
 def _quartile_ratio(values: Values) -> float:

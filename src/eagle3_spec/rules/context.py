@@ -91,6 +91,8 @@ class Run:
     """For the default engines and the named ones. Empty until they have read the draft."""
     forward: Forward | None = None
     head_evidence: float | None = None
+    restated: list[Finding] = field(default_factory=list)
+    """The warnings that a later error has repeated. The report leaves them out, so that one cause gives one finding."""
 
     @property
     def gating_engines(self) -> tuple[str, ...]:

@@ -62,6 +62,8 @@ def _check(location: Location, options: Options) -> Checked:
     outcomes = {rule.slug: _apply(rule, run) for rule in rules if not rule.family.needs_verdicts}
     failure = _judge(run)
     outcomes |= {rule.slug: _apply(rule, run) for rule in rules if rule.family.needs_verdicts}
+    if options.report_verdicts and exclusion(engine_verdict, options) is None:
+        outcomes = {slug: _without(run.restated, outcome) for slug, outcome in outcomes.items()}
     return Checked(draft, options, run.found, run.judgements, report=_report(run, outcomes, failure))
 
 
@@ -94,6 +96,13 @@ def _apply(rule: Rule, run: Run) -> _Outcome:
     skip = Skip(rule=rule.slug, reason=f"{excluded}{hidden}", kind=excluded.kind)
     # If the forward pass could not run, the report is incomplete even when its rule is ignored.
     return replace(outcome, skip=skip) if rule.depth == "forward" else _Outcome(skip=skip)
+
+
+def _without(restated: list[Finding], outcome: _Outcome) -> _Outcome:
+    left = [finding for finding in outcome.findings if finding not in restated]
+    if outcome.findings and not left:
+        return _Outcome(skip=Skip(rule=outcome.findings[0].rule, reason="engine-verdict reports it", kind="explained"))
+    return replace(outcome, findings=left)
 
 
 def _judge(run: Run) -> str | None:

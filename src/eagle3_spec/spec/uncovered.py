@@ -103,7 +103,9 @@ def unknown_weights(layout: Layout, in_other_files: Iterable[str]) -> str | None
     known = _layer_modules(layout) if candidates else set()
     prefixes = {"", "model.", *(split_name(tensor.name).prefix for tensor in layout.tensors.values())}
     strange = [tensor.name for tensor in candidates if not _has_known_module(tensor.name, prefixes, known)]
-    return f"the unknown weight{'s' * (len(strange) > 1)} {listing(strange, 3)}" if strange else None
+    if len(strange) <= sum(name not in layout.tensors for names in layout.flags.values() for name in names):
+        return None  # they may be the misnamed tensors of a flag, which the rules report
+    return f"the unknown weight{'s' * (len(strange) > 1)} {listing(strange, 3)}"
 
 
 def is_bookkeeping(tensor: StoredTensor) -> bool:

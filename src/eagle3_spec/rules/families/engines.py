@@ -82,7 +82,13 @@ def _check_named_engines(run: Run) -> Iterator[Problem]:
     for key, judgement in named.items():
         decided = (issue for issue in judgement.issues if issue.is_decided and issue.topic not in reported)
         if issues := [issue for issue in decided if not _is_in_command(run, judgement, issue)]:
-            yield replace(_problem(key, judgement, issues), severity="error")
+            problem = _error(run, key, issues)
+            # `fix` cannot help while the tensor-parallel size is wrong too.
+            yield (
+                replace(problem, fixable=False)
+                if any(issue.topic in reported for issue in judgement.issues)
+                else problem
+            )
     for judgement in named.values():
         if judgement.outcome == "unknown":
             reasons = "; ".join(f"it {issue.reason}" for issue in judgement.issues)
@@ -101,7 +107,7 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
     if all(any(issue.is_decided for issue in judgement.issues_with_flags) for judgement in judgements):
         for key, judgement in run.judgements.items():
             issues = [issue for issue in judgement.issues_with_flags if issue.is_decided]
-            yield replace(_problem(key, judgement, issues, others_may_serve=False), severity="error")
+            yield _error(run, key, issues)
         return
     problems = list(_unexplained_problems(run))
     yield from problems
@@ -109,6 +115,25 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
         raise CannotCheckError(_why_undecided(run))
     if len(problems) < sum(judgement.outcome in ("fails", "degrades") for judgement in judgements):
         raise Skipped("explained", _EXPLAINED)
+
+
+def _error(run: Run, key: str, issues: list[Issue]) -> Problem:
+    """Report an engine's issues as an error. If warnings already give every cause, the error takes their place."""
+    problem = replace(_problem(key, run.judgements[key], issues, bool(run.options.engines)), severity="error")
+    topics = {issue.topic for issue in issues}
+    warnings = [item for item in run.found if item.finding.severity == "warning" and item.explains]
+    causes = [item for item in warnings if item.explains in topics and not (item.ignored or item.unselected)]
+    if {item.explains for item in causes} != topics:
+        return problem
+    run.restated += [item.finding for item in causes]
+    message = " ".join([problem.message, *(item.finding.message for item in causes)])
+    hint = " ".join([*(item.finding.hint for item in causes), *_later_release(run.judgements[key])])
+    return replace(problem, message=message, hint=hint, fixable=causes[0].fixable or problem.fixable)
+
+
+def _later_release(judgement: Judgement) -> Iterator[str]:
+    if judgement.works_from:
+        yield f"{judgement.engine.title} {judgement.works_from} is the first later release that serves it."
 
 
 def _unexplained_problems(run: Run) -> Iterator[Problem]:
@@ -122,7 +147,7 @@ def _unexplained_problems(run: Run) -> Iterator[Problem]:
 
 def _why_undecided(run: Run) -> str:
     reasons = " ".join(f"{item.sentence(item.issues_with_flags[0])}." for item in run.judgements.values())
-    advice = "If you have tried the draft in your engine, add --ignore engine-verdict."
+    advice = "Fix the cause if you can. If you have tried the draft in your engine, add --ignore engine-verdict."
     return f"No engine is known to serve this draft for this target. {reasons} {advice}"
 
 
@@ -138,8 +163,7 @@ def _problem(key: str, judgement: Judgement, issues: list[Issue], others_may_ser
             hint = f"{change}: no launch flag fixes this. To check it for another engine or release, add --engine."
     if all(issue.topic == "split" for issue in issues):
         hint = "Choose another tensor-parallel size."
-    if judgement.works_from:
-        hint += f" {judgement.engine.title} {judgement.works_from} is the first later release that serves it."
+    hint = " ".join([hint, *_later_release(judgement)])
     if any(issue.trusts_taps for issue in issues):
         hint += " The config's taps are taken on trust: `eagle3-spec probe --diagnose` checks them."
     fixable = blocked and not any(issue.topic in ("split", "target") for issue in issues)

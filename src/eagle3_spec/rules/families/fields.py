@@ -174,4 +174,10 @@ def local_path(run: Run) -> Iterator[Problem]:
     paths = ((place, value) for place, value in values if is_local_path(value) and place != ("$schema",))
     for place, value in islice(paths, 10):
         message = f"{clip(dotted(place))} holds a local path, {show(value)}."
-        yield Problem(message, "Put the model's Hub id there, or remove the key.", place, actual=show(value))
+        yield Problem(
+            message,
+            "Put the model's Hub id there, or remove the key.",
+            place,
+            actual=show(value),
+            fixable=place[-1] == "_name_or_path",
+        )

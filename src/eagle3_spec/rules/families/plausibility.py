@@ -113,7 +113,7 @@ def untrained(run: Run) -> Iterator[Problem]:
     run.need_every_byte()
 
 
-@Rule("norm-values", FAMILY, "error", "values", effect="degrades")
+@Rule("norm-values", FAMILY, "error", "values", after=("weight-scale",), effect="degrades")
 def norm_values(run: Run) -> Iterator[Problem]:
     """The norms' weights do not lie around zero. It is a warning if over a quarter of a norm is negative otherwise.
 

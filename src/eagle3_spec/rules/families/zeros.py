@@ -97,25 +97,20 @@ def _large(spans: list["Span"], total: int) -> list["Span"]:
     return [(start, stop) for start, stop in spans if stop - start >= _SMALLEST_SHARD * total]
 
 
-def _unit_lines(run: Run, name: str, zeros: "Zeros") -> dict[str, set[int]]:
-    """For each of an MLP's matrices in this tensor, the units that are zero: columns of down_proj, and else rows."""
-    if ".mlp." not in name:
-        return {}
-    if name.endswith("down_proj.weight"):
-        return {name: _indices(zeros.columns)}
+def _zero_rows_by_matrix(run: Run, name: str, zeros: "Zeros") -> dict[str, set[int]]:
+    """The zero rows of each matrix in this tensor. A fused tensor holds several."""
     rows, parts = _indices(zeros.rows), unfused(run.draft.layout.spec, name, run.draft.layout.table[name].shape[0])
     return {part: {row - own.start for row in rows if row in own} for part, own in parts}
 
 
 def _removed_units(run: Run, found: dict[str, tuple[StoredTensor, "Zeros"]]) -> dict[int | None, set[int]]:
-    """For each layer, the units of its MLP that were pruned or added as padding, and so are zero in its matrices."""
-    lines = {part: units for name, (_, zeros) in found.items() for part, units in _unit_lines(run, name, zeros).items()}
+    """For each layer, the units of its MLP that were pruned or are padding: their gate and up rows are both zero."""
+    in_mlp = (_zero_rows_by_matrix(run, name, zeros) for name, (_, zeros) in found.items() if ".mlp." in name)
+    lines = {part: rows for matrices in in_mlp for part, rows in matrices.items()}
     width, removed = run.draft.layout.spec.intermediate_size, {}
     for layer in {layer_of(name) for name in lines}:
-        gate, up, down = (lines.get(f"layers.{layer}.mlp.{part}_proj.weight", set()) for part in ("gate", "up", "down"))
-        # A packed down_proj shows its zeros only by whole blocks of columns.
-        is_packed = (matrix := run.draft.layout.tensors.get(f"layers.{layer}.mlp.down_proj.weight")) and matrix.block
-        spans = _as_spans(gate & up if is_packed else gate & up & down)
+        gate, up = (lines.get(f"layers.{layer}.mlp.{part}_proj.weight", set()) for part in ("gate", "up"))
+        spans = _as_spans(gate & up)
         # Padding stands at the end and is less than half. Any other long stretch may be a shard that was lost.
         padding = [(start, stop) for start, stop in spans if stop == width and 2 * start > width]
         lost = [span for span in _large(spans, width) if span not in padding]

@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagle3_spec.spec.tensors.names import is_scale
-from eagle3_spec.spec.tensors.packed import NVFP4, NVFP4_GROUP, SIGNED_INT8, Tensors, nvfp4_group, schemes
+from eagle3_spec.spec.tensors.packed import (
+    NVFP4,
+    NVFP4_GROUP,
+    PACKED_INTEGERS,
+    SIGNED_INT8,
+    Tensors,
+    nvfp4_group,
+    schemes,
+)
 from eagle3_spec.spec.tensors.stored import FLOATS, FP8, StoredTensor
 from eagle3_spec.wording import show
 
@@ -20,6 +28,7 @@ _MODELOPT_METHODS = ("modelopt", "modelopt_fp8", "modelopt_fp4")
 _OWN_TENSORS = ("gptq", "gptq_marlin", "awq", "awq_marlin", "bitsandbytes", "auto-round", "mxfp4")
 # These methods are not supported either, but never leave every weight as a plain float.
 _NEVER_PLAIN = (*_OWN_TENSORS, *_MODELOPT_METHODS, "fp8", "fbgemm_fp8", "w4afp8", "w8a8_int8", "w8a8_fp8", "quark")
+_UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
 _STRATEGIES = {
     FLOAT8: ("tensor", "channel", "block"),
     "INT4": ("channel", "group"),
@@ -70,9 +79,9 @@ def read_quantisation(settings: Mapping[str, Any]) -> Quantisation:
 def _read_schemes(settings: Mapping[str, Any]) -> Iterator[Scheme]:
     method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
     if method == "fp8":
-        if (activations := settings.get("activation_scheme", "dynamic")) not in ("static", "dynamic"):
+        if (activations := settings.get("activation_scheme")) not in ("static", "dynamic", None):
             raise _Unsupported(f"the activation_scheme {show(activations)}")
-        yield Scheme(FLOAT8, has_input_scale=activations == "static")
+        yield Scheme(FLOAT8, has_input_scale=None if activations is None else activations == "static")
     elif method in _MODELOPT_METHODS:
         yield _modelopt_scheme(settings)
     elif method == COMPRESSED_TENSORS:
@@ -155,6 +164,10 @@ def contradicts_method(settings: Mapping[str, Any], tensors: Tensors) -> bool:
         return False
     if method in _OWN_TENSORS:
         return all(tensor.dtype in FLOATS or tensor.is_quantised for tensor in matrices)
+    has_packed_integers = any(tensor.dtype in PACKED_INTEGERS for tensor in matrices)
+    formats = [str(group.get("format") or settings.get("format")) for group in schemes(settings)]
+    if method == COMPRESSED_TENSORS and has_packed_integers and formats and {*formats} <= {*_UNPACKED_FORMATS}:
+        return True
     is_compressed = method == COMPRESSED_TENSORS and bool(schemes(settings)) and settings.get("format") != "dense"
     is_plain = all(tensor.dtype in FLOATS for tensor in matrices) and not any(map(is_scale, tensors))
     return is_plain and (method in _NEVER_PLAIN or is_compressed)
@@ -167,8 +180,9 @@ def scheme_fault(matrix: StoredTensor, tensors: Tensors, settings: Mapping[str, 
         return f"is stored as {stored_type}, but the config has no quantization_config, so no scale would be applied"
     stated = read_quantisation(settings).schemes
     if not (candidates := [scheme for scheme in stated if scheme.stored_type == stored_type]):
-        named = " and ".join(sorted({scheme.stored_type for scheme in stated})) or show(settings.get("quant_method"))
-        return f"is stored as {stored_type}, but {where} describes {named} weights"
+        named = " and ".join(sorted({scheme.stored_type for scheme in stated}))
+        described = f"{named} weights" if named else f"another format of {show(settings.get('quant_method'))}"
+        return f"is stored as {stored_type}, but {where} describes {described}"
     faults = [next(_mismatches(scheme, matrix, tensors, where), None) for scheme in candidates]
     return None if None in faults else faults[0]
 
