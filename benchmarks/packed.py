@@ -61,7 +61,7 @@ def write_nvfp4(tensors: dict, config: dict, folder: Path) -> None:
         packed[f"{name}_scale_2"] = torch.tensor(1e-4)
     folder.mkdir()
     save_file(packed, folder / "model.safetensors")
-    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    settings = {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
@@ -78,7 +78,7 @@ def main(scratch: Path) -> None:
     run_once([sys.executable, __file__, draft := full_size_draft(scratch)])  # apart, so that this process stays small
     sources = {"safetensors, bfloat16": draft, "safetensors, NVFP4": scratch / "nvfp4"}
     sources |= {f"GGUF, {kind}": scratch / f"{kind}.gguf" for kind in GGUF_TYPES}
-    costs = compare({label: [*CLI, "validate", source] for label, source in sources.items()})
+    costs = compare({label: [*CLI, "validate", source, "--ignore", "untrained"] for label, source in sources.items()})
     plain, rows = costs["safetensors, bfloat16"].seconds, []
     for label, cost in costs.items():
         ratio, memory = against(cost.seconds / plain, 1.5, "×"), against(cost.mebibytes, 150, "MiB", 0)

@@ -37,7 +37,9 @@ def write_with_extras(folder: Path, total: int) -> None:
 
     run_once([*CLI, "synth", folder, "--config", Path(__file__).parents[1] / "examples/tiny.json"])
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    extras = {f"extra.{index}.weight": tensors["norm.weight"][:2].clone() for index in range(total - len(tensors))}
+    extras = {
+        f"verifier_model.{index}.weight": tensors["norm.weight"][:2].clone() for index in range(total - len(tensors))
+    }
     save_file(tensors | extras, folder / "model.safetensors")
 
 

@@ -25,7 +25,7 @@ with open(sys.argv[1] + "/model.safetensors", "rb") as file:
         file.readinto(tensor.view(torch.uint8).numpy())
 config, before, start = json.load(open(sys.argv[1] + "/config.json")), peak(), time.perf_counter()
 from eagle3_spec import validate_checkpoint
-validate_checkpoint(config, weights=weights, depth=sys.argv[2], device="cpu").raise_for_errors()
+validate_checkpoint(config, weights=weights, depth=sys.argv[2], device="cpu", ignore=["untrained"]).raise_for_errors()
 print(time.perf_counter() - start, peak() - before)
 """
 

@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-from drafts import Draft
+from drafts import Draft, validate
 from engine_cases import TARGET
 
-from eagle3_spec import validate_checkpoint
 from eagle3_spec.engines import DEFAULT_ENGINES
 
 _MOE = {"moe_intermediate_size": 64, "num_experts_per_tok": 2, "intermediate_size": 128}
@@ -76,7 +75,7 @@ def jobs_for(name: str, scratch: Path):
     (target / "config.json").write_text(json.dumps(FAMILIES[name]))
     for index, ids in enumerate(_IDS):
         draft = Draft(scratch / "families" / f"{name}-{index}").ids(ids, ids)
-        verdicts = validate_checkpoint(draft.save(), target=target).engines
+        verdicts = validate(draft.save(), target=target).engines
         for engine in DEFAULT_ENGINES:
             verdict = verdicts[engine]
             job = {"case": f"{name}, ids {ids}", "draft": str(draft.folder), "target": str(target), "command": None}

@@ -44,7 +44,9 @@ def full_size(draft: Path, device: str):
 
 def in_memory(draft: Path, device: str):
     weights = load_file(draft / "model.safetensors", device)
-    return partial(validate_checkpoint, draft, weights=weights, profile=PROFILE, depth="forward", device=device)
+    # In memory, the weights lack the mark that says they are synthetic.
+    options = {"profile": PROFILE, "depth": "forward", "ignore": ["untrained"]}
+    return partial(validate_checkpoint, draft, weights=weights, device=device, **options)
 
 
 def same_reports(own, on_cpu) -> Verdict:

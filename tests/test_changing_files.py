@@ -15,6 +15,7 @@ from eagle3_spec.cli import main
 function, how, path, *arguments = sys.argv[1:]
 module, _, name = function.rpartition(".")
 module = importlib.import_module("eagle3_spec." + module)
+importlib.import_module("eagle3_spec.runtime.streaming").BAND_BYTES = 3000
 original, done = getattr(module, name), []
 
 def change_first(*given):

@@ -13,7 +13,7 @@ from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXConfig, GPTNeo
 from transformers.models.llama import modeling_llama as llama
 
 from eagle3_spec import CannotCheckError, InvalidCheckpointError, UsageError
-from eagle3_spec.runtime import load_draft
+from eagle3_spec.runtime import forward, load_draft, streaming
 from eagle3_spec.runtime.attention import Cache, Context, Rotation
 
 GOLDENS = sorted(path.name for path in GOLDEN.iterdir() if path.is_dir())
@@ -208,3 +208,23 @@ def test_load_draft_refuses_with_the_packages_own_errors(draft):
 def test_logit_scale_multiplies_the_logits_and_not_the_state(draft):
     logits, state = outputs(draft)
     torch.testing.assert_close(outputs(draft.set(logit_scale=0.25)), (logits / 4, state))
+
+
+@pytest.mark.parametrize("name", ODDITIES)
+def test_weights_that_are_read_in_bands_give_the_same_outputs(draft, monkeypatch, name):
+    monkeypatch.setattr(streaming, "BAND_BYTES", 3000)
+    outputs, fault = [], forward._fault
+    monkeypatch.setattr(forward, "_fault", lambda *step: outputs.append(step) or fault(*step))
+    banded = ODDITIES[name](draft).validate(depth="forward")
+    monkeypatch.setattr(streaming, "BAND_BYTES", 2**20)
+    assert validate(draft.folder, depth="forward") == banded
+    # Only the prefill is compared, since a rounding may change the token that the next step is fed.
+    torch.testing.assert_close(outputs[0], outputs[4], atol=0.05, rtol=0.02)
+
+
+def test_every_large_plain_matrix_is_read_in_bands(draft, monkeypatch):
+    monkeypatch.setattr(streaming, "BAND_BYTES", 3000)
+    built, build = [], forward.build_draft
+    monkeypatch.setattr(forward, "build_draft", lambda *given: built.append(build(*given)) or built[0])
+    assert draft.validate(depth="forward").forward.weights == 55_552
+    assert {parameter.dim() for parameter in built[0].parameters() if not parameter.is_meta} == {1}

@@ -19,7 +19,9 @@ _MODEL_FILE_NAME = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|index\.json)|(.*[-_])?(config|tokenizer)\.json", re.IGNORECASE
 )
 # JSON, perhaps after a byte-order mark or a comment, with a model's key. In a JSON report, such quotes are escaped.
-_MODEL_CONFIG = re.compile(rb'(?s)(\xef\xbb\xbf)?\s*(\{|//|/\*).*?"(architectures|model_type|hidden_size|vocab_size)"\s*:')
+_MODEL_CONFIG = re.compile(
+    rb'(?s)(\xef\xbb\xbf)?\s*(\{|//|/\*).*?"(architectures|model_type|hidden_size|vocab_size)"\s*:'
+)
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:

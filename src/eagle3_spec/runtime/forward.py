@@ -10,6 +10,7 @@ from eagle3_spec.runtime.attention import Cache
 from eagle3_spec.runtime.device import device_failures
 from eagle3_spec.runtime.load import build_draft
 from eagle3_spec.runtime.model import Draft
+from eagle3_spec.runtime.streaming import StreamedWeights, streamable
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
 
@@ -20,8 +21,10 @@ _STAND_IN_HEAD_ROWS = 256
 
 def run_forward(source: Source, layout: Layout, device: torch.device) -> ForwardResult:
     with device_failures(device), torch.inference_mode():
-        draft = build_draft(source, layout, device, None)
-        steps = _chain(draft)
+        streamed = streamable(source, layout) if device.type == "cpu" else []
+        draft = build_draft(source, layout, device, None, streamed)
+        with StreamedWeights(draft, source, layout, streamed):
+            steps = _chain(draft)
     borrowed = {EMBEDDING: draft.embed_tokens, HEAD: draft.head}
     summary = Forward(
         device=str(device),

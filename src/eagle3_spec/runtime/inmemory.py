@@ -112,7 +112,7 @@ class TensorSource(Source):
 
     def buffer(self, name: str, start: int, length: int) -> memoryview:
         pieces = list(self._pieces(start, start + length)) if name == WEIGHTS else []
-        return pieces[0] if len(pieces) == 1 else memoryview(bytearray(self.read(name, start, length)))
+        return pieces[0] if len(pieces) == 1 else super().buffer(name, start, length)
 
     def _pieces(self, start: int, stop: int) -> Iterator[memoryview]:
         while start < stop:

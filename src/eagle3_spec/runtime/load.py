@@ -1,5 +1,7 @@
 """Build the draft on the meta device, and then assign it the checkpoint's own tensors."""
 
+from collections.abc import Collection
+
 import torch
 
 from eagle3_spec.errors import UsageError
@@ -43,8 +45,13 @@ def load_draft(
         return build_draft(location.source, checked.draft.layout, chosen, dtype)
 
 
-def build_draft(source: Source, layout: Layout, device: torch.device, dtype: torch.dtype | None) -> Draft:
+def build_draft(
+    source: Source, layout: Layout, device: torch.device, dtype: torch.dtype | None, unread: Collection[str] = ()
+) -> Draft:
+    """The matrices named in `unread` get their stored shapes, but stay on the meta device."""
     with torch.device("meta"):
         draft = Draft(layout.spec, layout.tensors)
-    draft.load_state_dict(state_dict(source, layout, device, dtype or stored_dtype(layout)), strict=True, assign=True)
+    draft.load_state_dict(
+        state_dict(source, layout, device, dtype or stored_dtype(layout), unread), strict=True, assign=True
+    )
     return draft.eval().requires_grad_(False)

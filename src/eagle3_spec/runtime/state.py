@@ -1,6 +1,7 @@
 """A checkpoint's tensors as a state dict."""
 
 from collections import Counter
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -37,10 +38,15 @@ def read_tensor(source: Source, tensor: StoredTensor) -> Tensor:
     return flat.view(tensor.shape) if tensor.strides is None else flat.as_strided(tensor.shape, tensor.strides)
 
 
-def state_dict(source: Source, layout: Layout, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def state_dict(
+    source: Source, layout: Layout, device: torch.device, dtype: torch.dtype, unread: Collection[str]
+) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     for name, stored in layout.tensors.items():
         if name == "t2d" or not layout.table[name].used:  # t2d serves training only
+            continue
+        if name in unread:
+            state[name] = torch.empty(stored.shape, dtype=dtype, device="meta")
             continue
         tensor = _unpacked(source, stored, dtype) if stored.block else read_tensor(source, stored)
         tensor = _as_trained(layout.spec, name, tensor)

@@ -17,7 +17,7 @@ _CONVERT_AGAIN = "Convert A again, and check how the converter names, splits and
 UNRELATED = 0.5
 # How much closer a tensor must be to another of A's than to its own, to have been taken from there.
 _SWAPPED_MATRIX, _SWAPPED_VECTOR = 0.35, 0.1
-_SAME_SIZE, _SAME_SIZE_AFTER_ROUNDING, _SAMPLED_VALUES = 1e-4, 0.05, 2**16
+_SAME_SIZE, _SAME_SIZE_AFTER_ROUNDING, _SAMPLED_VALUES = 1e-5, 0.05, 2**16
 
 
 @dataclass(frozen=True)

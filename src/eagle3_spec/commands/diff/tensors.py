@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from eagle3_spec.commands.diff.matrices import Matrix
 from eagle3_spec.io.packed import Values
@@ -68,15 +69,20 @@ def tensor_changes(
     return {name: _change(a.get(name), b.get(name), distances.get(name)) for name in a | b}
 
 
-def checksum(matrix: Matrix) -> tuple[int, int]:
+def checksum(matrix: Matrix) -> bytes:
     """Sum the values' bits and their squares, which gives the same result for the same values in any order."""
-    total = squares = 0
-    for starts in _tasks(matrix, matrix):
+
+    def sums(starts: range) -> NDArray[np.uint64]:
+        total = np.zeros(2, np.uint64)  # the sums wrap around, which does not depend on their order either
         for start in starts:
             rows = matrix.rows(start, min(start + starts.step, matrix.height))
             bits = (rows + np.float32(0)).view(np.uint32).ravel().astype(np.uint64)  # adding zero turns -0 into +0
-            total, squares = total + int(bits.sum()), squares + int(bits.dot(bits))
-    return total, squares % 2**64
+            total += np.array([bits.sum(), bits.dot(bits)])
+        return total
+
+    with thread_pool() as pool:
+        parts = map_large(pool, sums, _tasks(matrix, matrix), lambda _: matrix.tensor.nbytes)
+        return bytes(sum(parts, np.zeros(2, np.uint64)).data)
 
 
 def _change(a: Matrix | None, b: Matrix | None, moved: Distance | None) -> TensorChange:

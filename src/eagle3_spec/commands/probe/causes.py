@@ -54,8 +54,8 @@ def unproven_gain(result: Recommendation) -> Iterator[str]:
 def damaged_weights(part: str) -> str:
     return (
         f"A likely cause is that the weights of the {part} are damaged or untrained: the draft predicts about as well "
-        f"or better without its {part}. A converter may have swapped, transposed or reordered them. Compare the draft "
-        "with its training checkpoint, using `eagle3-spec diff`."
+        f"or better without its {part}. If the draft has been trained for long, a converter may have swapped, "
+        "transposed or reordered them: compare it with its training checkpoint, using `eagle3-spec diff`."
     )
 
 

@@ -15,6 +15,7 @@ MAX_HEADER_BYTES, MAX_STRINGS = 100_000_000, 2_000_000
 _FIRST_READ, _MAX_READ = 2**15, 2**22
 _MAX_KEPT_ITEMS, _MAX_KEPT_BYTES, _MAX_DIMENSIONS, _MAX_KEYS = 64, 2**16, 4, 10_000
 _STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _TYPE_NAMES = "uint8 int8 uint16 int16 uint32 int32 float32 bool string array uint64 int64 float64".split()  # noqa: SIM905
 
@@ -25,7 +26,8 @@ class LongList:
 
     length: int
     start: int
-    """The place of its first item in the file."""
+    stop: int
+    """Its items lie between these two places in the file."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class _Reader:
         self.strings += number
         if self.strings > MAX_STRINGS:
             raise over_limit(self.name, "lists too many strings", f"{MAX_STRINGS:,}")
-        length_at = struct.Struct("<Q").unpack_from
+        length_at = _LENGTH.unpack_from
         while number:
             self.skip(self.number("Q"))
             buffer, place, number = self.buffer, self.position - self.start, number - 1
@@ -105,12 +107,12 @@ class _Reader:
         start = self.position
         if kind == _STRING:
             self.skip_strings(length)
-            return LongList(length, start)
+            return LongList(length, start, self.position)
         code = self._code(kind)
         if length <= _MAX_KEPT_ITEMS:
             return list(struct.unpack(f"<{length}{code}", self.take(length * struct.calcsize(code))))
         self.skip(length * struct.calcsize(code))
-        return LongList(length, start)
+        return LongList(length, start, self.position)
 
     def _code(self, kind: int) -> str:
         if kind not in _NUMBERS:  # llama.cpp refuses an array of arrays too
@@ -145,9 +147,12 @@ def read_header(source: Source, name: str) -> Header:
 
 def read_strings(source: Source, name: str, strings: LongList) -> Iterator[bytes]:
     """Read an array of strings that `read_header` has only counted."""
-    reader = _Reader(source, name)
-    reader.position = reader.start = strings.start
-    return (reader.take(reader.number("Q")) for _ in range(strings.length))
+    raw, length_at, place = source.read(name, strings.start, strings.stop - strings.start), _LENGTH.unpack_from, 0
+    with suppress(struct.error):  # the file has changed, which the caller's check for that reports
+        while place < len(raw):
+            first = place + _LENGTH.size
+            place = first + length_at(raw, place)[0]
+            yield raw[first:place]
 
 
 def _check_version(name: str, version: int) -> None:

@@ -1,5 +1,6 @@
 """Check the tokenizer in a draft's GGUF, as llama.cpp does when it loads it (src/llama-vocab.cpp)."""
 
+from collections import Counter
 from collections.abc import Iterator, Sized
 
 from eagle3_spec.io.containers.ggufheader import Header, LongList, read_strings
@@ -41,12 +42,12 @@ def _faults(source: Source, name: str, header: Header) -> Iterator[str]:
     for key in (_SCORES, _TOKEN_TYPES):
         if (length := _length(metadata.get(key, tokens))) < tokens.length:
             yield f"{key} has {length:,} entries for {tokens.length:,} tokens"
-    seen = set()
-    for token in read_strings(source, name, tokens):
-        text = token.partition(b"\0")[0]  # llama.cpp reads a C string, and gives each empty token a name of its own
-        if text and hash(text) in seen:
-            yield f"{TOKENS} lists {show(text.decode(errors='replace'))} twice"
-        seen.add(hash(text))
+    # llama.cpp reads each token as a C string, and gives each empty one a name of its own.
+    texts = Counter(token.partition(b"\0")[0] for token in read_strings(source, name, tokens))
+    if len(texts) < tokens.length and (
+        twice := next((text for text, times in texts.items() if text and times > 1), None)
+    ):
+        yield f"{TOKENS} lists {show(twice.decode(errors='replace'))} twice"
 
 
 def _length(items: Sized | LongList) -> int:

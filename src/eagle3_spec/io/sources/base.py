@@ -12,7 +12,6 @@ from eagle3_spec.caching import cached_property
 
 # Small enough to stay in the processor's cache between the read and the work on it.
 CHUNK_BYTES = 512 * 1024
-_TASK_BYTES = 32 * 2**20
 _SHARED_BUFFERS = 4
 
 Range = tuple[int, int]
@@ -58,21 +57,20 @@ class Source(ABC):
 
         A file is read and never mapped: if a mapped file is cut short, the system ends the process with a bus error.
         """
-        import numpy as np  # it asks the system for large pages, which take a fraction of the time to fill
-
-        from eagle3_spec.io.threads import map_large, thread_pool
+        import numpy as np  # it asks the system for large pages, which are much quicker to fill
 
         buffer = np.empty(length, np.uint8).data
-
-        def fill(first: int) -> None:
-            for chunk in self.chunks(name, start + first, start + min(first + _TASK_BYTES, length)):
-                buffer[first : first + len(chunk)] = chunk
-                first += len(chunk)
-
-        self.path(name)  # any download happens here, once, and not in each thread
-        with thread_pool() as pool:
-            list(map_large(pool, fill, list(range(0, length, _TASK_BYTES)), lambda _: length))
+        self.read_into(name, start, buffer)
         return buffer
+
+    def read_into(self, name: str, start: int, buffer: memoryview) -> None:
+        """Fill the buffer with the bytes from `start` on."""
+        if (path := self.path(name)) is None:
+            buffer[:] = self.read(name, start, len(buffer))
+            return
+        from eagle3_spec.io.sources.parallel import read_in_parallel  # kept off the usual path, for start-up time
+
+        read_in_parallel(path, name, start, buffer)
 
     @cached_property
     def shared_buffer(self) -> Callable[[str, int, int], memoryview]:

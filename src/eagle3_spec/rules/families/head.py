@@ -31,9 +31,11 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
         return
     run.head_evidence = round(match.evidence, 1)
     structure = run.samples[run.draft.layout.tensors[HEAD].name].structure or 0
+    # Part of the evidence passes through fc, so weak evidence says nothing if fc itself has been reported.
+    is_judged = structure >= _WELL_TRAINED_HEAD and run.draft.layout.tensors.get(FC) in (None, *unreported(run))
     if match.has_misplaced_rows:
         yield _misplaced_rows(run, match.misplaced)
-    elif match.evidence < _NO_EVIDENCE and structure >= _WELL_TRAINED_HEAD:
+    elif match.evidence < _NO_EVIDENCE and is_judged:
         evidence = f"{match.evidence:.1f} standard errors, where a matching head gives over {_SURE_EVIDENCE}"
         message = f"{HEAD} fits the target no better under this vocabulary map than under a shifted one: {evidence}."
         hint = "Export d2t, t2d and the head from the same training run, and check that this is the draft's target."
