@@ -2,7 +2,7 @@
 
 python scripts/train_draft.py HuggingFaceTB/SmolLM2-360M-Instruct wide --taps 3,14,28 --new-head
 python scripts/train_draft.py HuggingFaceTB/SmolLM2-135M-Instruct slow --taps 4,12,25 --rate 5e-5 --bfloat16
-python scripts/train_draft.py HuggingFaceTB/SmolLM2-135M-Instruct muon --taps 2,15,27 --muon --rate 1e-3 --save-at 50
+python scripts/train_draft.py HuggingFaceTB/SmolLM2-135M-Instruct muon --taps 2,15,27 --muon --rate 1e-3 --steps 300
 """
 
 import argparse

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 from drafts import Draft, validate
-from kimi import KIMI, KIMI_K25, write_hollow_kimi
+from engine_cases import write_target
+from kimi import KIMI, KIMI_K25, KIMI_TARGET, write_hollow_kimi
 
 from eagle3_spec.cli.settings import find_settings
 
@@ -31,9 +32,12 @@ def shell(command):
 def prepare(page, folder):
     if page in ("docs/engines.md", "docs/llama-cpp.md"):  # the other pages need only the wheel
         shutil.copytree(ROOT / "examples", folder / "examples")
+    if page in ("README.md", "docs/training.md"):
+        for name, config in (("Kimi-K2-Instruct", KIMI_TARGET), ("Kimi-K2.5", KIMI_K25)):
+            (target := folder / "moonshotai" / name).mkdir(parents=True)
+            (target / "config.json").write_text(json.dumps(config))
+        write_target(folder / "my-target")
     if page == "docs/training.md":
-        (target := folder / "moonshotai" / "Kimi-K2.5").mkdir(parents=True)
-        (target / "config.json").write_text(json.dumps(KIMI_K25))
         Draft(folder / "run" / "epoch_1").save()
         Draft(folder / "run" / "epoch_2").trained(but=["fc.weight"]).save()
         Draft(folder / "run" / "epoch_10").poke("fc.weight", (0, 0), math.nan).save()

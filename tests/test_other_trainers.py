@@ -85,6 +85,7 @@ def test_without_architectures_the_tensors_show_the_class(draft, tmp_path, targe
         lambda d: d.set(architectures=["MyDraft"], attn_logit_softcapping=50.0),
         lambda d: d.set(architectures=["MyEagle3"], residual_multiplier=0.22),
         lambda d: d.set(architectures=["MyEagle3"], use_rope=False),
+        lambda d: d.set(architectures=["MyEagle3"], parallel_block=True),
         lambda d: d.set(architectures=["MyEagle3"], norm_type="layernorm"),
         lambda d: d.set(architectures=["Gemma3Eagle3ForCausalLM"], model_type="gemma3_text"),
         lambda d: d.set(architectures=["GraniteForCausalLM"], model_type="granite", residual_multiplier=0.22),
@@ -105,14 +106,14 @@ def test_a_layer_that_is_not_understood_is_not_vouched_for(draft, tmp_path, targ
 
 
 def test_keys_that_were_only_copied_from_a_target_do_not_count(draft):
-    assert draft.set(architectures=["MyEagle3"], converted_from="x", gradient_clipping=1.0).validate().ok
+    assert draft.set(architectures=["MyEagle3"], converted_from="x", gradient_clipping=1.0, wandb_scale=2).validate().ok
     assert draft.set(architectures=["LlamaForCausalLMEagle3"], attn_output_gate=True).validate().ok
     assert draft.automodel(swiglu_limit=7.0).validate().ok
 
 
 def test_another_activation_is_sound_and_is_never_advised_away(tmp_path, target):
     folder = CASES["hidden_act_gelu"].write(tmp_path / "gelu")
-    assert all(item.hint.startswith("Leave the key as it is") for item in validate(folder, target=target).findings)
+    assert {item.hint[:22] for item in validate(folder, target=target).failures} == {"Leave the key as it is"}
     report = validate(folder, target=target, depth="forward", ignore=["engine-verdict"])
     assert (report.ok, report.contract, found(report, "warning")) == (True, "v2", ["activation"])
     assert report.findings[0].hint.startswith("Leave the key as it is")

@@ -1,4 +1,4 @@
-"""What was released keeps working. The release at 4d1f53a wrote or accepted everything in data/released."""
+"""What was released keeps working. An earlier release wrote or accepted everything in data/released."""
 
 import argparse
 import inspect
@@ -13,7 +13,7 @@ from drafts import Draft, Q, found
 from jsonschema import Draft202012Validator
 
 import eagle3_spec
-from eagle3_spec import FixResult, Inspection, Launch, ProbeReport, Report, runtime
+from eagle3_spec import Comparison, FixResult, Inspection, Launch, ProbeReport, Report, runtime
 from eagle3_spec.cli.dispatch import build_parser
 
 RELEASED = Path(__file__).parent / "data" / "released"
@@ -25,6 +25,7 @@ MODELS = {
     "inspect": (Inspection, "inspect/v1"),
     "launch": (Launch, "launch/v1"),
     "fix": (FixResult, "fix/v1"),
+    "diff": (Comparison, "diff/v1"),
 }
 # Where a schema was corrected on purpose.
 CORRECTED = {
@@ -115,6 +116,7 @@ def test_the_json_keeps_its_keys(tmp_path, target, cli):
         "inspect": [pair],
         "launch": [(*pair, "--engine=sglang")],
         "fix": [(other_taps, tmp_path / "out", "--target", target)],
+        "diff": [(sound, other_taps), (sound, Draft(tmp_path / "later").trained().save())],
         "rules": [()],
     }
     for command, variants in calls.items():

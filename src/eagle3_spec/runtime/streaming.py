@@ -13,7 +13,7 @@ from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, unfused
 
-BAND_BYTES = 32 * 2**20
+BAND_BYTES = 128 * 2**20
 
 
 def streamable(source: Source, layout: Layout) -> list[str]:

@@ -23,15 +23,13 @@ _IN_LAYER = re.compile(r"(?:layers|blk)\.[0-9]+\.(.+?)(?:\.weight|(?<!norm)\.bia
 _TOP_LEVEL = re.compile(r"(fc|lm_head|embed_tokens|norm|input_norm|fc_norm\.[0-9]+)\.(weight|bias)|d2t|t2d")
 # Parts of the target that trainers keep in order to compute the loss.
 _TRAINING_ONLY = re.compile(r"(.*\.)?(verifier|target)_(lm_head|norm|head|model)\..*")
-# A key that the contract lacks shapes the layer if it has one of the first words, and none of the second.
-_LAYER_WORDS = re.compile(
-    r"attn|attention|qk?|kv?|v|qkv|sinks?|rope|nope|rotary|position(al)?|alibi|(layer|rms)?norm|mlp|ffn|act|activation"
-    r"|\w*glu|gate|gated|gating|conv|residual|multiplier|scale|scalar|softcap(ping)?"
+# Under an unknown class, any key that the contract lacks may change the layer, unless its name shows that it is about
+# the file's origin, the training, the tokenizer, or a part of the target that the draft's tensors do not have.
+_HARMLESS_WORDS = re.compile(
+    r"version|name|path|from|wandb|tokenizer|implementation|backend|dropout|checkpointing|cache|dtype|loss|lr|grad"
+    r"|gradient|init|moe|experts?|routed|router|topk|dense|vision"
 )
-_OTHER_WORDS = re.compile(
-    r"implementation|backend|dropout|checkpointing|cache|dtype|loss|lr|grad|gradient|init"
-    r"|moe|experts?|routed|router|topk|dense|vision"
-)
+_HARMLESS_KEYS = ("auto_map", "decoder_sparse_step", "ep_size", "n_group", "num_nextn_predict_layers", "scoring_func")
 _MLA_KEYS = ("mla_use_nope", "mla_use_output_gate")
 
 
@@ -78,18 +76,19 @@ def _unknown_layer(config: dict[str, Any]) -> str | None:
     has_usual_type = config.get("model_type") in DRAFT_MODEL_TYPES
     if any(name in release.draft_classes for release in releases) or (is_target and has_usual_type):
         return None  # the layer is known, so any other key was only copied from the target's config
-    keys = [key for key, value in config.items() if key not in ConfigV2.model_fields and _shapes_layer(key, value)]
+    keys = [key for key, value in config.items() if key not in ConfigV2.model_fields and _may_change_layer(key, value)]
     if name and not is_target and not has_usual_type and isinstance(config.get("model_type"), str):
         keys.insert(0, "model_type")
     subject = f"the unknown class {clip(name)}" if name else "no class"
-    return f"{subject}, and a layer that depends on {listing(map(clip, keys))}" if keys else None
+    return f"{subject}, and a layer that may depend on {listing(map(clip, keys))}" if keys else None
 
 
-def _shapes_layer(key: str, value: object) -> bool:
+def _may_change_layer(key: str, value: object) -> bool:
     """A key that is off changes nothing, unless it turns off RoPE."""
     words = key.split("_")
     is_set = bool(value) or (value is False and "use" in words and not {"rope", "rotary"}.isdisjoint(words))
-    return is_set and any(map(_LAYER_WORDS.fullmatch, words)) and not any(map(_OTHER_WORDS.fullmatch, words))
+    is_harmless = key in _HARMLESS_KEYS or key.endswith("token_id") or any(map(_HARMLESS_WORDS.fullmatch, words))
+    return is_set and not is_harmless
 
 
 def unknown_weights(layout: Layout, in_other_files: Iterable[str]) -> str | None:
