@@ -41,7 +41,7 @@ def test_recorded_agreement_and_a_stale_map(trained, reference_data, tmp_path):
     assert (report.ok, report.steps[0].rows, report.steps[0].top1 * 1008) == (True, 1008, pytest.approx(370, abs=3))
     tensors = {name: tensor.clone() for name, tensor in load_file(trained / "model.safetensors").items()}
     save_file(tensors | {"d2t": tensors["d2t"] + 1, "t2d": tensors["t2d"].roll(1)}, trained / "model.safetensors")
-    with pytest.raises(InvalidCheckpointError, match="under other tokens"):
+    with pytest.raises(InvalidCheckpointError, match="mapped to the wrong tokens"):
         probe(trained, prompts=prompts)
     assert not probe(trained, prompts=prompts, ignore=["head-mismatch"]).ok
 

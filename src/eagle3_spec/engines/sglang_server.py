@@ -65,7 +65,7 @@ class SGLangServer(Engine):
         if unfit := self._unfit_backends(draft, flags):
             flag = DRAFT_BACKEND if self.has("draft-backend-flag") else "--attention-backend"
             kind = "an MLA" if draft.spec.mla else "a Llama-style"
-            reason = f"gives {kind} draft the attention backend {listing(sorted({*unfit.values()}))}, which raises"
+            reason = f"gives {kind} draft the attention backend {listing(sorted({*unfit.values()}))}, which crashes"
             yield _on_gpus(unfit, reason, f"Set {flag} {_PORTABLE_BACKEND}.")
         chains = {gpu: name for gpu, name in self._backends(draft, flags).items() if name in _TAKES}
         if chains and _is_tree(draft, flags):

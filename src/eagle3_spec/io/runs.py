@@ -27,7 +27,7 @@ class RunFolder:
     checkpoints: list[str] = field(default_factory=list)
     """The sources to validate, in natural order. Empty if the folder is no run folder."""
     skipped: list[str] = field(default_factory=list)
-    """The names of the entries that could be taken for checkpoints, but are not among them."""
+    """The names of the entries that look like checkpoints, but are not validated."""
 
 
 def read_run_folder(given: str) -> RunFolder:
@@ -52,9 +52,9 @@ def _read(given: str, run: Path) -> RunFolder:
     entries = _entries(run)
     folders = _checkpoint_folders(entries, run)
     ggufs = [path for path in sorted(run.iterdir()) if is_weight_file(path.name) and container_of(path.name) is GGUF]
-    # Half a draft at the top may be a final save that failed, so it is checked too.
+    # An incomplete top-level draft may be a failed final save, so it is checked too.
     has_own_draft = _holds_part_of_draft(run) and (_has_other_weights(run) or not ggufs)
-    if not folders or not (has_own_draft or ggufs or any(map(_is_named_as_save, entries))):
+    if not folders or not (has_own_draft or ggufs or any(map(_has_checkpoint_name, entries))):
         return RunFolder()
     drafts = [path for path in ggufs if is_gguf_draft(LocalSource(run), path.name)]
     checkpoints = [str(Path(given, path.relative_to(run))) for path in (*folders, *drafts)]
@@ -114,7 +114,7 @@ def _could_be_checkpoint(path: Path) -> bool:
     return _is_numbered(path) or not path.exists() or any(name == CONFIG or is_weight_file(name) for name in files)
 
 
-def _is_named_as_save(path: Path) -> bool:
+def _has_checkpoint_name(path: Path) -> bool:
     return _is_numbered(path) or _CHECKPOINT_NAME.fullmatch(path.name) is not None
 
 

@@ -13,11 +13,12 @@ from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD
 from eagle3_spec.wording import are, listing
 
 _CONVERT_AGAIN = "Convert A again, and check how the converter names, splits and reshapes these tensors."
-# Two unrelated tensors of one size differ by 141%.
+# Unrelated tensors of equal norm have a relative distance of about 1.41. Treat anything above this as unrelated.
 UNRELATED = 0.5
-# How much closer a tensor must be to another of A's than to its own, to have been taken from there.
+# A tensor was swapped if its distance to another tensor of A is below this share of that to the one of its own name.
 _SWAPPED_MATRIX, _SWAPPED_VECTOR = 0.35, 0.1
-_SAME_SIZE, _SAME_SIZE_AFTER_ROUNDING, _SAMPLED_VALUES = 1e-5, 0.05, 2**16
+_NORM_TOLERANCE, _NORM_TOLERANCE_AFTER_ROUNDING = 1e-5, 0.05
+_SAMPLED_VALUES = 2**16
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,24 @@ class Weights:
 def damage_findings(pair: Pair, weights: Weights) -> Iterator[Finding]:
     """Yield one finding for each kind of damage. A tensor is reported under the first kind that fits it."""
     yield from _lost(pair)
-    left = [name for name, item in pair.weights.items() if item.status != "same" and not _moves_on_purpose(pair, name)]
-    if zeroed := [name for name in left if name in weights.distances and not weights.distances[name].size_b]:
+    remaining = [
+        name for name, item in pair.weights.items() if item.status != "same" and not _moves_on_purpose(pair, name)
+    ]
+    if zeroed := [
+        name for name in remaining if name in weights.distances and not weights.distances[name].squared_norm_b
+    ]:
         yield _finding("diff-tensor-zeroed", f"{are(zeroed)} all zeros in B, but not in A.", zeroed)
-    left = [name for name in left if name not in zeroed]
-    if origins := {name: origin for name in left if (origin := _true_name(name, weights))}:
+    remaining = [name for name in remaining if name not in zeroed]
+    if origins := {name: origin for name in remaining if (origin := _swapped_with(name, weights))}:
         facts = (f"{name} holds A's {origin}" for name, origin in origins.items())
         yield _finding("diff-tensors-swapped", f"In B, {listing(facts)}.", list(origins))
-    left = [name for name in left if name not in origins]
-    if reordered := [name for name in left if _has_same_values(name, weights)]:
-        message = f"B holds A's values of {listing(reordered)} in another order, as after a transpose or a permutation."
+    remaining = [name for name in remaining if name not in origins]
+    if reordered := [name for name in remaining if _has_same_values(name, weights)]:
+        message = (
+            f"In B, {are(reordered)} transposed or permuted: the values are the same as in A, but not their order."
+        )
         yield _finding("diff-tensor-reordered", message, reordered)
-    yield from _replaced(pair, [name for name in left if name not in reordered], weights.distances)
+    yield from _replaced(pair, [name for name in remaining if name not in reordered], weights.distances)
 
 
 def _finding(
@@ -51,7 +58,7 @@ def _finding(
 
 
 def _lost(pair: Pair) -> Iterator[Finding]:
-    """Two drafts that were trained apart may have different tensors, so B must have been made from A."""
+    """Report the tensors that B lacks, but only if B was made from A. Separately trained drafts may differ in them."""
     changes = [item.relative_change for item in pair.weights.values() if len(item.shape_a or ()) == 2]
     if 2 * sum(change is not None and change < UNRELATED for change in changes) < max(len(changes), 1):
         return
@@ -78,32 +85,32 @@ def _moves_on_purpose(pair: Pair, name: str) -> bool:
     return is_reordered and name.startswith((FC, "fc_norm.", "input_norm."))
 
 
-def _true_name(name: str, weights: Weights) -> str | None:
-    """The other tensor of A's that B holds under this name, judged by their first rows."""
+def _swapped_with(name: str, weights: Weights) -> str | None:
+    """Return the name in A of the tensor that B stores under `name`, if it was swapped. Compare only the first rows."""
     stored = weights.b[name]
     others = [other for other, matrix in weights.a.items() if matrix.shape == stored.shape and other != name]
     if not others or not stored.width or not stored.height:
         return None
 
-    def apart(matrix: Matrix) -> float:
+    def distance_to(matrix: Matrix) -> float:
         unit = math.lcm(matrix.head_rows, stored.head_rows)
         rows = min(max(_SAMPLED_VALUES // (stored.width * unit), 1) * unit, stored.height)
         return distance(stored.rows(0, rows), matrix.rows(0, rows)).relative
 
-    own = apart(weights.a[name]) if name in weights.distances else 1.0
-    closest, origin = min((apart(weights.a[other]), other) for other in others)
+    own = distance_to(weights.a[name]) if name in weights.distances else 1.0
+    closest, origin = min((distance_to(weights.a[other]), other) for other in others)
     return origin if closest < min(own, 1) * (_SWAPPED_MATRIX if len(stored.shape) > 1 else _SWAPPED_VECTOR) else None
 
 
 def _has_same_values(name: str, weights: Weights) -> bool:
     """Reading a tensor again is slow, so that is done only if the sums of its squares already agree."""
     one, other, moved = weights.a[name], weights.b[name], weights.distances.get(name)
-    is_candidate = _has_same_size(moved, _SAME_SIZE) if moved else math.prod(one.shape) == math.prod(other.shape)
+    is_candidate = _has_same_norm(moved, _NORM_TOLERANCE) if moved else math.prod(one.shape) == math.prod(other.shape)
     return is_candidate and checksum(one) == checksum(other)
 
 
-def _has_same_size(moved: Distance, tolerance: float) -> bool:
-    return math.isfinite(moved.change) and math.isclose(moved.size, moved.size_b, rel_tol=tolerance)
+def _has_same_norm(moved: Distance, tolerance: float) -> bool:
+    return math.isfinite(moved.change) and math.isclose(moved.squared_norm, moved.squared_norm_b, rel_tol=tolerance)
 
 
 def _replaced(pair: Pair, names: list[str], distances: dict[str, Distance]) -> Iterator[Finding]:
@@ -116,19 +123,17 @@ def _replaced(pair: Pair, names: list[str], distances: dict[str, Distance]) -> I
         is_recast = change.dtype_a != change.dtype_b
         if change.relative_change is None or not (is_recast or moved.relative > UNRELATED):
             continue  # B may be a fine-tune in which the other tensors were frozen
-        is_sure = moved.relative > UNRELATED and (is_recast or _has_same_size(moved, _SAME_SIZE_AFTER_ROUNDING))
+        is_sure = moved.relative > UNRELATED and (is_recast or _has_same_norm(moved, _NORM_TOLERANCE_AFTER_ROUNDING))
         if name == HEAD and "d2t" in pair.tensors and pair.tensors["d2t"].status != "same":
             is_sure = False  # a head may have been trained anew for the new map
         groups["error" if is_sure else "warning"].append(name)
     for severity, group in groups.items():
         if group:
             figure = f"{group[0]} differs by {distances[group[0]].relative:.0%}"
-            message = (
-                f"Most of B's weights are A's, but {listing(group)} changed by more than rounding explains: {figure}."
-            )
+            message = f"Most of B's weights match A's, but {listing(group)} changed by more than rounding: {figure}."
             hint = (
                 _CONVERT_AGAIN
                 if severity == "error"
-                else "No change is needed if only these were trained. Otherwise convert A again."
+                else "This is expected if you fine-tuned only these tensors. Otherwise convert A again."
             )
             yield _finding("diff-tensor-replaced", message, group, severity, hint)

@@ -22,33 +22,39 @@ _TINY = 1e-30
 
 @dataclass(frozen=True)
 class Distance:
-    size: float = 0.0
+    squared_norm: float = 0.0
     """The sum of the squares of A's values."""
     change: float = 0.0
     """The sum of the squares of the differences."""
-    size_b: float = 0.0
+    squared_norm_b: float = 0.0
     """The sum of the squares of B's values."""
 
     def __add__(self, other: "Distance") -> "Distance":
-        return Distance(self.size + other.size, self.change + other.change, self.size_b + other.size_b)
+        return Distance(
+            self.squared_norm + other.squared_norm,
+            self.change + other.change,
+            self.squared_norm_b + other.squared_norm_b,
+        )
 
     @property
     def relative(self) -> float:
-        return math.sqrt(self.change / self.size) if self.size else float(self.change != 0)
+        return math.sqrt(self.change / self.squared_norm) if self.squared_norm else float(self.change != 0)
 
 
 def distance(a: Values, b: Values) -> Distance:
     """It is infinite if a value that is not finite stands in only one of the two."""
     with np.errstate(all="ignore"):
         one, difference = a.reshape(-1), (b - a).reshape(-1)
-        size, change = float(one.dot(one)), float(difference.dot(difference))
-        if math.isfinite(size + change) and size > _TINY and (change > _TINY or not difference.any()):
-            return Distance(size, change, float(b.reshape(-1).dot(b.reshape(-1))) if change else size)
+        squared_norm, change = float(one.dot(one)), float(difference.dot(difference))
+        if math.isfinite(squared_norm + change) and squared_norm > _TINY and (change > _TINY or not difference.any()):
+            return Distance(squared_norm, change, float(b.reshape(-1).dot(b.reshape(-1))) if change else squared_norm)
         # Some value is not finite, or its square lies beyond float32's range.
         is_equal = (a == b) | (np.isnan(a) & np.isnan(b))
         change = float(np.square(np.where(is_equal, 0, b.astype(float) - a)).sum())
-        size, size_b = (float(np.square(side[np.isfinite(side)].astype(float)).sum()) for side in (a, b))
-    return Distance(size, change if math.isfinite(change) else math.inf, size_b)
+        squared_norm, squared_norm_b = (
+            float(np.square(side[np.isfinite(side)].astype(float)).sum()) for side in (a, b)
+        )
+    return Distance(squared_norm, change if math.isfinite(change) else math.inf, squared_norm_b)
 
 
 def row_distance(a: Matrix, b: Matrix, pairs: Iterable[tuple[int, int]]) -> Distance:

@@ -39,13 +39,13 @@ def release_files(source: Source, files: list[str], config: dict[str, Any]) -> s
     images = (image for card in cards for image in _images(_text(source, card)))
     configs = [config]
     if _TOKENIZER_CONFIG in files:
-        with suppress(FileFault):  # the file is copied all the same, and names no code
+        with suppress(FileFault):  # if it cannot be parsed, still copy it, but skip its auto_map
             configs.append(read_json(source, _TOKENIZER_CONFIG).data)
     return {*cards, *plain, *images, *_code(source, files, configs)} & {*files}
 
 
 def left_out_entries(files: list[str], kept: set[str]) -> list[str]:
-    """List the files that are not kept. A folder from which nothing is kept stands for all of its files."""
+    """List the files that are not kept. If a whole folder is left out, list the folder instead."""
     needed_folders = {name.partition("/")[0] for name in kept}
     parts = ((name, *name.partition("/")) for name in files if name not in kept)
     return sorted({name if top in needed_folders else top + slash for name, top, slash, _ in parts})

@@ -53,9 +53,9 @@ def unproven_gain(result: Recommendation) -> Iterator[str]:
 
 def damaged_weights(part: str) -> str:
     return (
-        f"A likely cause is that the weights of the {part} are damaged or untrained: the draft predicts about as well "
-        f"or better without its {part}. If the draft has been trained for long, a converter may have swapped, "
-        "transposed or reordered them: compare it with its training checkpoint, using `eagle3-spec diff`."
+        f"A likely cause is that the weights of the {part} are damaged or untrained: removing the {part} does not make "
+        "the predictions noticeably worse. If the draft is fully trained, a converter may have swapped, transposed or "
+        "reordered those weights. Compare the draft with its training checkpoint, using `eagle3-spec diff`."
     )
 
 
@@ -63,7 +63,7 @@ def unknown_cause(is_dead: bool, tried_taps: bool, has_captured_states: bool) ->
     tried = f"Other {'taps, ' if tried_taps else ''}flags and orders of the aux states do not clearly help."
     untried = "" if tried_taps else f" {how_to_test_taps(has_captured_states)}"
     if is_dead:
-        suspects = "Its weights may be untrained or damaged, or it may belong to another map or another target."
+        suspects = "Its weights may be untrained or damaged, or trained for another vocabulary map or target."
         return f"The draft predicts almost nothing. {tried} {suspects}{untried}"
     suspects = "The draft may have had too little training, or training on other text or for another target."
     return f"The accept length is low. {tried} {suspects} A conversion may also have damaged its weights.{untried}"

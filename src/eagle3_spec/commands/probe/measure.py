@@ -85,25 +85,29 @@ class _Probe:
 
     def _captured_taps(self) -> Taps:
         """The taps that the captured files hold. They must include those that the draft is measured with."""
-        held, needed, meant = self.request.captured_taps, self.present.taps, self.meant.settings.taps
-        if held is None and ascending(needed) != ascending(meant):
-            cause = f"The engine would capture the taps {show(needed)}, but the config lists {show(meant)}."
+        captured = self.request.captured_taps
+        required = self.present.taps
+        in_config = self.meant.settings.taps
+        if captured is None and ascending(required) != ascending(in_config):
+            cause = f"The engine would capture the taps {show(required)}, but the config lists {show(in_config)}."
             raise CannotCheckError(f"{cause} Say which taps the files hold with --captured-taps.")
-        if held is None:
-            fact = f"Captured files do not name their layers. These figures hold only if they are {show(meant)}"
-            self.notes.append(f"{fact}, the draft's taps. Give --captured-taps to have that checked.")
-            return meant
-        if not {*needed} <= {*held}:
+        if captured is None:
+            self.notes.append(
+                f"The captured files do not record their layers. The results assume the draft's taps, "
+                f"{show(in_config)}. Pass --captured-taps to check this."
+            )
+            return in_config
+        if not {*required} <= {*captured}:
             reader = (
                 f"{engine_for(self.request.engine).label} would capture" if self.request.engine else "The config lists"
             )
             raise InvalidCheckpointError(
-                f"{reader} the taps {show(needed)}, but the captured files hold the taps {show(held)}. If the draft "
-                "was trained on these files, correct its config with `eagle3-spec fix --taps`. Otherwise capture the "
-                "states again at the draft's taps.",
+                f"{reader} the taps {show(required)}, but the captured files hold the taps {show(captured)}. If the "
+                "draft was trained on these files, correct its config with `eagle3-spec fix --taps`. Otherwise "
+                "capture the states again at the draft's taps.",
                 self.checked.report,
             )
-        return held
+        return captured
 
     def _measure(self) -> tuple[list[Score], TraceStore]:
         request, scores, kept = self.request, [], TraceStore(self.scratch / "traces")

@@ -27,7 +27,7 @@ class Recommendation:
     """In accept length, on the held-out sequences, if `recommended` is not `present`."""
     is_advised: bool
     useless_part: str | None = None
-    """The part of the decoder layer without which the draft does as well, a sign that its weights are damaged."""
+    """The part, MLP or attention, that can be removed with little or no loss, which suggests damaged weights."""
 
 
 def recommend(trials: Trials, present: Settings, space: Space) -> Recommendation:
@@ -49,7 +49,10 @@ def recommend(trials: Trials, present: Settings, space: Space) -> Recommendation
 
 
 def _useless_part(trials: Trials, settings: Settings) -> str | None:
-    """Remove the MLP and the attention in turn. Only the attention sees the last token, so every draft needs it."""
+    """Remove the MLP and the attention in turn.
+
+    The latest token's embedding enters the layer only through the attention, so removing a working attention must hurt.
+    """
     without_mlp, without_attention = (settings.with_value("removed_part", part) for part in ("mlp", "self_attn"))
     if trials.confirms(without_mlp, settings):
         return "MLP"

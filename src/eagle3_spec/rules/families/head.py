@@ -22,7 +22,7 @@ _WELL_TRAINED_HEAD = 300
 def head_mismatch(run: Run) -> Iterator[Problem]:
     """The head's rows resemble the target's rows for the tokens that d2t names, and fc reads the late state last.
 
-    It is an error if the rows are the target's own but stand under other tokens. Any other mismatch is a warning.
+    It is an error if the head has the target's rows, but mapped to the wrong tokens. Any other mismatch is a warning.
 
     Why: A stale map, shuffled rows or another target of the same shape leave a valid draft that proposes wrong tokens.
     Mend: Export d2t, t2d and the head from the same training run, and check that this is the draft's target.
@@ -31,7 +31,7 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
         return
     run.head_evidence = round(match.evidence, 1)
     structure = run.samples[run.draft.layout.tensors[HEAD].name].structure or 0
-    # Part of the evidence passes through fc, so weak evidence says nothing if fc itself has been reported.
+    # The evidence depends on fc, so ignore a low figure if another rule has reported fc.
     is_judged = structure >= _WELL_TRAINED_HEAD and run.draft.layout.tensors.get(FC) in (None, *unreported(run))
     if match.has_misplaced_rows:
         yield _misplaced_rows(run, match.misplaced)
@@ -51,8 +51,8 @@ def _misplaced_rows(run: Run, misplaced: list["Misplaced"]) -> Problem:
     row, true_token = misplaced[0].row, misplaced[0].true_token
     mapped = run.draft.proposed_tokens[row] if run.draft.proposed_tokens else row
     message = (
-        f"{HEAD} holds the target's own rows, but under other tokens. For example, row {row} is the target's row for "
-        f"token {true_token}, but the draft proposes token {mapped} for it."
+        f"{HEAD} contains rows of the target's head, but they are mapped to the wrong tokens. For example, row {row} "
+        f"is the target's row for token {true_token}, but the draft proposes token {mapped} for it."
     )
     hint = "Export d2t, t2d and the head from the same training run, without reordering the rows or rebuilding the map."
     return Problem(message, hint, tensors=run.draft.layout.stored_names([HEAD]))

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 # docs/weights.md gives the measurements behind these thresholds.
 MIN_TRAINING = 6
 _MIN_RMS, _MAX_RMS, _MAX_EVENNESS = 1e-4, 100, 0.97
-# The largest magnitude from which values on a quantiser's grid must be its levels, and not weights.
-_LEAST_PEAK_OF_LEVELS = {"FP8": 64, "integer": 7}
+# If all values are FP8 numbers or integers, and the largest reaches this size, their scales were never applied.
+_MIN_UNSCALED_PEAK = {"FP8": 64, "integer": 7}
 _MAX_NOT_POSITIVE, _AROUND_ZERO, _SMALL_NORM, _TINY_NORM = 0.25, 0.5, 0.25, 0.04
 
 
@@ -33,7 +33,7 @@ def unreported(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
 
 @Rule("weight-scale", FAMILY, "error", "values", effect="degrades")
 def weight_scale(run: Run) -> Iterator[Problem]:
-    """No matrix is constant, labelled with the wrong 16-bit type, or made of a quantiser's levels without their scales.
+    """No matrix is constant, labelled with the wrong 16-bit type, or cast from FP8 or integers without its scales.
 
     It is a warning if a matrix's root mean square is below 0.0001 or above 100, or its values hardly differ in size.
     FP8 matrices are not judged.
@@ -45,7 +45,7 @@ def weight_scale(run: Run) -> Iterator[Problem]:
     hint = "Export the draft again, and check that its values were converted, with any scales applied."
     if dead := {name: cause for name in names if (cause := _why_dead(run, name))}:
         first, *others = dead
-        more = f" {count(len(others), 'other weight')} cannot be right either." if others else ""
+        more = f" There are invalid values in {count(len(others), 'other weight')} too." if others else ""
         yield Problem(f"{first} {dead[first]}.{more}", hint, tensors=list(dead))
     elif odd := [name for name in names if not _MIN_RMS <= run.samples[name].rms <= _MAX_RMS]:
         rms = run.samples[odd[0]].rms
@@ -70,10 +70,10 @@ def _why_dead(run: Run, name: str) -> str | None:
     """Say why a matrix is certainly not what was trained, as the rest of a sentence about it."""
     sample, peak = run.samples[name], run.scans[name].peak
     if sample.is_constant and sample.rms:
-        return "holds one value throughout"
+        return "has the same value in every element"
     if sample.true_dtype:
         return f"holds {sample.true_dtype} bytes that were labelled as the other 16-bit type instead of being converted"
-    if sample.grid and peak >= _LEAST_PEAK_OF_LEVELS[sample.grid]:
+    if sample.grid and peak >= _MIN_UNSCALED_PEAK[sample.grid]:
         return f"holds {sample.grid} values up to {peak:g}, so it was quantised and then cast without its scales"
     return None
 
@@ -82,8 +82,8 @@ def _why_dead(run: Run, name: str) -> str | None:
 def untrained(run: Run) -> Iterator[Problem]:
     """The head does not look like its random initialisation.
 
-    It is a warning if fc, the embedding table or several other matrices look so, since brief training may leave no
-    trace in them. One such matrix of a layer, and the output of `synth`, are only a note.
+    It is a warning if fc, the embedding table or several other matrices look random, since brief training may leave
+    no trace in them. A single such decoder matrix, or a draft made by `synth`, gives only a note.
 
     Why: Such a draft loads and runs in every engine, and the target rejects nearly all that it proposes.
     Mend: Export the trained checkpoint, and check that the export loads every trained tensor.
@@ -106,7 +106,7 @@ def untrained(run: Run) -> Iterator[Problem]:
             yield Problem(f"{message} With a random head, a draft predicts almost nothing.", hint, tensors=fresh)
         else:
             is_one_in_layer = len(fresh) == 1 and fresh[0] not in layout.stored_names([FC, EMBEDDING])
-            hint += " After brief training, a sound draft can look like this too: `eagle3-spec probe` tells them apart."
+            hint += " A briefly trained draft can look like this too. Run `eagle3-spec probe` to check."
             yield Problem(message, hint, tensors=fresh, severity="note" if is_one_in_layer else "warning")
     if left := len(matrices) - len(judged):
         raise Skipped("unavailable", f"{left} of {len(matrices)} matrices are quantised, sparse or too small to judge")
@@ -115,7 +115,9 @@ def untrained(run: Run) -> Iterator[Problem]:
 
 @Rule("norm-values", FAMILY, "error", "values", after=("weight-scale",), effect="degrades")
 def norm_values(run: Run) -> Iterator[Problem]:
-    """The norms' weights do not lie around zero. It is a warning if over a quarter of a norm is negative otherwise.
+    """Norm weights are not centred on zero.
+
+    The rule only warns if a norm is not centred on zero, but over a quarter of its weights are zero or negative.
 
     Why: Some trainers store a norm's weight minus one. The engines multiply by the weight as it is stored.
     Mend: Add 1 to the norm weights when you export the draft.
@@ -128,7 +130,7 @@ def norm_values(run: Run) -> Iterator[Problem]:
     }
     hint = "If the trainer's norms multiply by 1 + weight, add 1 to them in the export."
     odd = [name for name, sample in samples.items() if sample.not_positive > _MAX_NOT_POSITIVE]
-    if _is_stored_minus_one(samples, odd):
+    if _is_centred_on_zero(samples, odd):
         names = layout.stored_names(name for name, sample in samples.items() if sample.rms < _AROUND_ZERO)
         message = f"The weights of {listing(names)} lie around zero, but a norm's weights start at 1."
         yield Problem(message, hint, tensors=names, expected="weights around 1")
@@ -142,8 +144,11 @@ def norm_values(run: Run) -> Iterator[Problem]:
     run.need_every_byte()
 
 
-def _is_stored_minus_one(samples: dict[str, "Sample"], often_negative: list[str]) -> bool:
-    """A pretrained model's first layer can have small norms, and ones before its attention that are often negative."""
+def _is_centred_on_zero(samples: dict[str, "Sample"], often_negative: list[str]) -> bool:
+    """Return whether the norms look centred on zero.
+
+    Small or negative input norms are not enough, because a pretrained model's first layer can have them.
+    """
     late = (name for name in often_negative if name == FINAL_NORM or name.endswith("post_attention_layernorm.weight"))
     if any(samples[name].rms < _AROUND_ZERO for name in late):
         return True

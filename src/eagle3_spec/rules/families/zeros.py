@@ -1,4 +1,4 @@
-"""Tell the zeros that damage leaves in a weight from those of padding and pruning."""
+"""Distinguish the zeros in a damaged weight from those of padding and pruning."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -22,12 +22,16 @@ if TYPE_CHECKING:
 
 # Vocabularies are padded to a multiple of 128 for each of up to 8 GPUs. A reduced head's rows all stand for tokens.
 _MAX_PADDING_ROWS, _MAX_REDUCED_PADDING_ROWS = 1024, 256
-_MAX_UNUSED_SHARE, _MAX_DOUBTFUL_SHARE = 0.005, 0.03
+_MAX_UNUSED_SHARE = 0.005
+_MAX_WARNING_SHARE = 0.03
 # Values below this can round to zero in float16, or in a block of a GGUF.
-_NEARLY_ZERO, _MOST_COMPARED_ROWS = 1e-5, 512
+_NEARLY_ZERO = 1e-5
+_MAX_COMPARED_ROWS = 512
 # A shard that was never gathered leaves at least this share of the rows or the columns zero, side by side.
 _SMALLEST_SHARD = 1 / 8
-_MIN_PRUNED_SHARE, _MAX_LONE_UNITS_SHARE, _MIN_RUN_OF_UNITS = 0.05, 0.05, 4
+_MIN_PRUNED_SHARE = 0.05
+_MAX_ISOLATED_UNITS_SHARE = 0.05
+_MIN_RUN_OF_UNITS = 4
 _DAMAGE_HINT = "Download or export it again, and check that every rank's shard was gathered."
 
 
@@ -35,7 +39,8 @@ _DAMAGE_HINT = "Download or export it again, and check that every rank's shard w
 def zero_stretch(run: Run) -> Iterator[Problem]:
     """No weight has a zero row, a zero column or a run of 128 zeros, unless padding or pruning explains them.
 
-    It is a warning if they may be a pruned unit of the MLP, or unused tokens that only the target could confirm.
+    The rule only warns if the zeros could be pruned units of the MLP, or rows of unused tokens that cannot be checked
+    without the target's weights.
 
     Why: Training leaves no such zeros. They come from a shard that was never gathered, or from a broken copy.
     Mend: Download or export the draft again. If the zeros are meant to be there, ignore this rule.
@@ -48,14 +53,14 @@ def zero_stretch(run: Run) -> Iterator[Problem]:
         if name in (HEAD, EMBEDDING):
             problem = _table_problem(run, name, tensor, zeros)
         else:
-            problem = _layer_problem(run, name, tensor, _without_units(run, name, zeros, removed_units))
+            problem = _layer_problem(run, name, tensor, _without_removed_units(run, name, zeros, removed_units))
         if problem:
             yield problem
     run.need_every_byte()
 
 
 def _find_all(run: Run) -> dict[str, tuple[StoredTensor, "Zeros"]]:
-    """For each weight that has such zeros in its values or else in its scales, that tensor and its zeros."""
+    """Map each weight that has zero stretches to (tensor, zeros). Check its values first, then its scales."""
     from eagle3_spec.io.zeros import find_zeros  # numpy is slow to import
 
     layout, found = run.draft.layout, {}
@@ -84,10 +89,10 @@ def _is_pruned_by_magnitude(run: Run, tensor: StoredTensor, zeros: "Zeros") -> b
     from eagle3_spec.io.zeros import zero_shares
 
     shares = sorted(zero_shares(run.draft.source, tensor, zeros))
-    if tensor.block:  # its zeros are found only by whole blocks, so the unpacked sample must show the single ones
+    if tensor.block:  # the scan finds only all-zero blocks, so count the single zeros in the unpacked sample
         sample = run.samples.get(tensor.name)
-        in_lines = 1 - len(shares) / tensor.shape[0] * (1 - _length(zeros.columns) / tensor.shape[1])
-        return sample is not None and sample.density < MIN_DENSITY * (1 - in_lines)
+        nonzero_share = len(shares) / tensor.shape[0] * (1 - _length(zeros.columns) / tensor.shape[1])
+        return sample is not None and sample.density < MIN_DENSITY * nonzero_share
     # Pruning such as 2:4 keeps the same share of every row, so it never empties one.
     is_uneven = bool(shares) and shares[len(shares) // 10] != shares[-1 - len(shares) // 10]
     return is_uneven and shares[len(shares) // 2] >= _MIN_PRUNED_SHARE
@@ -106,10 +111,10 @@ def _zero_rows_by_matrix(run: Run, name: str, zeros: "Zeros") -> dict[str, set[i
 def _removed_units(run: Run, found: dict[str, tuple[StoredTensor, "Zeros"]]) -> dict[int | None, set[int]]:
     """For each layer, the units of its MLP that were pruned or are padding: their gate and up rows are both zero."""
     in_mlp = (_zero_rows_by_matrix(run, name, zeros) for name, (_, zeros) in found.items() if ".mlp." in name)
-    lines = {part: rows for matrices in in_mlp for part, rows in matrices.items()}
+    zero_rows = {part: rows for matrices in in_mlp for part, rows in matrices.items()}
     width, removed = run.draft.layout.spec.intermediate_size, {}
-    for layer in {layer_of(name) for name in lines}:
-        gate, up = (lines.get(f"layers.{layer}.mlp.{part}_proj.weight", set()) for part in ("gate", "up"))
+    for layer in {layer_of(name) for name in zero_rows}:
+        gate, up = (zero_rows.get(f"layers.{layer}.mlp.{part}_proj.weight", set()) for part in ("gate", "up"))
         spans = _as_spans(gate & up)
         # Padding stands at the end and is less than half. Any other long stretch may be a shard that was lost.
         padding = [(start, stop) for start, stop in spans if stop == width and 2 * start > width]
@@ -118,7 +123,7 @@ def _removed_units(run: Run, found: dict[str, tuple[StoredTensor, "Zeros"]]) -> 
     return removed
 
 
-def _without_units(run: Run, name: str, zeros: "Zeros", removed: dict[int | None, set[int]]) -> "Zeros":
+def _without_removed_units(run: Run, name: str, zeros: "Zeros", removed: dict[int | None, set[int]]) -> "Zeros":
     units, width = removed.get(layer_of(name), set()), run.draft.layout.spec.intermediate_size
     if ".mlp." not in name or not units:
         return zeros
@@ -131,11 +136,11 @@ def _layer_problem(run: Run, name: str, tensor: StoredTensor, zeros: "Zeros") ->
     if not (description := _describe(zeros, tensor)):
         return None
     units, others = (zeros.columns, zeros.rows) if name.endswith("down_proj.weight") else (zeros.rows, zeros.columns)
-    are_lone = all(stop - start < _MIN_RUN_OF_UNITS for start, stop in units) and not others and not zeros.runs
+    are_isolated = all(stop - start < _MIN_RUN_OF_UNITS for start, stop in units) and not others and not zeros.runs
     if (
         ".mlp." in name
-        and are_lone
-        and _length(units) <= _MAX_LONE_UNITS_SHARE * run.draft.layout.spec.intermediate_size
+        and are_isolated
+        and _length(units) <= _MAX_ISOLATED_UNITS_SHARE * run.draft.layout.spec.intermediate_size
     ):
         hint = "No change is needed if you pruned those units of the MLP. Otherwise download or export the draft again."
         return Problem(description, hint, tensors=[tensor.name], severity="warning")
@@ -152,8 +157,8 @@ def _table_problem(run: Run, name: str, tensor: StoredTensor, zeros: "Zeros") ->
     are_unused = are_few or _are_zero_in_target(run, name, sorted(_indices(rows)))
     if not (description := _describe(replace(zeros, rows=[] if are_unused else rows), tensor)):
         return None
-    is_doubtful = are_unused is None and not is_reduced and _length(rows) <= _MAX_DOUBTFUL_SHARE * height
-    if is_doubtful and not zeros.columns and not zeros.runs:
+    may_be_unused = are_unused is None and not is_reduced and _length(rows) <= _MAX_WARNING_SHARE * height
+    if may_be_unused and not zeros.columns and not zeros.runs:
         hint = (
             "Some targets have such rows for unused tokens. To compare them, give the target's weights with --target."
         )
@@ -168,7 +173,7 @@ def _are_zero_in_target(run: Run, name: str, rows: list[int]) -> bool | None:
     draft = run.draft
     if draft.target_files is None or (table := draft.target_files.table(name)) is None:
         return None
-    sampled = [rows[index] for index in spread(len(rows), _MOST_COMPARED_ROWS)]
+    sampled = [rows[index] for index in spread(len(rows), _MAX_COMPARED_ROWS)]
     mapped = draft.proposed_tokens if name == HEAD else []
     tokens = [mapped[row] if row < len(mapped) else row for row in sampled]
     if not 0 <= min(tokens) <= max(tokens) < table.shape[0]:

@@ -26,7 +26,7 @@ COMPRESSED_TENSORS = "compressed-tensors"
 _MODELOPT_METHODS = ("modelopt", "modelopt_fp8", "modelopt_fp4")
 # These methods store tensors of their own, such as qweight, so a draft in any format that we read contradicts them.
 _OWN_TENSORS = ("gptq", "gptq_marlin", "awq", "awq_marlin", "bitsandbytes", "auto-round", "mxfp4")
-# These methods are not supported either, but never leave every weight as a plain float.
+# These methods always quantise some weights, so a checkpoint of plain floats contradicts them.
 _NEVER_PLAIN = (*_OWN_TENSORS, *_MODELOPT_METHODS, "fp8", "fbgemm_fp8", "w4afp8", "w8a8_int8", "w8a8_fp8", "quark")
 _UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
 _STRATEGIES = {
@@ -154,7 +154,7 @@ def _check_activations(stored_type: str, kind: str, inputs: Any) -> None:
 
 
 def contradicts_method(settings: Mapping[str, Any], tensors: Tensors) -> bool:
-    """Whether the tensors cannot belong to this config, although its scheme is not supported.
+    """For an unsupported scheme, return whether the tensors clearly contradict the config.
 
     The usual cause is a config that was copied from a quantised target.
     """
@@ -194,7 +194,7 @@ def _mismatches(scheme: Scheme, matrix: StoredTensor, tensors: Tensors, where: s
         size = f" and the group_size {scheme.group_size}" if scheme.strategy == "group" else ""
         yield f"has scales of the shape {show(scale.shape)}, but {where} has the strategy {scheme.strategy}{size}"
     if matrix.dtype in FP8 and scheme.strategy and not scale and f"{module}weight_scale_inv" in tensors:
-        yield f"has a weight_scale_inv, but under this {where} the engines load only a weight_scale"
+        yield f"has a weight_scale_inv, but with the scheme in {where}, the engines load only weight_scale"
     needs = {
         "weight_zero_point": (scheme.has_zero_points, "asymmetric weights", "symmetric weights"),
         "input_scale": (scheme.has_input_scale, "static activations", "activations that are dynamic or not quantised"),
@@ -203,7 +203,7 @@ def _mismatches(scheme: Scheme, matrix: StoredTensor, tensors: Tensors, where: s
     for name, (is_needed, if_needed, if_not) in needs.items():
         is_stored = module + name in tensors
         if is_needed and not is_stored:
-            yield f"has no {name}, but {where} describes {if_needed}, so the engines would use one that was never set"
+            yield f"has no {name}, but {where} describes {if_needed}, so the engines would leave it uninitialised"
         elif is_needed is False and is_stored and (scale or matrix.dtype in FP8):
             yield f"has a stored {name}, but {where} describes {if_not}, so the engines do not load it"
 
