@@ -180,7 +180,10 @@ class Draft:
     def fp8(self, name=Q, scale_shape=(), suffix="weight_scale", **settings):
         self.change(name, lambda tensor: (tensor.float() * 64).to(torch.float8_e4m3fn))
         self.put(name.replace("weight", suffix), torch.full(scale_shape, 1 / 64))
-        return self.set(quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic", **settings})
+        plain = [item for item in self.layer_matrices() if self.tensors[item].dtype != torch.float8_e4m3fn]
+        config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+        ignored = {"ignored_layers": [item.removesuffix(".weight") for item in plain]}
+        return self.set(quantization_config=config | ignored | settings)
 
     def fp8_layer(self, ignored=("model.fc", "lm_head")):
         """Quantise every matrix of the layer, as quantisers do."""

@@ -142,3 +142,13 @@ def test_embedding_rows_that_underflow_pass_if_the_targets_are_as_small(draft, t
     reports = (validate(source, target=target, select=["values"]) for target in (sound, None, other))
     severities = [[item.severity for item in report.findings if item.rule == "zero-stretch"] for report in reports]
     assert severities == [[], ["warning"], ["error"]]
+
+
+@pytest.mark.parametrize(
+    ("heads", "in_output", "rules"), [(1, True, []), (2, True, ["zero-stretch"]), (1, False, ["zero-stretch"])]
+)
+def test_a_pruned_attention_head_passes_but_a_lost_shard_does_not(draft, heads, in_output, rules):
+    draft.set(num_attention_heads=16, num_key_value_heads=8, head_dim=4).poke(Q, slice(4, 4 + 4 * heads), 0)
+    if in_output:
+        draft.poke(OUT, (slice(None), slice(4, 4 + 4 * heads)), 0)
+    assert sorted({*found(draft.validate(select=["values"]))}) == rules

@@ -39,6 +39,7 @@ DAMAGE = {
     "a few rows zeroed": (lambda d: d.poke(Q, slice(4), 0), "diff-new-error"),
     "missing": (lambda d: d.drop(Q), "diff-tensor-lost"),
     "missing head": (lambda d: d.drop(HEAD), "diff-tensor-lost"),
+    "norm reset": (lambda d: d.change(NORM, torch.ones_like), "diff-tensor-replaced"),
     "negated": (lambda d: d.change(DOWN, torch.neg), "diff-tensor-replaced"),
     "initialised again": (lambda d: d.put(DOWN, d.tensors[GATE].T.flip(0).contiguous() * 0.82), "diff-tensor-replaced"),
 }
@@ -123,3 +124,10 @@ def test_fail_on_warning_covers_a_changed_setting(draft, later, cli, setting, ch
 def test_an_unknown_level_is_refused(draft):
     with pytest.raises(UsageError, match="fail_on"):
         compare_checkpoints(draft.save(), draft.folder, fail_on="note")
+
+
+def test_damage_is_found_when_every_other_tensor_has_changed_too(draft, later):
+    report = compare_checkpoints(draft.save(), later.trained().change(OUT, transposed).save())
+    assert (found(report), report.ok) == (["diff-tensor-reordered"], False)
+    report = compare_checkpoints(draft.folder, later.change(OUT, lambda t: transposed(t).flip(0)).save())
+    assert found(report, "warning") == ["diff-tensor-replaced"]

@@ -21,7 +21,11 @@ NEEDED = {
     "tokenization_own.py": "from .tool_format import encode",
     "tool_format.py": "",
     "modeling_draft.py": "from . import layers",
-    "layers.py": "",
+    "layers.py": "import os, sizes as s\nfrom .parts.norm import (\n    Norm,\n)",
+    "sizes.py": "",
+    "parts/__init__.py": "",
+    "parts/norm.py": "from ..shared import *",
+    "shared.py": "",
 }
 PRIVATE = [
     *(".env", "train_command.txt", "run.yaml", "train.py", "token", "data/train.jsonl", "logs/train.log"),
@@ -118,3 +122,10 @@ def test_a_command_that_lost_its_quotes_prints_no_secret(cli):
     assert (status, "--api-key" in err, "SECRET" in err) == (2, True, False)
     with pytest.raises(UsageError, match=r"not a list.$"):
         validate_checkpoint(command=["vllm", "serve", "--api-key", "SECRET"])
+
+
+@pytest.mark.parametrize("end", [",}", ', "model": "$DRAFT}'])
+def test_a_speculative_config_that_cannot_be_read_is_not_printed(cli, draft, target, end):
+    command = f"""vllm serve {target} --speculative-config '{{"hf_token": "sesame"{end}'"""
+    status, out, err = cli("validate", draft.save(), "--command", command)
+    assert (status != 0, "--speculative-config" in out + err, "sesame" in out + err) == (True, True, False)

@@ -82,7 +82,12 @@ def test_each_fault_has_one_error(draft, form, change, rule):
 
 
 def test_a_row_that_rounds_to_zero_beside_an_outlier_is_no_damage(draft):
-    assert draft.poke("fc.weight", (5, 0), 30).integers("fc.weight", group=None).validate().ok
+    assert (
+        draft.poke("fc.weight", (5, 0), 30)
+        .integers("fc.weight", group=None, targets=["model.fc"], ignore=[])
+        .validate()
+        .ok
+    )
 
 
 @pytest.mark.parametrize(

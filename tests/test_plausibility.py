@@ -274,7 +274,8 @@ def levels(largest, dtype):
         (levels(448, torch.float8_e4m3fn), "holds FP8 values up to 448"),
         (levels(240, torch.float8_e4m3fnuz), "holds FP8 values up to 240"),
         (levels(127, torch.int8), "holds integer values"),
-        (lambda matrix: torch.full_like(matrix, 0.02), "the same value in every element"),
+        (lambda matrix: torch.full_like(matrix, 0.02), "the same values in every row"),
+        (lambda matrix: matrix[:1].expand_as(matrix).contiguous(), "the same values in every row"),
     ],
 )
 def test_values_that_are_certainly_misread_are_an_error(trained, change, words):

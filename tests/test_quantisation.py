@@ -110,7 +110,7 @@ STATIC = {"dynamic": False, "strategy": "tensor"}
         ("FP8_DYNAMIC", {}, lambda d: group(d)["weights"].update(strategy="tensor"), "has the strategy tensor"),
         ("W4A16", {}, lambda d: group(d)["weights"].update(group_size=64), "the group_size 64"),
         ("W4A16", {}, lambda d: group(d)["weights"].update(num_bits=8), "describes INT8 weights"),
-        ("FP8_BLOCK", {}, lambda d: d.replace("weight_scale", "weight_scale_inv"), "load only a weight_scale"),
+        ("FP8_BLOCK", {}, lambda d: d.replace("weight_scale", "weight_scale_inv"), "load only weight_scale"),
         ("FP8", {}, lambda d: d.set(quantization_config={"quant_method": "gptq"}), 'another format of "gptq"'),
         ("W8A8", {}, lambda d: d.config["quantization_config"].update(ignore=["re:.*mlp.*"]), "lists it under ignore"),
     ],
@@ -188,3 +188,7 @@ def test_a_packed_head_of_the_wrong_width_is_an_error(draft, change):
 def test_the_fp8_method_needs_its_activation_scheme_in_the_engines(draft, target):
     del draft.fp8_layer().config["quantization_config"]["activation_scheme"]
     assert {item.verdict for item in draft.validate(target=target).engines.values()} == {"fails"}
+
+
+def test_a_plain_matrix_in_a_layer_that_the_config_covers_is_an_error(draft):
+    assert found(draft.fp8(ignored_layers=["lm_head"]).validate(), "error") == ["quantisation-config"]

@@ -229,6 +229,7 @@ CASES = [
         ),
     ),
     error("scale-values", "inverted", lambda d: d.fp8().poke(f"{Q}_scale", ..., 1e30)),
+    error("scale-values", "never calibrated", lambda d: d.fp8().poke(Q, (0, 0), 448).poke(f"{Q}_scale", ..., 1)),
     warning("scale-values", "inverted", lambda d: d.fp8().poke(f"{Q}_scale", ..., 64)),
     error("quantisation-config", "static", lambda d: d.fp8(activation_scheme="static")),
     error("quantisation-config", "ignored_layers", lambda d: d.fp8(ignored_layers=[f"{ATTENTION}q_proj"])),
@@ -251,7 +252,9 @@ CASES = [
         "config-field", "are missing", lambda d: setattr(d, "config", {"error": "Invalid credentials", "rope_theta": 5})
     ),
     error("tensor-missing", "store zeros", lambda d: d.set(attention_bias=True).biases(Q, K, V)),
-    error("forward-pass", "every token", lambda d: d.poke(HEAD, ..., d.tensors[HEAD][0].clone())),
+    error(
+        "forward-pass", "every token", lambda d: d.poke(HEAD, ..., d.tensors[HEAD][0].clone()), ignore=["weight-scale"]
+    ),
     error(
         "forward-pass",
         "not finite in float16",

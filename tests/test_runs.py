@@ -134,3 +134,16 @@ def test_the_optimisers_state_is_no_stray_and_stays_out_of_a_release(cli, draft,
     assert found(draft.validate()) == []
     assert "optimizer_state_dict.pt left out" in cli("fix", draft.folder, tmp_path / "release")[1]
     assert sorted(path.name for path in (tmp_path / "release").iterdir()) == ["config.json", "model.safetensors"]
+
+
+def test_an_export_inside_a_checkpoint_gets_its_own_report(cli, tmp_path):
+    Draft(tmp_path / "run" / "epoch_1").save()
+    Draft(tmp_path / "run" / "epoch_1" / "hf").poke(Q, (0, 0), float("nan")).save()
+    status, out, _ = cli("validate", tmp_path / "run")
+    assert (status, "1 of 2 passed" in out) == (1, True)
+
+
+def test_settings_in_a_checkpoint_are_named_as_unread(cli, draft):
+    (file := draft.save() / "pyproject.toml").write_text('[tool.eagle3-spec]\nfail-on = "warning"')
+    assert "pyproject.toml were not read" in cli("validate", draft.folder)[2]
+    assert cli("validate", draft.folder, "--settings", file)[2] == ""

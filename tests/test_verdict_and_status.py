@@ -83,6 +83,7 @@ def test_another_kind_of_draft_gets_no_verdict(draft, target, name):
 @pytest.mark.parametrize(
     "change",
     [
+        lambda d: d.then(lambda folder: torch.save({"fc.lora_A": torch.ones(4, 192)}, folder / "adapter_model.bin")),
         lambda d: d.put("fc.lora_A.weight", 4, 192).put("fc.lora_B.weight", 64, 4),
         lambda d: d.put("gate.weight", 64, 64),
         lambda d: d.put("logit_gain", 1),

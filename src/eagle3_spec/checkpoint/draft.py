@@ -125,9 +125,14 @@ class Checkpoint:
         """Why the tensors of this draft cannot be checked, although nothing may be wrong with them."""
         if not self.has_config:
             return self._files.unsupported if self.is_gguf else None
+        if self.tensors:
+            files = [] if self.location.chosen else self.source.names
+            names = [*self.tensors, *(tensor.name for tensor in self._files.shadowed)]
+            if adapter := uncovered.unmerged_adapter(files, names):
+                return adapter
         variant = self.uncovered_structure or uncovered.uncovered_storage(self.quantisation, self.tensors)
         if not variant and self.tensors:
-            variant = uncovered.unknown_weights(self._matched, (tensor.name for tensor in self._files.shadowed))
+            variant = uncovered.unknown_weights(self._matched)
         if variant:
             return f"This is an EAGLE-3 variant with {variant}. eagle3-spec does not cover its tensors."
         return self.weights.unsupported if self.weights else None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -9,6 +10,7 @@ from typing import Any, get_args
 from eagle3_spec.commands.arguments import check_choice, check_positive
 from eagle3_spec.engines import engine_keys
 from eagle3_spec.errors import UsageError
+from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES
 from eagle3_spec.report.validation import DEPTHS, FailOn
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.pointers import ABSENT, dotted, lookup, walk
@@ -43,6 +45,17 @@ def find_settings(start: Path, checkpoints: list[Path]) -> Settings:
             )
         return _settings(path, table)
     return Settings()
+
+
+def unread_settings(checkpoints: list[Path], settings: Settings) -> list[Path]:
+    """Return each pyproject.toml in a checkpoint that seems to hold our table, but is not in use. It is not parsed."""
+    found = []
+    for path in (checkpoint / "pyproject.toml" for checkpoint in dict.fromkeys(checkpoints)):
+        with suppress(OSError):
+            if path.is_file() and not (settings.file and path.samefile(settings.file)):
+                with path.open("rb") as file:
+                    found += [path] if f"[tool.{TABLE}".encode() in file.read(MAX_CONFIG_BYTES) else []
+    return found
 
 
 def read_settings(path: Path) -> Settings:

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console, output, status
-from eagle3_spec.cli.settings import Settings, find_settings, read_settings
+from eagle3_spec.cli.settings import Settings, find_settings, read_settings, unread_settings
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.commands.validate import validate_checkpoint
 from eagle3_spec.errors import CannotCheckError, SourceError, UsageError
@@ -55,6 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = (
         read_settings(arguments.settings) if arguments.settings else find_settings(Path.cwd(), [*checkpoints, *runs])
     )
+    for path in unread_settings([*checkpoints, *runs], settings):
+        fact = f"The settings in {path} were not read, because a checkpoint may not choose its own checks."
+        console.write_stderr(f"{fact} If they are yours, name that file with --settings.")
     options = _options(arguments, settings)
     if arguments.output:
         output.check_output(arguments.output, [*checkpoints, *_other_inputs(sources[0], options, settings)])

@@ -111,6 +111,11 @@ def omits_layers(draft: Checkpoint) -> bool:
     return "Linear" not in names and not any(map(_PART_OF_A_LAYER.search, names))
 
 
+def covers_every_layer(settings: dict[str, Any]) -> bool:
+    """Whether the config calls for every matrix of the decoder layers to be quantised."""
+    return "Linear" in _targets(settings) and not any(map(_PART_OF_A_LAYER.search, ignored_modules(settings)))
+
+
 def _is_packed(settings: dict[str, Any]) -> bool:
     return settings.get("format") == "pack-quantized"
 

@@ -3,7 +3,7 @@
 import json
 import os
 
-from eagle3_spec.engines.commandline import Command, Line, Options, needs_shell, shown_value
+from eagle3_spec.engines.commandline import Command, Line, Options, needs_shell
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.wording import clip, flag, shell_join
 
@@ -71,17 +71,24 @@ def _flags(options: Options, line: Line) -> Flags:
     )
 
 
+def _json_fault(error: Exception) -> str:
+    """Say where the value is wrong without showing it, since it may hold a secret."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"its value has a syntax error at character {error.pos + 1} ({error.msg})"
+    return "its value is not one"
+
+
 def _spread_settings(options: Options) -> bool:
     """Turn the JSON object into the dotted options that vLLM also takes. False if it cannot be read."""
     text = options.values.get(CONFIG, "{}")
     try:
         stated = {key.replace("-", "_"): value for key, value in json.loads(text).items() if value is not None}
-    except (ValueError, AttributeError, RecursionError):
+    except (ValueError, AttributeError, RecursionError) as error:
         if needs_shell(text):
-            options.text(CONFIG)
+            options.cannot_tell(f"{CONFIG} holds a variable, which is not expanded", "Write the value itself.")
         else:
             mend = "Write it as JSON, with double quotes inside and single quotes around it."
-            options.refuse(f"needs a JSON object for {CONFIG}, not {shown_value(text)}", mend)
+            options.refuse(f"needs a JSON object for {CONFIG}, but {_json_fault(error)}", mend)
         return False
     settings = {f"{CONFIG}.{key}": str(value) for key, value in stated.items()}
     for short in (short for short in options.written if _SHORTHANDS.get(short) in settings):

@@ -56,6 +56,7 @@ def _read(given: str, run: Path) -> RunFolder:
     has_own_draft = _holds_part_of_draft(run) and (_has_other_weights(run) or not ggufs)
     if not folders or not (has_own_draft or ggufs or any(map(_has_checkpoint_name, entries))):
         return RunFolder()
+    folders = [path for folder in folders for path in (folder, *(folder / name for name in nested_checkpoints(folder)))]
     drafts = [path for path in ggufs if is_gguf_draft(LocalSource(run), path.name)]
     checkpoints = [str(Path(given, path.relative_to(run))) for path in (*folders, *drafts)]
     checked = [_resolved(path) for path in folders]

@@ -37,7 +37,7 @@ class Sample:
     """The trace of training in pure bfloat16, in standard errors."""
     density: float
     """The share of the values that are not zero."""
-    is_constant: bool
+    has_equal_rows: bool
     true_dtype: str | None
     """The other 16-bit type, if the bits are implausible as they are labelled and plausible in that type."""
     grid: str | None
@@ -74,7 +74,8 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     values = read_rows(source, tensor, rows, np.array(spread(width, COLUMNS)))
     peak, not_positive = float(max(values.max(), -values.min())) or 1.0, np.count_nonzero(values <= 0) / values.size
     rounding = 0.0 if tensor.block else _rounding(values)
-    is_constant, one_row_a_block = bool(values.max() == values.min()), values[::_BLOCK].ravel()
+    has_equal_rows = len(values) > 1 and bool((values == values[0]).all())
+    one_row_a_block = values[::_BLOCK].ravel()
     nonzero = one_row_a_block[one_row_a_block != 0]
     grid = _grid(nonzero) if len(nonzero) >= _MIN_JUDGED_VALUES else None
     # Pruning leaves only large values, which hardly vary either.
@@ -88,7 +89,7 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     structure = _structure(values) if is_large and density > MIN_DENSITY else None
     evenness = float(np.abs(values).mean()) / (rms or 1.0)
     return Sample(
-        rms * peak, evenness, float(not_positive), structure, rounding, float(density), is_constant, true_dtype, grid
+        rms * peak, evenness, float(not_positive), structure, rounding, float(density), has_equal_rows, true_dtype, grid
     )
 
 

@@ -64,8 +64,9 @@ DIFF_FINDINGS = {
     "diff-tensors-swapped": "B holds one of A's tensors under the name of another. An error.",
     "diff-tensor-reordered": "B holds a tensor's values in another order, as after a transpose or a permutation. An "
     "error, unless the head's rows moved with the vocabulary map, or the blocks of fc with the order of the taps.",
-    "diff-tensor-replaced": "Most of B's tensors are A's, but one changed by more than rounding explains. An error "
-    "if it changed by over 50% and either has another type or kept its size, else a warning.",
+    "diff-tensor-replaced": "B was made from A, but one tensor changed far more than the others. An error if a norm "
+    "was reset to ones, or if the others were only rounded and this one changed by over 50% while it changed its type "
+    "or kept its norm. Otherwise a warning.",
     "diff-not-finite": "One draft has NaN or infinite values where the other does not. An error.",
 }
 _ALIASES = {"verifier": "target", "tp": "tensor parallelism", "lm head": "head", "vocabulary map": "d2t"}

@@ -91,13 +91,24 @@ def _may_change_layer(key: str, value: object) -> bool:
     return is_set and not is_harmless
 
 
-def unknown_weights(layout: Layout, in_other_files: Iterable[str]) -> str | None:
+def unmerged_adapter(files: Iterable[str], tensors: Iterable[str]) -> str | None:
+    """Describe an adapter in the draft's folder, which is told by PEFT's file name or by LoRA's tensor names."""
+    names = [name for name in files if name.startswith("adapter_model.")] or [
+        name for name in tensors if ".lora_" in name
+    ]
+    if not names:
+        return None
+    return (
+        f"The draft has an adapter ({listing(names, 2)}). eagle3-spec does not cover adapters, and no engine applies "
+        "one to a draft. Merge it into the weights, or remove it if it has been merged already."
+    )
+
+
+def unknown_weights(layout: Layout) -> str | None:
     """Name the stored weights that belong to no module which any config gives the draft.
 
     The draft may compute with such a weight, and then no engine serves it as it was trained.
     """
-    if adapters := [name for name in in_other_files if ".lora_" in name]:
-        return f"an adapter that is not merged into its weights ({listing(adapters, 2)})"
     candidates = [tensor for tensor in layout.unknown if not is_bookkeeping(tensor)]
     known = _layer_modules(layout) if candidates else set()
     prefixes = {"", "model.", *(split_name(tensor.name).prefix for tensor in layout.tensors.values())}

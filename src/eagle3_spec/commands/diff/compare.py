@@ -46,6 +46,8 @@ def _compare(locations: list[Location], fail_on: FailOn, progress: Progress) -> 
         findings += damage_findings(pair, weights)
         reported = {name for finding in findings if finding.severity == "error" for name in finding.tensors}
         findings += new_errors(*_with_values_checked(checked, pair, progress), reported)
+    if any(finding.severity == "error" for finding in findings):  # B is then a damaged copy, not a later step
+        findings = [finding for finding in findings if finding.rule != "diff-nothing-learnt"]
     differing = [
         name for name, item in tensors.items() if item.status != "same" and not _is_spare(name, pair, vocabulary)
     ]

@@ -19,6 +19,8 @@ UNRELATED = 0.5
 _SWAPPED_MATRIX, _SWAPPED_VECTOR = 0.35, 0.1
 _NORM_TOLERANCE, _NORM_TOLERANCE_AFTER_ROUNDING = 1e-5, 0.05
 _SAMPLED_VALUES = 2**16
+_CORNER = 128
+_UNCORRELATED = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,14 @@ def damage_findings(pair: Pair, weights: Weights) -> Iterator[Finding]:
         facts = (f"{name} holds A's {origin}" for name, origin in origins.items())
         yield _finding("diff-tensors-swapped", f"In B, {listing(facts)}.", list(origins))
     remaining = [name for name in remaining if name not in origins]
-    if reordered := [name for name in remaining if _has_same_values(name, weights)]:
-        message = (
-            f"In B, {are(reordered)} transposed or permuted: the values are the same as in A, but not their order."
-        )
+    if reordered := [name for name in remaining if _has_same_values(name, weights) or _is_transposed(name, weights)]:
+        message = f"In B, {are(reordered)} transposed or permuted: the values match A's, but their order does not."
         yield _finding("diff-tensor-reordered", message, reordered)
-    yield from _replaced(pair, [name for name in remaining if name not in reordered], weights.distances)
+    remaining = [name for name in remaining if name not in reordered]
+    changed = [name for name in remaining if not pair.is_kept(name)] if _is_made_from_a(pair) else []
+    if reset := [name for name in changed if _was_reset(name, weights)]:
+        yield _finding("diff-tensor-replaced", f"{are(reset)} all ones in B, as in a new norm, but not in A.", reset)
+    yield from _replaced(pair, [name for name in remaining if name not in reset], weights.distances)
 
 
 def _finding(
@@ -57,10 +61,14 @@ def _finding(
     return Finding(rule=rule, severity=severity, message=message, hint=hint, tensors=names)
 
 
+def _is_made_from_a(pair: Pair) -> bool:
+    changes = [item.relative_change for item in pair.weights.values() if len(item.shape_a or ()) == 2]
+    return 2 * sum(change is not None and change < UNRELATED for change in changes) >= max(len(changes), 1)
+
+
 def _lost(pair: Pair) -> Iterator[Finding]:
     """Report the tensors that B lacks, but only if B was made from A. Separately trained drafts may differ in them."""
-    changes = [item.relative_change for item in pair.weights.values() if len(item.shape_a or ()) == 2]
-    if 2 * sum(change is not None and change < UNRELATED for change in changes) < max(len(changes), 1):
+    if not _is_made_from_a(pair):
         return
     extra = {tensor.name for tensor in pair.a.layout.unknown}
     lost = [
@@ -109,6 +117,24 @@ def _has_same_values(name: str, weights: Weights) -> bool:
     return is_candidate and checksum(one) == checksum(other)
 
 
+def _is_transposed(name: str, weights: Weights) -> bool:
+    """Compare the top left corners, which finds a transpose even if the values have also been rounded or tuned."""
+    one, other, moved = weights.a[name], weights.b[name], weights.distances.get(name)
+    if len(one.shape) != 2 or one.shape != other.shape[::-1] or (moved and moved.relative <= UNRELATED):
+        return False
+    unit = math.lcm(one.head_rows, other.head_rows)
+    side = min(max(_CORNER // unit, 1) * unit, *one.shape)
+    if side < 2 or side % unit:
+        return False
+    return distance(one.rows(0, side)[:, :side].T, other.rows(0, side)[:, :side]).relative < UNRELATED
+
+
+def _was_reset(name: str, weights: Weights) -> bool:
+    """A loader that does not find a norm's key leaves the norm as it was initialised."""
+    stored = weights.b[name]
+    return len(stored.shape) == 1 and name in weights.distances and bool((stored.rows(0, stored.height) == 1).all())
+
+
 def _has_same_norm(moved: Distance, tolerance: float) -> bool:
     return math.isfinite(moved.change) and math.isclose(moved.squared_norm, moved.squared_norm_b, rel_tol=tolerance)
 
@@ -116,6 +142,7 @@ def _has_same_norm(moved: Distance, tolerance: float) -> bool:
 def _replaced(pair: Pair, names: list[str], distances: dict[str, Distance]) -> Iterator[Finding]:
     """If most tensors are only rounded, B is a conversion, and any tensor that moved further was damaged by it."""
     if 2 * sum(map(pair.is_kept, pair.weights)) <= len(pair.weights):
+        yield from _unrelated(pair, names, distances)
         return
     groups: dict[Severity, list[str]] = {"error": [], "warning": []}
     for name in (name for name in names if name in distances and not pair.is_kept(name)):
@@ -137,3 +164,12 @@ def _replaced(pair: Pair, names: list[str], distances: dict[str, Distance]) -> I
                 else "This is expected if you fine-tuned only these tensors. Otherwise convert A again."
             )
             yield _finding("diff-tensor-replaced", message, group, severity, hint)
+
+
+def _unrelated(pair: Pair, names: list[str], distances: dict[str, Distance]) -> Iterator[Finding]:
+    """Tuning or pruning leaves a matrix correlated with what it was. Report those that no longer are."""
+    matrices = (name for name in names if name in distances and len(pair.weights[name].shape_a or ()) == 2)
+    if _is_made_from_a(pair) and (found := [name for name in matrices if distances[name].cosine < _UNCORRELATED]):
+        message = f"Most of B's weights are close to A's, but {are(found)} unrelated to A's values."
+        hint = "This is expected if you trained these tensors again from scratch. Otherwise convert A again."
+        yield _finding("diff-tensor-replaced", message, found, "warning", hint)

@@ -40,6 +40,13 @@ class Distance:
     def relative(self) -> float:
         return math.sqrt(self.change / self.squared_norm) if self.squared_norm else float(self.change != 0)
 
+    @property
+    def cosine(self) -> float:
+        """The cosine between A's and B's values. NaN if either is all zeros, or if the change is infinite."""
+        norms = math.sqrt(self.squared_norm * self.squared_norm_b)
+        is_defined = norms and math.isfinite(self.change)
+        return (self.squared_norm + self.squared_norm_b - self.change) / (2 * norms) if is_defined else math.nan
+
 
 def distance(a: Values, b: Values) -> Distance:
     """It is infinite if a value that is not finite stands in only one of the two."""

@@ -29,7 +29,8 @@ _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp")
 _LINK = re.compile(
     r"""(?:\]\(|\]:|\b(?:src|href|srcset)=|\bthumbnail:)\s*(?:<([^>\n]+)>|"([^"\n]+)"|'([^'\n]+)'|([^\s)>]+))"""
 )
-_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w*)\s+import\s+(\w+(?:\s*,\s*\w+)*)?", re.MULTILINE)
+_FROM_IMPORT = re.compile(r"^[ \t]*from[ \t]+(\.*)([\w.]*)[ \t]+import[ \t]+(\([^()]*\)|.*)", re.MULTILINE)
+_IMPORT = re.compile(r"^[ \t]*import[ \t]+(.*)", re.MULTILINE)
 
 
 def release_files(source: Source, files: list[str], config: dict[str, Any]) -> set[str]:
@@ -63,12 +64,22 @@ def _images(card: str) -> Iterator[str]:
 
 
 def _code(source: Source, files: list[str], configs: list[dict[str, Any]]) -> set[str]:
-    """The modules that an auto_map names, and those that they import from the same folder, as transformers does."""
+    """The modules that an auto_map names, and those of the checkpoint's own modules that they import."""
     classes = (value for config in configs for _, value in walk(config.get("auto_map")) if isinstance(value, str))
     waiting, found = [f"{name.rpartition('.')[0]}.py" for name in classes], set()
     while waiting:
         if (name := waiting.pop()) in files and name not in found:
             found.add(name)
-            for module, names in _RELATIVE_IMPORT.findall(_text(source, name)):
-                waiting += [f"{item.strip()}.py" for item in (module or names).split(",")]
+            waiting += _imported_files(name, _text(source, name))
     return found
+
+
+def _imported_files(name: str, code: str) -> Iterator[str]:
+    """Yield each file that an import in this module may stand for: a module, or the __init__.py of a package."""
+    modules = [item.split()[0].split(".") for line in _IMPORT.findall(code) for item in line.split(",") if item.split()]
+    for dots, module, items in _FROM_IMPORT.findall(code):
+        package = name.split("/")[: -len(dots)] if dots else []
+        modules += [[*package, *filter(None, module.split(".")), item] for item in re.findall(r"[\w*]+", items)]
+    for parts in modules:
+        for path in ("/".join(parts[:length]) for length in range(1, len(parts) + 1)):
+            yield from (f"{path}.py", f"{path}/__init__.py")

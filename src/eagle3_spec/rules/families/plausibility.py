@@ -33,7 +33,7 @@ def unreported(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
 
 @Rule("weight-scale", FAMILY, "error", "values", effect="degrades")
 def weight_scale(run: Run) -> Iterator[Problem]:
-    """No matrix is constant, labelled with the wrong 16-bit type, or cast from FP8 or integers without its scales.
+    """No matrix repeats one row, has the wrong 16-bit type as its label, or was quantised and then lost its scales.
 
     It is a warning if a matrix's root mean square is below 0.0001 or above 100, or its values hardly differ in size.
     FP8 matrices are not judged.
@@ -69,8 +69,8 @@ def weight_scale(run: Run) -> Iterator[Problem]:
 def _why_dead(run: Run, name: str) -> str | None:
     """Say why a matrix is certainly not what was trained, as the rest of a sentence about it."""
     sample, peak = run.samples[name], run.scans[name].peak
-    if sample.is_constant and sample.rms:
-        return "has the same value in every element"
+    if sample.has_equal_rows and sample.rms:
+        return "has the same values in every row"
     if sample.true_dtype:
         return f"holds {sample.true_dtype} bytes that were labelled as the other 16-bit type instead of being converted"
     if sample.grid and peak >= _MIN_UNSCALED_PEAK[sample.grid]:
@@ -117,7 +117,8 @@ def untrained(run: Run) -> Iterator[Problem]:
 def norm_values(run: Run) -> Iterator[Problem]:
     """Norm weights are not centred on zero.
 
-    The rule only warns if a norm is not centred on zero, but over a quarter of its weights are zero or negative.
+    The rule only warns if a norm is not centred on zero, but over a quarter of its weights are zero or negative, or
+    its root mean square is below 0.0001.
 
     Why: Some trainers store a norm's weight minus one. The engines multiply by the weight as it is stored.
     Mend: Add 1 to the norm weights when you export the draft.
@@ -141,6 +142,9 @@ def norm_values(run: Run) -> Iterator[Problem]:
             f"The weights of {listing(names)} lie around zero or below: {share:.0%} of {names[0]} is not positive."
         )
         yield Problem(message, hint, tensors=names, expected="weights around 1", severity="warning")
+    elif tiny := layout.stored_names(name for name, sample in samples.items() if sample.rms < _MIN_RMS):
+        message = f"The weights of {listing(tiny)} are nearly zero: their root mean square is below {_MIN_RMS:g}."
+        yield Problem(message, "Export the draft again.", tensors=tiny, expected="weights around 1", severity="warning")
     run.need_every_byte()
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from eagle3_spec.engines.quantised import ignore_key, ignored_modules, is_ignored
+from eagle3_spec.engines.quantised import covers_every_layer, ignore_key, ignored_modules, is_ignored
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
@@ -64,6 +64,11 @@ def quantisation_config(run: Run) -> Iterator[Problem]:
         message = f"{where} names {show(method)}, but no weight is quantised."
         hint = f"Remove {where}. It was probably copied from the target, or left in a dequantised draft."
         yield Problem(message, hint, _PLACE)
+    elif run.draft.quantisation and covers_every_layer(run.draft.quantisation):
+        in_layers = (tensor for name, tensor in layout.tensors.items() if layer_of(name) is not None)
+        if plain := [tensor.name for tensor in in_layers if len(tensor.shape) == 2 and not tensor.is_quantised]:
+            message = f"{where} covers every matrix of the layers, but {are(plain)} not quantised."
+            yield Problem(message, _QUANTISE_AGAIN, _PLACE, tensors=plain, effect="none")
     if faults := list(_config_faults(run, where)):
         tensor, fault = faults[0]
         more = f" The config does not describe {count(len(faults) - 1, 'other weight')} either." if faults[1:] else ""
@@ -144,6 +149,8 @@ def unused_scales(run: Run) -> Iterator[Problem]:
 def scale_values(run: Run) -> Iterator[Problem]:
     """Scales are not negative, and keep the weights within float16. Weights above 256 are a warning.
 
+    Such weights are an error if their scale is exactly 1.
+
     Why: An inverted scale, or one that was never calibrated, makes every weight wrong by the same factor.
     Mend: Quantise and export the draft again. The stored weight times its scale must give the original.
     """
@@ -161,6 +168,8 @@ def scale_values(run: Run) -> Iterator[Problem]:
         peaks[tensor.scales[len(factors) - 1].name] = math.prod(factors) * LARGEST_LEVEL[tensor.dtype]
     if large := {name: peak for name, peak in peaks.items() if peak > _SUSPECT_WEIGHT}:
         worst = max(large.values())
-        message = f"With {listing(large)}, the weights reach up to {worst:.3g}. The scale may be inverted."
-        severity: Severity | None = None if worst > FLOAT16_MAX else "warning"
+        is_unset = any(scans[name].peak == 1 for name in large if name in scans)
+        cause = "A scale of exactly 1 was never calibrated, or was lost." if is_unset else "The scale may be inverted."
+        message = f"With {listing(large)}, the weights reach up to {worst:.3g}. {cause}"
+        severity: Severity | None = None if is_unset or worst > FLOAT16_MAX else "warning"
         yield Problem(message, _QUANTISE_AGAIN, tensors=list(large), severity=severity)

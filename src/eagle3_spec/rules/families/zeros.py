@@ -32,7 +32,10 @@ _SMALLEST_SHARD = 1 / 8
 _MIN_PRUNED_SHARE = 0.05
 _MAX_ISOLATED_UNITS_SHARE = 0.05
 _MIN_RUN_OF_UNITS = 4
-_DAMAGE_HINT = "Download or export it again, and check that every rank's shard was gathered."
+_DAMAGE_HINT = (
+    "Download or export it again, and check that every rank's shard was gathered. "
+    "If the zeros are intended, add --ignore zero-stretch."
+)
 
 
 @Rule("zero-stretch", FAMILY, "error", "values", effect="degrades")
@@ -50,6 +53,8 @@ def zero_stretch(run: Run) -> Iterator[Problem]:
     for name, (tensor, zeros) in found.items():
         if tensor == run.draft.layout.tensors[name]:
             zeros = _without_pruning(run, tensor, zeros)
+        if ".self_attn." in name:
+            zeros = _without_removed_heads(run, name, zeros, found)
         if name in (HEAD, EMBEDDING):
             problem = _table_problem(run, name, tensor, zeros)
         else:
@@ -130,6 +135,24 @@ def _without_removed_units(run: Run, name: str, zeros: "Zeros", removed: dict[in
     if not name.endswith("down_proj.weight"):
         return replace(zeros, rows=_as_spans({row for row in _indices(zeros.rows) if row % width not in units}))
     return replace(zeros, columns=_as_spans(_indices(zeros.columns) - units))
+
+
+def _without_removed_heads(
+    run: Run, name: str, zeros: "Zeros", found: dict[str, tuple[StoredTensor, "Zeros"]]
+) -> "Zeros":
+    """An attention head was pruned if all its rows of q_proj and all its columns of o_proj are zero."""
+    spec, prefix = run.draft.layout.spec, f"layers.{layer_of(name)}.self_attn."
+    query, output = (found.get(f"{prefix}{part}_proj.weight") for part in "qo")
+    if not query or not output:
+        return zeros
+    in_both, size = _indices(query[1].rows) & _indices(output[1].columns), spec.head_dim
+    heads = {head for head in range(spec.num_attention_heads) if in_both >= {*range(head * size, (head + 1) * size)}}
+    heads -= _indices(_large(_as_spans(heads), spec.num_attention_heads))  # so many in a row may be a lost shard
+    removed = {index for index in in_both if index // size in heads}
+    if name.endswith("o_proj.weight"):
+        return replace(zeros, columns=_as_spans(_indices(zeros.columns) - removed))
+    has_rows_for_each_head = name.endswith("q_proj.weight") or spec.num_key_value_heads == spec.num_attention_heads
+    return replace(zeros, rows=_as_spans(_indices(zeros.rows) - removed)) if has_rows_for_each_head else zeros
 
 
 def _layer_problem(run: Run, name: str, tensor: StoredTensor, zeros: "Zeros") -> Problem | None:
