@@ -61,6 +61,10 @@ def variant(meant, taps=(2, 6, 9)):
     return Case(same, meant, taps)
 
 
+def quantisation(draft, **changes):
+    return draft.set(quantization_config=draft.config["quantization_config"] | changes)
+
+
 def targets_embedding(draft):
     return draft.put(EMBEDDING, TARGET_TABLES[f"model.{EMBEDDING}"].clone())
 
@@ -310,14 +314,17 @@ CASES = {
     "fp8": variant(Draft.fp8_layer),
     "fp8_fc_by_its_short_name": variant(lambda d: d.fp8_layer(["fc", "lm_head"])),
     "fp8_fc_too": variant(lambda d: d.fp8("fc.weight").fp8_layer(["lm_head"])),
-    "fp8_one_matrix": variant(lambda d: d.fp8(activation_scheme="dynamic", ignored_layers=["model.fc"])),
+    "fp8_one_matrix": Case(lambda d: quantisation(d, ignored_layers=["model.fc"]), Draft.fp8),
     "fp8_head_too": variant(lambda d: d.fp8(HEAD).fp8_layer(["model.fc"])),
     "int4": variant(Draft.integers),
     "int8_fc_too": variant(lambda d: d.integers(*d.layer_matrices(), "fc.weight", bits=8, ignore=["lm_head"])),
     "int8_head_alone": variant(lambda d: d.integers(HEAD, bits=8, targets=["re:.*lm_head"], ignore=[])),
     "int8_head_not_listed": variant(lambda d: d.integers(*d.layer_matrices(), HEAD, bits=8, ignore=["model.fc"])),
     "int4_fc_by_its_short_name": variant(lambda d: d.integers(ignore=["fc", "lm_head"])),
-    "int4_one_matrix": variant(lambda d: d.integers(DOWN)),
+    "int4_one_matrix": Case(
+        lambda d: quantisation(d, ignore=["model.fc", "lm_head"]),
+        lambda d: d.integers(DOWN, ignore=["model.fc", "lm_head", "re:.*(attn|gate_proj|up_proj)"]),
+    ),
     "int8_by_row": variant(lambda d: d.integers(bits=8, group=None)),
     "nvfp4": variant(Draft.nvfp4),
     "nvfp4_head_too": variant(lambda d: d.nvfp4(*d.layer_matrices(), HEAD, ignore=["fc"])),
