@@ -1,8 +1,8 @@
-"""Diagnose four trained drafts, each from its right config and from six wrong ones, and print the table of the docs.
+"""Diagnose three trained drafts, each from its right config and from six wrong ones, and print the table of the docs.
 
 python scripts/diagnoses.py GOLDEN TRAINED [NAME ...]
 
-GOLDEN holds smollm2-draft and gpt2-draft. TRAINED holds `slow` and `wide`, from scripts/train_draft.py.
+GOLDEN holds smollm2-draft and gpt2-draft. TRAINED holds `slow`, from scripts/train_draft.py.
 """
 
 import sys
@@ -11,13 +11,12 @@ from pathlib import Path
 
 from eagle3_spec import fix_checkpoint, probe_checkpoint
 
-SMALL, WIDE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The target, the trained taps, base and norm_before_residual, and taps that are far off.
 DRAFTS = {
     "smollm2-draft": (SMALL, [2, 15, 27], 1e5, False, [5, 10, 20]),
     "gpt2-draft": ("openai-community/gpt2", [3, 8, 10], 1e6, True, [1, 4, 7]),
     "slow": (SMALL, [4, 12, 25], 1e5, False, [8, 17, 21]),
-    "wide": (WIDE, [3, 14, 28], 1e5, False, [7, 20, 24]),
 }
 COLUMNS = ("Draft", "Advice for the right config", "Conclusive", "Wrongly", "True tap in its set", "Layers in a set")
 COLUMNS += ("Wrong starts with advice", "Wrong starts with the exact settings")

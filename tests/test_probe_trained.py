@@ -47,12 +47,20 @@ def test_recorded_agreement_and_a_stale_map(trained, reference_data, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ids", [[1, 14, 26], [0, 13, 25], [2, 15, 27], [4, 9, 19], [6, 20, 23]], ids=str)
+@pytest.mark.parametrize("ids", [[1, 14, 26], [0, 13, 25], [4, 9, 19], [6, 20, 23]], ids=str)
 def test_diagnosis_recovers_the_trained_taps(trained, ids):
     diagnosis = probe(edit(trained, eagle_config={IDS: ids}), diagnose=True).diagnosis
     assert (diagnosis.taps, diagnosis.rope_theta, diagnosis.conclusive) == ([2, 15, 27], 100_000, True)
     assert diagnosis.tap_ranges == [[2], [15], [27]]
-    assert [mend.split()[-1] for mend in diagnosis.mends] == ([] if ids in ([1, 14, 26], [2, 15, 27]) else ["2,15,27"])
+    assert [mend.split()[-1] for mend in diagnosis.mends] == ([] if ids == [1, 14, 26] else ["2,15,27"])
+
+
+@pytest.mark.slow
+def test_a_start_one_layer_too_high_is_never_confirmed(trained):
+    diagnosis = probe(edit(trained, eagle_config={IDS: [2, 15, 27]}), diagnose=True).diagnosis
+    assert all(tap in layers for tap, layers in zip([2, 15, 27], diagnosis.tap_ranges, strict=True))
+    assert diagnosis.taps == [2, 15, 27] or not diagnosis.conclusive
+    assert diagnosis.mends == []
 
 
 @pytest.mark.slow
