@@ -1,12 +1,11 @@
 """Take the draft, the target, the engine and the split from a user's own serving command."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import engine_key, read_command
-from eagle3_spec.engines.commandline import Command, needs_shell, shown_value
+from eagle3_spec.engines.commandline import Command, holds_option, needs_shell, shown_value
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.errors import SourceError, UsageError
 from eagle3_spec.io.locate import SourceLike, locate
@@ -77,7 +76,7 @@ def _verifier(model: str | None) -> str | None:
 def _source(path: str | None, revision: str | None, what: str, option: str) -> str:
     if not path:
         raise UsageError(f"The command names no {what}. Add it, or give it as {option}.")
-    if re.search(r"\s--?[A-Za-z]", path):  # the options that follow may hold a key, so they are not printed
+    if holds_option(path):  # the options that follow may hold a key, so they are not printed
         raise UsageError(f"The command's {what} is {shown_value(path)}, with options inside its quotes. Check them.")
     if needs_shell(path) or needs_shell(revision):
         raise UsageError(f"The command's {what} is {show(path)}, and variables are not expanded. Give it as {option}.")

@@ -53,7 +53,7 @@ def validate_checkpoint(
             `forward` the default depth.
         profile: The name of a built-in profile, or the path of your own.
         expect_parameters: The total that the draft must have, vocabulary maps included.
-        target: The model that the draft is for: a folder, a Hub repository or a lone config. With it, the draft
+        target: The model that the draft is for: a folder, a Hub repository or a config file. With it, the draft
             passes only if an engine serves it as it was trained. The report's `passed_for` names those engines.
         engines: Engines whose verdicts gate the run, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
         tp: The tensor-parallel size that the draft must split over.

@@ -182,6 +182,11 @@ class Options:
         self.faults.append(Issue("unknown", f"cannot be judged, because {cause}", mend=mend))
 
 
+def holds_option(value: str) -> bool:
+    """Whether a misplaced quote has put the options that follow into this value."""
+    return _SWALLOWED_OPTION.search(value) is not None
+
+
 def shown_value(value: str | None) -> str:
     """Show a value only up to any option in it. After a misplaced quote, it holds the options that follow too."""
     return show(_SWALLOWED_OPTION.sub(" …", value or ""))

@@ -96,7 +96,7 @@ class LiveTarget:
         self._options = {"revision": location.source.revision, "trust_remote_code": trust}
         if device.type != "cpu" and not find_spec("accelerate"):
             raise CannotCheckError(f"Placing the target on {device} needs accelerate. {_EXTRA}")
-        nbytes = target.watch_weights()
+        reads_whole = _can_read_whole(device, target.watch_weights())
         with _loading("weights") as transformers:
             placement = _placement(device, draft_parameters)
             config = transformers.AutoConfig.from_pretrained(self._name, **self._options)
@@ -106,13 +106,11 @@ class LiveTarget:
                 self._name,
                 dtype=dtype or "auto",
                 output_loading_info=True,
-                disable_mmap=_can_read_whole(device, nbytes),
+                disable_mmap=reads_whole,
                 **placement,
                 **self._options,
             )
-        if not _can_read_whole(device, nbytes) or not all(
-            name.endswith(".safetensors") for name in target.weight_files
-        ):
+        if not reads_whole or not all(name.endswith(".safetensors") for name in target.weight_files):
             _copy_mapped_weights(self.model)
         if scales := sorted(filter(_QUANTISATION_TENSOR.search, loading["unexpected_keys"])):
             raise CannotCheckError(
