@@ -47,9 +47,9 @@ engines: $(READY)
 	$(BIN)/python derive/run.py $(ONLY)
 
 # The engines ask for a newer torch and for GPU kernels. Neither is needed here, so nothing is resolved.
-$(VENV)-conformance/.ready: conformance/requirements.txt
+$(VENV)-conformance/.ready: conformance/requirements.txt src/eagle3_spec/facts/releases.json
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-deps --requirement $<
+	$(@D)/bin/pip install --quiet --no-deps --requirement $< $$($(@D)/bin/python conformance/releases.py)
 	touch $@
 
 LLAMA_CPP := .wheels/llama.cpp-f5e6915c2

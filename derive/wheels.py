@@ -13,6 +13,7 @@ CACHE = Path(os.environ.get("EAGLE3_SPEC_WHEELS", Path(__file__).resolve().paren
 _PLATFORM = ["--python-version=3.11", "--platform=manylinux1_x86_64"]
 _PLATFORM += [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 40)]
 _PIP = [sys.executable, "-m", "pip", "download", "--quiet", "--no-cache-dir", "--no-deps"]
+_SMALL = 200_000  # in bytes. The compiled kernels, which are most of a wheel, are larger
 _BINDINGS = {"f5e6915c2": "llama-cpp-python==0.3.38"}
 
 
@@ -30,7 +31,7 @@ def source_of(engine: str, version: str) -> Path:
         ).returncode:
             raise RuntimeError(f"pip has no wheel of {engine} {version}. Check the version in releases.json.")
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-            wanted = [name for name in wheel.namelist() if name.endswith((".py", "/METADATA"))]
+            wanted = [item for item in wheel.infolist() if item.filename.endswith(".py") or item.file_size < _SMALL]
             wheel.extractall(Path(scratch, "source"), wanted)
         Path(scratch, "source").rename(folder)
     return folder
