@@ -1,6 +1,8 @@
 """Stand-ins for packages that need a GPU. They can be imported, and raise if anything in them is called."""
 
+import importlib
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -39,3 +41,21 @@ def pretend(*packages: str) -> None:
     # transformers remembers these answers, and so never takes the stand-in for the real thing.
     import_utils.is_torchvision_available(), import_utils.is_torchvision_v2_available()
     sys.meta_path.append(_Importer(packages))
+
+
+def skip_module(name: str) -> None:
+    """Put a stand-in in the place of one of an engine's own modules, which needs a package that is not installed."""
+    sys.modules[name] = ModuleType(name)
+    _Importer(()).exec_module(sys.modules[name])
+
+
+def replace_if_present(name: str, value) -> None:
+    """Replace `module:attribute.attribute`. Releases move their code about, so this one may not have it."""
+    module, _, path = name.partition(":")
+    *owners, attribute = path.split(".")
+    with suppress(ModuleNotFoundError, AttributeError):
+        owner = importlib.import_module(module)
+        for step in owners:
+            owner = getattr(owner, step)
+        getattr(owner, attribute)
+        setattr(owner, attribute, value)

@@ -21,8 +21,9 @@ def record_intent(case, scratch: Path, name: str) -> Path:
     """What the sound draft computes in float32, by the model that the tests hold against the trainers."""
     model = load_draft(case.sound(scratch / "sound" / name).save())
     table = model.embed_tokens.weight if model.embed_tokens else TARGET_TABLES[f"model.{EMBEDDING}"].float()
-    normed, carried = model.step(table[TOKENS][None], model.fuse(states(case.taps).float()[None]), Cache())
-    logits = model.logits(normed, None if model.lm_head else TARGET_TABLES[HEAD].float())[0]
+    inputs = states(case.taps if model.spec.use_aux_hidden_state else case.taps[-1:])
+    normed, carried = model.step(table[TOKENS][None], model.fuse(inputs.float()[None]), Cache())
+    logits = model.logits(normed, None if model.head is not None else TARGET_TABLES[HEAD].float())[0]
     path = scratch / "sound" / f"{name}.pt"
     torch.save(
         {"logits": logits, "carried": carried[0], "tokens": model.target_ids(torch.arange(logits.shape[1]))}, path

@@ -1,49 +1,43 @@
-"""SGLang's config, loader and draft model, on a CPU."""
+"""SGLang's config, loader and draft model, on a CPU, for any known release."""
 
 import argparse
 import importlib
+import os
 import sys
 import tempfile
 from types import SimpleNamespace
 
 import absent
 import offline
+import older_sglang
 import plain
 import torch
 import worker
+from absent import replace_if_present
 from inputs import LAYERS, POSITIONS, TOKENS, states
 
 offline.stay_on_loopback()
 sys.modules["vllm"] = None  # as where SGLang alone is installed
 absent.pretend("sgl_kernel", "torchvision")
 torch.ops.sgl_kernel = importlib.import_module("sgl_kernel")  # Gemma 4 looks its kernels up when it is imported
+IS_OLDER = "OLDER_RELEASE" in os.environ
+if IS_OLDER:
+    older_sglang.allow_import()
 
-import sglang.srt.models.registry  # noqa: F401
-from sglang.srt import runtime_context
 from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
-from sglang.srt.distributed import bootstrap
-from sglang.srt.layers import linear, parameter
-from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
-from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
-from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4LinearMethod
 from sglang.srt.layers.radix_attention import RadixAttention
-from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
-from sglang.srt.model_executor.model_runner_components import spec_aux_hidden_state as aux
 from sglang.srt.model_loader.loader import get_model_loader
-from sglang.srt.models import gemma4_causal, qwen3_next
-from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod, forward_mha
-from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+from sglang.srt.models import deepseek_v2, registry  # noqa: F401
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-linear._is_cpu = parameter._is_cpu = False  # slice the weights as a GPU does
-gemma4_causal._is_cpu = qwen3_next._is_cpu = False  # and take the plain path through these layers
+for module in ("layers.linear", "layers.parameter"):  # slice the weights as a GPU does
+    replace_if_present(f"sglang.srt.{module}:_is_cpu", False)
 torch.cuda.synchronize = lambda: None
-factory.get_rope_cpu = lambda *values: factory.get_rope(*values[:-1])  # the CPU's own has only YaRN
 EAGLE3 = SpeculativeAlgorithm.from_string("EAGLE3")
 PARSER = argparse.ArgumentParser()
 ServerArgs.add_cli_args(PARSER)
@@ -57,19 +51,29 @@ def plain_attention(self, q, k, v, *_, **__):
     )
 
 
+def plain_rope(*values):
+    """The CPU's own function has only YaRN."""
+    return importlib.import_module("sglang.srt.layers.rotary_embedding").get_rope(*values[:-1])
+
+
 RadixAttention.forward = plain_attention
-plain.dequantise_in_each_product(
-    Fp8LinearMethod, ModelOptFp4LinearMethod, compressed_tensors.CompressedTensorsLinearMethod
-)
-compressed_tensors._is_cpu = False
-compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
+for module in ("layers.rotary_embedding", "layers.rotary_embedding.factory"):
+    replace_if_present(f"sglang.srt.{module}:get_rope_cpu", plain_rope)
 # MLA takes its path for a prefill, without a cache.
-DeepseekV2AttentionMLA.dispatch_attn_forward_method = lambda *_: AttnForwardMethod.MHA
-DeepseekV2AttentionMLA._set_mla_kv_buffer = lambda *_: None
-DeepseekV2AttentionMLA._concat_and_cast_mha_k = lambda self, k, rotary, _: torch.cat(
-    [k, rotary.expand(-1, k.shape[1], -1)], -1
+_MLA = "sglang.srt.models.deepseek_v2:DeepseekV2AttentionMLA"
+replace_if_present(f"{_MLA}.dispatch_attn_forward_method", lambda *_: deepseek_v2.AttnForwardMethod.MHA)
+replace_if_present(f"{_MLA}._set_mla_kv_buffer", lambda *_: None)
+replace_if_present(
+    f"{_MLA}._concat_and_cast_mha_k", lambda self, k, rotary, _: torch.cat([k, rotary.expand(-1, k.shape[1], -1)], -1)
 )
-forward_mha.get_attn_backend = lambda: SimpleNamespace(resolve=lambda _: None)
+replace_if_present(
+    "sglang.srt.models.deepseek_common.attention_forward_methods.forward_mha:get_attn_backend",
+    lambda: SimpleNamespace(resolve=lambda _: None),
+)
+if IS_OLDER:
+    start_up = older_sglang
+else:
+    import newest_sglang as start_up
 
 
 def configure(job: dict, *flags: str) -> tuple[ServerArgs, ModelConfig, ModelConfig]:
@@ -79,10 +83,7 @@ def configure(job: dict, *flags: str) -> tuple[ServerArgs, ModelConfig, ModelCon
     arguments = ServerArgs.from_cli_args(
         PARSER.parse_args([*words, "--skip-tokenizer-init", "--host=127.0.0.1", *flags])
     )
-    runtime_context.publish(arguments, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0, gpu_id=0))
-    config = ModelConfig.from_server_args(arguments, model_path=job["target"])
-    options = {"model_path": job["draft"], "is_draft_model": True, "context_length": config.context_len}
-    return arguments, config, ModelConfig.from_server_args(arguments, **options)
+    return arguments, *start_up.model_configs(arguments, job)
 
 
 def load(config: ModelConfig, load_format: str = "auto"):
@@ -92,25 +93,19 @@ def load(config: ModelConfig, load_format: str = "auto"):
     return SimpleNamespace(model=model, model_config=config, load_config=load_config)
 
 
-def load_target(arguments: ServerArgs, config: ModelConfig, load_format: str = "auto"):
-    wanted = aux.SpecAuxHiddenStateConfig()
-    aux._resolve_eagle_aux_hidden_state(
-        config=wanted, server_args=arguments, model_config=config, spec_algorithm=EAGLE3, is_draft_worker=False
-    )
-    store = f"file://{tempfile.mkdtemp()}/store"
-    bootstrap._init_parallel_groups(backend="gloo", dist_init_method=store, server_args=arguments, gpu_id=0)
-    bootstrap.init_layer_runtime(model_config=config)
+def load_target(arguments: ServerArgs, config: ModelConfig, draft_config: ModelConfig, load_format: str = "auto"):
+    start_up.join_groups(arguments, config, f"file://{tempfile.mkdtemp()}/store")
     target = load(config, load_format)
-    target.model.set_eagle3_layers_to_capture(wanted.eagle_aux_hidden_state_layer_ids)
+    target.model.set_eagle3_layers_to_capture(start_up.aux_layer_ids(arguments, config, draft_config))
     return target
 
 
 def share_tables(draft, target):
     """The draft worker's own set-up, on a worker whose constructor would need a scheduler."""
     drafter = object.__new__(EagleDraftWorker)
-    drafter.speculative_algorithm, drafter.draft_runner = EAGLE3, draft
+    drafter.speculative_algorithm, drafter.draft_runner, drafter.hot_token_id = EAGLE3, draft, None
     drafter.target_worker = SimpleNamespace(model_config=target.model_config, model_runner=target)
-    drafter._share_target_embed_and_head()
+    (getattr(drafter, "_share_target_embed_and_head", None) or drafter.init_lm_head)()
     return drafter.hot_token_id
 
 
@@ -124,23 +119,23 @@ def batch(**values) -> ForwardBatch:
 
 def draft_step(job: dict) -> dict:
     arguments, config, draft_config = configure(job, "--device=cpu")
-    target, draft = load_target(arguments, config), load(draft_config)
+    target, draft = load_target(arguments, config, draft_config), load(draft_config)
     # The Llama class captures a state as it enters a layer.
     taps = [tap for tap in range(LAYERS) if tap in target.model.model.layers_to_capture]
     tokens = share_tables(draft, target)
-    inputs = SimpleNamespace(hidden_states=states(taps).to(config.dtype))
+    has_states = (getattr(draft_config.hf_config, "eagle_config", None) or {}).get("use_aux_hidden_state", True)
+    inputs = SimpleNamespace(hidden_states=states(taps if has_states else taps[-1:]).to(config.dtype))
     normed, (carried,) = draft.model.model(TOKENS, POSITIONS, batch(spec_info=inputs))
     processor = draft.model.logits_processor
-    logits = draft.model.lm_head.quant_method.apply(draft.model.lm_head, normed)[:, : processor.vocab_size] * (
-        processor.logit_scale or 1
-    )
+    rows = getattr(processor, "vocab_size", processor.config.vocab_size)
+    logits = draft.model.lm_head.quant_method.apply(draft.model.lm_head, normed)[:, :rows]
+    logits *= processor.logit_scale or 1
     tokens = torch.arange(logits.shape[1]) if tokens is None else tokens
     return worker.judged({"logits": logits, "carried": carried, "tokens": tokens, "taps": taps}, job)
 
 
 def captured_taps(job: dict) -> dict:
-    arguments, config, _ = configure(job, "--device=cpu", "--disable-radix-cache")
-    model = load_target(arguments, config, "dummy").model
+    model = load_target(*configure(job, "--device=cpu", "--disable-radix-cache"), "dummy").model
     plain.count_layers(model)
     decoder = next(part for part in model.modules() if getattr(part, "layers_to_capture", None))
     _, captured = decoder(TOKENS, POSITIONS, batch())
@@ -149,6 +144,8 @@ def captured_taps(job: dict) -> dict:
 
 def resolve_command(job: dict) -> dict:
     """Resolve the command as on this GPU. No backend is built: which ones refuse a draft was read in their source."""
+    from sglang.srt import runtime_context
+
     facts = dict.fromkeys(runtime_context._PLATFORM_PROBES, False) | dict.fromkeys(job["gpu"]["facts"].split(), True)
     major, minor = job["gpu"]["capability"]
     torch.cuda.get_device_capability = lambda *_: (major, minor)

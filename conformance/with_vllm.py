@@ -1,5 +1,6 @@
-"""vLLM's config, loader and draft model, on a CPU."""
+"""vLLM's config, loader and draft model, on a CPU, for any known release."""
 
+import importlib.util
 import json
 import tempfile
 from contextlib import contextmanager
@@ -10,62 +11,32 @@ import offline
 import plain
 import torch
 import worker
+from absent import replace_if_present
 from inputs import POSITIONS, TOKENS, states
 
 offline.stay_on_loopback()
-absent.pretend("torchvision")
+absent.pretend("torchvision", "torchaudio", "cv2", "openai_harmony", "outlines_core", "diskcache")
+absent.skip_module("vllm.v1.spec_decode.ngram_proposer")
 
-import vllm.model_executor.models.llama_eagle3
-import vllm.model_executor.models.transformers  # noqa: F401
+import vllm.platforms
+
+vllm.platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
+vllm.platforms._current_platform = None
+replace_if_present("vllm.utils.torch_utils:PIN_MEMORY", False)
+
 from vllm import distributed
 from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
+from vllm.engine import arg_utils
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers import utils as layer_utils
-from vllm.model_executor.layers.attention import Attention, MLAAttention
-from vllm.model_executor.layers.fused_moe.experts import cpu_moe
-from vllm.model_executor.layers.quantization import fp8, modelopt
-from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
-from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_wNa16
 from vllm.model_executor.model_loader import get_model
-from vllm.model_executor.models import registry
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
-from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+from vllm.model_executor.models import llama, llama_eagle3, registry  # noqa: F401
+
+# The first model runner loads a draft through its proposer. The releases without one have only the second runner.
+HAS_PROPOSER = importlib.util.find_spec("vllm.v1.spec_decode.eagle") is not None
 
 
 def keep_weights_unpacked(layer, remove_weight) -> None:
     layer.cpu_linear = torch.nn.functional.linear
-
-
-layer_utils.dispatch_cpu_unquantized_gemm = keep_weights_unpacked
-cpu_moe.cpu_prepack_moe_weight = lambda weight, *_: weight
-registry._run_in_subprocess = lambda inspect: inspect()  # a new interpreter would lack the stand-ins
-torch.accelerator.empty_cache = lambda: None
-PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
-
-
-def configure(job: dict, **options):
-    """The job's command goes through vLLM's own parser."""
-    settings = {"method": "eagle3", "model": job["draft"], "num_speculative_tokens": 3}
-    words = job["command"][2:] if job["command"] else [job["target"], "--speculative-config", json.dumps(settings)]
-    arguments = EngineArgs.from_cli_args(
-        PARSER.parse_args(["--model", *words, "--skip-tokenizer-init", "--enforce-eager"])
-    )
-    arguments.compilation_config.custom_ops = ["none"]
-    vars(arguments).update(options)
-    with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # the CPU platform asks for it, though no kernel runs
-        return arguments.create_engine_config()
-
-
-@contextmanager
-def loaded_target(config):
-    with set_current_vllm_config(config):
-        distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
-        distributed.ensure_model_parallel_initialized(1, 1)
-        target = get_model(vllm_config=config)
-        set_eagle3_aux_hidden_state_layers(target, config.speculative_config)
-        yield target
 
 
 def plain_attention(self, q, k, v, **_):
@@ -78,24 +49,90 @@ def plain_mla(self, q, latent, rotary_key, **_):
     return plain.attend(q, torch.cat([k, rotary_key.expand(-1, self.num_heads, -1)], -1), v, self.scale)
 
 
-Attention.forward, MLAAttention.forward = plain_attention, plain_mla
-MLAAttention.process_weights_after_loading = lambda *_: None  # it prepares the kernel's form of kv_b_proj
-plain.dequantise_in_each_product(
-    fp8.Fp8LinearMethod, modelopt.ModelOptLinearMethod, compressed_tensors.CompressedTensorsLinearMethod
-)
-fp8.init_fp8_linear_kernel = modelopt.init_nvfp4_linear_kernel = modelopt.expose_input_quant_key = lambda *_, **__: None
-compressed_tensors_wNa16.choose_mp_linear_kernel = lambda *_: lambda *_, **__: None
+_LAYERS = "vllm.model_executor.layers"
+replace_if_present(f"{_LAYERS}.utils:dispatch_cpu_unquantized_gemm", keep_weights_unpacked)
+replace_if_present(f"{_LAYERS}.fused_moe.experts.cpu_moe:cpu_prepack_moe_weight", lambda weight, *_: weight)
+replace_if_present(f"{_LAYERS}.attention:MLAAttention.forward", plain_mla)
+# It prepares the kernel's form of kv_b_proj.
+replace_if_present(f"{_LAYERS}.attention:MLAAttention.process_weights_after_loading", lambda *_: None)
+replace_if_present("vllm.config.vllm:HAS_TRITON", True)  # so that it chooses the model runner as on a GPU
+llama.Attention.forward = plain_attention
+registry._run_in_subprocess = lambda inspect: inspect()  # a new interpreter would lack the stand-ins
+torch.accelerator.empty_cache = lambda: None
+torch.ops._C.silu_and_mul = None  # older releases look this kernel up, and never call it
+PARSER = arg_utils.EngineArgs.add_cli_args(arg_utils.FlexibleArgumentParser())
+SHARED_TARGETS = {}
+if HAS_PROPOSER:
+    import older_vllm
+else:
+    import vllm.model_executor.models.transformers  # noqa: F401
+    import vllm_quantisation  # noqa: F401
+    from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
+    from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+
+
+def configure(job: dict, **options):
+    """The job's command goes through vLLM's own parser."""
+    settings = {"method": "eagle3", "model": job.get("draft"), "num_speculative_tokens": 3}
+    words = job["command"][2:] if job["command"] else [job["target"], "--speculative-config", json.dumps(settings)]
+    arguments = arg_utils.EngineArgs.from_cli_args(
+        PARSER.parse_args(["--model", *words, "--skip-tokenizer-init", "--enforce-eager"])
+    )
+    arguments.compilation_config.custom_ops = ["none"]
+    vars(arguments).update(options)
+    with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # the CPU platform asks for it, though no kernel runs
+        return arguments.create_engine_config()
+
+
+def load_target(config):
+    if not distributed.model_parallel_is_initialized():
+        distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
+    return get_model(vllm_config=config)
+
+
+def is_plain_draft(job: dict) -> bool:
+    return job["kind"] == "drafts" and not job["command"]
+
+
+def load_shared_target(jobs: list[dict]) -> None:
+    """Loading the target takes most of a job's time, so the jobs without a command of their own share one."""
+    for target in {job["target"] for job in jobs if is_plain_draft(job)}:
+        with set_current_vllm_config(config := configure({"command": ["vllm", "serve", target]})):
+            SHARED_TARGETS[target] = load_target(config)
+
+
+@contextmanager
+def loaded_target(config, shared=None):
+    with set_current_vllm_config(config):
+        target = shared or load_target(config)
+        choose_taps = older_vllm.choose_taps if HAS_PROPOSER else set_eagle3_aux_hidden_state_layers
+        choose_taps(target, config.speculative_config)
+        yield target
 
 
 def draft_step(job: dict) -> dict:
-    with loaded_target(config := configure(job)) as target:
-        draft = load_eagle_model(target, config)
-        taps = sorted(set(target.aux_hidden_state_layers))
-        normed, carried = draft(TOKENS, POSITIONS, draft.combine_hidden_states(states(taps)))
+    shared = None if job["command"] else SHARED_TARGETS[job["target"]]
+    with loaded_target(config := configure(job), shared) as target:
+        draft = (older_vllm.load_draft if HAS_PROPOSER else load_eagle_model)(target, config)
+        taps = next(sorted({*ids}) for part in target.modules() if (ids := vars(part).get("aux_hidden_state_layers")))
+        has_states = getattr(draft.model, "use_aux_hidden_state", True)
+        hidden = draft.combine_hidden_states(states(taps if has_states else taps[-1:]))
+        normed, carried = draft(TOKENS, POSITIONS, hidden)
         draft.compute_logits(normed)  # it raises on a map that leaves the vocabulary
         logits, offsets = draft.logits_processor(draft.lm_head, normed), draft.draft_id_to_target_id
         tokens = torch.arange(logits.shape[1]) + (0 if offsets is None else offsets)
-        return worker.judged({"logits": logits, "carried": carried, "tokens": tokens, "taps": taps}, job)
+        result = worker.judged({"logits": logits, "carried": carried, "tokens": tokens, "taps": taps}, job)
+        return result if _drafts_to_the_end(draft, config) else result | {"verdict": "degrades", "long requests": True}
+
+
+def _drafts_to_the_end(draft, config) -> bool:
+    """Whether the draft's RoPE table and the model runner reach to the end of the longest request."""
+    lengths = [len(table) for name, table in draft.named_buffers() if name.endswith("cos_sin_cache")]
+    if HAS_PROPOSER and not getattr(config, "use_v2_model_runner", False):
+        # The first model runner stops drafting for a whole batch as soon as one request is longer than this.
+        lengths.append(config.speculative_config.draft_model_config.max_model_len)
+    return min(lengths) >= config.model_config.max_model_len
 
 
 def captured_taps(job: dict) -> dict:
@@ -112,4 +149,6 @@ def resolve_command(job: dict) -> dict:
 
 
 if __name__ == "__main__":
-    worker.serve(drafts=draft_step, families=captured_taps, commands=resolve_command)
+    worker.serve(
+        load_shared_target, is_plain_draft, drafts=draft_step, families=captured_taps, commands=resolve_command
+    )

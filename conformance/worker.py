@@ -49,26 +49,38 @@ def _observe(task, job: dict) -> dict:
         return {"verdict": "fails" if is_verdict else "breaks", "error": f"{error!r:.200} in {where}"}
 
 
-def _in_a_fork(task, job: dict) -> dict:
-    """The engines keep global state. What the fork had to import is imported here too, to spare the next one."""
+def _in_a_fork(tasks: dict, jobs: list[dict], can_share) -> list[dict]:
+    """Run the first job, and those after it for as long as they leave the engine's global state clean."""
+
+    def run() -> None:
+        results = []
+        for job in jobs:
+            if results and not can_share(job):
+                break
+            results.append(_observe(tasks[job["kind"]], job))
+            if "error" in results[-1] or not can_share(job):
+                break
+        theirs.send((results, list(sys.modules)))
+
     gc.freeze()  # or each fork would search and copy all that was imported
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(
-        target=lambda: theirs.send((_observe(task, job), list(sys.modules)))
-    )
+    process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
     theirs.close()
-    result, modules = ours.recv()
+    results, modules = ours.recv()
     process.kill()
     process.join()
-    for name in modules:
+    for name in modules:  # what the fork had to import is imported here too, to spare the next one
         if name not in sys.modules and name.startswith(_SLOW_TO_IMPORT):
             with suppress(Exception):
                 importlib.import_module(name)
-    return result
+    return results
 
 
-def serve(**tasks) -> None:
-    path = Path(sys.argv[1])
-    results = [_in_a_fork(tasks[job["kind"]], job) for job in json.loads(path.read_text())]
+def serve(prepare=lambda jobs: None, can_share=lambda job: False, **tasks) -> None:
+    """`prepare` does once what all the jobs need. `can_share` says whether a job may share its process with others."""
+    jobs, results = json.loads((path := Path(sys.argv[1])).read_text()), []
+    prepare(jobs)
+    while len(results) < len(jobs):
+        results += _in_a_fork(tasks, jobs[len(results) :], can_share)
     path.with_suffix(".results").write_text(json.dumps(results))

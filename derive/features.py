@@ -13,7 +13,6 @@ _MARKS = {
         "several-layers": (_SGLANG_DRAFT, r"range\(config.num_hidden_layers\)"),
         "numbered-names": (_SGLANG_DRAFT, r'"layers\.0"'),
         "yarn-mscale": ("srt/layers/rotary_embedding/factory.py", r'(?s)== "yarn"((?!elif).)*mscale_all_dim'),
-        "aux-switch": ("srt/model_executor/**/*.py srt/speculative/eagle*.py", '"use_aux_hidden_state"'),
         "draft-quantisation": (_SGLANG_FLAGS, "speculative_draft_model_quantization"),
         "draft-backend-flag": (_SGLANG_FLAGS, "speculative_draft_attention_backend"),
         "window-flag": (_SGLANG_FLAGS, "speculative_draft_window_size"),
@@ -21,22 +20,29 @@ _MARKS = {
         "positional-model": ("cli/serve.py", "positional_model_path"),
     },
     "vllm": {
-        "several-layers": (_VLLM_DRAFT, r"range\(self.config.num_hidden_layers\)"),
         "yarn-mscale": (_VLLM_ROPE, r"(?s)class YaRN.*attention_factor"),
-        "aux-switch": (_VLLM_DRAFT, '"use_aux_hidden_state"'),
         "draft-quantisation": (_VLLM_DRAFT, "get_draft_quant_config"),
         "own-embedding-and-head": (_VLLM_DRAFT, "process_eagle_weight"),
-        "no-map-at-full-vocabulary": (_VLLM_DRAFT, "draft_id_to_target_id = None"),
-        "skips-unused-input-norm": (_VLLM_DRAFT, r'"input_norm\."'),
-        "skips-unused-biases": ("model_executor/models/utils.py", r'"\.bias"'),
         "aux-ids": (_VLLM_RUNNERS, r"hf_config.{1,4}eagle_aux_hidden_state_layer_ids"),
         "other-drafters-ids": (_VLLM_RUNNERS, r'hf_config, "target_layer_ids"'),
         "nested-ids-in-one-runner": (_VLLM_RUNNERS, r'eagle_config.get\("eagle_aux'),
         "spec-flags": ("engine/arg_utils.py", "--spec-method"),
         "short-config-flag": ("engine/arg_utils.py", '"-sc"'),
         "dynamic-rope": (_VLLM_ROPE, "max_trained_positions"),
+        "long-rope-throughout": (_VLLM_ROPE, "use_long_rope"),
+        "unscaled-mla-yarn": ("model_executor/models/deepseek_v2.py", r'get\("attention_factor"\) == 1'),
+        "extends-positions": ("config/speculative.py", "_maybe_override_draft_max_position_embeddings"),
         "rope-limit": ("config/speculative.py", "_rope_only_sizes_cache"),
+        "yarn-limit": ("config/speculative.py", "_yarn_cache_positions"),
+        "v1-runner-unless-dense": ("config/vllm.py", "_is_default_v2_model_runner_model"),
     },
+}
+# Each draft class of vLLM has a loader of its own. These patterns are searched in the file of the class.
+_LOADER_MARKS = {
+    "no-map-at-full-vocabulary": "draft_id_to_target_id = None",
+    "skips-unused-input-norm": r'"input_norm\."',
+    "skips-unused-biases": r"return loader.load_weights\(",  # the general loader then loads the layers too
+    "skips-unknown-tensors": r"if name not in params_dict:\s+continue",
 }
 _LAYER_KINDS = {"llama": "llama", "qwen3": "qwen3", "deepseek": "mla", "kimi_k25": "mla"}
 
@@ -48,17 +54,28 @@ def features(package: Path) -> list[str]:
     return sorted(name for name, mark in _MARKS[package.name].items() if holds(*mark))
 
 
+def loader_features(path: Path) -> list[str]:
+    return sorted(name for name, pattern in _LOADER_MARKS.items() if re.search(pattern, path.read_text()))
+
+
 def layer_kind(module: str) -> str | None:
     """The kind of layer that a draft module builds. None for a module that the package has no reader for."""
     return _LAYER_KINDS.get(module.removesuffix("_eagle3")) if module.endswith("_eagle3") else None
 
 
-def config_keys(path: Path, function: str | None = None) -> list[str]:
-    """The keys that a file, or one function in it, reads from a config."""
-    tree = ast.parse(path.read_bytes())
-    tree = next((node for node in ast.walk(tree) if function and getattr(node, "name", None) == function), tree)
-    reads = r"(?:\b|eagle_|hf_)config(?:_dict)?(?:, '|\.get\('|\['|\.(?!get\())(\w+)"
-    return sorted(set(re.findall(reads, ast.unparse(tree))))
+def rope_keys(package: Path) -> list[str]:
+    """The strings in the function that chooses a RoPE, and the keys that the MLA class looks up in a RoPE object."""
+    files = (*package.glob("**/layers/rotary_embedding.py"), *package.glob("**/layers/rotary_embedding/*.py"))
+    nodes = (node for path in files for node in ast.parse(path.read_bytes()).body)
+    chooser = next(node for node in nodes if getattr(node, "name", None) == "get_rope")
+    mla = next(package.glob("**/models/deepseek_v2.py")).read_text()
+    found = re.findall(r"'(\w+)'", ast.unparse(chooser)) + re.findall(r'rope_(?:scaling|parameters).get\("(\w+)"', mla)
+    return sorted(set(found))
+
+
+def sglang_reads_aux_switch(package: Path) -> bool:
+    """Its model runner reads use_aux_hidden_state, so tracing the draft class does not show that key."""
+    return any('"use_aux_hidden_state"' in path.read_text() for path in package.glob("srt/model_executor/**/*.py"))
 
 
 def speculative_keys(package: Path) -> list[str]:

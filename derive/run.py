@@ -1,6 +1,6 @@
 """Write the facts on each release in src/eagle3_spec/facts/releases.json, from that release's own package.
 
-Arguments such as vllm@0.35.0 name the releases to do. It exits 1 if a file that was read by hand has changed.
+Arguments of the form ENGINE@VERSION name the releases to do. It exits 1 if a file that was read by hand has changed.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import features
 from configs import config_defaults
+from draft_classes import draft_facts, speculators_keys
 from llamacpp import llamacpp_choices, llamacpp_classes
 from servers import server_defaults
 from targets import sglang_targets, vllm_registry, vllm_targets
@@ -23,12 +24,14 @@ FACTS = HERE.parent / "src/eagle3_spec/facts"
 
 
 def _python_facts(root: Path, engine: str) -> dict:
-    return {"transformers": features.transformers_generation(root), "features": features.features(root / engine)}
+    facts = {"transformers": features.transformers_generation(root), "features": features.features(root / engine)}
+    return facts | {"rope_keys": features.rope_keys(root / engine)}
 
 
 def llamacpp_facts(root: Path) -> dict:
     drafts, targets = llamacpp_classes(root)
     keys = re.findall(r'eagle3_raw_config.get\("(\w+)"', (root / "conversion/llama.py").read_text())
+    keys += ["rms_norm_eps"] if '"rms_norm_eps"' in (root / "conversion/base.py").read_text() else []
     facts = {"features": [], "draft_classes": drafts, "draft_keys": {"llama": sorted(keys)}}
     return facts | {"choices": llamacpp_choices(root), **_grouped(targets)}
 
@@ -37,10 +40,14 @@ def sglang_facts(root: Path) -> dict:
     targets, drafts = sglang_targets(root), sorted((root / "sglang/srt/models").glob("*_eagle3.py"))
     kinds = {path: kind for path in drafts if (kind := features.layer_kind(path.stem))}
     entries = {path: re.search(r"^EntryClass = (.*)", path.read_text(), re.MULTILINE)[1] for path in kinds}
+    names = {path: re.findall(r"\w+", entry) for path, entry in entries.items()}
+    traced = draft_facts(root, "sglang", {kinds[path]: (path.stem, names[path][0]) for path in kinds})
+    for keys in traced["draft_keys"].values() if features.sglang_reads_aux_switch(root / "sglang") else ():
+        keys.append("eagle_config.use_aux_hidden_state")
     return {
         **_python_facts(root, "sglang"),
-        "draft_classes": {name: kinds[path] for path in kinds for name in re.findall(r"\w+", entries[path])},
-        "draft_keys": {kind: features.config_keys(path) for path, kind in kinds.items()},
+        "draft_classes": {name: kinds[path] for path in kinds for name in names[path]},
+        **traced,
         "choices": {"attention-backend": features.attention_backends(root / "sglang")},
         "server_defaults": server_defaults(root, sorted(name for name in targets if isinstance(targets[name], dict))),
         **_grouped(targets),
@@ -52,12 +59,15 @@ def vllm_facts(root: Path) -> dict:
     modules = {
         name: module for name, (module, _) in registry.items() if "Eagle3" in name and features.layer_kind(module)
     }
-    paths = {features.layer_kind(module): package / f"model_executor/models/{module}.py" for module in modules.values()}
-    layout = features.config_keys(package / "transformers_utils/configs/speculators/algos.py", "update_eagle3")
+    classes = {features.layer_kind(module): registry[name] for name, module in modules.items()}
+    paths = {kind: package / f"model_executor/models/{module}.py" for kind, (module, _) in classes.items()}
+    traced = draft_facts(root, "vllm", classes)
+    traced["draft_keys"]["speculators"] = speculators_keys(root)
     return {
         **_python_facts(root, "vllm"),
         "draft_classes": {name: features.layer_kind(module) for name, module in modules.items()},
-        "draft_keys": {kind: features.config_keys(path) for kind, path in paths.items()} | {"speculators": layout},
+        **traced,
+        "loaders": {kind: features.loader_features(path) for kind, path in paths.items()},
         "choices": {"speculative-config": features.speculative_keys(package)},
         "model_types": features.allowed_model_types(package),
         **_grouped(vllm_targets(root)),

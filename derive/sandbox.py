@@ -1,7 +1,7 @@
 """Run parts of any release of an engine without installing it, its dependencies or a GPU.
 
 Only the chosen modules run. Every other import gets a stand-in, and a statement that then raises is passed over.
-So a result counts only if it is positive: a hook that recorded its ids, or a default that was set.
+So a result counts only if it is positive, such as a hook that recorded its ids, or if `failures` is empty.
 """
 
 import __future__
@@ -27,6 +27,7 @@ class Sandbox:
         """`runs` matches the names of the modules that run. `replaced` holds what stands in for their own functions."""
         self.root, self.runs, self.anything, self.replaced = root, re.compile(runs), anything, replaced or {}
         self.modules: dict[str, ModuleType] = {}
+        self.failures: list[BaseException] = []
 
     def path(self, name: str) -> Path | None:
         base = self.root.joinpath(*name.split("."))
@@ -39,7 +40,8 @@ class Sandbox:
             return self.anything
         module = self.modules[name] = sys.modules[name] = ModuleType(name)  # dataclasses look a module up by its name
         module.__package__ = name if path.name == "__init__.py" else name.rpartition(".")[0]
-        module.__builtins__ = vars(builtins) | {"__import__": self._import, "open": None, "ANYTHING": self.anything}
+        own = {"__import__": self._import, "open": None, "ANYTHING": self.anything, "NOTE_FAILURE": self._note_failure}
+        module.__builtins__ = vars(builtins) | own
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(path.read_bytes())
             tree.body = [node for node in tree.body if getattr(node, "name", None) not in self.replaced]
@@ -47,6 +49,9 @@ class Sandbox:
             _make_tolerant(tree)
             exec(compile(tree, path, "exec", __future__.annotations.compiler_flag), vars(module))
         return module
+
+    def _note_failure(self) -> None:
+        self.failures[9:] = [sys.exception()]  # the first nine and the latest are enough
 
     def _import(self, name, scope, _, names, level):
         name = importlib.util.resolve_name("." * level + name, scope["__package__"])
@@ -95,7 +100,8 @@ def _guarded(statement: ast.stmt) -> ast.stmt:
     names = [item for item in targets if isinstance(item, ast.Name) or _is_own_attribute(item)]
     is_assignment = names and isinstance(statement, ast.Assign)
     fallback = ast.Assign(names, ast.Name("ANYTHING", ast.Load(), **at), **at) if is_assignment else ast.Pass(**at)
-    handler = ast.ExceptHandler(ast.Name("Exception", ast.Load(), **at), None, [fallback], **at)
+    note = ast.Expr(ast.Call(ast.Name("NOTE_FAILURE", ast.Load(), **at), [], [], **at), **at)
+    handler = ast.ExceptHandler(ast.Name("Exception", ast.Load(), **at), None, [note, fallback], **at)
     return ast.Try([statement], [handler], [], [], **at)
 
 

@@ -19,7 +19,8 @@ from eagle3_spec.spec.config.fields import MAX_SIZE
 from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS
 from eagle3_spec.spec.normalise import draft_spec
-from eagle3_spec.spec.tensors.table import FLAGS, Row, tensor_table, usual_rows
+from eagle3_spec.spec.settings import TENSOR_FLAGS
+from eagle3_spec.spec.tensors.table import Row, tensor_table, usual_rows
 
 KIMI = draft_spec(parse_config(Profile("Kimi-K2", document("profiles/kimi-k2-instruct")).example()))
 DTYPES = {"offsets": "integer", "mask": "bool"}
@@ -146,7 +147,7 @@ def tensors_page() -> str:
 
     kimi = [[f"`{name}`", str(list(row.shape)), f"{row.elements:,}"] for name, row in classic.items() if name in stored]
     flagged = {
-        cells[0]: cells for flag in reversed(FLAGS) if flag != "mla" for cells in added(KIMI.with_value(flag, True))
+        cells[0]: cells for flag in reversed(TENSOR_FLAGS) if flag != "mla" for cells in added(KIMI.with_value(flag, True))
     }
     fused = ("layers.0.self_attn.qkv_proj.weight", "layers.0.mlp.gate_up_proj.weight")
     return page(

@@ -144,13 +144,13 @@ class KnownFits(Trials):
 
 @pytest.mark.parametrize(("held_out", "theta"), [(0, 1e4), (0.05, 1e6)])
 def test_a_change_is_kept_only_if_the_held_out_sequences_confirm_it(held_out, theta):
-    present = Settings(TAPS, 1e4, False, False, False)
+    present = Settings(taps=TAPS, rope_theta=1e4, own_embedding=False)
     space, found = Space(None, [], {"rope_theta": [1e4, 1e6]}), present.with_value("rope_theta", 1e6)
     assert _confirmed_changes(KnownFits(0.05, held_out), present, found, space).rope_theta == theta
 
 
 def test_a_gain_that_is_not_sure_is_mentioned_without_a_command():
-    present = Settings(TAPS, 1e4, False, False, False)
+    present = Settings(taps=TAPS, rope_theta=1e4, own_embedding=False)
     other = present.with_value("taps", TAPS[::-1])
     (note,) = unproven_gain(Recommendation(present, other, other, False, Estimate(0.3, 0.35, 12), False))
     assert ("fits better with taps [5, 3, 1]" in note, "eagle3-spec fix" in note) == (True, False)

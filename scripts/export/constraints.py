@@ -8,7 +8,7 @@ from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
 from eagle3_spec.spec.config.speculators import LAYER_KEY
 from eagle3_spec.spec.identity import BY_KEY, BY_NAME, EAGLE_3_KEYS
-from eagle3_spec.spec.normalise import POST_NORM, QWEN_TYPES
+from eagle3_spec.spec.normalise import QWEN_TYPES
 from eagle3_spec.spec.tensors.stored import FLOATS
 from export.logic import (
     FALSE,
@@ -84,7 +84,7 @@ def classic() -> Iterator[dict]:
     yield named(
         "contract-version",
         "Under v1, no engine's or trainer's own key changes the layer, or the number of aux states.",
-        where(".".join(POST_NORM), none_of(TRUE)),
+        where("eagle_config.return_hidden_post_norm", none_of(TRUE)),
         where("eagle_config.eh_proj_before_attn", none_of(TRUTHY)),
         *(where(key, none_of(FALSE)) for key in ("eagle_config.next_layer_regular", "is_causal", "rope_is_neox_style")),
         implies(_is_deepspec(), where(DEEPSPEC_IDS, _of_length(3))),

@@ -22,12 +22,13 @@ from eagle3_spec.spec.config.parse import ParsedConfig, parse_config, violations
 from eagle3_spec.spec.config.v1 import ConfigV1
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
 from eagle3_spec.spec.tensors.match import Layout, match_tensors
 from eagle3_spec.spec.tensors.packed import as_matrices
 from eagle3_spec.spec.tensors.parameters import count_parameters
 from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
-from eagle3_spec.spec.tensors.table import FLAGS, HEAD, MAPS, V1_FLAGS, usual_tensors
+from eagle3_spec.spec.tensors.table import HEAD, MAPS, usual_tensors
 from eagle3_spec.spec.vocab import VocabMaps
 from eagle3_spec.wording import listing
 
@@ -232,8 +233,7 @@ class Checkpoint:
 
     @property
     def features_beyond_v1(self) -> list[str]:
-        flags = [flag for flag in FLAGS if getattr(self.spec, flag) and flag not in V1_FLAGS]
-        flags += ["norm_output"] if self.spec.norm_output else []
+        flags = [row.name for row in PLAIN_SETTINGS if getattr(self.spec, row.name) != row.off and not row.in_v1]
         flags += [f"{states} aux states"] if (states := self.declared.num_aux_hidden_states) != 3 else []
         return [self.uncovered_structure] if self.uncovered_structure else flags + self.uncovered_settings
 

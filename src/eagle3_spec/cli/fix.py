@@ -8,7 +8,7 @@ from typing import Any
 from eagle3_spec.cli import console, status
 from eagle3_spec.cli.arguments import SOURCE_HELP, AddCommand, add_engines, add_format, add_ignore, add_taps, add_target
 from eagle3_spec.commands.fix import fix_checkpoint
-from eagle3_spec.commands.fix.stated import SETTINGS
+from eagle3_spec.commands.fix.stated import SETTABLE
 from eagle3_spec.render.fix import fix_markdown, fix_text
 
 
@@ -21,7 +21,7 @@ def register(add_command: AddCommand) -> None:
     add_engines(parser, "an engine that must serve the copy (by default sglang and vllm)")
     add_taps(parser, "the trained taps")
     add("--reorder-fc", action="store_true", help="fc reads the taps in the order given: make that ascending")
-    add("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE", help=f"one of {', '.join(SETTINGS)}")
+    add("--set", type=_setting, action="append", default=[], metavar="KEY=VALUE", help=f"one of {', '.join(SETTABLE)}")
     add("--drop-embedding", action="store_true", help="remove the stored embedding table, so that the target's is used")
     add("--dry-run", action="store_true", help="only print the changes")
     add_ignore(parser)

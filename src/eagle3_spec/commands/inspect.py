@@ -18,15 +18,14 @@ from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.spec.config.dialects import DIALECTS, EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import pointer
+from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.spec.tensors.memory import cache_bytes, weights_bytes
 from eagle3_spec.spec.tensors.parameters import count_parameters, counted_rows
 from eagle3_spec.spec.tensors.table import Row, usual_tensors
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "num_attention_heads")
-_OPTIONS = (
-    *("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "qk_norm"),
-    *("attention_bias", "mlp_bias", "bias", "quantised"),
-)
+_FLAGS = (row.name for row in PLAIN_SETTINGS if row.off is False and row.changes != "inputs" and row.name != "mla")
+_OPTIONS = (*_FLAGS, "quantised")
 _ORIGINS = {"own": "its own", "tied": "tied", "target": "the target's"}
 
 

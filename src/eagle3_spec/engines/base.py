@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines import common
+from eagle3_spec.engines import common, settings
 from eagle3_spec.engines.commandline import Command, Line
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Effect, EngineFailure, Issue
+from eagle3_spec.engines.rope import transformers_4_spellings
 from eagle3_spec.facts.releases import Feature, Release, known_versions, load_release
 from eagle3_spec.report.validation import Evidence
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES
@@ -18,6 +19,7 @@ from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import Place
 from eagle3_spec.spec.taps import shifted
 from eagle3_spec.spec.target import TargetSpec
+from eagle3_spec.spec.tensors.names import split_name
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import Row
 
@@ -94,7 +96,10 @@ class Engine(ABC):
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
         """What that model can load. A row is required if it has no usable value until it is loaded."""
-        return common.parameter_table(draft, built, self.later_norm)
+        stored = {split_name(tensor.name).canonical for tensor in draft.tensors_to_load}
+        fused = {name for name in stored if "qkv_proj" in name or "gate_up_proj" in name}
+        norms = {f"layers.{index}.{self.later_norm}.weight" for index in range(1, built.num_hidden_layers)}
+        return settings.parameter_table(self.release, draft, built, fused | norms)
 
     def opens(self, file: str, draft: Checkpoint) -> bool:
         """Whether it loads this weights file. SGLang and vLLM load every file of a kind."""
@@ -166,9 +171,9 @@ class Engine(ABC):
             best = PORTABLE_CLASSES[spec.layer_kind] if PORTABLE_CLASSES[spec.layer_kind] in names else names[0]
             yield ("architectures",), [best], f"the class that {self.title} has for these tensors"
         if self.release.transformers == 4:
-            yield from common.transformers_4_rope(draft)
-        if spec.norm_output and not self.release.reads(spec.layer_kind, "return_hidden_post_norm"):
-            yield ("norm_output",), True, f"{self.title} does not read return_hidden_post_norm"
+            yield from transformers_4_spellings(draft)
+        for place, value in settings.setting_spellings(self.release, draft):
+            yield place, value, f"{self.title} reads this setting here"
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         """The flags that `launch` prints. Of those asked for, it keeps the split and the number of draft tokens."""

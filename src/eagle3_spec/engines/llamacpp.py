@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines import common, llamacpp_command
+from eagle3_spec.engines import llamacpp_command
 from eagle3_spec.engines.base import Engine, Fit, Spelling
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.quantised import matrices_if_quantised
+from eagle3_spec.engines.rope import with_options
+from eagle3_spec.engines.settings import spec_in_engine
 from eagle3_spec.spec.config.dialects import TOP_LEVEL_IDS
 from eagle3_spec.spec.config.gguf import BPE_TOKENIZERS, PRE_TOKENIZER, TOKENIZER
-from eagle3_spec.spec.config.models import RopeConfig
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import Place, dotted
 from eagle3_spec.spec.rope import Rope
@@ -49,17 +50,14 @@ class LlamaCpp(Engine):
             raise EngineFailure("converts a draft only if it has the key draft_vocab_size", place=("draft_vocab_size",))
         if draft.spec.dialect.nested and (absent := [key for key in _NO_DEFAULTS if not draft.parsed.states(key)]):
             raise EngineFailure(f"needs {absent[0]} in transformer_layer_config", place=draft.spec.place(absent[0]))
-        spec = common.plain_spec(self.release, draft, "llama")
+        spec = spec_in_engine(self.release, draft, "llama", _rope(draft))
         if spec.num_hidden_layers != 1:
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", spec.place("num_hidden_layers"))
         stated, d2t = draft.parsed.data.get, draft.layout_or_assumed.tensors.get("d2t")
-        spec = replace(spec, norm_before_fc=bool(stated("norm_before_fc")), rope=_rope(draft), windows={})
         if draft.target and stated("target_hidden_size") is None:
             spec = replace(spec, target_hidden_size=draft.target.hidden_size)
         drafted = d2t.elements if d2t else spec.vocab_size  # the config's size is not read
-        return replace(
-            spec, draft_vocab_size=drafted, num_aux_hidden_states=3, use_aux_hidden_state=True, mlp_bias=False
-        )
+        return replace(spec, draft_vocab_size=drafted, num_aux_hidden_states=3)
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
         return {name: row for name, row in tensor_table(built).items() if name != "t2d"}
@@ -122,8 +120,6 @@ class LlamaCpp(Engine):
         spec = draft.spec
         if not draft.parsed.states("draft_vocab_size"):
             yield ("draft_vocab_size",), spec.draft_vocab_size, "llama.cpp's converter knows a draft by this key"
-        if spec.norm_before_fc:
-            yield ("norm_before_fc",), True, "llama.cpp reads it here"
         if taps and self.taps(draft, Flags()) != taps:
             yield TOP_LEVEL_IDS, list(taps), f"taps {list(taps)}, as llama.cpp reads them"
 
@@ -150,8 +146,9 @@ def _rope(draft: Checkpoint) -> Rope:
     rope = draft.declared.rope
     if draft.is_gguf and rope.kind == "longrope":  # the divisors that the converter made of Llama 3's scaling
         return rope
-    options = RopeConfig.model_validate(rope.options.model_dump(include=_ROPE_OPTIONS))
-    return replace(rope, kind=rope.kind if rope.kind in _PLAIN_ROPE else "default", share=1.0, options=options)
+    return with_options(
+        replace(rope, kind=rope.kind if rope.kind in _PLAIN_ROPE else "default", share=1.0), _ROPE_OPTIONS
+    )
 
 
 def _converter_issues(draft: Checkpoint) -> Iterator[Issue]:

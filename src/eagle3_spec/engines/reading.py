@@ -8,8 +8,10 @@ from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue, Topic
 from eagle3_spec.engines.loading import weight_issues
+from eagle3_spec.engines.rope import unsupported_rope_keys
+from eagle3_spec.engines.settings import undetermined_settings, unsupported_keys
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS
-from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.draft import DraftSpec, Taps, differences
 from eagle3_spec.spec.pointers import dotted
 from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.taps import ascending, could_be_default, shifted
@@ -32,6 +34,9 @@ def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
         return
     try:
         built = engine.build(draft, flags)
+        if undetermined := list(undetermined_settings(engine.release, draft, built.layer_kind)):
+            yield from undetermined
+            return
         if flags.tp and (sizes := uneven_sizes(engine, built, draft.target, flags.tp)):
             yield Issue("fails", f"cannot split {listing(sizes.values(), 6)} over {flags.tp} GPUs", "split")
         yield from _capture_issues(engine, draft.target, flags) if draft.target else ()
@@ -97,25 +102,29 @@ def setting_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: F
     """Compare the settings that no shape shows. The taps are compared apart, since they depend on the target."""
     spec = draft.declared
     context = flags.context or (draft.target.context if draft.target else spec.rope.max_length)
-    meant, used = spec.meaning(context), built.meaning(context)
-    differences = meant.differences(used)
+    trained, in_engine = spec.computation(context), built.computation(context)
+    changed = differences(trained, in_engine)
     # If the engine builds another kind of attention, the tensors show that, and RoPE adds nothing.
-    if (rope := [name for name in differences if name.startswith("rope_")]) and spec.mla == built.mla:
+    if (rope := [name for name in changed if name.startswith("rope_")]) and spec.mla == built.mla:
         reason = f"does not compute RoPE with the config's {listing(name.removeprefix('rope_') for name in rope)}"
         yield Issue("degrades", reason, place=spec.place("rope_theta"))
-    if "attention_scale" in differences and spec.mla == built.mla:
-        reason = f"scales the attention by {used.attention_scale:.3g} for YaRN, and the draft was trained without that"
+    if "attention_scale" in changed and spec.mla == built.mla:
+        factors = f"by {in_engine['attention_scale']:.3g} for YaRN, and the draft was trained with"
+        reason = f"scales the attention {factors} {trained['attention_scale']:.3g}"
         yield Issue("degrades", reason, place=spec.place("rope_theta"))
-    for name in (name for name in differences if name not in (*rope, "attention_scale")):
+    for name in (name for name in changed if name not in (*rope, "attention_scale")):
         place, mend = spec.place(name), engine.window_mend(draft) if name == "sliding_window" else None
-        reason = f"ignores {place[-1]}" if getattr(meant, name) else f"turns {name} on if the key is absent"
+        reason = f"ignores {place[-1]}" if trained[name] else f"turns {name} on if the key is absent"
         if name == "sliding_window" and spec.dialect.ignores_window:
             reason = f"applies the config's sliding window, which {spec.dialect.title} does not train with"
         if mend and flags.window:
             reason = f"gives the draft a window of {flags.window:,} positions, which it was not trained with"
         yield Issue("degrades", reason, place=place, mend=mend)
-    for setting in draft.uncovered_settings:
-        yield Issue("unknown", f"cannot be judged, because the contract does not cover {setting}")
+    if draft.uncovered_settings:
+        yield Issue("unknown", f"cannot be judged, because the contract does not cover {draft.uncovered_settings[0]}")
+    else:
+        yield from unsupported_keys(engine.release, draft, built.layer_kind)
+    yield from unsupported_rope_keys(engine.release, draft)
 
 
 def captured_taps(engine: Engine, draft: Checkpoint, flags: Flags) -> Taps | None:

@@ -9,11 +9,11 @@ from eagle3_spec.engines.base import Fit, Spelling
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.quantised import matrices_if_quantised, omits_layers, quantisation_issues
+from eagle3_spec.engines.rope import llama_rope, mla_rope, parsed_rope
 from eagle3_spec.engines.sglang_server import SGLangServer
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.pointers import ABSENT, Place
-from eagle3_spec.spec.rope import yarn_mscale
 from eagle3_spec.spec.taps import eagle_config_ids, eagle_config_taps
 from eagle3_spec.spec.tensors.names import LEGACY_NORMS
 from eagle3_spec.spec.tensors.packed import is_nvfp4
@@ -33,9 +33,7 @@ class SGLang(SGLangServer):
         common.refuse_nested(draft)
         if (kind := self.layer_kind(name := draft.declared.architecture)) is None:
             raise EngineFailure(f"has no draft class {clip(name)}", "class", ("architectures",))
-        common.refuse_activation(draft)
-        spec = common.parsed_spec(self.release, draft, kind)
-        spec = self._mla(draft, spec) if kind == "mla" else self._llama(draft, spec)
+        spec = self._mla(draft) if kind == "mla" else self._llama(draft)
         if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))
         window = None if spec.mla else flags.window
@@ -44,32 +42,27 @@ class SGLang(SGLangServer):
             windows=dict.fromkeys(range(spec.num_hidden_layers), window) if window else {},
             # It applies fc only to a state whose width is not the draft's own.
             use_aux_hidden_state=spec.use_aux_hidden_state and spec.input_width != spec.hidden_size,
-            mlp_bias=False,
         )
 
-    def _llama(self, draft: Checkpoint, spec: DraftSpec) -> DraftSpec:
+    def _llama(self, draft: Checkpoint) -> DraftSpec:
         if not draft.parsed.states("draft_vocab_size"):
             raise EngineFailure("needs the key draft_vocab_size", place=("draft_vocab_size",))
         common.refuse_null(draft, "target_hidden_size")
-        rope, options = replace(spec.rope, share=draft.parsed.flat.partial_rotary_factor or 1.0), spec.rope.options
-        states = common.aux_count(self.release, draft, "llama", EAGLE_CONFIG_IDS)
-        spec = replace(spec, rope=replace(rope, kind="default") if options.mrope_section else rope)
-        if spec.rope.kind == "yarn" and self.has("yarn-mscale"):  # it ignores attention_factor
-            amplitude = yarn_mscale(rope, 1.0)
-            if options.mscale is not None and options.mscale_all_dim is not None:
-                amplitude = yarn_mscale(rope, options.mscale) / yarn_mscale(rope, options.mscale_all_dim)
-            spec = common.with_amplitude(spec, amplitude)
-        return common.with_longest_dynamic_rope(replace(spec, num_aux_hidden_states=states))
+        rope = replace(parsed_rope(self.release, draft, "llama"), share=draft.parsed.flat.partial_rotary_factor or 1.0)
+        rope = replace(rope, kind="default") if rope.options.mrope_section else rope
+        spec = common.parsed_spec(self.release, draft, "llama", llama_rope(self.release, rope, draft.spec.rotary_width))
+        return replace(spec, num_aux_hidden_states=common.aux_count(self.release, draft, "llama", EAGLE_CONFIG_IDS))
 
-    def _mla(self, draft: Checkpoint, spec: DraftSpec) -> DraftSpec:
+    def _mla(self, draft: Checkpoint) -> DraftSpec:
         common.refuse_null(draft, "q_lora_rank")
+        spec = common.parsed_spec(self.release, draft, "mla", mla_rope(parsed_rope(self.release, draft, "mla")))
         states = len(spec.ids.get(EAGLE_CONFIG_IDS) or spec.ids.get(TOP_LEVEL_IDS) or range(3))
-        return replace(spec, mla=True, num_aux_hidden_states=states if self.release.reads("mla", IDS_KEY) else 3)
+        return replace(spec, num_aux_hidden_states=states if self.release.reads("mla", IDS_KEY) else 3)
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
         table = super().parameters(draft, built)
-        # These biases start as zeros, so they need not be loaded.
-        table |= {name: replace(row, required=False) for name, row in common.output_biases(draft, built).items()}
+        # The bias of o_proj starts as zeros, so it need not be loaded.
+        table |= {name: replace(row, required=False) for name, row in table.items() if name.endswith("o_proj.bias")}
         if built.tie_word_embeddings:
             del table[HEAD]
         return table

@@ -1,4 +1,7 @@
-"""How TensorRT-LLM's PyTorch backend reads a draft: _torch/models/modeling_speculative.py."""
+"""How TensorRT-LLM's PyTorch backend reads a draft: _torch/models/modeling_speculative.py.
+
+That source was only read, so the verdict is `ok` for nothing but a plain Llama draft.
+"""
 
 import json
 import re
@@ -10,10 +13,11 @@ from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Engine, Fit, Spelling
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
-from eagle3_spec.engines.quantised import matrices_if_quantised, quantisation_issues
 from eagle3_spec.io.containers import SAFETENSORS, container_of
 from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.normalise import stated_windows
 from eagle3_spec.spec.pointers import ABSENT
+from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.spec.taps import ascending, shifted
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
@@ -30,15 +34,9 @@ class TensorRTLLM(Engine):
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
         common.refuse_nested(draft)
         common.refuse_null(draft, *_NEVER_NULL)
-        spec, config = common.parsed_spec(self.release, draft, "llama"), draft.parsed.flat
-        return replace(
-            spec,
-            mla=bool(config.kv_lora_rank),
-            num_aux_hidden_states=len(flags.taps) if flags.taps else 3,
-            fc_norm=bool(config.fc_norm),
-            norm_before_fc=bool(config.eagle_config and config.eagle_config.norm_before_fc and not config.fc_norm),
-            windows={},
-        )
+        kind = "mla" if draft.parsed.flat.kv_lora_rank else "llama"
+        spec = common.parsed_spec(self.release, draft, kind, draft.declared.rope)
+        return replace(spec, num_aux_hidden_states=len(flags.taps) if flags.taps else 3)
 
     def parameter_for(self, stored: str, built: DraftSpec, parameters: dict[str, Row]) -> str | None:
         if stored.startswith("model.") or "qkv_proj" in stored or "gate_up_proj" in stored:
@@ -70,12 +68,8 @@ class TensorRTLLM(Engine):
             yield Issue("fails", "does not pick up .pt files")
         if spec.reduced and "d2t" not in draft.layout_or_assumed.tensors:
             yield Issue("fails", "needs d2t for a reduced vocabulary, and none is stored")
-        if spec.tie_word_embeddings or not spec.use_aux_hidden_state:
-            yield Issue("unknown", "cannot be judged on a draft with a tied head or without aux states")
-        if any(tensor.block for tensor in matrices_if_quantised(draft).values()):
-            yield Issue("unknown", "cannot be judged on packed weights")
-        else:
-            yield from quantisation_issues(draft, {}, is_strict=False)
+        if features := _beyond_plain_llama(draft):
+            yield Issue("unknown", f"has never been run on a draft, so it cannot be judged on {listing(features)}")
         if draft.parsed.data.get("auto_map"):
             yield Issue("unknown", "always runs the code that the draft's auto_map names", place=("auto_map",))
 
@@ -84,10 +78,6 @@ class TensorRTLLM(Engine):
         yield from (((key,), ABSENT, "TensorRT-LLM raises on null") for key in common.nulls(draft, *_NEVER_NULL))
         if draft.spec.tie_word_embeddings and HEAD in draft.layout_or_assumed.tensors:
             yield ("tie_word_embeddings",), False, "the draft has a head of its own"
-        if draft.spec.fc_norm:
-            yield ("fc_norm",), True, "TensorRT-LLM does not read use_aux_norm"
-        if draft.spec.norm_before_fc:
-            yield ("eagle_config", "norm_before_fc"), True, "TensorRT-LLM reads it here"
 
     def command(self, serving: Serving, flags: Flags) -> str:
         settings: dict[str, object] = {"decoding_type": "Eagle3", "max_draft_len": flags.draft_tokens}
@@ -103,3 +93,21 @@ class TensorRTLLM(Engine):
         for model, revision in ((serving.draft, serving.draft_revision), (serving.target, serving.target_revision)):
             if revision:
                 yield f"This command does not pin {model} to {revision}. Download that revision, and give its folder."
+
+
+def _beyond_plain_llama(draft: Checkpoint) -> list[str]:
+    spec = draft.spec
+    names = [row.name for row in PLAIN_SETTINGS if getattr(spec, row.name) != row.off and row.name != "rms_norm_eps"]
+    others = {
+        f"the RoPE type {spec.rope.kind}": spec.rope.kind != "default",
+        "partial_rotary_factor": spec.rope.share != 1,
+        "mrope_section": spec.rope.options.mrope_section,
+        "a sliding window": stated_windows(draft.parsed.flat),
+        "several layers": spec.num_hidden_layers > 1,
+        f"{spec.num_aux_hidden_states} aux states": spec.num_aux_hidden_states != 3,
+        "another width than the target's": spec.target_hidden_size != spec.hidden_size,
+        "a shorter context than the target's": draft.target and spec.rope.max_length < draft.target.context,
+        "quantised weights": spec.quantised,
+        f"the model_type {clip(spec.model_type)}": spec.model_type != "llama",
+    }
+    return names + [name for name, is_present in others.items() if is_present]

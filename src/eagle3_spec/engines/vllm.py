@@ -1,8 +1,8 @@
 """How vLLM reads a draft: model_executor/models/*_eagle3.py, eagle3_utils.py and configs/speculators."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common
@@ -16,11 +16,14 @@ from eagle3_spec.engines.quantised import (
     matrices_if_quantised,
     quantisation_issues,
 )
+from eagle3_spec.engines.rope import llama_rope, mla_rope, parsed_rope, with_options
+from eagle3_spec.engines.vllm_context import context_issues, served_context, server_limit, usable_context
 from eagle3_spec.engines.vllm_server import VLLMServer
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.normalise import QWEN_TYPES
 from eagle3_spec.spec.pointers import ABSENT, Place
+from eagle3_spec.spec.rope import Rope
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
@@ -28,8 +31,8 @@ from eagle3_spec.wording import clip, show
 
 # In the speculators layout, no config class fills in the Llama defaults for these.
 _NO_DEFAULTS = ("hidden_act", "rms_norm_eps")
-_COPIED_FLAGS = ("fc_norm", "norm_before_fc", "norm_output")
 _FC_MODULE = "model.fc"
+_STACKED = re.compile(r"(gate|up|q_a)_proj|kv_a_proj_with_mqa")
 
 
 class VLLM(VLLMServer):
@@ -45,24 +48,33 @@ class VLLM(VLLMServer):
         config, nested, name = draft.parsed.flat, draft.spec.dialect.nested, draft.declared.architecture
         if (kind := self._nested_layer_kind(draft) if nested else self.layer_kind(name)) is None:
             raise EngineFailure(f"has no draft class {clip(name)}", "class", ("architectures",))
-        spec = common.parsed_spec(self.release, draft, kind)
         self._refuse_config(draft, kind)
-        common.refuse_activation(draft)
-        if nested:
-            lost: dict[str, Any] = {key: False for key in _COPIED_FLAGS if not self.release.reads("speculators", key)}
-            is_absent = not draft.parsed.states("norm_before_residual")
-            spec = replace(spec, norm_before_residual=spec.norm_before_residual or is_absent, **lost)
-        has_layer_types = config.layer_types or spec.model_type in QWEN_TYPES
-        spec = replace(
+        spec = common.parsed_spec(self.release, draft, kind, self._rope(draft, kind, flags))
+        has_layer_types = config.layer_types or (spec.model_type in QWEN_TYPES and not nested)
+        is_default_on = nested and not draft.parsed.states("norm_before_residual")
+        return replace(
             spec,
-            mla=kind == "mla",
-            qk_norm=kind == "qwen3",
+            norm_before_residual=spec.norm_before_residual or is_default_on,
             num_aux_hidden_states=self._aux_count(draft, kind),
-            num_hidden_layers=spec.num_hidden_layers if self.has("several-layers") else 1,
-            fc_norm=spec.fc_norm and bool(config.fc_norm),
-            windows=spec.windows if has_layer_types and kind != "mla" else {},
+            num_hidden_layers=spec.num_hidden_layers if self.release.reads(kind, "num_hidden_layers") else 1,
+            windows=spec.windows if has_layer_types else {},
         )
-        return spec if self.has("dynamic-rope") else common.with_longest_dynamic_rope(spec)
+
+    def _rope(self, draft: Checkpoint, kind: str, flags: Flags) -> Rope:
+        rope, place = parsed_rope(self.release, draft, kind), draft.spec.place("rope_scaling")
+        if kind != "mla":
+            rope = llama_rope(self.release, rope, draft.declared.rotary_width)
+            is_long = served_context(self.release, draft, flags.context) > rope.original_length
+            if rope.kind == "longrope" and is_long and self.has("long-rope-throughout"):
+                return with_options(rope, {"long_factor"}, short_factor=rope.options.long_factor)
+            return rope
+        # In some releases the class takes any rope_scaling for YaRN, and transformers 5 gives every config one.
+        if rope.kind == "default" and self.release.reads(kind, "rope_scaling") and self.release.transformers > 4:
+            raise EngineFailure("crashes on an MLA draft without YaRN", place=place)
+        if rope.kind in ("linear", "dynamic") and not rope.options.original_max_position_embeddings:
+            raise EngineFailure(f"crashes on an MLA draft with the RoPE type {rope.kind}", place=place)
+        is_unscaled = rope.options.attention_factor == 1 and self.has("unscaled-mla-yarn")
+        return mla_rope(rope, not is_unscaled)
 
     def _refuse_config(self, draft: Checkpoint, kind: str) -> None:
         spec, slides = draft.declared, "sliding_attention" in (draft.parsed.flat.layer_types or ())
@@ -82,16 +94,16 @@ class VLLM(VLLMServer):
         return spec.model_type if has_qwen3 else "llama"
 
     def _aux_count(self, draft: Checkpoint, kind: str) -> int:
-        """Only its Qwen3 class counts the top-level ids."""
         stated = draft.parsed.data.get("num_aux_layers")
         if type(stated) is int and stated > 0 and self.release.reads(kind, "num_aux_layers"):
             return stated
-        counts_top = kind == "qwen3" and draft.parsed.flat.eagle_aux_hidden_state_layer_ids
+        counts_top = self.release.reads(kind, IDS_KEY) and draft.parsed.flat.eagle_aux_hidden_state_layer_ids
         return common.aux_count(self.release, draft, kind, *([TOP_LEVEL_IDS] if counts_top else []), EAGLE_CONFIG_IDS)
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
-        table = super().parameters(draft, built) | common.output_biases(draft, built)
-        if self.has("no-map-at-full-vocabulary") and built.draft_vocab_size == (draft.target or built).vocab_size:
+        table = super().parameters(draft, built)
+        has_no_map = "no-map-at-full-vocabulary" in self.release.loaders[built.layer_kind]
+        if has_no_map and built.draft_vocab_size == (draft.target or built).vocab_size:
             del table["d2t"]
         return table
 
@@ -101,9 +113,11 @@ class VLLM(VLLMServer):
             return name
         if "t2d" in name or is_rotary_cache(name) or (is_scale(name) and built.quantised):
             return None
+        loader = self.release.loaders[built.layer_kind]
         if (
-            (name.endswith(".bias") and self.has("skips-unused-biases"))
-            or ("input_norm." in name and self.has("skips-unused-input-norm"))
+            (name.endswith(".bias") and "skips-unused-biases" in loader)
+            or ("input_norm." in name and "skips-unused-input-norm" in loader)
+            or ("skips-unknown-tensors" in loader and not _STACKED.search(name))
             or ("fc." in name and not built.use_aux_hidden_state)
         ):
             return None
@@ -132,6 +146,7 @@ class VLLM(VLLMServer):
 
     def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
         yield from super().other_issues(draft, built, flags)
+        yield from context_issues(self.release, draft, flags)
         if len(choices := self._taps_by_runner(draft, flags)) > 1 and draft.target and draft.spec.taps in choices:
             taps = f"{show(choices[0])} in its V1 model runner and {show(choices[1])} in V2"
             yield Issue("unknown", f"captures the taps {taps}, because there are no top-level ids")
@@ -150,10 +165,20 @@ class VLLM(VLLMServer):
             and {EMBEDDING, HEAD} - {*tensors}
         ):
             yield Issue("fails", "borrows the target's embedding table or head, whose width is not hidden_size")
+        if built.mla and built.rope.share != 1:
+            reason = "rotates only a part of qk_rope_head_dim, because the config has a partial_rotary_factor"
+            yield Issue("degrades", reason, place=draft.spec.place("partial_rotary_factor"))
         if sections and sum(sections) != built.rotary_width // 2:
             yield Issue("fails", "needs mrope_section to sum to the number of frequencies", "mrope")
         if not self.has("draft-quantisation") and draft.target and draft.target.quantised != built.quantised:
             yield Issue("fails", "builds the draft with the target's quantization_config")
+
+    def context_cap(self, draft: Checkpoint) -> int | None:
+        limit = server_limit(self.release, draft)
+        return limit if limit and draft.target and limit < draft.target.context else None
+
+    def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
+        return replace(super().needed_flags(draft, asked), context=usable_context(self.release, draft, None))
 
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         yield from super().spellings(draft, taps)
@@ -162,9 +187,7 @@ class VLLM(VLLMServer):
             yield ("target_hidden_size",), ABSENT, "vLLM raises on null"
         if spec.mla and spec.model_type == "deepseek_v3":
             yield ("model_type",), "kimi_k2", "the same config class, under a name that vLLM does not take for MTP"
-        if spec.fc_norm:
-            yield ("fc_norm",), True, "vLLM does not read use_aux_norm"
-        if spec.windows and not config.layer_types and spec.model_type not in QWEN_TYPES:
+        if spec.windows and not config.layer_types and (spec.model_type not in QWEN_TYPES or spec.dialect.nested):
             layers = range(spec.num_hidden_layers)
             kinds = ["sliding_attention" if layer in spec.windows else "full_attention" for layer in layers]
             yield ("layer_types",), kinds, "vLLM applies the sliding window by this list"

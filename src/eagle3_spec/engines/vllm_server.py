@@ -31,10 +31,6 @@ class VLLMServer(Engine):
         if not (flags.draft_tokens or flags.faults or draft.parsed.states("n_predict") or draft.spec.dialect.nested):
             yield Issue("fails", "needs the number of draft tokens", mend=f'Set "num_speculative_tokens" in {CONFIG}.')
 
-    def context_cap(self, draft: Checkpoint) -> int | None:
-        limit = draft.spec.rope.reach if self.has("rope-limit") else None
-        return limit if limit and draft.target and limit < draft.target.context else None
-
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         flags = super().needed_flags(draft, asked)
         return replace(flags, draft_tokens=_usable_tokens(draft, flags.draft_tokens or 1))

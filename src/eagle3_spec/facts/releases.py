@@ -10,8 +10,7 @@ from typing import Any, Literal
 from eagle3_spec.report.validation import Evidence
 
 Feature = Literal[
-    "several-layers",
-    "aux-switch",  # use_aux_hidden_state can be false
+    "several-layers",  # SGLang builds more than one layer
     "yarn-mscale",  # YaRN's amplitude follows mscale and mscale_all_dim
     "draft-quantisation",  # the draft need not be quantised as the target is
     "numbered-names",  # SGLang loads layers.0 as well as midlayer
@@ -25,11 +24,19 @@ Feature = Literal[
     "other-drafters-ids",  # without those, vLLM reads target_layer_ids
     "nested-ids-in-one-runner",  # without those, vLLM's V1 model runner reads the ids in eagle_config, and V2 does not
     "own-embedding-and-head",  # vLLM keeps a stored embedding table and head
-    "no-map-at-full-vocabulary",  # vLLM has no parameter for d2t if the draft has the whole vocabulary
-    "skips-unused-biases",  # vLLM skips a bias that it has no parameter for
-    "skips-unused-input-norm",
     "dynamic-rope",  # vLLM leaves the base of dynamic RoPE as it is
-    "rope-limit",  # vLLM shortens the server's context to the reach of the draft's scaled RoPE
+    "long-rope-throughout",  # on a server with a long context, vLLM uses longrope's long factors at every position
+    "unscaled-mla-yarn",  # an attention_factor of 1 keeps vLLM from scaling MLA's attention for YaRN
+    "extends-positions",  # vLLM raises the draft's max_position_embeddings to the server's context
+    "rope-limit",  # where it cannot raise them, vLLM shortens the server's context to the draft's
+    "yarn-limit",  # for YaRN, that limit is the length of the RoPE table
+    "v1-runner-unless-dense",  # vLLM may choose its V1 model runner for a target that is not dense
+]
+LoaderFeature = Literal[
+    "no-map-at-full-vocabulary",  # it has no parameter for d2t if the draft has the whole vocabulary
+    "skips-unused-biases",
+    "skips-unused-input-norm",
+    "skips-unknown-tensors",  # it skips any tensor outside the stacked projections that it has no parameter for
 ]
 
 
@@ -61,7 +68,18 @@ class Release:
     draft_classes: Mapping[str, str] = field(default_factory=dict)
     """The kind of layer that each class name builds: llama, qwen3 or mla. Empty if the name is ignored."""
     draft_keys: Mapping[str, Sequence[str]]
-    """The config keys that the draft class of each kind reads, and those that it copies from the speculators layout."""
+    """The config keys that the draft class of each kind reads, and those that it copies from the speculators layout.
+    A dot separates the parts of a nested key."""
+    partly_traced: Sequence[str] = ()
+    """The kinds whose constructor did not run to its end when it was traced, so that they may read other keys too."""
+    keys_on_by_default: Sequence[str] = ()
+    """The keys that a draft class takes to be true if the config does not have them."""
+    biases: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
+    """For each kind, the modules that get a bias from each config key."""
+    loaders: Mapping[str, Sequence[LoaderFeature]] = field(default_factory=dict)
+    """What the weight loader of each kind of draft class does, in vLLM."""
+    rope_keys: Sequence[str] = ()
+    """The names that its code for RoPE mentions, among them every key of the RoPE object that it reads."""
     targets: Mapping[str, Capture]
     refused: Sequence[str] = ()
     """The classes that it serves, but cannot capture from. Any other class gets the verdict unknown."""
@@ -73,8 +91,11 @@ class Release:
     server_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The attention `backends` by GPU and a forced `dtype`, for a class, a variant of it, or dense and mla."""
 
-    def reads(self, kind: str, key: str) -> bool:
-        return key in self.draft_keys.get(kind, ())
+    def reads(self, kind: str, key: str) -> bool | None:
+        """None if the facts do not tell."""
+        if key in self.draft_keys.get(kind, ()):
+            return True
+        return None if kind in self.partly_traced else False
 
     def capture(self, architecture: str) -> Capture:
         """A class that is not known is taken to be an ordinary one."""

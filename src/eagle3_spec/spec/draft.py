@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from eagle3_spec.spec.config.dialects import Dialect
 from eagle3_spec.spec.pointers import Place
 from eagle3_spec.spec.rope import Rope, amplitude, frequencies, yarn_mscale
+from eagle3_spec.spec.settings import PLAIN_SETTINGS, DraftSettings
 
 Taps = tuple[int, ...]
 """Tap t is the target's hidden state after t layers."""
@@ -16,28 +17,14 @@ Taps = tuple[int, ...]
 _MAX_ROTARY_WIDTH = 4096
 
 
-@dataclass(frozen=True)
-class Meaning:
-    """The settings that change what a draft computes, although no tensor's shape shows them."""
+Computation = dict[str, Any]
+"""What decides a draft's results although no tensor's shape shows it, by name."""
 
-    taps: Taps | None
-    rope_theta: float
-    rope_frequencies: tuple[float, ...]
-    rope_amplitude: float
-    attention_scale: float
-    norm_before_residual: bool
-    norm_output: bool
-    sliding_window: tuple[tuple[int, int], ...]
-    rms_norm_eps: float
-    logit_scale: float
-    num_attention_heads: int
-    hidden_act: str
 
-    def differences(self, other: "Meaning") -> list[str]:
-        """The names of the settings that differ by more than rounding."""
-        pairs = {item.name: (getattr(self, item.name), getattr(other, item.name)) for item in fields(Meaning)}
-        # Configs state the amplitude to a few digits only.
-        return [name for name, pair in pairs.items() if not _same(*pair, 1e-3 if name == "rope_amplitude" else 1e-6)]
+def differences(one: Computation, other: Computation) -> list[str]:
+    """The names of the values that differ by more than rounding."""
+    # Configs state the amplitude to a few digits only.
+    return [name for name in one if not _same(one[name], other[name], 1e-3 if name == "rope_amplitude" else 1e-6)]
 
 
 def _same(one: Any, other: Any, tolerance: float) -> bool:
@@ -46,8 +33,8 @@ def _same(one: Any, other: Any, tolerance: float) -> bool:
     return math.isclose(one, other, rel_tol=tolerance) if isinstance(one, float) else bool(one == other)
 
 
-@dataclass(frozen=True)
-class DraftSpec:
+@dataclass(frozen=True, kw_only=True)
+class DraftSpec(DraftSettings):
     """A field that comes from one config key has the name of that key."""
 
     dialect: Dialect
@@ -66,27 +53,12 @@ class DraftSpec:
     target_hidden_size: int
     num_aux_hidden_states: int
 
-    use_aux_hidden_state: bool
-    fc_norm: bool
-    norm_before_fc: bool
-    norm_output: bool
-    norm_before_residual: bool
-    attention_bias: bool
-    mlp_bias: bool
-    bias: bool
-    qk_norm: bool
-    tie_word_embeddings: bool
-
-    mla: bool
     q_lora_rank: int | None
     kv_lora_rank: int
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     v_head_dim: int
 
-    rms_norm_eps: float
-    logit_scale: float
-    hidden_act: str
     rope: Rope
     windows: Mapping[int, int]
     """The window of each sliding layer, by the layer's index."""
@@ -151,22 +123,18 @@ class DraftSpec:
             return self.hidden_size
         return self.num_aux_hidden_states * self.target_hidden_size
 
-    def meaning(self, context: float = math.inf) -> Meaning:
+    def computation(self, context: float = math.inf) -> Computation:
         """A sliding window that covers the whole `context` has no effect, and is left out."""
-        return Meaning(
-            taps=self.taps,
-            rope_theta=self.rope.theta,
-            rope_frequencies=tuple(frequencies(self.rope, min(self.rotary_width, _MAX_ROTARY_WIDTH), 1)),
-            rope_amplitude=amplitude(self.rope),
-            attention_scale=self.attention_scale,
-            norm_before_residual=self.norm_before_residual,
-            norm_output=self.norm_output,
-            sliding_window=tuple((layer, size) for layer, size in self.windows.items() if size < context),
-            rms_norm_eps=self.rms_norm_eps,
-            logit_scale=self.logit_scale,
-            num_attention_heads=self.num_attention_heads,
-            hidden_act=self.hidden_act,
-        )
+        return {
+            "taps": self.taps,
+            "rope_theta": self.rope.theta,
+            "rope_frequencies": tuple(frequencies(self.rope, min(self.rotary_width, _MAX_ROTARY_WIDTH), 1)),
+            "rope_amplitude": amplitude(self.rope),
+            "attention_scale": self.attention_scale,
+            "sliding_window": tuple((layer, size) for layer, size in self.windows.items() if size < context),
+            "num_attention_heads": self.num_attention_heads,
+            **{row.name: getattr(self, row.name) for row in PLAIN_SETTINGS if row.changes == "computation"},
+        }
 
     def place(self, field: str) -> Place:
         return self.places.get(field, (field,))

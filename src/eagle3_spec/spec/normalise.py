@@ -1,5 +1,6 @@
 """Map a parsed config of any dialect to the one DraftSpec."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,32 +10,28 @@ from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 from eagle3_spec.spec.config.models import ConfigV2, EagleConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.pointers import Place, lookup, walk
+from eagle3_spec.spec.pointers import ABSENT, Place, lookup, walk
 from eagle3_spec.spec.rope import UNSCALED_YARN, Rope, active_key, resolve_rope
+from eagle3_spec.spec.settings import PLAIN_SETTINGS, Setting
 from eagle3_spec.spec.taps import shifted, with_taps
 from eagle3_spec.spec.target import TargetSpec
 
 _COPIED = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-_FLAGS = ("attention_bias", "mlp_bias", "bias", "tie_word_embeddings", "norm_output", "norm_before_residual")
 _DERIVED_SIZES = ("num_key_value_heads", "head_dim", "draft_vocab_size", "target_hidden_size")
 # Their config classes drop the window unless use_sliding_window is true, and then derive layer_types from it.
 QWEN_TYPES = ("qwen2", "qwen3")
 QWEN3_CLASSES = ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM")
-POST_NORM: Place = ("eagle_config", "return_hidden_post_norm")
-"""TensorRT-LLM's spelling of norm_output."""
 
 
 def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftSpec:
     config = parsed.flat
-    eagle = config.eagle_config or EagleConfig()
     dtype = config.dtype or config.torch_dtype
     sizes = _stated_sizes(parsed)
     qk_norm, mla = _has_qk_norm(parsed), _is_mla(parsed)
     allowed = {"qk_norm": config.model_type == "qwen3" or config.use_qk_norm, "mla": config.kv_lora_rank}
     required = {"qk_norm": qk_norm, "mla": mla}
     copied: dict[str, Any] = {key: getattr(config, key) for key in _COPIED}
-    copied |= {key: bool(getattr(config, key)) for key in _FLAGS}
-    copied["norm_output"] |= lookup(parsed.data, POST_NORM) is True
+    copied |= read_settings(parsed) | required
     spec = DraftSpec(
         **copied,
         dialect=parsed.dialect,
@@ -45,21 +42,13 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
         draft_vocab_size=config.draft_vocab_size or config.vocab_size,
         target_hidden_size=config.target_hidden_size or config.hidden_size,
         num_aux_hidden_states=next(iter(aux_counts(parsed).values()), 3),
-        use_aux_hidden_state=eagle.use_aux_hidden_state,
-        fc_norm=bool(config.fc_norm or config.use_aux_norm),
-        norm_before_fc=bool(config.norm_before_fc if eagle.norm_before_fc is None else eagle.norm_before_fc),
-        qk_norm=qk_norm,
-        mla=mla,
         q_lora_rank=config.q_lora_rank,
         kv_lora_rank=config.kv_lora_rank or 512,
         qk_nope_head_dim=config.qk_nope_head_dim or 128,
         qk_rope_head_dim=config.qk_rope_head_dim or 64,
         v_head_dim=config.v_head_dim or 128,
-        rms_norm_eps=config.rms_norm_eps,
-        logit_scale=config.logit_scale or 1.0,
         rope=_trained_rope(parsed),
         windows={} if parsed.dialect.ignores_window else stated_windows(config),
-        hidden_act=config.hidden_act,
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
         ids=_ids(parsed),
@@ -68,6 +57,28 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
         defaulted=_defaulted(parsed, sizes),
     )
     return with_taps(spec, target)
+
+
+def read_settings(parsed: ParsedConfig, is_read: Callable[[Place], bool] = lambda _: True) -> dict[str, Any]:
+    """The value of each plain setting, for a reader that looks only at the keys for which `is_read` is true."""
+    found = {row: _deciding_key(parsed, row, filter(is_read, row.keys)) for row in PLAIN_SETTINGS}
+    return {row.name: _stated_value(parsed, row, key) if key else row.off for row, key in found.items()}
+
+
+def _deciding_key(parsed: ParsedConfig, row: Setting, keys: Iterable[Place]) -> Place | None:
+    skipped = (None,) if row.first_key_decides else (None, row.off)
+    return next((key for key in keys if _stated_value(parsed, row, key) not in skipped), None)
+
+
+def _stated_value(parsed: ParsedConfig, row: Setting, key: Place) -> Any:
+    """A key that no config model has yet is taken from the file, if it has the right type."""
+    value: Any = parsed.flat
+    for step in key:
+        value = getattr(value, str(step), ABSENT)
+    if value is ABSENT and key[0] not in parsed.unreadable:
+        value = lookup(parsed.data, parsed.place(*key))
+        value = float(value) if type(value) is int and type(row.off) is float and abs(value) < 2**53 else value
+    return value if type(value) is type(row.off) else None
 
 
 def id_lists(parsed: ParsedConfig) -> dict[Place, list[int]]:
@@ -168,14 +179,10 @@ def _places(parsed: ParsedConfig) -> dict[str, Place]:
     places = {key: parsed.place(key) for key in ConfigV2.model_fields}
     usual_ids = TOP_LEVEL_IDS if parsed.dialect.ids_place == TOP_LEVEL_IDS else EAGLE_CONFIG_IDS
     places["num_aux_hidden_states"] = next(iter(aux_counts(parsed)), usual_ids)
-    places["use_aux_hidden_state"] = ("eagle_config", "use_aux_hidden_state")
     places["mla"] = places["qk_norm"] = parsed.place(parsed.dialect.class_key)
-    if config.eagle_config and config.eagle_config.norm_before_fc is not None:
-        places["norm_before_fc"] = ("eagle_config", "norm_before_fc")
-    if lookup(parsed.data, POST_NORM) is True and not config.norm_output:
-        places["norm_output"] = POST_NORM
-    if config.use_aux_norm and not config.fc_norm:
-        places["fc_norm"] = ("use_aux_norm",)
+    for row in (row for row in PLAIN_SETTINGS if row.keys):
+        usual = (row.name,) if (row.name,) in row.keys else row.keys[0]
+        places[row.name] = parsed.place(*_deciding_key(parsed, row, row.keys) or usual)
     if config.torch_dtype and not config.dtype:
         places["dtype"] = places["torch_dtype"]
     if resolve_rope(config).options.rope_theta:

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from eagle3_spec.spec.config.models import LayerConfig, RopeConfig
+from eagle3_spec.spec.settings import SETTINGS
 
-DEFAULT_THETA = 10000.0
+DEFAULT_THETA: float = SETTINGS["rope_theta"].off
 ROPE_OBJECTS = ("rope_scaling", "rope_parameters")
 ALSO_AT_TOP_LEVEL = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 """The keys of those objects that may also stand beside them."""
@@ -33,13 +34,6 @@ class Rope:
     @property
     def factor(self) -> float:
         return self.options.factor or self.max_length / self.original_length
-
-    @property
-    def reach(self) -> int | None:
-        """The positions that a scaled RoPE covers. None for the types that work alike at any length."""
-        stretched = {"yarn": self.original_length * self.factor, "dynamic": self.max_length * self.factor}
-        length = (stretched | {"longrope": self.original_length}).get(self.kind)
-        return int(length) if length else None
 
 
 def kind_of(options: RopeConfig) -> str:

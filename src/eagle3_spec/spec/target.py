@@ -20,6 +20,7 @@ _LOGIT_FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 _LOGIT_DIVISORS = ("logits_scaling", "logits_mup_width_multiplier")
 _KNOWN_LOGIT_KEYS = (*_LOGIT_FACTORS, *_LOGIT_DIVISORS, "final_logit_softcapping", "num_logits_to_keep")
 _LOGIT_KEY = re.compile(r"(?!.*(attn|attention|router|gate)).*(logit|(^|_)mup_|output_mult|width_mult|norm_head)")
+_NOT_DENSE = re.compile(r"experts|^(linear|mamba|hybrid|ssm|conv)_")
 _MAX_LAYERS = 10_000
 
 
@@ -61,6 +62,8 @@ class TargetSpec:
     tied: bool
     may_be_tied: bool
     """The flag is true at some level of the config, or absent: transformers 4 leaves it out where it is true."""
+    dense: bool
+    """It has neither experts nor recurrent layers."""
     mla: bool
     sparse_attention: bool
     """DeepSeek's kind, with an indexer that picks the positions."""
@@ -109,6 +112,7 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         output=_output_stage(text, width),
         tied=bool(text.get("tie_word_embeddings")),
         may_be_tied=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings", not settings)),
+        dense=not any(value and _NOT_DENSE.search(key) for key, value in text.items()),
         mla=bool(text.get("kv_lora_rank")),
         sparse_attention=bool(text.get("index_topk")),
         quantised=bool(settings),

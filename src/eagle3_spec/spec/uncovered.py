@@ -7,7 +7,7 @@ from typing import Any
 
 from eagle3_spec.facts.releases import load_release
 from eagle3_spec.spec.config.dialects import class_name, dialect_of
-from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES, ConfigV2
+from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
 from eagle3_spec.spec.identity import Tensors, labels_of
 from eagle3_spec.spec.pointers import lookup
 from eagle3_spec.spec.tensors.match import Layout
@@ -23,13 +23,9 @@ _IN_LAYER = re.compile(r"(?:layers|blk)\.[0-9]+\.(.+?)(?:\.weight|(?<!norm)\.bia
 _TOP_LEVEL = re.compile(r"(fc|lm_head|embed_tokens|norm|input_norm|fc_norm\.[0-9]+)\.(weight|bias)|d2t|t2d")
 # Parts of the target that trainers keep in order to compute the loss.
 _TRAINING_ONLY = re.compile(r"(.*\.)?(verifier|target)_(lm_head|norm|head|model)\..*")
-# Under an unknown class, any key that the contract lacks may change the layer, unless its name shows that it is about
-# the file's origin, the training, the tokenizer, or a part of the target that the draft's tensors do not have.
-_HARMLESS_WORDS = re.compile(
-    r"version|name|path|from|wandb|tokenizer|implementation|backend|dropout|checkpointing|cache|dtype|loss|lr|grad"
-    r"|gradient|init|moe|experts?|routed|router|topk|dense|vision"
-)
-_HARMLESS_KEYS = ("auto_map", "decoder_sparse_step", "ep_size", "n_group", "num_nextn_predict_layers", "scoring_func")
+# Older releases of SpecForge, TorchSpec and AngelSlim wrote these names for the Llama layer and the MLA layer.
+_FORMER_CLASSES = ["Qwen2ForCausalLMEagle3", "DeepseekV3ForCausalLMEagle3", "DeepSeekForCausalLMEagle3"]
+_FORMER_CLASSES += ["Eagle3LLamaforCausalLM"]
 _MLA_KEYS = ("mla_use_nope", "mla_use_output_gate")
 
 
@@ -69,26 +65,18 @@ def _unknown_layer(config: dict[str, Any]) -> str | None:
     name, dialect = class_name(config), dialect_of(config)
     if dialect.embeds_in_each_layer and config.get("num_hidden_layers", 1) != 1:
         return "several layers that each read the token embeddings"
-    if dialect.nested or name in dialect.classes:
+    if dialect.nested or name in (*dialect.classes, *_FORMER_CLASSES):
         return None
     releases = [load_release(engine) for engine in ("sglang", "vllm")]
-    is_target = any(name in (*release.targets, *release.refused) for release in releases)
-    has_usual_type = config.get("model_type") in DRAFT_MODEL_TYPES
-    if any(name in release.draft_classes for release in releases) or (is_target and has_usual_type):
-        return None  # the layer is known, so any other key was only copied from the target's config
-    keys = [key for key, value in config.items() if key not in ConfigV2.model_fields and _may_change_layer(key, value)]
-    if name and not is_target and not has_usual_type and isinstance(config.get("model_type"), str):
-        keys.insert(0, "model_type")
-    subject = f"the unknown class {clip(name)}" if name else "no class"
-    return f"{subject}, and a layer that may depend on {listing(map(clip, keys))}" if keys else None
-
-
-def _may_change_layer(key: str, value: object) -> bool:
-    """A key that is off changes nothing, unless it turns off RoPE."""
-    words = key.split("_")
-    is_set = bool(value) or (value is False and "use" in words and not {"rope", "rotary"}.isdisjoint(words))
-    is_harmless = key in _HARMLESS_KEYS or key.endswith("token_id") or any(map(_HARMLESS_WORDS.fullmatch, words))
-    return is_set and not is_harmless
+    if any(name in release.draft_classes for release in releases):
+        return None
+    # Some trainers copy the target's class name. Then model_type shows which layer they built.
+    if name and not any(name in (*release.targets, *release.refused) for release in releases):
+        return f"the unknown class {clip(name)}"
+    model_type = config.get("model_type")
+    if isinstance(model_type, str) and model_type not in DRAFT_MODEL_TYPES:
+        return f"no draft class, and the layer of the model_type {clip(model_type)}"
+    return None
 
 
 def unmerged_adapter(files: Iterable[str], tensors: Iterable[str]) -> str | None:

@@ -12,7 +12,7 @@ from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.config.gguf import TENSOR_NAMES
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import dotted, pointer
-from eagle3_spec.spec.rope import DEFAULT_THETA
+from eagle3_spec.spec.settings import SETTINGS
 from eagle3_spec.spec.taps import could_be_default
 from eagle3_spec.spec.tensors.names import split_name
 from eagle3_spec.spec.tensors.stored import FLOATS
@@ -24,10 +24,8 @@ _CAST, _QUANTISED = 0.01, 0.3
 _NEGLIGIBLE = 1e-5
 _STALE, _PARTLY_STALE = 0.25, 0.75
 _ONLY_ONE = " The weights are the same, so only one of the two can be right."
-_SILENT = (
-    *("rope_theta", "rope_scaling", "partial_rotary_factor", "norm_before_residual", "norm_output", "sliding_window"),
-    *("rms_norm_eps", "logit_scale", "num_attention_heads", "hidden_act"),
-)
+# No tensor's shape shows these, so no engine notices if one is lost.
+_SILENT = {name for name, row in SETTINGS.items() if row.changes == "computation"} | {"num_attention_heads"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,8 @@ def setting_findings(pair: Pair) -> Iterator[Finding]:
 def _is_lost(pair: Pair, change: SettingChange) -> bool:
     """A converter that drops the RoPE base often writes transformers' default in its place."""
     fell_back = change.setting in pair.b.spec.defaulted - pair.a.spec.defaulted
-    return fell_back or change.b in (None, False) or (change.setting, change.b) == ("rope_theta", DEFAULT_THETA)
+    is_off = change.setting in SETTINGS and change.b == SETTINGS[change.setting].off
+    return fell_back or is_off
 
 
 def _lost_lists(a: DraftSpec, b: DraftSpec) -> Iterator[Finding]:

@@ -4,13 +4,13 @@ from typing import Any
 
 from eagle3_spec.report.diff import SettingChange
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
-from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.draft import DraftSpec, Taps, differences
 from eagle3_spec.spec.pointers import Place, pointer
+from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.spec.taps import ascending, shifted
-from eagle3_spec.spec.tensors.table import FLAGS
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "vocab_size")
-_OTHERS = ("draft_vocab_size", "use_aux_hidden_state", "tie_word_embeddings", *FLAGS)
+_OTHERS = ("draft_vocab_size", *(row.name for row in PLAIN_SETTINGS if row.changes != "computation"))
 _OF_ROPE = {"rope_frequencies", "rope_amplitude", "attention_scale"}
 
 
@@ -20,14 +20,14 @@ def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
     values |= {"dtype": (a.dtype, b.dtype)} if a.dtype and b.dtype else {}
     values["max_position_embeddings"] = a.rope.max_length, b.rope.max_length
     values["partial_rotary_factor"] = a.rope.share, b.rope.share
-    one, other = a.meaning(a.rope.max_length), b.meaning(b.rope.max_length)
-    differences = one.differences(other)
-    values |= {key: (getattr(one, key), getattr(other, key)) for key in differences if key not in {*_OF_ROPE, "taps"}}
+    one, other = a.computation(a.rope.max_length), b.computation(b.rope.max_length)
+    changed = differences(one, other)
+    values |= {key: (one[key], other[key]) for key in changed if key not in {*_OF_ROPE, "taps"}}
     if "sliding_window" in values:
         values["sliding_window"] = next(iter(a.windows.values()), None), next(iter(b.windows.values()), None)
         if a.windows and b.windows and a.num_hidden_layers == b.num_hidden_layers:
             values["layer_types"] = _layer_types(a), _layer_types(b)
-    if _OF_ROPE.intersection(differences):  # a change of the base alone leaves these two equal
+    if _OF_ROPE.intersection(changed):  # a change of the base alone leaves these two equal
         values["rope_scaling"] = _scaling(a), _scaling(b)
     changes = [
         _change(key, a.place(key), b.place(key), (key,), pair) for key, pair in values.items() if pair[0] != pair[1]

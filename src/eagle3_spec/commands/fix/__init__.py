@@ -114,7 +114,9 @@ def _write_checked(plan: Plan, location: Location, out: Path, options: Options) 
         return plan.report
     with new_folder(out, sum(map(plan.files.size, plan.files.parts))) as folder, unchanged(location):
         _write(plan.files, folder, options.progress)
-        return verify(Location(str(out), LocalSource(folder), lone_config=location.lone_config), options, plan.meaning)
+        return verify(
+            Location(str(out), LocalSource(folder), lone_config=location.lone_config), options, plan.computation
+        )
 
 
 def _write(files: PlannedSource, folder: Path, progress: Progress) -> None:

@@ -1,6 +1,6 @@
 """Work out the fixed draft, and check it before a byte of it is written."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, mend_config, taps_to_write
 from eagle3_spec.commands.fix.planned import PlannedSource, plan_config, plan_files
@@ -16,7 +16,7 @@ from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.draft import Meaning
+from eagle3_spec.spec.draft import Computation, differences
 from eagle3_spec.spec.normalise import id_lists
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING
@@ -28,8 +28,8 @@ class Plan:
     files: PlannedSource
     changes: list[str]
     left_out: list[str]
-    meaning: Meaning
-    """What the copy must mean."""
+    computation: Computation
+    """What the copy must compute."""
     report: Report
 
 
@@ -49,7 +49,8 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
         reorder_fc(rewrite, order)
     if stated.drop_embedding:
         drop_embedding(rewrite)
-    is_lone, meaning = draft.location.lone_config, replace(draft.spec.meaning(), taps=taps)
+    is_lone = draft.location.lone_config
+    computation = draft.spec.computation() | {"taps": taps}
     if not is_lone:
         mend_tensors(rewrite)
     files = plan_config(rewrite) if is_lone else plan_files(rewrite)
@@ -60,12 +61,12 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
         report_verdicts=False,
         ignore=checked.options.ignore,
     )
-    report = verify(Location(label, files, lone_config=is_lone), options, meaning)
+    report = verify(Location(label, files, lone_config=is_lone), options, computation)
     if not stated.taps and id_lists(parse_config(rewrite.config)) != id_lists(draft.parsed):
         rewrite.changes.append("the taps were copied from the config (`eagle3-spec probe --diagnose` checks them)")
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
-    return Plan(files, rewrite.changes, rewrite.left_out, meaning, report)
+    return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
 
 def try_fix(checked: Checked, engines: tuple[str, ...], stated: Stated) -> Plan | None:
@@ -103,7 +104,7 @@ def _require_fixable(checked: Checked, stated: Stated) -> None:
         raise Refusal(*reasons)
 
 
-def verify(copy: Location, options: Options, meaning: Meaning) -> Report:
+def verify(copy: Location, options: Options, computation: Computation) -> Report:
     """Check the copy like any other draft, and refuse it unless it is right."""
     checked = check(copy, options)
     checked.raise_if_undecided()
@@ -114,6 +115,6 @@ def verify(copy: Location, options: Options, meaning: Meaning) -> Report:
     ]
     if reasons:
         raise Refusal(*reasons)
-    if changed := meaning.differences(checked.draft.spec.meaning()):
+    if changed := differences(computation, checked.draft.spec.computation()):
         raise Refusal(f"The copy would differ from the draft in {listing(changed)}. Please report this.")
     return checked.report

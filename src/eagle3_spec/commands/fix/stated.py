@@ -10,11 +10,11 @@ from eagle3_spec.errors import UsageError
 from eagle3_spec.io.locate import Location
 from eagle3_spec.io.sources.memory import WithFile
 from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.normalise import POST_NORM
 from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, replaced
+from eagle3_spec.spec.settings import SETTINGS
 from eagle3_spec.wording import clip, listing, show, suggestion
 
-SETTINGS = ("rope_theta", "norm_before_residual", "norm_output", "max_position_embeddings")
+SETTABLE = sorted(name for name, row in SETTINGS.items() if row.can_be_set)
 SettingValues = Mapping[str, float | bool]
 
 
@@ -30,15 +30,16 @@ def check_settings(settings: SettingValues) -> None:
     if not isinstance(settings, Mapping):
         raise UsageError(f"settings must be a mapping, such as {{'norm_output': True}}, not {clip(repr(settings))}.")
     for key, value in settings.items():
-        if key not in SETTINGS:
-            close = suggestion(str(key), SETTINGS)
-            raise UsageError(f"{clip(repr(key))} cannot be set.{close} fix sets only {listing(SETTINGS)}.")
-        if key == "max_position_embeddings":
+        if key not in SETTABLE:
+            close = suggestion(str(key), SETTABLE)
+            raise UsageError(f"{clip(repr(key))} cannot be set.{close} fix sets only {listing(SETTABLE, 10)}.")
+        kind = type(SETTINGS[key].off)
+        if kind is int:
             check_positive(key, value)
-        elif key != "rope_theta" and type(value) is not bool:
+        elif kind is bool and type(value) is not bool:
             raise UsageError(f"{key} must be true or false, not {clip(repr(value))}.")
-        if key == "rope_theta" and not (type(value) in (int, float) and 1 < value <= 1e15):
-            raise UsageError(f"rope_theta must be a number above 1, such as 10000, not {clip(repr(value))}.")
+        elif kind is float and not (type(value) in (int, float) and 1 < value <= 1e15):
+            raise UsageError(f"{key} must be a number above 1, such as 10000, not {clip(repr(value))}.")
 
 
 def with_settings(location: Location, settings: SettingValues) -> tuple[Location, list[str]]:
@@ -48,7 +49,7 @@ def with_settings(location: Location, settings: SettingValues) -> tuple[Location
         return location, []
     config = draft.parsed.data
     for key, given in settings.items():
-        value = float(given) if key == "rope_theta" else given
+        value = type(SETTINGS[key].off)(given)
         for place in _places(draft, key):
             if (old := lookup(config, place)) != value:
                 config = replaced(config, place, value)
@@ -64,7 +65,6 @@ def with_settings(location: Location, settings: SettingValues) -> tuple[Location
 def _places(draft: Checkpoint, key: str) -> list[Place]:
     """A setting may stand in several places, and the engines differ on which they read."""
     parsed = draft.parsed
-    inner = [parsed.place(name, key) for name in ("rope_parameters", "rope_scaling") if key == "rope_theta"]
-    inner += [POST_NORM] if key == "norm_output" else []
-    stated = [place for place in (parsed.place(key), *inner) if lookup(parsed.data, place) is not ABSENT]
+    places = (parsed.place(*spelling) for spelling in SETTINGS[key].keys)
+    stated = [place for place in places if lookup(parsed.data, place) is not ABSENT]
     return list(dict.fromkeys([*stated, draft.declared.place(key)]))

@@ -11,10 +11,10 @@ from eagle3_spec.rules.profiles import is_profile, load_profile
 from eagle3_spec.rules.runner import check
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.wording import listing, printable, suggestion
 
-_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
-_NOT_WRITTEN = ("mla", "qk_norm", "attention_bias", "mlp_bias", "bias", "windows")
+_OPTIONS = (*(row.name for row in PLAIN_SETTINGS if row.off is False and row.changes != "inputs"), "windows")
 _NAMES = {"mla": "MLA attention", "windows": "sliding window", "num_hidden_layers": "further layers"}
 
 
@@ -40,7 +40,7 @@ def open_reference(given: SourceLike) -> Reference:
 def options_like(reference: Reference, trainer: Trainer) -> list[Choice]:
     """What the reference has beyond the classic draft, as far as the trainer can train it."""
     spec = reference.spec
-    has = {key: getattr(spec, key) for key in (*_FLAGS, *_NOT_WRITTEN) if getattr(spec, key)}
+    has = {key: getattr(spec, key) for key in _OPTIONS if getattr(spec, key)}
     has |= {"num_hidden_layers": spec.num_hidden_layers} if spec.num_hidden_layers > 1 else {}
     kept = {key: value for key, value in has.items() if key in trainer.options}
     if "fc_norm" in kept:  # speculators refuses both at once

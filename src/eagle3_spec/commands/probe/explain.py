@@ -20,7 +20,7 @@ from eagle3_spec.commands.probe.recommend import MIN_HELD_OUT, TOO_FEW, recommen
 from eagle3_spec.commands.probe.request import Request
 from eagle3_spec.commands.probe.score import Drafter
 from eagle3_spec.commands.probe.search import Space, is_same_order
-from eagle3_spec.commands.probe.settings import Settings
+from eagle3_spec.commands.probe.settings import FLAGS, Settings
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
 from eagle3_spec.commands.probe.trials import Trials
 from eagle3_spec.report.probe import MIN_AGREEMENT, Diagnosis
@@ -47,7 +47,7 @@ class Explainer:
 
     def _space(self, present: Settings, has_two_tables: bool) -> Space:
         request, target = self.request, self.request.target.spec
-        flags = [*(["own_embedding"] if has_two_tables else []), "norm_before_residual", "norm_output"]
+        flags = [*(["own_embedding"] if has_two_tables else []), *FLAGS]
         values: dict[str, list[Any]] = {name: [True, False] for name in flags}
         if not request.diagnose:
             return Space(None, [], values)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from eagle3_spec.commands.fix.plan import Plan, plan_fix, try_fix
 from eagle3_spec.commands.fix.rewrite import Refusal
-from eagle3_spec.commands.fix.stated import SETTINGS, Stated, with_settings
+from eagle3_spec.commands.fix.stated import SETTABLE, Stated, with_settings
 from eagle3_spec.commands.probe.recommend import Recommendation
 from eagle3_spec.commands.probe.search import in_order_of
 from eagle3_spec.commands.probe.settings import Settings
@@ -30,7 +30,7 @@ def mend_for(checked: Checked, meant: Settings, result: Recommendation, engine: 
     if checked.draft.is_gguf:
         return Mend(None, ["`fix` writes no GGUF. Probe the checkpoint that it came from, mend that, and convert it."])
     trained = _trained(meant, result)
-    names = [name for name in trained.changed_fields(meant) if name in SETTINGS]
+    names = [name for name in trained.changed_fields(meant) if name in SETTABLE]
     taps = trained.taps if result.recommended.taps != result.present.taps else None
     stated = Stated(taps, bool(taps and taps != ascending(taps)), meant.own_embedding and not trained.own_embedding)
     location, _ = with_settings(checked.draft.location, {name: getattr(trained, name) for name in names})

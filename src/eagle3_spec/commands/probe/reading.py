@@ -29,7 +29,7 @@ def meant_reading(checked: Checked) -> Reading:
     has_table = EMBEDDING in layout.tensors
     has_head = HEAD in layout.tensors or (has_table and spec.tie_word_embeddings)
     borrowed = None if has_head else EMBEDDING if spec.tie_word_embeddings else HEAD
-    return Reading(layout, Settings.of(spec.meaning(), has_table), borrowed)
+    return Reading(layout, Settings.of(spec, has_table), borrowed)
 
 
 def engine_reading(checked: Checked, judgement: Judgement) -> Reading:
@@ -51,7 +51,7 @@ def engine_reading(checked: Checked, judgement: Judgement) -> Reading:
         reason = next(iter(other_faults or issues), None)
         detail = f"it {reason.reason}" if reason else "its tensors differ from the stored ones"
         raise CannotCheckError(printable(f"The probe cannot reproduce how {engine.label} loads this draft: {detail}."))
-    return Reading(layout, Settings.of(built.meaning(), table is None), head)
+    return Reading(layout, Settings.of(built, table is None), head)
 
 
 def engine_settings(checked: Checked) -> Iterator[tuple[str, Settings]]:
@@ -62,7 +62,7 @@ def engine_settings(checked: Checked) -> Iterator[tuple[str, Settings]]:
         with suppress(EngineFailure):
             built = engine.build(draft, judgement.needed_flags)
             own = EMBEDDING in draft.layout.tensors and engine.borrows(EMBEDDING, draft, built, True) is None
-            yield engine.title, Settings.of(replace(built.meaning(), taps=judgement.taps), own)
+            yield engine.title, Settings.of(replace(built, taps=judgement.taps), own)
 
 
 def reading_notes(checked: Checked, engine: str | None) -> Iterator[str]:

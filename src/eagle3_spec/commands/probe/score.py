@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from eagle3_spec.commands.probe.settings import Settings
+from eagle3_spec.commands.probe.settings import FLAGS, Settings
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.runtime.attention import Cache
@@ -110,8 +110,8 @@ class Drafter:
 
     def _with_settings(self, settings: Settings) -> Draft:
         draft, spec = copy.copy(self.draft), self.draft.spec
-        flags = {"norm_before_residual": settings.norm_before_residual, "norm_output": settings.norm_output}
-        draft.spec = replace(spec, rope=replace(spec.rope, theta=settings.rope_theta), **flags)  # type: ignore[arg-type]
+        flags = {name: getattr(settings, name) for name in FLAGS}
+        draft.spec = replace(spec, rope=replace(spec.rope, theta=settings.rope_theta), **flags)
         if settings.removed_part:
             layers = (_with_child(layer, settings.removed_part, _Removed(spec.hidden_size)) for layer in draft.layers)
             return _with_child(draft, "layers", nn.ModuleList(layers))

@@ -1,34 +1,37 @@
 """The settings of a draft that the probe varies."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from eagle3_spec.spec.draft import Meaning, Taps
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.settings import PLAIN_SETTINGS, DraftSettings
 from eagle3_spec.wording import show
 
+FLAGS = [row.name for row in PLAIN_SETTINGS if row.can_be_set and row.off is False]
+"""The flags that the probe tries both ways: those that `fix --set` can correct."""
+_VARIED = ("taps", "rope_theta", *FLAGS, "own_embedding", "removed_part")
 
-@dataclass(frozen=True)
-class Settings:
-    """What the probe varies: a part of a draft's `Meaning`, and whose embedding table is used."""
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(DraftSettings):
+    """What the probe varies. Of a draft's plain settings, only those in `FLAGS` are filled in."""
 
     taps: Taps
     rope_theta: float
-    norm_before_residual: bool
-    norm_output: bool
     own_embedding: bool
     removed_part: str | None = None
     """The module of each decoder layer whose output is replaced by zeros, to test whether the draft needs it."""
 
     @classmethod
-    def of(cls, meaning: Meaning, own_embedding: bool) -> "Settings":
-        flags = meaning.norm_before_residual, meaning.norm_output
-        return cls(meaning.taps or (), meaning.rope_theta, *flags, own_embedding)
+    def of(cls, spec: DraftSpec, own_embedding: bool) -> "Settings":
+        flags = {name: getattr(spec, name) for name in FLAGS}
+        return cls(taps=spec.taps or (), rope_theta=spec.rope.theta, own_embedding=own_embedding, **flags)
 
     def with_value(self, field: str, value: Any) -> "Settings":
         return replace(self, **{field: value})
 
     def changed_fields(self, old: "Settings") -> list[str]:
-        return [item.name for item in fields(self) if getattr(self, item.name) != getattr(old, item.name)]
+        return [name for name in _VARIED if getattr(self, name) != getattr(old, name)]
 
     def changes(self, old: "Settings") -> list[str]:
         """The values that differ from the old ones, in words."""

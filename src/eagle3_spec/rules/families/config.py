@@ -19,7 +19,9 @@ FAMILY = Family("config")
 
 @Rule("architecture", FAMILY, "error", "config", explains="class", fixable=True)
 def architecture(run: Run) -> Iterator[Problem]:
-    """An engine has a draft class of this name. An unregistered name with Eagle3 in it is only a warning.
+    """An engine has a draft class of this name. A former name that a known trainer wrote is only a warning.
+
+    A draft of an unknown class is not checked at all, because that class may compute anything.
 
     Why: Under the target's class name, an engine builds a full model and fails on the draft's tensors.
     Mend: Write the class that the tensors show. For a Llama-style layer that is `["LlamaForCausalLMEagle3"]`.

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from eagle3_spec.report.base import DEFER_BUILD
+from eagle3_spec.spec.settings import SETTINGS
 
 MAX_SIZE = 2**31 - 1
 MAX_LAYERS = 256
@@ -74,3 +75,8 @@ def optional(description: str, default: Any = None) -> Any:
 
 def required(description: str) -> Any:
     return Field(description=description)
+
+
+def setting(name: str, description: str) -> Any:
+    """An optional field for a row of the table of settings, which gives its default."""
+    return optional(description, SETTINGS[name].off)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from eagle3_spec.spec.config import fields as f
-from eagle3_spec.spec.config.fields import ConfigModel, optional, required
+from eagle3_spec.spec.config.fields import ConfigModel, optional, required, setting
 
 # For each kind of layer, the class name that the most engines accept.
 DRAFT_MODEL_TYPES = ["llama", "llama4_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"]
@@ -47,7 +47,9 @@ class EagleConfig(ConfigModel):
     eagle_aux_hidden_state_layer_ids: f.LayerIds | None = optional(
         "The target layers whose states feed the draft, as SGLang reads them: mostly by a layer's output."
     )
-    use_aux_hidden_state: bool = optional("False: the draft reads one final state, and has no fc.", True)
+    use_aux_hidden_state: bool = setting(
+        "use_aux_hidden_state", "False: the draft reads one final state, and has no fc."
+    )
     norm_before_fc: bool | None = optional("As the top-level flag, over which it wins.")
     num_aux_hidden_states: f.AuxCount | None = optional("A copy of the top-level field. No engine reads it.")
     target_hidden_size: f.Size | None = optional("A copy of the top-level field. No engine reads it.")
@@ -64,16 +66,16 @@ class CommonFields(ConfigModel):
     num_key_value_heads: f.Size | None = optional("The key/value heads. Defaults to num_attention_heads.")
     head_dim: f.Size | None = optional("The width of a head. Defaults to hidden_size // num_attention_heads.")
     vocab_size: f.Size = required("The target's vocabulary, in which the draft reads its input.")
-    rms_norm_eps: f.Share = optional("The epsilon of every norm.", 1e-6)
-    max_position_embeddings: f.Size = optional("The longest context that the draft declares.", 2048)
+    rms_norm_eps: f.Share = setting("rms_norm_eps", "The epsilon of every norm.")
+    max_position_embeddings: f.Size = setting("max_position_embeddings", "The longest context that the draft declares.")
     rope_theta: f.Base | None = optional("The RoPE base in the older spelling. Defaults to 10000.")
     rope_scaling: RopeConfig | None = optional("The older RoPE object. If set, it hides rope_parameters.")
     rope_parameters: RopeConfig | None = optional("The RoPE object of transformers 5, base included.")
     partial_rotary_factor: f.Share | None = optional("The share of each head's channels that rotates.")
     original_max_position_embeddings: f.Size | None = optional("Wins over that key in the RoPE object.")
-    attention_bias: bool = optional("The attention projections have biases.", False)
-    mlp_bias: bool = optional("The MLP projections have biases.", False)
-    tie_word_embeddings: bool = optional("True makes SGLang use the embedding table as the head.", False)
+    attention_bias: bool = setting("attention_bias", "The attention projections have biases.")
+    mlp_bias: bool = setting("mlp_bias", "The MLP projections have biases.")
+    tie_word_embeddings: bool = setting("tie_word_embeddings", "True makes SGLang use the embedding table as the head.")
     dtype: f.Dtype | None = optional("The type of the weights. It wins over torch_dtype.")
     torch_dtype: f.Dtype | None = optional("The older spelling of dtype.")
     bos_token_id: f.Integer | None = optional("The target's start token.")
@@ -97,7 +99,7 @@ class LayerConfig(CommonFields):
 
     kv_lora_rank: f.Size | None = optional("MLA: the width of the key/value latent.")
     num_hidden_layers: f.LayerCount = required("The draft's own decoder layers, not the target's.")
-    hidden_act: f.Activation = optional("The MLP's activation. The engines serve only silu.", "silu")
+    hidden_act: f.Activation = setting("hidden_act", "The MLP's activation. The engines serve only silu.")
     layer_types: f.LayerTypes | None = optional("The kind of attention in each layer.")
     use_sliding_window: bool | None = optional("Without layer_types, true makes the layers slide.")
     use_qk_norm: bool | None = optional("Each query and key head is normalised, as in Qwen3.")
@@ -111,10 +113,12 @@ class DraftFields(ConfigModel):
     eagle_aux_hidden_state_layer_ids: f.LayerIds | None = optional(
         "The target layers whose states feed the draft, as vLLM reads them: by a layer's input."
     )
-    fc_norm: bool | None = optional("EAGLE-3.1: each aux state has its own norm before fc.", False)
-    norm_before_fc: bool | None = optional("One norm, input_norm, covers the joined aux states.", False)
-    norm_output: bool | None = optional("EAGLE-3.1: the next step gets the state after the norm.", False)
-    norm_before_residual: bool | None = optional("The first residual is taken after hidden_norm.", False)
+    fc_norm: bool | None = setting("fc_norm", "EAGLE-3.1: each aux state has its own norm before fc.")
+    norm_before_fc: bool | None = setting("norm_before_fc", "One norm, input_norm, covers the joined aux states.")
+    norm_output: bool | None = setting("norm_output", "EAGLE-3.1: the next step gets the state after the norm.")
+    norm_before_residual: bool | None = setting(
+        "norm_before_residual", "The first residual is taken after hidden_norm."
+    )
     quantization_config: dict[str, Any] | None = optional("How the draft's own weights are quantised.")
 
 
@@ -128,7 +132,7 @@ class ConfigV2(DraftFields, LayerConfig):
     aux_hidden_states_layer_ids: f.LayerIds | None = optional(
         "AngelSlim's aux ids, by a layer's output. No engine reads them."
     )
-    use_aux_norm: bool | None = optional("The older spelling of fc_norm. Only SGLang reads it.", False)
-    bias: bool | None = optional("fc has a bias, and o_proj may have one.", False)
+    use_aux_norm: bool | None = setting("fc_norm", "The older spelling of fc_norm. Only SGLang reads it.")
+    bias: bool | None = setting("bias", "fc has a bias, and o_proj may have one.")
     target_model_type: str | None = optional("The target's model_type, for the record. No engine reads it.")
     step_num: f.Size | None = optional("The draft steps in training, for the record. No engine reads it.")

@@ -6,10 +6,11 @@ from difflib import SequenceMatcher
 
 from eagle3_spec.spec.config.fields import MAX_LAYERS
 from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.settings import TENSOR_FLAGS
 from eagle3_spec.spec.tensors.inference import Implied, explanations, infer_sizes
 from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale, layer_of, portable_name, split_name
 from eagle3_spec.spec.tensors.stored import StoredTensor
-from eagle3_spec.spec.tensors.table import FLAGS, HEAD, Row, tensor_table
+from eagle3_spec.spec.tensors.table import HEAD, Row, tensor_table
 
 _MAX_CANDIDATES = 32
 
@@ -68,7 +69,7 @@ def match_tensors(
     _index(layout, stored)
     if complete:
         _infer_layer_count(layout, unreadable)
-    for flag in FLAGS:
+    for flag in TENSOR_FLAGS:
         _infer_flag(layout, flag, complete)
     layout.spec, sizes = infer_sizes(layout.spec, layout.shapes, unreadable)
     layout.implied += sizes

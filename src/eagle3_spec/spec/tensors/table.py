@@ -23,11 +23,6 @@ _MAP_DTYPES = {"d2t": "I64", "t2d": "BOOL"}
 # A layer after the first has one norm before attention, and trainers and engines disagree on its name.
 LATER_NORMS = ("input_layernorm", "hidden_norm")
 
-# The switches that add tensors. Their tensors are whatever the table gains when one is turned on.
-FLAGS = ("mla", "fc_norm", "norm_before_fc", "qk_norm", "attention_bias", "mlp_bias", "bias")
-# Contract v1 allows only these, so a new flag is outside it.
-V1_FLAGS = ("attention_bias", "mlp_bias", "bias")
-
 
 @dataclass(frozen=True)
 class Dim:

@@ -1,0 +1,64 @@
+"""Run the generated matrix of drafts in the loader of every release, and store the answers for the tests.
+
+Arguments such as vllm@0.26.0 or sglang name the releases to run, and any others are patterns for the drafts' names.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent / "tests"))
+
+import releases
+from draft_jobs import record_intent
+from engine_cases import write_target
+from engine_matrix import MATRIX, drafts_for
+from loader_answers import read_answers, write_answers
+from workers import run_jobs
+
+from eagle3_spec.facts.releases import load_release
+
+
+def jobs_for(names: list[str], scratch: Path) -> list[dict]:
+    target, jobs = write_target(scratch / "target"), []
+    for index, name in enumerate(names):
+        draft = MATRIX[name].write(scratch / "drafts" / str(index))
+        intent = record_intent(MATRIX[name], scratch, str(index))
+        paths = {"draft": str(draft), "target": str(target), "intent": str(intent)}
+        jobs.append({"kind": "drafts", "case": name, "command": None} | paths)
+    return jobs
+
+
+def main(arguments: list[str]) -> int:
+    known = [(engine, version) for engine, versions in releases.KNOWN.items() for version in reversed(versions)]
+    named = (release for word in arguments for release in known if word in (release[0], "@".join(release)))
+    chosen = list(dict.fromkeys(named)) or known
+    patterns = [word for word in arguments if word.partition("@")[0] not in releases.KNOWN]
+    names = [name for name in MATRIX if not patterns or any(re.search(pattern, name) for pattern in patterns)]
+    broken = 0
+    with tempfile.TemporaryDirectory(prefix="eagle3-spec-matrix-") as folder, ThreadPoolExecutor(2) as pool:
+        jobs = dict(zip(names, jobs_for(names, Path(folder)), strict=True))
+
+        def run(engine: str, version: str) -> dict[str, dict]:
+            wanted = [name for name in drafts_for(engine, load_release(engine, version)) if name in jobs]
+            results = run_jobs(engine, version, [jobs[name] for name in wanted], Path(folder))
+            return dict(zip(wanted, results, strict=True))
+
+        runs = {pool.submit(run, *release): release for release in chosen}
+        for finished in as_completed(runs):
+            engine, version = runs[finished]
+            answers = read_answers(engine)
+            for name, result in finished.result().items():
+                answers.setdefault(name, {})[version] = result["verdict"]
+                print(json.dumps({"release": f"{engine}@{version}", "case": name} | result), flush=True)
+                broken += result["verdict"] == "breaks"
+            write_answers(engine, {name: answers[name] for name in MATRIX if name in answers})
+    return int(broken > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
