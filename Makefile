@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance
+.PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance matrix
 .PHONY: trainers served served-vllm served-llama.cpp gpu-check
 
 env: $(READY)
@@ -61,6 +61,9 @@ $(LLAMA_CPP)/build/bin/llama-server: | $(LLAMA_CPP)
 
 conformance: $(VENV)-conformance/.ready $(LLAMA_CPP)
 	LLAMA_CPP=$(abspath $(LLAMA_CPP)) PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/run.py $(ONLY)
+
+matrix: $(VENV)-conformance/.ready
+	PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/matrix.py $(ONLY)
 
 $(VENV)-trainers/.ready: conformance/trainers.txt
 	$(PYTHON) -m venv $(@D)

@@ -33,6 +33,20 @@ def jobs_for(names: list[str], scratch: Path) -> list[dict]:
     return jobs
 
 
+def record_run_releases() -> None:
+    """List in releases.json the releases that have answered for all their drafts."""
+    path = HERE.parent / "src/eagle3_spec/facts/releases.json"
+    listed = json.loads(path.read_text())
+    for engine, versions in releases.KNOWN.items():
+        answers = read_answers(engine)
+        wanted = {version: drafts_for(engine, load_release(engine, version)) for version in versions}
+        listed[engine]["run"] = [
+            version for version in versions if all(version in answers.get(name, {}) for name in wanted[version])
+        ]
+    text = json.dumps(listed, indent=1)
+    path.write_text(re.sub(r"\[[^]]*]", lambda found: json.dumps(json.loads(found[0])), text) + "\n")
+
+
 def main(arguments: list[str]) -> int:
     known = [(engine, version) for engine, versions in releases.KNOWN.items() for version in reversed(versions)]
     named = (release for word in arguments for release in known if word in (release[0], "@".join(release)))
@@ -57,6 +71,7 @@ def main(arguments: list[str]) -> int:
                 print(json.dumps({"release": f"{engine}@{version}", "case": name} | result), flush=True)
                 broken += result["verdict"] == "breaks"
             write_answers(engine, {name: answers[name] for name in MATRIX if name in answers})
+    record_run_releases()
     return int(broken > 0)
 
 

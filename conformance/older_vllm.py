@@ -18,3 +18,12 @@ def load_draft(target, config):
     proposer = EagleProposer(config, torch.device("cpu"))
     proposer.load_model(target)
     return proposer.model
+
+
+class PlainMLA(torch.nn.Module):
+    """In place of vLLM's MLAAttention, which these releases refuse to build on a CPU. Its `forward` is set later."""
+
+    def __init__(self, num_heads, scale, qk_nope_head_dim, v_head_dim, kv_b_proj, **_) -> None:
+        super().__init__()
+        self.num_heads, self.scale = num_heads, scale
+        self.qk_nope_head_dim, self.v_head_dim, self.kv_b_proj = qk_nope_head_dim, v_head_dim, kv_b_proj

@@ -48,7 +48,7 @@ def _installed_transformers(version: str) -> Path:
 
 def python_path(engine: str, version: str) -> str:
     """The value of PYTHONPATH under which `import vllm` or `import sglang` gives this release."""
-    if version == KNOWN[engine][-1]:
+    if version == KNOWN[engine][-1]:  # it is installed
         return os.environ.get("PYTHONPATH", "")
     folders = [source_of(engine, version)]
     needed = _transformers_for(folders[0])

@@ -3,11 +3,9 @@
 Arguments name what to run: drafts, families, commands or single cases, and engines.
 """
 
-import json
-import os
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -16,17 +14,9 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 import command_jobs
 import draft_jobs
 import family_jobs
-from offline import OFFLINE
+from workers import run_jobs
 
 KINDS = {"drafts": draft_jobs, "families": family_jobs, "commands": command_jobs}
-
-
-def start(engine: str, jobs: list, scratch: Path) -> subprocess.Popen:
-    (scratch / f"{engine}.json").write_text(json.dumps(jobs))
-    caches = dict.fromkeys(("XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TMPDIR"), str(scratch))
-    with (scratch / f"{engine}.log").open("w") as log:
-        command = [sys.executable, HERE / f"with_{engine.replace('.', '')}.py", scratch / f"{engine}.json"]
-        return subprocess.Popen(command, env=os.environ | OFFLINE | caches, stdout=log, stderr=log, cwd=scratch)
 
 
 def compare(engine: str, kind: str, pairs: list) -> int:
@@ -56,12 +46,11 @@ def main(only: list[str]) -> int:
         for kind, name in chosen:
             for engine, job in KINDS[kind].jobs_for(name, scratch):
                 jobs.get(engine, []).append(job | {"kind": kind})
-        processes = {engine: start(engine, jobs[engine], scratch) for engine in jobs}
-        if crashed := [engine for engine, process in processes.items() if process.wait()]:
-            sys.exit((scratch / f"{crashed[0]}.log").read_text()[-4000:])
+        with ThreadPoolExecutor() as pool:
+            results = dict(zip(jobs, pool.map(lambda name: run_jobs(name, None, jobs[name], scratch), jobs), strict=True))
         wrong = 0
         for engine in jobs:
-            pairs = list(zip(jobs[engine], json.loads((scratch / f"{engine}.results").read_text()), strict=True))
+            pairs = list(zip(jobs[engine], results[engine], strict=True))
             for kind in dict.fromkeys(job["kind"] for job in jobs[engine]):
                 wrong += compare(engine, kind, [pair for pair in pairs if pair[0]["kind"] == kind])
         return int(wrong > 0)

@@ -1,5 +1,6 @@
 """vLLM's config, loader and draft model, on a CPU, for any known release."""
 
+import copy
 import importlib.util
 import json
 import tempfile
@@ -64,6 +65,9 @@ PARSER = arg_utils.EngineArgs.add_cli_args(arg_utils.FlexibleArgumentParser())
 SHARED_TARGETS = {}
 if HAS_PROPOSER:
     import older_vllm
+
+    older_vllm.PlainMLA.forward = plain_mla
+    replace_if_present(f"{_LAYERS}.mla:MLAAttention", older_vllm.PlainMLA)
 else:
     import vllm.model_executor.models.transformers  # noqa: F401
     import vllm_quantisation  # noqa: F401
@@ -78,6 +82,7 @@ def configure(job: dict, **options):
     arguments = arg_utils.EngineArgs.from_cli_args(
         PARSER.parse_args(["--model", *words, "--skip-tokenizer-init", "--enforce-eager"])
     )
+    arguments.compilation_config = copy.deepcopy(arguments.compilation_config)  # the parser may give one to all jobs
     arguments.compilation_config.custom_ops = ["none"]
     vars(arguments).update(options)
     with mock.patch("vllm.triton_utils.HAS_TRITON", True):  # the CPU platform asks for it, though no kernel runs

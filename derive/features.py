@@ -65,10 +65,11 @@ def layer_kind(module: str) -> str | None:
 
 def rope_keys(package: Path) -> list[str]:
     """The strings in the function that chooses a RoPE, and the keys that the MLA class looks up in a RoPE object."""
-    files = (*package.glob("**/layers/rotary_embedding.py"), *package.glob("**/layers/rotary_embedding/*.py"))
+    models = package / ("srt" if package.name == "sglang" else "model_executor")
+    files = (*models.glob("layers/rotary_embedding.py"), *models.glob("layers/rotary_embedding/*.py"))
     nodes = (node for path in files for node in ast.parse(path.read_bytes()).body)
     chooser = next(node for node in nodes if getattr(node, "name", None) == "get_rope")
-    mla = next(package.glob("**/models/deepseek_v2.py")).read_text()
+    mla = (models / "models/deepseek_v2.py").read_text()
     found = re.findall(r"'(\w+)'", ast.unparse(chooser)) + re.findall(r'rope_(?:scaling|parameters).get\("(\w+)"', mla)
     return sorted(set(found))
 

@@ -8,6 +8,7 @@ from functools import reduce
 from drafts import IDS, Draft
 from engine_cases import Case, same, targets_embedding
 
+from eagle3_spec.facts.releases import known_versions
 from eagle3_spec.spec.pointers import replaced
 from eagle3_spec.spec.settings import PLAIN_SETTINGS
 
@@ -161,6 +162,8 @@ VARIANTS |= {
     "fc_norm and two states": _then(
         _states(1, 4), _set(fc_norm=True), lambda draft: draft.fc_norms(("fc_norm.0", "fc_norm.1"))
     ),
+    "quantised to FP8": Draft.fp8_layer,
+    "quantised to INT8": lambda draft: draft.integers(bits=8, group=None),
     "bias on o_proj too": _then(VARIANTS["bias"], _biases("o_proj")),
 }
 
@@ -222,4 +225,6 @@ def drafts_for(engine, release):
     """The drafts of every class that this release has. Of any other class, one draft is enough."""
     kinds = {*release.draft_classes.values(), *(["speculators"] if engine == "vllm" else [])}
     classes = [name for name in CLASSES if kinds >= {*name.removesuffix(" with yarn").split()}]
-    return [name for name in MATRIX if name.partition(":")[0] in classes or name.endswith("no setting")]
+    names = [name for name in MATRIX if name.partition(":")[0] in classes or name.endswith("no setting")]
+    is_newest = release.version == known_versions(engine)[-1]  # only these have stand-ins for the quantised kernels
+    return [name for name in names if is_newest or "quantised" not in name]

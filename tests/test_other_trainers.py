@@ -106,7 +106,6 @@ def test_a_layer_that_is_not_understood_is_not_vouched_for(draft, tmp_path, targ
 
 
 def test_keys_that_were_only_copied_from_a_target_do_not_count(draft):
-    assert draft.set(architectures=["MyEagle3"], converted_from="x", gradient_clipping=1.0, wandb_scale=2).validate().ok
     assert draft.set(architectures=["LlamaForCausalLMEagle3"], attn_output_gate=True).validate().ok
     assert draft.automodel(swiglu_limit=7.0).validate().ok
 

@@ -92,5 +92,5 @@ def test_what_is_no_version_is_a_usage_error_with_an_example(draft, cli, key):
 
 
 def test_fix_gives_a_class_that_both_engines_have(draft, target, tmp_path):
-    fixed = fix_checkpoint(draft.set(architectures=["MyEagle3"]).save(), tmp_path / "fixed", target)
+    fixed = fix_checkpoint(draft.set(architectures=["Qwen2ForCausalLMEagle3"]).save(), tmp_path / "fixed", target)
     assert '["LlamaForCausalLMEagle3"]' in fixed.changes[0]

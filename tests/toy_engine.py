@@ -8,9 +8,10 @@ from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import flag, shell_join
 
 TARGETS = {"LlamaForCausalLM": Capture()}
+KEYS = {"1.0": ["rms_norm_eps"], "2.0": ["rms_norm_eps", "fc_norm", "logit_scale"]}
 RELEASES = {
-    "1.0": Release(version="1.0", evidence="source", draft_keys={}, targets=TARGETS),
-    "2.0": Release(version="2.0", evidence="source", draft_keys={"llama": ["fc_norm", "logit_scale"]}, targets=TARGETS),
+    version: Release(version=version, evidence="source", draft_keys={"llama": keys}, targets=TARGETS)
+    for version, keys in KEYS.items()
 }
 
 
@@ -20,7 +21,7 @@ class Toy(Engine):
 
     def build(self, draft, flags):
         common.refuse_nested(draft)
-        return common.parsed_spec(self.release, draft, "llama")
+        return common.parsed_spec(self.release, draft, "llama", draft.declared.rope)
 
     def parameter_for(self, stored, built, parameters):
         name = stored.replace("midlayer.", "layers.0.")

@@ -78,6 +78,16 @@ class Engine(ABC):
         """The known releases that decide its verdict."""
         return [type(self)(release) for release in (self.release, self.next_release) if release]
 
+    def nearest_run_releases(self) -> list[Self]:
+        """The nearest release on each side whose loader was run. Empty if its own loader was."""
+        if self.release.evidence == "run":
+            return []
+        versions = self.known_versions()
+        index = versions.index(self.release.version)
+        sides = (reversed(versions[:index]), versions[index + 1 :])
+        nearest = (next((item for item in map(self.load, side) if item.evidence == "run"), None) for side in sides)
+        return [type(self)(release) for release in nearest if release]
+
     @property
     def ids_place(self) -> Place | None:
         """Where in the config it reads the aux layer ids, if it does."""

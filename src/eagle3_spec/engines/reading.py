@@ -42,11 +42,24 @@ def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
         yield from _capture_issues(engine, draft.target, flags) if draft.target else ()
         yield from _target_issues(draft, built)
         yield from engine.other_issues(draft, built, flags)
-        yield from weight_issues(engine, draft, built)
-        yield from setting_issues(engine, draft, built, flags)
+        own = [*weight_issues(engine, draft, built), *setting_issues(engine, draft, built, flags)]
+        yield from own or _unconfirmed(engine, draft, flags)
         yield from _tap_issues(engine, draft, built, flags)
     except EngineFailure as raised:
         yield raised.issue
+
+
+def _unconfirmed(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
+    """A release that was never run is not `ok` for a draft that the nearest releases which were run mishandle."""
+    for other in engine.nearest_run_releases():
+        try:
+            built = other.build(draft, flags)
+            issues = [*weight_issues(other, draft, built), *setting_issues(other, draft, built, flags)]
+        except EngineFailure as raised:
+            issues = [raised.issue]
+        if issues:
+            yield Issue("unknown", f"has not been run in this release, and {other.version} {issues[0].reason}")
+            return
 
 
 def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp: int) -> dict[str | None, str]:

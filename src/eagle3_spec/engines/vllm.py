@@ -23,7 +23,7 @@ from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVE
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.normalise import QWEN_TYPES
 from eagle3_spec.spec.pointers import ABSENT, Place
-from eagle3_spec.spec.rope import Rope
+from eagle3_spec.spec.rope import DEFAULT_THETA, Rope
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
@@ -68,9 +68,12 @@ class VLLM(VLLMServer):
             if rope.kind == "longrope" and is_long and self.has("long-rope-throughout"):
                 return with_options(rope, {"long_factor"}, short_factor=rope.options.long_factor)
             return rope
-        # In some releases the class takes any rope_scaling for YaRN, and transformers 5 gives every config one.
-        if rope.kind == "default" and self.release.reads(kind, "rope_scaling") and self.release.transformers > 4:
-            raise EngineFailure("crashes on an MLA draft without YaRN", place=place)
+        # In some releases the class builds its RoPE from rope_scaling alone, and takes that for YaRN.
+        if self.release.reads(kind, "rope_scaling"):
+            if self.release.transformers == 4 and not draft.parsed.flat.rope_scaling:
+                return mla_rope(replace(rope, kind="default", theta=DEFAULT_THETA, share=1.0))
+            if rope.kind == "default":  # transformers 5 gives every config a rope_scaling
+                raise EngineFailure("crashes on an MLA draft without YaRN", place=place)
         if rope.kind in ("linear", "dynamic") and not rope.options.original_max_position_embeddings:
             raise EngineFailure(f"crashes on an MLA draft with the RoPE type {rope.kind}", place=place)
         is_unscaled = rope.options.attention_factor == 1 and self.has("unscaled-mla-yarn")

@@ -24,7 +24,7 @@ def server_limit(release: Release, draft: Checkpoint) -> int | None:
 def _declared_length(release: Release, draft: Checkpoint) -> int:
     """The draft's own max_model_len."""
     rope = draft.spec.rope
-    if rope.kind == "longrope":
+    if rope.kind == "longrope" and "long-rope-throughout" in release.features:
         return draft.parsed.flat.original_max_position_embeddings or rope.max_length
     if rope.kind == "yarn" and "rope-limit" not in release.features:
         return int(rope.original_length * rope.factor)
