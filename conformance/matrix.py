@@ -65,6 +65,10 @@ def main(arguments: list[str]) -> int:
         runs = {pool.submit(run, *release): release for release in chosen}
         for finished in as_completed(runs):
             engine, version = runs[finished]
+            if crash := finished.exception():
+                print(crash, file=sys.stderr, flush=True)
+                broken += 1
+                continue
             answers = read_answers(engine)
             for name, result in finished.result().items():
                 answers.setdefault(name, {})[version] = result["verdict"]

@@ -47,7 +47,9 @@ def main(only: list[str]) -> int:
             for engine, job in KINDS[kind].jobs_for(name, scratch):
                 jobs.get(engine, []).append(job | {"kind": kind})
         with ThreadPoolExecutor() as pool:
-            results = dict(zip(jobs, pool.map(lambda name: run_jobs(name, None, jobs[name], scratch), jobs), strict=True))
+            results = dict(
+                zip(jobs, pool.map(lambda name: run_jobs(name, None, jobs[name], scratch), jobs), strict=True)
+            )
         wrong = 0
         for engine in jobs:
             pairs = list(zip(jobs[engine], results[engine], strict=True))

@@ -2,9 +2,11 @@
 
 import argparse
 import importlib
+import inspect
 import os
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import absent
@@ -38,6 +40,9 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 for module in ("layers.linear", "layers.parameter"):  # slice the weights as a GPU does
     replace_if_present(f"sglang.srt.{module}:_is_cpu", False)
 torch.cuda.synchronize = lambda: None
+# The model runner, which does not run here, decides whether the draft gets the aux states or the final state.
+_RUNNER_FILES = Path(inspect.getfile(ForwardBatch)).parent.glob("**/*.py")
+RUNNER_READS_SWITCH = any('"use_aux_hidden_state"' in path.read_text() for path in _RUNNER_FILES)
 EAGLE3 = SpeculativeAlgorithm.from_string("EAGLE3")
 PARSER = argparse.ArgumentParser()
 ServerArgs.add_cli_args(PARSER)
@@ -124,6 +129,7 @@ def draft_step(job: dict) -> dict:
     taps = [tap for tap in range(LAYERS) if tap in target.model.model.layers_to_capture]
     tokens = share_tables(draft, target)
     has_states = (getattr(draft_config.hf_config, "eagle_config", None) or {}).get("use_aux_hidden_state", True)
+    has_states |= not RUNNER_READS_SWITCH
     inputs = SimpleNamespace(hidden_states=states(taps if has_states else taps[-1:]).to(config.dtype))
     normed, (carried,) = draft.model.model(TOKENS, POSITIONS, batch(spec_info=inputs))
     processor = draft.model.logits_processor

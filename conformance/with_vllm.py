@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import json
+import os
 import tempfile
 from contextlib import contextmanager
 from unittest import mock
@@ -69,10 +70,11 @@ if HAS_PROPOSER:
     older_vllm.PlainMLA.forward = plain_mla
     replace_if_present(f"{_LAYERS}.mla:MLAAttention", older_vllm.PlainMLA)
 else:
-    import vllm.model_executor.models.transformers  # noqa: F401
-    import vllm_quantisation  # noqa: F401
+    import vllm.model_executor.models.transformers
     from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import set_eagle3_aux_hidden_state_layers
     from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
+if "OLDER_RELEASE" not in os.environ:
+    import vllm_quantisation  # noqa: F401
 
 
 def configure(job: dict, **options):

@@ -1,5 +1,6 @@
 """Run the constructor of each draft class on a config that records which keys are read, and see what it builds."""
 
+import ast
 import copy
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ _OTHER_CONFIGS = (
     {"model_type": "llama4_text", "intermediate_size_mlp": 128},
     {"rope_scaling": _YARN, "rope_parameters": _YARN},
 )
+_NORM_KEYS = {"fc_norm": ("fc_norm", "use_aux_norm"), "input_norm": ("norm_before_fc", "eagle_config.norm_before_fc")}
 _LINEAR_CLASSES = ("Linear", "ReplicatedLinear", "QKVParallelLinear", "RowParallelLinear", "ColumnParallelLinear")
 _LINEAR_CLASSES += ("MergedColumnParallelLinear",)
 _PARTS = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -89,6 +91,14 @@ def _biased_modules(model: Module) -> Iterator[str]:
             yield from _PARTS.get(name, (name,)) if isinstance(child, _Linear) and child.has_bias else ()
 
 
+def _unused_norm_keys(path: Path) -> set[str]:
+    """A class can read a key and build its norm, and yet never apply that norm. Then the key has no effect."""
+    functions = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.FunctionDef))
+    running = [node for node in functions if node.name not in ("__init__", "load_weights")]
+    used = {node.attr for function in running for node in ast.walk(function) if isinstance(node, ast.Attribute)}
+    return {key for norm, keys in _NORM_KEYS.items() if norm not in used for key in keys}
+
+
 class _Tracer:
     def __init__(self, root: Path, engine: str) -> None:
         self.engine = engine
@@ -124,6 +134,7 @@ class _Tracer:
         biases = {key: sorted({*_biased_modules(model)}) for key, model in models.items()}
         for failure in self.sandbox.failures[:1]:
             print(f"The constructor of {class_name} in {self.sandbox.root.name} did not run to its end: {failure!r}")
+        seen -= _unused_norm_keys(self.sandbox.path(f"{self.package}.{module}"))
         return sorted(seen), biases, not self.sandbox.failures
 
 

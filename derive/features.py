@@ -11,6 +11,7 @@ _VLLM_RUNNERS = "v1/worker/gpu_model_runner.py v1/worker/gpu/spec_decode/eagle/e
 _MARKS = {
     "sglang": {
         "several-layers": (_SGLANG_DRAFT, r"range\(config.num_hidden_layers\)"),
+        "zeroed-output-bias": ("srt/layers/linear.py", r"self.bias = Parameter\(torch.zeros\(self.output_size,"),
         "numbered-names": (_SGLANG_DRAFT, r'"layers\.0"'),
         "yarn-mscale": ("srt/layers/rotary_embedding/factory.py", r'(?s)== "yarn"((?!elif).)*mscale_all_dim'),
         "draft-quantisation": (_SGLANG_FLAGS, "speculative_draft_model_quantization"),

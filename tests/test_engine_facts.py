@@ -6,7 +6,7 @@ import pytest
 from drafts import found
 from engine_cases import WINDOW, YARN, write_target
 
-from eagle3_spec import diff_checkpoints, fix_checkpoint, launch_command
+from eagle3_spec import compare_checkpoints, fix_checkpoint, launch_command
 from eagle3_spec.engines.vllm import VLLM
 from eagle3_spec.facts.releases import load_release
 
@@ -104,7 +104,7 @@ def test_tensorrt_llm_is_ok_only_for_a_plain_llama_draft(draft, target, change):
 )
 def test_diff_fails_on_a_lost_setting(draft, tmp_path, settings):
     without = draft.save().rename(tmp_path / "without")
-    (rule,) = found(diff_checkpoints(draft.set(**settings).save(), without), "error")
+    (rule,) = found(compare_checkpoints(draft.set(**settings).save(), without), "error")
     assert rule in ("diff-setting-lost", "diff-rope-lost")
 
 

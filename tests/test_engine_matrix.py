@@ -29,7 +29,9 @@ def test_the_matrix_crosses_every_class_with_every_setting():
     assert kinds <= {*CLASSES}
 
 
-@pytest.mark.parametrize(("engine", "version"), [(name, version) for name in ANSWERS for version in known_versions(name)])
+@pytest.mark.parametrize(
+    ("engine", "version"), [(name, version) for name in ANSWERS for version in known_versions(name)]
+)
 def test_a_release_counts_as_run_only_if_it_answered_the_whole_matrix(engine, version):
     release = load_release(engine, version)
     is_answered = all(version in ANSWERS[engine].get(name, {}) for name in drafts_for(engine, release))

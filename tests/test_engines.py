@@ -77,10 +77,10 @@ def test_sglang_numbers_layers_by_the_targets_class(draft, tmp_path, architectur
         ("good", ["ok", "ok", "ok"]),
         ("layers0_names", ["degrades", "ok", "ok"]),
         ("rope_parameters", ["degrades", "degrades", "ok"]),
-        ("rope_yarn_mscales", ["degrades", "degrades", "ok"]),
-        ("fc_norm", ["degrades", "fails", "ok"]),
+        ("rope_yarn_mscales", ["degrades", "degrades", "unknown"]),
+        ("fc_norm", ["degrades", "fails", "unknown"]),
         ("norm_before_fc", ["degrades", "fails", "degrades"]),
-        ("norm_output", ["degrades", "degrades", "ok"]),
+        ("norm_output", ["degrades", "degrades", "unknown"]),
         ("two_layers", ["fails", "fails", "degrades"]),
         ("ids_in_each_spelling", ["ok", "degrades", "degrades"]),
         ("full_vocab_with_d2t", ["ok", "degrades", "ok"]),
@@ -91,11 +91,11 @@ def test_sglang_numbers_layers_by_the_targets_class(draft, tmp_path, architectur
         ("arch_Eagle3Llama", ["fails", "ok", "ok"]),
     ],
 )
-def test_engines_that_were_read_from_source(tmp_path, target, case, expected):
+def test_the_oldest_releases_and_tensorrt_llm(tmp_path, target, case, expected):
     keys = (OLD_SGLANG, OLD_VLLM, TENSORRT)
     engines = validate(CASES[case].write(tmp_path / "draft"), target=target, engines=keys).engines
     assert [engines[key].verdict for key in keys] == expected
-    assert [item.evidence for item in engines.values()] == ["run", "run", "source", "source", "source"]
+    assert [item.evidence for item in engines.values()] == ["run", "run", "run", "run", "source"]
 
 
 @pytest.mark.parametrize(

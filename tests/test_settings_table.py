@@ -23,6 +23,7 @@ SCRIPT = """
 import json, sys, torch
 import eagle3_spec
 from eagle3_spec.commands.probe.settings import FLAGS
+from eagle3_spec.runtime import load_draft
 
 plain, invented, target, out, *engines = sys.argv[1:]
 
@@ -34,8 +35,8 @@ def verdicts(draft):
     return {key: item.verdict for key, item in report.engines.items()}, report.contract
 
 inputs = torch.ones(1, 2, 64), torch.ones(1, 2, 192)
-logits = [eagle3_spec.load_draft(draft)(*inputs)[0] for draft in (plain, invented)]
-lost = eagle3_spec.diff_checkpoints(invented, plain).findings
+logits = [load_draft(draft)(*inputs)[0] for draft in (plain, invented)]
+lost = eagle3_spec.compare_checkpoints(invented, plain).findings
 print(json.dumps({
     "plain": verdicts(plain),
     "invented": verdicts(invented),

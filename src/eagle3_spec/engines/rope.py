@@ -31,10 +31,17 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 def parsed_rope(release: Release, draft: Checkpoint, kind: str) -> Rope:
     """The config's RoPE, as this release's transformers hands it to the draft class."""
     config = draft.parsed.flat
-    if release.transformers > 4:
-        return resolve_rope(config)
-    # transformers 4 fills in nothing, and a Llama config always has a top-level base.
-    given, place = config.rope_scaling, draft.spec.place("rope_scaling")
+    rope = resolve_rope(config) if release.transformers > 4 else _transformers_4_rope(release, draft, kind)
+    if release.reads(kind, "partial_rotary_factor"):  # such a class reads it at the top level only
+        return replace(rope, share=config.partial_rotary_factor or 1.0)
+    return rope
+
+
+def _transformers_4_rope(release: Release, draft: Checkpoint, kind: str) -> Rope:
+    """transformers 4 fills in nothing in a RoPE object, and its Llama config always has a top-level base."""
+    config = draft.parsed.flat
+    given = config.rope_scaling
+    place = draft.spec.place("rope_scaling")
     if given and given.factor and not given.model_fields_set & {"rope_type", "type"}:
         raise EngineFailure("needs a rope_type in rope_scaling", place=place)
     if not release.reads(kind, "rope_parameters"):

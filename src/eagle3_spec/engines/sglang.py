@@ -48,7 +48,7 @@ class SGLang(SGLangServer):
         if not draft.parsed.states("draft_vocab_size"):
             raise EngineFailure("needs the key draft_vocab_size", place=("draft_vocab_size",))
         common.refuse_null(draft, "target_hidden_size")
-        rope = replace(parsed_rope(self.release, draft, "llama"), share=draft.parsed.flat.partial_rotary_factor or 1.0)
+        rope = parsed_rope(self.release, draft, "llama")
         rope = replace(rope, kind="default") if rope.options.mrope_section else rope
         spec = common.parsed_spec(self.release, draft, "llama", llama_rope(self.release, rope, draft.spec.rotary_width))
         return replace(spec, num_aux_hidden_states=common.aux_count(self.release, draft, "llama", EAGLE_CONFIG_IDS))
@@ -61,8 +61,8 @@ class SGLang(SGLangServer):
 
     def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
         table = super().parameters(draft, built)
-        # The bias of o_proj starts as zeros, so it need not be loaded.
-        table |= {name: replace(row, required=False) for name, row in table.items() if name.endswith("o_proj.bias")}
+        if self.has("zeroed-output-bias"):
+            table |= {name: replace(row, required=False) for name, row in table.items() if name.endswith("o_proj.bias")}
         if built.tie_word_embeddings:
             del table[HEAD]
         return table

@@ -13,6 +13,7 @@ Feature = Literal[
     "several-layers",  # SGLang builds more than one layer
     "yarn-mscale",  # YaRN's amplitude follows mscale and mscale_all_dim
     "draft-quantisation",  # the draft need not be quantised as the target is
+    "zeroed-output-bias",  # in SGLang the bias of o_proj starts as zeros, so it need not be stored
     "numbered-names",  # SGLang loads layers.0 as well as midlayer
     "window-flag",  # SGLang has --speculative-draft-window-size
     "draft-backend-flag",  # SGLang has --speculative-draft-attention-backend

@@ -7,7 +7,7 @@ from typing import Any
 
 from eagle3_spec.facts.releases import load_release
 from eagle3_spec.spec.config.dialects import class_name, dialect_of
-from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
+from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES, ConfigV2
 from eagle3_spec.spec.identity import Tensors, labels_of
 from eagle3_spec.spec.pointers import lookup
 from eagle3_spec.spec.tensors.match import Layout
@@ -26,6 +26,7 @@ _TRAINING_ONLY = re.compile(r"(.*\.)?(verifier|target)_(lm_head|norm|head|model)
 # Older releases of SpecForge, TorchSpec and AngelSlim wrote these names for the Llama layer and the MLA layer.
 _FORMER_CLASSES = ["Qwen2ForCausalLMEagle3", "DeepseekV3ForCausalLMEagle3", "DeepSeekForCausalLMEagle3"]
 _FORMER_CLASSES += ["Eagle3LLamaforCausalLM"]
+_KEYS_OF_TRANSFORMERS = ("transformers_version", "_name_or_path")
 _MLA_KEYS = ("mla_use_nope", "mla_use_output_gate")
 
 
@@ -76,7 +77,8 @@ def _unknown_layer(config: dict[str, Any]) -> str | None:
     model_type = config.get("model_type")
     if isinstance(model_type, str) and model_type not in DRAFT_MODEL_TYPES:
         return f"no draft class, and the layer of the model_type {clip(model_type)}"
-    return None
+    keys = [] if name else [key for key in config if key not in (*ConfigV2.model_fields, *_KEYS_OF_TRANSFORMERS)]
+    return f"no class, and a layer that may depend on {listing(map(clip, keys))}" if keys else None
 
 
 def unmerged_adapter(files: Iterable[str], tensors: Iterable[str]) -> str | None:
