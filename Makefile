@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 export NO_MKDOCS_2_WARNING := 1
 
 .PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance matrix
-.PHONY: trainers served served-vllm served-llama.cpp gpu-check
+.PHONY: trainers served served-sglang served-vllm served-llama.cpp gpu-check
 
 env: $(READY)
 
@@ -73,9 +73,9 @@ $(VENV)-trainers/.ready: conformance/trainers.txt
 trainers: $(VENV)-trainers/.ready
 	PYTHONPATH=$(abspath src) LOGURU_LEVEL=ERROR $(<D)/bin/python conformance/trainers.py $(ONLY)
 
-served: served-vllm served-llama.cpp
+served: served-sglang served-vllm served-llama.cpp
 served-llama.cpp: $(LLAMA_CPP)/build/bin/llama-server
-served-vllm served-llama.cpp: served-%: $(READY) $(VENV)-conformance/.ready
+served-sglang served-vllm served-llama.cpp: served-%: $(READY) $(VENV)-conformance/.ready
 	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/python conformance/served.py $* $(VENV)-conformance/bin "$(DRAFT)"
 
 fuzz: $(READY)

@@ -2,7 +2,7 @@
 
 python conformance/served.py ENGINE PROGRAMS DRAFT [CASE ...]
 
-ENGINE is vllm or llama.cpp, and PROGRAMS the bin folder of its environment.
+ENGINE is sglang, vllm or llama.cpp, and PROGRAMS the bin folder of its environment.
 DRAFT is a sound draft for SmolLM2-135M-Instruct, with no norm flags.
 """
 
@@ -13,17 +13,25 @@ from importlib import resources
 from pathlib import Path
 
 import llamacpp_server
+import sglang_server
 import vllm_server
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from eagle3_spec import InvalidCheckpointError, fix_checkpoint, launch_command, probe_checkpoint, validate_checkpoint
 
-TARGET, TOLERANCE, IDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.03, "eagle_aux_hidden_state_layer_ids"
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IDS = "eagle_aux_hidden_state_layer_ids"
+# llama.cpp does not compute in float32, and drafts no token past the end of an answer. So its accept length only has to
+# be this close to the probe's. The other engines must give the same counts as the probe.
+LLAMA_CPP_TOLERANCE = 0.03
 PROMPTS = (resources.files("eagle3_spec.commands.probe") / "prompts.txt").read_text("utf-8").splitlines()[:12]
-SERVERS = {"vllm": vllm_server.serve, "llama.cpp": llamacpp_server.serve}
+SERVERS = {"sglang": sglang_server.serve, "vllm": vllm_server.serve, "llama.cpp": llamacpp_server.serve}
 _TARGET_FILES, QUANTISED = ["*.json", "*.txt", "model.safetensors"], "in Q8_0"
 OTHER_IDS = {"eagle_config": {IDS: [4, 9, 19]}}
+OTHER_ROPE = {"rope_theta": 100.0, "rope_parameters": {"rope_theta": 100.0, "rope_type": "default"}}
+LINEAR_ROPE = {"rope_parameters": {"rope_theta": 100000.0, "rope_type": "linear", "factor": 4.0}}
+WINDOW = {"use_sliding_window": True, "sliding_window": 4, "layer_types": ["sliding_attention"]}
 # For each case: the keys that change in the config, what becomes of d2t, and whether `fix` then rewrites the copy.
 CASES = {
     "as trained": ({}, None, False),
@@ -34,6 +42,9 @@ CASES = {
     "top-level ids in reverse": ({"eagle_config": {}, IDS: [27, 15, 2]}, None, False),
     "`norm_before_residual` flipped": ({"norm_before_residual": True}, None, False),
     "`norm_output` flipped": ({"norm_output": True}, None, False),
+    "`rope_theta` 100": (OTHER_ROPE, None, False),
+    "linear RoPE scaling": (LINEAR_ROPE, None, False),
+    "a sliding window of 4": (WINDOW, None, False),
     "`d2t` zeroed": ({}, lambda d2t: d2t * 0, False),
     "`d2t` absolute": ({}, lambda d2t: d2t + d2t.new_tensor(range(len(d2t))), False),
     "`d2t` absolute, after `fix`": ({}, lambda d2t: d2t + d2t.new_tensor(range(len(d2t))), True),
@@ -72,8 +83,12 @@ def compare(engine: str, copy: Path, target: str, command: str, programs: Path) 
     source = next(copy.parent.glob(f"{copy.name}-eagle3.gguf"), copy)
     if (report := probed(engine, source, target, answers)) is None:
         return [verdict, served, "refuses"], verdict == "degrades"
-    agrees = verdict != "fails" and abs(report.accept_length - 1 - accepted / rounds) <= TOLERANCE
-    return [verdict, served, f"{report.accept_length:.2f} ({report.accepted} / {report.rounds})"], agrees
+    if engine == "llama.cpp":
+        agrees = abs(report.accept_length - 1 - accepted / rounds) <= LLAMA_CPP_TOLERANCE
+    else:
+        agrees = (report.accepted, report.rounds) == (accepted, rounds)
+    predicted = f"{report.accept_length:.2f} ({report.accepted} / {report.rounds})"
+    return [verdict, served, predicted], agrees and verdict != "fails"
 
 
 def main(engine: str, programs: str, draft: str, *only: str) -> int:
@@ -82,7 +97,7 @@ def main(engine: str, programs: str, draft: str, *only: str) -> int:
     target, wrong = snapshot_download(TARGET, allow_patterns=_TARGET_FILES, ignore_patterns="*/*"), 0
     print(f"| Draft | Verdict | Served | `probe --engine {engine}` |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-served-") as scratch:
-        for index, name in enumerate(only or [name for name in CASES if engine != "vllm" or name != QUANTISED]):
+        for index, name in enumerate(only or [name for name in CASES if engine == "llama.cpp" or name != QUANTISED]):
             place = Path(scratch, f"draft-{index}")
             # Where `launch` refuses, the user would start the copy as if it were the sound draft.
             usual = launch_command(write_copy(Path(draft), target, place, *CASES["as trained"]), target, engine).command

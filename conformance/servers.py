@@ -41,6 +41,18 @@ def started(command: str, variables: dict[str, str], log: Path) -> Iterator[Call
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def whole_answer(prompt: list[int], answer: list[int], accepted: int, rounds: int, generate: Callable) -> dict:
+    """Return an answer in the probe's format, with every token that the server counted.
+
+    The prefill gives one token, and each round gives one more than it accepts. The server cuts the last round's tokens
+    off at the end of the answer, but still counts them. `generate(tokens, count)` asks the server for them again.
+    """
+    tokens = prompt + answer
+    if (missing := 1 + accepted + rounds - len(answer)) > 0:
+        tokens += generate(tokens, missing)
+    return {"token_ids": tokens, "prompt_length": len(prompt)}
+
+
 def _wait_for(ask: Callable, process: subprocess.Popen) -> None:
     deadline = time.monotonic() + _PATIENCE
     while process.poll() is None and time.monotonic() < deadline:
