@@ -1,11 +1,14 @@
-"""Build each target class on stand-ins, call its capture hook, and see which layers it records."""
+"""Build each target class on stand-ins, call its capture hook, and see which states come back."""
 
+import importlib.util
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from reach import never_captures, reach
+from flow import reaches_logits_processor, reaches_runner
+from reach import MARK, reach
 from sandbox import Sandbox
 from standins import LAYERS, Anything, Module
 
@@ -16,7 +19,7 @@ _TRIED = ([1, 5, 9], [2, 5, 9], [2, 5, LAYERS])
 _NUMBERINGS = {(1, 1, 1): "add-one", (1, 0, 0): "first-id", (1, 1, 0): "last-id", (0, 0, 0): "as-given"}
 
 Capture = dict[str, object] | str | None
-"""How a class captures. "refused" if it has no hook, and None if that could not be told."""
+"""How a class captures. "refused" if its states never come back, and None if that could not be told."""
 
 
 def sglang_targets(root: Path) -> dict[str, Capture]:
@@ -31,8 +34,7 @@ def sglang_targets(root: Path) -> dict[str, Capture]:
 def _sglang_capture(sandbox: Sandbox, target: type) -> Capture:
     if not hasattr(target, "set_eagle3_layers_to_capture"):
         return None if hasattr(target, "__getattr__") else "refused"
-    model = _build(target, sandbox.anything)
-    return _capture(sandbox, model, "layers_to_capture", model.set_eagle3_layers_to_capture)
+    return _capture(sandbox, target, "layers_to_capture", target.set_eagle3_layers_to_capture, reaches_logits_processor)
 
 
 def vllm_registry(root: Path, *tables: str) -> dict[str, tuple[str, str]]:
@@ -44,17 +46,28 @@ def vllm_registry(root: Path, *tables: str) -> dict[str, tuple[str, str]]:
 
 def vllm_targets(root: Path) -> dict[str, Capture]:
     tables = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS")
-    registry, anything = vllm_registry(root, *tables), Anything(_WORLD)
+    registry = vllm_registry(root, *tables)
 
     def find(architecture: str):
         module, name = registry[architecture]
         return getattr(sandbox.load(module if "." in module else f"vllm.model_executor.models.{module}"), name, None)
 
-    def inner_model(*_, architectures=None, model_class=None, **__):
-        """A wrapper that leaves its language model to the config is taken to wrap a Llama."""
-        return _build(model_class or find(architectures[0] if architectures else "LlamaForCausalLM"), anything)
+    def with_hf_config(_, architectures=None):
+        return Anything(world | {"architectures": architectures or world["architectures"]})
 
-    replaced = {"init_vllm_registered_model": inner_model, "initialize_model": inner_model, "make_layers": anything}
+    def inner_model(vllm_config, *_, model_class=None, **__):
+        return _build(model_class or find(vllm_config.architectures[0]), anything)
+
+    world = _WORLD | {
+        # A wrapper that leaves its language model to the config is taken to wrap a Llama.
+        "architectures": ["LlamaForCausalLM"],
+        "with_hf_config": with_hf_config,
+        "convert_model_cls": lambda model_class, _: model_class,
+        # Some packages import their model class only when it is asked for.
+        "import_module": lambda name, package=None: sandbox.load(importlib.util.resolve_name(name, package)),
+    }
+    anything = Anything(world)
+    replaced = {"initialize_model": inner_model, "make_layers": anything}
     sandbox = Sandbox(root, r"vllm\.(model_executor\.)?models\.(?!registry).*", anything, replaced)
     wrapper = sandbox.load("vllm.model_executor.models.interfaces").SupportsMultiModal
     # These find and mark a wrapper's parts through torch.
@@ -66,19 +79,24 @@ def vllm_targets(root: Path) -> dict[str, Capture]:
 def _vllm_capture(sandbox: Sandbox, target) -> Capture:
     if not isinstance(target, type):
         return None
-    if not hasattr(target, "set_aux_hidden_state_layers"):
+    # vLLM's runner refuses a class that has the hook but does not declare the interface.
+    if not hasattr(target, "set_aux_hidden_state_layers") or not hasattr(target, "supports_eagle3"):
         return "refused"
     if _is_backend(target):
-        return {"numbering": "as-given", "default_shift": 0, **_backend_reach(target), **_pipeline([target])}
-    model = _build(target, sandbox.anything)
+        model = object.__new__(target)  # its constructor needs the real transformers
+        model.aux_hidden_state_layers = _DEFAULT
+        found = _returned_taps(sandbox, _Trial(model, model, {0}), reaches_runner)
+        if not isinstance(found, dict):
+            return found
+        return {"numbering": "as-given", "default_shift": 0, **found, **_pipeline([target])}
+    found = _capture(sandbox, target, "aux_hidden_state_layers", _call_vllm_hook, reaches_runner)
+    return found | _pipeline(_build(target, sandbox.anything).descendants()) if isinstance(found, dict) else found
+
+
+def _call_vllm_hook(model: Module, ids: list[int] | None) -> None:
     names = ("get_eagle3_default_aux_hidden_state_layers", "get_eagle3_aux_hidden_state_layers")
     default = next((getattr(model, name) for name in names if hasattr(model, name)), tuple)
-
-    def hook(ids: list[int] | None) -> None:
-        model.set_aux_hidden_state_layers(ids or default())
-
-    found = _capture(sandbox, model, "aux_hidden_state_layers", hook)
-    return found | _pipeline(model.descendants()) if isinstance(found, dict) else found
+    model.set_aux_hidden_state_layers(ids or default())
 
 
 def _pipeline(parts: list) -> dict[str, bool]:
@@ -100,20 +118,59 @@ def _build(target: type, anything: Anything) -> Module:
     return target(**dict.fromkeys(needed, anything))
 
 
-def _capture(sandbox: Sandbox, model: Module, attribute: str, hook: Callable) -> Capture:
-    def recorded(ids: list[int] | None) -> tuple[Module | None, set[int]]:
-        """The part that keeps the list, and what was added to each id."""
-        with suppress(Exception):
-            hook(ids)
-            decoder = next(part for part in reversed(model.descendants()) if vars(part).get(attribute))
-            return decoder, {new - old for new, old in zip(getattr(decoder, attribute), ids or _DEFAULT, strict=True)}
-        return None, set()
+class _Trial(NamedTuple):
+    """A model after one call of its hook."""
 
-    decoder, default_shifts = recorded(None)
-    if decoder and never_captures(sandbox, type(decoder)):
-        return "refused"
-    numbering = _NUMBERINGS.get(tuple(shift for ids in _TRIED for shift in recorded(ids)[1]))
-    if len(default_shifts) != 1 or not numbering:
+    model: Module
+    decoder: Module | None
+    """The part that keeps the ids."""
+    shifts: set[int]
+    """What the hook added to each id."""
+
+
+def _capture(sandbox: Sandbox, target: type, attribute: str, hook: Callable, is_delivered: Callable) -> Capture:
+    """Return how a class captures. `hook` sets `attribute`, and `is_delivered` is the engine's test in flow.py."""
+    default, *others = (_try_hook(_build(target, sandbox.anything), attribute, hook, ids) for ids in (None, *_TRIED))
+    ends = _returned_taps(sandbox, default, is_delivered)
+    if ends != _returned_taps(sandbox, others[0], is_delivered):  # a hook can be right only with or only without ids
         return None
-    ends = _backend_reach(type(decoder)) if _is_backend(type(decoder)) else reach(sandbox, type(decoder))
-    return ends and {"numbering": numbering, "default_shift": default_shifts.pop(), **ends}
+    if not isinstance(ends, dict):
+        return ends
+    numbering = _NUMBERINGS.get(tuple(shift for trial in others for shift in trial.shifts))
+    if len(default.shifts) != 1 or not numbering:
+        return None
+    return {"numbering": numbering, "default_shift": default.shifts.pop(), **ends}
+
+
+def _try_hook(model: Module, attribute: str, hook: Callable, ids: list[int] | None) -> _Trial:
+    for part in model.descendants():
+        if isinstance(vars(part).get("layers"), Anything):  # the shared stand-in would lose the marks of a hook
+            part.layers = [Module() for _ in range(LAYERS)]
+    with suppress(Exception):
+        hook(model, ids)
+        decoder = next(part for part in reversed(model.descendants()) if vars(part).get(attribute))
+        kept = getattr(decoder, attribute)
+        if _marked_layers(decoder) not in ([], [index for index in kept if index < LAYERS]):
+            return _Trial(model, decoder, set())  # the marks and the list disagree, so the numbering is unclear
+        return _Trial(model, decoder, {new - old for new, old in zip(kept, ids or _DEFAULT, strict=True)})
+    return _Trial(model, None, set())
+
+
+def _marked_layers(decoder: Module) -> list[int]:
+    return [index for index, layer in enumerate(vars(decoder).get("layers", ())) if vars(layer).get(MARK)]
+
+
+def _returned_taps(sandbox: Sandbox, trial: _Trial, is_delivered: Callable) -> Capture:
+    """Return the result of `reach` for the decoder, if the states that it captures also get to the engine."""
+    model, decoder, _ = trial
+    if not decoder:  # the hook kept nothing, which is certain to be its fault only if the decoder cannot capture
+        language_model = vars(model).get("language_model", model)
+        usual_decoder = vars(language_model).get("model", language_model)
+        return "refused" if reach(sandbox, type(usual_decoder), has_marks=True) == "refused" else None
+    if _is_backend(type(decoder)):
+        ends = _backend_reach(type(decoder))
+    else:
+        ends = reach(sandbox, type(decoder), has_marks=bool(_marked_layers(decoder)))
+    if not isinstance(ends, dict):
+        return ends
+    return {True: ends, False: "refused", None: None}[is_delivered(sandbox, model, decoder)]
