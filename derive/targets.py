@@ -72,7 +72,7 @@ def vllm_targets(root: Path) -> dict[str, Capture]:
     wrapper = sandbox.load("vllm.model_executor.models.interfaces").SupportsMultiModal
     # These find and mark a wrapper's parts through torch.
     wrapper._mark_language_model = wrapper._mark_tower_model = wrapper._mark_composite_model = anything
-    wrapper.get_language_model = lambda self: self.language_model
+    wrapper.get_language_model = lambda self: vars(self).get("language_model") or self.model
     return {name: _vllm_capture(sandbox, find(name)) for name in registry}
 
 
