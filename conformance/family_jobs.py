@@ -20,7 +20,9 @@ _ROUTED = _MOE | {
 _MLA = _ROUTED | {"q_lora_rank": 64, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 _MLA |= {"v_head_dim": 128, "num_key_value_heads": 4, "head_dim": 64, "moe_layer_freq": 1}
 _MROPE = {"rope_scaling": {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}}
-_VISION = {"hidden_size": 64, "intermediate_size": 64, "num_heads": 1, "depth": 1, "out_hidden_size": 64}
+_HYBRID = {"head_dim": 64, "full_attention_interval": 4}
+_QWEN_VISION = {"hidden_size": 64, "intermediate_size": 64, "num_heads": 1, "depth": 1, "out_hidden_size": 64}
+_QWEN_VISION |= {"deepstack_visual_indexes": []}
 _KIMI_VISION = {
     "vt_hidden_size": 64,
     "vt_intermediate_size": 64,
@@ -47,10 +49,9 @@ FAMILIES = {
     "kimi-k2.5": _multimodal("KimiK25", "kimi_k25", _text("DeepseekV3", "kimi_k2", _MLA), _KIMI_VISION),
     "gpt-oss": _text("GptOss", "gpt_oss", _MOE, {"num_local_experts": 4, "head_dim": 64, "swiglu_limit": 7.0}),
     "qwen3-moe": _text("Qwen3Moe", "qwen3_moe", _QWEN_MOE),
-    "qwen3-vl": _multimodal(
-        "Qwen3VL", "qwen3_vl", _text("Qwen3", "qwen3_vl_text", _MROPE), _VISION | {"deepstack_visual_indexes": []}
-    ),
-    "qwen3-next": _text("Qwen3Next", "qwen3_next", _QWEN_MOE, {"head_dim": 64, "full_attention_interval": 4}),
+    "qwen3-vl": _multimodal("Qwen3VL", "qwen3_vl", _text("Qwen3", "qwen3_vl_text", _MROPE), _QWEN_VISION),
+    "qwen3-next": _text("Qwen3Next", "qwen3_next", _QWEN_MOE, _HYBRID),
+    "qwen3.5": _multimodal("Qwen3_5", "qwen3_5", _text("Qwen3_5", "qwen3_5_text", _HYBRID, _MROPE), _QWEN_VISION),
     "glm": _text("Glm4Moe", "glm4_moe", _ROUTED, {"first_k_dense_replace": 1}),
     "minimax": _text(
         "MiniMaxM2", "minimax_m2", _MOE, {"num_local_experts": 4, "rotary_dim": 8, "scoring_func": "sigmoid"}
