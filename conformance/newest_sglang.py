@@ -8,10 +8,12 @@ from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4LinearMethod
 from sglang.srt.model_executor.model_runner_components import spec_aux_hidden_state as aux
-from sglang.srt.models import gemma4_causal, qwen3_next
+from sglang.srt.models import gemma4_causal, qwen3_5, qwen3_next
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-gemma4_causal._is_cpu = qwen3_next._is_cpu = compressed_tensors._is_cpu = False  # take the plain path through these
+for module in (gemma4_causal, qwen3_5, qwen3_next, compressed_tensors):  # take the plain path through these
+    module._is_cpu = False
+qwen3_5._fused_sigmoid_mul_cpu = lambda states, gate: states.mul_(gate.sigmoid().reshape_as(states))
 compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
 plain.dequantise_in_each_product(
     Fp8LinearMethod, ModelOptFp4LinearMethod, compressed_tensors.CompressedTensorsLinearMethod

@@ -143,7 +143,7 @@ def _drafts_to_the_end(draft, config) -> bool:
 
 
 def captured_taps(job: dict) -> dict:
-    config = configure(job, load_format="dummy", language_model_only=True)
+    config = configure(job, load_format="dummy", language_model_only=True, max_model_len=64)
     with loaded_target(config) as target, set_forward_context(None, config):
         plain.count_layers(target)
         _, captured = target(input_ids=TOKENS, positions=POSITIONS, intermediate_tensors=None)

@@ -16,7 +16,7 @@ _OUTCOMES = {
 
 
 def dropped_classes(folder: Path, versions: Sequence[str]) -> list[str]:
-    """Return a sentence for each class that stops capturing, unless the engine has removed the class.
+    """Return a sentence for each class that stops capturing.
 
     `folder` holds the facts of one engine and has its name. `versions` runs from the oldest release to the newest.
     """
@@ -29,4 +29,7 @@ def dropped_classes(folder: Path, versions: Sequence[str]) -> list[str]:
                 f"{name} captures states in {folder.name} {older}, but {outcome.format(version=newer)}."
                 for name in sorted(capturing.intersection(facts[newer][key]))
             ]
+        listed = {name for group in facts[newer]["targets"] for name in group["classes"]}
+        if removed := sorted(capturing - listed - {name for key in _OUTCOMES for name in facts[newer][key]}):
+            sentences.append(f"{folder.name} {newer} no longer registers {', '.join(removed)}.")
     return sentences

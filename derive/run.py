@@ -9,11 +9,13 @@ import multiprocessing
 import re
 import sys
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 import features
 from configs import config_defaults
 from draft_classes import draft_facts, speculators_keys
+from dropouts import dropped_classes
 from llamacpp import llamacpp_choices, llamacpp_classes
 from servers import server_defaults
 from targets import sglang_targets, vllm_registry, vllm_targets
@@ -75,12 +77,13 @@ def vllm_facts(root: Path) -> dict:
 
 
 def _grouped(targets: dict) -> dict:
-    """Classes that capture alike share an entry. Those on which the run decided nothing are left out."""
+    """Classes that capture alike share an entry. Those on which the run decided nothing are undetermined."""
     groups = defaultdict(list)
     for name in sorted(filter(targets.get, targets)):
         groups[json.dumps(targets[name])].append(name)
     refused = groups.pop('"refused"')
-    return {"targets": [json.loads(key) | {"classes": names} for key, names in groups.items()], "refused": refused}
+    capturing = [json.loads(key) | {"classes": names} for key, names in groups.items()]
+    return {"targets": capturing, "refused": refused, "undetermined": sorted(n for n in targets if not targets[n])}
 
 
 DERIVERS = {"sglang": sglang_facts, "vllm": vllm_facts, "llama.cpp": llamacpp_facts}
@@ -132,6 +135,10 @@ def main(names: list[str]) -> int:
         sys.exit(f"Add {', '.join(sorted(strays))} to releases.json first.")
     with multiprocessing.Pool(maxtasksperchild=1) as pool:  # a release's modules stay in its own process
         pool.map(write_release, names or known, chunksize=1)
+    for engine, versions in releases.items():
+        for pair in (pair for pair in pairwise(versions) if f"{engine}@{pair[1]}" in (names or known)):
+            for sentence in dropped_classes(FACTS / engine, pair):
+                print(sentence)
     newest = {engine: versions[-1] for engine, versions in releases.items()}
     _write(
         FACTS / "transformers.json", config_defaults(*(source_of(name, newest[name]) for name in ("sglang", "vllm")))

@@ -248,5 +248,6 @@ def test_a_class_that_stops_capturing_is_reported_unless_the_engine_removed_it(d
     assert derive("dropouts").dropped_classes(tmp_path / "vllm", list(releases)) == [
         "Refused captures states in vllm 1, but is refused in 2.",
         "Lost captures states in vllm 1, but is undetermined in 2, although that release still registers it.",
+        "vllm 2 no longer registers Removed.",
         "Later captures states in vllm 2, but is refused in 10.",
     ]

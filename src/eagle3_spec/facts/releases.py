@@ -84,6 +84,8 @@ class Release:
     targets: Mapping[str, Capture]
     refused: Sequence[str] = ()
     """The classes that it serves, but cannot capture from. Any other class gets the verdict unknown."""
+    undetermined: Sequence[str] = ()
+    """The classes that it serves, and of which the derivation could not tell whether they capture."""
     model_types: Sequence[str] = ()
     """If there are any, the target's model_type must contain one of them."""
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
