@@ -43,7 +43,9 @@ generate: $(READY)
 docs: $(READY)
 	$(BIN)/mkdocs build --strict
 
-engines: $(READY)
+engines: $(READY) $(VENV)-conformance/.ready
+	$(VENV)-conformance/bin/python derive/flags.py $(ONLY)
+	$(VENV)-conformance/bin/python conformance/parser_answers.py
 	$(BIN)/python derive/run.py $(ONLY)
 
 # The engines ask for a newer torch and for GPU kernels. Neither is needed here, so nothing is resolved.

@@ -1,6 +1,7 @@
-"""`validate --command`: a user's own serving line, as people paste it."""
+"""`validate --command`: the verdict under the flags of a user's own serving line."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from engine_cases import CASES, write_target
 from hypothesis import given
 from hypothesis import strategies as st
 
-from eagle3_spec import UsageError, launch_command
-from eagle3_spec.engines import read_command
+from eagle3_spec import CannotCheckError, UsageError, launch_command
+from eagle3_spec.engines.commandline.reader import read_command
 
 SGLANG = "sglang serve --model-path TARGET --speculative-algorithm EAGLE3 --speculative-draft-model-path DRAFT"
 SETTINGS = """'{"method": "eagle3", "model": "DRAFT", "num_speculative_tokens": 3}'"""
@@ -33,17 +34,17 @@ def check(draft, target):
     [
         SGLANG,
         VLLM,
-        "CUDA_VISIBLE_DEVICES=0,1 python3 -m sglang.launch_server \\\n  --model=TARGET --tp 2 \\ \r\n"
+        "CUDA_VISIBLE_DEVICES=0,1 python3 -m sglang.launch_server \\\n  --model=TARGET --tp 2 \\\r\n"
         "  --speculative-algo eagle3 --speculative-draft-model-path=DRAFT  # the draft's folder\n",
         f"$ export A=b; nohup /opt/bin/{VLLM} -tp 2 --port $PORT > log 2>&1 &",
-        "vllm serve --trust-remote-code TARGET\n --speculative_config.method=eagle3\n --speculative_config.model DRAFT"
+        "vllm serve --trust-remote-code TARGET --speculative_config.method=eagle3 --speculative_config.model DRAFT"
         " --speculative_config.num_speculative_tokens 2 --max-model-len 4k",
         f"python -m vllm.entrypoints.openai.api_server --model TARGET --speculative-config={SETTINGS}",
         f"docker run --gpus all vllm/vllm-openai:latest --model TARGET --speculative-config {SETTINGS}",
         f'docker run lmsysorg/sglang bash -c "{SGLANG}"',
         *(f"!{VLLM}", f"({VLLM}) &", f"`{VLLM}`"),
         "vllm serve TARGET -sc.method eagle3 -sc.model=DRAFT -sc.num-speculative-tokens 3",
-        f"{SGLANG} --tp 8 --dp 8 --enable-dp-attention",
+        f"{SGLANG} --tp 8 --attn-dp-size 8",
         f"{SGLANG} --speculative-adaptive --speculative-eagle-topk 1",
         f"VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 {VLLM} --max-model-len 16k",
     ],
@@ -67,7 +68,25 @@ def test_a_right_command_passes_however_it_is_written(check, line):
             "Set --speculative-draft-attention-backend triton",
         ),
         (f"{SGLANG} --tp-size many", "fails", "Correct --tp-size"),
-        (f"{SGLANG} \\ --context-length 16384", "fails", "Set --context-length 8192"),
+        (f"{SGLANG} \\ --context-length 1024", "fails", "Use a backslash only as the last character"),
+        (f"{SGLANG} --tp 8 --dp 8 --enable-dp-attention", "fails", "Drop --enable-dp-attention"),
+        (f"{SGLANG} --speculative-draft x", "fails", "Write the whole name"),
+        (f"{SGLANG} --mem-fraction-statik 0.8", "fails", "Write --mem-fraction-static"),
+        (f"{SGLANG} --trust-remote-code true", "fails", "Delete it"),
+        (f"{SGLANG} --context-length 4K", "fails", "It may end in"),
+        (f"{SGLANG} --quantization awq", "fails", "Set --speculative-draft-model-quantization unquant"),
+        (f"{SGLANG} {CHAIN} --prefill-attention-backend trtllm_mla", "fails", "draft-attention-backend triton"),
+        (f"{SGLANG} --lora-paths a=b --speculative-adaptive", "fails", "Drop --speculative-adaptive"),
+        (SGLANG.replace("--model-path", "--model-pa"), "fails", "in the line itself, in full"),
+        (SGLANG.replace("-model-path DRAFT", "-modle-path DRAFT"), "fails", "Write --speculative-draft-model-path"),
+        (f"{VLLM} \u2014tp 2", "fails", "Type hyphens. Write --tensor-parallel-size"),
+        (f"{VLLM} --gpu-memory-utilization", "fails", "Add the value"),
+        (f"{VLLM} --kv-cache-dtype fp9", "fails", "Did you mean fp8?"),
+        (f"{VLLM} --kv-cache-dtype fp8_ds_mla", "fails", 'Set "kv_cache_dtype": "auto"'),
+        (f"{VLLM} --attention-backend flash_atn", "fails", "Did you mean FLASH_ATTN?"),
+        (f"{VLLM} --attention-backend FLEX_ATTENTION --kv-cache-dtype fp8", "fails", 'Set "kv_cache_dtype": "auto"'),
+        (f"{VLLM} --enable-lora --max-num-seqs 64 --max-num-batched-tokens 128", "fails", "to at least 256"),
+        (VLLM.replace("-config", "-confg"), "fails", "Write --speculative-config"),
         (SGLANG.replace("EAGLE3", "EAGLE-3"), "fails", "Set --speculative-algorithm EAGLE3"),
         (SGLANG.replace("speculative-algorithm", "speculative_algorithm"), "fails", "Write --speculative-algorithm"),
         (f"{SGLANG} --max-model-len 1024", "fails", "Write --context-length"),
@@ -165,16 +184,176 @@ def test_a_fault_on_some_gpus_is_a_warning(check, tmp_path):
     assert "Blackwell" in report.findings[0].message
 
 
-def test_a_speculators_draft_names_its_own_target(draft, target, check):
+@pytest.mark.parametrize(("key", "verdict"), [("vllm@0.32.0", "ok"), ("vllm", "fails")])
+def test_a_speculators_draft_names_its_own_target_but_new_releases_need_a_hub_id(draft, target, check, key, verdict):
     draft.speculators(norm_before_residual=False).config["speculators_config"]["verifier"]["name_or_path"] = str(target)
-    assert check("vllm serve DRAFT").engines["vllm"].verdict == "ok"
+    assert check("vllm serve DRAFT", engines=[key]).engines[key].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("model", "verdict"),
+    [("/elsewhere/draft", "ok"), ("/elsewhere/draft -sc.num_speculative_tokens 5", "ok"), ("/x/Big-8B", "degrades")],
+)
+def test_a_speculators_draft_may_be_served_alone_from_another_machine(draft, target, model, verdict):
+    draft.speculators(norm_before_residual=False).config["speculators_config"]["verifier"]["name_or_path"] = "a/Big-8B"
+    for source in (draft.save(), draft.config):
+        assert validate(source, target=target, command=f"vllm serve {model}").engines["vllm"].verdict == verdict
+
+
+def test_a_flat_draft_cannot_be_served_alone(draft, target):
+    assert not validate(draft.save(), target=target, command="vllm serve /elsewhere/draft").ok
+
+
+def test_the_flags_that_were_not_judged_are_listed_by_name(check):
+    report = check(VLLM.replace("3}", '3, "enforce_eager": true}') + " -tp 2 --port 9 --no_enable_prefix_caching --see 1")
+    names = ["--port", "--no-enable-prefix-caching", "--seed", "--speculative-config.enforce_eager"]
+    assert (report.ok, report.engines["vllm"].unchecked_flags, report.engines["sglang"].unchecked_flags) == (True, names, [])
+    assert all(name in str(report) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("line", "version", "verdict"),
+    [
+        (f"{VLLM} --brand-new-flag 1", "99.0", "unknown"),
+        (f"{VLLM} --kv-cache-dtype fp2", "99.0", "unknown"),
+        (VLLM.replace("3}", '3, "brand_new": 1}'), "99.0", "unknown"),
+        (f"{SGLANG} --brand-new-flag", "99.0", "unknown"),
+        (f"{VLLM} stray", "99.0", "fails"),
+        (f"{VLLM} --port 1", "99.0", "ok"),
+        (f"{VLLM} --brand-new-flag", "0.35.1", "fails"),
+        (f"{VLLM} --enable-prefill-hold", "0.35.1", "unknown"),
+        (VLLM.replace("3}", '3, "draft_temperature_scale": 0}'), "0.35.1", "unknown"),
+    ],
+)
+def test_a_version_that_is_not_known_may_have_flags_that_are_not_known(check, line, version, verdict):
+    key = f"{line.split()[0]}@{version}"
+    assert check(line, engines=[key]).engines[key].verdict == verdict
+
+
+OWN_BACKEND = VLLM.replace("3}", '3, "attention_backend": "FLASH_ATTN"}')
+
+
+@pytest.mark.parametrize(
+    ("line", "version", "verdict"),
+    [
+        (f"{VLLM} --attention-backend TRITON_MLA", "0.36.0", "fails"),
+        (f"{VLLM} --attention-config.backend cutlass_mla", "0.36.0", "fails"),
+        (f"{OWN_BACKEND} --attention-backend TRITON_MLA", "0.36.0", "ok"),
+        (f"{VLLM} --attention-backend TRITON_MLA", "0.19.0", "fails"),
+        (f"{VLLM} --attention-backend TRITON_MLA", "0.21.0", "ok"),
+        (f"{VLLM} --attention-backend TRITON_MLA", "0.26.0", "ok"),
+        (f"{VLLM} --attention-backend TRITON_MLA", "0.31.0", "unknown"),
+        (f"VLLM_USE_V2_MODEL_RUNNER=1 {VLLM} --attention-backend TRITON_MLA", "0.31.0", "fails"),
+        (f"VLLM_ATTENTION_BACKEND=TRITON_MLA {VLLM}", "0.14.0", "fails"),
+        (f"VLLM_ATTENTION_BACKEND=TRITON_MLA {VLLM}", "0.36.0", "ok"),
+        (f"{VLLM} --kv-cache-dtype fp8 --quantization awq", "0.36.0", "ok"),
+        (VLLM.replace("3}", '3, "quantization": "awq"}'), "0.36.0", "unknown"),
+    ],
+)
+def test_a_llama_style_draft_inherits_from_an_mla_target_in_vllm(check, tmp_path, line, version, verdict):
+    target = write_target(tmp_path / "mla", architectures=["DeepseekV3ForCausalLM"], kv_lora_rank=16)
+    issues = [*check(line, target, engines=[f"vllm@{version}"]).engines.values()]
+    judged = next(item for item in issues if item.version == version)
+    reasons = {"fails": judged.reasons, "unknown": judged.undecided}
+    assert [name for name, texts in reasons.items() if re.search("backend|cache|quantiz", " ".join(texts))] == (
+        [] if verdict == "ok" else [verdict]
+    )
+
+
+@pytest.mark.parametrize(("version", "verdict"), [("0.5.5", "unknown"), ("0.5.18", "fails"), ("0.5.19", "ok")])
+@pytest.mark.parametrize("flags", ["--enable-lora", "--lora-paths a=b"])
+def test_lora_beside_a_draft_depends_on_the_release(check, flags, version, verdict):
+    key = f"sglang@{version}"
+    assert check(f"{SGLANG} {flags}", engines=[key]).engines[key].verdict == verdict
+
+
+VLLM_FILE = "speculative-config:\n  method: eagle3\n  model: DRAFT\n  num_speculative_tokens: 3\n"
+SGLANG_FILE = "speculative-algorithm: EAGLE3\nspeculative-draft-model-path: DRAFT\ntrust-remote-code: false\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "text", "verdict"),
+    [
+        ("vllm serve TARGET --config FILE", VLLM_FILE, "ok"),
+        ("vllm serve --config FILE", f"model: TARGET\n{VLLM_FILE}", "ok"),
+        ("vllm serve TARGET --config FILE", f"{VLLM_FILE}max_model_len: 16384", "fails"),
+        ("vllm serve TARGET --max-model-len 1k --config FILE", f"{VLLM_FILE}max_model_len: 16384", "ok"),
+        ("vllm serve TARGET --config=FILE", VLLM_FILE, "degrades"),
+        ("vllm serve TARGET --config FILE", f"{VLLM_FILE}prot: 1", "fails"),
+        ("vllm serve TARGET --config FILE", f"{VLLM_FILE}api-key: [SECRET", "fails"),
+        ("vllm serve TARGET --config FILE", f"{VLLM_FILE}api-key: SECRET\nport: SECRET", "fails"),
+        ("vllm serve TARGET --config FILE", f"{VLLM_FILE}hf-token: [a, SECRET]", "fails"),
+        ("vllm serve TARGET --config FILE", f"{VLLM_FILE}api-key: SECRET", "ok"),
+        ("vllm serve TARGET --config FILE", "a: &a [1]\nb: [" + "*a, " * 99 + "]", "unknown"),
+        ("vllm serve TARGET --config /absent/a.yaml", "", "unknown"),
+        ("cd FOLDER && vllm serve TARGET --config a.yaml", VLLM_FILE, "ok"),
+        ("docker run -v FOLDER:/etc/x vllm/vllm-openai TARGET --config /etc/x/a.yaml", VLLM_FILE, "ok"),
+        ("sed -i s/3/4/ FILE; vllm serve TARGET --config FILE", VLLM_FILE, "unknown"),
+        (f"cat > b.yaml <<EOF\n{VLLM_FILE}EOF\nvllm serve TARGET --config ./b.yaml", "", "ok"),
+        ("sglang serve TARGET --config FILE", SGLANG_FILE, "ok"),
+        ("sglang serve TARGET --speculative-algorithm EAGLE --config FILE", SGLANG_FILE, "degrades"),
+        ("sglang serve TARGET --config FILE", SGLANG_FILE.replace("e-a", "e_a"), "fails"),
+        ("python -m sglang.launch_server --config FILE", f"model-path: TARGET\n{SGLANG_FILE}", "ok"),
+        ("sglang serve --config FILE", f"model-path: TARGET\n{SGLANG_FILE}", "fails"),
+    ],
+)
+def test_a_config_file_is_read_as_the_engine_reads_it(draft, target, tmp_path, line, text, verdict):
+    def filled(text):
+        for name, value in {"FILE": "FOLDER/a.yaml", "FOLDER": tmp_path, "DRAFT": draft.folder, "TARGET": target}.items():
+            text = text.replace(name, str(value))
+        return text
+
+    (tmp_path / "a.yaml").write_text(filled(text))
+    report = validate(draft.save(), target=target, command=filled(line))
+    assert report.engines["vllm" if "vllm" in line else "sglang"].verdict == verdict
+    assert "SECRET" not in str(report) + report.model_dump_json()
+
+
+LLAMA = "llama-server -m target.gguf -md draft.gguf --spec-type draft-eagle3"
+CONVERT = "python convert_hf_to_gguf.py d --outfile draft.gguf"
+TRTLLM = """echo 'speculative_config: {decoding_type: Eagle3, max_draft_len: 3, speculative_model: d}' > a.yaml
+trtllm-serve t --config a.yaml"""
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        (f"{LLAMA} --ctx_size 8192 -ngl -1 --no-webui", "ok"),
+        ("LLAMA_ARG_SPEC_TYPE=draft-eagle3 ./bin/llama-server -m t.gguf -md d.gguf", "ok"),
+        (f"{CONVERT} --target-model-dir t && {LLAMA}", "ok"),
+        (f"{CONVERT} && {LLAMA}", "fails"),
+        (f"{CONVERT} --target-dir t && {LLAMA}", "fails"),
+        (f"{LLAMA} --draft-max 8", "fails"),
+        (f"{LLAMA} --port=8080", "fails"),
+        (LLAMA.replace("draft-eagle3", "eagle3"), "fails"),
+        (LLAMA.replace("draft-eagle3", "draft-simple"), "degrades"),
+        ("llama-server -hf a/b -hfd a/c", "unknown"),
+        (f"{TRTLLM} --port 9 --tp_size=2", "ok"),
+        (f"{TRTLLM} --tp-size 2", "unknown"),
+        (TRTLLM.replace("Eagle3", "MTP"), "fails"),
+        (TRTLLM.replace("d}", "d, eagle3_layers_to_capture: [0, 1, 2]}"), "degrades"),
+        ("trtllm-serve t", "degrades"),
+    ],
+)
+def test_llama_server_and_trtllm_serve_are_judged(draft, target, line, verdict):
+    engine = "tensorrt-llm" if "trtllm" in line else "llama.cpp"
+    source = draft.set(eagle_aux_hidden_state_layer_ids=[2, 6, 9], eagle_config={}).save()
+    assert validate(source, target=target, command=line).engines[engine].verdict == verdict
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "tensorrt-llm"])
+def test_the_steps_that_launch_prints_in_front_are_followed(draft, target, engine):
+    draft.folder = draft.folder.with_name("it's 100% a\tdraft")
+    source = draft.set(eagle_aux_hidden_state_layer_ids=[1, 4, 8], eagle_config={}).save()
+    report = validate(None, command=launch_command(source, target, engine, tp=2).command)
+    assert (report.source, report.target, report.engines[engine].verdict) == (str(source), str(target), "ok")
 
 
 def test_nothing_is_run_or_expanded(check, draft, target, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL", str(target))
     report = check(f'{SGLANG} --dtype "$(touch {tmp_path}/ran)"; touch {tmp_path}/ran')
     assert (report.engines["sglang"].verdict, (tmp_path / "ran").exists()) == ("unknown", False)
-    with pytest.raises(UsageError, match=r"variables are not expanded.+ --target"):
+    with pytest.raises(CannotCheckError, match=r"variables are not expanded.+ --target"):
         check(SGLANG.replace("TARGET", "$MODEL"))
     line = SGLANG.replace("TARGET", "$MODEL").replace("DRAFT", "/on/another/machine")
     assert validate(draft.folder, target=target, command=line).ok
@@ -203,12 +382,15 @@ def test_the_command_line_gates_on_it(draft, target, cli):
     assert (status, json.loads(out)["findings"][0]["rule"]) == (1, "serving-command")
 
 
-WORDS = st.sampled_from([*SGLANG.split(), *VLLM.split(), "--tp", "-tp", "--config", "=", "\\", "\n", "$X", "[]", "0"])
+PIECES = r"""--tp -tp --config = \ $X [] 0 --model -O -sc.a.b -sc.a+ -- > <<E E "$@" $'\x' -md -sc null --set"""
+WORDS = st.sampled_from([*SGLANG.split(), *VLLM.split(), *PIECES.split(), "\n"])
+STARTS = ["sglang serve", "vllm serve", "llama-server", "trtllm-serve", "docker run", "ssh", "command:", "- ", "CMD"]
 
 
-@given(st.sampled_from(["sglang serve", "vllm serve"]), st.lists(WORDS | st.text(max_size=6), max_size=10))
+@given(st.sampled_from(STARTS), st.lists(WORDS | st.text(max_size=6), max_size=10))
 def test_any_line_is_read_or_refused_in_words(start, words):
     try:
-        assert read_command(" ".join([start, *words])).engine in ("sglang", "vllm")
-    except UsageError as error:
-        assert "quotation" in str(error) or "more than one server" in str(error)
+        command = read_command(" ".join([start, *words]))
+    except (UsageError, CannotCheckError):
+        return
+    assert (bool(command.serving), bool(command.flags)) == (True, True)

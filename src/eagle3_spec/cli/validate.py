@@ -1,6 +1,7 @@
 """eagle3-spec validate"""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -104,7 +105,9 @@ def _draft_of(arguments: argparse.Namespace) -> str:
 def _other_inputs(source: str, options: dict[str, Any], settings: Settings) -> list[Path]:
     """The target, which a command may name, the profile and the file of settings."""
     subject = Subject(source, options["target"], (), options["tp"])
-    target = (with_command(subject, options["command"]) if options["command"] else subject).target
+    with suppress(CannotCheckError):  # the report gives the reason
+        subject = with_command(subject, options["command"]) if options["command"] else subject
+    target = subject.target
     profile = None if options["profile"] in (None, *PROFILES) else Path(options["profile"]).resolve()
     return [path for path in (local_checkpoint(str(target)) if target else None, profile, settings.file) if path]
 

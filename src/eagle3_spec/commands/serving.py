@@ -1,19 +1,19 @@
 """Take the draft, the target, the engine and the split from a user's own serving command."""
 
 import os
+import re
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines import engine_key, read_command
-from eagle3_spec.engines.commandline import Command, holds_option, needs_shell, shown_value
-from eagle3_spec.engines.issues import Issue
-from eagle3_spec.errors import SourceError, UsageError
+from eagle3_spec.engines import engine_for, engine_key
+from eagle3_spec.engines.commandline import Command
+from eagle3_spec.engines.commandline.hidden import holds_flag, is_hidden, shown_value
+from eagle3_spec.engines.flags import Flags, Serving
+from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, UsageError
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.spec.config.speculators import VERIFIER_NAME
 from eagle3_spec.spec.pointers import lookup
-from eagle3_spec.wording import show
-
-_NO_DRAFT = Issue("degrades", "is given no draft", mend="Add the flags that `eagle3-spec launch` prints.")
 
 
 @dataclass(frozen=True)
@@ -27,59 +27,89 @@ class Subject:
     command: Command | None = None
 
 
-def with_command(given: Subject, text: str) -> Subject:
-    """What was given apart from the command wins, since its paths may be those of another machine."""
-    command = _with_draft(read_command(text))
-    serving, flags = command.serving, command.flags
+def with_command(given: Subject, text: str, config: object = None) -> Subject:
+    """What was given apart from the command wins, since its paths may be those of another machine.
+
+    `config` is the draft's config, if that was given in memory.
+    """
+    from eagle3_spec.engines.commandline.reader import read_command  # tree-sitter and PyYAML are slow to import
+
+    command, engines = read_command(text), given.engines
+    if not any(key.partition("@")[0] == command.engine for key in engines):
+        engines += (engine_key("@".join(filter(None, (command.engine, command.line.version)))),)
+    engine = engine_for(next(key for key in engines if key.partition("@")[0] == command.engine))
+    command = replace(command, release=engine.release.version)
+    serving = command.serving
+    if command.engine == "vllm" and not serving.draft:
+        command, serving = _with_draft_alone(command, serving, given, config)
+    flags = command.flags
     if given.tp and flags.tp and given.tp != flags.tp:
         raise UsageError(f"--tp is {given.tp}, but the command splits over {flags.tp} GPUs. Give only one of them.")
     if given.source is None and serving.draft is None:
-        causes = "".join(f" The engine {issue.reason}. {issue.mend}" for issue in flags.faults if issue != _NO_DRAFT)
-        raise UsageError(
-            f"The command names no draft that can be read.{causes} Name the draft in the command, or give it as SOURCE."
-        )
+        raise _no_draft(flags)
     # vLLM finds a draft in a subfolder of the target's repository.
     in_repository = str(serving.draft).startswith(f"{serving.target}/") and not os.path.lexists(str(serving.target))
     revision = serving.draft_revision or (serving.target_revision or "main" if in_repository else None)
-    is_named = any(key.partition("@")[0] == command.engine for key in given.engines)
     return Subject(
-        given.source or _source(serving.draft, revision, "draft", "SOURCE"),
-        given.target or _source(serving.target, serving.target_revision, "target", "--target"),
-        given.engines
-        if is_named
-        else (*given.engines, engine_key("@".join(filter(None, (command.engine, command.version))))),
+        given.source or _source(command, serving.draft, revision, "draft", "SOURCE"),
+        given.target or _source(command, serving.target, serving.target_revision, "target", "--target"),
+        engines,
         given.tp or flags.tp,
         command,
     )
 
 
-def _with_draft(command: Command) -> Command:
+def _no_draft(flags: Flags) -> Eagle3SpecError:
+    causes = "".join(f" The engine {issue.reason}. {issue.mend}" for issue in (*flags.lacking, *flags.faults))
+    advice = "Name the draft in the command, or give it as SOURCE."
+    error = UsageError if flags.is_complete else CannotCheckError
+    return error(f"The command names no draft that can be read.{causes} {advice}")
+
+
+def _with_draft_alone(command: Command, serving: Serving, given: Subject, config: object) -> tuple[Command, Serving]:
     """vLLM also serves a draft in the speculators layout as its only model, since that names its own target."""
-    serving, flags = command.serving, command.flags
-    if serving.draft:
-        return command
-    if command.engine != "vllm" or (verifier := _verifier(serving.target)) is None:
-        return replace(command, flags=replace(flags, faults=flags.faults or (_NO_DRAFT,)))
-    moved = replace(serving, draft=serving.target, draft_revision=serving.target_revision)
-    return replace(command, serving=replace(moved, target=verifier, target_revision=None))
+    if not (model := serving.target) or holds_flag(model):
+        return command, serving
+    own = None if is_hidden(model) else _config_of(_on_this_machine(command, model) or model)
+    if own is None and given.source is not None:
+        config = _config_of(given.source) if config is None else getattr(config, "to_dict", lambda: config)()
+    verifier = lookup(config if own is None else own, VERIFIER_NAME)
+    if not isinstance(verifier, str):
+        return command, serving
+    target_names = [PurePath(str(name)).name.lower() for name in (verifier, given.target) if name]
+    if own is None and PurePath(model).name.lower() in target_names:
+        return command, serving
+    line = replace(command.line, verifier=verifier, assumes_draft=own is None)
+    return replace(command, line=line), Serving(model, serving.target_revision, verifier, None)
 
 
-def _verifier(model: str | None) -> str | None:
+def _config_of(model: SourceLike) -> object:
     try:
-        document = Checkpoint(locate(model), False, None).document if model and not needs_shell(model) else None
-    except SourceError:
+        document = Checkpoint(locate(model), False, None).document
+    except Eagle3SpecError:
         return None
-    name = lookup(document.data, VERIFIER_NAME) if document else None
-    return name if isinstance(name, str) else None
+    return document.data if document else None
 
 
-def _source(path: str | None, revision: str | None, what: str, option: str) -> str:
+def _on_this_machine(command: Command, path: str) -> str | None:
+    """The path after any `cd` or volume in the command, or else as it is written."""
+    files = command.line.files
+    places = [files.locate(path)] if files.folder or files.mounts else []
+    return next(filter(os.path.lexists, [*places, os.path.expanduser(path)]), None)  # noqa: PTH111
+
+
+def _source(command: Command, path: str | None, revision: str | None, what: str, option: str) -> str:
     if not path:
         raise UsageError(f"The command names no {what}. Add it, or give it as {option}.")
-    if holds_option(path):  # the options that follow may hold a key, so they are not printed
+    if holds_flag(path):  # the flags that follow may hold a key, so they are not printed
         raise UsageError(f"The command's {what} is {shown_value(path)}, with options inside its quotes. Check them.")
-    if needs_shell(path) or needs_shell(revision):
-        raise UsageError(f"The command's {what} is {show(path)}, and variables are not expanded. Give it as {option}.")
-    if path.startswith(("/", "./", "../")) and not os.path.lexists(path):
-        raise UsageError(f"The command's {what}, {show(path)}, is not on this machine. Give it as {option}.")
-    return f"hf://{path}@{revision}" if revision and not os.path.lexists(path) else path
+    if is_hidden(path) or is_hidden(revision):
+        shown = shown_value(path if is_hidden(path) else f"{path}@{revision}")
+        raise CannotCheckError(f"The command's {what} is {shown}, and variables are not expanded. Give it as {option}.")
+    if place := _on_this_machine(command, path):
+        return place
+    if not re.match(r"\w[\w.-]*/\w|\w+://", path) or path.endswith(".gguf"):
+        # A single word may be a misplaced value of another flag, and so a secret.
+        shown = f", {shown_value(path)}," if re.search(r"/|\.gguf$", path) else ""
+        raise UsageError(f"The command's {what}{shown} is not on this machine. Give it as {option}.")
+    return f"hf://{path}@{revision}" if revision else path

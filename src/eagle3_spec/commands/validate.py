@@ -57,8 +57,8 @@ def validate_checkpoint(
             passes only if an engine serves it as it was trained. The report's `passed_for` names those engines.
         engines: Engines whose verdicts gate the run, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
         tp: The tensor-parallel size that the draft must split over.
-        command: Your own `vllm serve` or SGLang line. Its engine is judged under its flags, and gates the run.
-            `source`, `target` and `tp` default to those in it. Nothing in it is run or expanded.
+        command: Your own serving command. Its engine is judged under its flags, and gates the run.
+            `source`, `target` and `tp` default to those in it. Nothing in it is run.
         contract: `v1` to demand a classic draft.
         select: Count only these rules or families.
         ignore: Do not count these rules or families, in the findings or in the verdicts. A dictionary gives a reason
@@ -80,7 +80,7 @@ def validate_checkpoint(
     # With a name in its place, a config in memory outranks the draft that a command names.
     config, path = (source, CONFIG) if isinstance(source, Mapping | HasDict) else (None, source)
     subject, selected = Subject(path, target, engine_keys(engines), tp), rule_names(select, "select")
-    subject = subject if command is None else with_command(subject, command)
+    subject = subject if command is None else with_command(subject, command, config)
     source, target, named, tp = subject.source, subject.target, subject.engines, subject.tp
     if source is None:
         what = "its folder, or a command that names it" if weights is None else "its config as the first argument"

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.commandline import ONE_SERVER, Command, split_line
 from eagle3_spec.engines.llamacpp import LlamaCpp
 from eagle3_spec.engines.sglang import SGLang
 from eagle3_spec.engines.tensorrt import TensorRTLLM
@@ -56,14 +55,3 @@ def engine_title(key: str) -> str:
     """A stored report may name an engine that is not known here."""
     engine = ENGINES.get(key.partition("@")[0])
     return engine.title if engine else key
-
-
-def read_command(text: object) -> Command:
-    """Read a user's own serving command. Nothing in it is run or expanded."""
-    line = split_line(text)
-    if commands := [command for engine in ENGINES.values() if (command := engine.read_command(line))]:
-        if len(commands) > 1:
-            raise UsageError(ONE_SERVER)
-        return commands[0]
-    starts = "`vllm serve`, `sglang serve` or `python -m sglang.launch_server`"
-    raise UsageError(f"The command starts no known engine. Give a line with {starts}.")

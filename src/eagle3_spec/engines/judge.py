@@ -28,13 +28,29 @@ class Case:
     command: Command | None = None
     """Its flags replace those above for the engine that it starts."""
 
-    def flags_for(self, engine: Engine) -> Flags:
+    def flags_for(self, engine: Engine, asked: Engine) -> Flags:
+        """The flags as one known release reads them. `asked` is the version that this release stands for."""
         if self.command is None or self.command.engine != engine.name:
             return self.flags
-        lacking = [words for feature, words in self.command.uses if feature not in engine.release.features]
-        mend = "Use a later release, or the command that `eagle3-spec launch` prints for this one."
-        faults = (*self.command.flags.faults, *(Issue("fails", f"has no {words}", mend=mend) for words in lacking))
-        return replace(self.command.flags, tp=self.flags.tp, faults=faults)
+        flags = self.command.flags_in(engine.release.version)
+        lacking = list(_lacking(self.command, asked) if asked.other_version else flags.lacking)
+        is_refused = flags.is_refused or any(issue.is_decided for issue in lacking)
+        is_complete = flags.is_complete and not lacking
+        faults = (*lacking, *flags.faults)
+        return replace(flags, tp=self.flags.tp, faults=faults, is_refused=is_refused, is_complete=is_complete)
+
+
+def _lacking(command: Command, asked: Engine) -> Iterator[Issue]:
+    """A version that is not known surely refuses a flag only if the known releases on both sides of it do."""
+    found = {item.version: command.flags_in(item.version).lacking for item in asked.neighbours}
+    issues = {issue.reason: issue for lacking in found.values() for issue in lacking}
+    for reason, issue in issues.items():
+        versions = [version for version, lacking in found.items() if reason in (item.reason for item in lacking)]
+        if len(versions) > 1:
+            yield issue
+        else:
+            doubt = f"cannot be judged, because its flags are not known, and {versions[0]} {reason}"
+            yield replace(issue, effect="unknown", reason=doubt)
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,8 @@ class Judgement:
     gpu_issues: list[Issue] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     works_from: str | None = None
+    flags: Flags = field(default_factory=Flags)
+    """The flags that were judged."""
 
     @property
     def outcome(self) -> VerdictName:
@@ -91,21 +109,23 @@ class Judgement:
             flags_mend=self.outcome in ("fails", "degrades") and not self.blocking_issues,
             caveats=[*map(self.sentence, self.gpu_issues), *self.limits()],
             works_from=self.works_from,
+            unchecked_flags=list(self.flags.unchecked),
         )
 
 
 def judge(engine: Engine, case: Case) -> Judgement:
     if engine.release is engine.next_release:
         issues = [Issue("unknown", f"is older than the oldest known release, {engine.release.version}")]
-        return replace(_judge_release(engine, case), issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
-    earlier, *later = (_judge_release(neighbour, case) for neighbour in engine.neighbours)
+        judgement = _judge_release(engine, case, engine)
+        return replace(judgement, issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
+    earlier, *later = (_judge_release(neighbour, case, engine) for neighbour in engine.neighbours)
     judgement = replace(_between(earlier, later[0]) if later else earlier, engine=engine)
     if any(issue.is_decided and not issue.from_finding for issue in judgement.issues_with_flags):
         return replace(judgement, works_from=_first_that_works(engine, case))
     return judgement
 
 
-def _judge_release(engine: Engine, case: Case) -> Judgement:
+def _judge_release(engine: Engine, case: Case, asked: Engine) -> Judgement:
     draft, known = case.draft, [engine.effect_of(issue, case.draft) for issue in case.known]
     # The first finding that stops every engine is reason enough.
     fatal = [issue for effect in ("fails", "unreadable") for issue in known if issue.effect == effect][:1]
@@ -114,19 +134,23 @@ def _judge_release(engine: Engine, case: Case) -> Judgement:
     if not draft.has_config or draft.uncovered or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be judged, because {draft.blocked()}")]
         return Judgement(engine, issues, issues, None, case.has_errors)
-    flags = case.flags_for(engine)
+    flags = case.flags_for(engine, asked)
     needed = engine.needed_flags(draft, flags)
     given, flagged = (fatal or [*read(engine, draft, chosen), *known] for chosen in (flags, needed))
-    if not flags.is_complete:  # a flag that is out of sight may be the mend
-        given = [replace(issue, effect="unknown") if issue.mend else issue for issue in given]
+    depends_on_flags = [issue for issue in given if issue.mend and issue not in flags.faults]
+    if flags.is_refused:
+        given = [issue for issue in given if issue not in depends_on_flags]
+    elif not flags.is_complete:  # the missing flag may be set by a variable or a file
+        given = [replace(issue, effect="unknown") if issue in depends_on_flags else issue for issue in given]
     taps = None if IDS_KEY in draft.parsed.unreadable else captured_taps(engine, draft, flags)
     gpu_issues, remarks = list(engine.gpu_issues(draft, flags)), list(_remarks(engine, draft, flags))
-    return Judgement(engine, given, flagged, taps, case.has_errors, needed, gpu_issues, remarks)
+    return Judgement(engine, given, flagged, taps, case.has_errors, needed, gpu_issues, remarks, flags=flags)
 
 
 def _remarks(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[str]:
     if (cap := engine.context_cap(draft)) and (flags.context is None or flags.context > cap):
         yield f"{engine.title} limits the server to {cap:,} positions, the reach of the draft's RoPE"
+    yield from flags.remarks
     if draft.target and draft.target.rotated:
         yield "The target is quantised in a rotated basis, so only a draft that was trained on it will be accepted"
 
@@ -148,7 +172,8 @@ def _first_that_works(engine: Engine, case: Case) -> str | None:
     """The first later release that serves the draft, with the flags that `launch` prints for it."""
     versions = engine.known_versions()
     for version in versions[versions.index(engine.release.version) + 1 :]:
-        left = _judge_release(type(engine)(engine.load(version)), case).issues_with_flags
+        later = type(engine)(engine.load(version))
+        left = _judge_release(later, case, later).issues_with_flags
         # Without a target every verdict is undecided, so only decided issues count.
         if not (left if case.draft.target else [issue for issue in left if issue.is_decided]):
             return version

@@ -7,10 +7,15 @@ from typing import Any
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import sglang_command
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.commandline import Command, Line
 from eagle3_spec.engines.flags import Flags, Serving
-from eagle3_spec.engines.issues import Issue
-from eagle3_spec.engines.sglang_command import DRAFT_BACKEND, DRAFT_QUANTISATION, LONGER_CONTEXT, WINDOW
+from eagle3_spec.engines.issues import Effect, Issue
+from eagle3_spec.engines.sglang_command import (
+    DRAFT_BACKEND,
+    DRAFT_CACHE_TYPE,
+    DRAFT_QUANTISATION,
+    LONGER_CONTEXT,
+    WINDOW,
+)
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.target import TargetSpec, auto_dtype, context_length
 from eagle3_spec.wording import clip, listing
@@ -23,6 +28,7 @@ _TAKES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("dsa", "nsa", "dsv4", "torch_native", "flex_attention"), ()),
     "trtllm_mha": ("llama", "qwen3"),
 }
+_COMMON_CACHE_TYPES = (None, "auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2")
 _GPUS = ("Ampere", "Hopper", "Blackwell", "Blackwell RTX", "AMD")
 
 
@@ -57,7 +63,9 @@ class SGLangServer(Engine):
     def _unfit_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
         """By GPU, each backend that the draft would get and that cannot take it. It inherits the target's."""
         chosen = dict.fromkeys(_GPUS, flags.draft_backend) if flags.draft_backend else self._backends(draft, flags)
-        kind = draft.spec.layer_kind
+        kind, prefill = draft.spec.layer_kind, flags.prefill_backend or ""
+        if not flags.draft_backend and kind not in _TAKES.get(prefill, (kind,)):
+            return dict.fromkeys(_GPUS, prefill)
         return {gpu: name for gpu, name in chosen.items() if kind not in _TAKES.get(name, (kind,))}
 
     def _backend_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[tuple[Issue, bool]]:
@@ -82,20 +90,40 @@ class SGLangServer(Engine):
             whose = "server's" if flags.context else "target's"
             reason = f"refuses a draft whose context, {own:,}, is shorter than the {whose}, {context:,}"
             mend = f"Set --context-length {own}, or {LONGER_CONTEXT}=1 in front of the command."
-            yield Issue("fails", reason, "context", spec.place("max_position_embeddings"), mend=mend)
+            effect: Effect = "fails" if flags.allows_longer_context is False else "unknown"
+            yield Issue(effect, reason, "context", spec.place("max_position_embeddings"), mend=mend)
         if not flags.dtype and (dtype := self._other_dtype(draft)):
             reason = f"runs the draft in {auto_dtype(spec.dtype, spec.model_type)} and the target in {dtype}"
             yield Issue("fails", reason, "dtype", spec.place("dtype"), mend=f"Set --dtype {dtype}.")
-        if flags.draft_quantisation not in (None, "unquant", "fp8") and not spec.quantised:
-            reason = f"may fail to load this unquantised draft as {clip(str(flags.draft_quantisation))}"
-            mend = f"Set {DRAFT_QUANTISATION} unquant." if self.has("draft-quantisation") else "Drop --quantization."
-            yield Issue("unknown", reason, mend=mend)
+        yield from self._inherited_issues(draft, flags)
         known = self.release.choices["attention-backend"]
         for name in filter(None, dict.fromkeys((flags.backend, flags.draft_backend))):
             if name not in known:
                 mend = f"Choose one that it has, such as {_PORTABLE_BACKEND}."
                 yield Issue("unknown", f"is not known to have the attention backend {clip(name)}", mend=mend)
         yield from (issue for issue, everywhere in self._backend_issues(draft, flags) if everywhere)
+
+    def _inherited_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
+        """The draft gets the target's --quantization and --kv-cache-dtype, unless it has flags of its own."""
+        method, cache_type = flags.draft_quantisation, flags.draft_cache_type or flags.cache_type
+        if method in (None, "unquant") and cache_type in _COMMON_CACHE_TYPES:
+            return
+        from eagle3_spec.facts.parsers import load_parser  # only a user's command needs these facts
+
+        parser = load_parser(self.name, self.release.version)
+        if method not in (None, "unquant", "fp8") and not draft.declared.quantised:
+            fix = f"Set {DRAFT_QUANTISATION} unquant." if DRAFT_QUANTISATION in parser.flags else "Drop --quantization."
+            if method in parser.lists.get("stored-quantisations", ()):
+                yield Issue("fails", f"loads this unquantised draft as {method}, and finds no config for it", mend=fix)
+            else:
+                yield Issue("unknown", f"may fail to load this unquantised draft as {clip(str(method))}", mend=fix)
+        # A draft whose attention runs as the target's does takes any cache type that the target takes.
+        is_like_target = draft.target and draft.target.mla == draft.spec.mla and not draft.target.sparse_attention
+        has_own = flags.draft_cache_type or flags.draft_backend not in (None, flags.backend)
+        if cache_type not in _COMMON_CACHE_TYPES and (has_own or not is_like_target):
+            fix = f"Set {DRAFT_CACHE_TYPE if DRAFT_CACHE_TYPE in parser.flags else '--kv-cache-dtype'} auto."
+            reason = f"gives the draft the cache type {clip(str(cache_type))}, which its attention is not known to take"
+            yield Issue("unknown", reason, mend=fix)
 
     def window_mend(self, draft: Checkpoint) -> str | None:
         if window := self._window(draft):
@@ -122,10 +150,6 @@ class SGLangServer(Engine):
 
     def command(self, serving: Serving, flags: Flags) -> str:
         return sglang_command.write(serving, flags, self.has("serve-command"))
-
-    @classmethod
-    def read_command(cls, line: Line) -> Command | None:
-        return sglang_command.read(line)
 
     def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
         if flags.context:

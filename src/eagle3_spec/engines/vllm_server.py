@@ -6,14 +6,13 @@ from dataclasses import replace
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import vllm_command
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.commandline import Command, Line
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.vllm_command import CONFIG, LONGER_CONTEXT
 from eagle3_spec.facts.configs import can_vllm_open
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.target import TargetSpec
-from eagle3_spec.wording import clip, suggestion
+from eagle3_spec.wording import clip
 
 
 class VLLMServer(Engine):
@@ -21,15 +20,29 @@ class VLLMServer(Engine):
 
     def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
         yield from _target_issues(draft.target, flags) if draft.target else ()
-        known = self.release.choices["speculative-config"]
-        for key in (key for key in flags.settings if key not in known):
-            mend = f"Drop it, or use a release that has it.{suggestion(key, known)}"
-            yield Issue("fails", f"has no key {clip(key)} in {CONFIG}", mend=mend)
+        if flags.backend or flags.draft_backend or flags.cache_type or flags.draft_cache_type:
+            from eagle3_spec.engines.vllm_attention import attention_issues  # only a user's command needs its facts
+
+            yield from attention_issues(self.release.version, draft, flags)
+        yield from self._quantisation_issues(draft, flags)
         if flags.draft_tokens and (usable := _usable_tokens(draft, flags.draft_tokens)) != flags.draft_tokens:
             reason = f"refuses {flags.draft_tokens} draft tokens, which is no multiple of the config's n_predict"
             yield Issue("fails", reason, place=("n_predict",), mend=f"Set num_speculative_tokens to {usable}.")
         if not (flags.draft_tokens or flags.faults or draft.parsed.states("n_predict") or draft.spec.dialect.nested):
             yield Issue("fails", "needs the number of draft tokens", mend=f'Set "num_speculative_tokens" in {CONFIG}.')
+
+    def _quantisation_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
+        """FP8 is the one method that is known to quantise a draft while it is loaded."""
+        is_inherited = not self.has("draft-quantisation")
+        method = flags.quantisation if is_inherited else flags.draft_quantisation
+        if method not in (None, draft.quantisation.get("quant_method", "fp8")):
+            source = "the target's --quantization" if is_inherited else f"the quantization in {CONFIG}"
+            fix = "Use a later release." if is_inherited else "Drop that key. vLLM reads the method from the draft."
+            yield Issue("unknown", f"applies {source} to the draft, which is not stored in that format", mend=fix)
+
+    def context_cap(self, draft: Checkpoint) -> int | None:
+        limit = draft.spec.rope.reach if self.has("rope-limit") else None
+        return limit if limit and draft.target and limit < draft.target.context else None
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         flags = super().needed_flags(draft, asked)
@@ -37,10 +50,6 @@ class VLLMServer(Engine):
 
     def command(self, serving: Serving, flags: Flags) -> str:
         return vllm_command.write(serving, flags)
-
-    @classmethod
-    def read_command(cls, line: Line) -> Command | None:
-        return vllm_command.read(line)
 
 
 def _target_issues(target: TargetSpec, flags: Flags) -> Iterator[Issue]:
@@ -50,7 +59,8 @@ def _target_issues(target: TargetSpec, flags: Flags) -> Iterator[Issue]:
         )
         yield Issue("fails", reason, "target")
     if (flags.context or 0) > target.context and not flags.allows_longer_context:
-        is_sure = target.rope_scaling in (None, "llama3")  # under other scalings it derives a limit of its own
+        # Under other scalings it derives a limit of its own.
+        is_sure = target.rope_scaling in (None, "llama3") and flags.allows_longer_context is False
         reason = f"{'refuses' if is_sure else 'may refuse'} a --max-model-len above the target's {target.context:,}"
         mend = f"Lower --max-model-len, or set {LONGER_CONTEXT}=1 in front of the command."
         yield Issue("fails" if is_sure else "unknown", reason, mend=mend)

@@ -190,6 +190,8 @@ def _unchecked(report: Report) -> list[str]:
     gaps = [f"the rules that need {listing(flags)}"] if flags else []
     gaps += [f"whether {listing(dict.fromkeys(titles))} will serve it"] if titles else []
     lines = ["; ".join(gaps)] if gaps else []
+    names = list(dict.fromkeys(name for verdict in report.engines.values() for name in verdict.unchecked_flags))
+    lines += [f"the effect of {listing(names, len(names))} in the command"] if names else []
     return lines + [f"{listing(rules, 3)}: {reason}" for reason, rules in by_reason.items()]
 
 

@@ -95,6 +95,9 @@ class Verdict(Record):
     works_from: str | None = Field(
         default=None, description="The first later release that serves it, if this one cannot."
     )
+    unchecked_flags: list[Text] = Field(
+        default=[], description="The valid flags in the given command whose effect was not checked, without values."
+    )
 
 
 class Report(Result):

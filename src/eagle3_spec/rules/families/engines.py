@@ -41,18 +41,21 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
 
 @Rule("serving-command", FAMILY, "error", "config")
 def serving_command(run: Run) -> Iterator[Problem]:
-    """The command given with `--command` has the flags that the draft needs. A fault on some GPUs only is a warning.
+    """The command given with `--command` is one that the release takes, and has the flags that the draft needs.
 
-    Why: With a wrong or missing flag, the engine raises after it has loaded the target, or drafts badly in silence.
+    A fault on some GPUs only is a warning. So is a flag that never reaches the engine, if the draft does not need it.
+
+    Why: With a wrong or missing flag, the engine crashes after it has loaded the target, or drafts badly in silence.
     Mend: Set the flag that the finding names, or use the command that `eagle3-spec launch` prints.
     """
     if run.options.command is None:
         raise Skipped("option", "no command was given")
     for key in run.options.engines:
         judgement = run.judgements[key]
-        for issue in [*judgement.issues, *judgement.gpu_issues]:
+        uncertain = [*judgement.gpu_issues, *judgement.flags.warnings]
+        for issue in [*judgement.issues, *uncertain]:
             if _is_in_command(run, judgement, issue):
-                is_certain = issue.is_decided and issue not in judgement.gpu_issues
+                is_certain = issue.is_decided and issue not in uncertain
                 message = f"With this command, {judgement.engine.label} {issue.reason}."
                 yield Problem(
                     message, str(issue.mend), issue.place, engine=key, severity=None if is_certain else "warning"

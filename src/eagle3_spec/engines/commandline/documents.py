@@ -1,0 +1,143 @@
+"""Find the servers in a Compose file, a Kubernetes manifest or a Dockerfile, or in a part of one."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from eagle3_spec.engines.commandline import Line
+from eagle3_spec.engines.commandline.files import Files, InvalidYaml, Unreadable, load_yaml
+from eagle3_spec.engines.commandline.hidden import HIDDEN
+from eagle3_spec.engines.commandline.programs import ANY_VARIABLE, Container, Finder, mount
+from eagle3_spec.engines.commandline.words import split_words
+from eagle3_spec.errors import CannotCheckError
+
+_COMMAND_KEYS = ("command", "args", "entrypoint", "run")
+_COMMENTS = r"(?:\s*#.*\n|\s*---\n)*+\s*"
+_YAML = re.compile(rf"""{_COMMENTS}(- |\[\s*["']|\{{\s*"|["']?[\w.-]+["']?:(\s|$))""")
+_DOCKERFILE = re.compile(rf"{_COMMENTS}(FROM|ARG|ENV|RUN|COPY|WORKDIR|EXPOSE|CMD|ENTRYPOINT)\s")
+_VARIABLE = re.compile(r"\$\$|\$\{(\w+)[^}]*\}|\$(\w+)")
+
+
+def in_document(text: str, finder: Finder) -> list[Line] | None:
+    """None if the text is neither YAML nor a Dockerfile."""
+    if _DOCKERFILE.match(text):
+        return _in_dockerfile(text, finder)
+    if not _YAML.match(text):
+        return None
+    try:
+        documents = load_yaml(text, keeps_text=True)
+    except (InvalidYaml, Unreadable) as error:
+        raise _cannot_follow(f"it {error}", "Correct it, or give only the part that starts the server.") from None
+    is_bare_list = len(documents) == 1 and isinstance(documents[0], list) and isinstance(documents[0][0], str)
+    entries = [{"command": documents[0]}] if is_bare_list else _entries(documents, set())
+    return [line for entry in entries for line in _in_entry(entry, finder)]
+
+
+def _cannot_follow(cause: str, fix: str) -> CannotCheckError:
+    return CannotCheckError(f"The command cannot be followed, because {cause}. {fix}")
+
+
+def _entries(value: object, seen: set[int]) -> Iterator[dict[str, Any]]:
+    """Each mapping that has a command. An alias may lead to the same mapping again."""
+    if not isinstance(value, dict | list) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, dict) and any(isinstance(value.get(key), str | list) for key in _COMMAND_KEYS):
+        yield value["<<"] | value if isinstance(value.get("<<"), dict) else value
+        return
+    children = [item for key, item in value.items() if not key.startswith("x-")] if isinstance(value, dict) else value
+    for child in children:
+        yield from _entries(child, seen)
+
+
+def _in_entry(entry: Mapping[str, Any], finder: Finder) -> list[Line]:
+    environment, image, command = _environment(entry), _text(entry.get("image")), entry.get("command")
+    volumes = [_interpolated(item) for item in _items(entry.get("volumes")) if isinstance(item, str)]
+    files = Files(mounts={inside: outside for volume in volumes for inside, outside in mount(volume).items()})
+    # Without an image, nothing shows that this is Compose, and other tools give such text to a shell.
+    is_script = isinstance(command, str) and not image and re.search(r"\\\n|&&", command)
+    if script := _text(command if is_script else entry.get("run")):
+        return finder.in_script(script, environment, files)
+    is_kubernetes = bool(entry.keys() & {"args", "name", "env"}) and "entrypoint" not in entry
+    first, second = ("command", "args") if is_kubernetes else ("entrypoint", "command")
+    entry_point, arguments = _words(entry, first), _words(entry, second) or []
+    words = [*(entry_point or ()), *arguments]
+    for index, word in enumerate(words):
+        is_shell_text = index > 0 and re.fullmatch("-[a-z]*c", words[index - 1])
+        word = re.sub(r"\$\(([A-Z_]\w*)\)", lambda found: environment.get(found[1], HIDDEN + found[1]), word)
+        words[index] = word if is_shell_text and is_kubernetes else _interpolated(word, bool(is_shell_text))
+    # Without another sign of its kind, a list that names a program is taken for Kubernetes' command.
+    names_program = isinstance(command, list) and not entry.keys() & {"environment", "container_name", "volumes"}
+    if entry_point is not None or (names_program and re.search("python|sh$|^vllm$", "".join(words[:1]))):
+        return finder.in_container(Container(image, words, [], environment, files))
+    return finder.in_container(Container(image, None, words, environment, files))
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _items(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _words(entry: Mapping[str, Any], key: str) -> list[str] | None:
+    """Compose splits a string at spaces and line breaks, and runs no shell."""
+    if isinstance(value := entry.get(key), str):
+        try:
+            return shlex.split(value)
+        except ValueError:
+            raise _cannot_follow(f"{key} ends inside a quotation or after a backslash", "Give all of it.") from None
+    if not all(isinstance(item, str) for item in _items(value)):
+        raise _cannot_follow(f"YAML reads an item of {key} as a mapping or a list", "Put that item in single quotes.")
+    return value if isinstance(value, list) else None
+
+
+def _interpolated(word: str, is_shell_text: bool = False) -> str:
+    """Mark the variables that Compose or a template fills in. The text for a shell keeps them."""
+    if is_shell_text:
+        return word.replace("$$", "$")
+    return _VARIABLE.sub(lambda found: "$" if found[0] == "$$" else HIDDEN + (found[1] or found[2]), word)
+
+
+def _environment(entry: Mapping[str, Any]) -> dict[str, str]:
+    environment = {ANY_VARIABLE: ""} if entry.keys() & {"env_file", "envFrom"} else {}
+    for given in (entry.get("environment"), entry.get("env"), entry.get("envs")):
+        pairs = list(given.items()) if isinstance(given, dict) else []
+        for item in _items(given):
+            pairs.append(
+                (item.get("name"), item.get("value")) if isinstance(item, dict) else _text(item).partition("=")[::2]
+            )
+        environment |= {_text(name): _interpolated(_text(value)) or HIDDEN + _text(name) for name, value in pairs}
+    return environment
+
+
+def _in_dockerfile(text: str, finder: Finder) -> list[Line]:
+    """Docker drops comments and empty lines before it joins continued lines."""
+    text = re.sub(r"\\[ \t]*\n", "", re.sub(r"(?m)^[ \t]*(#.*)?\n", "", text + "\n"))
+    image, environment, parts = "", dict[str, str](), dict[str, list[str]]()
+    for keyword, rest in re.findall(r"(?m)^[ \t]*([A-Z]+)[ \t]+(.*)", text):
+        if keyword == "FROM":
+            image, parts = next((word for word in rest.split() if not word.startswith("--")), ""), {}
+        elif keyword == "ENV":
+            words = split_words(rest, environment)
+            pairs = [word.partition("=")[::2] for word in words] if "=" in "".join(words[:1]) else []
+            environment |= pairs or {name: " ".join(words[1:]) for name in words[:1]}
+        elif keyword in ("CMD", "ENTRYPOINT"):
+            parts[keyword] = _exec_form(keyword, rest)
+    return finder.in_container(Container(image, parts.get("ENTRYPOINT"), parts.get("CMD", []), environment, Files()))
+
+
+def _exec_form(keyword: str, text: str) -> list[str]:
+    if not text.startswith("["):
+        return ["sh", "-c", text]
+    try:
+        words = json.loads(text)
+    except ValueError:
+        words = None
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        fix = 'Put each item in double quotes, and write \\" for a quote inside an item.'
+        raise _cannot_follow(f"the list after {keyword} is not a JSON list of strings", fix)
+    return words

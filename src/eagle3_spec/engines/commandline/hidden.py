@@ -1,0 +1,26 @@
+"""Mark the parts of a command that are not known, and show values without the secrets that may follow them."""
+
+import re
+
+from eagle3_spec.wording import show
+
+HIDDEN = "\ue000"
+"""Stands for text that only a running shell could fill in. The name of the variable follows it."""
+HIDDEN_WORDS = f"{HIDDEN}@"
+"""Stands for any number of words."""
+HIDDEN_OUTPUT = f"{HIDDEN}…"
+_SWALLOWED_FLAG = re.compile(r"(?s)\s+[-–—]+[A-Za-z].*")
+
+
+def is_hidden(value: object) -> bool:
+    return isinstance(value, str) and HIDDEN in value
+
+
+def holds_flag(value: str) -> bool:
+    """Whether a misplaced quote has put the flags that follow into this value."""
+    return _SWALLOWED_FLAG.search(value) is not None
+
+
+def shown_value(value: str) -> str:
+    """Show a value only up to any flag in it, because the value of that flag may be a secret."""
+    return show(_SWALLOWED_FLAG.sub(" …", value).replace(HIDDEN, "$"))

@@ -1,0 +1,217 @@
+"""Parse a server's arguments with the flags of one release.
+
+argparse itself is not used, because it stops at the first error and prints the values, which may be secrets. The
+stored answers of the engines' own parsers show that the two agree.
+"""
+
+import difflib
+import json
+import re
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from eagle3_spec.engines.commandline.hidden import HIDDEN, HIDDEN_WORDS, is_hidden
+from eagle3_spec.engines.issues import Issue
+from eagle3_spec.facts.parsers import Flag
+from eagle3_spec.wording import listing, suggestion
+
+Syntax = Literal["argparse", "click", "llama.cpp"]
+"""Only argparse takes abbreviations, and llama.cpp does not take --flag=value."""
+
+_NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
+_WRONG_DASH = re.compile(r"-?[‐‑‒–—―−]+-?(?=[A-Za-z])")  # noqa: RUF001
+_PRINTABLE_NAME = re.compile(r"-{1,3}[a-z][a-z0-9_-]{0,70}")
+_KINDS = {"integer": "an integer", "leading-integer": "an integer", "size": "an integer", "number": "a number"}
+_MAX_ERRORS = 10
+
+
+@dataclass
+class Parsed:
+    flags: Mapping[str, Flag]
+    syntax: Syntax = "argparse"
+    places: int = 0
+    """The number of positional arguments that it takes."""
+    advice: Mapping[str, str] = field(default_factory=dict)
+    """What to write instead of the flags of another engine or an old release."""
+
+    values: dict[str, list[str]] = field(default_factory=dict)
+    """By setting. The last use of a flag counts, and a switch that is on has no values."""
+    history: list[tuple[str, list[str]]] = field(default_factory=list)
+    """Each flag that was understood, by its full name, with its values."""
+    guesses: dict[str, str] = field(default_factory=dict)
+    """The value after a misspelt flag, by the setting that was probably meant."""
+    positional: list[str] = field(default_factory=list)
+    errors: list[Issue] = field(default_factory=list)
+    """What every release refuses."""
+    lacking: list[Issue] = field(default_factory=list)
+    """What this release refuses, and another may take."""
+    hidden: list[str] = field(default_factory=list)
+    """Where a variable may hold further flags."""
+
+    def parse(self, words: Iterable[str]) -> None:
+        waiting, before = deque(words), None
+        while waiting and len(self.errors) + len(self.lacking) < _MAX_ERRORS:
+            word = waiting.popleft()
+            place = f"after {before}" if before else "before the flags"
+            if word == "--" and self.syntax != "llama.cpp":
+                while waiting:
+                    self._add_word(waiting.popleft(), "after --")
+            elif is_hidden(word.partition("=")[0]) and (word[0] == "-" or not self._has_place_for(word)):
+                self.hidden.append(place)
+                self._take_values(waiting, "*")
+            elif self._is_flag(word) or _WRONG_DASH.match(word):
+                before = self._add_flag(word, waiting, place) or before
+            else:
+                self._add_word(word, place)
+
+    def _has_place_for(self, word: str) -> bool:
+        """Whether a word with a variable in it is taken for the model, and not for further flags."""
+        return HIDDEN_WORDS not in word and len(self.positional) < self.places
+
+    def _matches(self, name: str) -> list[str]:
+        if name in self.flags:
+            return [name]
+        return [other for other in self.flags if other.startswith(name)] if self.syntax == "argparse" else []
+
+    def _is_flag(self, word: str) -> bool:
+        if not word.startswith("-") or word == "-":
+            return False
+        return bool(self._matches(word.partition("=")[0])) or not (_NEGATIVE_NUMBER.fullmatch(word) or " " in word)
+
+    def _take_values(self, waiting: deque[str], number: int | str) -> list[str]:
+        values: list[str] = []
+        most = number if isinstance(number, int) else 1 if number == "?" else len(waiting)
+        takes_anything = self.syntax != "argparse" and isinstance(number, int)
+        while waiting and len(values) < most and (takes_anything or not self._is_flag(waiting[0])):
+            values.append(waiting.popleft())
+        return values
+
+    def _add_word(self, word: str, place: str) -> None:
+        """An extra word is not shown, because it may be a further value of the flag before it, and so a secret."""
+        if (not word.strip() and word) or (word != word.lstrip() and word.lstrip().startswith("-")):
+            reason = f"gets a blank as an argument {place}, because a backslash stands before a space"
+            if "\xa0" in word:
+                self._refuse(f"gets a no-break space as an argument {place}", "Replace it with an ordinary space.")
+            else:
+                self._refuse(reason, "Use a backslash only as the last character of a line, and only in a shell.")
+        elif len(self.positional) < self.places:
+            self.positional.append(word)
+        elif self.hidden or any(map(is_hidden, self.positional)):
+            self.hidden.append(place)
+        else:
+            self._refuse(f"gets an extra word {place}", "Delete it, or put the value that it belongs to in quotes.")
+
+    def _add_flag(self, word: str, waiting: deque[str], place: str) -> str | None:
+        """Return the flag's full name, if it has one."""
+        name, equals, attached = (word, "", "") if self.syntax == "llama.cpp" else word.partition("=")
+        matches = self._matches(name)
+        if len(matches) != 1:
+            values = [attached] if equals else self._take_values(waiting, "*")
+            for meant in self._refuse_name(name, matches, place):
+                self.guesses.setdefault(self.flags[meant].setting, "".join(values[:1]))
+            return None
+        name, flag = matches[0], self.flags[matches[0]]
+        values = [attached] if equals else self._take_values(waiting, flag.values)
+        if flag.removed:
+            self._take_values(waiting, "*")
+            self._lacks(
+                f"refuses {name}, which has been removed", f"Drop {name}. The server's --help names its successor."
+            )
+        elif equals and flag.values == 0:
+            self._lacks(f"takes no value after {name}", f"Write {name} alone, or leave it out.")
+        elif len(values) < {"+": 1, "*": 0, "?": 0}.get(str(flag.values), flag.values):  # type: ignore[operator]
+            self._refuse(f"gets no value after {name}", f"Add the value. If it starts with a dash, write {name}=VALUE.")
+            if waiting and not self._matches(waiting[0].partition("=")[0]):
+                waiting.popleft()  # that value may be a secret
+        else:
+            self._store(name, flag, values)
+        return name
+
+    def _store(self, name: str, flag: Flag, values: list[str]) -> None:
+        if any(HIDDEN_WORDS in value for value in values) or any(value[:1] == HIDDEN for value in values[1:]):
+            self.hidden.append(f"after {name}")
+        for value in values:
+            if not is_hidden(value) and value not in flag.also:
+                self._check_value(name, flag, value)
+        self.history.append((name, values))
+        self.values[flag.setting] = values
+        if name in flag.off:
+            del self.values[flag.setting]
+
+    def _check_value(self, name: str, flag: Flag, value: str) -> None:
+        if flag.kind == "json" and (error := _json_error(value)):
+            fix = "Write it as JSON, with straight double quotes inside and single quotes around it."
+            self._refuse(f"needs JSON for {name}, but its value has {error}", fix)
+        elif flag.kind in _KINDS and number(flag, value) is None:
+            units = f" It may end in {listing(flag.units, 8).replace(' and ', ' or ')}." if flag.units else ""
+            self._lacks(f"needs {_KINDS[flag.kind]} for {name}", f"Correct {name}.{units}")
+        elif flag.choices and not _is_choice(flag, value):
+            choices = listing(flag.choices, 8).replace(" and ", " or ")
+            close = suggestion(value[:100], flag.choices) if len(flag.choices) > 8 else ""
+            self._lacks(f"does not take the value that {name} is given", f"Set {name} to {choices}.{close}")
+
+    def _refuse_name(self, name: str, matches: list[str], place: str) -> list[str]:
+        """Report a name that is not exactly one flag. Return the flags that it may stand for."""
+        if matches:
+            fix = f"Write the whole name. It could mean {listing(sorted(matches))}."
+            self._lacks(f"refuses {name} as an ambiguous abbreviation", fix)
+            return matches
+        plain = _WRONG_DASH.sub("--", name).partition("=")[0][:100]
+        usable = [other for other, flag in self.flags.items() if not flag.removed]
+        close = [other for other in usable if other.lstrip("-") == plain.lstrip("-").replace("_", "-")]
+        close = close or difflib.get_close_matches(plain, usable, n=1, cutoff=0.8)
+        instead = self.advice.get(plain, "".join(close[:1]))
+        fix = f"Write {instead}." if instead else "Drop it, or use a release that has it."
+        if _WRONG_DASH.match(name):
+            what = f"the flag {plain.lstrip('-')}" if _PRINTABLE_NAME.fullmatch(plain) else f"a flag {place}"
+            self._refuse(
+                f"does not know {what}, which starts with a typographic dash",
+                f"Type hyphens. {fix * bool(instead)}".strip(),
+            )
+        elif "\xa0" in name:
+            self._refuse(f"gets a flag with a no-break space in it {place}", "Replace it with an ordinary space.")
+        elif "=" in name:
+            self._refuse("takes no flag in the form --flag=value", "Write a space in place of the equals sign.")
+        elif _PRINTABLE_NAME.fullmatch(name):
+            self._lacks(f"has no {name}", fix)
+        else:
+            self._lacks(f"does not know a flag {place}", fix)
+        return close
+
+    def _refuse(self, reason: str, fix: str) -> None:
+        self.errors.append(Issue("fails", reason, mend=fix))
+
+    def _lacks(self, reason: str, fix: str) -> None:
+        self.lacking.append(Issue("fails", reason, mend=fix))
+
+
+def _is_choice(flag: Flag, value: str) -> bool:
+    if flag.kind == "integer":
+        value = str(number(flag, value))
+    return value in flag.choices or (flag.any_case and value.lower() in map(str.lower, flag.choices))
+
+
+def number(flag: Flag, value: str) -> float | None:
+    """The number that the flag's type makes of a value. None if it refuses the value."""
+    if flag.kind == "leading-integer":  # C++ stops at the first character that is no digit
+        return int(found[0]) if (found := re.match(r"\s*[-+]?\d{1,10}", value)) else None
+    found = re.fullmatch(r"(\d{1,20})(\.\d{1,20})?([A-Za-z]+)", value.strip())
+    if found and (factor := flag.units.get(found[3])):
+        return None if found[2] and factor % 1000 else int(float(found[1] + (found[2] or "")) * factor)
+    try:
+        return float(value) if flag.kind == "number" else int(value)
+    except ValueError:
+        return None
+
+
+def _json_error(text: str) -> str | None:
+    """Say where the text is wrong without showing it. vLLM also takes numbers with a unit, such as 80g."""
+    try:
+        json.loads(re.sub(r"(?<=\d)[kKmMgGtT](?=\s*[,}\]])", " ", text))
+    except json.JSONDecodeError as error:
+        return f"a syntax error at character {error.pos + 1} ({error.msg})"
+    except (ValueError, RecursionError):
+        return "a number that is too long, or too many levels"
+    return None
