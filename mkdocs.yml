@@ -38,6 +38,7 @@ nav:
       - training.md
       - gate.md
       - engines.md
+      - command.md
       - llama-cpp.md
       - acceptance-is-low.md
       - weights.md

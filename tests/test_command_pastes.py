@@ -170,7 +170,7 @@ def test_a_lost_flag_that_the_draft_does_not_need_is_a_warning(draft, target):
         (f"args:\n  - --speculative-config\n  - {JSON}", "as a mapping"),
         ("command: [vllm, serve", "not valid YAML"),
         ("CMD ['vllm', 'serve']", "not a JSON list"),
-        ("A='eval $A'; eval $A", "more than 50 scripts"),
+        ("export A='eval $A'; eval $A", "more than 50 scripts"),
     ],
 )
 def test_what_cannot_be_followed_gives_exit_3_and_the_reason(draft, target, cli, text, cause):

@@ -38,8 +38,9 @@ def with_command(given: Subject, text: str, config: object = None) -> Subject:
     if not any(key.partition("@")[0] == command.engine for key in engines):
         engines += (engine_key("@".join(filter(None, (command.engine, command.line.version)))),)
     engine = engine_for(next(key for key in engines if key.partition("@")[0] == command.engine))
-    command = replace(command, release=engine.release.version)
-    serving = command.serving
+    # If the named release lacks the flag that gives the draft, the newest may still show which draft is meant.
+    in_newest, command = command, replace(command, release=engine.release.version)
+    serving = command.serving if command.serving.draft else in_newest.serving
     if command.engine == "vllm" and not serving.draft:
         command, serving = _with_draft_alone(command, serving, given, config)
     flags = command.flags

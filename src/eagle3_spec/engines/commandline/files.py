@@ -11,6 +11,7 @@ import yaml
 from eagle3_spec.engines.commandline.hidden import is_hidden
 from eagle3_spec.engines.commandline.words import MAX_LENGTH
 
+_MAX_DEPTH = 50
 _MAX_ALIASES = 24  # each alias can double the size of a document
 
 
@@ -65,14 +66,20 @@ class Files:
         return text
 
 
+def _check_size(text: str) -> None:
+    depth = aliases = 0
+    for event in yaml.parse(text):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        aliases += isinstance(event, yaml.AliasEvent)
+        if depth > _MAX_DEPTH or aliases > _MAX_ALIASES:
+            raise Unreadable(f"has more than {_MAX_DEPTH} levels or {_MAX_ALIASES} aliases")
+
+
 def load_yaml(text: str, keeps_text: bool = False) -> list[Any]:
     """The documents in the text. With `keeps_text`, every scalar is a string."""
     try:
-        if sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > _MAX_ALIASES:
-            raise Unreadable(f"has more than {_MAX_ALIASES} aliases")
+        _check_size(text)
         return list(yaml.load_all(text, yaml.BaseLoader if keeps_text else yaml.SafeLoader))
-    except RecursionError:
-        raise Unreadable("is nested too deeply") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # a wrong date or tag gives the others
         mark = getattr(error, "problem_mark", None)
         raise InvalidYaml("is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from None

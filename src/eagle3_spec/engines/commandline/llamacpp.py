@@ -16,7 +16,7 @@ _REMOTE_MODELS = ("--hf-repo", "--model-url", "--docker-repo", "--models-preset"
 
 def read(line: Line, release: str) -> tuple[Serving, Flags]:
     parser = load_parser("llama.cpp", release)
-    options = Options(line, Parsed(parser.flags, "llama.cpp"))
+    options = Options(line, Parsed("llama.cpp", parser.flags, "llama.cpp"))
     words = [word.replace("_", "-") if word.replace("_", "-") in parser.flags else word for word in line.words]
     options.parsed.parse([*_from_environment(line, parser), *words])
     draft, target = options.meant("--model-draft"), options.meant("--model")
@@ -71,7 +71,7 @@ def _conversions(options: Options, parser: Parser, draft: str | None) -> Iterato
         index = next((index for index, word in enumerate(words[:5]) if word.endswith(_CONVERTER)), None)
         if index is None:
             continue
-        step = Options(options.line, Parsed(flags, places=1))
+        step = Options(options.line, Parsed("llama.cpp", flags, places=1))
         step.parsed.parse(words[index + 1 :])
         for issue in (*step.parsed.errors, *step.parsed.lacking):
             options.refuse_to_parse(f"gets no GGUF, because {_CONVERTER} {issue.reason}", str(issue.mend))

@@ -1,6 +1,7 @@
 """What the readers of all engines share: the parsed flags, the faults found so far, and the --config file."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,6 @@ class Options:
         self.line = line
         self.parsed = parsed
         self.faults: list[Issue] = []
-        self.ignored: list[Issue] = []
-        """What the user has written that never takes effect."""
         self.unchecked_keys: list[str] = []
         self._checked: set[str] = set()
         self._has_all_settings = True
@@ -162,7 +161,7 @@ class Options:
         """Both engines look for the exact word before they parse, and do nothing with the parsed value."""
         if self.has(CONFIG):
             reason = f"ignores the file, because {CONFIG} is abbreviated or has an equals sign"
-            self.ignored.append(Issue("degrades", reason, mend=f"Write {CONFIG} FILE, with a space."))
+            self.parsed.ignored.append(Issue("degrades", reason, mend=f"Write {CONFIG} FILE, with a space."))
 
     def finish(self, flags: Flags) -> Flags:
         """Add what is wrong with the command. Call it last, because reading a value may find a fault."""
@@ -171,7 +170,7 @@ class Options:
             self.cannot_tell(f"an argument {place} is not expanded, and may hold any flags", WRITE_VALUE)
         if any(name in ("-h", "--help") for name, _ in parsed.history):
             self.refuse_to_parse("prints its help and exits", "Drop --help.")
-        errors, ignored = list(parsed.errors), [*self.ignored, *self._break()]
+        errors, ignored = list(parsed.errors), [*parsed.ignored, *self._lost_in_shell()]
         if errors and line.lost_quotes:
             reason = (
                 f"gets its arguments without their quotes, because {line.lost_quotes} passes them to a second shell"
@@ -181,7 +180,7 @@ class Options:
             errors = [replace(ignored.pop(), effect="fails")]
         # After a flag that the parser refuses, a fault such as a missing draft may only be its consequence.
         faults = [issue for issue in self.faults if not ((errors or parsed.lacking) and issue.is_decided)]
-        if ignored and (errors or any(issue.is_decided for issue in faults)):
+        if ignored and (errors or parsed.lacking or any(issue.is_decided for issue in faults)):
             faults, ignored = [*ignored, *faults], []
         unchecked = [name for name, _ in parsed.history if parsed.flags[name].setting not in self._checked]
         return replace(
@@ -194,10 +193,13 @@ class Options:
             is_refused=bool(errors),
         )
 
-    def _break(self) -> list[Issue]:
+    def _lost_in_shell(self) -> Iterator[Issue]:
+        if any(re.search("\xa0(-|$)|^\xa0|^-[^=]*\xa0", word) for word in self.line.words):
+            reason = "gets arguments that are joined by a no-break space, at which the shell does not split"
+            yield Issue("degrades", reason, mend="Replace it with an ordinary space.")
         if (broken := self.line.broken) is None:
-            return []
+            return
         names = (word.partition("=")[0].partition(".")[0] for word in broken.lost)
         lost = listing(dict.fromkeys(name for name in names if name in self.parsed.flags)) or "the rest of the command"
         effect = f"does not get {lost}" if self.line.is_started else "is never started"
-        return [Issue("degrades", f"{effect}, because {broken.cause}", mend=broken.fix)]
+        yield Issue("degrades", f"{effect}, because {broken.cause}", mend=broken.fix)

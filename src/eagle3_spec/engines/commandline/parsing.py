@@ -14,7 +14,7 @@ from typing import Literal
 
 from eagle3_spec.engines.commandline.hidden import HIDDEN, HIDDEN_WORDS, is_hidden
 from eagle3_spec.engines.issues import Issue
-from eagle3_spec.facts.parsers import Flag
+from eagle3_spec.facts.parsers import Flag, releases_with
 from eagle3_spec.wording import listing, suggestion
 
 Syntax = Literal["argparse", "click", "llama.cpp"]
@@ -29,6 +29,7 @@ _MAX_ERRORS = 10
 
 @dataclass
 class Parsed:
+    engine: str
     flags: Mapping[str, Flag]
     syntax: Syntax = "argparse"
     places: int = 0
@@ -47,6 +48,8 @@ class Parsed:
     """What every release refuses."""
     lacking: list[Issue] = field(default_factory=list)
     """What this release refuses, and another may take."""
+    ignored: list[Issue] = field(default_factory=list)
+    """What the user has written that never takes effect."""
     hidden: list[str] = field(default_factory=list)
     """Where a variable may hold further flags."""
 
@@ -90,12 +93,9 @@ class Parsed:
 
     def _add_word(self, word: str, place: str) -> None:
         """An extra word is not shown, because it may be a further value of the flag before it, and so a secret."""
-        if (not word.strip() and word) or (word != word.lstrip() and word.lstrip().startswith("-")):
-            reason = f"gets a blank as an argument {place}, because a backslash stands before a space"
-            if "\xa0" in word:
-                self._refuse(f"gets a no-break space as an argument {place}", "Replace it with an ordinary space.")
-            else:
-                self._refuse(reason, "Use a backslash only as the last character of a line, and only in a shell.")
+        if re.fullmatch(r"(?s)[ \t\n]+(-.*)?", word):
+            reason = f"gets a blank in its arguments {place}, because a backslash stands before a space"
+            self._refuse(reason, "Use a backslash only as the last character of a line, and only in a shell.")
         elif len(self.positional) < self.places:
             self.positional.append(word)
         elif self.hidden or any(map(is_hidden, self.positional)):
@@ -117,7 +117,7 @@ class Parsed:
         if flag.removed:
             self._take_values(waiting, "*")
             self._lacks(
-                f"refuses {name}, which has been removed", f"Drop {name}. The server's --help names its successor."
+                f"refuses {name}, which has been removed", f"Drop {name}. {self._elsewhere(name)}".strip()
             )
         elif equals and flag.values == 0:
             self._lacks(f"takes no value after {name}", f"Write {name} alone, or leave it out.")
@@ -132,6 +132,9 @@ class Parsed:
     def _store(self, name: str, flag: Flag, values: list[str]) -> None:
         if any(HIDDEN_WORDS in value for value in values) or any(value[:1] == HIDDEN for value in values[1:]):
             self.hidden.append(f"after {name}")
+        if any(_WRONG_DASH.match(value) for value in values[1:]):
+            reason = f"takes a flag with a typographic dash for a further value of {name}"
+            self.ignored.append(Issue("degrades", reason, mend="Type hyphens."))
         for value in values:
             if not is_hidden(value) and value not in flag.also:
                 self._check_value(name, flag, value)
@@ -164,14 +167,14 @@ class Parsed:
         close = close or difflib.get_close_matches(plain, usable, n=1, cutoff=0.8)
         instead = self.advice.get(plain, "".join(close[:1]))
         fix = f"Write {instead}." if instead else "Drop it, or use a release that has it."
+        if elsewhere := self._elsewhere(name):
+            fix = f"{fix} {elsewhere}" if plain in self.advice else f"Drop it, or use another release. {elsewhere}"
         if _WRONG_DASH.match(name):
             what = f"the flag {plain.lstrip('-')}" if _PRINTABLE_NAME.fullmatch(plain) else f"a flag {place}"
             self._refuse(
                 f"does not know {what}, which starts with a typographic dash",
                 f"Type hyphens. {fix * bool(instead)}".strip(),
             )
-        elif "\xa0" in name:
-            self._refuse(f"gets a flag with a no-break space in it {place}", "Replace it with an ordinary space.")
         elif "=" in name:
             self._refuse("takes no flag in the form --flag=value", "Write a space in place of the equals sign.")
         elif _PRINTABLE_NAME.fullmatch(name):
@@ -179,6 +182,11 @@ class Parsed:
         else:
             self._lacks(f"does not know a flag {place}", fix)
         return close
+
+    def _elsewhere(self, name: str) -> str:
+        """A sentence on the releases that take a flag. Empty if there are none."""
+        versions = releases_with(self.engine, name)
+        return f"It is in {' to '.join(dict.fromkeys([versions[0], versions[-1]]))}." if versions else ""
 
     def _refuse(self, reason: str, fix: str) -> None:
         self.errors.append(Issue("fails", reason, mend=fix))

@@ -40,6 +40,7 @@ _CONTINUATION = re.compile(
     r"[-–—{].*|\w[\w.-]*/[\w.:/-]+(?<!\.sh)(?<!\.py)", re.DOTALL
 )  # a flag, JSON, a model or an image
 _MAX_SCRIPTS = 50
+_MAX_WORDS_IN_FRONT = 200
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ class Finder:
     def in_command(self, command: Simple) -> list[Line]:
         """Look at each word in turn, because the flags of the programs in front are not known."""
         words, environment = command.words, dict(command.environment)
-        for index, word in enumerate(words):
+        for index, word in enumerate(words[:_MAX_WORDS_IN_FRONT]):
             inner = replace(command, words=words[index + 1 :], environment=environment)
             if start := _server_at(words, index):
                 program, length = start
@@ -114,7 +115,8 @@ class Finder:
             return self.in_container(_docker_run(words[words.index("run") + 1 :], inner))
         if name == "ssh":
             remote = replace(inner, words=_ssh_command(words), environment={})
-            return self._in_joined(name, remote) if remote.words else self._in_text(inner.stdin, remote)
+            reads_script = not remote.words or (inner.stdin and _name(remote.words[0]) in _SHELLS)
+            return self._in_text(inner.stdin, remote) if reads_script else self._in_joined(name, remote)
         if name == "eval":
             return self._in_joined(name, inner)
         script = inner.files.written.get(inner.files.locate(word)) if "/" in word or word.endswith(".sh") else None

@@ -33,7 +33,7 @@ _OTHER_ALGORITHMS = ("EAGLE", "NEXTN", "STANDALONE")
 
 def read(line: Line, release: str) -> tuple[Serving, Flags]:
     parser = load_parser("sglang", release)
-    options = Options(line, Parsed(parser.flags, advice=_ADVICE))
+    options = Options(line, Parsed("sglang", parser.flags, advice=_ADVICE))
     words = _after_serve(options, parser) if line.program == "sglang serve" else list(line.words)
     from_file, rest = options.with_config(words, partial(_config_words, options, parser))
     options.parsed.parse([*from_file, *rest])  # a flag in the line comes later, and so wins

@@ -40,7 +40,10 @@ class Simple:
 def commands(text: str, environment: Mapping[str, str], files: Files) -> Iterator[Simple]:
     """Yield the commands in order. A syntax error is raised when it is reached, as in bash."""
     # The grammar does not find the end of a comment in backticks, which people put between continued lines.
-    source = re.sub(r"`#[^`\n]*`", "", text).encode(errors="replace")
+    text = re.sub(r"`#[^`\n]*`", "", text)
+    text = re.sub(r"(?<!\\)\\\n*\Z", "", text)  # a script may end in a continued line
+    # The grammar also joins a line that holds only a backslash to the line before it.
+    source = re.sub(r"(?<!\\)\n(?:\\\n)+", lambda found: found[0].replace("\\", ""), text).encode(errors="replace")
     script = _Script(source, environment, files)
     for node in tree_sitter.Parser(_LANGUAGE).parse(source).root_node.children:
         if node.has_error:
@@ -50,7 +53,7 @@ def commands(text: str, environment: Mapping[str, str], files: Files) -> Iterato
 
 def _syntax_error(source: bytes, node: Node) -> Exception:
     if not _CLOSED_QUOTES.fullmatch(source.decode()) and b"<<" not in source:
-        return UsageError("The command ends inside a quotation or after a backslash. Give all of it.")
+        return UsageError("The command ends inside a quotation. Give all of it.")
     while inner := next((child for child in node.children if child.has_error), None):
         node = inner
     line = source.count(b"\n", 0, node.start_byte) + 1
@@ -77,8 +80,9 @@ class _Script:
         elif node.type in ("variable_assignment", "declaration_command", "unset_command"):
             self._declare(node)
         elif node.type == "redirected_statement":
+            redirects = [*filter(_is_redirect, children), *redirects]
             for child in children:
-                yield from self.visit(child, [*filter(_is_redirect, children), *redirects])
+                yield from self.visit(child, redirects)
         elif node.type == "if_statement" or node.type in _BLOCKS:
             yield from self._block(node)
         elif node.type not in _SUBSTITUTIONS:

@@ -22,7 +22,7 @@ _SIZES = {"--tp_size": "tensor_parallel_size", "--pp_size": "pipeline_parallel_s
 def read(line: Line, release: str) -> tuple[Serving, Flags]:
     """The flags were read from another commit than `release`, so one that is missing there may still be valid."""
     parser = load_parser("tensorrt-llm", parsed_releases("tensorrt-llm")[-1])
-    options = Options(line, Parsed(parser.flags, "click", places=1))
+    options = Options(line, Parsed("tensorrt-llm", parser.flags, "click", places=1))
     options.parsed.parse(line.words)
     target, path = next(iter(options.parsed.positional), None), options.meant(CONFIG)
     config = (options.settings_in(path) if path else None) or {}

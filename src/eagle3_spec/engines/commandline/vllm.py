@@ -32,7 +32,7 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 def read(line: Line, release: str) -> tuple[Serving, Flags]:
     parser = load_parser("vllm", release)
-    options = Options(line, Parsed(parser.flags, places=1, advice=_ADVICE))
+    options = Options(line, Parsed("vllm", parser.flags, places=1, advice=_ADVICE))
     words = _with_config(options, parser, _with_model_first(options, parser))
     options.parsed.parse(_with_dotted_keys_joined(_normalised(options, words)))
     options.check_config_was_read()

@@ -120,3 +120,9 @@ def load_parser(engine: str, version: str) -> Parser:
         {item["name"]: Backend(**item) for item in lists.get("backends", ())},
         lists,
     )
+
+
+def releases_with(engine: str, name: str) -> list[str]:
+    """The releases that take this flag."""
+    flags = ((version, load_parser(engine, version).flags.get(name)) for version in parsed_releases(engine))
+    return [version for version, flag in flags if flag and not flag.removed]
