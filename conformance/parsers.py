@@ -8,13 +8,17 @@ It writes the parser's flags to OUTPUT. With LINES, a JSON file of argument list
 import argparse
 import contextlib
 import dataclasses
+import functools
 import importlib
 import inspect
 import io
 import json
 import os
+import re
 import sys
 import tempfile
+import typing
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -158,11 +162,32 @@ def _value_facts(action: argparse.Action) -> dict:
     return facts
 
 
+def _keys(action: argparse.Action, config: object, parents: tuple[str, ...] = ()) -> Iterator[str]:
+    """The dotted keys that a JSON value may have, at each level where the parser refuses any other key."""
+    if not dataclasses.is_dataclass(config):
+        return
+    validators = getattr(getattr(config, "__pydantic_decorators__", None), "model_validators", {})
+    if any(item.info.mode != "after" for item in validators.values()):  # such a validator may rename a key
+        return
+    value = functools.reduce(lambda inner, key: {key: inner}, parents[::-1], {"no_such_key": 1})
+    try:
+        action.type(json.dumps(value))
+    except Exception as error:
+        if re.search(r"no_such_key\s+(Unexpected keyword|Extra inputs)", str(error).replace("\\n", " ")):
+            for field in config.__dataclass_fields__.values():
+                yield ".".join([*parents, field.name])
+                for kind in typing.get_args(field.type) or [field.type]:
+                    yield from _keys(action, kind, (*parents, field.name))
+
+
 def _flag(parser: argparse.ArgumentParser, action: argparse.Action) -> dict:
     names = [name for name, other in parser._option_string_actions.items() if other is action]
     facts = {"names": names, "setting": action.dest, "required": action.required}
     if action.nargs != 0:
         facts |= {"values": action.nargs or 1, **_value_facts(action)}
+    if facts.get("kind") == "json":  # vLLM gives the class to the converting function as a default argument
+        classes = getattr(_innermost(action.type), "__defaults__", None) or ()
+        facts["keys"] = sorted({key for config in classes for key in _keys(action, config)})
     if isinstance(action, argparse.BooleanOptionalAction):
         results = {name: argparse.Namespace() for name in names}
         for name, result in results.items():

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 _VLLM_V1 = "v1/spec_decode/eagle.py v1/spec_decode/llm_base_proposer.py"
@@ -40,7 +40,7 @@ def behaviours(package: Path) -> list[str]:
     return [name for name, mark in _MARKS[package.name].items() if holds(*mark)]
 
 
-@cache
+@lru_cache(maxsize=200)
 def _tree(path: Path) -> ast.Module:
     return ast.parse(path.read_bytes())
 
@@ -87,6 +87,11 @@ def vllm_backends(package: Path) -> list[dict]:
             backend["has_other_cache_types"] = "supports_kv_cache_dtype" in own or not backend["cache_types"]
         backends.append(backend)
     return backends
+
+
+def vllm_cache_types(package: Path) -> list[str]:
+    found = re.search(r"(?s)\nCacheDType = Literal(\[.*?\])", (package / "config/cache.py").read_text())
+    return ast.literal_eval(found[1])
 
 
 def vllm_v2_targets(package: Path) -> list[str]:

@@ -25,7 +25,7 @@ from wheels import source_of
 from eagle3_spec.facts.parsers import FOLDER, stored_lists
 from eagle3_spec.facts.releases import known_versions
 
-_FROM_SOURCE = ("source-behaviours", "backends", "v2-targets", "stored-quantisations")
+_FROM_SOURCE = ("source-behaviours", "backends", "cache-types", "v2-targets", "stored-quantisations")
 
 
 def ask_parser(engine: str, version: str, *lines: Path):
@@ -40,9 +40,11 @@ def ask_parser(engine: str, version: str, *lines: Path):
 
 
 def _parser_lists(engine: str, version: str) -> dict[str, list]:
-    """A flag's choices change more often than the flag does, so they get a list of their own."""
+    """A flag's choices and keys change more often than the flag does, so they get lists of their own."""
     lists = ask_parser(engine, version)
-    return lists | {flag["names"][0]: flag.pop("choices") for flag in lists["flags"] if "choices" in flag}
+    for flag in lists["flags"]:
+        lists |= {flag["names"][0]: flag.pop("choices", []), f"{flag['names'][0]} keys": flag.pop("keys", [])}
+    return lists
 
 
 def _lists(engine: str, version: str, named: list[str]) -> dict[str, list]:
@@ -58,6 +60,7 @@ def _lists(engine: str, version: str, named: list[str]) -> dict[str, list]:
         lists = _parser_lists(engine, version)
     lists["source-behaviours"] = flag_sources.behaviours(root / engine)
     if engine == "vllm":
+        lists["cache-types"] = flag_sources.vllm_cache_types(root / engine)
         lists["v2-targets"] = flag_sources.vllm_v2_targets(root / engine)
         return lists | {"backends": flag_sources.vllm_backends(root / engine)}
     return lists | {"stored-quantisations": flag_sources.sglang_stored_quantisations(root / engine)}

@@ -80,6 +80,7 @@ def test_a_right_command_passes_however_it_is_written(check, line):
         (SGLANG.replace("--model-path", "--model-pa"), "fails", "in the line itself, in full"),
         (SGLANG.replace("-model-path DRAFT", "-modle-path DRAFT"), "fails", "Write --speculative-draft-model-path"),
         (f"{VLLM} \u2014tp 2", "fails", "Type hyphens. Write --tensor-parallel-size"),
+        (f"{VLLM} -cc.pass_config.fuse_norm_quan true", "fails", "Did you mean pass_config.fuse_norm_quant?"),
         (f"{VLLM} --gpu-memory-utilization", "fails", "Add the value"),
         (f"{VLLM} --kv-cache-dtype fp9", "fails", "Did you mean fp8?"),
         (f"{VLLM} --kv-cache-dtype fp8_ds_mla", "fails", 'Set "kv_cache_dtype": "auto"'),
@@ -205,9 +206,15 @@ def test_a_flat_draft_cannot_be_served_alone(draft, target):
 
 
 def test_the_flags_that_were_not_judged_are_listed_by_name(check):
-    report = check(VLLM.replace("3}", '3, "enforce_eager": true}') + " -tp 2 --port 9 --no_enable_prefix_caching --see 1")
+    report = check(
+        VLLM.replace("3}", '3, "enforce_eager": true}') + " -tp 2 --port 9 --no_enable_prefix_caching --see 1"
+    )
     names = ["--port", "--no-enable-prefix-caching", "--seed", "--speculative-config.enforce_eager"]
-    assert (report.ok, report.engines["vllm"].unchecked_flags, report.engines["sglang"].unchecked_flags) == (True, names, [])
+    assert (report.ok, report.engines["vllm"].unchecked_flags, report.engines["sglang"].unchecked_flags) == (
+        True,
+        names,
+        [],
+    )
     assert all(name in str(report) for name in names)
 
 
@@ -299,7 +306,12 @@ SGLANG_FILE = "speculative-algorithm: EAGLE3\nspeculative-draft-model-path: DRAF
 )
 def test_a_config_file_is_read_as_the_engine_reads_it(draft, target, tmp_path, line, text, verdict):
     def filled(text):
-        for name, value in {"FILE": "FOLDER/a.yaml", "FOLDER": tmp_path, "DRAFT": draft.folder, "TARGET": target}.items():
+        for name, value in {
+            "FILE": "FOLDER/a.yaml",
+            "FOLDER": tmp_path,
+            "DRAFT": draft.folder,
+            "TARGET": target,
+        }.items():
             text = text.replace(name, str(value))
         return text
 

@@ -24,9 +24,11 @@ needs_bash = pytest.mark.skipif(not shutil.which("bash"), reason="bash is not in
 
 def passed_by_bash(script, folder):
     """Run a script in which `vllm` is a function that only writes down its arguments, and no program can be found."""
-    function = "PATH=/absent; vllm() { shift; printf '%s\\0' start \"$@\" >> \"$HOME/arguments\"; }\n"
+    function = 'PATH=/absent; vllm() { shift; printf \'%s\\0\' start "$@" >> "$HOME/arguments"; }\n'
     (output := folder / "arguments").write_text("")
-    subprocess.run([shutil.which("bash"), "-c", function + script], cwd=folder, env={"HOME": str(folder)}, capture_output=True)
+    subprocess.run(
+        [shutil.which("bash"), "-c", function + script], cwd=folder, env={"HOME": str(folder)}, capture_output=True
+    )
     return output.read_text().split("\0")[1:-1]
 
 
@@ -34,7 +36,10 @@ def passed_by_bash(script, folder):
 @pytest.mark.parametrize(
     "script",
     [
-        *(f"vllm serve a{gap}--b c" for gap in (" \\\n  ", "\\\n", "\n  ", " \\ \n", "\\ \n", " \\\n\n", " \\ ", "\xa0")),
+        *(
+            f"vllm serve a{gap}--b c"
+            for gap in (" \\\n  ", "\\\n", "\n  ", " \\ \n", "\\ \n", " \\\n\n", " \\ ", "\xa0")
+        ),
         "vllm serve a \\\n  # --b \\\n  --c",
         "vllm serve a \\  # why\n  --c",
         "vllm serve a `# why` \\\n  --b `# and why` \\\n  --c # the end",
@@ -61,7 +66,7 @@ def test_the_words_are_those_that_bash_passes(script, tmp_path):
     assert read_command(script).line.words == passed_by_bash(script, tmp_path)
 
 
-PIECES = [*r"""a --b = ' " \ $A ${A} "$A" '$A' {a,b} # , . / :""".split(), " ", " ", " ", "\\\n", "\n", " >log "]
+PIECES = ["a", "--b", "$A", "${A}", '"$A"', "'$A'", "{a,b}", *"='\"\\#,./:   \n", "\\\n", " >log "]
 
 
 @needs_bash
@@ -97,8 +102,11 @@ def test_generated_text_is_split_as_in_bash_or_is_not_followed(tmp_path, pieces)
         f"docker run --rm --entrypoint vllm vllm/vllm-openai serve /t {FLAG}",
         f"docker run $MORE --gpus all $IMAGE {VLLM}",
         f"docker exec -it box {VLLM}",
+        f"sudo pkill -f 'vllm serve'; docker rm llama-server; {VLLM} \\",
+        f"```\nexport T=/t\n```\n```python\nprint(1)\n```\n```\nvllm serve $T {FLAG}\n```",
+        f"Run:\n{VLLM}",
         f"command: >\n  vllm serve /t\n  {FLAG}\n",
-        f"services:\n  a:\n    image: vllm/vllm-openai\n    command: |\n      /t\n      {FLAG}\n  b:\n    command: redis",
+        f"services:\n  a:\n    image: vllm/vllm-openai\n    command: |\n      /t\n      {FLAG}\n  b: {{command: x}}",
         f"image: vllm/vllm-openai\ncommand: {json.dumps(WORDS)}",
         f"image: x\nentrypoint: [vllm, serve]\ncommand: {json.dumps(WORDS)}",
         f"kind: Pod\nspec:\n  containers:\n  - name: a\n    command: [vllm, serve]\n    args: {json.dumps(WORDS)}",
@@ -163,6 +171,9 @@ def test_a_lost_flag_that_the_draft_does_not_need_is_a_warning(draft, target):
         ('vllm serve /t --speculative-config "$(cat a.json)"', "holds a variable"),
         (f"{VLLM} -tp <number of GPUs>", "not expanded"),
         (f"command: {LIST[:-1]}, -tp, '{{{{ .Values.tp }}}}']", "not expanded"),
+        (f"TP=1; f() {{ {VLLM} -tp $TP; }}; TP=8; f", '"$TP", which is not expanded'),
+        (f"source settings.sh; {VLLM} --max-model-len 1M", "may refuse a --max-model-len"),
+        ("llama-server.exe -m a ^\n -md b", "PowerShell or cmd"),
         ("bash start.sh", "no part of it is known to start a server"),
         (f"my-scheduler {VLLM}", "no part of it is known to start a server"),
         (f"docker run vllm/vllm-openai {VLLM}", "entry point"),

@@ -104,6 +104,13 @@ SECRETS = [
     "vllm serve '{target} --api-key SECRET' --speculative-config '{config}'",
     "vllm serve https://user:SECRET@localhost/model?token=SECRET --speculative-config '{config}'",
     "vllm serve {target} --speculative-config '{{\"model\": 1}} --api-key SECRET'",
+    "{serve} --api-key -SECRET",
+    "{serve} --api-kee SECRET --api-key:SECRET --port SECRET",
+    "{serve} \\ \n --api-key=SECRET",
+    "KEY=SECRET; {serve} -tp $KEY",
+    "vllm serve --hf-token one SECRET --speculative-config '{config}'",
+    "command: [vllm, serve, --api-key, SECRET",
+    "sglang serve {target} --speculative-draft-attention-backend 'a --api-key SECRET'",
     "sglang serve {target} --api-key one 'SECRET$x' --speculative-algorithm EAGLE3",
 ]
 

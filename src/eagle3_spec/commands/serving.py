@@ -55,7 +55,7 @@ def with_command(given: Subject, text: str, config: object = None) -> Subject:
         given.source or _source(command, serving.draft, revision, "draft", "SOURCE"),
         given.target or _source(command, serving.target, serving.target_revision, "target", "--target"),
         engines,
-        given.tp or flags.tp,
+        given.tp or (None if flags.is_refused or flags.lacking else flags.tp),
         command,
     )
 

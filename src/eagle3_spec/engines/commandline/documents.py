@@ -8,29 +8,35 @@ from typing import Any
 
 from eagle3_spec.engines.commandline import Line
 from eagle3_spec.engines.commandline.files import Files, InvalidYaml, Unreadable, load_yaml
-from eagle3_spec.engines.commandline.hidden import HIDDEN
-from eagle3_spec.engines.commandline.programs import ANY_VARIABLE, Container, Finder, mount
+from eagle3_spec.engines.commandline.hidden import ANY_VARIABLE, HIDDEN
+from eagle3_spec.engines.commandline.programs import Container, Finder, mount
 from eagle3_spec.engines.commandline.words import split_words
 from eagle3_spec.errors import CannotCheckError
 
 _COMMAND_KEYS = ("command", "args", "entrypoint", "run")
 _COMMENTS = r"(?:\s*#.*\n|\s*---\n)*+\s*"
-_YAML = re.compile(rf"""{_COMMENTS}(- |\[\s*["']|\{{\s*"|["']?[\w.-]+["']?:(\s|$))""")
+_LIST = re.compile(rf"""{_COMMENTS}(- |\[\s*["'][^"']*["']\s*,)""")
+_MAPPING = re.compile(rf"""{_COMMENTS}(\{{\s*"|["']?[\w.-]+["']?:(\s|$))""")
+_COMMAND_KEY = re.compile(rf"""\b({"|".join(_COMMAND_KEYS)})["']?:""")
 _DOCKERFILE = re.compile(rf"{_COMMENTS}(FROM|ARG|ENV|RUN|COPY|WORKDIR|EXPOSE|CMD|ENTRYPOINT)\s")
 _VARIABLE = re.compile(r"\$\$|\$\{(\w+)[^}]*\}|\$(\w+)")
 
 
-def in_document(text: str, finder: Finder) -> list[Line] | None:
-    """None if the text is neither YAML nor a Dockerfile."""
+def is_document(text: str) -> bool:
+    """Whether the text is YAML with a command in it, or a Dockerfile."""
+    return bool(_DOCKERFILE.match(text) or _LIST.match(text) or (_MAPPING.match(text) and _COMMAND_KEY.search(text)))
+
+
+def in_document(text: str, finder: Finder) -> list[Line]:
     if _DOCKERFILE.match(text):
         return _in_dockerfile(text, finder)
-    if not _YAML.match(text):
-        return None
     try:
         documents = load_yaml(text, keeps_text=True)
     except (InvalidYaml, Unreadable) as error:
         raise _cannot_follow(f"it {error}", "Correct it, or give only the part that starts the server.") from None
-    is_bare_list = len(documents) == 1 and isinstance(documents[0], list) and isinstance(documents[0][0], str)
+    is_bare_list = (
+        len(documents) == 1 and isinstance(documents[0], list) and any(isinstance(item, str) for item in documents[0])
+    )
     entries = [{"command": documents[0]}] if is_bare_list else _entries(documents, set())
     return [line for entry in entries for line in _in_entry(entry, finder)]
 

@@ -9,6 +9,8 @@ HIDDEN = "\ue000"
 HIDDEN_WORDS = f"{HIDDEN}@"
 """Stands for any number of words."""
 HIDDEN_OUTPUT = f"{HIDDEN}…"
+ANY_VARIABLE = HIDDEN
+"""This key in an environment means that a file may set further variables."""
 _SWALLOWED_FLAG = re.compile(r"(?s)\s+[-–—]+[A-Za-z].*")
 
 
@@ -21,6 +23,10 @@ def holds_flag(value: str) -> bool:
     return _SWALLOWED_FLAG.search(value) is not None
 
 
+def without_flags(value: str) -> str:
+    """Cut a value off at any flag in it, because the value of that flag may be a secret."""
+    return _SWALLOWED_FLAG.sub(" …", value)
+
+
 def shown_value(value: str) -> str:
-    """Show a value only up to any flag in it, because the value of that flag may be a secret."""
-    return show(_SWALLOWED_FLAG.sub(" …", value).replace(HIDDEN, "$"))
+    return show(without_flags(value).replace(HIDDEN, "$"))

@@ -7,9 +7,8 @@ from typing import Any
 
 from eagle3_spec.engines.commandline import Line
 from eagle3_spec.engines.commandline.files import InvalidYaml, Unreadable, load_yaml
-from eagle3_spec.engines.commandline.hidden import HIDDEN, is_hidden, shown_value
+from eagle3_spec.engines.commandline.hidden import ANY_VARIABLE, HIDDEN, is_hidden, shown_value, without_flags
 from eagle3_spec.engines.commandline.parsing import Parsed, number
-from eagle3_spec.engines.commandline.programs import ANY_VARIABLE
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.wording import listing
@@ -63,7 +62,7 @@ class Options:
 
     def text(self, name: str) -> str | None:
         value: str | None = self.known(name, self.raw(name))
-        return None if value in ("", "None") else value
+        return None if not value or value == "None" else without_flags(value)
 
     def number(self, name: str) -> int | None:
         """A positive integer. None for any other value, which the parser or this method reports."""
@@ -186,7 +185,7 @@ class Options:
         return replace(
             flags,
             faults=tuple(dict.fromkeys([*errors, *faults])),
-            lacking=tuple(dict.fromkeys(parsed.lacking)),
+            lacking=tuple({issue.reason: issue for issue in parsed.lacking}.values()),
             warnings=tuple(ignored),
             unchecked=tuple(dict.fromkeys([*unchecked, *self.unchecked_keys])),
             is_complete=self.is_complete,

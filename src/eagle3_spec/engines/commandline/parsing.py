@@ -8,8 +8,9 @@ import difflib
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal
 
 from eagle3_spec.engines.commandline.hidden import HIDDEN, HIDDEN_WORDS, is_hidden
@@ -23,6 +24,7 @@ Syntax = Literal["argparse", "click", "llama.cpp"]
 _NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
 _WRONG_DASH = re.compile(r"-?[‐‑‒–—―−]+-?(?=[A-Za-z])")  # noqa: RUF001
 _PRINTABLE_NAME = re.compile(r"-{1,3}[a-z][a-z0-9_-]{0,70}")
+_PRINTABLE_KEY = re.compile(r"[a-z_][a-z0-9_.-]{0,70}")
 _KINDS = {"integer": "an integer", "leading-integer": "an integer", "size": "an integer", "number": "a number"}
 _MAX_ERRORS = 10
 
@@ -66,6 +68,10 @@ class Parsed:
                 self._take_values(waiting, "*")
             elif self._is_flag(word) or _WRONG_DASH.match(word):
                 before = self._add_flag(word, waiting, place) or before
+            elif re.fullmatch(r"(?s)[ \t\n]+(-.*)?", word):
+                self._take_values(waiting, "*")
+                reason = f"gets a blank in its arguments {place}, because a backslash stands before a space"
+                self._refuse(reason, "Use a backslash only as the last character of a line, and only in a shell.")
             else:
                 self._add_word(word, place)
 
@@ -93,10 +99,7 @@ class Parsed:
 
     def _add_word(self, word: str, place: str) -> None:
         """An extra word is not shown, because it may be a further value of the flag before it, and so a secret."""
-        if re.fullmatch(r"(?s)[ \t\n]+(-.*)?", word):
-            reason = f"gets a blank in its arguments {place}, because a backslash stands before a space"
-            self._refuse(reason, "Use a backslash only as the last character of a line, and only in a shell.")
-        elif len(self.positional) < self.places:
+        if len(self.positional) < self.places:
             self.positional.append(word)
         elif self.hidden or any(map(is_hidden, self.positional)):
             self.hidden.append(place)
@@ -116,9 +119,7 @@ class Parsed:
         values = [attached] if equals else self._take_values(waiting, flag.values)
         if flag.removed:
             self._take_values(waiting, "*")
-            self._lacks(
-                f"refuses {name}, which has been removed", f"Drop {name}. {self._elsewhere(name)}".strip()
-            )
+            self._lacks(f"refuses {name}, which has been removed", f"Drop {name}. {self._elsewhere(name)}".strip())
         elif equals and flag.values == 0:
             self._lacks(f"takes no value after {name}", f"Write {name} alone, or leave it out.")
         elif len(values) < {"+": 1, "*": 0, "?": 0}.get(str(flag.values), flag.values):  # type: ignore[operator]
@@ -144,9 +145,8 @@ class Parsed:
             del self.values[flag.setting]
 
     def _check_value(self, name: str, flag: Flag, value: str) -> None:
-        if flag.kind == "json" and (error := _json_error(value)):
-            fix = "Write it as JSON, with straight double quotes inside and single quotes around it."
-            self._refuse(f"needs JSON for {name}, but its value has {error}", fix)
+        if flag.kind == "json":
+            self._check_json(name, flag, value)
         elif flag.kind in _KINDS and number(flag, value) is None:
             units = f" It may end in {listing(flag.units, 8).replace(' and ', ' or ')}." if flag.units else ""
             self._lacks(f"needs {_KINDS[flag.kind]} for {name}", f"Correct {name}.{units}")
@@ -154,6 +154,22 @@ class Parsed:
             choices = listing(flag.choices, 8).replace(" and ", " or ")
             close = suggestion(value[:100], flag.choices) if len(flag.choices) > 8 else ""
             self._lacks(f"does not take the value that {name} is given", f"Set {name} to {choices}.{close}")
+
+    def _check_json(self, name: str, flag: Flag, text: str) -> None:
+        """Say where the text is wrong without showing it. vLLM also takes numbers with a unit, such as 80g."""
+        try:
+            value = json.loads(re.sub(r"(?<=\d)[kKmMgGtT](?=\s*[,}\]])", " ", text))
+        except (ValueError, RecursionError) as error:
+            place = f" at character {error.pos + 1} ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
+            fix = "Write it as JSON, with straight double quotes inside and single quotes around it."
+            self._refuse(f"needs JSON for {name}, but its value has a syntax error{place}", fix)
+            return
+        for key in islice(_unknown_keys(value, flag.keys), _MAX_ERRORS):
+            self.lacks_key(name, key, flag.keys)
+
+    def lacks_key(self, name: str, key: str, known: Iterable[str]) -> None:
+        shown = f"no key {key}" if _PRINTABLE_KEY.fullmatch(key) else "an unknown key"
+        self._lacks(f"has {shown} in {name}", f"Drop it, or use a release that has it.{suggestion(key[:100], known)}")
 
     def _refuse_name(self, name: str, matches: list[str], place: str) -> list[str]:
         """Report a name that is not exactly one flag. Return the flags that it may stand for."""
@@ -214,12 +230,7 @@ def number(flag: Flag, value: str) -> float | None:
         return None
 
 
-def _json_error(text: str) -> str | None:
-    """Say where the text is wrong without showing it. vLLM also takes numbers with a unit, such as 80g."""
-    try:
-        json.loads(re.sub(r"(?<=\d)[kKmMgGtT](?=\s*[,}\]])", " ", text))
-    except json.JSONDecodeError as error:
-        return f"a syntax error at character {error.pos + 1} ({error.msg})"
-    except (ValueError, RecursionError):
-        return "a number that is too long, or too many levels"
-    return None
+def _unknown_keys(value: object, known: Sequence[str], parent: str = "") -> Iterator[str]:
+    if isinstance(value, dict) and any(key.startswith(parent) for key in known):
+        for key, item in value.items():
+            yield from _unknown_keys(item, known, f"{parent}{key}.") if parent + key in known else [parent + key]

@@ -7,12 +7,9 @@ from itertools import pairwise
 
 from eagle3_spec.engines.commandline import Break, Line, Program, shell
 from eagle3_spec.engines.commandline.files import Files
-from eagle3_spec.engines.commandline.hidden import HIDDEN, is_hidden
+from eagle3_spec.engines.commandline.hidden import ANY_VARIABLE, HIDDEN, is_hidden
 from eagle3_spec.engines.commandline.shell import Simple
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError
-
-ANY_VARIABLE = "*"
-"""This key in an environment means that a file may set further variables."""
 
 # The words that start each server. A pattern matches a word without its folder.
 _STARTS: dict[tuple[str, ...], Program] = {
@@ -93,13 +90,16 @@ class Finder:
         words, environment = command.words, dict(command.environment)
         for index, word in enumerate(words[:_MAX_WORDS_IN_FRONT]):
             inner = replace(command, words=words[index + 1 :], environment=environment)
-            if start := _server_at(words, index):
+            # Without arguments it is only a name, as in `sudo pkill llama-server`.
+            if (start := _server_at(words, index)) and (index == 0 or words[index + start[1] :]):
                 program, length = start
                 return [Line(program, words[index + length :], environment, command.files, earlier=[*self.others])]
             if (lines := self._behind(word, inner)) is not None:
                 return lines
-            if index == 0 and not (_RUNNERS.fullmatch(_name(word)) or is_hidden(word) or word in _CONTAINERS):
+            if index == 0 and not (_RUNNERS.fullmatch(_name(word)) or is_hidden(word) or _name(word) in _CONTAINERS):
                 break
+            if _name(word) == "sudo" and "-E" not in words:  # it may drop the caller's variables
+                environment = {name: HIDDEN + name for name in environment}
             if assignment := re.fullmatch(r"(?:--export=(?:ALL,)?|--env=)?([A-Z_]\w*)=(.*)", word):
                 environment[assignment[1]] = assignment[2]
         return self._in_text(command.stdin, command) if words[:1] in (["sbatch"], ["srun"]) else []
@@ -120,7 +120,7 @@ class Finder:
         if name == "eval":
             return self._in_joined(name, inner)
         script = inner.files.written.get(inner.files.locate(word)) if "/" in word or word.endswith(".sh") else None
-        is_script = " " in word and re.search("vllm|sglang|llama-server|trtllm-serve", word)
+        is_script = len(word.split()) > 2 and re.search("vllm|sglang|llama-server|trtllm-serve", word)
         return self._in_text(script or (word.removeprefix("--wrap=") if is_script else None), inner) or None
 
     def _in_text(self, text: str | None, command: Simple) -> list[Line]:

@@ -4,7 +4,7 @@ import re
 import textwrap
 
 from eagle3_spec.engines.commandline import Command, Line, llamacpp, sglang, tensorrt, vllm
-from eagle3_spec.engines.commandline.documents import in_document
+from eagle3_spec.engines.commandline.documents import in_document, is_document
 from eagle3_spec.engines.commandline.files import Files
 from eagle3_spec.engines.commandline.hidden import HIDDEN_OUTPUT, HIDDEN_WORDS, is_hidden
 from eagle3_spec.engines.commandline.programs import Finder
@@ -19,7 +19,8 @@ _READERS = {
     "trtllm-serve": ("tensorrt-llm", tensorrt.read),
 }
 _STARTS = "`vllm serve`, `sglang serve`, `python -m sglang.launch_server`, `llama-server` or `trtllm-serve`"
-_FENCED = re.compile(r"(?ms)^[ \t]*(?:```|~~~)[^`\n]*\n(.*?)(?:^[ \t]*(?:```|~~~)|\Z)")
+_FENCED = re.compile(r"(?ms)^[ \t]*(?:```|~~~) ?(\w*)[^`\n]*\n(.*?)(?:^[ \t]*(?:```|~~~)|\Z)")
+_OTHER_LANGUAGES = ("python", "py", "json", "yaml", "yml", "toml", "log", "diff")
 _PROMPT = re.compile(r"(?m)^(?:\([\w.-]+\) )?(?:[$%\u276f]|\[?[\w.-]+@[\w.-]+[: ][^\s$#]*[$#]) ")
 _PLACEHOLDER = re.compile(r"\{\{[^{}\n]*\}\}|(?<![<\w])<[A-Za-z][\w ./-]{0,80}(?<! )>")
 _MAY_START_SERVER = re.compile(r"(?im)vllm|sglang|llama[-_.](server|cpp)|trtllm|--model|\.(sh|py|sbatch)\b")
@@ -55,7 +56,14 @@ def _blocks(text: str) -> list[str]:
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).encode(errors="replace").decode()
     if all(line.startswith(">") for line in text.strip().splitlines()):  # a quotation in Markdown
         text = re.sub(r"(?m)^> ?", "", text.strip())
-    return [_without_prompts(textwrap.dedent(block)) for block in _FENCED.findall(text) or [text]]
+    if re.search(r"(?m) [`^]\n\s*-", text):
+        raise CannotCheckError(
+            "The command cannot be followed, because it is written for PowerShell or cmd. Write it for bash."
+        )
+    blocks = [(name, _without_prompts(textwrap.dedent(code))) for name, code in _FENCED.findall(text) or [("", text)]]
+    # One block may assign the variables that the next one uses.
+    script = "".join(code for name, code in blocks if name not in _OTHER_LANGUAGES and not is_document(code))
+    return [script, *(code for _, code in blocks if is_document(code))]
 
 
 def _without_prompts(text: str) -> str:
@@ -69,5 +77,4 @@ def _without_prompts(text: str) -> str:
 
 def _servers(text: str, finder: Finder) -> list[Line]:
     text = re.sub(r"(?<!\S)(\.\.\.|…)(?!\S)", HIDDEN_WORDS, _PLACEHOLDER.sub(HIDDEN_OUTPUT, text))
-    lines = in_document(text, finder)
-    return finder.in_script(text, {}, Files()) if lines is None else lines
+    return in_document(text, finder) if is_document(text) else finder.in_script(text, {}, Files())

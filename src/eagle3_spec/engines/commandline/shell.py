@@ -10,7 +10,7 @@ import tree_sitter_bash
 from tree_sitter import Node
 
 from eagle3_spec.engines.commandline.files import Files
-from eagle3_spec.engines.commandline.hidden import HIDDEN, HIDDEN_OUTPUT, HIDDEN_WORDS
+from eagle3_spec.engines.commandline.hidden import ANY_VARIABLE, HIDDEN, HIDDEN_OUTPUT, HIDDEN_WORDS
 from eagle3_spec.engines.commandline.words import here_document, one_word, split_words
 from eagle3_spec.errors import CannotCheckError, UsageError
 
@@ -19,6 +19,7 @@ _SUBSTITUTIONS = ("command_substitution", "process_substitution", "arithmetic_ex
 _BLOCKS = ("for_statement", "c_style_for_statement", "while_statement", "case_item", "function_definition", "subshell")
 _CLAUSES = ("elif_clause", "else_clause")
 _CHANGE_FILES = ("cp", "mv", "ln", "sed", "yq", "tee", "curl", "wget", "install")
+_ASSIGNMENT = re.compile(rb"(export +)?(?<![\w-])(\w+)\+?=")
 _CLOSED_QUOTES = re.compile(r"""(?s)(?:\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)#[^\n]*|[^\\'"])*+""")
 
 
@@ -45,10 +46,15 @@ def commands(text: str, environment: Mapping[str, str], files: Files) -> Iterato
     # The grammar also joins a line that holds only a backslash to the line before it.
     source = re.sub(r"(?<!\\)\n(?:\\\n)+", lambda found: found[0].replace("\\", ""), text).encode(errors="replace")
     script = _Script(source, environment, files)
-    for node in tree_sitter.Parser(_LANGUAGE).parse(source).root_node.children:
-        if node.has_error:
-            raise _syntax_error(source, node)
-        yield from script.visit(node)
+    root = tree_sitter.Parser(_LANGUAGE).parse(source).root_node
+    broken = next((node for node in root.children if node.has_error), root if root.has_error else None)
+    # Nothing runs of the line that holds the error.
+    whole_lines = re.match(rb"(?s).*(?<!\\)\n", source[: broken.start_byte]) if broken else None
+    end = whole_lines.end() if whole_lines else 0 if broken else len(source)
+    for node in root.children:
+        yield from script.visit(node) if node.end_byte <= end else ()
+    if broken:
+        raise _syntax_error(source, broken)
 
 
 def _syntax_error(source: bytes, node: Node) -> Exception:
@@ -68,6 +74,7 @@ class _Script:
         self.source = source
         self.variables: dict[str, str | list[str]] = dict(environment)
         self.exported = set(environment)
+        self.exports_all = False
         self.files = files
         self.end = 0
         """Where the last command ended."""
@@ -99,10 +106,19 @@ class _Script:
         clauses = [child for child in node.named_children if child.type in _CLAUSES]
         for branch in ([child for child in node.named_children if child not in clauses], *([item] for item in clauses)):
             with self._branch(True):
-                if name := node.child_by_field_name("variable"):
-                    self.variables.pop(self._text(name), None)
+                self._forget_later_assignments(node)
                 for child in branch:
                     yield from self.visit(child)
+
+    def _forget_later_assignments(self, node: Node) -> None:
+        """A function or a loop may run after assignments that stand further down."""
+        if name := node.child_by_field_name("variable"):
+            self.variables.pop(self._text(name), None)
+        if node.type == "function_definition" or node.type.endswith(("for_statement", "while_statement")):
+            start, end = (node.end_byte, len(self.source)) if node.type == "function_definition" else node.byte_range
+            for export, variable in _ASSIGNMENT.findall(self.source, start, min(end, start + 20_000)):
+                self.variables.pop(variable.decode(), None)
+                self.exported |= {variable.decode()} if export else set()
 
     @contextmanager
     def _branch(self, may_be_skipped: bool) -> Iterator[None]:
@@ -110,8 +126,7 @@ class _Script:
         variables, files = dict(self.variables) if may_be_skipped else {}, self.files
         yield
         if may_be_skipped:
-            for name in [name for name, value in self.variables.items() if variables.get(name) != value]:
-                del self.variables[name]
+            self.variables = {name: value for name, value in self.variables.items() if variables.get(name) == value}
             written = self.files.written.items()
             kept = {path: text if files.written.get(path) == text else None for path, text in written}
             self.files = replace(
@@ -157,15 +172,15 @@ class _Script:
         return found[1], before + value if isinstance(before, str) else HIDDEN + found[1]
 
     def _declare(self, node: Node) -> None:
-        is_export = bool(re.match(r"export\s|\w+\s+-\w*x", self._text(node)))
+        is_export = self.exports_all or bool(re.match(r"export\s|\w+\s+-\w*x", self._text(node)))
         for child in [node] if node.type == "variable_assignment" else node.named_children:
-            name = self._text(child)
+            name = self._part(child)
             if child.type == "variable_assignment":
                 name, value = self._assignment(child)
                 self.variables[name] = value
             elif node.type == "unset_command":
                 self.variables[name] = ""
-            self.exported |= {name} if is_export else set()
+            self.exported |= {ANY_VARIABLE if HIDDEN in name else name} if is_export else set()
 
     def _command(self, node: Node, redirects: Sequence[Node]) -> Iterator[Simple]:
         values = {name: self.variables.get(name, HIDDEN + name) for name in self.exported}
@@ -205,6 +220,9 @@ class _Script:
         program, *arguments = words
         if program in ("cd", "pushd"):
             self.files = replace(self.files, folder=self.files.locate(arguments[-1] if arguments else "~"))
+        if program in ("source", ".") and not "".join(arguments[:1]).endswith("activate"):
+            self.exported.add(ANY_VARIABLE)
+        self.exports_all |= program == "set" and "-a" in arguments
         for argument in arguments[:20] if program in _CHANGE_FILES else ():
             self.files = self.files.write(argument, stdin if program == "tee" else None, "-a" in arguments)
         for argument in arguments if program in ("read", "mapfile", "readarray") else ():

@@ -42,7 +42,8 @@ def read(line: Line, release: str) -> tuple[Serving, Flags]:
         _check_verifier(options, parser)
         settings = settings if "speculators-settings" in parser.behaviours else {}
     elif settings is not None:
-        _find_subfolder(options, settings, target)
+        if "subfolder" in parser.lists["speculative-config"]:
+            _find_subfolder(options, settings, target)
         _check_draft(options, settings, target)
     settings = settings or {}
     draft, revision = (value if isinstance(value := settings.get(key), str) else None for key in ("model", "revision"))
@@ -168,10 +169,7 @@ def _settings(options: Options, parser: Parser) -> dict[str, Any] | None:
     for key, value in list(given.items())[:100]:
         settings[name := key.replace("-", "_")] = value
         if name not in known or (name != key and "dashed-keys" not in parser.behaviours):
-            shown = f"no key {key}" if re.fullmatch(r"[a-z_][a-z0-9_-]{0,70}", key) else "an unknown key"
-            options.lacks(
-                f"has {shown} in {CONFIG}", f"Drop it, or use a release that has it.{suggestion(key[:100], known)}"
-            )
+            options.parsed.lacks_key(CONFIG, key, known)
         elif name not in _CHECKED_KEYS:
             options.unchecked_keys.append(f"{CONFIG}.{name}")
     for flag, key in _SHORTHANDS.items():
@@ -255,6 +253,15 @@ def _target_backend(options: Options, parser: Parser) -> str | None:
     return next((_backend(options, parser, place, value) for place, value in places.items() if value), None)
 
 
+def _cache_type(options: Options, parser: Parser, place: str, value: object) -> str | None:
+    known, name = parser.lists["cache-types"], str(options.known(place, value) or "auto")
+    if name not in known:
+        options.lacks(
+            f"does not take the value that {place} is given", f"Set it to auto.{suggestion(name[:100], known)}"
+        )
+    return name if name in known and value else None
+
+
 def _check_lora(options: Options, parser: Parser, tokens: int | None) -> None:
     if not options.has("--enable-lora"):
         return
@@ -274,11 +281,6 @@ def _flags(options: Options, parser: Parser, settings: Mapping[str, Any]) -> Fla
         reason = "refuses a draft_tensor_parallel_size other than 1 or the target's"
         options.refuse(reason, "Drop that key. The draft is split as the target is in any case.")
     _check_lora(options, parser, tokens)
-    cache_type = options.known("kv_cache_dtype", settings.get("kv_cache_dtype"))
-    if cache_type is not None and cache_type not in parser.flags["--kv-cache-dtype"].choices:
-        options.lacks(
-            f"does not take the kv_cache_dtype in {CONFIG}", "Set it to auto, or to a value of --kv-cache-dtype."
-        )
     quantisation = options.known("quantization", settings.get("quantization"))
     has_length = (options.raw("--max-model-len") or "").lower() not in ("auto", "-1")
     assumption = "The command's model could not be read, and is taken to be this draft, which names its own target"
@@ -292,9 +294,9 @@ def _flags(options: Options, parser: Parser, settings: Mapping[str, Any]) -> Fla
         dtype=options.dtype(),
         backend=_target_backend(options, parser),
         draft_backend=_backend(options, parser, "attention_backend", settings.get("attention_backend")),
-        cache_type=options.text("--kv-cache-dtype"),
-        draft_cache_type=None if cache_type is None else str(cache_type),
-        quantisation=options.raw("--quantization"),
+        cache_type=_cache_type(options, parser, "--kv-cache-dtype", options.raw("--kv-cache-dtype")),
+        draft_cache_type=_cache_type(options, parser, "kv_cache_dtype", settings.get("kv_cache_dtype")),
+        quantisation=next(iter(options.parsed.values.get("quantization", ())), None),
         draft_quantisation=None if quantisation is None else str(quantisation),
         runner={"0": "V1", "1": "V2"}.get(options.line.environment.get(RUNNER, "")),
         remote_code=options.has("--trust-remote-code"),

@@ -46,6 +46,8 @@ class Flag:
     """What each value must be. A size is an integer that may end in a unit, as in 32k."""
     units: Mapping[str, int] = field(default_factory=dict)
     choices: Sequence[str] = ()
+    keys: Sequence[str] = ()
+    """The dotted keys of its JSON value. At a level that has none here, any key is taken."""
     any_case: bool = False
     also: Sequence[str] = ()
     """The words that it takes apart from its kind and its choices, such as None."""
@@ -114,8 +116,9 @@ def by_name(flags: Iterable[Flag]) -> dict[str, Flag]:
 @cache
 def load_parser(engine: str, version: str) -> Parser:
     lists = stored_lists(engine, version)
+    flags = ((item["names"][0], item) for item in lists.get("flags", ()))
     return Parser(
-        by_name(Flag(**item, choices=lists.get(item["names"][0], ())) for item in lists.get("flags", ())),
+        by_name(Flag(**item, choices=lists.get(name, ()), keys=lists.get(f"{name} keys", ())) for name, item in flags),
         {*lists.get("behaviours", ()), *lists.get("source-behaviours", ())},
         {item["name"]: Backend(**item) for item in lists.get("backends", ())},
         lists,
