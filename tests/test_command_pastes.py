@@ -43,6 +43,8 @@ def passed_by_bash(script, folder):
         "vllm serve a \\\n  # --b \\\n  --c",
         "vllm serve a \\  # why\n  --c",
         "vllm serve a `# why` \\\n  --b `# and why` \\\n  --c # the end",
+        "vllm serve a\\\n#--b",
+        "vllm serve a \\ > log\n\\true",
         "vllm serve a > log --b c 2>&1 d",
         "vllm serve a 2>log --b \\\n --c >>log \\ \n--d",
         "true && vllm serve a &> log --b | true",
@@ -66,7 +68,7 @@ def test_the_words_are_those_that_bash_passes(script, tmp_path):
     assert read_command(script).line.words == passed_by_bash(script, tmp_path)
 
 
-PIECES = ["a", "--b", "$A", "${A}", '"$A"', "'$A'", "{a,b}", *"='\"\\#,./:   \n", "\\\n", " >log "]
+PIECES = ["a", "--b", "$A", "${A}", '"$A"', "'$A'", " x{a,b} ", *"='\"\\#,./:   \n", "\\\n", " >log "]
 
 
 @needs_bash
@@ -106,6 +108,7 @@ def test_generated_text_is_split_as_in_bash_or_is_not_followed(tmp_path, pieces)
         f"```\nexport T=/t\n```\n```python\nprint(1)\n```\n```\nvllm serve $T {FLAG}\n```",
         f"Run:\n{VLLM}",
         f"command: >\n  vllm serve /t\n  {FLAG}\n",
+        f"command: >-\n  /t\n  {FLAG}",
         f"services:\n  a:\n    image: vllm/vllm-openai\n    command: |\n      /t\n      {FLAG}\n  b: {{command: x}}",
         f"image: vllm/vllm-openai\ncommand: {json.dumps(WORDS)}",
         f"image: x\nentrypoint: [vllm, serve]\ncommand: {json.dumps(WORDS)}",
@@ -134,6 +137,8 @@ def test_a_sound_paste_is_understood(text):
         (f"vllm serve /t \\\n\n  {FLAG}", "an empty line after line 1"),
         (f"vllm serve /t --speculative-config\n'{JSON}'", "line 1 does not end with a backslash"),
         (f"docker run --gpus all\n -p 1:1 vllm/vllm-openai /t {FLAG}", "is never started, because line 1"),
+        (f"vllm serve\n  t {FLAG}", "line 1 does not end with a backslash"),
+        (f"command: >\n  {VLLM}\n  # --port 1", "gets a comment as an argument"),
         (f"ssh box {VLLM}", "ssh passes them to a second shell"),
         (f"vllm serve /t --speculative-config {JSON}", "needs JSON for --speculative-config"),
         (VLLM.replace("'", "\u2019"), "needs JSON for --speculative-config"),

@@ -78,6 +78,9 @@ def _in_entry(entry: Mapping[str, Any], finder: Finder) -> list[Line]:
     names_program = isinstance(command, list) and not entry.keys() & {"environment", "container_name", "volumes"}
     if entry_point is not None or (names_program and re.search("python|sh$|^vllm$", "".join(words[:1]))):
         return finder.in_container(Container(image, words, [], environment, files))
+    # Without the image, a flag that only vLLM has shows whose arguments these are.
+    if not image and re.match(r"-|[\w.-]*/(?!.*(\.py|\.sh|/vllm|/python[\d.]*)$)", "".join(words[:1])):
+        image = "vllm-openai" if any(re.match("--speculative[-_]config", word) for word in words) else ""
     return finder.in_container(Container(image, None, words, environment, files))
 
 

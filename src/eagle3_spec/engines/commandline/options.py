@@ -15,6 +15,7 @@ from eagle3_spec.wording import listing
 
 CONFIG = "--config"
 WRITE_VALUE = "Write the value itself, or assign the variable earlier in the same text."
+_YAML_NAMES = {"vllm": re.compile(r"\.ya?ml$"), "sglang": re.compile(r"(?i)\.ya?ml$")}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("float16", "bfloat16", "float32")}
 _MODEL_KEYS = ("rope", "position", "architectures", "model_type", "layers", "dtype", "eagle", "vocab", HIDDEN)
 
@@ -147,7 +148,7 @@ class Options:
         path, rest = words[index + 1], [*words[:index], *words[index + 2 :]]
         if CONFIG in rest:
             self.refuse_to_parse(f"takes only one {CONFIG} file", "Join the files.")
-        elif not is_hidden(path) and not path.lower().endswith((".yaml", ".yml")):
+        elif not is_hidden(path) and not _YAML_NAMES[self.parsed.engine].search(path):
             self.refuse_to_parse(f"takes only a .yaml or .yml file after {CONFIG}", "Rename the file.")
         elif (settings := self.settings_in(path)) is not None:
             try:

@@ -103,6 +103,8 @@ class Parsed:
             self.positional.append(word)
         elif self.hidden or any(map(is_hidden, self.positional)):
             self.hidden.append(place)
+        elif word.startswith("#"):
+            self._refuse(f"gets a comment as an argument {place}", "Move the comment out of the command's text.")
         else:
             self._refuse(f"gets an extra word {place}", "Delete it, or put the value that it belongs to in quotes.")
 
@@ -202,7 +204,9 @@ class Parsed:
     def _elsewhere(self, name: str) -> str:
         """A sentence on the releases that take a flag. Empty if there are none."""
         versions = releases_with(self.engine, name)
-        return f"It is in {' to '.join(dict.fromkeys([versions[0], versions[-1]]))}." if versions else ""
+        if len(versions) > 1:
+            return f"The first known release with it is {versions[0]}, and the last is {versions[-1]}."
+        return f"Release {versions[0]} has it." if versions else ""
 
     def _refuse(self, reason: str, fix: str) -> None:
         self.errors.append(Issue("fails", reason, mend=fix))

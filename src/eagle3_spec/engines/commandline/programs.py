@@ -171,7 +171,8 @@ def _with_continuations(commands: Iterable[Simple]) -> list[list[Simple]]:
         first = command.words[0]
         is_program = (_server_at(command.words, 0) and first[0] != "-") or _RUNNERS.fullmatch(_name(first))
         is_next_line = not re.sub(r"#.*|[\s\\]", "", command.gap)
-        if groups and is_next_line and _CONTINUATION.fullmatch(first.strip()) and not is_program:
+        follows_serve = groups and groups[-1][-1].words[-1] == "serve"
+        if groups and is_next_line and (follows_serve or _CONTINUATION.fullmatch(first.strip())) and not is_program:
             groups[-1].append(command)
         else:
             groups.append([command])

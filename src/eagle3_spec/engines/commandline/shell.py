@@ -20,6 +20,7 @@ _BLOCKS = ("for_statement", "c_style_for_statement", "while_statement", "case_it
 _CLAUSES = ("elif_clause", "else_clause")
 _CHANGE_FILES = ("cp", "mv", "ln", "sed", "yq", "tee", "curl", "wget", "install")
 _ASSIGNMENT = re.compile(rb"(export +)?(?<![\w-])(\w+)\+?=")
+_ESCAPED_SPACE = re.compile(rb"\\[ \t]+\Z")
 _CLOSED_QUOTES = re.compile(r"""(?s)(?:\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)#[^\n]*|[^\\'"])*+""")
 
 
@@ -40,11 +41,7 @@ class Simple:
 
 def commands(text: str, environment: Mapping[str, str], files: Files) -> Iterator[Simple]:
     """Yield the commands in order. A syntax error is raised when it is reached, as in bash."""
-    # The grammar does not find the end of a comment in backticks, which people put between continued lines.
-    text = re.sub(r"`#[^`\n]*`", "", text)
-    text = re.sub(r"(?<!\\)\\\n*\Z", "", text)  # a script may end in a continued line
-    # The grammar also joins a line that holds only a backslash to the line before it.
-    source = re.sub(r"(?<!\\)\n(?:\\\n)+", lambda found: found[0].replace("\\", ""), text).encode(errors="replace")
+    source = _as_the_grammar_needs_it(text).encode(errors="replace")
     script = _Script(source, environment, files)
     root = tree_sitter.Parser(_LANGUAGE).parse(source).root_node
     broken = next((node for node in root.children if node.has_error), root if root.has_error else None)
@@ -55,6 +52,14 @@ def commands(text: str, environment: Mapping[str, str], files: Files) -> Iterato
         yield from script.visit(node) if node.end_byte <= end else ()
     if broken:
         raise _syntax_error(source, broken)
+
+
+def _as_the_grammar_needs_it(text: str) -> str:
+    """Rewrite what the grammar reads differently from bash, in a way that means the same to bash."""
+    text = re.sub(r"`#[^`\n]*`", "", text)  # a comment in backticks, which people put between continued lines
+    text = re.sub(r"(?<!\\)\\\n*\Z", "", text)  # a continued line at the end
+    text = re.sub(r"(?<=[^\s\\])\\\n#", "#", text)  # a # that continues a word, and so starts no comment
+    return re.sub(r"(?<!\\)\n(?:\\\n)+", lambda found: found[0].replace("\\", ""), text)  # a line with only a backslash
 
 
 def _syntax_error(source: bytes, node: Node) -> Exception:
@@ -189,6 +194,8 @@ class _Script:
         texts = [self._text(node, name.start_byte)]
         redirects = [*redirects, *(child for item in redirects for child in item.children if _is_redirect(child))]
         for redirect in redirects:  # the grammar takes the arguments after a redirect for further destinations
+            before = self.source[max(redirect.start_byte - 9, node.end_byte) : redirect.start_byte]
+            texts += ["\\ "] if _ESCAPED_SPACE.search(before) else []
             destinations = redirect.children_by_field_name("destination")
             texts += [self._text(redirect, destinations[0].end_byte)] if destinations else []
             texts += map(self._part, redirect.children_by_field_name("argument"))

@@ -17,7 +17,7 @@ Variables = Mapping[str, str | list[str]]
 # These mark what was not quoted, and so still separates words or expands.
 _SPACE, _OPEN, _COMMA, _CLOSE = "\ue001\ue002\ue003\ue004"
 _EMPTY = "\ue005"  # keeps "" as a word
-_UNQUOTED = str.maketrans({" ": _SPACE, "\t": _SPACE, "\n": _SPACE, "{": _OPEN, ",": _COMMA, "}": _CLOSE})
+_UNQUOTED = str.maketrans({" ": _SPACE, "\t": _SPACE, "{": _OPEN, ",": _COMMA, "}": _CLOSE})
 _PLAIN = str.maketrans({_OPEN: "{", _COMMA: ",", _CLOSE: "}", _EMPTY: None})
 _VARIABLE = r"\$(?:(?P<bare>[A-Za-z_]\w*|[0-9@*#?$!])|\{(?P<braced>\w+|[@*])(?P<all>\[[@*]\])?\})"
 _PARTS = re.compile(
@@ -53,6 +53,8 @@ def here_document(text: str, variables: Variables) -> str:
 def _unquoted(text: str, variables: Variables, splits: bool) -> str:
     parts, length = [], 0
     for found in _PARTS.finditer(text):
+        if found[0] == "\n":  # the grammar has added the next command, because it starts with a backslash
+            break
         if found["escaped"]:
             part = found["escaped"].strip("\n")
         elif found["single"] is not None:
