@@ -179,6 +179,7 @@ def test_a_lost_flag_that_the_draft_does_not_need_is_a_warning(draft, target):
         (f"TP=1; f() {{ {VLLM} -tp $TP; }}; TP=8; f", '"$TP", which is not expanded'),
         (f"source settings.sh; {VLLM} --max-model-len 1M", "may refuse a --max-model-len"),
         ("llama-server.exe -m a ^\n -md b", "PowerShell or cmd"),
+        (f"{VLLM} --omni", "vLLM Omni"),
         ("bash start.sh", "no part of it is known to start a server"),
         (f"my-scheduler {VLLM}", "no part of it is known to start a server"),
         (f"docker run vllm/vllm-openai {VLLM}", "entry point"),

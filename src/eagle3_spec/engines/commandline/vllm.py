@@ -35,6 +35,9 @@ def read(line: Line, release: str) -> tuple[Serving, Flags]:
     options = Options(line, Parsed("vllm", parser.flags, places=1, advice=_ADVICE))
     words = _with_config(options, parser, _with_model_first(options, parser))
     options.parsed.parse(_with_dotted_keys_joined(_normalised(options, words)))
+    if "--omni" in words:
+        options.parsed.lacking.clear()
+        options.cannot_see("--omni hands the command to vLLM Omni, whose flags are not known", "Drop --omni.")
     options.check_config_was_read()
     options.check_overrides("--hf-overrides")
     target, settings = _target(options), _settings(options, parser)
