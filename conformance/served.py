@@ -72,7 +72,8 @@ def probed(engine: str, copy: Path, target: str, answers: list[dict]):
 
 def compare(engine: str, copy: Path, target: str, command: str, programs: Path) -> tuple[list[str], bool]:
     """The cells of a row, and whether they agree."""
-    verdict = validate_checkpoint(copy, target=target, engines=[engine]).engines[engine].verdict
+    judged = {"command": command} if engine != "llama.cpp" else {"engines": [engine]}
+    verdict = validate_checkpoint(copy, target=target, **judged).engines[engine].verdict
     try:
         answers, accepted, rounds = SERVERS[engine](command, PROMPTS, programs, log := copy.with_suffix(".log"))
     except OSError:

@@ -18,7 +18,6 @@ _MARKS = {
         "draft-backend-flag": (_SGLANG_FLAGS, "speculative_draft_attention_backend"),
         "window-flag": (_SGLANG_FLAGS, "speculative_draft_window_size"),
         "serve-command": ("cli/serve.py", "def serve"),
-        "positional-model": ("cli/serve.py", "positional_model_path"),
     },
     "vllm": {
         "yarn-mscale": (_VLLM_ROPE, r"(?s)class YaRN.*attention_factor"),
@@ -27,8 +26,6 @@ _MARKS = {
         "aux-ids": (_VLLM_RUNNERS, r"hf_config.{1,4}eagle_aux_hidden_state_layer_ids"),
         "other-drafters-ids": (_VLLM_RUNNERS, r'hf_config, "target_layer_ids"'),
         "nested-ids-in-one-runner": (_VLLM_RUNNERS, r'eagle_config.get\("eagle_aux'),
-        "spec-flags": ("engine/arg_utils.py", "--spec-method"),
-        "short-config-flag": ("engine/arg_utils.py", '"-sc"'),
         "dynamic-rope": (_VLLM_ROPE, "max_trained_positions"),
         "long-rope-throughout": (_VLLM_ROPE, "use_long_rope"),
         "unscaled-mla-yarn": ("model_executor/models/deepseek_v2.py", r'get\("attention_factor"\) == 1'),
@@ -78,13 +75,6 @@ def rope_keys(package: Path) -> list[str]:
 def sglang_reads_aux_switch(package: Path) -> bool:
     """Its model runner reads use_aux_hidden_state, so tracing the draft class does not show that key."""
     return any('"use_aux_hidden_state"' in path.read_text() for path in package.glob("srt/model_executor/**/*.py"))
-
-
-def speculative_keys(package: Path) -> list[str]:
-    """The keys that vLLM's --speculative-config takes."""
-    tree = ast.parse((package / "config/speculative.py").read_bytes())
-    config = next(node for node in tree.body if getattr(node, "name", None) == "SpeculativeConfig")
-    return sorted(node.target.id for node in config.body if isinstance(node, ast.AnnAssign))
 
 
 def attention_backends(package: Path) -> list[str]:

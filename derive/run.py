@@ -70,7 +70,6 @@ def vllm_facts(root: Path) -> dict:
         "draft_classes": {name: features.layer_kind(module) for name, module in modules.items()},
         **traced,
         "loaders": {kind: features.loader_features(path) for kind, path in paths.items()},
-        "choices": {"speculative-config": features.speculative_keys(package)},
         "model_types": features.allowed_model_types(package),
         **_grouped(vllm_targets(root)),
     }

@@ -147,7 +147,10 @@ def tensors_page() -> str:
 
     kimi = [[f"`{name}`", str(list(row.shape)), f"{row.elements:,}"] for name, row in classic.items() if name in stored]
     flagged = {
-        cells[0]: cells for flag in reversed(TENSOR_FLAGS) if flag != "mla" for cells in added(KIMI.with_value(flag, True))
+        cells[0]: cells
+        for flag in reversed(TENSOR_FLAGS)
+        if flag != "mla"
+        for cells in added(KIMI.with_value(flag, True))
     }
     fused = ("layers.0.self_attn.qkv_proj.weight", "layers.0.mlp.gate_up_proj.weight")
     return page(

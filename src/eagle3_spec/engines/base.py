@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal, Self
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common, settings
-from eagle3_spec.engines.commandline import Command, Line
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Effect, EngineFailure, Issue
 from eagle3_spec.engines.rope import transformers_4_spellings
@@ -193,11 +192,6 @@ class Engine(ABC):
     @abstractmethod
     def command(self, serving: Serving, flags: Flags) -> str:
         """The shell line that serves the draft."""
-
-    @classmethod
-    def read_command(cls, line: Line) -> Command | None:
-        """A user's own command, if the line starts this engine."""
-        return None
 
     def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterable[str]:
         """What the user should know before running that command."""

@@ -37,6 +37,9 @@ class SGLang(SGLangServer):
         if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))
         window = None if spec.mla else flags.window
+        # The flag leaves out a position's own place. Users pass the config's window, and one position more is harmless.
+        if window and window != draft.declared.windows.get(0):
+            window += 1
         return replace(
             spec,
             windows=dict.fromkeys(range(spec.num_hidden_layers), window) if window else {},

@@ -131,10 +131,10 @@ class SGLangServer(Engine):
         return None if draft.spec.windows else f"Drop {WINDOW}."
 
     def _window(self, draft: Checkpoint) -> int | None:
-        """The value for its window flag, which covers every layer and so needs all of them to slide."""
+        """The value for its window flag, which counts only the earlier positions, and applies to every layer."""
         spec = draft.spec
         fits = self.has("window-flag") and not spec.mla and len(spec.windows) == spec.num_hidden_layers
-        return spec.windows.get(0) if fits else None
+        return max(spec.windows[0] - 1, 1) if fits else None
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         flags, target, own = super().needed_flags(draft, asked), draft.target, context_length(draft.parsed.data)

@@ -17,7 +17,7 @@ from eagle3_spec.engines.quantised import (
     quantisation_issues,
 )
 from eagle3_spec.engines.rope import llama_rope, mla_rope, parsed_rope, with_options
-from eagle3_spec.engines.vllm_context import context_issues, served_context, server_limit, usable_context
+from eagle3_spec.engines.vllm_context import served_context
 from eagle3_spec.engines.vllm_server import VLLMServer
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
@@ -149,7 +149,6 @@ class VLLM(VLLMServer):
 
     def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
         yield from super().other_issues(draft, built, flags)
-        yield from context_issues(self.release, draft, flags)
         if len(choices := self._taps_by_runner(draft, flags)) > 1 and draft.target and draft.spec.taps in choices:
             taps = f"{show(choices[0])} in its V1 model runner and {show(choices[1])} in V2"
             yield Issue("unknown", f"captures the taps {taps}, because there are no top-level ids")
@@ -175,13 +174,6 @@ class VLLM(VLLMServer):
             yield Issue("fails", "needs mrope_section to sum to the number of frequencies", "mrope")
         if not self.has("draft-quantisation") and draft.target and draft.target.quantised != built.quantised:
             yield Issue("fails", "builds the draft with the target's quantization_config")
-
-    def context_cap(self, draft: Checkpoint) -> int | None:
-        limit = server_limit(self.release, draft)
-        return limit if limit and draft.target and limit < draft.target.context else None
-
-    def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
-        return replace(super().needed_flags(draft, asked), context=usable_context(self.release, draft, None))
 
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         yield from super().spellings(draft, taps)

@@ -14,5 +14,6 @@ def write(serving: Serving, flags: Flags) -> str:
     settings = {"method": "eagle3", "model": serving.draft, "num_speculative_tokens": flags.draft_tokens}
     settings |= {"revision": serving.draft_revision} if serving.draft_revision else {}
     words = ["vllm", "serve", str(serving.target), *flag("--revision", serving.target_revision), *flag(TP, flags.tp)]
+    words += flag("--max-model-len", flags.context)
     words += ["--trust-remote-code"] if flags.remote_code else []
     return shell_join([*words, CONFIG, json.dumps(settings, ensure_ascii=False)])

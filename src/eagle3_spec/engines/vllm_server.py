@@ -9,6 +9,7 @@ from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.vllm_command import CONFIG, LONGER_CONTEXT
+from eagle3_spec.engines.vllm_context import context_issues, server_limit, usable_context
 from eagle3_spec.facts.configs import can_vllm_open
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.target import TargetSpec
@@ -25,6 +26,7 @@ class VLLMServer(Engine):
 
             yield from attention_issues(self.release.version, draft, flags)
         yield from self._quantisation_issues(draft, flags)
+        yield from context_issues(self.release, draft, flags)
         if flags.draft_tokens and (usable := _usable_tokens(draft, flags.draft_tokens)) != flags.draft_tokens:
             reason = f"refuses {flags.draft_tokens} draft tokens, which is no multiple of the config's n_predict"
             yield Issue("fails", reason, place=("n_predict",), mend=f"Set num_speculative_tokens to {usable}.")
@@ -41,12 +43,20 @@ class VLLMServer(Engine):
             yield Issue("unknown", f"applies {source} to the draft, which is not stored in that format", mend=fix)
 
     def context_cap(self, draft: Checkpoint) -> int | None:
-        limit = draft.spec.rope.reach if self.has("rope-limit") else None
+        limit = server_limit(self.release, draft)
         return limit if limit and draft.target and limit < draft.target.context else None
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         flags = super().needed_flags(draft, asked)
-        return replace(flags, draft_tokens=_usable_tokens(draft, flags.draft_tokens or 1))
+        tokens = _usable_tokens(draft, flags.draft_tokens or 1)
+        return replace(flags, draft_tokens=tokens, context=usable_context(self.release, draft, None))
+
+    def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
+        if flags.context:
+            yield (
+                f"--max-model-len limits the server to {flags.context:,} positions, because this release is not sure "
+                "to draft beyond them. To serve longer requests, use the newest release or a draft with a longer context."
+            )
 
     def command(self, serving: Serving, flags: Flags) -> str:
         return vllm_command.write(serving, flags)

@@ -18,9 +18,6 @@ Feature = Literal[
     "window-flag",  # SGLang has --speculative-draft-window-size
     "draft-backend-flag",  # SGLang has --speculative-draft-attention-backend
     "serve-command",  # SGLang has `sglang serve`
-    "positional-model",  # `sglang serve` takes the target without --model-path
-    "spec-flags",  # vLLM has --spec-method, --spec-model and --spec-tokens
-    "short-config-flag",  # vLLM has -sc
     "aux-ids",  # vLLM reads the top-level ids
     "other-drafters-ids",  # without those, vLLM reads target_layer_ids
     "nested-ids-in-one-runner",  # without those, vLLM's V1 model runner reads the ids in eagle_config, and V2 does not
@@ -89,8 +86,7 @@ class Release:
     model_types: Sequence[str] = ()
     """If there are any, the target's model_type must contain one of them."""
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The values of `attention-backend` in SGLang, the keys of `speculative-config` in vLLM, and the names of each
-    `tokenizer` and `pre-tokenizer` in llama.cpp."""
+    """The values of `attention-backend` in SGLang, and the names of each `tokenizer` and `pre-tokenizer` in llama.cpp."""
     server_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The attention `backends` by GPU and a forced `dtype`, for a class, a variant of it, or dense and mla."""
 

@@ -1,7 +1,7 @@
 """Traces from hidden states that SpecForge or vLLM has captured.
 
 SpecForge 0.2.0 saves `.ckpt` or `.ckpt.gz`: input_ids and loss_mask [N], aux_hidden_state [1, N, n × Ht], and
-hidden_state [1, N, Ht], after the final norm. vLLM 0.35.0 saves `.safetensors`: token_ids [N] and hidden_states
+hidden_state [1, N, Ht], after the final norm. vLLM saves `.safetensors`: token_ids [N] and hidden_states
 [N, layers, Ht]. speculators has it add the last layer's state, before the final norm, after the n aux states.
 """
 
