@@ -64,8 +64,8 @@ $(LLAMA_CPP)/build/bin/llama-server: | $(LLAMA_CPP)
 conformance: $(VENV)-conformance/.ready $(LLAMA_CPP)
 	LLAMA_CPP=$(abspath $(LLAMA_CPP)) PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/run.py $(ONLY)
 
-matrix: $(VENV)-conformance/.ready
-	PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/matrix.py $(ONLY)
+matrix: $(VENV)-conformance/.ready $(LLAMA_CPP)
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/matrix.py $(ONLY)
 
 $(VENV)-trainers/.ready: conformance/trainers.txt
 	$(PYTHON) -m venv $(@D)

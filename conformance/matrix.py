@@ -13,14 +13,15 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
-import releases
 from draft_jobs import record_intent
 from engine_cases import write_target
-from engine_matrix import MATRIX, drafts_for
+from engine_matrix import ENGINES, MATRIX, drafts_for
 from loader_answers import read_answers, write_answers
 from workers import run_jobs
 
-from eagle3_spec.facts.releases import load_release
+from eagle3_spec.facts.releases import known_versions, load_release
+
+KNOWN = {engine: known_versions(engine) for engine in ENGINES}
 
 
 def jobs_for(names: list[str], scratch: Path) -> list[dict]:
@@ -37,7 +38,7 @@ def record_run_releases() -> None:
     """List in releases.json the releases that have answered for all their drafts."""
     path = HERE.parent / "src/eagle3_spec/facts/releases.json"
     listed = json.loads(path.read_text())
-    for engine, versions in releases.KNOWN.items():
+    for engine, versions in KNOWN.items():
         answers = read_answers(engine)
         wanted = {version: drafts_for(engine, load_release(engine, version)) for version in versions}
         listed[engine]["run"] = [
@@ -48,10 +49,10 @@ def record_run_releases() -> None:
 
 
 def main(arguments: list[str]) -> int:
-    known = [(engine, version) for engine, versions in releases.KNOWN.items() for version in reversed(versions)]
+    known = [(engine, version) for engine, versions in KNOWN.items() for version in reversed(versions)]
     named = (release for word in arguments for release in known if word in (release[0], "@".join(release)))
     chosen = list(dict.fromkeys(named)) or known
-    patterns = [word for word in arguments if word.partition("@")[0] not in releases.KNOWN]
+    patterns = [word for word in arguments if word.partition("@")[0] not in KNOWN]
     names = [name for name in MATRIX if not patterns or any(re.search(pattern, name) for pattern in patterns)]
     broken = 0
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-matrix-") as folder, ThreadPoolExecutor(2) as pool:

@@ -20,6 +20,8 @@ offline.stay_on_loopback()
 absent.pretend("torchvision", "torchaudio", "cv2", "openai_harmony", "outlines_core", "diskcache")
 absent.skip_module("vllm.v1.spec_decode.ngram_proposer")
 
+torch._C._cpu._is_avx512_supported = lambda: False  # one release asks this, and this version of torch lacks it
+
 import vllm.platforms
 
 vllm.platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}

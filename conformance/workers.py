@@ -14,11 +14,11 @@ HERE = Path(__file__).resolve().parent
 
 
 def run_jobs(engine: str, version: str | None, jobs: list[dict], scratch: Path) -> list[dict]:
-    """Without a version, it uses the release that is installed."""
+    """Only an older release of SGLang or vLLM needs a version. The newest one is installed."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     (folder / "jobs.json").write_text(json.dumps(jobs))
     variables = dict.fromkeys(("XDG_CACHE_HOME", "VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TMPDIR"), str(folder))
-    if version and version != releases.KNOWN[engine][-1]:
+    if version in releases.KNOWN.get(engine, [])[:-1]:
         variables |= {"PYTHONPATH": releases.python_path(engine, version), "OLDER_RELEASE": version}
     command = [sys.executable, HERE / f"with_{engine.replace('.', '')}.py", folder / "jobs.json"]
     with (folder / "log").open("w") as log:

@@ -12,6 +12,7 @@ from eagle3_spec.facts.releases import known_versions
 from eagle3_spec.spec.pointers import replaced
 from eagle3_spec.spec.settings import PLAIN_SETTINGS
 
+ENGINES = ("sglang", "vllm", "llama.cpp")
 TAPS = (2, 6, 9)
 _TOP_LEVEL = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual", IDS, "quantization_config")
 
@@ -223,7 +224,7 @@ MATRIX = {
 
 def drafts_for(engine, release):
     """The drafts of every class that this release has. Of any other class, one draft is enough."""
-    kinds = {*release.draft_classes.values(), *(["speculators"] if engine == "vllm" else [])}
+    kinds = {*release.draft_classes.values(), *(["speculators"] if engine != "sglang" else [])}
     classes = [name for name in CLASSES if kinds >= {*name.removesuffix(" with yarn").split()}]
     names = [name for name in MATRIX if name.partition(":")[0] in classes or name.endswith("no setting")]
     is_newest = release.version == known_versions(engine)[-1]  # only these have stand-ins for the quantised kernels

@@ -2,13 +2,13 @@
 
 import pytest
 from drafts import validate
-from engine_matrix import CLASSES, MATRIX, VARIANTS, drafts_for
+from engine_matrix import CLASSES, ENGINES, MATRIX, VARIANTS, drafts_for
 from loader_answers import read_answers
 
 from eagle3_spec.facts.releases import known_versions, load_release
 from eagle3_spec.spec.settings import SETTINGS
 
-ANSWERS = {engine: read_answers(engine) for engine in ("sglang", "vllm")}
+ANSWERS = {engine: read_answers(engine) for engine in ENGINES}
 
 
 @pytest.mark.parametrize("name", MATRIX)

@@ -54,8 +54,8 @@ class VLLMServer(Engine):
     def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
         if flags.context:
             yield (
-                f"--max-model-len limits the server to {flags.context:,} positions, because this release is not sure "
-                "to draft beyond them. To serve longer requests, use the newest release or a draft with a longer context."
+                f"--max-model-len limits the server to {flags.context:,} positions, because this release may not "
+                "draft beyond them. For longer requests, use the newest release or a draft with a longer context."
             )
 
     def command(self, serving: Serving, flags: Flags) -> str:

@@ -86,7 +86,7 @@ class Release:
     model_types: Sequence[str] = ()
     """If there are any, the target's model_type must contain one of them."""
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The values of `attention-backend` in SGLang, and the names of each `tokenizer` and `pre-tokenizer` in llama.cpp."""
+    """The names of each `attention-backend` in SGLang, and of each `tokenizer` and `pre-tokenizer` in llama.cpp."""
     server_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The attention `backends` by GPU and a forced `dtype`, for a class, a variant of it, or dense and mla."""
 
