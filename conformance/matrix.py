@@ -34,8 +34,8 @@ def jobs_for(names: list[str], scratch: Path) -> list[dict]:
     return jobs
 
 
-def record_run_releases() -> None:
-    """List in releases.json the releases that have answered for all their drafts."""
+def record_tested_releases() -> None:
+    """List in releases.json the releases that have a stored result for every draft of their classes."""
     path = HERE.parent / "src/eagle3_spec/facts/releases.json"
     listed = json.loads(path.read_text())
     for engine, versions in KNOWN.items():
@@ -76,7 +76,7 @@ def main(arguments: list[str]) -> int:
                 print(json.dumps({"release": f"{engine}@{version}", "case": name} | result), flush=True)
                 broken += result["verdict"] == "breaks"
             write_answers(engine, {name: answers[name] for name in MATRIX if name in answers})
-    record_run_releases()
+    record_tested_releases()
     return int(broken > 0)
 
 

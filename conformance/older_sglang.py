@@ -10,7 +10,7 @@ import torch
 
 
 def allow_import() -> None:
-    """Supply what these releases need at import, and find only on a machine with a GPU."""
+    """Stub the imports that these releases can satisfy only on a machine with a GPU."""
     from transformers.models.auto import image_processing_auto
 
     # Without torchvision, some versions of transformers refuse the image processors that SGLang registers.
@@ -21,7 +21,7 @@ def allow_import() -> None:
     absent.skip_module("sglang.srt.speculative.eagle_draft_extend_cuda_graph_runner")
     absent.pretend("datasets")
     torch.library.register_fake = lambda *_, **__: lambda function: function
-    # On a CPU the oldest releases borrow two layers from vLLM. They get their own layers back, which a GPU would use.
+    # On a CPU the oldest releases borrow two layers from vLLM. Redirect those imports to SGLang's own layers.
     sys.modules["vllm"] = ModuleType("vllm")
     absent.skip_module("vllm._custom_ops")
     for name in ("layernorm", "activation"):

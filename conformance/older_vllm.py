@@ -1,4 +1,4 @@
-"""How the releases of vLLM that have the first model runner choose the taps and load the draft."""
+"""How the releases of vLLM that have the V1 model runner choose the taps and load the draft."""
 
 from types import SimpleNamespace
 

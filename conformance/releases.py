@@ -34,7 +34,7 @@ def _transformers_for(source: Path) -> str | None:
 
 
 def _installed_transformers(version: str) -> Path:
-    """A folder with that version of transformers, and the versions of the two packages that it is strict about."""
+    """A folder with that version of transformers, and compatible versions of huggingface_hub and tokenizers."""
     folder = CACHE / f"installed-transformers-{version}"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:

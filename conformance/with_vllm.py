@@ -35,7 +35,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import llama, llama_eagle3, registry  # noqa: F401
 
-# The first model runner loads a draft through its proposer. The releases without one have only the second runner.
+# The V1 model runner loads a draft through its proposer. The releases without one have only the V2 runner.
 HAS_PROPOSER = importlib.util.find_spec("vllm.v1.spec_decode.eagle") is not None
 
 
@@ -139,7 +139,7 @@ def _drafts_to_the_end(draft, config) -> bool:
     """Whether the draft's RoPE table and the model runner reach to the end of the longest request."""
     lengths = [len(table) for name, table in draft.named_buffers() if name.endswith("cos_sin_cache")]
     if HAS_PROPOSER and not getattr(config, "use_v2_model_runner", False):
-        # The first model runner stops drafting for a whole batch as soon as one request is longer than this.
+        # The V1 model runner stops drafting for a whole batch as soon as one request is longer than this.
         lengths.append(config.speculative_config.draft_model_config.max_model_len)
     return min(lengths) >= config.model_config.max_model_len
 

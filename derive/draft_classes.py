@@ -124,7 +124,7 @@ class _Tracer:
         return draft_class(vllm_config=self.anything) if self.engine == "vllm" else draft_class(config)
 
     def trace(self, module: str, class_name: str, kind: str) -> tuple[list[str], dict[str, list[str]], bool]:
-        """Return the keys that the class reads, the modules that each key gives a bias, and whether every line ran."""
+        """Return the keys that the class reads, the modules that get a bias from each key, and whether it finished."""
         draft_class = getattr(self.sandbox.load(f"{self.package}.{module}"), class_name)
         base, seen = _PLAIN | (_LATENT if kind == "mla" else {}), set()
         self.sandbox.failures.clear()

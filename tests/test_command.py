@@ -77,7 +77,7 @@ def test_a_right_command_passes_however_it_is_written(check, line):
         (f"{SGLANG} --quantization awq", "fails", "Set --speculative-draft-model-quantization unquant"),
         (f"{SGLANG} {CHAIN} --prefill-attention-backend trtllm_mla", "fails", "draft-attention-backend triton"),
         (f"{SGLANG} --lora-paths a=b --speculative-adaptive", "fails", "Drop --speculative-adaptive"),
-        (SGLANG.replace("--model-path", "--model-pa"), "fails", "in the line itself, in full"),
+        (SGLANG.replace("--model-path", "--model-pa"), "fails", "Do not abbreviate it"),
         (SGLANG.replace("-model-path DRAFT", "-modle-path DRAFT"), "fails", "Write --speculative-draft-model-path"),
         (f"{VLLM} \u2014tp 2", "fails", "Type hyphens. Write --tensor-parallel-size"),
         (f"{VLLM} -cc.pass_config.fuse_norm_quan true", "fails", "Did you mean pass_config.fuse_norm_quant?"),
@@ -136,14 +136,14 @@ def test_what_launch_prints_passes(tmp_path, target, engine, case):
     ("line", "key", "lacking"),
     [
         (SGLANG, "sglang@0.5.4", "`sglang serve`"),
-        (SGLANG.replace("--model-path ", ""), "sglang@0.5.12", "target without --model-path"),
+        (SGLANG.replace("--model-path ", ""), "sglang@0.5.12", "the model as a positional argument"),
         (VLLM.replace("--speculative-config", "-sc"), "vllm@0.11.0", "-sc"),
         ("vllm serve TARGET --spec-method eagle3 --spec-model DRAFT --spec-tokens 3", "vllm@0.21.0", "--spec-method"),
     ],
 )
 def test_a_release_may_lack_a_flag(check, line, key, lacking):
     assert check(line).ok
-    assert check(line, engines=[key]).engines[key].reasons[0].endswith(f"has no {lacking}")
+    assert check(line, engines=[key]).engines[key].reasons[0].endswith(lacking)
 
 
 def test_an_images_tag_names_the_release(check):
@@ -376,7 +376,7 @@ def test_nothing_is_run_or_expanded(check, draft, target, tmp_path, monkeypatch)
     [
         ("", "no known engine"),
         ("ls -l", "no known engine"),
-        (VLLM[:-1], "inside a quotation"),
+        (VLLM[:-1], "inside a quoted string"),
         ("vllm serve", "draft"),
         (f"{VLLM}\n{SGLANG}", "more than one server"),
         (VLLM.replace("DRAFT", "/absent"), "Give it as SOURCE"),
@@ -406,3 +406,49 @@ def test_any_line_is_read_or_refused_in_words(start, words):
     except (UsageError, CannotCheckError):
         return
     assert (bool(command.serving), bool(command.flags)) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [f"{SGLANG} --speculative-draft-load-format dummy", f"{SGLANG} --load-format dummy", f"{VLLM} --load-format dummy"],
+)
+def test_random_weights_are_not_the_draft(check, line):
+    assert check(line).engines[line.split()[0]].verdict == "degrades"
+
+
+def test_sglang_refuses_a_context_above_the_targets(draft, check):
+    draft.set(max_position_embeddings=65536)
+    (reason,) = check(f"{SGLANG} --context-length 16384").engines["sglang"].reasons
+    assert reason == "SGLang refuses a --context-length above the target's 8,192"
+    assert check(f"{LONGER} {SGLANG} --context-length 16384").ok
+
+
+def test_a_command_that_serves_another_model_than_the_given_one_is_a_warning(draft, target, tmp_path):
+    line = SGLANG.replace("DRAFT", str(draft.save()))
+    other = write_target(tmp_path / "other", vocab_size=512)
+    assert found(validate(draft.folder, target=target, command=line.replace("TARGET", str(target)))) == []
+    report = validate(draft.folder, target=target, command=line.replace("TARGET", str(other)))
+    assert found(report, "warning") == ["serving-command"]
+
+
+def test_compose_may_merge_its_environment_from_an_anchor(check):
+    variable = LONGER.replace("=", ": ")
+    service = f"    image: lmsysorg/sglang\n    command: {SGLANG} --context-length 16384\n"
+    text = f"x-env: &env\n  {variable}\nservices:\n  s:\n{service}"
+    assert (check(text).ok, check(f"{text}    environment:\n      <<: [*env]\n").ok) == (False, True)
+
+
+def test_a_key_that_is_joined_to_its_flag_is_not_printed(check):
+    report = check(f"{VLLM} --api-key\\\nsk-secretabc")
+    assert (report.ok, "secretabc" in report.model_dump_json()) == (False, False)
+
+
+def test_a_misspelt_flag_fails_even_with_an_unsupported_draft(draft, check):
+    draft.set(architectures=["MyEagle3"])
+    assert found(check(f"{VLLM} --max-modle-len 10"), "error") == ["serving-command"]
+
+
+def test_a_misspelt_key_of_tensorrt_llm_is_not_passed(check):
+    section = "{decoding_type: Eagle3, max_draft_len: 3, speculative_model: DRAFT, eagle3_layer_to_capture: [1, 5, 8]}"
+    report = check(f"echo 'speculative_config: {section}' > a.yaml && trtllm-serve TARGET --config a.yaml")
+    assert "may be misspelt" in report.engines["tensorrt-llm"].undecided[0]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from eagle3_spec.engines.commandline import Line, sglang, vllm
+from eagle3_spec.engines.commandline import ServerInvocation, sglang, vllm
 from eagle3_spec.engines.commandline.files import Files
 from eagle3_spec.facts.parsers import parsed_releases
 from eagle3_spec.facts.releases import known_versions
@@ -26,8 +26,8 @@ def our_answer(engine, release, words):
         index = words.index("--config") + 1
         files, words = files.write("a.yaml", words[index]), [*words[:index], "a.yaml", *words[index + 1 :]]
     reader, program = (vllm, "vllm serve") if engine == "vllm" else (sglang, "sglang module")
-    serving, flags = reader.read(Line(program, words, {}, files), release)
-    if flags.is_refused or flags.lacking or not serving.target:
+    serving, flags = reader.read(ServerInvocation(program, words, {}, files), release)
+    if flags.is_refused or flags.unsupported or not serving.target:
         return None
     return [serving.target, serving.draft, flags.tp or 1, flags.context, flags.remote_code]
 

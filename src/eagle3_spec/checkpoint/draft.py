@@ -233,7 +233,9 @@ class Checkpoint:
 
     @property
     def features_beyond_v1(self) -> list[str]:
-        flags = [row.name for row in PLAIN_SETTINGS if getattr(self.spec, row.name) != row.off and not row.in_v1]
+        flags = [
+            row.name for row in PLAIN_SETTINGS if getattr(self.spec, row.name) != row.off and not row.in_contract_v1
+        ]
         flags += [f"{states} aux states"] if (states := self.declared.num_aux_hidden_states) != 3 else []
         return [self.uncovered_structure] if self.uncovered_structure else flags + self.uncovered_settings
 

@@ -2,14 +2,16 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import engine_for, engine_key
 from eagle3_spec.engines.commandline import Command
-from eagle3_spec.engines.commandline.hidden import holds_flag, is_hidden, shown_value
+from eagle3_spec.engines.commandline.unresolved import holds_flag, is_unresolved, shown_value
 from eagle3_spec.engines.flags import Flags, Serving
+from eagle3_spec.engines.issues import Issue
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, UsageError
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.spec.config.speculators import VERIFIER_NAME
@@ -51,27 +53,44 @@ def with_command(given: Subject, text: str, config: object = None) -> Subject:
     # vLLM finds a draft in a subfolder of the target's repository.
     in_repository = str(serving.draft).startswith(f"{serving.target}/") and not os.path.lexists(str(serving.target))
     revision = serving.draft_revision or (serving.target_revision or "main" if in_repository else None)
+    replacements = {
+        "draft": (serving.draft, None if config else given.source),
+        "target": (serving.target, given.target),
+    }
+    command = replace(command, warnings=tuple(_other_models(command, replacements)))
     return Subject(
         given.source or _source(command, serving.draft, revision, "draft", "SOURCE"),
         given.target or _source(command, serving.target, serving.target_revision, "target", "--target"),
         engines,
-        given.tp or (None if flags.is_refused or flags.lacking else flags.tp),
+        given.tp or (None if flags.is_refused or flags.unsupported else flags.tp),
         command,
     )
 
 
+def _other_models(command: Command, pairs: dict[str, tuple[str | None, SourceLike | None]]) -> Iterator[Issue]:
+    """Yield an issue for each model of the command that is on this machine, and differs from the one that was given."""
+    for what, (path, given) in pairs.items():
+        if not (path and given) or is_unresolved(path) or command.engine == "llama.cpp":
+            continue
+        own = _config_of(local) if (local := _on_this_machine(command, path)) else None
+        if own is not None and _config_of(given) not in (None, own):
+            reason = f"serves {shown_value(path)} as the {what}, whose config differs from the one that was checked"
+            fix = f"To check the command's own {what}, leave out {'SOURCE' if what == 'draft' else '--target'}."
+            yield Issue("unknown", reason, mend=fix)
+
+
 def _no_draft(flags: Flags) -> Eagle3SpecError:
-    causes = "".join(f" The engine {issue.reason}. {issue.mend}" for issue in (*flags.lacking, *flags.faults))
-    advice = "Name the draft in the command, or give it as SOURCE."
+    issues = (*flags.unsupported, *flags.faults)
     error = UsageError if flags.is_complete else CannotCheckError
-    return error(f"The command names no draft that can be read.{causes} {advice}")
+    causes = "".join(f"With this command, the engine {issue.reason}. {issue.mend} " for issue in issues)
+    return error(f"{causes}No draft can be read from the command. Correct the command, or give the draft as SOURCE.")
 
 
 def _with_draft_alone(command: Command, serving: Serving, given: Subject, config: object) -> tuple[Command, Serving]:
     """vLLM also serves a draft in the speculators layout as its only model, since that names its own target."""
     if not (model := serving.target) or holds_flag(model):
         return command, serving
-    own = None if is_hidden(model) else _config_of(_on_this_machine(command, model) or model)
+    own = None if is_unresolved(model) else _config_of(_on_this_machine(command, model) or model)
     if own is None and given.source is not None:
         config = _config_of(given.source) if config is None else getattr(config, "to_dict", lambda: config)()
     verifier = lookup(config if own is None else own, VERIFIER_NAME)
@@ -104,8 +123,8 @@ def _source(command: Command, path: str | None, revision: str | None, what: str,
         raise UsageError(f"The command names no {what}. Add it, or give it as {option}.")
     if holds_flag(path):  # the flags that follow may hold a key, so they are not printed
         raise UsageError(f"The command's {what} is {shown_value(path)}, with options inside its quotes. Check them.")
-    if is_hidden(path) or is_hidden(revision):
-        shown = shown_value(path if is_hidden(path) else f"{path}@{revision}")
+    if is_unresolved(path) or is_unresolved(revision):
+        shown = shown_value(path if is_unresolved(path) else f"{path}@{revision}")
         raise CannotCheckError(f"The command's {what} is {shown}, and variables are not expanded. Give it as {option}.")
     if place := _on_this_machine(command, path):
         return place

@@ -10,7 +10,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import common, settings
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Effect, EngineFailure, Issue
-from eagle3_spec.engines.rope import transformers_4_spellings
+from eagle3_spec.engines.rope import transformers_4_edits
 from eagle3_spec.facts.releases import Feature, Release, known_versions, load_release
 from eagle3_spec.report.validation import Evidence
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES
@@ -180,8 +180,8 @@ class Engine(ABC):
             best = PORTABLE_CLASSES[spec.layer_kind] if PORTABLE_CLASSES[spec.layer_kind] in names else names[0]
             yield ("architectures",), [best], f"the class that {self.title} has for these tensors"
         if self.release.transformers == 4:
-            yield from transformers_4_spellings(draft)
-        for place, value in settings.setting_spellings(self.release, draft):
+            yield from transformers_4_edits(draft)
+        for place, value in settings.required_setting_edits(self.release, draft):
             yield place, value, f"{self.title} reads this setting here"
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:

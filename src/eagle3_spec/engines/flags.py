@@ -44,7 +44,7 @@ class Flags:
     """The engine stops while it parses the command, so the other fields may not be what the user means."""
     faults: tuple[Issue, ...] = ()
     """What is wrong in a user's command whatever the draft, or cannot be read from it."""
-    lacking: tuple[Issue, ...] = ()
+    unsupported: tuple[Issue, ...] = ()
     """The flags and values in it that this release refuses, and that another release may take."""
     warnings: tuple[Issue, ...] = ()
     """What the user has written that never reaches the engine, if the draft is served all the same."""

@@ -33,7 +33,7 @@ class Case:
         if self.command is None or self.command.engine != engine.name:
             return self.flags
         flags = self.command.flags_in(engine.release.version)
-        lacking = list(_lacking(self.command, asked) if asked.other_version else flags.lacking)
+        lacking = list(_lacking(self.command, asked) if asked.other_version else flags.unsupported)
         is_refused = flags.is_refused or any(issue.is_decided for issue in lacking)
         is_complete = flags.is_complete and not lacking
         faults = (*lacking, *flags.faults)
@@ -42,7 +42,7 @@ class Case:
 
 def _lacking(command: Command, asked: Engine) -> Iterator[Issue]:
     """A version that is not known surely refuses a flag only if the known releases on both sides of it do."""
-    found = {item.version: command.flags_in(item.version).lacking for item in asked.neighbours}
+    found = {item.version: command.flags_in(item.version).unsupported for item in asked.neighbours}
     issues = {issue.reason: issue for lacking in found.values() for issue in lacking}
     for reason, issue in issues.items():
         versions = [version for version, lacking in found.items() if reason in (item.reason for item in lacking)]
@@ -133,7 +133,9 @@ def _judge_release(engine: Engine, case: Case, asked: Engine) -> Judgement:
         fatal = []
     if not draft.has_config or draft.uncovered or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be judged, because {draft.blocked()}")]
-        return Judgement(engine, issues, issues, None, case.has_errors)
+        flags = case.flags_for(engine, asked)  # a command that the parser refuses fails with any draft
+        refusals = [issue for issue in flags.faults if issue.effect == "fails" and flags.is_refused]
+        return Judgement(engine, [*refusals, *issues], issues, None, case.has_errors)
     flags = case.flags_for(engine, asked)
     needed = engine.needed_flags(draft, flags)
     given, flagged = (fatal or [*read(engine, draft, chosen), *known] for chosen in (flags, needed))

@@ -47,13 +47,13 @@ def _transformers_4_rope(release: Release, draft: Checkpoint, kind: str) -> Rope
     if not release.reads(kind, "rope_parameters"):
         config = config.model_copy(update={"rope_parameters": None})
     rope = resolve_rope(config)
-    if rope.kind in ("llama3", "yarn", "longrope") and not states_original_length(draft):
+    if rope.kind in ("llama3", "yarn", "longrope") and not _sets_original_length(draft):
         raise EngineFailure(f"needs original_max_position_embeddings for {rope.kind}", place=place)
     has_default = not draft.spec.dialect.nested
     return replace(rope, theta=config.rope_theta or (DEFAULT_THETA if has_default else rope.theta))
 
 
-def states_original_length(draft: Checkpoint) -> bool:
+def _sets_original_length(draft: Checkpoint) -> bool:
     config = draft.parsed.flat
     return bool(
         config.original_max_position_embeddings or resolve_rope(config).options.original_max_position_embeddings
@@ -73,14 +73,14 @@ def llama_rope(release: Release, rope: Rope, width: int) -> Rope:
         names = names | {*release.rope_keys} & {"truncate", "attention_factor"}
         names |= {"mscale", "mscale_all_dim"} if "yarn-mscale" in release.features else set()
     if rope.kind == "dynamic" and not rope.options.alpha and "dynamic-rope" not in release.features:
-        # It takes the base for the longest context, and uses that at every length.
+        # The engine computes the base for the longest context, and uses it at every length.
         stretch = (rope.factor * (rope.factor - 1) + 1) ** (width / max(width - 2, 2))
         rope = replace(rope, theta=rope.theta * stretch)
     return with_options(rope, names)
 
 
 def mla_rope(rope: Rope, scales_attention: bool = True) -> Rope:
-    """The MLA classes of SGLang and vLLM take every kind of scaling for DeepSeek's form of YaRN."""
+    """The MLA classes of SGLang and vLLM treat every RoPE scaling type as DeepSeek's form of YaRN."""
     if rope.kind == "default":
         return with_options(rope, set())
     options, rope = rope.options, replace(rope, kind="yarn")
@@ -98,8 +98,8 @@ def unsupported_rope_keys(release: Release, draft: Checkpoint) -> Iterator[Issue
             yield Issue("unknown", reason, place=(*place, key))
 
 
-def transformers_4_spellings(draft: Checkpoint) -> Iterator[tuple[Place, Any, str]]:
-    """The older spelling of whatever the config has only in rope_parameters, or leaves to transformers 5."""
+def transformers_4_edits(draft: Checkpoint) -> Iterator[tuple[Place, Any, str]]:
+    """Yield the config edits that transformers 4 needs in order to compute the same RoPE."""
     config, rope, why = draft.parsed.flat, draft.spec.rope, "transformers 4 reads it here"
     if (config.rope_theta or DEFAULT_THETA) != rope.theta:
         yield ("rope_theta",), rope.theta, why
@@ -108,6 +108,6 @@ def transformers_4_spellings(draft: Checkpoint) -> Iterator[tuple[Place, Any, st
     if rope.kind != "default" and active_key(config) != "rope_scaling":
         given = lookup(draft.parsed.data, draft.parsed.place("rope_parameters"))
         yield ("rope_scaling",), {"rope_type": rope.kind} | replaced(given, ("rope_theta",), ABSENT), why
-    if rope.kind in ("llama3", "yarn", "longrope") and not states_original_length(draft):
+    if rope.kind in ("llama3", "yarn", "longrope") and not _sets_original_length(draft):
         place = draft.parsed.place("rope_scaling", "original_max_position_embeddings")
         yield place, int(rope.original_length), "transformers 4 does not fill it in"

@@ -33,7 +33,7 @@ def spec_in_engine(release: Release, draft: Checkpoint, kind: str, rope: Rope) -
 
 
 def _is_read(release: Release, draft: Checkpoint, kind: str, key: Place) -> bool:
-    """Of a speculators config, vLLM passes on the layer's object, and only those top-level keys that it copies."""
+    """Whether the draft class sees this key. For a speculators config, vLLM forwards only some top-level keys."""
     must_be_copied = draft.spec.dialect.nested and draft.parsed.place(*key) == key
     is_lost = must_be_copied and "speculators" in release.draft_keys and not release.reads("speculators", dotted(key))
     return bool(release.reads(kind, dotted(key))) and not is_lost
@@ -73,8 +73,8 @@ def unsupported_keys(release: Release, draft: Checkpoint, kind: str) -> Iterator
             yield Issue("unknown", f"reads the config's {key}, whose effect eagle3-spec does not know", place=place)
 
 
-def setting_spellings(release: Release, draft: Checkpoint) -> Iterator[tuple[Place, object]]:
-    """Yield each key that must be written because the class reads no spelling that the config has, with its value."""
+def required_setting_edits(release: Release, draft: Checkpoint) -> Iterator[tuple[Place, object]]:
+    """Yield (key, value) for each setting that the config has only under keys that this release ignores."""
     spec = draft.spec
 
     def is_read(key: Place) -> bool:

@@ -32,7 +32,7 @@ class SGLang(SGLangServer):
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
         common.refuse_nested(draft)
         if (kind := self.layer_kind(name := draft.declared.architecture)) is None:
-            raise EngineFailure(f"has no draft class {clip(name)}", "class", ("architectures",))
+            raise EngineFailure(f"has no EAGLE-3 draft class {clip(name)}", "class", ("architectures",))
         spec = self._mla(draft) if kind == "mla" else self._llama(draft)
         if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))

@@ -8,7 +8,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import sglang_command
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import Flags, Serving
-from eagle3_spec.engines.issues import Effect, Issue
+from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.sglang_command import (
     DRAFT_BACKEND,
     DRAFT_CACHE_TYPE,
@@ -84,14 +84,8 @@ class SGLangServer(Engine):
         return [issue for issue, everywhere in self._backend_issues(draft, flags) if not everywhere]
 
     def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
-        spec, own = draft.declared, context_length(draft.parsed.data)
-        context = flags.context or (draft.target.context if draft.target else own)
-        if own < context and not flags.allows_longer_context:
-            whose = "server's" if flags.context else "target's"
-            reason = f"refuses a draft whose context, {own:,}, is shorter than the {whose}, {context:,}"
-            mend = f"Set --context-length {own}, or {LONGER_CONTEXT}=1 in front of the command."
-            effect: Effect = "fails" if flags.allows_longer_context is False else "unknown"
-            yield Issue(effect, reason, "context", spec.place("max_position_embeddings"), mend=mend)
+        spec = draft.declared
+        yield from _context_issues(draft, flags)
         if not flags.dtype and (dtype := self._other_dtype(draft)):
             reason = f"runs the draft in {auto_dtype(spec.dtype, spec.model_type)} and the target in {dtype}"
             yield Issue("fails", reason, "dtype", spec.place("dtype"), mend=f"Set --dtype {dtype}.")
@@ -122,7 +116,7 @@ class SGLangServer(Engine):
         has_own = flags.draft_cache_type or flags.draft_backend not in (None, flags.backend)
         if cache_type not in _COMMON_CACHE_TYPES and (has_own or not is_like_target):
             fix = f"Set {DRAFT_CACHE_TYPE if DRAFT_CACHE_TYPE in parser.flags else '--kv-cache-dtype'} auto."
-            reason = f"gives the draft the cache type {clip(str(cache_type))}, which its attention is not known to take"
+            reason = f"gives the draft the KV cache dtype {clip(str(cache_type))}, which its attention may not support"
             yield Issue("unknown", reason, mend=fix)
 
     def window_mend(self, draft: Checkpoint) -> str | None:
@@ -159,6 +153,25 @@ class SGLangServer(Engine):
             )
         for issue, _ in self._backend_issues(draft, Flags()):
             yield f"The command names an attention backend, because otherwise SGLang {issue.reason}."
+
+
+def _context_issues(draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
+    """SGLang refuses a context that is longer than the target's or the draft's, unless a variable allows it."""
+    own, target = context_length(draft.parsed.data), draft.target
+    context = flags.context or (target.context if target else own)
+    longest = min(own, target.context if target else own)
+    if flags.allows_longer_context or context <= longest:
+        return
+    if longest < own:
+        reason, place = f"refuses a --context-length above the target's {longest:,}", None
+    else:
+        whose = "server's" if flags.context else "target's"
+        reason = f"refuses a draft whose context, {own:,}, is shorter than the {whose}, {context:,}"
+        place = draft.declared.place("max_position_embeddings")
+    fix = f"Set --context-length {longest}, or {LONGER_CONTEXT}=1 in the server's environment."
+    if flags.allows_longer_context is None:
+        reason += f", unless an environment file that was not read sets {LONGER_CONTEXT}"
+    yield Issue("fails" if flags.allows_longer_context is False else "unknown", reason, "context", place, mend=fix)
 
 
 def _is_tree(draft: Checkpoint, flags: Flags) -> bool:

@@ -69,13 +69,15 @@ class TensorRTLLM(Engine):
         if spec.reduced and "d2t" not in draft.layout_or_assumed.tensors:
             yield Issue("fails", "needs d2t for a reduced vocabulary, and none is stored")
         if features := _beyond_plain_llama(draft):
-            yield Issue("unknown", f"has never been run on a draft, so it cannot be judged on {listing(features)}")
+            yield Issue(
+                "unknown", f"has not been tested by eagle3-spec, so its handling of {listing(features)} is unknown"
+            )
         if draft.parsed.data.get("auto_map"):
             yield Issue("unknown", "always runs the code that the draft's auto_map names", place=("auto_map",))
 
     def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
         yield from super().spellings(draft, taps)
-        yield from (((key,), ABSENT, "TensorRT-LLM raises on null") for key in common.nulls(draft, *_NEVER_NULL))
+        yield from (((key,), ABSENT, "TensorRT-LLM crashes on null") for key in common.nulls(draft, *_NEVER_NULL))
         if draft.spec.tie_word_embeddings and HEAD in draft.layout_or_assumed.tensors:
             yield ("tie_word_embeddings",), False, "the draft has a head of its own"
 

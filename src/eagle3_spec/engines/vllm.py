@@ -47,7 +47,7 @@ class VLLM(VLLMServer):
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
         config, nested, name = draft.parsed.flat, draft.spec.dialect.nested, draft.declared.architecture
         if (kind := self._nested_layer_kind(draft) if nested else self.layer_kind(name)) is None:
-            raise EngineFailure(f"has no draft class {clip(name)}", "class", ("architectures",))
+            raise EngineFailure(f"has no EAGLE-3 draft class {clip(name)}", "class", ("architectures",))
         self._refuse_config(draft, kind)
         spec = common.parsed_spec(self.release, draft, kind, self._rope(draft, kind, flags))
         has_layer_types = config.layer_types or (spec.model_type in QWEN_TYPES and not nested)

@@ -13,7 +13,7 @@ from eagle3_spec.engines.vllm_command import CONFIG, RUNNER
 from eagle3_spec.facts.parsers import Backend, Parser, load_parser
 from eagle3_spec.spec.target import TargetSpec
 
-_KINDS = {"plain": "ordinary attention", "mla": "MLA", "sparse": "sparse attention"}
+_KINDS = {"plain": "non-MLA attention", "mla": "MLA", "sparse": "sparse attention"}
 _PORTABLE_BACKENDS = {"plain": "TRITON_ATTN", "mla": "TRITON_MLA"}
 
 
@@ -38,10 +38,10 @@ def attention_issues(release: str, draft: Checkpoint, flags: Flags) -> Iterator[
 def _target_issues(parser: Parser, target: TargetSpec, flags: Flags) -> Iterator[Issue]:
     backend, other = parser.backends.get(flags.backend or ""), "plain" if target.mla else "mla"
     if backend and backend.attention == other:
-        reason = f"may refuse {backend.name} for the target, because that backend takes only {_KINDS[other]}"
+        reason = f"may refuse {backend.name} for the target, because that backend supports only {_KINDS[other]}"
         yield Issue("unknown", reason, mend="Drop the target's attention backend.")
     if target.sparse_attention and "fp8" in (flags.cache_type or "") and not flags.draft_cache_type:
-        reason = "may turn the FP8 cache of this target into fp8_ds_mla, which the draft inherits and does not take"
+        reason = "may switch this target's KV cache dtype to fp8_ds_mla, which the draft inherits but does not support"
         yield Issue("unknown", reason, mend=_cache_fix(parser))
 
 
@@ -72,8 +72,8 @@ def _backend_issue(parser: Parser, backend: Backend | None, kind: str, flags: Fl
     if "v2-backend-key" in parser.behaviours or not is_inherited:
         fix = f'Set "attention_backend" in {CONFIG} to one for {_KINDS[kind]}, such as {_PORTABLE_BACKENDS[kind]}.'
     if backend.attention is None:
-        return Issue("unknown", f"{given}, which is not known to take it", mend=fix)
-    return Issue("fails", f"{given}, which takes only {_KINDS[backend.attention]}", "attention", mend=fix)
+        return Issue("unknown", f"{given}, which may not support {_KINDS[kind]}", mend=fix)
+    return Issue("fails", f"{given}, which supports only {_KINDS[backend.attention]}", "attention", mend=fix)
 
 
 def _cache_issue(parser: Parser, backend: Backend | None, kind: str, flags: Flags) -> Issue | None:
@@ -81,13 +81,13 @@ def _cache_issue(parser: Parser, backend: Backend | None, kind: str, flags: Flag
         return None
     takers = {item.attention for item in parser.backends.values() if cache_type in item.cache_types}
     if takers and kind not in takers and cache_type not in ("float16", "bfloat16"):
-        refusal = f"no backend for {_KINDS[kind]} takes"
+        refusal = f"no backend for {_KINDS[kind]} supports"
     elif backend and not backend.has_other_cache_types and cache_type not in backend.cache_types:
-        refusal = f"its attention backend {backend.name} does not take"
+        refusal = f"its attention backend {backend.name} does not support"
     else:
         return None
     whose = "the" if flags.draft_cache_type else "the target's"
-    reason = f"gives the draft {whose} cache type {cache_type}, which {refusal}"
+    reason = f"gives the draft {whose} KV cache dtype {cache_type}, which {refusal}"
     return Issue("fails", reason, "attention", mend=_cache_fix(parser))
 
 

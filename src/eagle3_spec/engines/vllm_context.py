@@ -48,9 +48,9 @@ def context_issues(release: Release, draft: Checkpoint, flags: Flags) -> Iterato
     context, place = served_context(release, draft, flags.context), draft.spec.place("max_position_embeddings")
     fix = f"Set --max-model-len {longest}."
     if _table_length(release, draft, context) < context:
-        reason = f"cannot draft beyond {longest:,} of the server's {context:,} positions"
-        effect = "one longer request stops drafting for the whole batch, or overruns the draft's RoPE table"
-        yield Issue("degrades", f"{reason}, so that {effect}", "context", place, mend=fix)
+        reason = f"can draft only up to {longest:,} tokens, although max_model_len is {context:,}"
+        effect = "a single longer request stops drafting for the whole batch, or overruns the draft's RoPE table"
+        yield Issue("degrades", f"{reason}, so {effect}", "context", place, mend=fix)
     else:
         reason = f"stops drafting for the whole batch once a request is longer than {longest:,} positions"
         yield Issue("unknown", f"{reason}, if it chooses its V1 model runner for this target", None, place, mend=fix)
@@ -67,7 +67,7 @@ def usable_context(release: Release, draft: Checkpoint, asked: int | None) -> in
         return None
     context = served_context(release, draft, asked)
     longest = _table_length(release, draft, context)
-    is_first_runner_possible = "v1-runner-unless-dense" in release.features and not draft.target.dense
-    if is_first_runner_possible or "extends-positions" not in release.features:
+    may_use_v1_runner = "v1-runner-unless-dense" in release.features and not draft.target.dense
+    if may_use_v1_runner or "extends-positions" not in release.features:
         longest = min(longest, _declared_length(release, draft))
     return longest if longest < context else None

@@ -72,7 +72,7 @@ def _target_issues(target: TargetSpec, flags: Flags) -> Iterator[Issue]:
         # Under other scalings it derives a limit of its own.
         is_sure = target.rope_scaling in (None, "llama3") and flags.allows_longer_context is False
         reason = f"{'refuses' if is_sure else 'may refuse'} a --max-model-len above the target's {target.context:,}"
-        mend = f"Lower --max-model-len, or set {LONGER_CONTEXT}=1 in front of the command."
+        mend = f"Lower --max-model-len, or set {LONGER_CONTEXT}=1 in the server's environment."
         yield Issue("fails" if is_sure else "unknown", reason, mend=mend)
     if target.quantisation_method == "mxfp4" and flags.dtype not in (None, "bfloat16"):
         yield Issue("fails", "runs an MXFP4 target only in bfloat16", mend="Drop --dtype.")

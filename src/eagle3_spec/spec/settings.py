@@ -15,17 +15,18 @@ from eagle3_spec.spec.pointers import Place
 class Setting:
     name: str
     off: Any
-    """Its value if the config does not set it, or an engine does not read it."""
+    """Its default: the value that it has if the config does not set it, or if an engine does not read it."""
     keys: tuple[Place, ...] = ()
-    """Its spellings in the standard config. The first one that is not off decides."""
+    """Its keys in the standard config, in order of priority. The first with a value other than `off` wins."""
     changes: Literal["tensors", "inputs", "computation"] = "computation"
-    """tensors: it adds tensors, which show that it is on. inputs: it decides what the draft takes from its target."""
-    in_v1: bool = False
+    """`tensors` means that the setting adds tensors, so the weights show whether it is on. `inputs` means that it
+    decides what the draft takes from its target."""
+    in_contract_v1: bool = False
     """Contract v1 allows it."""
     can_be_set: bool = False
     """`fix --set` takes it."""
     first_key_decides: bool = False
-    """The first spelling that the config has decides, even if it is off."""
+    """The first key that is present wins, even if its value is `off`."""
 
 
 def _setting(off: Any, *keys: str, **columns: Any) -> Any:
@@ -47,15 +48,15 @@ class DraftSettings:
         False, "eagle_config.norm_before_fc", "norm_before_fc", changes="tensors", first_key_decides=True
     )
     qk_norm: bool = _setting(False, changes="tensors")
-    attention_bias: bool = _setting(False, "attention_bias", changes="tensors", in_v1=True)
-    mlp_bias: bool = _setting(False, "mlp_bias", changes="tensors", in_v1=True)
-    bias: bool = _setting(False, "bias", changes="tensors", in_v1=True)
-    tie_word_embeddings: bool = _setting(False, "tie_word_embeddings", changes="inputs", in_v1=True)
+    attention_bias: bool = _setting(False, "attention_bias", changes="tensors", in_contract_v1=True)
+    mlp_bias: bool = _setting(False, "mlp_bias", changes="tensors", in_contract_v1=True)
+    bias: bool = _setting(False, "bias", changes="tensors", in_contract_v1=True)
+    tie_word_embeddings: bool = _setting(False, "tie_word_embeddings", changes="inputs", in_contract_v1=True)
     use_aux_hidden_state: bool = _setting(True, "eagle_config.use_aux_hidden_state", changes="inputs")
     norm_before_residual: bool = _setting(False, "norm_before_residual", can_be_set=True)
     norm_output: bool = _setting(False, "norm_output", "eagle_config.return_hidden_post_norm", can_be_set=True)
-    rms_norm_eps: float = _setting(1e-6, "rms_norm_eps", in_v1=True)
-    logit_scale: float = _setting(1.0, "logit_scale", in_v1=True)
+    rms_norm_eps: float = _setting(1e-6, "rms_norm_eps", in_contract_v1=True)
+    logit_scale: float = _setting(1.0, "logit_scale", in_contract_v1=True)
     hidden_act: str = _setting("silu", "hidden_act")
 
 
@@ -66,10 +67,17 @@ def _rope_keys(name: str) -> tuple[str, ...]:
 PLAIN_SETTINGS = tuple(replace(item.metadata["row"], name=item.name) for item in fields(DraftSettings))
 # These keys depend on each other, so a draft holds them together, as its `rope` and its `windows`.
 _POSITION_SETTINGS = (
-    _row("rope_theta", 10000.0, *_rope_keys("rope_theta"), in_v1=True, can_be_set=True),
-    _row("rope_scaling", None, "rope_scaling", "rope_parameters", in_v1=True),
-    _row("partial_rotary_factor", 1.0, *_rope_keys("partial_rotary_factor"), in_v1=True),
-    _row("max_position_embeddings", 2048, "max_position_embeddings", changes="inputs", in_v1=True, can_be_set=True),
+    _row("rope_theta", 10000.0, *_rope_keys("rope_theta"), in_contract_v1=True, can_be_set=True),
+    _row("rope_scaling", None, "rope_scaling", "rope_parameters", in_contract_v1=True),
+    _row("partial_rotary_factor", 1.0, *_rope_keys("partial_rotary_factor"), in_contract_v1=True),
+    _row(
+        "max_position_embeddings",
+        2048,
+        "max_position_embeddings",
+        changes="inputs",
+        in_contract_v1=True,
+        can_be_set=True,
+    ),
     _row("sliding_window", None, "sliding_window"),
 )
 SETTINGS: dict[str, Setting] = {row.name: row for row in (*PLAIN_SETTINGS, *_POSITION_SETTINGS)}

@@ -69,7 +69,7 @@ def _unknown_layer(config: dict[str, Any]) -> str | None:
     if dialect.nested or name in (*dialect.classes, *_FORMER_CLASSES):
         return None
     releases = [load_release(engine) for engine in ("sglang", "vllm")]
-    if any(name in release.draft_classes for release in releases):
+    if any(name.lower() in map(str.lower, release.draft_classes) for release in releases):
         return None
     # Some trainers copy the target's class name. Then model_type shows which layer they built.
     if name and not any(name in (*release.targets, *release.refused) for release in releases):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from eagle3_spec.engines.flags import Flags, Serving
+from eagle3_spec.engines.issues import Issue
 
 if TYPE_CHECKING:
     from eagle3_spec.engines.commandline.files import Files
@@ -18,7 +19,7 @@ Program = Literal["vllm serve", "vllm module", "sglang serve", "sglang module", 
 
 
 @dataclass(frozen=True)
-class Break:
+class BrokenContinuation:
     """A place where the shell ends a command that was meant to go on."""
 
     cause: str
@@ -28,8 +29,8 @@ class Break:
 
 
 @dataclass(frozen=True)
-class Line:
-    """The start of one server, as the shell would carry it out."""
+class ServerInvocation:
+    """One server command after shell expansion."""
 
     program: Program
     words: Sequence[str]
@@ -40,7 +41,7 @@ class Line:
     """The release that its container image is tagged with."""
     earlier: Sequence[Sequence[str]] = ()
     """The commands that run before it."""
-    broken: Break | None = None
+    broken: BrokenContinuation | None = None
     is_started: bool = True
     """False if the break comes before the server's name."""
     lost_quotes: str | None = None
@@ -56,13 +57,16 @@ class Command:
     """A user's own serving command. What it means depends on the release that parses it."""
 
     engine: str
-    line: Line
-    reader: Callable[[Line, str], tuple[Serving, Flags]]
+    line: ServerInvocation
+    reader: Callable[[ServerInvocation, str], tuple[Serving, Flags]]
     release: str
     """The known release that is nearest to the one that the user means."""
+    warnings: tuple[Issue, ...] = ()
+    """Where the command names another model than the one that is being checked."""
 
     def flags_in(self, release: str) -> Flags:
-        return self.reader(self.line, release)[1]
+        flags = self.reader(self.line, release)[1]
+        return replace(flags, warnings=(*flags.warnings, *self.warnings))
 
     @property
     def flags(self) -> Flags:
@@ -70,7 +74,7 @@ class Command:
 
     @property
     def serving(self) -> Serving:
-        """The models that the user means, even if a break keeps their flags from the server."""
+        """The draft and the target, even if a broken line continuation has cut off their flags."""
         line = self.line
         if line.broken and line.is_started:
             line = replace(line, words=[word for word in (*line.words, *line.broken.lost) if word.strip()])

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eagle3_spec.engines.commandline import Line
+from eagle3_spec.engines.commandline import ServerInvocation
 from eagle3_spec.engines.commandline.files import Files, InvalidYaml, Unreadable, load_yaml
-from eagle3_spec.engines.commandline.hidden import ANY_VARIABLE, HIDDEN
 from eagle3_spec.engines.commandline.programs import Container, Finder, mount
+from eagle3_spec.engines.commandline.unresolved import ANY_VARIABLE, UNRESOLVED
 from eagle3_spec.engines.commandline.words import split_words
 from eagle3_spec.errors import CannotCheckError
 
@@ -27,7 +27,7 @@ def is_document(text: str) -> bool:
     return bool(_DOCKERFILE.match(text) or _LIST.match(text) or (_MAPPING.match(text) and _COMMAND_KEY.search(text)))
 
 
-def in_document(text: str, finder: Finder) -> list[Line]:
+def in_document(text: str, finder: Finder) -> list[ServerInvocation]:
     if _DOCKERFILE.match(text):
         return _in_dockerfile(text, finder)
     try:
@@ -42,7 +42,7 @@ def in_document(text: str, finder: Finder) -> list[Line]:
 
 
 def _cannot_follow(cause: str, fix: str) -> CannotCheckError:
-    return CannotCheckError(f"The command cannot be followed, because {cause}. {fix}")
+    return CannotCheckError(f"It is not clear what the command runs, because {cause}. {fix}")
 
 
 def _entries(value: object, seen: set[int]) -> Iterator[dict[str, Any]]:
@@ -51,18 +51,27 @@ def _entries(value: object, seen: set[int]) -> Iterator[dict[str, Any]]:
         return
     seen.add(id(value))
     if isinstance(value, dict) and any(isinstance(value.get(key), str | list) for key in _COMMAND_KEYS):
-        yield value["<<"] | value if isinstance(value.get("<<"), dict) else value
+        yield _merged(value)
         return
     children = [item for key, item in value.items() if not key.startswith("x-")] if isinstance(value, dict) else value
     for child in children:
         yield from _entries(child, seen)
 
 
-def _in_entry(entry: Mapping[str, Any], finder: Finder) -> list[Line]:
+def _merged(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Apply YAML's merge key, which names one mapping or a list of them. The mapping's own keys win."""
+    bases = mapping.get("<<")
+    result: dict[str, Any] = {}
+    for base in reversed(bases if isinstance(bases, list) else [bases]):
+        result |= _merged(base) if isinstance(base, dict) else {}
+    return result | {key: value for key, value in mapping.items() if key != "<<"}
+
+
+def _in_entry(entry: Mapping[str, Any], finder: Finder) -> list[ServerInvocation]:
     environment, image, command = _environment(entry), _text(entry.get("image")), entry.get("command")
     volumes = [_interpolated(item) for item in _items(entry.get("volumes")) if isinstance(item, str)]
     files = Files(mounts={inside: outside for volume in volumes for inside, outside in mount(volume).items()})
-    # Without an image, nothing shows that this is Compose, and other tools give such text to a shell.
+    # With no image this may not be Compose, so text with && or continued lines is treated as a shell script.
     is_script = isinstance(command, str) and not image and re.search(r"\\\n|&&", command)
     if script := _text(command if is_script else entry.get("run")):
         return finder.in_script(script, environment, files)
@@ -72,13 +81,13 @@ def _in_entry(entry: Mapping[str, Any], finder: Finder) -> list[Line]:
     words = [*(entry_point or ()), *arguments]
     for index, word in enumerate(words):
         is_shell_text = index > 0 and re.fullmatch("-[a-z]*c", words[index - 1])
-        word = re.sub(r"\$\(([A-Z_]\w*)\)", lambda found: environment.get(found[1], HIDDEN + found[1]), word)
+        word = re.sub(r"\$\(([A-Z_]\w*)\)", lambda found: environment.get(found[1], UNRESOLVED + found[1]), word)
         words[index] = word if is_shell_text and is_kubernetes else _interpolated(word, bool(is_shell_text))
-    # Without another sign of its kind, a list that names a program is taken for Kubernetes' command.
+    # With no key that only Compose has, a list that starts with a program is treated as a Kubernetes command.
     names_program = isinstance(command, list) and not entry.keys() & {"environment", "container_name", "volumes"}
     if entry_point is not None or (names_program and re.search("python|sh$|^vllm$", "".join(words[:1]))):
         return finder.in_container(Container(image, words, [], environment, files))
-    # Without the image, a flag that only vLLM has shows whose arguments these are.
+    # With no image, assume vLLM if --speculative-config is present.
     if not image and re.match(r"-|[\w.-]*/(?!.*(\.py|\.sh|/vllm|/python[\d.]*)$)", "".join(words[:1])):
         image = "vllm-openai" if any(re.match("--speculative[-_]config", word) for word in words) else ""
     return finder.in_container(Container(image, None, words, environment, files))
@@ -98,7 +107,7 @@ def _words(entry: Mapping[str, Any], key: str) -> list[str] | None:
         try:
             return shlex.split(value)
         except ValueError:
-            raise _cannot_follow(f"{key} ends inside a quotation or after a backslash", "Give all of it.") from None
+            raise _cannot_follow(f"{key} ends inside a quoted string or after a backslash", "Give all of it.") from None
     if not all(isinstance(item, str) for item in _items(value)):
         raise _cannot_follow(f"YAML reads an item of {key} as a mapping or a list", "Put that item in single quotes.")
     return value if isinstance(value, list) else None
@@ -108,22 +117,22 @@ def _interpolated(word: str, is_shell_text: bool = False) -> str:
     """Mark the variables that Compose or a template fills in. The text for a shell keeps them."""
     if is_shell_text:
         return word.replace("$$", "$")
-    return _VARIABLE.sub(lambda found: "$" if found[0] == "$$" else HIDDEN + (found[1] or found[2]), word)
+    return _VARIABLE.sub(lambda found: "$" if found[0] == "$$" else UNRESOLVED + (found[1] or found[2]), word)
 
 
 def _environment(entry: Mapping[str, Any]) -> dict[str, str]:
     environment = {ANY_VARIABLE: ""} if entry.keys() & {"env_file", "envFrom"} else {}
     for given in (entry.get("environment"), entry.get("env"), entry.get("envs")):
-        pairs = list(given.items()) if isinstance(given, dict) else []
+        pairs: list[tuple[Any, Any]] = list(_merged(given).items()) if isinstance(given, dict) else []
         for item in _items(given):
             pairs.append(
                 (item.get("name"), item.get("value")) if isinstance(item, dict) else _text(item).partition("=")[::2]
             )
-        environment |= {_text(name): _interpolated(_text(value)) or HIDDEN + _text(name) for name, value in pairs}
+        environment |= {_text(name): _interpolated(_text(value)) or UNRESOLVED + _text(name) for name, value in pairs}
     return environment
 
 
-def _in_dockerfile(text: str, finder: Finder) -> list[Line]:
+def _in_dockerfile(text: str, finder: Finder) -> list[ServerInvocation]:
     """Docker drops comments and empty lines before it joins continued lines."""
     text = re.sub(r"\\[ \t]*\n", "", re.sub(r"(?m)^[ \t]*(#.*)?\n", "", text + "\n"))
     image, environment, parts = "", dict[str, str](), dict[str, list[str]]()

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import yaml
 
-from eagle3_spec.engines.commandline.hidden import is_hidden
+from eagle3_spec.engines.commandline.unresolved import is_unresolved
 from eagle3_spec.engines.commandline.words import MAX_LENGTH
 
 _MAX_DEPTH = 50
@@ -50,8 +50,8 @@ class Files:
             if (text := self.written[place]) is None:
                 raise Unreadable("is written by a command whose output is not known")
             return text
-        if is_hidden(place):
-            raise Unreadable("has a variable in its path, which is not expanded")
+        if is_unresolved(place):
+            raise Unreadable("has a variable in its path, whose value is not known")
         try:
             if not Path(place).is_file():
                 raise Unreadable("is not on this machine")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
-from eagle3_spec.engines.commandline.hidden import HIDDEN, HIDDEN_WORDS, is_hidden
+from eagle3_spec.engines.commandline.unresolved import UNRESOLVED, UNRESOLVED_WORDS, is_unresolved
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.facts.parsers import Flag, releases_with
 from eagle3_spec.wording import listing, suggestion
@@ -25,6 +25,8 @@ _NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
 _WRONG_DASH = re.compile(r"-?[‐‑‒–—―−]+-?(?=[A-Za-z])")  # noqa: RUF001
 _PRINTABLE_NAME = re.compile(r"-{1,3}[a-z][a-z0-9_-]{0,70}")
 _PRINTABLE_KEY = re.compile(r"[a-z_][a-z0-9_.-]{0,70}")
+_SECRET = re.compile(r"-(key|keys|token|password|secret)$")
+_DOCKER_FLAGS = ("--gpus", "--ipc", "--shm-size", "--network", "--runtime", "--rm", "--env", "--volume")
 _KINDS = {"integer": "an integer", "leading-integer": "an integer", "size": "an integer", "number": "a number"}
 _MAX_ERRORS = 10
 
@@ -34,7 +36,7 @@ class Parsed:
     engine: str
     flags: Mapping[str, Flag]
     syntax: Syntax = "argparse"
-    places: int = 0
+    max_positionals: int = 0
     """The number of positional arguments that it takes."""
     advice: Mapping[str, str] = field(default_factory=dict)
     """What to write instead of the flags of another engine or an old release."""
@@ -48,36 +50,38 @@ class Parsed:
     positional: list[str] = field(default_factory=list)
     errors: list[Issue] = field(default_factory=list)
     """What every release refuses."""
-    lacking: list[Issue] = field(default_factory=list)
+    unsupported: list[Issue] = field(default_factory=list)
     """What this release refuses, and another may take."""
     ignored: list[Issue] = field(default_factory=list)
     """What the user has written that never takes effect."""
-    hidden: list[str] = field(default_factory=list)
+    unresolved: list[str] = field(default_factory=list)
     """Where a variable may hold further flags."""
 
     def parse(self, words: Iterable[str]) -> None:
         waiting, before = deque(words), None
-        while waiting and len(self.errors) + len(self.lacking) < _MAX_ERRORS:
+        while waiting and len(self.errors) + len(self.unsupported) < _MAX_ERRORS:
             word = waiting.popleft()
-            place = f"after {before}" if before else "before the flags"
+            place = f"after {before}" if before else "at the start of the arguments"
             if word == "--" and self.syntax != "llama.cpp":
                 while waiting:
                     self._add_word(waiting.popleft(), "after --")
-            elif is_hidden(word.partition("=")[0]) and (word[0] == "-" or not self._has_place_for(word)):
-                self.hidden.append(place)
+            elif is_unresolved(word.partition("=")[0]) and (word[0] == "-" or not self._has_place_for(word)):
+                self.unresolved.append(place)
                 self._take_values(waiting, "*")
             elif self._is_flag(word) or _WRONG_DASH.match(word):
                 before = self._add_flag(word, waiting, place) or before
             elif re.fullmatch(r"(?s)[ \t\n]+(-.*)?", word):
                 self._take_values(waiting, "*")
-                reason = f"gets a blank in its arguments {place}, because a backslash stands before a space"
-                self._refuse(reason, "Use a backslash only as the last character of a line, and only in a shell.")
+                reason = f"gets a stray space {place}, because a space follows a backslash"
+                self.add_parse_error(
+                    reason, "Use a backslash only as the last character of a line, and only in a shell."
+                )
             else:
                 self._add_word(word, place)
 
     def _has_place_for(self, word: str) -> bool:
         """Whether a word with a variable in it is taken for the model, and not for further flags."""
-        return HIDDEN_WORDS not in word and len(self.positional) < self.places
+        return UNRESOLVED_WORDS not in word and len(self.positional) < self.max_positionals
 
     def _matches(self, name: str) -> list[str]:
         if name in self.flags:
@@ -99,14 +103,18 @@ class Parsed:
 
     def _add_word(self, word: str, place: str) -> None:
         """An extra word is not shown, because it may be a further value of the flag before it, and so a secret."""
-        if len(self.positional) < self.places:
+        if len(self.positional) < self.max_positionals:
             self.positional.append(word)
-        elif self.hidden or any(map(is_hidden, self.positional)):
-            self.hidden.append(place)
+        elif self.unresolved or any(map(is_unresolved, self.positional)):
+            self.unresolved.append(place)
         elif word.startswith("#"):
-            self._refuse(f"gets a comment as an argument {place}", "Move the comment out of the command's text.")
+            self.add_parse_error(
+                f"gets a comment as an argument {place}", "Move the comment out of the command's text."
+            )
         else:
-            self._refuse(f"gets an extra word {place}", "Delete it, or put the value that it belongs to in quotes.")
+            self.add_parse_error(
+                f"gets an extra word {place}", "Delete it, or put the value that it belongs to in quotes."
+            )
 
     def _add_flag(self, word: str, waiting: deque[str], place: str) -> str | None:
         """Return the flag's full name, if it has one."""
@@ -121,11 +129,15 @@ class Parsed:
         values = [attached] if equals else self._take_values(waiting, flag.values)
         if flag.removed:
             self._take_values(waiting, "*")
-            self._lacks(f"refuses {name}, which has been removed", f"Drop {name}. {self._elsewhere(name)}".strip())
+            self.add_unsupported(
+                f"refuses {name}, which has been removed", f"Drop {name}. {self._elsewhere(name)}".strip()
+            )
         elif equals and flag.values == 0:
-            self._lacks(f"takes no value after {name}", f"Write {name} alone, or leave it out.")
+            self.add_unsupported(f"takes no value after {name}", f"Write {name} alone, or leave it out.")
         elif len(values) < {"+": 1, "*": 0, "?": 0}.get(str(flag.values), flag.values):  # type: ignore[operator]
-            self._refuse(f"gets no value after {name}", f"Add the value. If it starts with a dash, write {name}=VALUE.")
+            self.add_parse_error(
+                f"gets no value after {name}", f"Add the value. If it starts with a dash, write {name}=VALUE."
+            )
             if waiting and not self._matches(waiting[0].partition("=")[0]):
                 waiting.popleft()  # that value may be a secret
         else:
@@ -133,13 +145,13 @@ class Parsed:
         return name
 
     def _store(self, name: str, flag: Flag, values: list[str]) -> None:
-        if any(HIDDEN_WORDS in value for value in values) or any(value[:1] == HIDDEN for value in values[1:]):
-            self.hidden.append(f"after {name}")
+        if any(UNRESOLVED_WORDS in value for value in values) or any(value[:1] == UNRESOLVED for value in values[1:]):
+            self.unresolved.append(f"after {name}")
         if any(_WRONG_DASH.match(value) for value in values[1:]):
-            reason = f"takes a flag with a typographic dash for a further value of {name}"
+            reason = f"reads the next flag as another value of {name}, because it starts with a typographic dash"
             self.ignored.append(Issue("degrades", reason, mend="Type hyphens."))
         for value in values:
-            if not is_hidden(value) and value not in flag.also:
+            if not is_unresolved(value) and value not in flag.also:
                 self._check_value(name, flag, value)
         self.history.append((name, values))
         self.values[flag.setting] = values
@@ -151,11 +163,11 @@ class Parsed:
             self._check_json(name, flag, value)
         elif flag.kind in _KINDS and number(flag, value) is None:
             units = f" It may end in {listing(flag.units, 8).replace(' and ', ' or ')}." if flag.units else ""
-            self._lacks(f"needs {_KINDS[flag.kind]} for {name}", f"Correct {name}.{units}")
+            self.add_unsupported(f"needs {_KINDS[flag.kind]} for {name}", f"Correct {name}.{units}")
         elif flag.choices and not _is_choice(flag, value):
             choices = listing(flag.choices, 8).replace(" and ", " or ")
             close = suggestion(value[:100], flag.choices) if len(flag.choices) > 8 else ""
-            self._lacks(f"does not take the value that {name} is given", f"Set {name} to {choices}.{close}")
+            self.add_unsupported(f"rejects the value of {name}", f"Set {name} to {choices}.{close}")
 
     def _check_json(self, name: str, flag: Flag, text: str) -> None:
         """Say where the text is wrong without showing it. vLLM also takes numbers with a unit, such as 80g."""
@@ -164,20 +176,22 @@ class Parsed:
         except (ValueError, RecursionError) as error:
             place = f" at character {error.pos + 1} ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
             fix = "Write it as JSON, with straight double quotes inside and single quotes around it."
-            self._refuse(f"needs JSON for {name}, but its value has a syntax error{place}", fix)
+            self.add_parse_error(f"needs JSON for {name}, but its value has a syntax error{place}", fix)
             return
         for key in islice(_unknown_keys(value, flag.keys), _MAX_ERRORS):
-            self.lacks_key(name, key, flag.keys)
+            self.add_unsupported_key(name, key, flag.keys)
 
-    def lacks_key(self, name: str, key: str, known: Iterable[str]) -> None:
+    def add_unsupported_key(self, name: str, key: str, known: Iterable[str]) -> None:
         shown = f"no key {key}" if _PRINTABLE_KEY.fullmatch(key) else "an unknown key"
-        self._lacks(f"has {shown} in {name}", f"Drop it, or use a release that has it.{suggestion(key[:100], known)}")
+        self.add_unsupported(
+            f"has {shown} in {name}", f"Drop it, or use a release that has it.{suggestion(key[:100], known)}"
+        )
 
     def _refuse_name(self, name: str, matches: list[str], place: str) -> list[str]:
         """Report a name that is not exactly one flag. Return the flags that it may stand for."""
         if matches:
             fix = f"Write the whole name. It could mean {listing(sorted(matches))}."
-            self._lacks(f"refuses {name} as an ambiguous abbreviation", fix)
+            self.add_unsupported(f"refuses {name} as an ambiguous abbreviation", fix)
             return matches
         plain = _WRONG_DASH.sub("--", name).partition("=")[0][:100]
         usable = [other for other, flag in self.flags.items() if not flag.removed]
@@ -189,16 +203,20 @@ class Parsed:
             fix = f"{fix} {elsewhere}" if plain in self.advice else f"Drop it, or use another release. {elsewhere}"
         if _WRONG_DASH.match(name):
             what = f"the flag {plain.lstrip('-')}" if _PRINTABLE_NAME.fullmatch(plain) else f"a flag {place}"
-            self._refuse(
+            self.add_parse_error(
                 f"does not know {what}, which starts with a typographic dash",
                 f"Type hyphens. {fix * bool(instead)}".strip(),
             )
         elif "=" in name:
-            self._refuse("takes no flag in the form --flag=value", "Write a space in place of the equals sign.")
+            self.add_parse_error("takes no flag in the form --flag=value", "Write a space in place of the equals sign.")
+        elif secret := next((other for other in usable if name.startswith(other) and _SECRET.search(other)), None):
+            reason = f"does not know a flag that starts with {secret}"
+            self.add_unsupported(reason, f"Write {secret}, with a space before its value.")
         elif _PRINTABLE_NAME.fullmatch(name):
-            self._lacks(f"has no {name}", fix)
+            is_dockers = name in _DOCKER_FLAGS
+            self.add_unsupported(f"has no {name}", "Move it before the image's name." if is_dockers else fix)
         else:
-            self._lacks(f"does not know a flag {place}", fix)
+            self.add_unsupported(f"does not know a flag {place}", fix)
         return close
 
     def _elsewhere(self, name: str) -> str:
@@ -208,11 +226,11 @@ class Parsed:
             return f"The first known release with it is {versions[0]}, and the last is {versions[-1]}."
         return f"Release {versions[0]} has it." if versions else ""
 
-    def _refuse(self, reason: str, fix: str) -> None:
+    def add_parse_error(self, reason: str, fix: str) -> None:
         self.errors.append(Issue("fails", reason, mend=fix))
 
-    def _lacks(self, reason: str, fix: str) -> None:
-        self.lacking.append(Issue("fails", reason, mend=fix))
+    def add_unsupported(self, reason: str, fix: str) -> None:
+        self.unsupported.append(Issue("fails", reason, mend=fix))
 
 
 def _is_choice(flag: Flag, value: str) -> bool:

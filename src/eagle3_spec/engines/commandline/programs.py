@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from eagle3_spec.engines.commandline import Break, Line, Program, shell
+from eagle3_spec.engines.commandline import BrokenContinuation, Program, ServerInvocation, shell
 from eagle3_spec.engines.commandline.files import Files
-from eagle3_spec.engines.commandline.hidden import ANY_VARIABLE, HIDDEN, is_hidden
-from eagle3_spec.engines.commandline.shell import Simple
+from eagle3_spec.engines.commandline.shell import SimpleCommand
+from eagle3_spec.engines.commandline.unresolved import ANY_VARIABLE, UNRESOLVED, is_unresolved
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError
 
 # The words that start each server. A pattern matches a word without its folder.
@@ -58,11 +58,11 @@ class Finder:
         self.others: list[list[str]] = []
         """The commands that started no server."""
 
-    def in_script(self, text: str, environment: Mapping[str, str], files: Files) -> list[Line]:
+    def in_script(self, text: str, environment: Mapping[str, str], files: Files) -> list[ServerInvocation]:
         self.scripts += 1
         if self.scripts > _MAX_SCRIPTS:
             raise CannotCheckError(f"The command runs more than {_MAX_SCRIPTS} scripts. Give only the server's line.")
-        commands: list[Simple] = []
+        commands: list[SimpleCommand] = []
         try:
             commands.extend(shell.commands(text, environment, files))
         except Eagle3SpecError:
@@ -72,8 +72,8 @@ class Finder:
             return lines
         return self._in_commands(commands)
 
-    def _in_commands(self, commands: list[Simple]) -> list[Line]:
-        lines: list[Line] = []
+    def _in_commands(self, commands: list[SimpleCommand]) -> list[ServerInvocation]:
+        lines: list[ServerInvocation] = []
         for head, *rest in _with_continuations(commands):
             found = self.in_command(head)
             if rest:
@@ -85,7 +85,7 @@ class Finder:
             lines += found
         return lines
 
-    def in_command(self, command: Simple) -> list[Line]:
+    def in_command(self, command: SimpleCommand) -> list[ServerInvocation]:
         """Look at each word in turn, because the flags of the programs in front are not known."""
         words, environment = command.words, dict(command.environment)
         for index, word in enumerate(words[:_MAX_WORDS_IN_FRONT]):
@@ -93,18 +93,24 @@ class Finder:
             # Without arguments it is only a name, as in `sudo pkill llama-server`.
             if (start := _server_at(words, index)) and (index == 0 or words[index + start[1] :]):
                 program, length = start
-                return [Line(program, words[index + length :], environment, command.files, earlier=[*self.others])]
+                return [
+                    ServerInvocation(
+                        program, words[index + length :], environment, command.files, earlier=[*self.others]
+                    )
+                ]
             if (lines := self._behind(word, inner)) is not None:
                 return lines
-            if index == 0 and not (_RUNNERS.fullmatch(_name(word)) or is_hidden(word) or _name(word) in _CONTAINERS):
+            if index == 0 and not (
+                _RUNNERS.fullmatch(_name(word)) or is_unresolved(word) or _name(word) in _CONTAINERS
+            ):
                 break
             if _name(word) == "sudo" and "-E" not in words:  # it may drop the caller's variables
-                environment = {name: HIDDEN + name for name in environment}
+                environment = {name: UNRESOLVED + name for name in environment}
             if assignment := re.fullmatch(r"(?:--export=(?:ALL,)?|--env=)?([A-Z_]\w*)=(.*)", word):
                 environment[assignment[1]] = assignment[2]
         return self._in_text(command.stdin, command) if words[:1] in (["sbatch"], ["srun"]) else []
 
-    def _behind(self, word: str, inner: Simple) -> list[Line] | None:
+    def _behind(self, word: str, inner: SimpleCommand) -> list[ServerInvocation] | None:
         """The servers that this word starts in a shell or a container. None if it is no such word."""
         name, words = _name(word), inner.words
         if name in _SHELLS:
@@ -123,30 +129,34 @@ class Finder:
         is_script = len(word.split()) > 2 and re.search("vllm|sglang|llama-server|trtllm-serve", word)
         return self._in_text(script or (word.removeprefix("--wrap=") if is_script else None), inner) or None
 
-    def _in_text(self, text: str | None, command: Simple) -> list[Line]:
+    def _in_text(self, text: str | None, command: SimpleCommand) -> list[ServerInvocation]:
         return self.in_script(text, command.environment, command.files) if text else []
 
-    def _in_joined(self, program: str, command: Simple) -> list[Line]:
+    def _in_joined(self, program: str, command: SimpleCommand) -> list[ServerInvocation]:
         """ssh and eval join their arguments with spaces, and a shell splits that text again."""
         loses_quotes = len(command.words) > 1 and any(re.search(r"""[\s"']""", word) for word in command.words)
         lines = self._in_text(" ".join(command.words), command)
         return [replace(line, lost_quotes=program) if loses_quotes else line for line in lines]
 
-    def in_container(self, container: Container) -> list[Line]:
+    def in_container(self, container: Container) -> list[ServerInvocation]:
         words = [*(container.entry_point or ()), *container.arguments]
         own = next((name for image, name in _ENTRY_POINTS.items() if re.fullmatch(image, container.image)), None)
-        lines = self.in_command(Simple(words, container.environment, container.files))
-        if not lines and is_hidden(container.image):  # it may stand for further flags of docker
-            lines = self.in_command(Simple(["env", *words], container.environment, container.files))
+        lines = self.in_command(SimpleCommand(words, container.environment, container.files))
+        if not lines and is_unresolved(container.image):  # it may stand for further flags of docker
+            lines = self.in_command(SimpleCommand(["env", *words], container.environment, container.files))
         if own and container.entry_point is None:
             if lines:
                 raise CannotCheckError(
-                    "The command cannot be followed, because the image's entry point normally starts the server, and "
-                    "would take the program's name for an argument. Give only the arguments, or set the entry point."
+                    "This image's entrypoint normally starts the server already, so it would get your server command "
+                    "as arguments. Pass only the server's arguments, or override the entrypoint."
                 )
             # The entry point of vLLM's image has been both the module and `vllm serve`.
             vllm: Program = "vllm module" if any(re.match("--model(=|$)", word) for word in words) else "vllm serve"
-            lines = [Line(vllm if own == "vllm" else "llama-server", words, container.environment, container.files)]
+            lines = [
+                ServerInvocation(
+                    vllm if own == "vllm" else "llama-server", words, container.environment, container.files
+                )
+            ]
         tag = re.search(r"\b(vllm-openai[\w-]*|sglang):v(\d+\.\d+\.\d+(\.post\d+|rc\d+)?)\b", container.image)
         return [replace(line, version=tag[2]) if tag and tag[1][:4] == line.program[:4] else line for line in lines]
 
@@ -164,9 +174,9 @@ def _server_at(words: Sequence[str], index: int) -> tuple[Program, int] | None:
     return None
 
 
-def _with_continuations(commands: Iterable[Simple]) -> list[list[Simple]]:
+def _with_continuations(commands: Iterable[SimpleCommand]) -> list[list[SimpleCommand]]:
     """Group each command with the lines after it that were meant to be a part of it."""
-    groups: list[list[Simple]] = []
+    groups: list[list[SimpleCommand]] = []
     for command in commands:
         first = command.words[0]
         is_program = (_server_at(command.words, 0) and first[0] != "-") or _RUNNERS.fullmatch(_name(first))
@@ -179,17 +189,23 @@ def _with_continuations(commands: Iterable[Simple]) -> list[list[Simple]]:
     return groups
 
 
-def _break(rest: list[Simple]) -> Break:
+def _break(rest: list[SimpleCommand]) -> BrokenContinuation:
     gap, line = rest[0].gap, rest[0].gap_line
     lost = [word for command in rest for word in command.words]
     if re.match(r"[ \t]*\\[ \t]", gap):
-        return Break(f"a space follows the backslash in line {line}", "End that line with the backslash.", lost)
+        return BrokenContinuation(
+            f"a space follows the backslash in line {line}", "End that line with the backslash.", lost
+        )
     if "#" in gap:
         line += gap.partition("#")[0].count("\n")
-        return Break(f"the comment in line {line} ends the command", "Delete the comment, or move it above.", lost)
+        return BrokenContinuation(
+            f"the comment in line {line} ends the command", "Delete the comment, or move it above.", lost
+        )
     if "\\" in gap:
-        return Break(f"an empty line after line {line} ends the command", "Delete the empty line.", lost)
-    return Break(f"line {line} does not end with a backslash", "End each line but the last with a backslash.", lost)
+        return BrokenContinuation(f"an empty line after line {line} ends the command", "Delete the empty line.", lost)
+    return BrokenContinuation(
+        f"line {line} does not end with a backslash", "End each line but the last with a backslash.", lost
+    )
 
 
 def _ssh_command(words: Sequence[str]) -> list[str]:
@@ -209,10 +225,10 @@ def _docker_flags(words: list[str]) -> Iterator[tuple[str, str]]:
         yield name, words.pop(0) if takes_next and words and not words[0].startswith("--") else value
 
 
-def _docker_run(words: list[str], command: Simple) -> Container:
+def _docker_run(words: list[str], command: SimpleCommand) -> Container:
     flags = list(_docker_flags(words))
     # A variable in the place of the image holds further flags, if a flag or an image follows it.
-    while len(words) > 1 and is_hidden(words[0]) and re.match(r"-(?!-model)|.*(vllm-openai|sglang:)", words[1]):
+    while len(words) > 1 and is_unresolved(words[0]) and re.match(r"-(?!-model)|.*(vllm-openai|sglang:)", words[1]):
         del words[0]
         flags += [("--env-file", ""), *_docker_flags(words)]
     environment: dict[str, str] = {}
@@ -221,7 +237,7 @@ def _docker_run(words: list[str], command: Simple) -> Container:
     for name, value in flags:
         if name in ("-e", "--env"):
             key, equals, text = value.partition("=")
-            environment[key] = text if equals else command.environment.get(key, HIDDEN + key)
+            environment[key] = text if equals else command.environment.get(key, UNRESOLVED + key)
         elif name == "--env-file":
             environment[ANY_VARIABLE] = ""
         elif name in ("-v", "--volume"):
@@ -234,5 +250,5 @@ def _docker_run(words: list[str], command: Simple) -> Container:
 
 def mount(volume: str) -> dict[str, str]:
     """Read docker's OUTSIDE:INSIDE. The variable PWD stands for the working directory."""
-    outside, *inside = re.sub(f"^{HIDDEN}PWD", ".", volume).split(":")
+    outside, *inside = re.sub(f"^{UNRESOLVED}PWD", ".", volume).split(":")
     return {inside[0]: outside} if inside and inside[0] else {}

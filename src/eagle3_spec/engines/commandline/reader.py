@@ -3,11 +3,11 @@
 import re
 import textwrap
 
-from eagle3_spec.engines.commandline import Command, Line, llamacpp, sglang, tensorrt, vllm
+from eagle3_spec.engines.commandline import Command, ServerInvocation, llamacpp, sglang, tensorrt, vllm
 from eagle3_spec.engines.commandline.documents import in_document, is_document
 from eagle3_spec.engines.commandline.files import Files
-from eagle3_spec.engines.commandline.hidden import HIDDEN_OUTPUT, HIDDEN_WORDS, is_hidden
 from eagle3_spec.engines.commandline.programs import Finder
+from eagle3_spec.engines.commandline.unresolved import UNRESOLVED_OUTPUT, UNRESOLVED_WORDS, is_unresolved
 from eagle3_spec.engines.commandline.words import check_length
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.facts.releases import known_versions
@@ -43,10 +43,10 @@ def read_command(text: object) -> Command:
     if lines:
         engine, reader = _READERS[lines[0].program.split()[0]]
         return Command(engine, lines[0], reader, known_versions(engine)[-1])
-    if _MAY_START_SERVER.search(text) or any(is_hidden(words[0]) for words in finder.others):
+    if _MAY_START_SERVER.search(text) or any(is_unresolved(words[0]) for words in finder.others):
         raise CannotCheckError(
-            "The command cannot be followed, because no part of it is known to start a server. A script, an image or "
-            f"another program in it may do so. Give the line that begins with {_STARTS}."
+            "No server command was found. A script, an image or another program in it may start the server "
+            f"indirectly. Give the line that begins with {_STARTS}."
         )
     raise UsageError(f"The command starts no known engine. Give a line with {_STARTS}.")
 
@@ -58,7 +58,7 @@ def _blocks(text: str) -> list[str]:
         text = re.sub(r"(?m)^> ?", "", text.strip())
     if re.search(r"(?m) [`^]\n\s*-", text):
         raise CannotCheckError(
-            "The command cannot be followed, because it is written for PowerShell or cmd. Write it for bash."
+            "It is not clear what the command runs, because it is written for PowerShell or cmd. Write it for bash."
         )
     blocks = [(name, _without_prompts(textwrap.dedent(code))) for name, code in _FENCED.findall(text) or [("", text)]]
     # One block may assign the variables that the next one uses.
@@ -75,6 +75,6 @@ def _without_prompts(text: str) -> str:
     return re.sub(r"(?m)^!(?=\w)", "", text)
 
 
-def _servers(text: str, finder: Finder) -> list[Line]:
-    text = re.sub(r"(?<!\S)(\.\.\.|…)(?!\S)", HIDDEN_WORDS, _PLACEHOLDER.sub(HIDDEN_OUTPUT, text))
+def _servers(text: str, finder: Finder) -> list[ServerInvocation]:
+    text = re.sub(r"(?<!\S)(\.\.\.|…)(?!\S)", UNRESOLVED_WORDS, _PLACEHOLDER.sub(UNRESOLVED_OUTPUT, text))
     return in_document(text, finder) if is_document(text) else finder.in_script(text, {}, Files())

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from eagle3_spec.engines.commandline import Line
-from eagle3_spec.engines.commandline.hidden import HIDDEN_WORDS, is_hidden, shown_value
+from eagle3_spec.engines.commandline import ServerInvocation
 from eagle3_spec.engines.commandline.options import CONFIG, Options
 from eagle3_spec.engines.commandline.parsing import Parsed
+from eagle3_spec.engines.commandline.unresolved import UNRESOLVED_WORDS, is_unresolved, shown_value
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.sglang_command import (
     ALGORITHM,
@@ -31,7 +31,7 @@ _ADVICE = {"-tp": "--tp-size", "--max-model-len": "--context-length", "--specula
 _OTHER_ALGORITHMS = ("EAGLE", "NEXTN", "STANDALONE")
 
 
-def read(line: Line, release: str) -> tuple[Serving, Flags]:
+def read(line: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     parser = load_parser("sglang", release)
     options = Options(line, Parsed("sglang", parser.flags, advice=_ADVICE))
     words = _after_serve(options, parser) if line.program == "sglang serve" else list(line.words)
@@ -40,18 +40,23 @@ def read(line: Line, release: str) -> tuple[Serving, Flags]:
     options.check_config_was_read()
     options.check_overrides("--json-model-override-args")
     serving = Serving(
-        options.meant(DRAFT), options.raw(DRAFT_REVISION), options.meant(_MODEL), options.raw("--revision")
+        options.value_allowing_typo(DRAFT),
+        options.raw(DRAFT_REVISION),
+        options.value_allowing_typo(_MODEL),
+        options.raw("--revision"),
     )
     options.check_path("draft", serving.draft)
     options.check_path("target", serving.target)
+    options.check_load_format("--load-format")
+    options.check_load_format("--speculative-draft-load-format")
     _check_algorithm(options)
     _check_lora(options, parser)
     if options.is_complete:
         _check_sizes(options)
         if not serving.target:
-            options.refuse("is given no target", f"Set {_MODEL}.")
+            options.add_failure("is given no target", f"Set {_MODEL}.")
         if not serving.draft:
-            report = options.refuse if options.has(ALGORITHM) else options.degrade
+            report = options.add_failure if options.has(ALGORITHM) else options.add_degradation
             report("is given no draft", f"Set {DRAFT} to the draft.")
     return serving, options.finish(_flags(options))
 
@@ -59,24 +64,26 @@ def read(line: Line, release: str) -> tuple[Serving, Flags]:
 def _after_serve(options: Options, parser: Parser) -> list[str]:
     """`sglang serve` handles a few arguments itself, and passes the rest to the server's parser."""
     if "serve-command" not in parser.behaviours:
-        options.lacks("has no `sglang serve`", "Write `python -m sglang.launch_server`.")
+        options.add_unsupported("has no `sglang serve`", "Write `python -m sglang.launch_server`.")
     words = list(options.line.words)
     if "dry-run-flag" in parser.behaviours and "--dry-run" in words:
-        options.refuse_to_parse("prints the command and exits", "Drop --dry-run.")
+        options.add_parse_error("prints the command and exits", "Drop --dry-run.")
         words = [word for word in words if word != "--dry-run"]
     index = next((index for index, word in enumerate(words) if word.partition("=")[0] == "--model-type"), None)
     if "model-type-flag" in parser.behaviours and index is not None:
         del words[index : index + (1 if "=" in words[index] else 2)]
         options.unchecked_keys.append("--model-type")
-    if words and not words[0].startswith("-") and HIDDEN_WORDS not in words[0]:
-        if "positional-model" in parser.behaviours or not is_hidden(words[0]):
+    if words and not words[0].startswith("-") and UNRESOLVED_WORDS not in words[0]:
+        if "positional-model" in parser.behaviours or not is_unresolved(words[0]):
             words.insert(0, _MODEL)
         if "positional-model" not in parser.behaviours and words[0] == _MODEL:
-            options.lacks("has no target without --model-path", f"Write {_MODEL} before the target.")
+            options.add_unsupported(
+                "does not accept the model as a positional argument", f"Write {_MODEL} before the target."
+            )
     names = [_MODEL, *["--model"] * ("short-model-flag" in parser.behaviours)]
-    if not any(word.partition("=")[0] in names or is_hidden(word[:1]) for word in words):
-        fix = f"Write {_MODEL} and the target in the line itself, in full."
-        options.lacks(f"does not find {_MODEL} after `sglang serve`", fix)
+    if not any(word.partition("=")[0] in names or is_unresolved(word[:1]) for word in words):
+        fix = f"Pass {_MODEL} on the command line. Do not abbreviate it or put it in the {CONFIG} file."
+        options.add_unsupported(f"does not find {_MODEL} after `sglang serve`", fix)
     return words
 
 
@@ -85,7 +92,7 @@ def _config_words(options: Options, parser: Parser, settings: Mapping[Any, Any])
         name = f"--{key}"
         flag: Flag | None = parser.flags.get(name.replace("_", "-"))
         if name in parser.lists.get("refused-in-config", ()) and flag and not flag.removed:
-            options.lacks(f"does not take {name} from a {CONFIG} file", f"Write {name} in the line itself.")
+            options.add_unsupported(f"does not take {name} from a {CONFIG} file", f"Pass {name} on the command line.")
         elif isinstance(value, bool):
             takes_value = "config-booleans" in parser.behaviours and not (flag and flag.values == 0)
             yield from [name, str(value).lower()] if takes_value else [name] * value
@@ -105,7 +112,7 @@ def _flags(options: Options) -> Flags:
         draft_tokens=options.number(STEPS),
         branches=options.number(TOPK) or (1 if options.has(_ADAPTIVE) else None),
         context=options.number("--context-length"),
-        allows_longer_context=options.switch(LONGER_CONTEXT),
+        allows_longer_context=options.env_enabled(LONGER_CONTEXT),
         dtype=options.dtype(),
         window=options.number(WINDOW),
         backend=options.text("--decode-attention-backend") or backend,
@@ -130,11 +137,11 @@ def _check_algorithm(options: Options) -> None:
     fix = f"Set {ALGORITHM} EAGLE3."
     if not options.has(ALGORITHM):
         if options.is_complete:
-            options.degrade(f"drafts nothing without {ALGORITHM}", fix)
+            options.add_degradation(f"drafts nothing without {ALGORITHM}", fix)
     elif (algorithm := (options.text(ALGORITHM) or "EAGLE3").upper()) in _OTHER_ALGORITHMS:
-        options.degrade(f"gives the draft no aux hidden states under the algorithm {algorithm}", fix)
+        options.add_degradation(f"gives the draft no aux hidden states under the algorithm {algorithm}", fix)
     elif algorithm != "EAGLE3":
-        options.refuse(f"runs no EAGLE-3 draft under the algorithm {shown_value(algorithm)}", fix)
+        options.add_failure(f"runs no EAGLE-3 draft under the algorithm {shown_value(algorithm)}", fix)
 
 
 def _check_lora(options: Options, parser: Parser) -> None:
@@ -142,11 +149,11 @@ def _check_lora(options: Options, parser: Parser) -> None:
         return
     fix = "Use a later release, or merge the adapter into the target."
     if "refuses-lora" in parser.behaviours:
-        options.refuse("refuses LoRA adapters beside an EAGLE-3 draft", fix)
+        options.add_failure("refuses LoRA adapters together with an EAGLE-3 draft", fix)
     elif "lora" not in parser.behaviours:
-        options.cannot_tell("it is not known to serve LoRA adapters beside a draft", fix)
+        options.add_unknown("it is not known to serve LoRA adapters together with a draft", fix)
     elif options.has(_ADAPTIVE):
-        options.refuse(f"refuses LoRA adapters together with {_ADAPTIVE}", f"Drop {_ADAPTIVE}.")
+        options.add_failure(f"refuses LoRA adapters together with {_ADAPTIVE}", f"Drop {_ADAPTIVE}.")
 
 
 def _check_sizes(options: Options) -> None:
@@ -156,6 +163,8 @@ def _check_sizes(options: Options) -> None:
     absent = [name for name in needed if not options.has(name) and not options.has(_ADAPTIVE)]
     if absent and any(map(options.has, (STEPS, TOPK, TOKENS))):
         reason = "crashes if only some of the steps, the top-k and the number of draft tokens are given"
-        options.refuse(reason, f"Set {listing(absent)} too.")
+        options.add_failure(reason, f"Set {listing(absent)} too.")
     elif steps and tokens and topk and topk > 1 and tokens > (most := topk + (steps - 1) * topk**2 + 1):
-        options.refuse(f"cannot pick {tokens} draft tokens from a tree of {most}", f"Set {TOKENS} to at most {most}.")
+        options.add_failure(
+            f"cannot pick {tokens} draft tokens from a tree of {most}", f"Set {TOKENS} to at most {most}."
+        )

@@ -10,7 +10,7 @@ import tree_sitter_bash
 from tree_sitter import Node
 
 from eagle3_spec.engines.commandline.files import Files
-from eagle3_spec.engines.commandline.hidden import ANY_VARIABLE, HIDDEN, HIDDEN_OUTPUT, HIDDEN_WORDS
+from eagle3_spec.engines.commandline.unresolved import ANY_VARIABLE, UNRESOLVED, UNRESOLVED_OUTPUT, UNRESOLVED_WORDS
 from eagle3_spec.engines.commandline.words import here_document, one_word, split_words
 from eagle3_spec.errors import CannotCheckError, UsageError
 
@@ -25,7 +25,7 @@ _CLOSED_QUOTES = re.compile(r"""(?s)(?:\\.|'[^']*'|"(?:[^"\\]|\\.)*"|(?<!\S)#[^\
 
 
 @dataclass(frozen=True)
-class Simple:
+class SimpleCommand:
     """One program with its arguments."""
 
     words: list[str]
@@ -39,13 +39,13 @@ class Simple:
     """The number of the line in which that text begins."""
 
 
-def commands(text: str, environment: Mapping[str, str], files: Files) -> Iterator[Simple]:
+def commands(text: str, environment: Mapping[str, str], files: Files) -> Iterator[SimpleCommand]:
     """Yield the commands in order. A syntax error is raised when it is reached, as in bash."""
-    source = _as_the_grammar_needs_it(text).encode(errors="replace")
+    source = _rewrite_for_tree_sitter(text).encode(errors="replace")
     script = _Script(source, environment, files)
     root = tree_sitter.Parser(_LANGUAGE).parse(source).root_node
     broken = next((node for node in root.children if node.has_error), root if root.has_error else None)
-    # Nothing runs of the line that holds the error.
+    # Bash runs no part of a line that has a syntax error.
     whole_lines = re.match(rb"(?s).*(?<!\\)\n", source[: broken.start_byte]) if broken else None
     end = whole_lines.end() if whole_lines else 0 if broken else len(source)
     for node in root.children:
@@ -54,8 +54,8 @@ def commands(text: str, environment: Mapping[str, str], files: Files) -> Iterato
         raise _syntax_error(source, broken)
 
 
-def _as_the_grammar_needs_it(text: str) -> str:
-    """Rewrite what the grammar reads differently from bash, in a way that means the same to bash."""
+def _rewrite_for_tree_sitter(text: str) -> str:
+    """Rewrite what tree-sitter reads differently from bash, in a way that means the same to bash."""
     text = re.sub(r"`#[^`\n]*`", "", text)  # a comment in backticks, which people put between continued lines
     text = re.sub(r"(?<!\\)\\\n*\Z", "", text)  # a continued line at the end
     text = re.sub(r"(?<=[^\s\\])\\\n#", "#", text)  # a # that continues a word, and so starts no comment
@@ -64,12 +64,12 @@ def _as_the_grammar_needs_it(text: str) -> str:
 
 def _syntax_error(source: bytes, node: Node) -> Exception:
     if not _CLOSED_QUOTES.fullmatch(source.decode()) and b"<<" not in source:
-        return UsageError("The command ends inside a quotation. Give all of it.")
+        return UsageError("The command ends inside a quoted string. Give all of it.")
     while inner := next((child for child in node.children if child.has_error), None):
         node = inner
     line = source.count(b"\n", 0, node.start_byte) + 1
     return CannotCheckError(
-        f"The command cannot be followed, because line {line} is not understood as bash. "
+        f"It is not clear what the command runs, because line {line} is not understood as bash. "
         "Correct that line, or give only the part that starts the server."
     )
 
@@ -84,8 +84,8 @@ class _Script:
         self.end = 0
         """Where the last command ended."""
 
-    def visit(self, node: Node, redirects: Sequence[Node] = ()) -> Iterator[Simple]:
-        """The grammar gives the redirects of the last command in a list or a pipeline to all of it."""
+    def visit(self, node: Node, redirects: Sequence[Node] = ()) -> Iterator[SimpleCommand]:
+        """Yield a node's commands. tree-sitter attaches a last command's redirects to its whole list or pipeline."""
         children = node.named_children
         if node.type == "command":
             yield from self._command(node, [*redirects, *filter(_is_redirect, children)])
@@ -107,7 +107,7 @@ class _Script:
                 with self._branch(is_conditional and index > 0):
                     yield from self.visit(child, passed_on)
 
-    def _block(self, node: Node) -> Iterator[Simple]:
+    def _block(self, node: Node) -> Iterator[SimpleCommand]:
         clauses = [child for child in node.named_children if child.type in _CLAUSES]
         for branch in ([child for child in node.named_children if child not in clauses], *([item] for item in clauses)):
             with self._branch(True):
@@ -116,7 +116,7 @@ class _Script:
                     yield from self.visit(child)
 
     def _forget_later_assignments(self, node: Node) -> None:
-        """A function or a loop may run after assignments that stand further down."""
+        """A function or a loop may run after assignments that come later in the script."""
         if name := node.child_by_field_name("variable"):
             self.variables.pop(self._text(name), None)
         if node.type == "function_definition" or node.type.endswith(("for_statement", "while_statement")):
@@ -135,7 +135,7 @@ class _Script:
             written = self.files.written.items()
             kept = {path: text if files.written.get(path) == text else None for path, text in written}
             self.files = replace(
-                files, written=kept, folder=files.folder if self.files.folder == files.folder else HIDDEN
+                files, written=kept, folder=files.folder if self.files.folder == files.folder else UNRESOLVED
             )
 
     def _text(self, node: Node, start: int | None = None, end: int | None = None) -> str:
@@ -149,7 +149,7 @@ class _Script:
 
     def _part(self, node: Node) -> str:
         if node.type in _SUBSTITUTIONS:
-            return HIDDEN_OUTPUT
+            return UNRESOLVED_OUTPUT
         if _is_redirect(node):
             return " "
         text = self._text(node)
@@ -157,7 +157,7 @@ class _Script:
             return text
         found = re.match(r"\$\{\W?(\w*)(:?[-=?])?", text)
         name, has_default = found.groups() if found else ("", None)
-        return f"${{{name}}}" if has_default and self.variables.get(name) else HIDDEN + name
+        return f"${{{name}}}" if has_default and self.variables.get(name) else UNRESOLVED + name
 
     def _assignment(self, node: Node) -> tuple[str, str | list[str]]:
         name, _, text = self._text(node).partition("=")
@@ -168,13 +168,13 @@ class _Script:
             items = (self._part(child) for child in array.named_children if child.type != "comment")
             value = split_words(" ".join(items), self.variables)
         if not (found := re.fullmatch(r"(\w+)(\+?)", name)):  # one element of an array
-            return name.partition("[")[0], [HIDDEN_WORDS]
+            return name.partition("[")[0], [UNRESOLVED_WORDS]
         if not found[2]:
             return name, value
-        before = self.variables.get(found[1], HIDDEN + found[1])
+        before = self.variables.get(found[1], UNRESOLVED + found[1])
         if isinstance(value, list):
             return found[1], [*([before] if isinstance(before, str) else before), *value]
-        return found[1], before + value if isinstance(before, str) else HIDDEN + found[1]
+        return found[1], before + value if isinstance(before, str) else UNRESOLVED + found[1]
 
     def _declare(self, node: Node) -> None:
         is_export = self.exports_all or bool(re.match(r"export\s|\w+\s+-\w*x", self._text(node)))
@@ -185,22 +185,22 @@ class _Script:
                 self.variables[name] = value
             elif node.type == "unset_command":
                 self.variables[name] = ""
-            self.exported |= {ANY_VARIABLE if HIDDEN in name else name} if is_export else set()
+            self.exported |= {ANY_VARIABLE if UNRESOLVED in name else name} if is_export else set()
 
-    def _command(self, node: Node, redirects: Sequence[Node]) -> Iterator[Simple]:
-        values = {name: self.variables.get(name, HIDDEN + name) for name in self.exported}
+    def _command(self, node: Node, redirects: Sequence[Node]) -> Iterator[SimpleCommand]:
+        values = {name: self.variables.get(name, UNRESOLVED + name) for name in self.exported}
         values |= (self._assignment(child) for child in node.children if child.type == "variable_assignment")
         name = node.child_by_field_name("name") or node
         texts = [self._text(node, name.start_byte)]
         redirects = [*redirects, *(child for item in redirects for child in item.children if _is_redirect(child))]
-        for redirect in redirects:  # the grammar takes the arguments after a redirect for further destinations
+        for redirect in redirects:  # tree-sitter reads the arguments after a redirect as further destinations
             before = self.source[max(redirect.start_byte - 9, node.end_byte) : redirect.start_byte]
             texts += ["\\ "] if _ESCAPED_SPACE.search(before) else []
             destinations = redirect.children_by_field_name("destination")
             texts += [self._text(redirect, destinations[0].end_byte)] if destinations else []
             texts += map(self._part, redirect.children_by_field_name("argument"))
         end = max(item.end_byte for item in (node, *redirects))
-        # The grammar skips a backslash before a space, and bash passes that space as an argument.
+        # tree-sitter skips a backslash before a space, and bash passes that space as an argument.
         trailing = re.compile(rb"(?:(?:[ \t]|\\\n)*\\[ \t])*").match(self.source, end)
         words = split_words(" ".join(texts) + (trailing[0].decode() if trailing else ""), self.variables)
         stdin = next((self._here_document(item) for item in redirects if item.type == "heredoc_redirect"), None)
@@ -208,7 +208,7 @@ class _Script:
         gap, line = self.source[self.end : node.start_byte].decode(), self.source.count(b"\n", 0, self.end) + 1
         self.end = end
         if words:
-            yield Simple(words, environment, self.files, stdin, gap, line)
+            yield SimpleCommand(words, environment, self.files, stdin, gap, line)
             self._apply(words, stdin, redirects)
 
     def _here_document(self, redirect: Node) -> str:
@@ -219,7 +219,7 @@ class _Script:
         if re.search(r"""['"\\]""", self._text(parts["heredoc_start"])):
             text = self.source[start : body.end_byte].decode()
         else:
-            text = here_document(re.sub("`[^`]*`", HIDDEN_OUTPUT, self._text(body, start)), self.variables)
+            text = here_document(re.sub("`[^`]*`", UNRESOLVED_OUTPUT, self._text(body, start)), self.variables)
         return re.sub(r"(?m)^\t+", "", text) if "<<-" in parts else text
 
     def _apply(self, words: list[str], stdin: str | None, redirects: Sequence[Node]) -> None:

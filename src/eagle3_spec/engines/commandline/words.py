@@ -1,13 +1,13 @@
 """Split the text of one command into words, as bash does.
 
-The grammar finds the commands, but it does not remove quotes, and it differs from bash on backslashes between words.
+tree-sitter finds the commands, but it does not remove quotes, and it differs from bash on backslashes between words.
 """
 
 import codecs
 import re
 from collections.abc import Mapping
 
-from eagle3_spec.engines.commandline.hidden import HIDDEN, HIDDEN_OUTPUT, HIDDEN_WORDS
+from eagle3_spec.engines.commandline.unresolved import UNRESOLVED, UNRESOLVED_OUTPUT, UNRESOLVED_WORDS
 from eagle3_spec.errors import UsageError
 
 MAX_LENGTH = 100_000
@@ -53,7 +53,7 @@ def here_document(text: str, variables: Variables) -> str:
 def _unquoted(text: str, variables: Variables, splits: bool) -> str:
     parts, length = [], 0
     for found in _PARTS.finditer(text):
-        if found[0] == "\n":  # the grammar has added the next command, because it starts with a backslash
+        if found[0] == "\n":  # tree-sitter has added the next command, because it starts with a backslash
             break
         if found["escaped"]:
             part = found["escaped"].strip("\n")
@@ -68,7 +68,7 @@ def _unquoted(text: str, variables: Variables, splits: bool) -> str:
         elif found["bare"] or found["braced"]:
             part = re.sub("[ \t\n]", _SPACE, _value(found, variables)) if splits else _value(found, variables)
         elif splits:
-            part = f"{HIDDEN}*" if found[0] == "*" else found[0].translate(_UNQUOTED)  # * may match file names
+            part = f"{UNRESOLVED}*" if found[0] == "*" else found[0].translate(_UNQUOTED)  # * may match file names
         else:
             part = found[0]
         parts.append(part)
@@ -90,7 +90,7 @@ def _with_variables(pattern: re.Pattern[str], text: str, variables: Variables) -
 
 def _value(found: re.Match[str], variables: Variables) -> str:
     name = found["bare"] or found["braced"]
-    value = variables.get(name, HIDDEN_WORDS if found["all"] or name in "@*" else HIDDEN + name)
+    value = variables.get(name, UNRESOLVED_WORDS if found["all"] or name in "@*" else UNRESOLVED + name)
     if isinstance(value, str):
         return value
     if not found["all"]:
@@ -100,7 +100,7 @@ def _value(found: re.Match[str], variables: Variables) -> str:
 
 def _with_braces_expanded(word: str) -> list[str]:
     """Expand the first a,b in braces. That is enough to show that JSON without quotes falls apart."""
-    word = _RANGE.sub(HIDDEN_OUTPUT, word)
+    word = _RANGE.sub(UNRESOLVED_OUTPUT, word)
     if not (found := _BRACES.search(word)):
         return [word]
     items = found[1].split(_COMMA)

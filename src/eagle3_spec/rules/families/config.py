@@ -19,7 +19,7 @@ FAMILY = Family("config")
 
 @Rule("architecture", FAMILY, "error", "config", explains="class", fixable=True)
 def architecture(run: Run) -> Iterator[Problem]:
-    """An engine has a draft class of this name. A former name that a known trainer wrote is only a warning.
+    """An engine has a draft class of this name. A trainer's former name, or wrong letter case, is only a warning.
 
     A draft of an unknown class is not checked at all, because that class may compute anything.
 
@@ -33,7 +33,7 @@ def architecture(run: Run) -> Iterator[Problem]:
     if run.draft.uncovered:  # another name would make an engine build a layer that was not trained
         raise run.draft.blocked()
     best = PORTABLE_CLASSES[run.draft.spec.layer_kind]
-    message = f"architectures names {clip(spec.architecture)}, which no known engine has as a draft class."
+    message = f"architectures names {clip(spec.architecture)}, which no known engine has as an EAGLE-3 draft class."
     hint = f'Write ["{best}"], unless your engine registers this name.'
     place = ("architectures",)
     severity: Severity | None = "warning" if "eagle3" in spec.architecture.lower() else None

@@ -136,7 +136,8 @@ def _error(run: Run, key: str, issues: list[Issue]) -> Problem:
 
 def _later_release(judgement: Judgement) -> Iterator[str]:
     if judgement.works_from:
-        yield f"{judgement.engine.title} {judgement.works_from} is the first later release that serves it."
+        release = f"{judgement.engine.title} {judgement.works_from}"
+        yield f"{release} is the first later release that serves it, with the flags that `launch` prints."
 
 
 def _unexplained_problems(run: Run) -> Iterator[Problem]:

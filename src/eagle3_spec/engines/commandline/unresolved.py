@@ -4,18 +4,18 @@ import re
 
 from eagle3_spec.wording import show
 
-HIDDEN = "\ue000"
+UNRESOLVED = "\ue000"
 """Stands for text that only a running shell could fill in. The name of the variable follows it."""
-HIDDEN_WORDS = f"{HIDDEN}@"
+UNRESOLVED_WORDS = f"{UNRESOLVED}@"
 """Stands for any number of words."""
-HIDDEN_OUTPUT = f"{HIDDEN}…"
-ANY_VARIABLE = HIDDEN
+UNRESOLVED_OUTPUT = f"{UNRESOLVED}…"
+ANY_VARIABLE = UNRESOLVED
 """This key in an environment means that a file may set further variables."""
 _SWALLOWED_FLAG = re.compile(r"(?s)\s+[-–—]+[A-Za-z].*")
 
 
-def is_hidden(value: object) -> bool:
-    return isinstance(value, str) and HIDDEN in value
+def is_unresolved(value: object) -> bool:
+    return isinstance(value, str) and UNRESOLVED in value
 
 
 def holds_flag(value: str) -> bool:
@@ -29,4 +29,4 @@ def without_flags(value: str) -> str:
 
 
 def shown_value(value: str) -> str:
-    return show(without_flags(value).replace(HIDDEN, "$"))
+    return show(without_flags(value).replace(UNRESOLVED, "$"))
