@@ -19,6 +19,7 @@ def allow_import() -> None:
     importlib.import_module("transformers.processing_utils")
     sys.modules["transformers"].AutoImageProcessor = stand_in
     absent.skip_module("sglang.srt.speculative.eagle_draft_extend_cuda_graph_runner")
+    absent.skip_module("sglang.jit_kernel.dsa.cutedsl_paged_mqa_logits")
     absent.pretend("datasets")
     torch.library.register_fake = lambda *_, **__: lambda function: function
     # On a CPU the oldest releases borrow two layers from vLLM. Redirect those imports to SGLang's own layers.

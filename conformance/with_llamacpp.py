@@ -24,7 +24,8 @@ from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
 
 LlamaModel.set_vocab = LlamaModel._set_vocab_none  # the small target has no tokenizer
-GGUFWriter.add_rope_scaling_yarn_attn_factor = lambda *_: None  # the runtime never reads this key
+for option in ("attn_factor", "beta_fast", "beta_slow", "truncate"):  # the runtime never reads these for a draft
+    setattr(GGUFWriter, f"add_rope_scaling_yarn_{option}", lambda *_: None)
 # The runtime asks for every tensor by name and shape, and refuses any other. It does not look at the values.
 _REFUSED_AT_LOAD = ("tensors", "shapes", "config", "map-missing", "files")
 

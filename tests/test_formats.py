@@ -118,7 +118,7 @@ def test_the_hostile_name_of_an_unknown_weight_stays_text(draft, cli, monkeypatc
 @pytest.mark.parametrize("form", ["text", "json", "markdown"])
 def test_a_hostile_name_stays_text_in_inspect(draft, cli, name, form):
     file = name.replace("/", "").replace("\0", "")
-    draft.set(architectures=[f"Eagle3{name}"]).then(lambda folder: (folder / file).touch())
+    draft.speculators(architectures=[f"Eagle3{name}"]).then(lambda folder: (folder / file).touch())
     status, out, _ = cli("inspect", draft.save(), "--format", form)
     assert status == 0
     assert_inert(out)

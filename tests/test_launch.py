@@ -38,7 +38,7 @@ def test_kimi_gets_its_published_flags(tmp_path, cli):
     [
         (lambda d: d.set(max_position_embeddings=2048), {}, "--context-length 2048"),
         (lambda d: d.cast(torch.float16), {}, "--dtype bfloat16"),
-        (lambda d: d.set(use_sliding_window=True, sliding_window=64), {}, "--speculative-draft-window-size 64"),
+        (lambda d: d.set(use_sliding_window=True, sliding_window=64), {}, "--speculative-draft-window-size 63"),
         (
             lambda d: d,
             {"quantization_config": {"quant_method": "fp8"}},

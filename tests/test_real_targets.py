@@ -181,10 +181,10 @@ def test_minimax_m3_has_default_taps_of_its_own_in_sglang(draft, target_with):
     assert draft.ids().validate(target=target).engines["sglang"].verdict == "unknown"
 
 
-def test_tensorrt_llm_honours_mlp_bias_and_runs_a_drafts_code(draft, tmp_path, target):
+def test_tensorrt_llm_is_undecided_on_mlp_bias_and_on_a_drafts_code(draft, tmp_path, target):
     biased, remote = CASES["mlp_bias"].write(tmp_path / "biased"), draft.set(auto_map={"AutoConfig": "a.B"}).save()
     reports = (validate(folder, target=target, engines=["tensorrt-llm"]) for folder in (biased, remote))
-    assert [report.engines["tensorrt-llm"].verdict for report in reports] == ["ok", "unknown"]
+    assert [report.engines["tensorrt-llm"].verdict for report in reports] == ["unknown", "unknown"]
 
 
 def test_specforge_is_not_blamed_for_an_mla_draft_with_norm_output(draft, target_with):

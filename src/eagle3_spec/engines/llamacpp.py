@@ -50,6 +50,10 @@ class LlamaCpp(Engine):
             raise EngineFailure("converts a draft only if it has the key draft_vocab_size", place=("draft_vocab_size",))
         if draft.spec.dialect.nested and (absent := [key for key in _NO_DEFAULTS if not draft.parsed.states(key)]):
             raise EngineFailure(f"needs {absent[0]} in transformer_layer_config", place=draft.spec.place(absent[0]))
+        rope = draft.declared.rope
+        if draft.spec.dialect.nested and rope.kind == "yarn" and not rope.options.original_max_position_embeddings:
+            reason = "needs original_max_position_embeddings for YaRN in transformer_layer_config"
+            raise EngineFailure(reason, place=draft.spec.place("rope_scaling"))
         spec = spec_in_engine(self.release, draft, "llama", _rope(draft))
         if spec.num_hidden_layers != 1:
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", spec.place("num_hidden_layers"))
