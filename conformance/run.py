@@ -5,6 +5,7 @@ Arguments name what to run: drafts, families, commands or single cases, and engi
 
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,20 +43,19 @@ def main(only: list[str]) -> int:
     if not only and not command_jobs.NAMES:
         print("The commands are not run. They need EAGLE3_SPEC_TEST_DATA.")
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-conformance-") as folder:
-        scratch, jobs = Path(folder), {engine: [] for engine in engines}
+        scratch, jobs = Path(folder), defaultdict(list)
         for kind, name in chosen:
             for engine, job in KINDS[kind].jobs_for(name, scratch):
-                jobs.get(engine, []).append(job | {"kind": kind})
-        with ThreadPoolExecutor() as pool:
-            results = dict(
-                zip(jobs, pool.map(lambda name: run_jobs(name, None, jobs[name], scratch), jobs), strict=True)
-            )
-        wrong = 0
-        for engine in jobs:
-            pairs = list(zip(jobs[engine], results[engine], strict=True))
-            for kind in dict.fromkeys(job["kind"] for job in jobs[engine]):
-                wrong += compare(engine, kind, [pair for pair in pairs if pair[0]["kind"] == kind])
-        return int(wrong > 0)
+                if engine in engines:
+                    jobs[engine, kind].append(job | {"kind": kind})
+
+        def run(engine: str, kind: str) -> list[tuple[dict, dict]]:
+            """Each kind of job gets a worker of its own, because a worker prepares what its jobs share."""
+            return list(zip(jobs[engine, kind], run_jobs(engine, None, jobs[engine, kind], scratch), strict=True))
+
+        with ThreadPoolExecutor(len(engines)) as pool:
+            runs = {key: pool.submit(run, *key) for key in jobs}
+        return int(sum(compare(*key, finished.result()) for key, finished in runs.items()) > 0)
 
 
 if __name__ == "__main__":

@@ -153,7 +153,8 @@ def captured_taps(job: dict) -> dict:
 
 
 def resolve_command(job: dict) -> dict:
-    config = configure(job, enable_prefix_caching=False).speculative_config  # a CPU lacks it for some hybrids
+    # A CPU has no prefix caching for some hybrids. It has no chunked prefill for MLA, so a step must hold any prompt.
+    config = configure(job, enable_prefix_caching=False, max_num_batched_tokens=2**24).speculative_config
     return {"verdict": "ok" if (config.method, config.model) == ("eagle3", job["draft"]) else "degrades"}
 
 

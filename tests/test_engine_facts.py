@@ -63,6 +63,7 @@ def test_a_key_that_the_engine_reads_and_we_do_not_know_leaves_it_open(draft, ta
     [
         ("vllm@0.19.0", {}, "degrades"),
         ("vllm@0.26.0", {}, "degrades"),
+        ("vllm@0.26.0", {"rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 2048}, "ok"),
         ("vllm@0.28.0", {}, "ok"),
         ("vllm@0.28.0", {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8}, "unknown"),
         ("vllm", {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 8}, "ok"),

@@ -18,7 +18,7 @@ def test_no_verdict_disagrees_with_a_loader(tmp_path, target, name):
         for engine, answers in ANSWERS.items()
         for version, answer in answers.get(name, {}).items()
     }
-    verdicts = validate(MATRIX[name].write(tmp_path / "draft"), target=target, engines=expected, depth="structure")
+    verdicts = validate(MATRIX[name].write(tmp_path / "draft"), target=target, engines=expected, ignore=["engines"])
     assert {key: verdicts.engines[key].verdict for key in expected} == expected
 
 

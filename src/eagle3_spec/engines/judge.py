@@ -27,6 +27,8 @@ class Case:
     flags: Flags
     command: Command | None = None
     """Its flags replace those above for the engine that it starts."""
+    serves: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """For each engine and release tried so far, whether it serves the draft with the flags of `launch`."""
 
     def flags_for(self, engine: Engine, asked: Engine) -> Flags:
         """The flags as one known release reads them. `asked` is the version that this release stands for."""
@@ -174,9 +176,11 @@ def _first_that_works(engine: Engine, case: Case) -> str | None:
     """The first later release that serves the draft, with the flags that `launch` prints for it."""
     versions = engine.known_versions()
     for version in versions[versions.index(engine.release.version) + 1 :]:
-        later = type(engine)(engine.load(version))
-        left = _judge_release(later, case, later).issues_with_flags
-        # Without a target every verdict is undecided, so only decided issues count.
-        if not (left if case.draft.target else [issue for issue in left if issue.is_decided]):
+        if (key := (engine.name, version)) not in case.serves:
+            later = type(engine)(engine.load(version))
+            left = _judge_release(later, case, later).issues_with_flags
+            # Without a target every verdict is undecided, so only decided issues count.
+            case.serves[key] = not (left if case.draft.target else [issue for issue in left if issue.is_decided])
+        if case.serves[key]:
             return version
     return None

@@ -70,7 +70,7 @@ def llama_rope(release: Release, rope: Rope, width: int) -> Rope:
     """What the Llama and Qwen3 classes of SGLang and vLLM compute."""
     names = _OPTIONS[rope.kind]
     if rope.kind == "yarn":
-        names = names | {*release.rope_keys} & {"truncate", "attention_factor"}
+        names = names | {name for name in ("truncate", "attention_factor") if name in release.rope_keys}
         names |= {"mscale", "mscale_all_dim"} if "yarn-mscale" in release.features else set()
     if rope.kind == "dynamic" and not rope.options.alpha and "dynamic-rope" not in release.features:
         # The engine computes the base for the longest context, and uses it at every length.

@@ -55,10 +55,12 @@ def parameter_table(release: Release, draft: Checkpoint, built: DraftSpec, store
 
 def undetermined_settings(release: Release, draft: Checkpoint, kind: str) -> Iterator[Issue]:
     """Yield an issue for each setting that is on, if the facts cannot tell whether the class reads it."""
+    if kind not in release.partly_traced:
+        return
     surely = read_settings(draft.parsed, lambda key: release.reads(kind, dotted(key)) is True)
     possibly = read_settings(draft.parsed, lambda key: release.reads(kind, dotted(key)) is not False)
     names = [name for name in surely if surely[name] != possibly[name]]
-    names += ["sliding_window"] if draft.declared.windows and release.reads(kind, "sliding_window") is None else []
+    names += ["sliding_window"] if draft.declared.windows and not release.reads(kind, "sliding_window") else []
     for name in names:
         yield Issue("unknown", f"is not known to read {name}", place=draft.spec.place(name))
 

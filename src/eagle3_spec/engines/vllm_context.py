@@ -57,7 +57,11 @@ def context_issues(release: Release, draft: Checkpoint, flags: Flags) -> Iterato
 
 
 def served_context(release: Release, draft: Checkpoint, asked: int | None) -> int:
-    context = asked or (draft.target.context if draft.target else draft.spec.rope.max_length)
+    """The server's max_model_len. For a target with longrope, that is by default its context before the extension."""
+    target = draft.target
+    if target and target.rope_scaling == "longrope" and "long-rope-throughout" in release.features:
+        asked = asked or target.original_context
+    context = asked or (target.context if target else draft.spec.rope.max_length)
     return min(context, server_limit(release, draft) or context)
 
 

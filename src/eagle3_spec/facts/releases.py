@@ -69,7 +69,7 @@ class Release:
     """The config keys that the draft class of each kind reads, and those that it copies from the speculators layout.
     A dot separates the parts of a nested key."""
     partly_traced: Sequence[str] = ()
-    """The kinds whose constructor did not run to its end when it was traced, so that they may read other keys too."""
+    """The kinds whose constructor was not traced to its end, so that they may read other keys too."""
     keys_on_by_default: Sequence[str] = ()
     """The keys that a draft class takes to be true if the config does not have them."""
     biases: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)

@@ -55,6 +55,8 @@ class TargetSpec:
     head_dim: int | None
     dtype: str | None
     context: int
+    original_context: int | None
+    """Its top-level original_max_position_embeddings."""
     rope_theta: float | None
     rope_scaling: str | None
     token_ids: dict[str, frozenset[int]]
@@ -106,6 +108,7 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         head_dim=stated_size(text, "head_dim") or (width // heads if heads else None),
         dtype=DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else None,
         context=context_length(text),
+        original_context=stated_size(text, "original_max_position_embeddings"),
         rope_theta=_number(rope_settings(text).get("rope_theta")) or _number(text.get("rope_theta")),
         rope_scaling=None if (kind := _rope_kind(text)) in ("default", "mrope") else kind,
         token_ids={key: token_set(text.get(key)) for key in ("bos_token_id", "eos_token_id")},
