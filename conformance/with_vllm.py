@@ -32,6 +32,7 @@ from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine import arg_utils
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import llama, llama_eagle3, registry  # noqa: F401
 
@@ -121,6 +122,7 @@ def loaded_target(config, shared=None):
 
 
 def draft_step(job: dict) -> dict:
+    rotary_embedding._ROPE_DICT.clear()  # a table from an earlier job may have been made for another context
     shared = None if job["command"] else SHARED_TARGETS[job["target"]]
     with loaded_target(config := configure(job), shared) as target:
         draft = (older_vllm.load_draft if HAS_PROPOSER else load_eagle_model)(target, config)
