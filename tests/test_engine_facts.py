@@ -114,3 +114,9 @@ def test_fix_writes_the_spelling_that_an_older_release_reads(draft, target, tmp_
     assert verdict(draft, target, "vllm@0.20.0").verdict == "degrades"
     fixed = fix_checkpoint(draft.folder, tmp_path / "fixed", target, ["vllm@0.20.0"])
     assert fixed.report.engines["vllm@0.20.0"].verdict == "ok"
+
+
+def test_the_advice_for_older_vllm_is_not_a_flag_of_sglang(draft, target):
+    report = draft.ids().set(max_position_embeddings=2048).validate(target=target, engines=["vllm@0.26.0"])
+    (error,) = (finding for finding in report.findings if finding.severity == "error")
+    assert "launch --engine vllm@0.26.0" in error.hint

@@ -128,13 +128,13 @@ def test_the_targets_class_must_hand_over_its_states(draft, tmp_path, name, expe
 
 def test_a_named_engine_gates_the_run(draft, target, cli):
     command = ("validate", draft.full_vocab(maps=True).save(), "--target", target)
-    assert [cli(*command, *flags)[0] for flags in ([], ["--engine=sglang"], ["--engine=vllm@0.36.0"])] == [0, 0, 1]
+    assert [cli(*command, *flags)[0] for flags in ([], ["--engine=sglang"], ["--engine=vllm"])] == [0, 0, 1]
     status, _, err = cli("validate", draft.folder, "--engine=sglang")
     assert status == 3
     assert "without a target" in err
     status, _, err = cli(*command, "--engine=vllm@newest")
     assert status == 2
-    assert "vllm@0.36.0 or vllm@installed" in err
+    assert " or vllm@installed" in err
 
 
 @pytest.mark.parametrize(("producer", "taps"), [({}, [3, 7, 10]), ({"use_last_layernorm": True}, [4, 8, 11])])

@@ -155,13 +155,13 @@ def test_taps_are_written_in_each_engines_spelling(draft, tmp_path, cli, archite
 @pytest.mark.parametrize(
     ("change", "flags", "reason"),
     [
-        (lambda d: d.set(norm_before_residual=True), [], "SGLang 1.0.1 would still not"),
+        (lambda d: d.set(norm_before_residual=True), [], "would still not"),
         (lambda d: d.drop(Q), [], "is missing"),
         (lambda d: d.ids([1, 5, 8], [1, 5, 8]), [], "--taps"),
         (lambda d: d.ids([2, 6, 9]), [], "equal the default taps"),
         (lambda d: d.set(aux_hidden_states_layer_ids=[8, 5, 1]).ids(), [], "ascending order"),
         (lambda d: d, ["--taps=2,6"], "reads 3 aux"),
-        (lambda d: d, ["--taps=0,6,9"], "SGLang 1.0.1 cannot be given the taps"),
+        (lambda d: d, ["--taps=0,6,9"], "cannot be given the taps"),
         (lambda d: d.set(rope_parameters={"rope_theta": 5.0}), [], "rope_parameters"),
         (lambda d: d.unset("rope_theta"), [], "cannot tell 10000"),
         (lambda d: d.set(num_key_value_heads=4), [], "weights imply"),

@@ -50,10 +50,10 @@ def context_issues(release: Release, draft: Checkpoint, flags: Flags) -> Iterato
     if _table_length(release, draft, context) < context:
         reason = f"can draft only up to {longest:,} tokens, although max_model_len is {context:,}"
         effect = "a single longer request stops drafting for the whole batch, or overruns the draft's RoPE table"
-        yield Issue("degrades", f"{reason}, so {effect}", "context", place, mend=fix)
+        yield Issue("degrades", f"{reason}, so {effect}", place=place, mend=fix)
     else:
         reason = f"stops drafting for the whole batch once a request is longer than {longest:,} positions"
-        yield Issue("unknown", f"{reason}, if it chooses its V1 model runner for this target", None, place, mend=fix)
+        yield Issue("unknown", f"{reason}, if it chooses its V1 model runner for this target", place=place, mend=fix)
 
 
 def served_context(release: Release, draft: Checkpoint, asked: int | None) -> int:
