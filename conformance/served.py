@@ -78,7 +78,7 @@ def compare(engine: str, copy: Path, target: str, command: str, programs: Path) 
         answers, accepted, rounds = SERVERS[engine](command, PROMPTS, programs, log := copy.with_suffix(".log"))
     except OSError:
         print("" if verdict == "fails" else log.read_text()[-4000:], end="", file=sys.stderr)
-        return [verdict, "raises", "not run"], verdict == "fails"
+        return [verdict, "crashes", "not run"], verdict == "fails"
     served = f"{1 + accepted / rounds:.2f} ({accepted} / {rounds})"
     # The probe reads the very file that llama.cpp ran.
     source = next(copy.parent.glob(f"{copy.name}-eagle3.gguf"), copy)
