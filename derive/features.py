@@ -45,11 +45,17 @@ _LOADER_MARKS = {
 _LAYER_KINDS = {"llama": "llama", "qwen3": "qwen3", "deepseek": "mla", "kimi_k25": "mla"}
 
 
-def features(package: Path) -> list[str]:
+def marks_found(package: Path, marks: dict[str, tuple[str, str]]) -> list[str]:
+    """The names of the marks whose pattern is in one of their files."""
+
     def holds(files: str, pattern: str) -> bool:
         return any(re.search(pattern, path.read_text()) for glob in files.split() for path in package.glob(glob))
 
-    return sorted(name for name, mark in _MARKS[package.name].items() if holds(*mark))
+    return [name for name, mark in marks.items() if holds(*mark)]
+
+
+def features(package: Path) -> list[str]:
+    return sorted(marks_found(package, _MARKS[package.name]))
 
 
 def loader_features(path: Path) -> list[str]:

@@ -5,6 +5,8 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
+from features import marks_found
+
 _VLLM_V1 = "v1/spec_decode/eagle.py v1/spec_decode/llm_base_proposer.py"
 _VLLM_V2 = "v1/worker/gpu/spec_decode/eagle/utils.py v1/worker/gpu/spec_decode/*.py config/speculative.py"
 _SGLANG_LORA = "srt/server_args.py srt/arg_groups/lora_hook.py"
@@ -34,10 +36,7 @@ _MARKS = {
 
 
 def behaviours(package: Path) -> list[str]:
-    def holds(files: str, pattern: str) -> bool:
-        return any(re.search(pattern, path.read_text()) for glob in files.split() for path in package.glob(glob))
-
-    return [name for name, mark in _MARKS[package.name].items() if holds(*mark)]
+    return marks_found(package, _MARKS[package.name])
 
 
 @lru_cache(maxsize=200)

@@ -22,7 +22,6 @@ from eagle3_spec.spec.config.parse import ParsedConfig, parse_config, violations
 from eagle3_spec.spec.config.v1 import ConfigV1
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.normalise import draft_spec
-from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
 from eagle3_spec.spec.tensors.match import Layout, match_tensors
 from eagle3_spec.spec.tensors.packed import as_matrices
@@ -233,9 +232,7 @@ class Checkpoint:
 
     @property
     def features_beyond_v1(self) -> list[str]:
-        flags = [
-            row.name for row in PLAIN_SETTINGS if getattr(self.spec, row.name) != row.off and not row.in_contract_v1
-        ]
+        flags = [row.name for row in self.spec.settings_in_use() if not row.in_contract_v1]
         flags += [f"{states} aux states"] if (states := self.declared.num_aux_hidden_states) != 3 else []
         return [self.uncovered_structure] if self.uncovered_structure else flags + self.uncovered_settings
 

@@ -18,14 +18,13 @@ from eagle3_spec.rules.runner import Checked, check
 from eagle3_spec.spec.config.dialects import DIALECTS, EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.pointers import pointer
-from eagle3_spec.spec.settings import PLAIN_SETTINGS
+from eagle3_spec.spec.settings import LAYER_FLAGS
 from eagle3_spec.spec.tensors.memory import cache_bytes, weights_bytes
 from eagle3_spec.spec.tensors.parameters import count_parameters, counted_rows
 from eagle3_spec.spec.tensors.table import Row, usual_tensors
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "num_attention_heads")
-_FLAGS = (row.name for row in PLAIN_SETTINGS if row.off is False and row.changes != "inputs" and row.name != "mla")
-_OPTIONS = (*_FLAGS, "quantised")
+_OPTIONS = (*(name for name in LAYER_FLAGS if name != "mla"), "quantised")
 _ORIGINS = {"own": "its own", "tied": "tied", "target": "the target's"}
 
 

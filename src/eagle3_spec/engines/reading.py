@@ -42,19 +42,22 @@ def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
         yield from _capture_issues(engine, draft.target, flags) if draft.target else ()
         yield from _target_issues(draft, built)
         yield from engine.other_issues(draft, built, flags)
-        own = [*weight_issues(engine, draft, built), *setting_issues(engine, draft, built, flags)]
-        yield from own or _unconfirmed(engine, draft, flags)
+        yield from _model_issues(engine, draft, built, flags) or _unconfirmed(engine, draft, flags)
         yield from _tap_issues(engine, draft, built, flags)
     except EngineFailure as raised:
         yield raised.issue
+
+
+def _model_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flags) -> list[Issue]:
+    """How the model that the engine builds differs from the trained one, in its weights or its settings."""
+    return [*weight_issues(engine, draft, built), *setting_issues(engine, draft, built, flags)]
 
 
 def _unconfirmed(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
     """A release that was never run is not `ok` for a draft that the nearest releases which were run mishandle."""
     for other in engine.nearest_run_releases():
         try:
-            built = other.build(draft, flags)
-            issues = [*weight_issues(other, draft, built), *setting_issues(other, draft, built, flags)]
+            issues = _model_issues(other, draft, other.build(draft, flags), flags)
         except EngineFailure as raised:
             issues = [raised.issue]
         if issues:

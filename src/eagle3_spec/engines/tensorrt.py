@@ -17,7 +17,6 @@ from eagle3_spec.io.containers import SAFETENSORS, container_of
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.normalise import stated_windows
 from eagle3_spec.spec.pointers import ABSENT
-from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.spec.taps import ascending, shifted
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
@@ -99,7 +98,7 @@ class TensorRTLLM(Engine):
 
 def _beyond_plain_llama(draft: Checkpoint) -> list[str]:
     spec = draft.spec
-    names = [row.name for row in PLAIN_SETTINGS if getattr(spec, row.name) != row.off and row.name != "rms_norm_eps"]
+    names = [row.name for row in spec.settings_in_use() if row.name != "rms_norm_eps"]
     others = {
         f"the RoPE type {spec.rope.kind}": spec.rope.kind != "default",
         "partial_rotary_factor": spec.rope.share != 1,

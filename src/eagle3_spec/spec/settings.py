@@ -59,6 +59,10 @@ class DraftSettings:
     logit_scale: float = _setting(1.0, "logit_scale", in_contract_v1=True)
     hidden_act: str = _setting("silu", "hidden_act")
 
+    def settings_in_use(self) -> list[Setting]:
+        """The rows of the settings whose value is not the default."""
+        return [row for row in PLAIN_SETTINGS if getattr(self, row.name) != row.off]
+
 
 def _rope_keys(name: str) -> tuple[str, ...]:
     return name, f"rope_parameters.{name}", f"rope_scaling.{name}"
@@ -82,3 +86,5 @@ _POSITION_SETTINGS = (
 )
 SETTINGS: dict[str, Setting] = {row.name: row for row in (*PLAIN_SETTINGS, *_POSITION_SETTINGS)}
 TENSOR_FLAGS = tuple(row.name for row in PLAIN_SETTINGS if row.changes == "tensors")
+LAYER_FLAGS = tuple(row.name for row in PLAIN_SETTINGS if row.off is False and row.changes != "inputs")
+"""The flags that add something to the classic draft's layers."""

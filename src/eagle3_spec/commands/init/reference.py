@@ -11,10 +11,10 @@ from eagle3_spec.rules.profiles import is_profile, load_profile
 from eagle3_spec.rules.runner import check
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.settings import PLAIN_SETTINGS
+from eagle3_spec.spec.settings import LAYER_FLAGS
 from eagle3_spec.wording import listing, printable, suggestion
 
-_OPTIONS = (*(row.name for row in PLAIN_SETTINGS if row.off is False and row.changes != "inputs"), "windows")
+_OPTIONS = (*LAYER_FLAGS, "windows")
 _NAMES = {"mla": "MLA attention", "windows": "sliding window", "num_hidden_layers": "further layers"}
 
 

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Literal
 
+from eagle3_spec.caching import cached_property
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 
@@ -64,8 +66,13 @@ class Command:
     warnings: tuple[Issue, ...] = ()
     """Where the command names another model than the one that is being checked."""
 
+    @cached_property
+    def _read_in(self) -> Callable[[str], tuple[Serving, Flags]]:
+        """Parse the command, and read its --config file, only once for each release."""
+        return cache(partial(self.reader, self.line))
+
     def flags_in(self, release: str) -> Flags:
-        flags = self.reader(self.line, release)[1]
+        flags = self._read_in(release)[1]
         return replace(flags, warnings=(*flags.warnings, *self.warnings))
 
     @property
@@ -76,6 +83,7 @@ class Command:
     def serving(self) -> Serving:
         """The draft and the target, even if a broken line continuation has cut off their flags."""
         line = self.line
-        if line.broken and line.is_started:
-            line = replace(line, words=[word for word in (*line.words, *line.broken.lost) if word.strip()])
-        return self.reader(line, self.release)[0]
+        if not (line.broken and line.is_started):
+            return self._read_in(self.release)[0]
+        whole = replace(line, words=[word for word in (*line.words, *line.broken.lost) if word.strip()])
+        return self.reader(whole, self.release)[0]
