@@ -15,7 +15,7 @@ WRITE_PAIR = """
 import json, sys, torch
 from pathlib import Path
 from safetensors.torch import load_file, save_file
-from kimi import KIMI_TARGET
+from testkit.kimi import KIMI_TARGET
 draft, copy, target = map(Path, sys.argv[1:])
 tensors = load_file(draft / "model.safetensors")
 for name in ("lm_head.weight", "fc.weight"):  # rows of unequal length count as trained
@@ -39,7 +39,7 @@ def write_pair(scratch: Path) -> tuple[Path, Path]:
 
 def main(scratch: Path) -> None:
     sys.path.append(str(TESTS))
-    from hub_server import REPO, Hub
+    from testkit.hub_server import REPO, Hub
 
     draft, target = write_pair(scratch)
     with Hub(target) as hub:

@@ -5,11 +5,10 @@ import os
 import shutil
 from pathlib import Path
 
-from drafts import CONFIG, MLA
-
 from eagle3_spec import launch_command
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.engines import DEFAULT_ENGINES
+from testkit.drafts import CONFIG, MLA
 
 _FOLDER = Path(os.environ.get("EAGLE3_SPEC_TEST_DATA", "absent"), "corpus", "target-folders")
 NAMES = sorted(path.parent.name for path in _FOLDER.glob("*/config.json"))

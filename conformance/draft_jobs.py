@@ -5,14 +5,14 @@ import io
 from pathlib import Path
 
 import torch
-from drafts import validate
-from engine_cases import CASES, EMBEDDING, HEAD, TARGET_TABLES, write_target
 from inputs import TOKENS, states
 
 from eagle3_spec.cli import main as eagle3_spec
 from eagle3_spec.engines import DEFAULT_ENGINES
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
+from testkit.drafts import validate
+from testkit.engine_cases import CASES, EMBEDDING, HEAD, TARGET_TABLES, write_target
 
 NAMES, ENGINES = list(CASES), (*DEFAULT_ENGINES, "llama.cpp")
 

@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-from drafts import Draft, validate
-from engine_cases import TARGET
-
 from eagle3_spec.engines import DEFAULT_ENGINES
+from testkit.drafts import Draft, validate
+from testkit.engine_cases import TARGET
 
 _MOE = {"moe_intermediate_size": 64, "num_experts_per_tok": 2, "intermediate_size": 128}
 _QWEN_MOE = _MOE | {"num_experts": 4, "shared_expert_intermediate_size": 64}

@@ -14,12 +14,12 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
 from draft_jobs import record_intent
-from engine_cases import write_target
-from engine_matrix import ENGINES, MATRIX, drafts_for
-from loader_answers import read_answers, write_answers
 from workers import run_jobs
 
 from eagle3_spec.facts.releases import known_versions, load_release
+from testkit.engine_cases import write_target
+from testkit.engine_matrix import ENGINES, MATRIX, drafts_for
+from testkit.loader_answers import read_answers, write_answers
 
 KNOWN = {engine: known_versions(engine) for engine in ENGINES}
 

@@ -1,4 +1,4 @@
-"""Store what the engines' own parsers make of generated argument lists. tests/test_command_parsers.py compares with it.
+"""Store what the engines' own parsers make of generated argument lists. tests/engines/commandline/test_parsing.py compares with it.
 
 python conformance/parser_answers.py [ENGINE ...]
 """
@@ -106,7 +106,7 @@ def write(engine: str) -> None:
         # A 0 stands for the answer before it.
         rows.append([words, *(0 if index and item == values[index - 1] else item for index, item in enumerate(values))])
     text = ",\n".join(json.dumps(row) for row in [["arguments", *releases], *rows])
-    (ROOT / "tests/parser_answers" / f"{engine}.json").write_text(f"[\n{text}\n]\n")
+    (ROOT / "tests/data/parser_answers" / f"{engine}.json").write_text(f"[\n{text}\n]\n")
 
 
 if __name__ == "__main__":

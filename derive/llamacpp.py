@@ -31,10 +31,12 @@ def _graph_sources(root: Path) -> dict[str, str]:
     names = dict(re.findall(r'\{ (LLM_ARCH_\w+),\s*"([^"]+)"', (folder / "llama-arch.cpp").read_text()))
     cases = re.findall(rf"((?:case LLM_ARCH_\w+:\s*)+)return new {model}", (folder / "llama-model.cpp").read_text())
     texts = [path.read_text() for path in sorted(folder.glob("models/*.cpp"))]
-    declared = re.findall(rf"(?s)struct {model} : public {model} (.*?)\n\}};", (folder / "models/models.h").read_text())
+    from_config = re.findall(
+        rf"(?s)struct {model} : public {model} (.*?)\n\}};", (folder / "models/models.h").read_text()
+    )
     lenders = {
         name: (re.findall(rf"(?:using graph =|struct graph : public) {model}", body) or [base])[0]
-        for name, base, body in declared
+        for name, base, body in from_config
     }
 
     def source(name: str) -> str:

@@ -6,11 +6,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from engine_cases import CASES, ENGINES, write_target
-
 from eagle3_spec import InvalidCheckpointError, fix_checkpoint, validate_checkpoint
 from eagle3_spec.engines import engine_for
 from eagle3_spec.render.markup import table
+from testkit.engine_cases import CASES, ENGINES, write_target
 
 ROWS = {
     "good": "A classic draft",

@@ -16,12 +16,12 @@ from xml.etree import ElementTree
 import torch
 import transformers
 from safetensors.torch import load_file
-from tiny_target import tiny_pair
 
 from eagle3_spec import CannotCheckError, probe_checkpoint, validate_checkpoint
 from eagle3_spec.commands.synth import synthesise
 from eagle3_spec.io.sources.base import no_progress
 from eagle3_spec.runtime import load_draft
+from testkit.tiny_target import tiny_pair
 
 PROFILE = "kimi-k2-instruct"
 # bfloat16 has 8 bits of precision, and two devices add in different orders. A wrong computation differs by about 1.
@@ -109,7 +109,7 @@ def run_job(job: Job, device: str) -> tuple[bool, list[str]]:
 def run_tests(root: Path, scratch: Path, device: str) -> tuple[bool, list[str]]:
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--junitxml", scratch / "tests.xml"]
     options = {"cwd": root, "env": os.environ | {"EAGLE3_SPEC_TEST_DEVICE": device}, "stdout": sys.stderr}
-    process, seconds = timed(partial(subprocess.run, [*command, "tests/test_gpu.py"], **options))
+    process, seconds = timed(partial(subprocess.run, [*command, "tests/runtime/test_gpu.py"], **options))
     counts = ElementTree.parse(scratch / "tests.xml").find("testsuite").attrib
     total, others = int(counts["tests"]), sum(int(counts[key]) for key in ("failures", "errors", "skipped"))
     return process.returncode == others == 0, [seconds, "", "", f"{total - others} of {total} pass"]

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from drafts import Draft
-from engine_cases import write_target
 from hypothesis import HealthCheck, settings
+
+from testkit.drafts import Draft
+from testkit.engine_cases import write_target
 
 settings.register_profile(
     "ci", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -36,7 +37,7 @@ def target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A target that transformers runs, a draft that is fitted to it, and the target's greedy text."""
-    from tiny_target import tiny_pair  # transformers is slow to import
+    from testkit.tiny_target import tiny_pair  # transformers is slow to import
 
     return tiny_pair(tmp_path_factory.mktemp("tiny"))
 

@@ -1,9 +1,9 @@
 """Hypothesis strategies for configs and for JSON."""
 
-from drafts import IDS
 from hypothesis import strategies as st
 
-from eagle3_spec.spec.pointers import ABSENT, replaced
+from eagle3_spec.spec.paths import ABSENT, replaced
+from testkit.drafts import IDS
 
 SCALARS = st.one_of(
     st.sampled_from([None, True, False, 0, 1, -1, 3, 256, 257, 0.0, 1.0, 3.0, 0.5, 4096.0, 2**31, 1e300, 10**30]),
@@ -125,6 +125,6 @@ def nested_edits():
 
 
 def edited(config, edits):
-    for place, value in edits:
-        config = replaced(config, place, value)
+    for path, value in edits:
+        config = replaced(config, path, value)
     return config

@@ -1,13 +1,9 @@
 """Every command is a function, whose result is what the command prints."""
 
 import json
-from pathlib import Path
 
 import pytest
-from drafts import IDS, Q
-from engine_cases import YARN
 from jsonschema import Draft202012Validator
-from kimi import KIMI
 
 from eagle3_spec import (
     InvalidCheckpointError,
@@ -17,6 +13,10 @@ from eagle3_spec import (
     launch_command,
     validate_checkpoint,
 )
+from testkit import ROOT
+from testkit.drafts import IDS, Q
+from testkit.engine_cases import YARN
+from testkit.kimi import KIMI
 
 CALLS = {
     "validate": ("report", lambda draft, target: validate_checkpoint(draft, target=target), []),
@@ -42,7 +42,7 @@ def test_the_result_is_what_the_command_prints(draft, target, cli, capsys, tmp_p
     assert printed[f"{name}_version"] == 1
     assert type(result).model_validate(printed) == result
     Draft202012Validator(json.loads(cli("schema", f"{name}/v1")[1])).validate(printed)
-    assert (Path(__file__).parent.parent / "docs" / "reference" / f"{name}.md").exists()
+    assert (ROOT / "docs" / "reference" / f"{name}.md").exists()
 
 
 def test_draft_tokens_reach_each_command(draft, target):

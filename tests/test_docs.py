@@ -10,13 +10,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from drafts import Draft, validate
-from engine_cases import write_target
-from kimi import KIMI, KIMI_K25, KIMI_TARGET, write_hollow_kimi
 
 from eagle3_spec.cli.settings import find_settings
-
-ROOT = Path(__file__).parent.parent
+from testkit import ROOT
+from testkit.drafts import Draft, validate
+from testkit.engine_cases import write_target
+from testkit.kimi import KIMI, KIMI_K25, KIMI_TARGET, write_hollow_kimi
 
 
 def blocks(page, language):

@@ -4,8 +4,6 @@ import json
 
 import pytest
 import torch
-from drafts import Draft, Q, found, only
-from toy_engine import Toy
 
 from eagle3_spec import InvalidCheckpointError, fix_checkpoint, inspect_checkpoint, launch_command
 from eagle3_spec.engines import ENGINES
@@ -16,7 +14,9 @@ from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import check
 from eagle3_spec.runtime.forward import run_forward
-from eagle3_spec.spec.config.dialects import DIALECTS, Dialect
+from eagle3_spec.spec.config.dialects import FORMATS, TrainerFormat
+from testkit.drafts import Draft, Q, found, only
+from tests.engines.toy_engine import Toy
 
 
 @pytest.fixture
@@ -109,8 +109,10 @@ def test_a_container_is_one_row(draft, tmp_path, request):
 
 
 def test_a_dialect_is_one_row(draft, target, tmp_path, request):
-    DIALECTS.insert(0, Dialect("toy", "Toy", lambda config: "toy_ids" in config, ids_place=("toy_ids",), id_offset=2))
-    request.addfinalizer(lambda: DIALECTS.pop(0))
+    FORMATS.insert(
+        0, TrainerFormat("toy", "Toy", lambda config: "toy_ids" in config, ids_path=("toy_ids",), id_offset=2)
+    )
+    request.addfinalizer(lambda: FORMATS.pop(0))
     report = draft.ids().set(toy_ids=[0, 3, 7]).validate(target=target)
     assert report.dialect == "toy"
     assert [verdict.verdict for verdict in report.engines.values()] == ["degrades", "degrades"]

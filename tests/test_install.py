@@ -6,15 +6,15 @@ import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import yaml
-from drafts import Draft
+
+from testkit import ROOT
+from testkit.drafts import Draft
 
 pytestmark = pytest.mark.install
 
-ROOT = Path(__file__).parent.parent
 CALLER = """
 from eagle3_spec import CannotCheckError, Report, validate_checkpoint
 

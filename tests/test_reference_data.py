@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from drafts import found, validate
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.io.locate import locate
 from eagle3_spec.spec.tensors.match import match_tensors
 from eagle3_spec.spec.tensors.parameters import count_parameters
 from eagle3_spec.spec.tensors.stored import StoredTensor
+from testkit.drafts import found, validate
 
 NORMS = ("input_layernorm", "post_attention_layernorm", "norm")
 CAUSES = {
@@ -87,7 +87,7 @@ def test_complete_listings_match_the_table(reference_data):
     ]
     assert len(listings) == 6
     for item in listings:
-        spec = Checkpoint(locate(reference_data / "corpus" / item["config"]), False, None).declared
+        spec = Checkpoint(locate(reference_data / "corpus" / item["config"]), False, None).from_config
         stored = {
             name: StoredTensor(name, t["dtype"] or "BF16", tuple(t["shape"]), "", 0)
             for name, t in item["tensors"].items()

@@ -1,4 +1,4 @@
-"""What the rules demand across fields, restated as JSON Schema. tests/test_schemas.py holds the two together."""
+"""What the rules demand across fields, restated as JSON Schema. tests/spec/test_schemas.py holds the two together."""
 
 from collections.abc import Iterator
 
@@ -169,10 +169,13 @@ def _one_count(*lists: str) -> dict:
 
 
 def _one_dtype(key_is) -> dict:
-    spellings = (
+    required_config_edits = (
         [name, *(alias for alias, meant in DTYPE_ALIASES.items() if meant == name)] for name in FLOATS.values()
     )
-    cases = (all_of(*(key_is(key, enum(*names, None)) for key in ("dtype", "torch_dtype"))) for names in spellings)
+    cases = (
+        all_of(*(key_is(key, enum(*names, None)) for key in ("dtype", "torch_dtype")))
+        for names in required_config_edits
+    )
     return named("config-conflict", "dtype and torch_dtype name one type.", any_of(*cases))
 
 

@@ -17,7 +17,7 @@ from eagle3_spec.io.maps import read_maps
 from eagle3_spec.io.runs import nested_checkpoints
 from eagle3_spec.io.weights import Weights, not_checked, not_covered_by_report, read_weights, unsafe_pickles
 from eagle3_spec.report.validation import Contract, Parameters
-from eagle3_spec.spec import identity, uncovered
+from eagle3_spec.spec import identity, unsupported
 from eagle3_spec.spec.config.parse import ParsedConfig, parse_config, violations_of
 from eagle3_spec.spec.config.v1 import ConfigV1
 from eagle3_spec.spec.draft import DraftSpec
@@ -42,9 +42,9 @@ class Checkpoint:
     def __init__(self, location: Location, with_weights: bool, target: Target | None) -> None:
         self.location, self.source = location, location.source
         # A GGUF's config and its list of tensors are one header.
-        self.with_weights = (with_weights or location.is_gguf) and not location.lone_config
+        self.with_weights = (with_weights or location.is_gguf) and not location.is_config_only
         self.target_files, self.target = target, target.spec if target else None
-        self.is_gguf, self._is_config_only = location.is_gguf, not with_weights
+        self.is_gguf, self._stops_at_config = location.is_gguf, not with_weights
         self.similarity = cache(self._similarity)
 
     @cached_property
@@ -53,7 +53,7 @@ class Checkpoint:
         if self.is_gguf:
             data = self._files.config
             return None if data is None else JsonDocument(self.location.config_name, "{}", data, [])
-        if not self.location.lone_config and self.location.config_name not in self.source.names:
+        if not self.location.is_config_only and self.location.config_name not in self.source.names:
             return _missing_config(self.location)
         try:
             return read_json(self.source, self.location.config_name)
@@ -92,68 +92,70 @@ class Checkpoint:
     @cached_property
     def faults(self) -> list[FileFault]:
         if self._config is None:  # below depth structure, only the faults of a config are reported
-            in_header = ("file-corrupt", "file-truncated") if self._is_config_only else ()
+            in_header = ("file-corrupt", "file-truncated") if self._stops_at_config else ()
             return [
                 replace(item, kind="config-syntax") if item.kind in in_header else item for item in self._files.faults
             ]
         faults = list(self._config.faults) if isinstance(self._config, JsonDocument) else [self._config]
-        weights = None if self.look_alike else self.weights
+        weights = None if self.other_model_kind else self.weights
         faults += weights.faults if weights else []
         if self.location.passed_over:
             faults.append(not_checked(self.location.passed_over))
         if weights and weights.files and self.location.folder and not self.is_gguf:
             nested = nested_checkpoints(self.location.folder)
             faults += [not_covered_by_report(nested)] if nested else []
-        if not self.location.lone_config and not self.is_gguf:
+        if not self.location.is_config_only and not self.is_gguf:
             faults += unsafe_pickles(self.source, self.location.chosen, weights.files if weights else [])
         return faults
 
     @cached_property
-    def look_alike(self) -> str | None:
-        return identity.look_alike(self.document.data, self.tensors) if self.document else None
+    def other_model_kind(self) -> str | None:
+        return identity.other_model_kind(self.document.data, self.tensors) if self.document else None
 
     @property
     def has_config(self) -> bool:
-        return self.document is not None and not self.look_alike
+        return self.document is not None and not self.other_model_kind
 
     @cached_property
-    def uncovered_structure(self) -> str | None:
-        return uncovered.uncovered_structure(self.document.data, self.tensors) if self.document else None
+    def unsupported_structure(self) -> str | None:
+        return unsupported.unsupported_structure(self.document.data, self.tensors) if self.document else None
 
     @cached_property
-    def uncovered(self) -> str | None:
+    def unsupported(self) -> str | None:
         """Why the tensors of this draft cannot be checked, although nothing may be wrong with them."""
         if not self.has_config:
             return self._files.unsupported if self.is_gguf else None
         if self.tensors:
             files = [] if self.location.chosen else self.source.names
             names = [*self.tensors, *(tensor.name for tensor in self._files.shadowed)]
-            if adapter := uncovered.unmerged_adapter(files, names):
+            if adapter := unsupported.unmerged_adapter(files, names):
                 return adapter
-        variant = self.uncovered_structure or uncovered.uncovered_storage(self.quantisation, self.tensors)
+        variant = self.unsupported_structure or unsupported.unsupported_storage(self.quantisation, self.tensors)
         if not variant and self.tensors:
-            variant = uncovered.unknown_weights(self._matched)
+            variant = unsupported.unknown_weights(self._matched)
         if variant:
             return f"This is an EAGLE-3 variant with {variant}. eagle3-spec does not cover its tensors."
         return self.weights.unsupported if self.weights else None
 
     @property
     def has_layout(self) -> bool:
-        if self.weights is None or not self.has_config or self.uncovered:
+        if self.weights is None or not self.has_config or self.unsupported:
             return False
         return bool(self.tensors) or self.weights.complete
 
     def blocked(self) -> Blocked:
         """Why there is no config or no layout."""
-        if not self.has_config and not self.uncovered:
-            return Blocked("this is not an EAGLE-3 draft" if self.look_alike else "the config could not be read")
-        if self.uncovered:
+        if not self.has_config and not self.unsupported:
+            return Blocked("this is not an EAGLE-3 draft" if self.other_model_kind else "the config could not be read")
+        if self.unsupported:
             return Blocked("this variant is not covered")
-        return Blocked("a lone config has no weights" if self.location.lone_config else "the weights could not be read")
+        return Blocked(
+            "a lone config has no weights" if self.location.is_config_only else "the weights could not be read"
+        )
 
     @cached_property
     def parsed(self) -> ParsedConfig:
-        if self.document is None or self.look_alike:
+        if self.document is None or self.other_model_kind:
             raise self.blocked()
         return parse_config(self.document.data)
 
@@ -168,13 +170,13 @@ class Checkpoint:
     @cached_property
     def side_map(self) -> tuple[str, list[int]] | None:
         """The file beside the weights that holds the token of each row of the head, and those tokens."""
-        return side_map(self.source, self.spec.draft_vocab_size, self.spec.vocab_size)
+        return side_map(self.source, self.from_weights.draft_vocab_size, self.from_weights.vocab_size)
 
     @cached_property
-    def declared(self) -> DraftSpec:
+    def from_config(self) -> DraftSpec:
         """The draft that the config describes, as its trainer reads it."""
         spec = replace(draft_spec(self.parsed, self.target), quantised=bool(self.quantisation))
-        if spec.dialect.ignores_layer_count and not any("layers.1." in name for name in self.tensors):
+        if spec.trainer_format.ignores_layer_count and not any("layers.1." in name for name in self.tensors):
             return spec.with_value("num_hidden_layers", 1)
         return spec
 
@@ -187,7 +189,7 @@ class Checkpoint:
 
     @cached_property
     def _matched(self) -> Layout:
-        return match_tensors(self.declared, self.tensors, self.parsed.unreadable, self._files.complete)
+        return match_tensors(self.from_config, self.tensors, self.parsed.unreadable, self._files.complete)
 
     @property
     def complete_layout(self) -> Layout | None:
@@ -195,16 +197,16 @@ class Checkpoint:
         return self.layout if self.has_layout and self.weights and self.weights.complete else None
 
     @property
-    def spec(self) -> DraftSpec:
+    def from_weights(self) -> DraftSpec:
         """The draft as its tensors show it, or as its config does if there are none."""
-        return self.layout.spec if self.has_layout else self.declared
+        return self.layout.spec if self.has_layout else self.from_config
 
     @cached_property
     def tensors_to_load(self) -> list[StoredTensor]:
         """What an engine loads, in its order. Without weights, the tensors that the config implies."""
         if self.weights and self.has_layout:
             return sorted([*self.tensors.values(), *self.weights.shadowed], key=lambda tensor: tensor.file)
-        spec = self.declared
+        spec = self.from_config
         # At the full vocabulary, the tie flag or a null draft_vocab_size says that no head is stored.
         no_head = not spec.reduced and (spec.tie_word_embeddings or self.parsed.data.get("draft_vocab_size", 0) is None)
         return [tensor for tensor in usual_tensors(spec) if not (no_head and tensor.name == HEAD)]
@@ -214,35 +216,37 @@ class Checkpoint:
         """The layout, or without weights that of the tensors which the config implies."""
         if self.has_layout:
             return self.layout
-        return match_tensors(self.declared, {tensor.name: tensor for tensor in self.tensors_to_load}, frozenset(), True)
+        return match_tensors(
+            self.from_config, {tensor.name: tensor for tensor in self.tensors_to_load}, frozenset(), True
+        )
 
     @cached_property
     def contract(self) -> Contract | None:
         """The lowest contract that the draft meets."""
         if not self.has_config or self.parsed.violations:
             return None
-        beyond_v1 = self.parsed.dialect.nested
+        beyond_v1 = self.parsed.trainer_format.nested
         return "v2" if beyond_v1 or self.features_beyond_v1 or violations_of(ConfigV1, self.parsed.data) else "v1"
 
     @property
-    def uncovered_settings(self) -> list[str]:
+    def unsupported_settings(self) -> list[str]:
         """Keys that change the attention in one engine only, and that no contract describes."""
-        keys = ("rope_interleave" if self.declared.mla else "rope_is_neox_style", "is_causal")
+        keys = ("rope_interleave" if self.from_config.mla else "rope_is_neox_style", "is_causal")
         return [f"a false {key}" for key in keys if self.parsed.data.get(key) is False]
 
     @property
     def features_beyond_v1(self) -> list[str]:
-        flags = [row.name for row in self.spec.settings_in_use() if not row.in_contract_v1]
-        flags += [f"{states} aux states"] if (states := self.declared.num_aux_hidden_states) != 3 else []
-        return [self.uncovered_structure] if self.uncovered_structure else flags + self.uncovered_settings
+        flags = [row.name for row in self.from_weights.settings_in_use() if not row.in_contract_v1]
+        flags += [f"{states} aux states"] if (states := self.from_config.num_aux_hidden_states) != 3 else []
+        return [self.unsupported_structure] if self.unsupported_structure else flags + self.unsupported_settings
 
     @cached_property
     def parameters(self) -> Parameters | None:
-        if not self.has_config or self.uncovered or self.parsed.unreadable & {*SIZE_FIELDS, "num_hidden_layers"}:
+        if not self.has_config or self.unsupported or self.parsed.unreadable & {*SIZE_FIELDS, "num_hidden_layers"}:
             return None
-        spec = self.declared
+        spec = self.from_config
         for flag in spec.optional_flags if self.complete_layout else ():
-            spec = spec.with_value(flag, getattr(self.spec, flag))
+            spec = spec.with_value(flag, getattr(self.from_weights, flag))
         return count_parameters(spec, self.complete_layout)
 
     @property
@@ -252,9 +256,9 @@ class Checkpoint:
     @property
     def rope_theta_is_unknown(self) -> bool:
         """The config states no RoPE base, and the trainer may have used either the default or the target's."""
-        spec = self.declared
+        spec = self.from_config
         differs = self.target is not None and self.target.rope_theta not in (None, spec.rope.theta)
-        return differs and "rope_theta" in spec.defaulted and not spec.dialect.ignores_rope_theta
+        return differs and "rope_theta" in spec.defaulted and not spec.trainer_format.ignores_rope_theta
 
     def is_intact(self, tensor: StoredTensor) -> bool:
         """False if a truncated file has lost part of the tensor, or its bytes may have shifted."""

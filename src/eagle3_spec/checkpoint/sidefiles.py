@@ -23,7 +23,7 @@ _QUANTISER_FILES = {
 
 def _read(location: Location, name: str) -> dict[str, Any] | None:
     """None if it is absent, and empty if it cannot be read."""
-    if location.lone_config or name not in location.source.names:
+    if location.is_config_only or name not in location.source.names:
         return None
     try:
         return read_json(location.source, name, MAX_INDEX_BYTES).data

@@ -86,7 +86,7 @@ class Target:
 
     def _table(self, name: str) -> StoredTensor | None:
         """The target's embedding table, head or final norm, where it is at hand and stored as plain floats."""
-        if self.location.lone_config:
+        if self.location.is_config_only:
             return None
         with suppress(FileFault, UnsupportedFile):  # such as the pointers of a clone without LFS
             stored = self._find(_NAME_ENDINGS[name])
@@ -140,7 +140,7 @@ class Target:
 def open_target(given: SourceLike) -> Target:
     try:
         location = locate(given, is_draft=False)
-        if not location.lone_config and location.config_name not in location.source.names:
+        if not location.is_config_only and location.config_name not in location.source.names:
             raise UsageError(f"{location.label} has no config.json.")
         name, source = location.config_name, location.source
         config = (read_contents(source, name).config or {}) if location.is_gguf else read_json(source, name).data

@@ -8,7 +8,7 @@ from typing import Any
 from eagle3_spec.cli import console, status
 from eagle3_spec.cli.arguments import SOURCE_HELP, AddCommand, add_engines, add_format, add_ignore, add_taps, add_target
 from eagle3_spec.commands.fix import fix_checkpoint
-from eagle3_spec.commands.fix.stated import SETTABLE
+from eagle3_spec.commands.fix.overrides import SETTABLE
 from eagle3_spec.render.fix import fix_markdown, fix_text
 
 

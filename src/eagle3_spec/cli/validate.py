@@ -11,7 +11,7 @@ from eagle3_spec.cli.settings import Settings, find_settings, read_settings, unr
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.commands.validate import validate_checkpoint
 from eagle3_spec.errors import CannotCheckError, SourceError, UsageError
-from eagle3_spec.io.locate import is_lone_config, local_checkpoint
+from eagle3_spec.io.locate import is_config_only, local_checkpoint
 from eagle3_spec.io.runs import read_run_folder
 from eagle3_spec.io.sources.hubname import without_credentials
 from eagle3_spec.report.validation import DEPTHS, Contract, Report
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             with console.progress_bar() as progress:
                 # A lone config has only one depth. The flag insists on another, but the setting does not.
-                is_capped = options["depth"] and not arguments.depth and is_lone_config(source)
+                is_capped = options["depth"] and not arguments.depth and is_config_only(source)
                 own = options | {"depth": "config"} if is_capped else options
                 reports.append(validate_checkpoint(source, progress=progress, **own))
         except (CannotCheckError, SourceError) as error:

@@ -14,10 +14,10 @@ from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.report.inspection import COMPONENTS, Inspection, Memory, Origin, RopeSettings
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.rules.context import Options
-from eagle3_spec.rules.runner import Checked, check
-from eagle3_spec.spec.config.dialects import DIALECTS, EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
+from eagle3_spec.rules.runner import CheckResult, check
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, FORMATS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.pointers import pointer
+from eagle3_spec.spec.paths import pointer
 from eagle3_spec.spec.settings import LAYER_FLAGS
 from eagle3_spec.spec.tensors.memory import cache_bytes, weights_bytes
 from eagle3_spec.spec.tensors.parameters import count_parameters, counted_rows
@@ -65,14 +65,14 @@ def spec_sheet(
     return _describe(checked, {key: plan_launch(checked, key, is_public) for key in keys}, memory)
 
 
-def _describe(checked: Checked, launches: dict[str, Launch], memory: Memory | None) -> Inspection:
-    draft, spec, report = checked.draft, checked.draft.spec, checked.report
+def _describe(checked: CheckResult, launches: dict[str, Launch], memory: Memory | None) -> Inspection:
+    draft, spec, report = checked.draft, checked.draft.from_weights, checked.report
     rows, rope = counted_rows(spec, draft.complete_layout), spec.rope
-    by_role, ids = _parameters_by_role(spec, rows), {place: list(ids) for place, ids in spec.ids.items() if ids}
+    by_role, ids = _parameters_by_role(spec, rows), {path: list(ids) for path, ids in spec.ids.items() if ids}
     embedding: Origin = "own" if "embedding" in by_role else "target"
     head: Origin = "own" if "head" in by_role else "tied" if spec.tie_word_embeddings else "target"
     options = [flag for flag in _OPTIONS if getattr(spec, flag)]
-    labels = {row.ids_place: row.title for row in DIALECTS} | {
+    labels = {row.ids_path: row.title for row in FORMATS} | {
         EAGLE_CONFIG_IDS: "eagle_config",
         TOP_LEVEL_IDS: "top level",
     }
@@ -82,14 +82,14 @@ def _describe(checked: Checked, launches: dict[str, Launch], memory: Memory | No
     return Inspection(
         source=report.source,
         revision=report.revision,
-        dialect=spec.dialect.name,
+        dialect=spec.trainer_format.name,
         contract=report.contract,
         errors=len(checked.draft_errors),
         files=_files(draft),
         architecture=_architecture(spec)
         | {"options": ", ".join(options) or None, "quantised as": ", ".join(types) or None},
         aux_states=spec.num_aux_hidden_states if spec.use_aux_hidden_state else 0,
-        aux_ids={labels[place]: values for place, values in ids.items()},
+        aux_ids={labels[path]: values for path, values in ids.items()},
         taps=list(spec.taps) if spec.taps else None,
         vocab_size=spec.vocab_size,
         draft_vocab_size=spec.draft_vocab_size,
@@ -103,7 +103,7 @@ def _describe(checked: Checked, launches: dict[str, Launch], memory: Memory | No
         head_origin=head,
         rope=RopeSettings(type=rope.kind, theta=rope.theta, factor=factor, partial_rotary_factor=rope.share),
         options=options,
-        aux_ids_by_pointer={pointer(place): values for place, values in ids.items()},
+        aux_ids_by_pointer={pointer(path): values for path, values in ids.items()},
         parameters_by_role=by_role,
         weights_bytes=sum(tensor.nbytes for tensor in tensors),
         memory=memory,
@@ -112,7 +112,7 @@ def _describe(checked: Checked, launches: dict[str, Launch], memory: Memory | No
 
 def _files(draft: Checkpoint) -> dict[str, int]:
     location, sizes = draft.location, {}
-    is_one_file = location.lone_config or draft.is_gguf
+    is_one_file = location.is_config_only or draft.is_gguf
     for name in [location.config_name] if is_one_file else draft.source.names:
         with suppress(FileFault):
             if is_one_file or not name.startswith("."):
@@ -152,8 +152,8 @@ def _components(by_role: dict[str, int]) -> dict[str, int]:
 
 
 def _memory(draft: Checkpoint, tp: int, tokens: int) -> Memory:
-    weights, cache = weights_bytes(draft.layout_or_assumed, tp), tokens * cache_bytes(draft.spec, tp)
-    splits = not any(uneven_sizes(engine_for(key), draft.spec, None, tp) for key in DEFAULT_ENGINES)
+    weights, cache = weights_bytes(draft.layout_or_assumed, tp), tokens * cache_bytes(draft.from_weights, tp)
+    splits = not any(uneven_sizes(engine_for(key), draft.from_weights, None, tp) for key in DEFAULT_ENGINES)
     return Memory(
         tp=tp,
         cached_tokens=tokens,

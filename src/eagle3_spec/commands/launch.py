@@ -12,7 +12,7 @@ from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.rules.context import Options
-from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.rules.selection import ignored_rules
 from eagle3_spec.wording import show
 
@@ -58,7 +58,7 @@ def launch_command(
     return plan_launch(checked, key)
 
 
-def plan_launch(checked: Checked, key: str, is_public: bool = False) -> Launch:
+def plan_launch(checked: CheckResult, key: str, is_public: bool = False) -> Launch:
     """There is a command exactly if the engine's verdict has no blocking issue. A public one has no local path."""
     judgement, draft, errors = checked.judgements[key], checked.draft, checked.draft_errors
     engine = judgement.engine
@@ -82,11 +82,11 @@ def plan_launch(checked: Checked, key: str, is_public: bool = False) -> Launch:
     return launch(command=engine.command(serving, judgement.needed_flags), obstacles=[], notes=notes)
 
 
-def _notes(checked: Checked, judgement: Judgement) -> Iterator[str]:
+def _notes(checked: CheckResult, judgement: Judgement) -> Iterator[str]:
     """What to know in any engine."""
     draft, engine, flags = checked.draft, judgement.engine, judgement.needed_flags
-    if doubt := draft.spec.taps_doubt:
-        yield f"{doubt} This command presumes {show(draft.spec.taps)}. Check that before you rely on it."
+    if doubt := draft.from_weights.taps_doubt:
+        yield f"{doubt} This command presumes {show(draft.from_weights.taps)}. Check that before you rely on it."
     if flags.remote_code:
         yield "The target does not load without its own code, so this command trusts remote code. Read that code first."
     elif draft.target and draft.target.remote_code and not engine.runs_gguf:

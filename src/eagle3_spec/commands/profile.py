@@ -12,7 +12,7 @@ from eagle3_spec.rules.runner import check
 from eagle3_spec.rules.selection import ignored_rules
 from eagle3_spec.spec.config.models import ConfigV2
 from eagle3_spec.spec.config.speculators import VERIFIER_NAME
-from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced
 from eagle3_spec.spec.schemas import DRAFT_2020_12
 
 # Serving does not depend on these, or takes the target's.
@@ -31,32 +31,32 @@ def profile_of(source: SourceLike, progress: Progress, ignore: Iterable[str] = (
     profile: dict[str, Any] = {"$schema": DRAFT_2020_12, "x-profile-version": 1}
     assert draft.parameters is not None
     profile[COUNTS_KEY] = {"total": draft.parameters.total}
-    for place, rule in _pins(draft).items():
-        _put(profile, place, rule, is_required="const" in rule)
+    for path, rule in _pins(draft).items():
+        _put(profile, path, rule, is_required="const" in rule)
     return profile
 
 
-def _pins(draft: Checkpoint) -> dict[Place, dict[str, Any]]:
-    parsed, spec = draft.parsed, draft.declared
+def _pins(draft: Checkpoint) -> dict[ConfigPath, dict[str, Any]]:
+    parsed, spec = draft.parsed, draft.from_config
     # Of the two keys for the dtype, transformers writes one or the other.
-    free = {*_FREE, *{"dtype", "torch_dtype"} - {spec.place("dtype")[-1]}}
-    pins: dict[Place, dict[str, Any]] = {}
+    free = {*_FREE, *{"dtype", "torch_dtype"} - {spec.path_of("dtype")[-1]}}
+    pins: dict[ConfigPath, dict[str, Any]] = {}
     for key, field in ConfigV2.model_fields.items():
         default = getattr(spec, key, None if field.is_required() else field.get_default())
         if key not in free:
-            pins[spec.place(key) if key == "dtype" else parsed.place(key)] = {
+            pins[spec.path_of(key) if key == "dtype" else parsed.path_of(key)] = {
                 "enum": list(dict.fromkeys([None, default]))
             }
-    own = [place for place in (("architectures",), ("speculators_model_type",), *spec.ids) if place[:-1] not in pins]
-    values = {place: lookup(parsed.data, place) for place in (*pins, *own)}
-    pins |= {place: {"const": value} for place, value in values.items() if value not in (ABSENT, None)}
+    own = [path for path in (("architectures",), ("speculators_model_type",), *spec.ids) if path[:-1] not in pins]
+    values = {path: lookup(parsed.data, path) for path in (*pins, *own)}
+    pins |= {path: {"const": value} for path, value in values.items() if value not in (ABSENT, None)}
     if isinstance(stated := parsed.data.get("speculators_config"), dict):  # free, but synth needs one
         pins[("speculators_config",)] = {"default": replaced(stated, VERIFIER_NAME[1:], None)}
     return pins
 
 
-def _put(schema: dict[str, Any], place: Place, rule: dict[str, Any], is_required: bool) -> None:
-    for key in place:
+def _put(schema: dict[str, Any], path: ConfigPath, rule: dict[str, Any], is_required: bool) -> None:
+    for key in path:
         if is_required and key not in schema.setdefault("required", []):
             schema["required"].append(key)
         schema = schema.setdefault("properties", {}).setdefault(key, {})

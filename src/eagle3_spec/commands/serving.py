@@ -15,7 +15,7 @@ from eagle3_spec.engines.issues import Issue
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, UsageError
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.spec.config.speculators import VERIFIER_NAME
-from eagle3_spec.spec.pointers import lookup
+from eagle3_spec.spec.paths import lookup
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,13 @@ def _other_models(command: Command, pairs: dict[str, tuple[str | None, SourceLik
         if own is not None and _config_of(given) not in (None, own):
             reason = f"serves {shown_value(path)} as the {what}, whose config differs from the one that was checked"
             fix = f"To check the command's own {what}, leave out {'SOURCE' if what == 'draft' else '--target'}."
-            yield Issue("unknown", reason, mend=fix)
+            yield Issue("unknown", reason, fix=fix)
 
 
 def _no_draft(flags: Flags) -> Eagle3SpecError:
     issues = (*flags.unsupported, *flags.faults)
     error = UsageError if flags.is_complete else CannotCheckError
-    causes = "".join(f"With this command, the engine {issue.reason}. {issue.mend} " for issue in issues)
+    causes = "".join(f"With this command, the engine {issue.reason}. {issue.fix} " for issue in issues)
     return error(f"{causes}No draft can be read from the command. Correct the command, or give the draft as SOURCE.")
 
 

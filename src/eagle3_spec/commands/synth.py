@@ -28,10 +28,10 @@ _CHUNK_ELEMENTS = 2**18
 
 def synthesise(out: Path, config: str | None, profile: str | None, seed: int, progress: Progress) -> tuple[int, int]:
     """Write the checkpoint that a config or a profile describes. Return its parameter count and its size in bytes."""
-    location = load_profile(profile or "").as_lone_config() if config is None else locate(config)
+    location = load_profile(profile or "").as_config_file() if config is None else locate(config)
     checked = check(location, Options("config"))
     checked.report.raise_for_errors()
-    spec, data = checked.draft.declared, checked.draft.parsed.data
+    spec, data = checked.draft.from_config, checked.draft.parsed.data
     if spec.quantised:
         raise UsageError("synth writes unquantised weights. Remove quantization_config from the config.")
     return count_parameters(spec, None).total, _write(out, data, spec, seed, progress)

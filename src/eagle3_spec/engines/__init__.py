@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.llamacpp import LlamaCpp
-from eagle3_spec.engines.sglang import SGLang
-from eagle3_spec.engines.tensorrt import TensorRTLLM
-from eagle3_spec.engines.vllm import VLLM
+from eagle3_spec.engines.llamacpp.eagle3 import LlamaCpp
+from eagle3_spec.engines.sglang.eagle3 import SGLang
+from eagle3_spec.engines.tensorrt.eagle3 import TensorRTLLM
+from eagle3_spec.engines.vllm.eagle3 import VLLM
 from eagle3_spec.errors import UsageError
 from eagle3_spec.wording import listing, suggestion
 

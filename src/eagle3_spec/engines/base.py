@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines import common, settings
+from eagle3_spec.engines.config import needs_remote_code, parameter_table, required_setting_edits
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Effect, EngineFailure, Issue
 from eagle3_spec.engines.rope import transformers_4_edits
@@ -15,7 +15,7 @@ from eagle3_spec.facts.releases import Feature, Release, known_versions, load_re
 from eagle3_spec.report.validation import Evidence
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES
 from eagle3_spec.spec.draft import DraftSpec, Taps
-from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.paths import ConfigPath
 from eagle3_spec.spec.taps import shifted
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors.names import split_name
@@ -23,7 +23,7 @@ from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import Row
 
 Fit = Literal["cut", "padded", "refused", "unchecked"]
-Spelling = tuple[Place, Any, str]
+ConfigEdit = tuple[ConfigPath, Any, str]
 """A place in the flat config, the value that it needs (ABSENT to remove it), and the reason."""
 
 _VOCABULARY_PADDING = 64
@@ -88,7 +88,7 @@ class Engine(ABC):
         return [type(self)(release) for release in nearest if release]
 
     @property
-    def ids_place(self) -> Place | None:
+    def ids_path(self) -> ConfigPath | None:
         """Where in the config it reads the aux layer ids, if it does."""
         return None
 
@@ -103,19 +103,19 @@ class Engine(ABC):
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
         """The model that it builds from the config. Raises `EngineFailure` where the engine raises."""
 
-    def parameters(self, draft: Checkpoint, built: DraftSpec) -> dict[str, Row]:
+    def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
         """What that model can load. A row is required if it has no usable value until it is loaded."""
         stored = {split_name(tensor.name).canonical for tensor in draft.tensors_to_load}
         fused = {name for name in stored if "qkv_proj" in name or "gate_up_proj" in name}
-        norms = {f"layers.{index}.{self.later_norm}.weight" for index in range(1, built.num_hidden_layers)}
-        return settings.parameter_table(self.release, draft, built, fused | norms)
+        norms = {f"layers.{index}.{self.later_norm}.weight" for index in range(1, in_engine.num_hidden_layers)}
+        return parameter_table(self.release, draft, in_engine, fused | norms)
 
     def opens(self, file: str, draft: Checkpoint) -> bool:
         """Whether it loads this weights file. SGLang and vLLM load every file of a kind."""
         return True
 
     @abstractmethod
-    def parameter_for(self, stored: str, built: DraftSpec, parameters: dict[str, Row]) -> str | None:
+    def parameter_for(self, stored: str, in_engine: DraftSpec, parameters: dict[str, Row]) -> str | None:
         """The parameter that a stored tensor is loaded into, or None if it is skipped. It may raise `EngineFailure`."""
 
     def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> Fit:
@@ -123,7 +123,7 @@ class Engine(ABC):
         return "cut" if row.excess(tensor.shape) > 0 else "refused"
 
     @abstractmethod
-    def borrows(self, name: str, draft: Checkpoint, built: DraftSpec, is_stored: bool) -> str | None:
+    def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
         """The target's tensor that it uses as the draft's embedding table or head. None if it uses the draft's own."""
 
     def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
@@ -134,7 +134,7 @@ class Engine(ABC):
     def launched_taps(self, draft: Checkpoint) -> Taps | None:
         return self.taps(draft, self.needed_flags(draft, Flags()))
 
-    def other_issues(self, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterable[Issue]:
+    def other_issues(self, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterable[Issue]:
         """What goes wrong in this engine that the methods above do not show."""
         return ()
 
@@ -146,7 +146,7 @@ class Engine(ABC):
         """What goes wrong on some GPUs only."""
         return ()
 
-    def window_mend(self, draft: Checkpoint) -> str | None:
+    def window_fix(self, draft: Checkpoint) -> str | None:
         """How to give the draft its sliding window, in an engine that takes it from a flag."""
         return None
 
@@ -167,13 +167,13 @@ class Engine(ABC):
             splits[name] = math.ceil(getattr(spec, name) / _VOCABULARY_PADDING) * _VOCABULARY_PADDING % tp == 0
         return splits
 
-    def spellings(self, draft: Checkpoint, taps: Taps | None) -> Iterator[Spelling]:
+    def required_config_edits(self, draft: Checkpoint, taps: Taps | None) -> Iterator[ConfigEdit]:
         """What `fix` must write so that this engine reads the draft as it is meant, with these taps.
 
         It raises `EngineFailure` if there is no way to write that.
         """
-        spec, classes = draft.spec, self.release.draft_classes
-        if classes and not spec.dialect.nested and self.layer_kind(spec.architecture) != spec.layer_kind:
+        spec, classes = draft.from_weights, self.release.draft_classes
+        if classes and not spec.trainer_format.nested and self.layer_kind(spec.architecture) != spec.layer_kind:
             names = [name for name, kind in classes.items() if kind == spec.layer_kind]
             if not names:
                 raise EngineFailure(f"has no draft class with a {spec.layer_kind} layer")
@@ -181,13 +181,13 @@ class Engine(ABC):
             yield ("architectures",), [best], f"the class that {self.title} has for these tensors"
         if self.release.transformers == 4:
             yield from transformers_4_edits(draft)
-        for place, value in settings.required_setting_edits(self.release, draft):
-            yield place, value, f"{self.title} reads this setting here"
+        for path, value in required_setting_edits(self.release, draft):
+            yield path, value, f"{self.title} reads this setting here"
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         """The flags that `launch` prints. Of those asked for, it keeps the split and the number of draft tokens."""
         flags = Flags(tp=asked.tp, draft_tokens=asked.draft_tokens or Flags.draft_tokens)
-        return replace(flags, remote_code=common.needs_remote_code(self.release, draft))
+        return replace(flags, remote_code=needs_remote_code(self.release, draft))
 
     @abstractmethod
     def command(self, serving: Serving, flags: Flags) -> str:

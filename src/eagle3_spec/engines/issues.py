@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.paths import ConfigPath
 
 Effect = Literal["fails", "degrades", "unknown", "unreadable"]
 """What a finding does to every engine. unreadable is like unknown, but leaves too little to go on reading the draft."""
@@ -34,9 +34,9 @@ class Issue:
     reason: str
     """The rest of a sentence that starts with the engine's name, such as "ignores norm_output"."""
     topic: Topic | None = None
-    place: Place | None = None
+    path: ConfigPath | None = None
     from_finding: bool = False
-    mend: str | None = None
+    fix: str | None = None
     """What to change in the serving command, as a sentence. None if no flag is the cause."""
     trusts_taps: bool = False
     """It is a fault only if the config states the taps that were trained."""
@@ -49,6 +49,6 @@ class Issue:
 class EngineFailure(Exception):
     """The engine raises at this point, so nothing that would follow is known."""
 
-    def __init__(self, reason: str, topic: Topic | None = None, place: Place | None = None) -> None:
+    def __init__(self, reason: str, topic: Topic | None = None, path: ConfigPath | None = None) -> None:
         super().__init__(reason)
-        self.issue = Issue("fails", reason, topic, place)
+        self.issue = Issue("fails", reason, topic, path)

@@ -131,17 +131,17 @@ def _judge_release(engine: Engine, case: Case, asked: Engine) -> Judgement:
     draft, known = case.draft, [engine.effect_of(issue, case.draft) for issue in case.known]
     # The first finding that stops every engine is reason enough.
     fatal = [issue for effect in ("fails", "unreadable") for issue in known if issue.effect == effect][:1]
-    if draft.look_alike:  # the engine may well serve it with another method, which is not checked here
+    if draft.other_model_kind:  # the engine may well serve it with another method, which is not checked here
         fatal = []
     flags = case.flags_for(engine, asked)
-    if not draft.has_config or draft.uncovered or (draft.weights and not draft.has_layout):
+    if not draft.has_config or draft.unsupported or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be judged, because {draft.blocked()}")]
         # A command that the parser refuses fails with any draft.
         refusals = [issue for issue in flags.faults if issue.effect == "fails" and flags.is_refused]
         return Judgement(engine, [*refusals, *issues], issues, None, case.has_errors)
     needed = engine.needed_flags(draft, flags)
     given, flagged = (fatal or [*read(engine, draft, chosen), *known] for chosen in (flags, needed))
-    depends_on_flags = [issue for issue in given if issue.mend and issue not in flags.faults]
+    depends_on_flags = [issue for issue in given if issue.fix and issue not in flags.faults]
     if flags.is_refused:
         given = [issue for issue in given if issue not in depends_on_flags]
     elif not flags.is_complete:  # the missing flag may be set by a variable or a file

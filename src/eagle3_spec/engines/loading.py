@@ -15,10 +15,10 @@ _TABLES = {EMBEDDING: "embedding table", HEAD: "head"}
 _VERBS = {"cut": "silently cuts", "padded": "pads with zeros", "unchecked": "loads"}
 
 
-def weight_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
+def weight_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec) -> Iterator[Issue]:
     """A reason names one tensor. The rules' findings list them all."""
-    parameters = engine.parameters(draft, built)
-    loaded = load_tensors(engine, draft, built, parameters)
+    parameters = engine.parameters(draft, in_engine)
+    loaded = load_tensors(engine, draft, in_engine, parameters)
     yield from _shape_issues(engine, loaded, parameters)
     if unused := _unused(draft, loaded, parameters):
         yield Issue("degrades", f"does not use the stored {listing(unused, 1)}", "tensors")
@@ -28,16 +28,16 @@ def weight_issues(engine: Engine, draft: Checkpoint, built: DraftSpec) -> Iterat
         reason = f"refuses a draft without {names}" if is_fatal else f"never loads {names}, and runs on initial values"
         yield Issue(engine.missing_weight, reason, "tensors")
     for name in _TABLES:
-        if issue := _table_issue(draft, name, engine.borrows(name, draft, built, name in loaded), loaded.get(name)):
+        if issue := _table_issue(draft, name, engine.borrows(name, draft, in_engine, name in loaded), loaded.get(name)):
             yield issue
 
 
-def load_tensors(engine: Engine, draft: Checkpoint, built: DraftSpec, parameters: dict[str, Row]) -> Loaded:
+def load_tensors(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, parameters: dict[str, Row]) -> Loaded:
     """The stored tensor that ends up in each parameter."""
     loaded = {}
     for tensor in (tensor for tensor in draft.tensors_to_load if engine.opens(tensor.file, draft)):
         try:
-            name = engine.parameter_for(tensor.name, built, parameters)
+            name = engine.parameter_for(tensor.name, in_engine, parameters)
         except EngineFailure as raised:
             raise EngineFailure(raised.issue.reason, "tensors") from None
         if name is None:
@@ -79,8 +79,8 @@ def _table_issue(draft: Checkpoint, name: str, borrowed: str | None, loaded: Sto
     if borrowed is None and own and loaded != own:
         return Issue("degrades", f"does not use the stored {own.name}", "tensors")
     if borrowed is None and loaded is None:
-        place = ("draft_vocab_size",) if name == HEAD else None
-        return Issue("degrades", f"runs on an uninitialised {what}, because {name} is not stored", None, place)
+        path = ("draft_vocab_size",) if name == HEAD else None
+        return Issue("degrades", f"runs on an uninitialised {what}, because {name} is not stored", None, path)
     if borrowed is None:
         return None
     if own is None and layout.table[name].required:
@@ -89,14 +89,16 @@ def _table_issue(draft: Checkpoint, name: str, borrowed: str | None, loaded: Sto
         is_untied = spec.tie_word_embeddings and borrowed == HEAD and draft.target and not draft.target.tied
         return Issue("degrades", "ignores tie_word_embeddings, and takes the target's head") if is_untied else None
     if borrowed != name:
-        return Issue("degrades", "uses the embedding table as the head", "tied head", spec.place("tie_word_embeddings"))
+        return Issue(
+            "degrades", "uses the embedding table as the head", "tied head", spec.path_of("tie_word_embeddings")
+        )
     return _replacement_issue(draft, name)
 
 
 def _replacement_issue(draft: Checkpoint, name: str) -> Issue | None:
     """The engine uses the target's tensor although the draft stores one, which is harmless if they are the same."""
     reason = f"replaces the stored {name} with the target's"
-    if name == HEAD and draft.spec.reduced:
+    if name == HEAD and draft.from_weights.reduced:
         return Issue("degrades", reason, "tensors")
     if (similarity := draft.similarity(name)) is None:
         return Issue("unknown", f"{reason}, and the two could not be compared")

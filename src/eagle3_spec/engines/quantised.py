@@ -81,7 +81,7 @@ def quantisation_issues(draft: Checkpoint, modules: Mapping[str, str | None], is
         tensor, is_wanted = stored[name], module is not None and is_quantised(settings, module)
         if is_wanted and not tensor.is_quantised:
             reason = f"expects {tensor.name} to be quantised, because the config does not ignore {module}"
-            yield Issue(_effect(settings, is_strict and _is_packed(settings)), reason, place=("quantization_config",))
+            yield Issue(_effect(settings, is_strict and _is_packed(settings)), reason, path=("quantization_config",))
         elif tensor.is_quantised and not is_wanted:
             cause = f"the config does not cover {module}" if module else "it never quantises that matrix"
             yield Issue(_effect(settings, is_strict), f"expects {tensor.name} to be plain, because {cause}")
@@ -96,7 +96,7 @@ def _fp8_method_issues(draft: Checkpoint) -> Iterator[Issue]:
     """Under the method fp8, the engines load one weight_scale for each matrix, or a weight_scale_inv for each block."""
     settings = draft.quantisation
     if "activation_scheme" not in settings:
-        yield Issue("fails", "needs the key activation_scheme in quantization_config", place=("quantization_config",))
+        yield Issue("fails", "needs the key activation_scheme in quantization_config", path=("quantization_config",))
     has_blocks = bool(settings.get("weight_block_size"))
     for scale in (scale for scale in draft.layout.scales.values() if scale.name.endswith(WEIGHT_SCALES)):
         if scale.name.endswith("_inv") != has_blocks or not (has_blocks or scale.elements == 1):

@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines import common
 from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.config import needs_remote_code, undetermined_settings, unsupported_keys
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue, Topic
 from eagle3_spec.engines.loading import weight_issues
 from eagle3_spec.engines.rope import unsupported_rope_keys
-from eagle3_spec.engines.settings import undetermined_settings, unsupported_keys
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps, differences
-from eagle3_spec.spec.pointers import dotted
+from eagle3_spec.spec.paths import dotted
 from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.taps import ascending, could_be_default, shifted
 from eagle3_spec.spec.target import TargetSpec
@@ -23,9 +22,9 @@ NEEDS_TARGET = "cannot be judged on the taps, width, context and dtype without a
 
 def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
     yield from flags.faults
-    if flags.remote_code is False and common.needs_remote_code(engine.release, draft):
-        mend = "Read that code, and if you trust it, add --trust-remote-code."
-        yield Issue("fails", "cannot load this target without running its own code", mend=mend)
+    if flags.remote_code is False and needs_remote_code(engine.release, draft):
+        fix = "Read that code, and if you trust it, add --trust-remote-code."
+        yield Issue("fails", "cannot load this target without running its own code", fix=fix)
     if draft.is_gguf and not engine.runs_gguf:
         yield Issue("fails", "loads no EAGLE-3 draft from a GGUF, but only the checkpoint that it was converted from")
         return
@@ -33,24 +32,24 @@ def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
         yield Issue("unknown", "cannot be judged with a target in GGUF")
         return
     try:
-        built = engine.build(draft, flags)
-        if undetermined := list(undetermined_settings(engine.release, draft, built.layer_kind)):
+        in_engine = engine.build(draft, flags)
+        if undetermined := list(undetermined_settings(engine.release, draft, in_engine.layer_kind)):
             yield from undetermined
             return
-        if flags.tp and (sizes := uneven_sizes(engine, built, draft.target, flags.tp)):
+        if flags.tp and (sizes := uneven_sizes(engine, in_engine, draft.target, flags.tp)):
             yield Issue("fails", f"cannot split {listing(sizes.values(), 6)} over {flags.tp} GPUs", "split")
         yield from _capture_issues(engine, draft.target, flags) if draft.target else ()
-        yield from _target_issues(draft, built)
-        yield from engine.other_issues(draft, built, flags)
-        yield from _model_issues(engine, draft, built, flags) or _unconfirmed(engine, draft, flags)
-        yield from _tap_issues(engine, draft, built, flags)
+        yield from _target_issues(draft, in_engine)
+        yield from engine.other_issues(draft, in_engine, flags)
+        yield from _model_issues(engine, draft, in_engine, flags) or _unconfirmed(engine, draft, flags)
+        yield from _tap_issues(engine, draft, in_engine, flags)
     except EngineFailure as raised:
         yield raised.issue
 
 
-def _model_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flags) -> list[Issue]:
+def _model_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> list[Issue]:
     """How the model that the engine builds differs from the trained one, in its weights or its settings."""
-    return [*weight_issues(engine, draft, built), *setting_issues(engine, draft, built, flags)]
+    return [*weight_issues(engine, draft, in_engine), *setting_issues(engine, draft, in_engine, flags)]
 
 
 def _unconfirmed(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
@@ -78,7 +77,7 @@ def _capture_issues(engine: Engine, target: TargetSpec, flags: Flags) -> Iterato
     release, name = engine.release, clip(target.architecture) or "a target without architectures"
     if not flags.own_target_class:
         yield Issue(
-            "unknown", "is not known to capture aux hidden states with this --model-impl", mend="Drop --model-impl."
+            "unknown", "is not known to capture aux hidden states with this --model-impl", fix="Drop --model-impl."
         )
     elif target.architecture in release.refused:
         yield Issue("fails", f"cannot capture aux hidden states from {name}", "target")
@@ -90,7 +89,7 @@ def _capture_issues(engine: Engine, target: TargetSpec, flags: Flags) -> Iterato
         yield Issue("degrades", f"captures the states of {name} without their residual stream", "target")
     elif flags.stages > 1 and not release.capture(target.architecture).pipeline:
         reason = f"cannot pass the aux hidden states of {name} from one pipeline stage to the next"
-        yield Issue("fails", reason, mend="Drop the pipeline-parallel size, and split by tensors alone.")
+        yield Issue("fails", reason, fix="Drop the pipeline-parallel size, and split by tensors alone.")
 
 
 def _known_from(engine: Engine, target: TargetSpec) -> str:
@@ -100,52 +99,52 @@ def _known_from(engine: Engine, target: TargetSpec) -> str:
     return f" before {first}" if first else ""
 
 
-def _target_issues(draft: Checkpoint, built: DraftSpec) -> Iterator[Issue]:
+def _target_issues(draft: Checkpoint, in_engine: DraftSpec) -> Iterator[Issue]:
     if (target := draft.target) is None:
         yield Issue("unknown", NEEDS_TARGET)
         return
-    if getattr(draft.spec, key := draft.spec.state_width_key) != target.hidden_size:
+    if getattr(draft.from_weights, key := draft.from_weights.state_width_key) != target.hidden_size:
         yield Issue("fails", f"raises at the first request, because {key} is not the target's hidden_size")
-    if built.vocab_size < target.vocab_size:
+    if in_engine.vocab_size < target.vocab_size:
         yield Issue("unknown", "cannot be judged, because the target has tokens beyond the draft's vocab_size")
-    if max(draft.proposed_tokens, default=draft.spec.draft_vocab_size - 1) >= target.vocab_size:
+    if max(draft.proposed_tokens, default=draft.from_weights.draft_vocab_size - 1) >= target.vocab_size:
         yield Issue("degrades", "lets the draft propose tokens beyond the target's vocab_size")
     if draft.rope_theta_is_unknown:
         yield Issue("unknown", f"uses the RoPE base {DEFAULT_THETA:g}, because the config has no rope_theta")
 
 
-def setting_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
+def setting_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
     """Compare the settings that no shape shows. The taps are compared apart, since they depend on the target."""
-    spec = draft.declared
+    spec = draft.from_config
     context = flags.context or (draft.target.context if draft.target else spec.rope.max_length)
-    trained, in_engine = spec.computation(context), built.computation(context)
-    changed = differences(trained, in_engine)
+    trained, served = spec.computation(context), in_engine.computation(context)
+    changed = differences(trained, served)
     # If the engine builds another kind of attention, the tensors show that, and RoPE adds nothing.
-    if (rope := [name for name in changed if name.startswith("rope_")]) and spec.mla == built.mla:
+    if (rope := [name for name in changed if name.startswith("rope_")]) and spec.mla == in_engine.mla:
         reason = f"does not compute RoPE with the config's {listing(name.removeprefix('rope_') for name in rope)}"
-        yield Issue("degrades", reason, place=spec.place("rope_theta"))
-    if "attention_scale" in changed and spec.mla == built.mla:
-        factors = f"by {in_engine['attention_scale']:.3g} for YaRN, and the draft was trained with"
+        yield Issue("degrades", reason, path=spec.path_of("rope_theta"))
+    if "attention_scale" in changed and spec.mla == in_engine.mla:
+        factors = f"by {served['attention_scale']:.3g} for YaRN, and the draft was trained with"
         reason = f"scales the attention {factors} {trained['attention_scale']:.3g}"
-        yield Issue("degrades", reason, place=spec.place("rope_theta"))
+        yield Issue("degrades", reason, path=spec.path_of("rope_theta"))
     for name in (name for name in changed if name not in (*rope, "attention_scale")):
-        place, mend = spec.place(name), engine.window_mend(draft) if name == "sliding_window" else None
-        reason = f"ignores {place[-1]}" if trained[name] else f"turns {name} on if the key is absent"
-        if name == "sliding_window" and spec.dialect.ignores_window:
-            reason = f"applies the config's sliding window, which {spec.dialect.title} does not train with"
-        if mend and flags.window:
+        path, fix = spec.path_of(name), engine.window_fix(draft) if name == "sliding_window" else None
+        reason = f"ignores {path[-1]}" if trained[name] else f"turns {name} on if the key is absent"
+        if name == "sliding_window" and spec.trainer_format.ignores_window:
+            reason = f"applies the config's sliding window, which {spec.trainer_format.title} does not train with"
+        if fix and flags.window:
             reason = f"gives the draft a window of {flags.window:,} positions, which it was not trained with"
-        yield Issue("degrades", reason, place=place, mend=mend)
-    if draft.uncovered_settings:
-        yield Issue("unknown", f"cannot be judged, because the contract does not cover {draft.uncovered_settings[0]}")
+        yield Issue("degrades", reason, path=path, fix=fix)
+    if draft.unsupported_settings:
+        yield Issue("unknown", f"cannot be judged, because the contract does not cover {draft.unsupported_settings[0]}")
     else:
-        yield from unsupported_keys(engine.release, draft, built.layer_kind)
+        yield from unsupported_keys(engine.release, draft, in_engine.layer_kind)
     yield from unsupported_rope_keys(engine.release, draft)
 
 
 def captured_taps(engine: Engine, draft: Checkpoint, flags: Flags) -> Taps | None:
     """The engines silently skip an id that repeats or that matches no layer."""
-    asked = engine.taps(draft, flags) if draft.declared.use_aux_hidden_state else ()
+    asked = engine.taps(draft, flags) if draft.from_config.use_aux_hidden_state else ()
     if not asked:
         return asked
     first, last = 0, max(asked)
@@ -156,36 +155,36 @@ def captured_taps(engine: Engine, draft: Checkpoint, flags: Flags) -> Taps | Non
     return tuple(sorted({*taps}) if engine.sorts_taps else taps)
 
 
-def _tap_issues(engine: Engine, draft: Checkpoint, built: DraftSpec, flags: Flags) -> Iterator[Issue]:
-    spec, taps = draft.declared, captured_taps(engine, draft, flags)
+def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
+    spec, taps = draft.from_config, captured_taps(engine, draft, flags)
     if not spec.use_aux_hidden_state:
         return
-    place, why = spec.place("num_aux_hidden_states"), _why_no_ids(engine, spec)
+    path, why = spec.path_of("num_aux_hidden_states"), _why_no_ids(engine, spec)
     topic: Topic | None = "taps" if spec.taps_doubt else None
-    if taps is not None and len(taps) != built.num_aux_hidden_states:
-        reason = f"captures the taps {show(taps)}, but builds fc for {built.num_aux_hidden_states} states"
+    if taps is not None and len(taps) != in_engine.num_aux_hidden_states:
+        reason = f"captures the taps {show(taps)}, but builds fc for {in_engine.num_aux_hidden_states} states"
         lost = sorted({*(engine.taps(draft, flags) or ())} - {*taps})
-        yield Issue("fails", reason + (f", because this target gives no tap {lost[0]}" if lost else ""), place=place)
+        yield Issue("fails", reason + (f", because this target gives no tap {lost[0]}" if lost else ""), path=path)
     elif taps is not None and spec.taps and taps != spec.taps and spec.uses_default_taps:
         reason = f"has the default taps {show(taps)} for this target, and the config does not say which were trained"
-        yield Issue("unknown", reason, place=place)
+        yield Issue("unknown", reason, path=path)
     elif taps is not None and spec.taps and len(taps) != len(spec.taps) and draft.layout_or_assumed.weakly_implied:
-        yield Issue("unknown", f"captures the taps {show(taps)}, and the config lists another number", place=place)
+        yield Issue("unknown", f"captures the taps {show(taps)}, and the config lists another number", path=path)
     elif taps is not None and spec.taps is not None and taps != spec.taps:
         why = f". {spec.taps_doubt.removesuffix('.')}" if spec.taps_doubt else why
         yield Issue(
-            "degrades", f"captures the taps {show(taps)}, not {show(spec.taps)}{why}", topic, place, trusts_taps=True
+            "degrades", f"captures the taps {show(taps)}, not {show(spec.taps)}{why}", topic, path, trusts_taps=True
         )
     elif taps is None and why and not spec.uses_default_taps and not flags.taps:
         # Even without the target, the ids can rule out the default taps under either numbering.
         ids = ascending(spec.ids.get(EAGLE_CONFIG_IDS, ()))
         if not any(map(could_be_default, [spec.taps] if spec.taps else [ids, shifted(ids)])):
-            yield Issue("degrades", f"captures its default taps{why}", topic, place)
+            yield Issue("degrades", f"captures its default taps{why}", topic, path)
 
 
 def _why_no_ids(engine: Engine, spec: DraftSpec) -> str:
     """A clause on why the engine finds no aux layer ids. Empty if it finds them."""
-    if (place := engine.ids_place) is None:
+    if (path := engine.ids_path) is None:
         return ", because it reads no aux layer ids from the config"
-    level = "the top-level " if len(place) == 1 else ""
-    return "" if spec.ids.get(place) else f", because it reads only {level}{dotted(place)}, which is absent"
+    level = "the top-level " if len(path) == 1 else ""
+    return "" if spec.ids.get(path) else f", because it reads only {level}{dotted(path)}, which is absent"

@@ -8,7 +8,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.facts.releases import Release
 from eagle3_spec.spec.config.models import RopeConfig
-from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced
 from eagle3_spec.spec.rope import DEFAULT_THETA, Rope, active_key, resolve_rope, yarn_mscale
 
 _OPTIONS = {
@@ -41,15 +41,15 @@ def _transformers_4_rope(release: Release, draft: Checkpoint, kind: str) -> Rope
     """transformers 4 fills in nothing in a RoPE object, and its Llama config always has a top-level base."""
     config = draft.parsed.flat
     given = config.rope_scaling
-    place = draft.spec.place("rope_scaling")
+    path = draft.from_weights.path_of("rope_scaling")
     if given and given.factor and not given.model_fields_set & {"rope_type", "type"}:
-        raise EngineFailure("needs a rope_type in rope_scaling", place=place)
+        raise EngineFailure("needs a rope_type in rope_scaling", path=path)
     if not release.reads(kind, "rope_parameters"):
         config = config.model_copy(update={"rope_parameters": None})
     rope = resolve_rope(config)
     if rope.kind in ("llama3", "yarn", "longrope") and not _sets_original_length(draft):
-        raise EngineFailure(f"needs original_max_position_embeddings for {rope.kind}", place=place)
-    has_default = not draft.spec.dialect.nested
+        raise EngineFailure(f"needs original_max_position_embeddings for {rope.kind}", path=path)
+    has_default = not draft.from_weights.trainer_format.nested
     return replace(rope, theta=config.rope_theta or (DEFAULT_THETA if has_default else rope.theta))
 
 
@@ -91,23 +91,23 @@ def mla_rope(rope: Rope, scales_attention: bool = True) -> Rope:
 
 
 def unsupported_rope_keys(release: Release, draft: Checkpoint) -> Iterator[Issue]:
-    given = lookup(draft.parsed.data, place := draft.parsed.place(active_key(draft.parsed.flat)))
+    given = lookup(draft.parsed.data, path := draft.parsed.path_of(active_key(draft.parsed.flat)))
     for key, value in given.items() if isinstance(given, dict) else ():
         if key in release.rope_keys and key not in RopeConfig.model_fields and value not in _NEUTRAL.get(key, ()):
-            reason = f"reads {key} in {place[-1]}, whose effect eagle3-spec does not know"
-            yield Issue("unknown", reason, place=(*place, key))
+            reason = f"reads {key} in {path[-1]}, whose effect eagle3-spec does not know"
+            yield Issue("unknown", reason, path=(*path, key))
 
 
-def transformers_4_edits(draft: Checkpoint) -> Iterator[tuple[Place, Any, str]]:
+def transformers_4_edits(draft: Checkpoint) -> Iterator[tuple[ConfigPath, Any, str]]:
     """Yield the config edits that transformers 4 needs in order to compute the same RoPE."""
-    config, rope, why = draft.parsed.flat, draft.spec.rope, "transformers 4 reads it here"
+    config, rope, why = draft.parsed.flat, draft.from_weights.rope, "transformers 4 reads it here"
     if (config.rope_theta or DEFAULT_THETA) != rope.theta:
         yield ("rope_theta",), rope.theta, why
     if (config.partial_rotary_factor or 1) != rope.share:
         yield ("partial_rotary_factor",), rope.share, why
     if rope.kind != "default" and active_key(config) != "rope_scaling":
-        given = lookup(draft.parsed.data, draft.parsed.place("rope_parameters"))
+        given = lookup(draft.parsed.data, draft.parsed.path_of("rope_parameters"))
         yield ("rope_scaling",), {"rope_type": rope.kind} | replaced(given, ("rope_theta",), ABSENT), why
     if rope.kind in ("llama3", "yarn", "longrope") and not _sets_original_length(draft):
-        place = draft.parsed.place("rope_scaling", "original_max_position_embeddings")
-        yield place, int(rope.original_length), "transformers 4 does not fill it in"
+        path = draft.parsed.path_of("rope_scaling", "original_max_position_embeddings")
+        yield path, int(rope.original_length), "transformers 4 does not fill it in"

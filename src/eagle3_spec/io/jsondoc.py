@@ -12,7 +12,7 @@ from typing import Any
 from eagle3_spec.errors import SourceError
 from eagle3_spec.io.faults import SNIFF_BYTES, FileFault, check_placeholder, check_size, over_limit
 from eagle3_spec.io.sources.base import Source
-from eagle3_spec.spec.pointers import Place, dotted, pointer, walk
+from eagle3_spec.spec.paths import ConfigPath, dotted, pointer, walk
 from eagle3_spec.wording import clip, show
 
 MAX_CONFIG_BYTES = 16_000_000
@@ -38,10 +38,10 @@ class JsonDocument:
     faults: list[FileFault]
     _children: dict[int, dict[str | int, tuple[int, int]]] = field(default_factory=dict)
 
-    def line(self, place: Place) -> int | None:
+    def line(self, path: ConfigPath) -> int | None:
         """The line of the key at this place, or else of the nearest object around it."""
         start, found = _skip_gap(self.text, 0), None
-        for step in place:
+        for step in path:
             if step not in (children := self._children_at(start)):
                 break
             found, start = children[step]
@@ -190,11 +190,11 @@ def _check_depth(name: str, data: Any) -> None:
 def _duplicate_faults(document: JsonDocument, repeats: Repeats) -> Iterator[FileFault]:
     if not repeats:
         return
-    for place, value in walk(document.data):
+    for path, value in walk(document.data):
         _, pairs = repeats.get(id(value), (None, []))
         for key in (key for key, times in Counter(key for key, _ in pairs).items() if times > 1):
             first = next(given for other, given in pairs if other == key)
-            here = (*place, key)
+            here = (*path, key)
             values = f"it is given as {show(first)}, and last as {show(value[key])}, which is the one that counts"
             message = f"{clip(dotted(here))} is a duplicate key: {values}."
             file, line = document.file, document.line(here)

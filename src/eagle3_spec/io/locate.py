@@ -30,7 +30,7 @@ class Location:
     config_name: str = CONFIG
     chosen: str | None = None
     """The weights file that was named, if one was."""
-    lone_config: bool = False
+    is_config_only: bool = False
     hub: HubName | None = None
     """Its `file` is the subfolder that holds the draft, if one does."""
     passed_over: tuple[str, ...] = ()
@@ -45,17 +45,17 @@ class Location:
 
     @property
     def is_gguf(self) -> bool:
-        return not self.lone_config and container_of(self.config_name) is GGUF
+        return not self.is_config_only and container_of(self.config_name) is GGUF
 
     @property
     def header_depth(self) -> Depth:
         """The greatest depth that reads no values of the weights."""
-        return "config" if self.lone_config else "structure"
+        return "config" if self.is_config_only else "structure"
 
     @property
     def default_depth(self) -> Depth:
         """The greatest depth that needs neither torch nor a download of the weights."""
-        if self.lone_config:
+        if self.is_config_only:
             return "config"
         return "structure" if self.source.revision else "values"
 
@@ -77,7 +77,7 @@ def locate(given: SourceLike, may_download: bool = False, is_draft: bool = True)
 
 
 def config_in_memory(label: str, config: dict[str, Any]) -> Location:
-    return Location(label, MemorySource({CONFIG: json.dumps(config, indent=2).encode()}), lone_config=True)
+    return Location(label, MemorySource({CONFIG: json.dumps(config, indent=2).encode()}), is_config_only=True)
 
 
 def local_checkpoint(given: str) -> Path | None:
@@ -89,14 +89,14 @@ def local_checkpoint(given: str) -> Path | None:
     location = locate(given)
     assert location.folder is not None
     with suppress(CannotCheckError):
-        if location.lone_config and not any(map(is_weight_file, location.source.names)):
+        if location.is_config_only and not any(map(is_weight_file, location.source.names)):
             return location.folder / location.config_name
     return location.folder
 
 
-def is_lone_config(given: str) -> bool:
+def is_config_only(given: str) -> bool:
     """For a local source. It asks no server."""
-    return os.path.isfile(os.path.expanduser(given)) and locate(given).lone_config  # noqa: PTH111, PTH113
+    return os.path.isfile(os.path.expanduser(given)) and locate(given).is_config_only  # noqa: PTH111, PTH113
 
 
 def _is_draft_file(name: str) -> bool:
@@ -130,4 +130,4 @@ def _of_file(folder: Location, name: str) -> Location:
     """A weights file or a shard index stands for its draft. Any other file is read as a lone config."""
     if container_of(name):
         return replace(folder, chosen=name, config_name=name if container_of(name) is GGUF else CONFIG)
-    return folder if name.endswith(".index.json") else replace(folder, config_name=name, lone_config=True)
+    return folder if name.endswith(".index.json") else replace(folder, config_name=name, is_config_only=True)

@@ -14,7 +14,7 @@ _MAX_BYTES = 16_000_000
 def read_maps(source: Source, layout: Layout) -> VocabMaps:
     """A map that is absent, misshapen or not made of whole numbers is left out."""
     d2t, t2d = (_read(source, layout, name) for name in ("d2t", "t2d"))
-    if d2t and layout.spec.dialect.absolute_d2t:
+    if d2t and layout.spec.trainer_format.absolute_d2t:
         d2t = tuple(token - index for index, token in enumerate(d2t))
     vocab_size = layout.spec.vocab_size
     if t2d is None and (mask := layout.tensors.get("t2d")):

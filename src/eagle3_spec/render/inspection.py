@@ -9,7 +9,7 @@ from eagle3_spec.render.summary import engine_label, public_names
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
 from eagle3_spec.report.inspection import COMPONENTS, Inspection
 from eagle3_spec.report.launch import Launch
-from eagle3_spec.spec.config.dialects import dialect_label
+from eagle3_spec.spec.config.dialects import format_label
 from eagle3_spec.wording import count, size
 
 DIFFERS = "≠"
@@ -65,15 +65,15 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
     ids = {f"aux ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
     summary = {
         "commit": sheet.revision,
-        "dialect": dialect_label(sheet.dialect).removesuffix(" dialect"),
+        "dialect": format_label(sheet.dialect).removesuffix(" dialect"),
         "contract": sheet.contract or "none",
     }
-    is_lone = len(sheet.files) == 1 and not container_of(next(iter(sheet.files)))
+    is_config_only = len(sheet.files) == 1 and not container_of(next(iter(sheet.files)))
     if sheet.errors:
         summary["validate"] = f"finds {count(sheet.errors, 'error')}; the sheet follows the weights"
     return {
         "Checkpoint": {label: text for label, text in summary.items() if text},
-        "Files": {"config.json" if is_lone else name: size(n) for name, n in sheet.files.items()},
+        "Files": {"config.json" if is_config_only else name: size(n) for name, n in sheet.files.items()},
         "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
         "Inputs and outputs": {
             "aux states": str(sheet.aux_states),

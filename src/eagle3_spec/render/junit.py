@@ -42,5 +42,5 @@ def _suite(report: Report) -> Element:
 
 
 def _details(findings: list[Finding]) -> str:
-    lines = (f"{item.severity} {summary.place(item)}: {item.message} {item.hint}" for item in findings)
+    lines = (f"{item.severity} {summary.path_of(item)}: {item.message} {item.hint}" for item in findings)
     return "\n".join(map(safe_line, lines))

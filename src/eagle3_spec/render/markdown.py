@@ -47,5 +47,5 @@ def findings_table(findings: list[Finding]) -> str:
 
 
 def _row(finding: Finding) -> list[str]:
-    texts = (summary.place(finding), finding.message, finding.hint)
+    texts = (summary.path_of(finding), finding.message, finding.hint)
     return [finding.severity, f"`{finding.rule}`", *(without_paths(text, ()) for text in texts)]

@@ -10,7 +10,7 @@ from eagle3_spec.engines.reading import NEEDS_TARGET
 from eagle3_spec.io.containers import GGUF, container_of
 from eagle3_spec.render.terminal import safe_line
 from eagle3_spec.report.validation import DEPTHS, SEVERITIES, FailOn, Finding, Parameters, Report, Verdict, reaches
-from eagle3_spec.spec.config.dialects import dialect_label
+from eagle3_spec.spec.config.dialects import format_label
 from eagle3_spec.wording import count, listing
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def public_names(sources: list[str]) -> list[str]:
     return sources
 
 
-def place(finding: Finding) -> str:
+def path_of(finding: Finding) -> str:
     return f"{finding.file}:{finding.line}" if finding.line else finding.file or ""
 
 
@@ -121,7 +121,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         rows.append(("commit", report.revision))
     if report.dialect:
         contract = f"contract {report.contract}" if report.contract else "meets no contract"
-        rows.append(("config", f"{dialect_label(report.dialect)}, {contract}"))
+        rows.append(("config", f"{format_label(report.dialect)}, {contract}"))
     if counted := report.parameters:
         rows.append(("parameters", _parameters(counted)))
     if forward := report.forward:

@@ -48,8 +48,8 @@ def _overview(reports: list[Report], terminal: Terminal) -> str:
 
 def finding_lines(finding: Finding, terminal: Terminal) -> list[str]:
     title = terminal.paint(f"{finding.severity}[{finding.rule}]", SEVERITY_STYLES[finding.severity])
-    place = terminal.paint(summary.place(finding), "dim")
-    lines = [f"{title} {place}".rstrip(), terminal.paragraph(finding.message, 2)]
+    path = terminal.paint(summary.path_of(finding), "dim")
+    lines = [f"{title} {path}".rstrip(), terminal.paragraph(finding.message, 2)]
     if any(name not in finding.message for name in finding.tensors):
         lines.append(terminal.row("tensors", listing(finding.tensors, 6), 11))
     return [*lines, terminal.row("mend", finding.hint, 11, "green")]

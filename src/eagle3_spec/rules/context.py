@@ -16,7 +16,7 @@ from eagle3_spec.report.validation import Contract, Depth, FailOn, Finding, Forw
 from eagle3_spec.rules.profiles import Profile
 from eagle3_spec.spec.config.keys import near_misses
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.paths import ConfigPath
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import FLOATS, GGUF_SCALES, INTEGERS, StoredTensor
@@ -68,7 +68,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Found:
+class RecordedFinding:
     """A finding, with what its rule declares about it."""
 
     finding: Finding
@@ -85,7 +85,7 @@ class Found:
 class Run:
     draft: Checkpoint
     options: Options
-    found: list[Found] = field(default_factory=list)
+    found: list[RecordedFinding] = field(default_factory=list)
     """Everything found so far, whether or not it counts."""
     judgements: dict[str, Judgement] = field(default_factory=dict)
     """For the default engines and the named ones. Empty until they have read the draft."""
@@ -100,7 +100,7 @@ class Run:
         return self.options.engines or tuple(self.judgements)
 
     @property
-    def errors(self) -> list[Found]:
+    def errors(self) -> list[RecordedFinding]:
         """The errors that the user has not chosen to ignore."""
         return [item for item in self.found if item.finding.severity == "error" and not item.ignored]
 
@@ -114,21 +114,21 @@ class Run:
         slugs = (item.finding.rule for item in blocking if item.finding.rule in names or item.family in names)
         return list(dict.fromkeys(slugs))
 
-    def declared_spec(self, *fields: str) -> DraftSpec:
+    def spec_from_config(self, *fields: str) -> DraftSpec:
         """The config's own spec. The rule is blocked if another finds one of these fields wrong."""
         layout = self.draft.layout if self.draft.has_layout else None
         items = [*layout.implied, *layout.weakly_implied] if layout else []
         wrong = self.draft.parsed.unreadable | {other.field for item in items for other in (item, *item.alternatives)}
         if names := [name for name in fields if name in wrong]:
             raise until_corrected(names[0])
-        return self.draft.declared
+        return self.draft.from_config
 
-    def corrected_spec(self, *fields: str) -> DraftSpec:
+    def spec_from_weights(self, *fields: str) -> DraftSpec:
         """The spec as the weights correct it. The rule is blocked if one of these fields is still uncertain."""
         implied = self.draft.layout.implied if self.draft.has_layout else []
         corrected = {item.field for item in implied if not item.alternatives}
-        self.declared_spec(*(name for name in fields if name not in corrected))
-        return self.draft.spec
+        self.spec_from_config(*(name for name in fields if name not in corrected))
+        return self.draft.from_weights
 
     @property
     def target(self) -> TargetSpec:
@@ -136,10 +136,10 @@ class Run:
             raise Skipped("target", "no target was given")
         return self.draft.target
 
-    def misspelling(self, place: Place) -> Place | None:
+    def misspelling(self, path: ConfigPath) -> ConfigPath | None:
         """The unknown key that was probably meant to stand at this place."""
         misses = near_misses(self.draft.parsed.model, self.draft.parsed.data)
-        return next((miss.place for miss in misses if (*miss.place[:-1], miss.intended) == place), None)
+        return next((miss.path for miss in misses if (*miss.path[:-1], miss.intended) == path), None)
 
     @property
     def complete_layout(self) -> Layout:
@@ -148,7 +148,7 @@ class Run:
         return self.draft.layout
 
     def need_every_file(self) -> None:
-        if self.draft.weights is None or not self.draft.weights.complete or self.draft.look_alike:
+        if self.draft.weights is None or not self.draft.weights.complete or self.draft.other_model_kind:
             raise self.draft.blocked()
 
     def need_every_byte(self) -> None:
@@ -166,7 +166,7 @@ class Run:
         """What each intact tensor's values hold, by stored name."""
         from eagle3_spec.io.scan import scan_tensors  # numpy is slow to import
 
-        if self.draft.weights is None or self.draft.look_alike:
+        if self.draft.weights is None or self.draft.other_model_kind:
             raise self.draft.blocked()
         return scan_tensors(self.draft.source, self._intact, self.options.progress)
 

@@ -12,7 +12,7 @@ from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.locate import Location, SourceLike, config_in_memory
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.spec import schemas
-from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, walk
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup, walk
 from eagle3_spec.wording import clip, suggestion
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _MAX_EXAMPLE_DEPTH = 4
 
 @dataclass(frozen=True)
 class Deviation:
-    place: Place
+    path: ConfigPath
     expected: Any
     """ABSENT unless the profile pins one value."""
     actual: Any
@@ -52,7 +52,7 @@ class Profile:
             found = [item for error in validator.iter_errors(config) for item in _deviations(error)]
         except (Unresolvable, RecursionError):
             raise UsageError(f"The profile {self.name} has a $ref that leads nowhere, or in a circle.") from None
-        by_place = {item.place: item for item in sorted(found, key=lambda item: item.expected is not ABSENT)}
+        by_place = {item.path: item for item in sorted(found, key=lambda item: item.expected is not ABSENT)}
         return list(by_place.values())
 
     def example(self) -> dict[str, Any]:
@@ -60,7 +60,7 @@ class Profile:
         config = self._example(self.schema, _MAX_EXAMPLE_DEPTH)
         return config if isinstance(config, dict) else {}
 
-    def as_lone_config(self) -> Location:
+    def as_config_file(self) -> Location:
         return config_in_memory(f"The config made from the profile {self.name}", self.example())
 
     def _example(self, schema: Any, depth: int) -> Any:
@@ -78,14 +78,14 @@ class Profile:
 
 
 def _deviations(error: "ValidationError") -> list[Deviation]:
-    place: Place = tuple(error.absolute_path)
+    path: ConfigPath = tuple(error.absolute_path)
     schema: Any = error.schema
     if error.validator != "required":
         pinned = schema.get("const", ABSENT) if isinstance(schema, dict) else ABSENT
-        return [Deviation(place, pinned, error.instance, clip(error.message))]
+        return [Deviation(path, pinned, error.instance, clip(error.message))]
     absent = [key for key in schema["required"] if lookup(error.instance, (key,)) is ABSENT]
     values = {key: lookup(schema, ("properties", key, "const")) for key in absent}
-    return [Deviation((*place, key), value, ABSENT, "it is required") for key, value in values.items()]
+    return [Deviation((*path, key), value, ABSENT, "it is required") for key, value in values.items()]
 
 
 def is_profile(given: object) -> bool:
@@ -137,8 +137,8 @@ def _check(name: str, schema: dict[str, Any]) -> None:
         raise UsageError(f"In the profile {name}, {COUNTS_KEY} takes whole numbers under {', '.join(_COUNTS)}.")
     if not counts and not set(schema) & set(Draft202012Validator.VALIDATORS) - {"type", "format"}:
         raise UsageError(f"The profile {name} pins nothing. See `eagle3-spec schema {schemas.PROFILES[0]}`.")
-    for place, value in walk(schema):
-        if place[-1:] in (("$ref",), ("$dynamicRef",)) and isinstance(value, str):
+    for path, value in walk(schema):
+        if path[-1:] in (("$ref",), ("$dynamicRef",)) and isinstance(value, str):
             _check_reference(name, schema, value)
 
 

@@ -8,7 +8,7 @@ from eagle3_spec.engines.issues import Effect, Topic
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.report.validation import Depth, Severity
 from eagle3_spec.rules.context import Fixable, Run
-from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.paths import ConfigPath
 
 EXPORT_AGAIN = "Export the draft again, from the training checkpoint that belongs to this config."
 
@@ -19,7 +19,7 @@ class Problem:
 
     message: str
     hint: str
-    place: Place | None = None
+    path: ConfigPath | None = None
     """In the config. Without one, the finding is placed at the file of its first tensor."""
     _: KW_ONLY
     tensors: Sequence[str] = ()
@@ -73,5 +73,5 @@ class Rule:
         """What it checks, why that matters, and the mend."""
         text = " ".join((self.check.__doc__ or "").split())
         what, _, rest = text.partition(" Why: ")
-        why, _, mend = rest.partition(" Mend: ")
-        return what, why, mend
+        why, _, fix = rest.partition(" Fix: ")
+        return what, why, fix

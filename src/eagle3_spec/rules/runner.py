@@ -13,7 +13,7 @@ from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import SEVERITIES, Finding, Report, Skip, reaches
-from eagle3_spec.rules.context import Found, Options, Run, Skipped
+from eagle3_spec.rules.context import Options, RecordedFinding, Run, Skipped
 from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.families.engines import engine_verdict
 from eagle3_spec.rules.findings import record
@@ -25,13 +25,13 @@ _MAX_FINDINGS = 100
 
 
 @dataclass(kw_only=True)
-class Checked(Run):
+class CheckResult(Run):
     """A finished run. The commands build their results from it."""
 
     report: Report
 
     @property
-    def draft_errors(self) -> list[Found]:
+    def draft_errors(self) -> list[RecordedFinding]:
         """The errors in the draft itself, which do not depend on the engines that were named."""
         return [item for item in self.errors if not RULES[item.finding.rule].family.needs_verdicts]
 
@@ -49,12 +49,12 @@ class _Outcome:
     """Why the rule could not be carried out, such as a lost connection."""
 
 
-def check(location: Location, options: Options) -> Checked:
+def check(location: Location, options: Options) -> CheckResult:
     with unchanged(location, options.target.location if options.target else None):
         return _check(location, options)
 
 
-def _check(location: Location, options: Options) -> Checked:
+def _check(location: Location, options: Options) -> CheckResult:
     draft = Checkpoint(location, reaches(options.depth, "structure"), options.target)
     _ = draft.faults  # read the headers now, so that a network failure is raised once and at the start
     run = Run(draft, options)
@@ -64,12 +64,12 @@ def _check(location: Location, options: Options) -> Checked:
     outcomes |= {rule.slug: _apply(rule, run) for rule in rules if rule.family.needs_verdicts}
     if options.report_verdicts and exclusion(engine_verdict, options) is None:
         outcomes = {slug: _without(run.restated, outcome) for slug, outcome in outcomes.items()}
-    return Checked(draft, options, run.found, run.judgements, report=_report(run, outcomes, failure))
+    return CheckResult(draft, options, run.found, run.judgements, report=_report(run, outcomes, failure))
 
 
 def _apply(rule: Rule, run: Run) -> _Outcome:
     outcome, excluded, skipped = _Outcome(), exclusion(rule, run.options), None
-    found: list[Found] = []
+    found: list[RecordedFinding] = []
     try:
         if not reaches(run.options.depth, rule.depth):
             raise Skipped("depth", f"needs depth {rule.depth}")
@@ -126,7 +126,7 @@ def _report(run: Run, outcomes: dict[str, _Outcome], failure: str | None) -> Rep
     draft, options = run.draft, run.options
     findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
     failed = any(finding.fails(options.fail_on) for finding in findings)
-    incomplete = draft.uncovered or failure or _incomplete(run, outcomes, failed)
+    incomplete = draft.unsupported or failure or _incomplete(run, outcomes, failed)
     ok = not failed and not incomplete
     return Report(
         source=draft.location.label,
@@ -138,7 +138,7 @@ def _report(run: Run, outcomes: dict[str, _Outcome], failure: str | None) -> Rep
         fail_on=options.fail_on,
         incomplete=incomplete,
         contract=draft.contract,
-        dialect=draft.parsed.dialect.name if draft.has_config else None,
+        dialect=draft.parsed.trainer_format.name if draft.has_config else None,
         parameters=draft.parameters,
         findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
         passed=[slug for slug, outcome in outcomes.items() if not outcome.findings and not outcome.skip],
@@ -151,7 +151,7 @@ def _report(run: Run, outcomes: dict[str, _Outcome], failure: str | None) -> Rep
 
 
 def _incomplete(run: Run, outcomes: dict[str, _Outcome], failed: bool) -> str | None:
-    if run.draft.location.lone_config and run.options.depth != "config":
+    if run.draft.location.is_config_only and run.options.depth != "config":
         return f"Depth {run.options.depth} needs weights, and this is a lone config. Give the draft's folder."
     if failure := next((outcome.failure for outcome in outcomes.values() if outcome.failure), None):
         return failure

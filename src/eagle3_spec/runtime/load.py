@@ -37,7 +37,7 @@ def load_draft(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UsageError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
     chosen, location = choose_device(device), locate(source, may_download=True)
-    if location.lone_config:
+    if location.is_config_only:
         raise UsageError(f"{location.label} is a lone config. Give the folder that holds the weights.")
     checked = check(location, Options("structure"))
     checked.report.raise_for_errors()

@@ -69,9 +69,9 @@ def _unpacked(source: Source, stored: StoredTensor, dtype: torch.dtype) -> Tenso
 
 def _as_trained(spec: DraftSpec, name: str, tensor: Tensor) -> Tensor:
     """Undo what a converter has changed."""
-    if name == "d2t" and spec.dialect.absolute_d2t:
+    if name == "d2t" and spec.trainer_format.absolute_d2t:
         return tensor - torch.arange(len(tensor), device="cpu")
-    if name.endswith(("q_proj.weight", "k_proj.weight")) and spec.dialect.interleaved_qk:
+    if name.endswith(("q_proj.weight", "k_proj.weight")) and spec.trainer_format.interleaved_qk:
         return tensor.view(-1, spec.head_dim // 2, 2, tensor.shape[1]).transpose(1, 2).reshape(tensor.shape)
     return tensor
 

@@ -21,7 +21,7 @@ def streamable(source: Source, layout: Layout) -> list[str]:
     spec, type_name = layout.spec, str(stored_dtype(layout)).removeprefix("torch.")
 
     def is_used_as_stored(name: str, tensor: StoredTensor) -> bool:
-        is_permuted = spec.dialect.interleaved_qk and name.endswith(("q_proj.weight", "k_proj.weight"))
+        is_permuted = spec.trainer_format.interleaved_qk and name.endswith(("q_proj.weight", "k_proj.weight"))
         is_fused = [part for part, _ in unfused(spec, name, tensor.shape[0])] != [name]
         return tensor.type_name == type_name and not (tensor.strides or is_permuted or is_fused)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eagle3_spec.spec.config.dialects import Dialect
-from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.config.dialects import TrainerFormat
+from eagle3_spec.spec.paths import ConfigPath
 from eagle3_spec.spec.rope import Rope, amplitude, frequencies, yarn_mscale
 from eagle3_spec.spec.settings import PLAIN_SETTINGS, DraftSettings
 
@@ -17,11 +17,11 @@ Taps = tuple[int, ...]
 _MAX_ROTARY_WIDTH = 4096
 
 
-Computation = dict[str, Any]
+ComputeSettings = dict[str, Any]
 """What decides a draft's results although no tensor's shape shows it, by name."""
 
 
-def differences(one: Computation, other: Computation) -> list[str]:
+def differences(one: ComputeSettings, other: ComputeSettings) -> list[str]:
     """The names of the values that differ by more than rounding."""
     # Configs state the amplitude to a few digits only.
     return [name for name in one if not _same(one[name], other[name], 1e-3 if name == "rope_amplitude" else 1e-6)]
@@ -37,7 +37,7 @@ def _same(one: Any, other: Any, tolerance: float) -> bool:
 class DraftSpec(DraftSettings):
     """A field that comes from one config key has the name of that key."""
 
-    dialect: Dialect
+    trainer_format: TrainerFormat
     architecture: str
     model_type: str
     dtype: str | None
@@ -67,12 +67,12 @@ class DraftSpec(DraftSettings):
     scale_block: tuple[int, int] | None
     """The rows and columns that one FP8 scale covers, in block quantisation."""
 
-    ids: Mapping[Place, tuple[int, ...]]
+    ids: Mapping[ConfigPath, tuple[int, ...]]
     """The lists of aux layer ids that are in use, by their place in the flat layout."""
 
     optional_flags: frozenset[str]
     """Flags that the config allows but does not demand, so that the tensors decide."""
-    places: Mapping[str, Place]
+    paths: Mapping[str, ConfigPath]
     """Where each field stands in config.json, or would stand."""
     defaulted: frozenset[str]
     """The fields that the config does not state."""
@@ -123,7 +123,7 @@ class DraftSpec(DraftSettings):
             return self.hidden_size
         return self.num_aux_hidden_states * self.target_hidden_size
 
-    def computation(self, context: float = math.inf) -> Computation:
+    def computation(self, context: float = math.inf) -> ComputeSettings:
         """A sliding window that covers the whole `context` has no effect, and is left out."""
         return {
             "taps": self.taps,
@@ -136,8 +136,8 @@ class DraftSpec(DraftSettings):
             **{row.name: getattr(self, row.name) for row in PLAIN_SETTINGS if row.changes == "computation"},
         }
 
-    def place(self, field: str) -> Place:
-        return self.places.get(field, (field,))
+    def path_of(self, field: str) -> ConfigPath:
+        return self.paths.get(field, (field,))
 
     def with_value(self, field: str, value: Any) -> "DraftSpec":
         """The spec as if the config stated this value. Defaults that derive from it are derived again."""

@@ -27,7 +27,7 @@ BY_KEY = {"medusa_num_heads": "medusa", "markov_rank": "dspark", "dflash_config"
 EAGLE_3_KEYS = ("draft_vocab_size", "eagle_config", "eagle_aux_hidden_state_layer_ids")
 
 
-def look_alike(config: dict[str, Any], tensors: Tensors) -> str | None:
+def other_model_kind(config: dict[str, Any], tensors: Tensors) -> str | None:
     """What the files seem to be, or None if they are an EAGLE-3 draft."""
     if (architecture := config.get(gguf.ARCHITECTURE)) is not None:
         return _by_architecture(str(architecture))

@@ -10,7 +10,7 @@ from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 from eagle3_spec.spec.config.models import ConfigV2, EagleConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.pointers import ABSENT, Place, lookup, walk
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, walk
 from eagle3_spec.spec.rope import UNSCALED_YARN, Rope, active_key, resolve_rope
 from eagle3_spec.spec.settings import PLAIN_SETTINGS, Setting
 from eagle3_spec.spec.taps import shifted, with_taps
@@ -34,7 +34,7 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
     copied |= read_settings(parsed) | required
     spec = DraftSpec(
         **copied,
-        dialect=parsed.dialect,
+        trainer_format=parsed.trainer_format,
         architecture=config.architectures[0],
         dtype=DTYPE_ALIASES.get(dtype, dtype) if dtype else None,
         num_key_value_heads=sizes["num_key_value_heads"] or config.num_attention_heads,
@@ -48,66 +48,66 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
         qk_rope_head_dim=config.qk_rope_head_dim or 64,
         v_head_dim=config.v_head_dim or 128,
         rope=_trained_rope(parsed),
-        windows={} if parsed.dialect.ignores_window else stated_windows(config),
+        windows={} if parsed.trainer_format.ignores_window else stated_windows(config),
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
         ids=_ids(parsed),
         optional_flags=frozenset(flag for flag, on in allowed.items() if on and not required[flag]),
-        places=_places(parsed),
+        paths=_places(parsed),
         defaulted=_defaulted(parsed, sizes),
     )
     return with_taps(spec, target)
 
 
-def read_settings(parsed: ParsedConfig, is_read: Callable[[Place], bool] = lambda _: True) -> dict[str, Any]:
+def read_settings(parsed: ParsedConfig, is_read: Callable[[ConfigPath], bool] = lambda _: True) -> dict[str, Any]:
     """The value of each plain setting, for a reader that looks only at the keys for which `is_read` is true."""
     found = {row: _deciding_key(parsed, row, filter(is_read, row.keys)) for row in PLAIN_SETTINGS}
-    return {row.name: _stated_value(parsed, row, key) if key else row.off for row, key in found.items()}
+    return {row.name: _stated_value(parsed, row, key) if key else row.default for row, key in found.items()}
 
 
-def _deciding_key(parsed: ParsedConfig, row: Setting, keys: Iterable[Place]) -> Place | None:
-    skipped = (None,) if row.first_key_decides else (None, row.off)
+def _deciding_key(parsed: ParsedConfig, row: Setting, keys: Iterable[ConfigPath]) -> ConfigPath | None:
+    skipped = (None,) if row.first_key_decides else (None, row.default)
     return next((key for key in keys if _stated_value(parsed, row, key) not in skipped), None)
 
 
-def _stated_value(parsed: ParsedConfig, row: Setting, key: Place) -> Any:
+def _stated_value(parsed: ParsedConfig, row: Setting, key: ConfigPath) -> Any:
     """A key that no config model has yet is taken from the file, if it has the right type."""
     value: Any = parsed.flat
     for step in key:
         value = getattr(value, str(step), ABSENT)
     if value is ABSENT and key[0] not in parsed.unreadable:
-        value = lookup(parsed.data, parsed.place(*key))
-        value = float(value) if type(value) is int and type(row.off) is float and abs(value) < 2**53 else value
-    return value if type(value) is type(row.off) else None
+        value = lookup(parsed.data, parsed.path_of(*key))
+        value = float(value) if type(value) is int and type(row.default) is float and abs(value) < 2**53 else value
+    return value if type(value) is type(row.default) else None
 
 
-def id_lists(parsed: ParsedConfig) -> dict[Place, list[int]]:
+def id_lists(parsed: ParsedConfig) -> dict[ConfigPath, list[int]]:
     """The lists of aux layer ids under the engines' keys and under the trainers' own, empty ones included."""
-    places = (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, *trainer_id_offsets(parsed.dialect))
-    known = parsed.flat.model_dump(include={str(place[0]) for place in places})
+    paths = (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, *trainer_id_offsets(parsed.trainer_format))
+    known = parsed.flat.model_dump(include={str(path[0]) for path in paths})
     # A dialect's own key need not be a field of the model.
-    lists = {place: lookup(known if place[0] in known else parsed.data, place) for place in places}
-    return {place: ids for place, ids in lists.items() if _is_id_list(ids)}
+    lists = {path: lookup(known if path[0] in known else parsed.data, path) for path in paths}
+    return {path: ids for path, ids in lists.items() if _is_id_list(ids)}
 
 
 def _is_id_list(value: Any) -> bool:
     return isinstance(value, list) and all(type(index) is int for index in value)
 
 
-def aux_counts(parsed: ParsedConfig) -> dict[Place, int]:
+def aux_counts(parsed: ParsedConfig) -> dict[ConfigPath, int]:
     """The number of aux states by each key that gives one. The key that decides comes first."""
     eagle = parsed.flat.eagle_config or EagleConfig()
-    counts: dict[Place, int | None] = {("num_aux_hidden_states",): parsed.flat.num_aux_hidden_states}
-    counts |= {place: len(ids) for place, ids in id_lists(parsed).items()}
+    counts: dict[ConfigPath, int | None] = {("num_aux_hidden_states",): parsed.flat.num_aux_hidden_states}
+    counts |= {path: len(ids) for path, ids in id_lists(parsed).items()}
     counts[("eagle_config", "num_aux_hidden_states")] = eagle.num_aux_hidden_states
-    return {place: number for place, number in counts.items() if number}
+    return {path: number for path, number in counts.items() if number}
 
 
-def _ids(parsed: ParsedConfig) -> dict[Place, tuple[int, ...]]:
-    lists = {place: tuple(ids) for place, ids in id_lists(parsed).items()}
+def _ids(parsed: ParsedConfig) -> dict[ConfigPath, tuple[int, ...]]:
+    lists = {path: tuple(ids) for path, ids in id_lists(parsed).items()}
     # Without top-level ids, vLLM falls back on the keys of other drafters.
-    for place, offset in ((("target_layer_ids",), 1), (("eagle_config", "layer_ids"), 0)):
-        ids = lookup(parsed.data, parsed.place(*place))
+    for path, offset in ((("target_layer_ids",), 1), (("eagle_config", "layer_ids"), 0)):
+        ids = lookup(parsed.data, parsed.path_of(*path))
         if not lists.get(TOP_LEVEL_IDS) and _is_id_list(ids) and ids:
             lists[TOP_LEVEL_IDS] = shifted(ids, offset)
     return lists
@@ -117,7 +117,7 @@ def _stated_sizes(parsed: ParsedConfig) -> dict[str, Any]:
     """Some config classes fix a size that Llama's derives from another. MLA has no use for those sizes."""
     config = parsed.flat
     fixed = {} if _is_mla(parsed) else class_defaults(config.model_type)
-    return {key: getattr(config, key) or (None if parsed.states(key) else fixed.get(key)) for key in _DERIVED_SIZES}
+    return {key: getattr(config, key) or (None if parsed.has_key(key) else fixed.get(key)) for key in _DERIVED_SIZES}
 
 
 def _defaulted(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
@@ -131,10 +131,10 @@ def _defaulted(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
 
 def _has_qk_norm(parsed: ParsedConfig) -> bool:
     """Whether the class is the Qwen3-style one of vLLM, the one engine that has it, or of the trainer."""
-    if parsed.dialect.class_key == "model_type":
+    if parsed.trainer_format.class_key == "model_type":
         return parsed.flat.model_type == "qwen3"
     name = parsed.flat.architectures[0]
-    return name in QWEN3_CLASSES or parsed.dialect.classes.get(name) == "qwen3"
+    return name in QWEN3_CLASSES or parsed.trainer_format.classes.get(name) == "qwen3"
 
 
 def _is_mla(parsed: ParsedConfig) -> bool:
@@ -146,7 +146,7 @@ def _is_mla(parsed: ParsedConfig) -> bool:
 
 def _trained_rope(parsed: ParsedConfig) -> Rope:
     rope = resolve_rope(parsed.flat)
-    if parsed.dialect.ignores_yarn_scale and rope.kind == "yarn" and _is_mla(parsed):
+    if parsed.trainer_format.ignores_yarn_scale and rope.kind == "yarn" and _is_mla(parsed):
         return replace(rope, options=rope.options.model_copy(update=UNSCALED_YARN))
     return rope
 
@@ -164,27 +164,27 @@ def stated_windows(config: ConfigV2) -> dict[int, int]:
 
 
 def _scale_block(config: ConfigV2) -> tuple[int, int] | None:
-    for place, value in walk(config.quantization_config):
-        named = place[-1:] in (("weight_block_size",), ("block_structure",))
+    for path, value in walk(config.quantization_config):
+        named = path[-1:] in (("weight_block_size",), ("block_structure",))
         if named and isinstance(value, list) and len(value) == 2 and all(type(n) is int and n > 0 for n in value):
             return value[0], value[1]
-        if place[-1:] == ("weights",) and isinstance(value, dict) and value.get("strategy") == "group":
+        if path[-1:] == ("weights",) and isinstance(value, dict) and value.get("strategy") == "group":
             size = value.get("group_size")
             return (1, size) if type(size) is int and size > 0 else None
     return None
 
 
-def _places(parsed: ParsedConfig) -> dict[str, Place]:
+def _places(parsed: ParsedConfig) -> dict[str, ConfigPath]:
     config = parsed.flat
-    places = {key: parsed.place(key) for key in ConfigV2.model_fields}
-    usual_ids = TOP_LEVEL_IDS if parsed.dialect.ids_place == TOP_LEVEL_IDS else EAGLE_CONFIG_IDS
-    places["num_aux_hidden_states"] = next(iter(aux_counts(parsed)), usual_ids)
-    places["mla"] = places["qk_norm"] = parsed.place(parsed.dialect.class_key)
+    paths = {key: parsed.path_of(key) for key in ConfigV2.model_fields}
+    usual_ids = TOP_LEVEL_IDS if parsed.trainer_format.ids_path == TOP_LEVEL_IDS else EAGLE_CONFIG_IDS
+    paths["num_aux_hidden_states"] = next(iter(aux_counts(parsed)), usual_ids)
+    paths["mla"] = paths["qk_norm"] = parsed.path_of(parsed.trainer_format.class_key)
     for row in (row for row in PLAIN_SETTINGS if row.keys):
         usual = (row.name,) if (row.name,) in row.keys else row.keys[0]
-        places[row.name] = parsed.place(*_deciding_key(parsed, row, row.keys) or usual)
+        paths[row.name] = parsed.path_of(*_deciding_key(parsed, row, row.keys) or usual)
     if config.torch_dtype and not config.dtype:
-        places["dtype"] = places["torch_dtype"]
+        paths["dtype"] = paths["torch_dtype"]
     if resolve_rope(config).options.rope_theta:
-        places["rope_theta"] = parsed.place(active_key(config), "rope_theta")
-    return places
+        paths["rope_theta"] = parsed.path_of(active_key(config), "rope_theta")
+    return paths

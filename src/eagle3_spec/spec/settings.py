@@ -8,16 +8,16 @@ setting until the facts on a release show that it reads the key.
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.paths import ConfigPath
 
 
 @dataclass(frozen=True)
 class Setting:
     name: str
-    off: Any
+    default: Any
     """Its default: the value that it has if the config does not set it, or if an engine does not read it."""
-    keys: tuple[Place, ...] = ()
-    """Its keys in the standard config, in order of priority. The first with a value other than `off` wins."""
+    keys: tuple[ConfigPath, ...] = ()
+    """Its keys in the standard config, in order of priority. The first with a value other than the default wins."""
     changes: Literal["tensors", "inputs", "computation"] = "computation"
     """`tensors` means that the setting adds tensors, so the weights show whether it is on. `inputs` means that it
     decides what the draft takes from its target."""
@@ -26,16 +26,16 @@ class Setting:
     can_be_set: bool = False
     """`fix --set` takes it."""
     first_key_decides: bool = False
-    """The first key that is present wins, even if its value is `off`."""
+    """The first key that is present wins, even if its value is the default."""
 
 
-def _setting(off: Any, *keys: str, **columns: Any) -> Any:
+def _setting(default: Any, *keys: str, **columns: Any) -> Any:
     """A field of `DraftSettings`. A dot separates the parts of a nested key."""
-    return field(default=off, metadata={"row": _row("", off, *keys, **columns)})
+    return field(default=default, metadata={"row": _row("", default, *keys, **columns)})
 
 
-def _row(name: str, off: Any, *keys: str, **columns: Any) -> Setting:
-    return Setting(name, off, tuple(tuple(key.split(".")) for key in keys), **columns)
+def _row(name: str, default: Any, *keys: str, **columns: Any) -> Setting:
+    return Setting(name, default, tuple(tuple(key.split(".")) for key in keys), **columns)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class DraftSettings:
 
     def settings_in_use(self) -> list[Setting]:
         """The rows of the settings whose value is not the default."""
-        return [row for row in PLAIN_SETTINGS if getattr(self, row.name) != row.off]
+        return [row for row in PLAIN_SETTINGS if getattr(self, row.name) != row.default]
 
 
 def _rope_keys(name: str) -> tuple[str, ...]:
@@ -86,5 +86,5 @@ _POSITION_SETTINGS = (
 )
 SETTINGS: dict[str, Setting] = {row.name: row for row in (*PLAIN_SETTINGS, *_POSITION_SETTINGS)}
 TENSOR_FLAGS = tuple(row.name for row in PLAIN_SETTINGS if row.changes == "tensors")
-LAYER_FLAGS = tuple(row.name for row in PLAIN_SETTINGS if row.off is False and row.changes != "inputs")
+LAYER_FLAGS = tuple(row.name for row in PLAIN_SETTINGS if row.default is False and row.changes != "inputs")
 """The flags that add something to the classic draft's layers."""

@@ -44,10 +44,10 @@ def could_be_default(taps: Taps) -> bool:
 
 def with_taps(spec: DraftSpec, target: TargetSpec | None) -> DraftSpec:
     """The spec with the taps that the draft was presumably trained on."""
-    dialect, top = spec.dialect, ascending(spec.ids.get(TOP_LEVEL_IDS, ()))
+    trainer_format, top = spec.trainer_format, ascending(spec.ids.get(TOP_LEVEL_IDS, ()))
     if not spec.use_aux_hidden_state:
         return replace(spec, taps=())
-    for place, added in trainer_id_offsets(dialect).items():
+    for place, added in trainer_id_offsets(trainer_format).items():
         if own := spec.ids.get(place):
             return replace(spec, taps=shifted(own, added))  # such trainers join the states as listed
     if not (nested := spec.ids.get(EAGLE_CONFIG_IDS)):
@@ -55,7 +55,7 @@ def with_taps(spec: DraftSpec, target: TargetSpec | None) -> DraftSpec:
     taps, doubt = eagle_config_taps(nested, target), None
     if top and top == (taps or ascending(shifted(nested))):
         return replace(spec, taps=top)
-    offset = dialect.id_offset if dialect.ids_place == EAGLE_CONFIG_IDS else None
+    offset = trainer_format.id_offset if trainer_format.ids_path == EAGLE_CONFIG_IDS else None
     if offset is not None:
         taps = ascending(shifted(nested, offset))
     if top and top != (taps or ascending(nested)):

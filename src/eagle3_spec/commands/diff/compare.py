@@ -17,7 +17,7 @@ from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.report.diff import Comparison, TensorChange, VocabularyChange
 from eagle3_spec.report.validation import SEVERITIES, FailOn
 from eagle3_spec.rules.context import Options
-from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.tensors.table import HEAD, MAPS
 from eagle3_spec.wording import are, clip, printable
 
@@ -34,7 +34,7 @@ def compare(one: SourceLike, other: SourceLike, fail_on: FailOn, progress: Progr
 def _compare(locations: list[Location], fail_on: FailOn, progress: Progress) -> Comparison:
     checked = [_open(location) for location in locations]
     a, b = (item.draft for item in checked)
-    lone = any(location.lone_config for location in locations)
+    lone = any(location.is_config_only for location in locations)
     weights = Weights({}, {}, {}) if lone else _measure(a, b, progress)
     tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, weights)
     vocabulary = vocabularies.change() if vocabularies else None
@@ -72,7 +72,7 @@ def _head_follows_map(change: VocabularyChange | None) -> bool:
     return change.head_change is None or change.head_change < UNRELATED
 
 
-def _with_values_checked(checked: list[Checked], pair: Pair, progress: Progress) -> tuple[Checked, Checked]:
+def _with_values_checked(checked: list[CheckResult], pair: Pair, progress: Progress) -> tuple[CheckResult, CheckResult]:
     """Validate B's values if any have changed, and A's too if that finds an error."""
     a, b = checked
     options = Options("values", report_verdicts=False, progress=progress)
@@ -92,7 +92,7 @@ def _is_spare(name: str, pair: Pair, vocabulary: VocabularyChange | None) -> boo
 
 
 def _gaps(drafts: dict[str, Checkpoint], lacks_map: bool) -> Iterator[str]:
-    if lone := [side for side, draft in drafts.items() if draft.location.lone_config]:
+    if lone := [side for side, draft in drafts.items() if draft.location.is_config_only]:
         yield f"The weights were not compared, since {are(lone)} only a config."
     if lacks_map:
         yield "The vocabularies were not compared, since a draft has no usable map."
@@ -101,16 +101,16 @@ def _gaps(drafts: dict[str, Checkpoint], lacks_map: bool) -> Iterator[str]:
             yield f"In {side}, {are(keys)} not valid, so the default was compared instead."
 
 
-def _open(location: Location) -> Checked:
+def _open(location: Location) -> CheckResult:
     """A draft with errors is compared too, if its config and all its tensors can be read."""
     checked = check(location, Options(location.header_depth, report_verdicts=False))
     draft = checked.draft
-    is_whole = location.lone_config or (
+    is_whole = location.is_config_only or (
         draft.complete_layout and all(map(draft.is_intact, draft.stored_tensors.values()))
     )
     if draft.parameters is None or not is_whole:
         causes = (f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors)
-        cause = draft.uncovered or next(causes, checked.report.incomplete)
+        cause = draft.unsupported or next(causes, checked.report.incomplete)
         raise CannotCheckError(printable(f"{location.label} cannot be compared. {cause}"), checked.report)
     return checked
 

@@ -7,11 +7,11 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.diff.settings import tap_readings
 from eagle3_spec.report.diff import SettingChange, TensorChange
 from eagle3_spec.report.validation import Finding, Severity
-from eagle3_spec.rules.runner import Checked
+from eagle3_spec.rules.runner import CheckResult
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.config.gguf import TENSOR_NAMES
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.pointers import dotted, pointer
+from eagle3_spec.spec.paths import dotted, pointer
 from eagle3_spec.spec.settings import SETTINGS
 from eagle3_spec.spec.taps import could_be_default
 from eagle3_spec.spec.tensors.names import split_name
@@ -61,8 +61,8 @@ def _is_recast(change: TensorChange) -> bool:
 
 
 def _finding(rule: str, severity: Severity, message: str, hint: str, change: SettingChange) -> Finding:
-    place = {"pointer": change.pointer, "expected": show(change.a), "actual": show(change.b)}
-    return Finding.model_validate({"rule": rule, "severity": severity, "message": message, "hint": hint} | place)
+    path = {"pointer": change.pointer, "expected": show(change.a), "actual": show(change.b)}
+    return Finding.model_validate({"rule": rule, "severity": severity, "message": message, "hint": hint} | path)
 
 
 def setting_findings(pair: Pair) -> Iterator[Finding]:
@@ -92,17 +92,17 @@ def setting_findings(pair: Pair) -> Iterator[Finding]:
 def _is_lost(pair: Pair, change: SettingChange) -> bool:
     """A converter that drops the RoPE base often writes transformers' default in its place."""
     fell_back = change.setting in pair.b.spec.defaulted - pair.a.spec.defaulted
-    is_off = change.setting in SETTINGS and change.b == SETTINGS[change.setting].off
+    is_off = change.setting in SETTINGS and change.b == SETTINGS[change.setting].default
     return fell_back or is_off
 
 
 def _lost_lists(a: DraftSpec, b: DraftSpec) -> Iterator[Finding]:
     """Each engine reads its own list of ids, so one of them can lose the taps while the draft still means the same."""
-    for place, engine in ((EAGLE_CONFIG_IDS, "SGLang"), (TOP_LEVEL_IDS, "vLLM")):
-        if place in a.ids and b.ids.keys() < a.ids.keys() and place not in b.ids and not b.dialect.nested:
-            message = f"B has lost {dotted(place)}, so {engine} will use its default taps."
+    for path, engine in ((EAGLE_CONFIG_IDS, "SGLang"), (TOP_LEVEL_IDS, "vLLM")):
+        if path in a.ids and b.ids.keys() < a.ids.keys() and path not in b.ids and not b.trainer_format.nested:
+            message = f"B has lost {dotted(path)}, so {engine} will use its default taps."
             hint = f"`eagle3-spec fix --target` restores the list if {engine} needs it."
-            yield Finding(rule="diff-taps-lost", severity="warning", message=message, hint=hint, pointer=pointer(place))
+            yield Finding(rule="diff-taps-lost", severity="warning", message=message, hint=hint, pointer=pointer(path))
 
 
 def _tap_findings(pair: Pair, change: SettingChange, severity: Severity) -> Iterator[Finding]:
@@ -141,7 +141,7 @@ def head_findings(reassigned: int, staleness: float | None) -> Iterator[Finding]
         )
 
 
-def new_errors(a: Checked, b: Checked, reported: set[str]) -> Iterator[Finding]:
+def new_errors(a: CheckResult, b: CheckResult, reported: set[str]) -> Iterator[Finding]:
     """Yield the errors that `validate` finds only in B, unless they concern tensors that are reported already."""
     known = {key for item in a.draft_errors for key in _subjects(item.finding)}
     for found in (item.finding for item in b.draft_errors):
@@ -177,6 +177,6 @@ def _could_be_a_later_step(pair: Pair) -> bool:
     a, b = pair.a, pair.b
     forms = [{t.name: (t.dtype, t.shape, t.file) for t in draft.stored_tensors.values()} for draft in (a, b)]
     is_itself = a.location.label == b.location.label or (a.location.folder and a.location.folder == b.location.folder)
-    is_same_config = not pair.settings and (a.spec.dialect, a.spec.ids) == (b.spec.dialect, b.spec.ids)
+    is_same_config = not pair.settings and (a.spec.trainer_format, a.spec.ids) == (b.spec.trainer_format, b.spec.ids)
     has_same_maps = all(item.status == "same" for name, item in pair.tensors.items() if name in MAPS)
     return forms[0] == forms[1] and has_same_maps and is_same_config and not is_itself

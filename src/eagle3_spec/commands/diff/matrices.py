@@ -93,7 +93,11 @@ def _parts(source: Source, layout: Layout, name: str) -> Iterator[tuple[str, Mat
     scale = scale_of(layout, name) if tensor.dtype in FP8 and len(tensor.shape) == 2 else None
     if scale and (block := block_shape(spec, tensor.shape, scale.shape)):
         whole = replace(whole, scale=(scale, block))
-    if spec.dialect.interleaved_qk and name.endswith(("q_proj.weight", "k_proj.weight")) and spec.head_dim % 2 == 0:
+    if (
+        spec.trainer_format.interleaved_qk
+        and name.endswith(("q_proj.weight", "k_proj.weight"))
+        and spec.head_dim % 2 == 0
+    ):
         whole = replace(whole, head_rows=spec.head_dim)
     for part, rows in unfused(spec, name, whole.height):
         yield part, replace(whole, shape=(len(rows), *tensor.shape[1:]), first_row=rows.start)

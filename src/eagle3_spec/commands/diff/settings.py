@@ -5,7 +5,7 @@ from typing import Any
 from eagle3_spec.report.diff import SettingChange
 from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps, differences
-from eagle3_spec.spec.pointers import Place, pointer
+from eagle3_spec.spec.paths import ConfigPath, pointer
 from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.spec.taps import ascending, shifted
 
@@ -30,15 +30,15 @@ def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
     if _OF_ROPE.intersection(changed):  # a change of the base alone leaves these two equal
         values["rope_scaling"] = _scaling(a), _scaling(b)
     changes = [
-        _change(key, a.place(key), b.place(key), (key,), pair) for key, pair in values.items() if pair[0] != pair[1]
+        _change(key, a.path_of(key), b.path_of(key), (key,), pair) for key, pair in values.items() if pair[0] != pair[1]
     ]
     if not _same_taps(a, b):
-        places = (spec.place("num_aux_hidden_states") for spec in (a, b))
-        changes.append(_change("taps", next(places), next(places), TOP_LEVEL_IDS, (_taps(a), _taps(b))))
+        paths = (spec.path_of("num_aux_hidden_states") for spec in (a, b))
+        changes.append(_change("taps", next(paths), next(paths), TOP_LEVEL_IDS, (_taps(a), _taps(b))))
     return changes
 
 
-def _change(name: str, in_a: Place, in_b: Place, flat: Place, values: tuple[Any, Any]) -> SettingChange:
+def _change(name: str, in_a: ConfigPath, in_b: ConfigPath, flat: ConfigPath, values: tuple[Any, Any]) -> SettingChange:
     return SettingChange(setting=name, pointer=pointer(in_a if in_a == in_b else flat), a=values[0], b=values[1])
 
 
@@ -77,5 +77,5 @@ def _taps(spec: DraftSpec) -> object:
     """The taps, or the lists of ids if the config alone does not decide them."""
     readings = tap_readings(spec)
     if len(readings) > 1 or spec.taps_doubt:
-        return {str(place[0]): list(ids) for place, ids in spec.ids.items()}
+        return {str(path[0]): list(ids) for path, ids in spec.ids.items()}
     return list(readings.pop()) if readings else None

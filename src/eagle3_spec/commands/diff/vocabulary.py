@@ -31,7 +31,7 @@ def _entries(draft: Checkpoint, name: str) -> object:
 
 def meant_tokens(draft: Checkpoint) -> Sequence[int] | None:
     """The token that each row of the head was trained for. None if the maps do not show it."""
-    maps, spec = draft.maps, draft.spec
+    maps, spec = draft.maps, draft.from_weights
     if "d2t" not in draft.layout.tensors:
         return maps.kept or None if spec.reduced else range(spec.vocab_size)
     if not maps.d2t or (spec.reduced and maps.mask_is_uniform and not any(maps.d2t)):  # the trainer's placeholders

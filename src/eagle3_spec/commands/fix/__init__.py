@@ -7,10 +7,10 @@ from pathlib import Path
 
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import checked_taps
+from eagle3_spec.commands.fix.overrides import Overrides, SettingValues, check_settings, with_settings
 from eagle3_spec.commands.fix.plan import Plan, plan_fix, try_fix, verify
 from eagle3_spec.commands.fix.planned import PlannedSource
 from eagle3_spec.commands.fix.rewrite import Refusal
-from eagle3_spec.commands.fix.stated import SettingValues, Stated, check_settings, with_settings
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_keys
 from eagle3_spec.errors import InvalidCheckpointError, UsageError
 from eagle3_spec.io.changes import unchanged
@@ -66,11 +66,11 @@ def fix_checkpoint(
         UsageError: An argument is wrong, or the source does not exist.
     """
     keys = engine_keys(engines) or DEFAULT_ENGINES
-    stated = Stated(checked_taps(taps, reorder_fc, _IF_UNORDERED), reorder_fc, drop_embedding)
+    stated = Overrides(checked_taps(taps, reorder_fc, _IF_UNORDERED), reorder_fc, drop_embedding)
     check_settings(settings or {})
     opened, location = None if target is None else open_target(target), locate(source, may_download=not dry_run)
     folder = _checked_output(location, out, stated)
-    depth = location.default_depth if dry_run or location.lone_config else "values"
+    depth = location.default_depth if dry_run or location.is_config_only else "values"
     options = Options(
         depth, opened, keys, report_verdicts=False, ignore=ignored_rules(ignore), progress=progress or no_progress
     )
@@ -91,17 +91,17 @@ def fix_checkpoint(
 
 
 def _is_file(location: Location, out: Path) -> bool:
-    return location.lone_config and out.suffix == ".json"
+    return location.is_config_only and out.suffix == ".json"
 
 
-def _checked_output(location: Location, out: SourceLike, stated: Stated) -> Path:
-    if location.lone_config and (stated.reorder_fc or stated.drop_embedding):
+def _checked_output(location: Location, out: SourceLike, stated: Overrides) -> Path:
+    if location.is_config_only and (stated.reorder_fc or stated.drop_embedding):
         raise UsageError(f"{location.label} is a lone config. To change the weights, give the folder that holds them.")
     if not isinstance(out, str | os.PathLike) or re.search("\0|://", os.fsdecode(out)):
         raise UsageError(f"out must be the path of a new local folder, not {clip(repr(out))}.")
     folder = Path(os.path.expanduser(out))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     refuse_existing(folder)
-    if location.folder and not location.lone_config and folder.resolve().is_relative_to(location.folder):
+    if location.folder and not location.is_config_only and folder.resolve().is_relative_to(location.folder):
         raise UsageError(f"{folder} lies inside the source, which is never written to. Name a folder beside it.")
     return folder
 
@@ -115,7 +115,7 @@ def _write_checked(plan: Plan, location: Location, out: Path, options: Options) 
     with new_folder(out, sum(map(plan.files.size, plan.files.parts))) as folder, unchanged(location):
         _write(plan.files, folder, options.progress)
         return verify(
-            Location(str(out), LocalSource(folder), lone_config=location.lone_config), options, plan.computation
+            Location(str(out), LocalSource(folder), is_config_only=location.is_config_only), options, plan.computation
         )
 
 

@@ -13,7 +13,7 @@ from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS, VERIFIER_NAME
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.normalise import draft_spec, stated_windows
-from eagle3_spec.spec.pointers import ABSENT, lookup, walk
+from eagle3_spec.spec.paths import ABSENT, lookup, walk
 from eagle3_spec.spec.rope import UNSCALED_YARN, active_key, resolve_rope
 from eagle3_spec.spec.taps import ascending, eagle_config_ids, eagle_config_taps, shifted
 from eagle3_spec.wording import show
@@ -23,22 +23,22 @@ _REORDER = "Pass --reorder-fc to move its blocks."
 _SPECULATORS_ONLY = (LAYER_KEY, "speculators_config", "speculators_model_type", "auto_map", "embed_requires_grad")
 
 
-def mend_config(rewrite: Rewrite, taps: Taps | None) -> None:
-    draft, spec = rewrite.draft, rewrite.draft.spec
+def fix_config(rewrite: Rewrite, taps: Taps | None) -> None:
+    draft, spec = rewrite.draft, rewrite.draft.from_weights
     if draft.rope_theta_is_unknown and draft.target:
         raise Refusal(
             f"There is no rope_theta, and the files cannot tell 10000 from the target's {draft.target.rope_theta:g}. "
             "Add the base that the draft was trained with to its config."
         )
     _repair(rewrite)
-    if spec.dialect.nested and not all(_reads_config(engine, draft, taps) for engine in rewrite.engines):
+    if spec.trainer_format.nested and not all(_reads_config(engine, draft, taps) for engine in rewrite.engines):
         _flatten(rewrite)
     if rewrite.stated_taps:
         _restate_ids(rewrite, rewrite.stated_taps)
     for engine in rewrite.engines:
         try:
-            for place, value, why in engine.spellings(draft, taps):
-                rewrite.set(place, value, why)
+            for path, value, why in engine.required_config_edits(draft, taps):
+                rewrite.set(path, value, why)
         except EngineFailure as raised:
             raise Refusal(f"{engine.label} {raised.issue.reason}.") from None
     _keep_meaning(rewrite, taps)
@@ -47,28 +47,28 @@ def mend_config(rewrite: Rewrite, taps: Taps | None) -> None:
 
 def _repair(rewrite: Rewrite) -> None:
     """Mend what is wrong for every engine."""
-    draft, spec = rewrite.draft, rewrite.draft.spec
+    draft, spec = rewrite.draft, rewrite.draft.from_weights
     if draft.document and draft.document.faults:
         rewrite.changes.append("config.json is written as plain JSON in UTF-8, with the last of any repeated key")
-    for place, _, value in draft.parsed.mistyped_values():
-        rewrite.set(place, value, "the same value, written as the engines need it")
+    for path, _, value in draft.parsed.mistyped_values():
+        rewrite.set(path, value, "the same value, written as the engines need it")
     for item in draft.layout_or_assumed.implied:
         if item.field != "num_aux_hidden_states":  # that follows from the taps
-            rewrite.set(spec.place(item.field), item.value, "the weights imply it")
-    rewrite.set(spec.place("num_hidden_layers"), spec.num_hidden_layers, "the number of layers that are stored")
+            rewrite.set(spec.path_of(item.field), item.value, "the weights imply it")
+    rewrite.set(spec.path_of("num_hidden_layers"), spec.num_hidden_layers, "the number of layers that are stored")
     if len(kinds := draft.parsed.flat.layer_types or ()) > spec.num_hidden_layers:
-        rewrite.set(spec.place("layer_types"), list(kinds[: spec.num_hidden_layers]), "the layers that are stored")
-    if spec.dialect.ignores_window and stated_windows(draft.parsed.flat):
-        _drop_window(rewrite, f"{spec.dialect.title} trains without a window")
+        rewrite.set(spec.path_of("layer_types"), list(kinds[: spec.num_hidden_layers]), "the layers that are stored")
+    if spec.trainer_format.ignores_window and stated_windows(draft.parsed.flat):
+        _drop_window(rewrite, f"{spec.trainer_format.title} trains without a window")
     if spec.rope != resolve_rope(flat := draft.parsed.flat):
         for key, value in UNSCALED_YARN.items():
-            rewrite.set((active_key(flat), key), value, f"{spec.dialect.title} does not scale the attention")
+            rewrite.set((active_key(flat), key), value, f"{spec.trainer_format.title} does not scale the attention")
     if "class" in rewrite.error_topics or "architectures" in draft.parsed.unreadable:
         rewrite.set(("architectures",), [PORTABLE_CLASSES[spec.layer_kind]], "the draft class for these tensors")
 
 
 def _drop_window(rewrite: Rewrite, why: str) -> None:
-    rewrite.set(("layer_types",), ["full_attention"] * rewrite.draft.spec.num_hidden_layers, why)
+    rewrite.set(("layer_types",), ["full_attention"] * rewrite.draft.from_weights.num_hidden_layers, why)
     rewrite.set(("sliding_window",), None, why)
     if rewrite.config.get("use_sliding_window"):
         rewrite.set(("use_sliding_window",), False, why)
@@ -78,16 +78,16 @@ def _reads_config(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
     """Whether the engine builds the right model from the config in its present layout."""
     flags = engine.needed_flags(draft, Flags())
     try:
-        built = engine.build(draft, flags)
+        in_engine = engine.build(draft, flags)
     except EngineFailure:
         return False
-    states = len(taps) if taps else draft.spec.num_aux_hidden_states
-    return built.num_aux_hidden_states == states and not any(setting_issues(engine, draft, built, flags))
+    states = len(taps) if taps else draft.from_weights.num_aux_hidden_states
+    return in_engine.num_aux_hidden_states == states and not any(setting_issues(engine, draft, in_engine, flags))
 
 
 def _flatten(rewrite: Rewrite) -> None:
     """Convert the speculators layout to the flat one. Keys that it ignored are dropped, so that they gain no effect."""
-    config, spec = rewrite.config, rewrite.draft.spec
+    config, spec = rewrite.config, rewrite.draft.from_weights
     flat_only = {*ConfigV2.model_fields} - {*LayerConfig.model_fields}
     layer = {key: value for key, value in config[LAYER_KEY].items() if key not in flat_only}
     ignored_on_top = {*ConfigV2.model_fields, *_SPECULATORS_ONLY} - {*TOP_LEVEL_KEYS}
@@ -102,18 +102,22 @@ def _flatten(rewrite: Rewrite) -> None:
 
 def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
     """State what the source's dialect implied, if the changed config no longer implies it."""
-    old, new = rewrite.draft.spec, draft_spec(parse_config(rewrite.config), rewrite.draft.target)
-    if old.dialect.ignores_rope_theta and not new.dialect.ignores_rope_theta and "rope_theta" in new.defaulted:
-        rewrite.set(("rope_theta",), old.rope.theta, f"{old.dialect.title} always trains with it")
+    old, new = rewrite.draft.from_weights, draft_spec(parse_config(rewrite.config), rewrite.draft.target)
+    if (
+        old.trainer_format.ignores_rope_theta
+        and not new.trainer_format.ignores_rope_theta
+        and "rope_theta" in new.defaulted
+    ):
+        rewrite.set(("rope_theta",), old.rope.theta, f"{old.trainer_format.title} always trains with it")
     if taps and new.taps != taps:
         rewrite.set(TOP_LEVEL_IDS, list(taps), "otherwise the config would stand for other taps")
 
 
 def _remove_local_paths(rewrite: Rewrite) -> None:
     """Trainers store a model's name as it was given, which is often a folder on the training machine."""
-    for place, value in list(walk(rewrite.config)):
-        if place[-1:] == ("_name_or_path",) and is_local_path(value):
-            rewrite.set(place, ABSENT, "a local path, which no engine reads")
+    for path, value in list(walk(rewrite.config)):
+        if path[-1:] == ("_name_or_path",) and is_local_path(value):
+            rewrite.set(path, ABSENT, "a local path, which no engine reads")
     hub = rewrite.draft.target_files.location.hub if rewrite.draft.target_files else None
     if hub and not hub.file and is_local_path(lookup(rewrite.config, VERIFIER_NAME)):
         rewrite.set(VERIFIER_NAME, hub.repo, "the target's name on the Hub, in place of a local path")
@@ -122,12 +126,12 @@ def _remove_local_paths(rewrite: Rewrite) -> None:
 def aux_states(draft: Checkpoint) -> int:
     """The number of aux states that the weights read, even if the config lists another number of layers."""
     implied = (item.value for item in draft.layout_or_assumed.weakly_implied if item.field == "num_aux_hidden_states")
-    return next(implied, draft.spec.num_aux_hidden_states) if draft.spec.use_aux_hidden_state else 0
+    return next(implied, draft.from_weights.num_aux_hidden_states) if draft.from_weights.use_aux_hidden_state else 0
 
 
 def taps_to_write(rewrite: Rewrite) -> Taps | None:
     """None if the taps depend on a target that is not given, but every engine reads them rightly anyway."""
-    draft, spec = rewrite.draft, rewrite.draft.spec
+    draft, spec = rewrite.draft, rewrite.draft.from_weights
     if stated := rewrite.stated_taps:
         if len(stated) != aux_states(draft):
             raise Refusal(f"--taps names {len(stated)} layers, but the draft reads {aux_states(draft)} aux states.")
@@ -148,20 +152,20 @@ def taps_to_write(rewrite: Rewrite) -> Taps | None:
 
 
 def _reads_taps(engine: Engine, draft: Checkpoint) -> bool:
-    spec = draft.spec
-    is_comparable = spec.taps is not None or spec.uses_default_taps or engine.ids_place in spec.ids
+    spec = draft.from_weights
+    is_comparable = spec.taps is not None or spec.uses_default_taps or engine.ids_path in spec.ids
     return is_comparable and engine.launched_taps(draft) == spec.taps
 
 
 def _restate_ids(rewrite: Rewrite, taps: Taps) -> None:
     """Put the stated taps into each list that the config already has. A list that cannot express them is removed."""
-    spec, target = rewrite.draft.spec, rewrite.draft.target
-    for place, old in spec.ids.items() if taps != spec.taps or spec.taps_doubt else ():
-        if place == EAGLE_CONFIG_IDS:
+    spec, target = rewrite.draft.from_weights, rewrite.draft.target
+    for path, old in spec.ids.items() if taps != spec.taps or spec.taps_doubt else ():
+        if path == EAGLE_CONFIG_IDS:
             new = old if eagle_config_taps(old, target) == taps else eagle_config_ids(taps, target)
         else:
-            new = shifted(taps, -trainer_id_offsets(spec.dialect).get(place, 0))
+            new = shifted(taps, -trainer_id_offsets(spec.trainer_format).get(path, 0))
         is_valid = new is not None and min(new) >= 0
-        rewrite.set(place, list(new or ()) if is_valid else ABSENT, f"the taps are {show(taps)}")
+        rewrite.set(path, list(new or ()) if is_valid else ABSENT, f"the taps are {show(taps)}")
     if rewrite.config.get("num_aux_hidden_states"):
         rewrite.set(("num_aux_hidden_states",), len(taps), f"the taps are {show(taps)}")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, mend_config, taps_to_write
+from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, fix_config, taps_to_write
+from eagle3_spec.commands.fix.overrides import Overrides
 from eagle3_spec.commands.fix.planned import PlannedSource, plan_config, plan_files
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
-from eagle3_spec.commands.fix.stated import Stated
-from eagle3_spec.commands.fix.tensors import mend_tensors
+from eagle3_spec.commands.fix.tensors import fix_tensors
 from eagle3_spec.commands.fix.weights import drop_embedding, fc_order, reorder_fc
 from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import CannotCheckError
@@ -14,9 +14,9 @@ from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
-from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.draft import Computation, differences
+from eagle3_spec.spec.draft import ComputeSettings, differences
 from eagle3_spec.spec.normalise import id_lists
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING
@@ -28,12 +28,12 @@ class Plan:
     files: PlannedSource
     changes: list[str]
     left_out: list[str]
-    computation: Computation
+    computation: ComputeSettings
     """What the copy must compute."""
     report: Report
 
 
-def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: str) -> Plan:
+def plan_fix(checked: CheckResult, engines: tuple[str, ...], stated: Overrides, label: str) -> Plan:
     """It raises `Refusal` if there is no such draft."""
     draft = checked.draft
     _require_fixable(checked, stated)
@@ -44,16 +44,16 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
     releases = [release for key in engines for release in engine_for(key).neighbours]
     rewrite = Rewrite(draft, releases, trained, broken, draft.parsed.data, outputs)
     taps = taps_to_write(rewrite)
-    mend_config(rewrite, taps)
+    fix_config(rewrite, taps)
     if order:
         reorder_fc(rewrite, order)
     if stated.drop_embedding:
         drop_embedding(rewrite)
-    is_lone = draft.location.lone_config
-    computation = draft.spec.computation() | {"taps": taps}
-    if not is_lone:
-        mend_tensors(rewrite)
-    files = plan_config(rewrite) if is_lone else plan_files(rewrite)
+    is_config_only = draft.location.is_config_only
+    computation = draft.from_weights.computation() | {"taps": taps}
+    if not is_config_only:
+        fix_tensors(rewrite)
+    files = plan_config(rewrite) if is_config_only else plan_files(rewrite)
     options = Options(
         draft.location.header_depth,
         checked.options.target,
@@ -61,7 +61,7 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
         report_verdicts=False,
         ignore=checked.options.ignore,
     )
-    report = verify(Location(label, files, lone_config=is_lone), options, computation)
+    report = verify(Location(label, files, is_config_only=is_config_only), options, computation)
     if not stated.taps and id_lists(parse_config(rewrite.config)) != id_lists(draft.parsed):
         rewrite.changes.append("the taps were copied from the config (`eagle3-spec probe --diagnose` checks them)")
     if draft.contract not in (None, report.contract):
@@ -69,7 +69,7 @@ def plan_fix(checked: Checked, engines: tuple[str, ...], stated: Stated, label: 
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
 
-def try_fix(checked: Checked, engines: tuple[str, ...], stated: Stated) -> Plan | None:
+def try_fix(checked: CheckResult, engines: tuple[str, ...], stated: Overrides) -> Plan | None:
     """The plan, or None if `fix` would refuse."""
     try:
         return plan_fix(checked, engines, stated, checked.draft.location.label)
@@ -77,15 +77,15 @@ def try_fix(checked: Checked, engines: tuple[str, ...], stated: Stated) -> Plan 
         return None
 
 
-def _require_fixable(checked: Checked, stated: Stated) -> None:
+def _require_fixable(checked: CheckResult, stated: Overrides) -> None:
     """Rewriting a draft could hide an error that `fix` does not mend, so any such error is a refusal."""
     draft = checked.draft
-    if draft.uncovered:
-        raise CannotCheckError(printable(draft.uncovered), checked.report)
+    if draft.unsupported:
+        raise CannotCheckError(printable(draft.unsupported), checked.report)
     if draft.is_gguf:
         raise Refusal("It writes no GGUF. Run `fix --engine llama.cpp` on the checkpoint, and convert the copy.")
     checked.raise_if_undecided()
-    if draft.location.lone_config:
+    if draft.location.is_config_only:
         is_readable = draft.has_config and not draft.parsed.unreadable
     else:
         is_readable = draft.has_layout and draft.parsed.unreadable <= {"architectures"}  # the tensors show the class
@@ -104,7 +104,7 @@ def _require_fixable(checked: Checked, stated: Stated) -> None:
         raise Refusal(*reasons)
 
 
-def verify(copy: Location, options: Options, computation: Computation) -> Report:
+def verify(copy: Location, options: Options, computation: ComputeSettings) -> Report:
     """Check the copy like any other draft, and refuse it unless it is right."""
     checked = check(copy, options)
     checked.raise_if_undecided()
@@ -115,6 +115,6 @@ def verify(copy: Location, options: Options, computation: Computation) -> Report
     ]
     if reasons:
         raise Refusal(*reasons)
-    if changed := differences(computation, checked.draft.spec.computation()):
+    if changed := differences(computation, checked.draft.from_weights.computation()):
         raise Refusal(f"The copy would differ from the draft in {listing(changed)}. Please report this.")
     return checked.report

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES, read_json
 from eagle3_spec.io.sources.base import Source
-from eagle3_spec.spec.pointers import walk
+from eagle3_spec.spec.paths import walk
 
 _CARD = re.compile(r"readme([-_.][a-z]{2}([-_][a-z]{2})?)?(\.md)?", re.IGNORECASE)
 _LICENCE = re.compile(

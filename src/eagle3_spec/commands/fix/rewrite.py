@@ -7,7 +7,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.issues import Topic
 from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, replaced
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup, replaced
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.wording import show
 
@@ -43,11 +43,11 @@ class Rewrite:
     left_out: list[str] = field(default_factory=list)
     """The source's files and folders that are not copied."""
 
-    def set(self, place: Place, value: Any, why: str) -> None:
+    def set(self, path: ConfigPath, value: Any, why: str) -> None:
         """Change a config value, or with ABSENT remove it."""
-        old = lookup(self.config, place)
+        old = lookup(self.config, path)
         if old == value and type(old) is type(value):
             return
-        self.config = replaced(self.config, place, value)
+        self.config = replaced(self.config, path, value)
         before, after = ("absent" if item is ABSENT else show(item) for item in (old, value))
-        self.changes.append(f"{dotted(place)}: {before} → {after} ({why})")
+        self.changes.append(f"{dotted(path)}: {before} → {after} ({why})")

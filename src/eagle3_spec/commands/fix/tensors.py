@@ -7,7 +7,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.spec.config.dialects import dialect_of
+from eagle3_spec.spec.config.dialects import format_of
 from eagle3_spec.spec.tensors.names import portable_name, split_name
 from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import MAPS
@@ -17,7 +17,7 @@ from eagle3_spec.wording import count, listing
 _EXACT_BELOW = {"BF16": 2**8, "F16": 2**11, "F32": 2**24, "F64": 2**53}
 
 
-def mend_tensors(rewrite: Rewrite) -> None:
+def fix_tensors(rewrite: Rewrite) -> None:
     _copy_later_norms(rewrite)
     _mend_offsets(rewrite)
     _fetch_side_map(rewrite)
@@ -41,7 +41,7 @@ def _rename(rewrite: Rewrite) -> None:
     layout = rewrite.draft.layout
     known = rewrite.tensors.keys() - {tensor.name for tensor in layout.unknown}
     names = {old: split_name(old).canonical for old in rewrite.tensors if old in known}
-    if not dialect_of(rewrite.config).nested:  # speculators itself loads only layers.N
+    if not format_of(rewrite.config).nested:  # speculators itself loads only layers.N
         names = {old: portable_name(new, layout.spec.num_hidden_layers) for old, new in names.items()}
     rewrite.tensors = {names.get(old, old): output for old, output in rewrite.tensors.items()}
     if changed := [old for old, new in names.items() if old != new]:
@@ -104,7 +104,9 @@ def _drop_identity_maps(rewrite: Rewrite) -> None:
     draft, tensors = rewrite.draft, rewrite.draft.layout.tensors
     if "d2t" not in tensors or any(rewrite.tensors[tensors["d2t"].name].data or draft.maps.d2t or ()):
         return
-    if titles := [engine.title for engine in rewrite.engines if "d2t" not in engine.parameters(draft, draft.spec)]:
+    if titles := [
+        engine.title for engine in rewrite.engines if "d2t" not in engine.parameters(draft, draft.from_weights)
+    ]:
         names = [tensors[name].name for name in MAPS if name in tensors]
         rewrite.tensors = {name: output for name, output in rewrite.tensors.items() if name not in names}
         rewrite.changes.append(f"{listing(names)} removed (at the full vocabulary, {titles[0]} fails on d2t)")

@@ -1,8 +1,8 @@
 """Changes to the weights. They alter what the draft computes, so each is made only if the user asks for it."""
 
 from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.fix.overrides import Overrides
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
-from eagle3_spec.commands.fix.stated import Stated
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.stored import FLOATS
@@ -10,11 +10,11 @@ from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD
 from eagle3_spec.wording import show
 
 
-def fc_order(draft: Checkpoint, stated: Stated) -> Taps | None:
+def fc_order(draft: Checkpoint, stated: Overrides) -> Taps | None:
     """The taps as fc reads them, if its blocks are to be reordered."""
     if not stated.reorder_fc:
         return None
-    taps = stated.taps or draft.spec.taps
+    taps = stated.taps or draft.from_weights.taps
     if not taps or taps == ascending(taps):
         raise Refusal("--reorder-fc needs --taps in the order in which fc reads them now, such as 58,30,2.")
     return taps

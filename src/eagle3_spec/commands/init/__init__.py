@@ -6,7 +6,6 @@ from typing import Any
 
 from eagle3_spec.checkpoint.target import Target, open_target
 from eagle3_spec.commands.arguments import check_choice, check_positive, checked_taps
-from eagle3_spec.commands.init import geometry, inherited
 from eagle3_spec.commands.init.choice import Choice
 from eagle3_spec.commands.init.reference import open_reference, options_like
 from eagle3_spec.commands.init.taps import tap_choices
@@ -16,7 +15,7 @@ from eagle3_spec.errors import UsageError
 from eagle3_spec.facts.releases import load_release
 from eagle3_spec.io.locate import SourceLike, config_in_memory
 from eagle3_spec.rules.context import Options
-from eagle3_spec.rules.runner import Checked, check
+from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.target import language_model
 from eagle3_spec.wording import clip, printable
 
@@ -87,15 +86,15 @@ def _checked(choices: list[Choice], target: Target, trainer: Trainer) -> Proposa
     if errors := checked.draft_errors:
         raise UsageError(printable(f"No right config can be made from these inputs. {errors[0].finding.message}"))
     assert checked.report.parameters is not None
-    cautions = [*geometry.cautions(checked.draft.spec, target.spec), *_cautions(checked, target, trainer)]
+    cautions = [*geometry.cautions(checked.draft.from_weights, target.spec), *_cautions(checked, target, trainer)]
     return Proposal(config, list(map(str, choices)), cautions, checked.report.parameters.total)
 
 
-def _cautions(checked: Checked, target: Target, trainer: Trainer) -> Iterator[str]:
+def _cautions(checked: CheckResult, target: Target, trainer: Trainer) -> Iterator[str]:
     yield from (f"{item.message} {item.hint}" for item in checked.report.findings if item.severity == "warning")
     for key, verdict in checked.report.engines.items():
         label = engine_for(key).label
-        if checked.draft.declared.dialect.nested and key == "sglang":
+        if checked.draft.from_config.trainer_format.nested and key == "sglang":
             yield f"{label} does not read this layout. After training, `eagle3-spec fix` writes a copy that it reads."
         elif verdict.flags_mend:
             yield f"{label} serves this target's drafts only with the flags that `eagle3-spec launch` prints."

@@ -26,15 +26,15 @@ class Reference:
 
 def open_reference(given: SourceLike) -> Reference:
     try:
-        location = load_profile(given).as_lone_config() if is_profile(given) else locate(given)
+        location = load_profile(given).as_config_file() if is_profile(given) else locate(given)
     except UsageError as error:
         raise UsageError(f"--like: {error}{suggestion(str(given), schemas.PROFILES)}") from None
     checked = check(location, Options("config"))
     if problem := next((f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors), None):
         raise UsageError(printable(f"--like needs a sound draft, and {given} is not one. {problem}"))
-    if checked.draft.uncovered:
-        raise UsageError(printable(f"--like cannot follow {given}. {checked.draft.uncovered}"))
-    return Reference(str(given), checked.draft.spec)
+    if checked.draft.unsupported:
+        raise UsageError(printable(f"--like cannot follow {given}. {checked.draft.unsupported}"))
+    return Reference(str(given), checked.draft.from_weights)
 
 
 def options_like(reference: Reference, trainer: Trainer) -> list[Choice]:

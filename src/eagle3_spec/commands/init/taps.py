@@ -90,8 +90,12 @@ def _for_sglang(taps: Taps, target: TargetSpec, reference: Reference | None, tra
         return [release.version for release in having if eagle_config_taps(ids, target, release) != taps]
 
     deciding = load_release("sglang", trainer.sglang), load_release("sglang")
-    spellings = shifted(taps, -1), taps
-    right = [ids for ids in spellings if all(eagle_config_taps(ids, target, release) == taps for release in deciding)]
+    required_config_edits = shifted(taps, -1), taps
+    right = [
+        ids
+        for ids in required_config_edits
+        if all(eagle_config_taps(ids, target, release) == taps for release in deciding)
+    ]
     if not right:
         mend = "Give other --taps, or --trainer speculators."
         raise UsageError(f"For this target, no ids give {trainer.title} and SGLang the taps {show(taps)}. {mend}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from eagle3_spec.commands.probe.recommend import Recommendation
 from eagle3_spec.commands.probe.search import is_same_order
-from eagle3_spec.rules.runner import Checked
+from eagle3_spec.rules.runner import CheckResult
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.wording import listing
 
@@ -13,7 +13,7 @@ _GAIN_WORTH_MENTIONING = 0.1
 _WEIGHT_RULES = ("untrained", "weight-scale", "norm-values", "copied-tensor", "head-mismatch")
 
 
-def file_causes(checked: Checked, coverage: float) -> Iterator[str]:
+def file_causes(checked: CheckResult, coverage: float) -> Iterator[str]:
     """The causes that no setting mends."""
     if coverage < LOW_COVERAGE:
         fact = f"the vocabulary map, which covers only {coverage:.0%} of the answers' tokens"
@@ -24,7 +24,7 @@ def file_causes(checked: Checked, coverage: float) -> Iterator[str]:
             yield f"A likely cause is in the weights ({finding.rule}). {finding.message}"
 
 
-def engine_cause(checked: Checked, engine: str | None) -> Iterator[str]:
+def engine_cause(checked: CheckResult, engine: str | None) -> Iterator[str]:
     if engine and any(issue.is_decided for issue in checked.judgements[engine].issues_with_flags):
         label = checked.judgements[engine].engine.label
         yield f"A likely cause is that {label} misreads the draft. Compare without --engine, and then run `fix`."

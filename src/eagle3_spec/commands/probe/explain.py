@@ -14,8 +14,7 @@ from eagle3_spec.commands.probe.causes import (
     unproven_gain,
 )
 from eagle3_spec.commands.probe.diagnose import diagnose
-from eagle3_spec.commands.probe.mend import mend_for
-from eagle3_spec.commands.probe.reading import engine_settings, meant_reading
+from eagle3_spec.commands.probe.fix_command import mend_for
 from eagle3_spec.commands.probe.recommend import MIN_HELD_OUT, TOO_FEW, recommend
 from eagle3_spec.commands.probe.request import Request
 from eagle3_spec.commands.probe.score import Drafter
@@ -23,8 +22,9 @@ from eagle3_spec.commands.probe.search import Space, is_same_order
 from eagle3_spec.commands.probe.settings import FLAGS, Settings
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
 from eagle3_spec.commands.probe.trials import Trials
+from eagle3_spec.commands.probe.variant import engine_settings, meant_reading
 from eagle3_spec.report.probe import MIN_AGREEMENT, Diagnosis
-from eagle3_spec.rules.runner import Checked
+from eagle3_spec.rules.runner import CheckResult
 from eagle3_spec.spec.rope import DEFAULT_THETA
 from eagle3_spec.spec.taps import ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING
@@ -36,7 +36,7 @@ _LOW_AGREEMENT = 0.25
 
 class Explainer:
     def __init__(
-        self, checked: Checked, request: Request, drafter: Drafter, kept: TraceStore, present: Settings
+        self, checked: CheckResult, request: Request, drafter: Drafter, kept: TraceStore, present: Settings
     ) -> None:
         self.checked, self.request, self.meant = checked, request, meant_reading(checked).settings
         self.engines = {name: item for name, item in engine_settings(checked) if _can_run(item, present, kept[0])}
@@ -93,7 +93,7 @@ def _can_run(settings: Settings, present: Settings, trace: Trace) -> bool:
     return has_states and (settings.own_embedding or trace.embeds is not None)
 
 
-def _has_two_tables(checked: Checked, drafter: Drafter, trace: Trace) -> bool:
+def _has_two_tables(checked: CheckResult, drafter: Drafter, trace: Trace) -> bool:
     """Whether the draft stores an embedding table for which the target's, a different one, could stand in."""
     own = drafter.draft.embed_tokens
     if own is None or trace.embeds is None or trace.embeds.shape[1] != own.weight.shape[1]:

@@ -11,15 +11,15 @@ from eagle3_spec.commands.probe.captured import CapturedTarget
 from eagle3_spec.commands.probe.estimates import pooled
 from eagle3_spec.commands.probe.explain import Explainer
 from eagle3_spec.commands.probe.live import LiveTarget
-from eagle3_spec.commands.probe.reading import engine_reading, meant_reading, reading_notes
 from eagle3_spec.commands.probe.request import Request
 from eagle3_spec.commands.probe.score import Drafter, Score
 from eagle3_spec.commands.probe.tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace, TraceStore
+from eagle3_spec.commands.probe.variant import engine_reading, meant_reading, reading_notes
 from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError, UsageError
 from eagle3_spec.report.probe import MIN_AGREEMENT, ProbeReport, Step
-from eagle3_spec.rules.runner import Checked
+from eagle3_spec.rules.runner import CheckResult
 from eagle3_spec.runtime.device import choose_device, device_failures
 from eagle3_spec.runtime.load import build_draft
 from eagle3_spec.runtime.state import read_tensor
@@ -33,18 +33,18 @@ MAX_DIAGNOSED, _MAX_RETRIED = 64, 24
 _MOSTLY_GREEDY = 0.9
 
 
-def run_probe(checked: Checked, request: Request) -> ProbeReport:
+def run_probe(checked: CheckResult, request: Request) -> ProbeReport:
     device = choose_device(request.device)
     with device_failures(device), torch.inference_mode(), tempfile.TemporaryDirectory(prefix="eagle3-spec-") as scratch:
         return _Probe(checked, request, device, Path(scratch)).report()
 
 
 class _Probe:
-    def __init__(self, checked: Checked, request: Request, device: torch.device, scratch: Path) -> None:
+    def __init__(self, checked: CheckResult, request: Request, device: torch.device, scratch: Path) -> None:
         self.checked, self.request, self.device, self.scratch = checked, request, device, scratch
         self.meant = meant_reading(checked)
         reading = engine_reading(checked, checked.judgements[request.engine]) if request.engine else self.meant
-        self.notes = [doubt] if (doubt := checked.draft.spec.taps_doubt) else []
+        self.notes = [doubt] if (doubt := checked.draft.from_weights.taps_doubt) else []
         self.notes += reading_notes(checked, request.engine)
         name = request.dtype or ("float32" if device.type == "cpu" else None)
         dtype = getattr(torch, name) if name else None

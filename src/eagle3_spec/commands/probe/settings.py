@@ -7,7 +7,7 @@ from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.settings import PLAIN_SETTINGS, DraftSettings
 from eagle3_spec.wording import show
 
-FLAGS = [row.name for row in PLAIN_SETTINGS if row.can_be_set and row.off is False]
+FLAGS = [row.name for row in PLAIN_SETTINGS if row.can_be_set and row.default is False]
 """The flags that the probe tries both ways: those that `fix --set` can correct."""
 _VARIED = ("taps", "rope_theta", *FLAGS, "own_embedding", "removed_part")
 

@@ -115,20 +115,20 @@ class Options:
             self.add_failure(f"gets the name of a variable as the {what}'s path", fix)
 
     def add_failure(self, reason: str, fix: str) -> None:
-        self.faults.append(Issue("fails", reason, mend=fix))
+        self.faults.append(Issue("fails", reason, fix=fix))
 
     def add_degradation(self, reason: str, fix: str) -> None:
-        self.faults.append(Issue("degrades", reason, mend=fix))
+        self.faults.append(Issue("degrades", reason, fix=fix))
 
     def add_parse_error(self, reason: str, fix: str) -> None:
-        self.parsed.errors.append(Issue("fails", reason, mend=fix))
+        self.parsed.errors.append(Issue("fails", reason, fix=fix))
 
     def add_unsupported(self, reason: str, fix: str) -> None:
         """Report something that this release refuses, and another may take."""
-        self.parsed.unsupported.append(Issue("fails", reason, mend=fix))
+        self.parsed.unsupported.append(Issue("fails", reason, fix=fix))
 
     def add_unknown(self, cause: str, fix: str) -> None:
-        self.faults.append(Issue("unknown", f"cannot be judged, because {cause}", mend=fix))
+        self.faults.append(Issue("unknown", f"cannot be judged, because {cause}", fix=fix))
 
     def add_unknown_flags(self, cause: str, fix: str) -> None:
         """Report something that may set any flag."""
@@ -175,7 +175,7 @@ class Options:
         """Both engines look for the exact word before they parse, and do nothing with the parsed value."""
         if self.has(CONFIG):
             reason = f"ignores the file, because {CONFIG} is abbreviated or has an equals sign"
-            self.parsed.ignored.append(Issue("degrades", reason, mend=f"Write {CONFIG} FILE, with a space."))
+            self.parsed.ignored.append(Issue("degrades", reason, fix=f"Write {CONFIG} FILE, with a space."))
 
     def finish(self, flags: Flags) -> Flags:
         """Add what is wrong with the command. Call it last, because reading a value may find a fault."""
@@ -191,7 +191,7 @@ class Options:
             reason = (
                 f"gets its arguments without their quotes, because {line.lost_quotes} passes them to a second shell"
             )
-            errors = [Issue("fails", reason, mend=f"Put the whole command after {line.lost_quotes} in quotes.")]
+            errors = [Issue("fails", reason, fix=f"Put the whole command after {line.lost_quotes} in quotes.")]
         if not line.is_started:
             errors = [replace(ignored.pop(), effect="fails")]
         # After a flag that the parser refuses, a fault such as a missing draft may only be its consequence.
@@ -212,10 +212,10 @@ class Options:
     def _lost_in_shell(self) -> Iterator[Issue]:
         if any(re.search("\xa0(-|$)|^\xa0|^-[^=]*\xa0", word) for word in self.line.words):
             reason = "gets arguments that are joined by a no-break space, at which the shell does not split"
-            yield Issue("degrades", reason, mend="Replace it with an ordinary space.")
+            yield Issue("degrades", reason, fix="Replace it with an ordinary space.")
         if (broken := self.line.broken) is None:
             return
         names = (word.partition("=")[0].partition(".")[0] for word in broken.lost)
         lost = listing(dict.fromkeys(name for name in names if name in self.parsed.flags)) or "the rest of the command"
         effect = f"does not get {lost}" if self.line.is_started else "is never started"
-        yield Issue("degrades", f"{effect}, because {broken.cause}", mend=broken.fix)
+        yield Issue("degrades", f"{effect}, because {broken.cause}", fix=broken.fix)

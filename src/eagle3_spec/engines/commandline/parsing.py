@@ -149,13 +149,13 @@ class Parsed:
             self.unresolved.append(f"after {name}")
         if any(_WRONG_DASH.match(value) for value in values[1:]):
             reason = f"reads the next flag as another value of {name}, because it starts with a typographic dash"
-            self.ignored.append(Issue("degrades", reason, mend="Type hyphens."))
+            self.ignored.append(Issue("degrades", reason, fix="Type hyphens."))
         for value in values:
             if not is_unresolved(value) and value not in flag.also:
                 self._check_value(name, flag, value)
         self.history.append((name, values))
         self.values[flag.setting] = values
-        if name in flag.off:
+        if name in flag.default:
             del self.values[flag.setting]
 
     def _check_value(self, name: str, flag: Flag, value: str) -> None:
@@ -227,10 +227,10 @@ class Parsed:
         return f"Release {versions[0]} has it." if versions else ""
 
     def add_parse_error(self, reason: str, fix: str) -> None:
-        self.errors.append(Issue("fails", reason, mend=fix))
+        self.errors.append(Issue("fails", reason, fix=fix))
 
     def add_unsupported(self, reason: str, fix: str) -> None:
-        self.unsupported.append(Issue("fails", reason, mend=fix))
+        self.unsupported.append(Issue("fails", reason, fix=fix))
 
 
 def _is_choice(flag: Flag, value: str) -> bool:

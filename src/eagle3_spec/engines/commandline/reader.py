@@ -3,12 +3,16 @@
 import re
 import textwrap
 
-from eagle3_spec.engines.commandline import Command, ServerInvocation, llamacpp, sglang, tensorrt, vllm
+from eagle3_spec.engines.commandline import Command, ServerInvocation
 from eagle3_spec.engines.commandline.documents import in_document, is_document
 from eagle3_spec.engines.commandline.files import Files
 from eagle3_spec.engines.commandline.programs import Finder
 from eagle3_spec.engines.commandline.unresolved import UNRESOLVED_OUTPUT, UNRESOLVED_WORDS, is_unresolved
 from eagle3_spec.engines.commandline.words import check_length
+from eagle3_spec.engines.llamacpp import commandline as llamacpp
+from eagle3_spec.engines.sglang import commandline as sglang
+from eagle3_spec.engines.tensorrt import commandline as tensorrt
+from eagle3_spec.engines.vllm import commandline as vllm
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.facts.releases import known_versions
 

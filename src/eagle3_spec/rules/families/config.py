@@ -10,7 +10,7 @@ from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, trainer_id_offset
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES, PORTABLE_CLASSES, ConfigV2
 from eagle3_spec.spec.normalise import aux_counts, id_lists, stated_windows
-from eagle3_spec.spec.pointers import ABSENT, Place, dotted, first_conflict, lookup
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, first_conflict, lookup
 from eagle3_spec.spec.tensors.table import HEAD
 from eagle3_spec.wording import clip, show
 
@@ -24,20 +24,22 @@ def architecture(run: Run) -> Iterator[Problem]:
     A draft of an unknown class is not checked at all, because that class may compute anything.
 
     Why: Under the target's class name, an engine builds a full model and fails on the draft's tensors.
-    Mend: Write the class that the tensors show. For a Llama-style layer that is `["LlamaForCausalLMEagle3"]`.
+    Fix: Write the class that the tensors show. For a Llama-style layer that is `["LlamaForCausalLMEagle3"]`.
     """
-    spec = run.declared_spec("architectures")
+    spec = run.spec_from_config("architectures")
     loaders = (engine_for(name) for name in ENGINES if not ENGINES[name].runs_gguf)
-    if spec.dialect.class_key != "architectures" or any(engine.layer_kind(spec.architecture) for engine in loaders):
+    if spec.trainer_format.class_key != "architectures" or any(
+        engine.layer_kind(spec.architecture) for engine in loaders
+    ):
         return
-    if run.draft.uncovered:  # another name would make an engine build a layer that was not trained
+    if run.draft.unsupported:  # another name would make an engine build a layer that was not trained
         raise run.draft.blocked()
-    best = PORTABLE_CLASSES[run.draft.spec.layer_kind]
+    best = PORTABLE_CLASSES[run.draft.from_weights.layer_kind]
     message = f"architectures names {clip(spec.architecture)}, which no known engine has as an EAGLE-3 draft class."
     hint = f'Write ["{best}"], unless your engine registers this name.'
-    place = ("architectures",)
+    path = ("architectures",)
     severity: Severity | None = "warning" if "eagle3" in spec.architecture.lower() else None
-    yield Problem(message, hint, place, expected=best, actual=clip(spec.architecture), severity=severity)
+    yield Problem(message, hint, path, expected=best, actual=clip(spec.architecture), severity=severity)
 
 
 @Rule("model-type", FAMILY, "warning", "config", effect="unknown")
@@ -45,13 +47,13 @@ def model_type(run: Run) -> Iterator[Problem]:
     """model_type is one that drafts are known to load under.
 
     Why: transformers refuses a type that it does not know, and another model's class brings other defaults.
-    Mend: If the layer is Llama's, write `llama`, and put the target's type in target_model_type.
+    Fix: If the layer is Llama's, write `llama`, and put the target's type in target_model_type.
     """
-    spec = run.declared_spec("model_type")
-    if spec.model_type not in DRAFT_MODEL_TYPES and not run.draft.uncovered:
+    spec = run.spec_from_config("model_type")
+    if spec.model_type not in DRAFT_MODEL_TYPES and not run.draft.unsupported:
         message = f"model_type is {show(spec.model_type)}, under which no draft is known to load."
         hint = 'If its layer computes what a Llama layer does, write "llama", and state every size in the config.'
-        yield Problem(message, hint, spec.place("model_type"), expected="llama", actual=clip(spec.model_type))
+        yield Problem(message, hint, spec.path_of("model_type"), expected="llama", actual=clip(spec.model_type))
 
 
 @Rule("activation", FAMILY, "warning", "config", explains="activation")
@@ -59,13 +61,13 @@ def activation(run: Run) -> Iterator[Problem]:
     """The MLP's activation is silu. A draft that was trained with another is sound, but no engine serves it.
 
     Why: SGLang and vLLM refuse any other, and llama.cpp and TensorRT-LLM silently compute silu.
-    Mend: Train the draft with silu. Changing only the key would run the weights through the wrong function.
+    Fix: Train the draft with silu. Changing only the key would run the weights through the wrong function.
     """
-    spec = run.declared_spec("hidden_act")
+    spec = run.spec_from_config("hidden_act")
     if spec.hidden_act != "silu":
         message = f"The draft's activation is {spec.hidden_act}. That is no fault in it, but no engine can serve it."
         hint = "Leave the key as it is, since the weights were trained for it. To serve a draft, train one with silu."
-        yield Problem(message, hint, spec.place("hidden_act"), actual=spec.hidden_act)
+        yield Problem(message, hint, spec.path_of("hidden_act"), actual=spec.hidden_act)
 
 
 @Rule("head-counts", FAMILY, "error", "config", effect="fails")
@@ -73,14 +75,16 @@ def head_counts(run: Run) -> Iterator[Problem]:
     """The key/value heads divide the query heads.
 
     Why: Each key/value head serves a whole group of query heads. transformers does not check this.
-    Mend: Give both counts the values that they had in training.
+    Fix: Give both counts the values that they had in training.
     """
-    spec = run.declared_spec("num_attention_heads", "num_key_value_heads")
+    spec = run.spec_from_config("num_attention_heads", "num_key_value_heads")
     heads, groups = spec.num_attention_heads, spec.num_key_value_heads
     if heads % groups and not spec.mla:
         message = f"num_key_value_heads {groups} does not divide num_attention_heads {heads}."
         hint = "Set both as they were in training."
-        yield Problem(message, hint, spec.place("num_key_value_heads"), expected=f"a divisor of {heads}", actual=groups)
+        yield Problem(
+            message, hint, spec.path_of("num_key_value_heads"), expected=f"a divisor of {heads}", actual=groups
+        )
 
 
 @Rule("head-size", FAMILY, "error", "config", explains="heads")
@@ -88,9 +92,9 @@ def head_size(run: Run) -> Iterator[Problem]:
     """The heads divide hidden_size. With an explicit head_dim, the failure is only a warning.
 
     Why: Otherwise the default head_dim is rounded down, and transformers 5 refuses such a llama config.
-    Mend: State head_dim. For transformers 5, train with a head count that divides hidden_size.
+    Fix: State head_dim. For transformers 5, train with a head count that divides hidden_size.
     """
-    spec = run.declared_spec("hidden_size", "num_attention_heads", "head_dim")
+    spec = run.spec_from_config("hidden_size", "num_attention_heads", "head_dim")
     heads, stated = spec.num_attention_heads, "head_dim" not in spec.defaulted
     run.need_checkpoint()
     if spec.mla or spec.hidden_size % heads == 0 or (stated and spec.model_type != "llama"):
@@ -100,8 +104,8 @@ def head_size(run: Run) -> Iterator[Problem]:
     if stated:
         message = f"{fact}. The shapes follow head_dim, but transformers 5 refuses such a llama config."
         hint = "Serve it on transformers 4, or train with a head count that divides hidden_size."
-    place, expected = spec.place("num_attention_heads"), f"a divisor of {spec.hidden_size}"
-    yield Problem(message, hint, place, expected=expected, actual=heads, severity="warning" if stated else None)
+    path, expected = spec.path_of("num_attention_heads"), f"a divisor of {spec.hidden_size}"
+    yield Problem(message, hint, path, expected=expected, actual=heads, severity="warning" if stated else None)
 
 
 @Rule("draft-vocab-size", FAMILY, "error", "config", also_in=("vocab",))
@@ -109,14 +113,14 @@ def draft_vocab_size(run: Run) -> Iterator[Problem]:
     """draft_vocab_size is at most vocab_size.
 
     Why: Each draft token stands for a different target token.
-    Mend: vocab_size is the target's vocabulary, and draft_vocab_size the rows of the head.
+    Fix: vocab_size is the target's vocabulary, and draft_vocab_size the rows of the head.
     """
-    spec = run.declared_spec("vocab_size", "draft_vocab_size")
+    spec = run.spec_from_config("vocab_size", "draft_vocab_size")
     if spec.draft_vocab_size > spec.vocab_size:
         message = f"draft_vocab_size {spec.draft_vocab_size} is larger than vocab_size {spec.vocab_size}."
         hint = "Set vocab_size to the target's vocabulary, and draft_vocab_size to the rows of lm_head."
-        place = spec.place("draft_vocab_size")
-        yield Problem(message, hint, place, expected=f"at most {spec.vocab_size}", actual=spec.draft_vocab_size)
+        path = spec.path_of("draft_vocab_size")
+        yield Problem(message, hint, path, expected=f"at most {spec.vocab_size}", actual=spec.draft_vocab_size)
 
 
 @Rule("aux-ids", FAMILY, "error", "config", fixable="with --taps")
@@ -124,23 +128,23 @@ def aux_ids(run: Run) -> Iterator[Problem]:
     """The aux layer ids in each list are distinct, and the list is not empty where aux states are used.
 
     Why: The engines capture a repeated layer once, and fc then gets too few states.
-    Mend: List the layers that the draft was trained on.
+    Fix: List the layers that the draft was trained on.
     """
     parsed = run.draft.parsed
-    for place in trainer_id_offsets(parsed.dialect):  # config-field checks the keys that the schema has
-        given = lookup(parsed.data, place)
-        is_valid = given in (ABSENT, None) or (place in id_lists(parsed) and min(given, default=0) >= 0)
-        if not is_valid and place[0] not in ConfigV2.model_fields:
-            message = f"{dotted(place)} is {show(given)}, but should be a list of integers of 0 or more."
-            yield Problem(message, "List the layers that the draft was trained on.", place, effect="unknown")
-    for place, ids in id_lists(parsed).items():
-        if not ids and place == EAGLE_CONFIG_IDS and run.draft.declared.use_aux_hidden_state:
+    for path in trainer_id_offsets(parsed.trainer_format):  # config-field checks the keys that the schema has
+        given = lookup(parsed.data, path)
+        is_valid = given in (ABSENT, None) or (path in id_lists(parsed) and min(given, default=0) >= 0)
+        if not is_valid and path[0] not in ConfigV2.model_fields:
+            message = f"{dotted(path)} is {show(given)}, but should be a list of integers of 0 or more."
+            yield Problem(message, "List the layers that the draft was trained on.", path, effect="unknown")
+    for path, ids in id_lists(parsed).items():
+        if not ids and path == EAGLE_CONFIG_IDS and run.draft.from_config.use_aux_hidden_state:
             hint = "List the layers that the draft was trained on, or remove the key to get the default ones."
-            yield Problem(f"{dotted(place)} is empty, so SGLang captures no layer.", hint, place)
+            yield Problem(f"{dotted(path)} is empty, so SGLang captures no layer.", hint, path)
         if len(set(ids)) < len(ids):
-            message = f"{dotted(place)} is {show(ids)}, with a duplicate: the aux layers must be distinct."
+            message = f"{dotted(path)} is {show(ids)}, with a duplicate: the aux layers must be distinct."
             hint = "List the layers that the draft was trained on, each once."
-            yield Problem(message, hint, place, expected="distinct ids", actual=show(ids))
+            yield Problem(message, hint, path, expected="distinct ids", actual=show(ids))
 
 
 @Rule("config-conflict", FAMILY, "error", "config")
@@ -148,30 +152,30 @@ def config_conflict(run: Run) -> Iterator[Problem]:
     """A setting that is given in two places has one value: the dtype, the aux count, a flag or a width.
 
     Why: Engines and their versions read different places, and so build different drafts.
-    Mend: Put the value that was used in training in both places.
+    Fix: Put the value that was used in training in both places.
     """
     parsed = run.draft.parsed
     config, eagle = parsed.flat, parsed.flat.eagle_config
-    dtypes = {parsed.place(key): getattr(config, key) for key in ("dtype", "torch_dtype")}
-    settings: dict[str, Mapping[Place, object]] = {
-        "dtype": {place: DTYPE_ALIASES.get(name, name) for place, name in dtypes.items()},
+    dtypes = {parsed.path_of(key): getattr(config, key) for key in ("dtype", "torch_dtype")}
+    settings: dict[str, Mapping[ConfigPath, object]] = {
+        "dtype": {path: DTYPE_ALIASES.get(name, name) for path, name in dtypes.items()},
         "number of aux states": aux_counts(parsed),
         "flag": {
             ("eagle_config", "norm_before_fc"): eagle and eagle.norm_before_fc,
-            ("norm_before_fc",): config.norm_before_fc if parsed.states("norm_before_fc") else None,
+            ("norm_before_fc",): config.norm_before_fc if parsed.has_key("norm_before_fc") else None,
         },
         "width": {
-            ("target_hidden_size",): run.draft.declared.target_hidden_size,
+            ("target_hidden_size",): run.draft.from_config.target_hidden_size,
             ("eagle_config", "target_hidden_size"): eagle and eagle.target_hidden_size,
         },
     }
     for what, statements in settings.items():
         if conflict := first_conflict(statements):
-            (first, winner), (place, value) = conflict
-            message = f"{dotted(place)} gives the {what} {show(value)}, but {dotted(first)} gives {show(winner)}."
-            fixable: Fixable = "with --taps" if place in run.draft.declared.ids else False
+            (first, winner), (path, value) = conflict
+            message = f"{dotted(path)} gives the {what} {show(value)}, but {dotted(first)} gives {show(winner)}."
+            fixable: Fixable = "with --taps" if path in run.draft.from_config.ids else False
             hint = "Put the trained value in both."
-            yield Problem(message, hint, place, expected=show(winner), actual=show(value), fixable=fixable)
+            yield Problem(message, hint, path, expected=show(winner), actual=show(value), fixable=fixable)
 
 
 @Rule("layer-settings", FAMILY, "error", "config", effect="fails")
@@ -179,14 +183,14 @@ def layer_settings(run: Run) -> Iterator[Problem]:
     """layer_types has one entry for each layer, and a sliding layer has a window.
 
     Why: transformers refuses a list of another length, which is usually the target's.
-    Mend: List the draft's own layers, and state sliding_window.
+    Fix: List the draft's own layers, and state sliding_window.
     """
     kinds, layers = run.draft.parsed.flat.layer_types, run.draft.parsed.flat.num_hidden_layers
-    spec = run.declared_spec("num_hidden_layers", "sliding_window")
+    spec = run.spec_from_config("num_hidden_layers", "sliding_window")
     if kinds is not None and len(kinds) != layers:
         message = f"layer_types has {len(kinds)} entries, but num_hidden_layers is {layers}."
         hint = "List the draft's own layers."
-        yield Problem(message, hint, spec.place("layer_types"), expected=layers, actual=len(kinds))
+        yield Problem(message, hint, spec.path_of("layer_types"), expected=layers, actual=len(kinds))
     elif kinds and "sliding_attention" in kinds and not stated_windows(run.draft.parsed.flat):
         is_off = run.draft.parsed.flat.sliding_window
         cause = (
@@ -194,7 +198,7 @@ def layer_settings(run: Run) -> Iterator[Problem]:
         )
         message = f"layer_types has a sliding_attention layer, but {cause}."
         hint = "Make these keys agree on the window that it was trained with."
-        yield Problem(message, hint, spec.place("layer_types"), effect="unknown")
+        yield Problem(message, hint, spec.path_of("layer_types"), effect="unknown")
 
 
 @Rule("ignored-layer-count", FAMILY, "warning", "config", explains="tensors", fixable=True)
@@ -202,11 +206,13 @@ def ignored_layer_count(run: Run) -> Iterator[Problem]:
     """In the layouts of the original EAGLE and of NeMo Automodel, num_hidden_layers is the number of layers stored.
 
     Why: Their code builds one layer whatever the config says. The engines build as many as it says.
-    Mend: Write 1.
+    Fix: Write 1.
     """
     stated = run.draft.parsed.flat.num_hidden_layers
-    if stated != (spec := run.draft.declared).num_hidden_layers:
-        message = f"num_hidden_layers is {stated}. {spec.dialect.title}'s code ignores that, but the engines do not."
+    if stated != (spec := run.draft.from_config).num_hidden_layers:
+        message = (
+            f"num_hidden_layers is {stated}. {spec.trainer_format.title}'s code ignores that, but the engines do not."
+        )
         yield Problem(message, "Set num_hidden_layers to 1.", ("num_hidden_layers",), expected=1, actual=stated)
 
 
@@ -215,14 +221,14 @@ def tied_head(run: Run) -> Iterator[Problem]:
     """tie_word_embeddings is false if the draft has a head of its own, as every reduced vocabulary has.
 
     Why: With the flag set, SGLang silently uses the embedding table as the head.
-    Mend: Set it to false. It was probably copied from the target.
+    Fix: Set it to false. It was probably copied from the target.
     """
-    spec = run.draft.declared
+    spec = run.draft.from_config
     if spec.tie_word_embeddings and (spec.reduced or (run.draft.has_layout and HEAD in run.draft.layout.tensors)):
         reason = "the vocabulary is reduced" if spec.reduced else "lm_head is stored"
         message = f"tie_word_embeddings is true, but {reason}. SGLang would use the embedding table as the head."
         hint = "Set tie_word_embeddings to false."
-        yield Problem(message, hint, spec.place("tie_word_embeddings"), expected="false", actual="true")
+        yield Problem(message, hint, spec.path_of("tie_word_embeddings"), expected="false", actual="true")
 
 
 @Rule("token-ids", FAMILY, "warning", "config", also_in=("vocab",))
@@ -230,9 +236,9 @@ def token_ids(run: Run) -> Iterator[Problem]:
     """The special token ids lie within the vocabulary.
 
     Why: They change no shape, but show that the config was copied from another model's.
-    Mend: Copy them from the target, and check the other fields too.
+    Fix: Copy them from the target, and check the other fields too.
     """
-    spec = run.declared_spec("vocab_size")
+    spec = run.spec_from_config("vocab_size")
     outside = {}
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         value = getattr(run.draft.parsed.flat, key)
@@ -241,8 +247,8 @@ def token_ids(run: Run) -> Iterator[Problem]:
     if outside:
         given = " and ".join(f"{key} {show(value)}" for key, value in outside.items())
         message = f"The vocabulary of {spec.vocab_size} tokens does not hold {given}."
-        hint, place = "Copy the ids from the target's config.", spec.place(next(iter(outside)))
-        yield Problem(message, hint, place, expected=f"below {spec.vocab_size}", actual=given)
+        hint, path = "Copy the ids from the target's config.", spec.path_of(next(iter(outside)))
+        yield Problem(message, hint, path, expected=f"below {spec.vocab_size}", actual=given)
 
 
 @Rule("norm-output", FAMILY, "warning", "config")
@@ -251,12 +257,12 @@ def norm_output(run: Run) -> Iterator[Problem]:
 
     Why: In SpecForge 0.2.0 the key switches the norm before the head. In the engines it chooses the state for
     the next step. They agree only when it is absent.
-    Mend: If SpecForge trained the draft with true, remove the key. With false, train again without it.
+    Fix: If SpecForge trained the draft with true, remove the key. With false, train again without it.
     """
-    spec = run.draft.declared
+    spec = run.draft.from_config
     is_another_trainers = "speculators_version" in run.draft.parsed.data or spec.layer_kind != "llama"
     if (
-        not spec.dialect.redefines_norm_output
+        not spec.trainer_format.redefines_norm_output
         or is_another_trainers
         or run.draft.parsed.data.get("norm_output") is None
     ):

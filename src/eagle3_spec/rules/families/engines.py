@@ -22,12 +22,14 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
     """The draft splits over the GPUs given with `--tp`, in the engines named, or else in both SGLang and vLLM.
 
     Why: The engines raise at start-up, after they have loaded the target.
-    Mend: Choose another size. vLLM's draft_tensor_parallel_size does not help: the draft is split all the same.
+    Fix: Choose another size. vLLM's draft_tensor_parallel_size does not help: the draft is split all the same.
     """
     if (tp := run.options.tp) is None:
         raise Skipped("option", "no tensor-parallel size was given")
     engines = {key: engine_for(key) for key in run.options.engines or default_engines(run.draft.is_gguf)}
-    spec = run.corrected_spec(*(name for engine in engines.values() for name in engine.splits(run.draft.spec, tp)))
+    spec = run.spec_from_weights(
+        *(name for engine in engines.values() for name in engine.splits(run.draft.from_weights, tp))
+    )
     by_engine = {key: uneven_sizes(engine, spec, run.draft.target, tp) for key, engine in engines.items()}
     if uneven := {key: sizes for key, sizes in by_engine.items() if sizes}:
         titles: dict[str, dict[str, None]] = {}  # the engines that fail on the same sizes share a sentence
@@ -36,7 +38,7 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
         message = " ".join(f"{listing(names)} cannot split {words} over {tp} GPUs." for words, names in titles.items())
         first = next(name for sizes in uneven.values() for name in sizes)
         only_one = next(iter(uneven)) if len(uneven) == 1 and len(engines) > 1 else None
-        yield Problem(message, "Choose another --tp.", spec.place(first) if first else None, engine=only_one)
+        yield Problem(message, "Choose another --tp.", spec.path_of(first) if first else None, engine=only_one)
 
 
 @Rule("serving-command", FAMILY, "error", "config")
@@ -46,7 +48,7 @@ def serving_command(run: Run) -> Iterator[Problem]:
     A fault on some GPUs only is a warning. So is a flag that never reaches the engine, if the draft does not need it.
 
     Why: With a wrong or missing flag, the engine crashes after it has loaded the target, or drafts badly in silence.
-    Mend: Set the flag that the finding names, or use the command that `eagle3-spec launch` prints.
+    Fix: Set the flag that the finding names, or use the command that `eagle3-spec launch` prints.
     """
     if run.options.command is None:
         raise Skipped("option", "no command was given")
@@ -58,12 +60,12 @@ def serving_command(run: Run) -> Iterator[Problem]:
                 is_certain = issue.is_decided and issue not in uncertain
                 message = f"With this command, {judgement.engine.label} {issue.reason}."
                 yield Problem(
-                    message, str(issue.mend), issue.place, engine=key, severity=None if is_certain else "warning"
+                    message, str(issue.fix), issue.path, engine=key, severity=None if is_certain else "warning"
                 )
 
 
 def _is_in_command(run: Run, judgement: Judgement, issue: Issue) -> bool:
-    return bool(issue.mend and run.options.command and run.options.command.engine == judgement.engine.name)
+    return bool(issue.fix and run.options.command and run.options.command.engine == judgement.engine.name)
 
 
 @Rule("engine-verdict", FAMILY, "warning", "config")
@@ -74,7 +76,7 @@ def engine_verdict(run: Run) -> Iterator[Problem]:
     is an error if any named engine does not.
 
     Why: A draft can meet the contract and still be wrong in one engine, which mostly gives no warning.
-    Mend: The finding says whether `eagle3-spec launch` has a flag for it, or `eagle3-spec fix` can rewrite the draft.
+    Fix: The finding says whether `eagle3-spec launch` has a flag for it, or `eagle3-spec fix` can rewrite the draft.
     """
     yield from _check_named_engines(run) if run.options.engines else _check_default_engines(run)
 
@@ -158,7 +160,7 @@ def _why_undecided(run: Run) -> str:
 def _problem(key: str, judgement: Judgement, issues: list[Issue], others_may_serve: bool = True) -> Problem:
     effect = "fails on" if judgement.outcome == "fails" else "silently degrades"
     message = f"{judgement.engine.label} {effect} this draft: {'; '.join(f'it {item.reason}' for item in issues)}."
-    place, blocked = next((issue.place for issue in issues if issue.place), None), bool(judgement.blocking_issues)
+    path, blocked = next((issue.path for issue in issues if issue.path), None), bool(judgement.blocking_issues)
     hint = f"Launch it with the flags that `eagle3-spec launch --engine {key}` prints."
     if blocked:
         change = "Choose another target" if any(issue.topic == "target" for issue in issues) else "Change the draft"
@@ -171,4 +173,4 @@ def _problem(key: str, judgement: Judgement, issues: list[Issue], others_may_ser
     if any(issue.trusts_taps for issue in issues):
         hint += " The config's taps are taken on trust: `eagle3-spec probe --diagnose` checks them."
     fixable = blocked and not any(issue.topic in ("split", "target") for issue in issues)
-    return Problem(message, hint, place, expected="ok", actual=judgement.outcome, engine=key, fixable=fixable)
+    return Problem(message, hint, path, expected="ok", actual=judgement.outcome, engine=key, fixable=fixable)

@@ -14,7 +14,7 @@ from eagle3_spec.spec.config.models import PORTABLE_CLASSES
 from eagle3_spec.spec.config.parse import Violation, violations_of
 from eagle3_spec.spec.config.speculators import LAYER_KEY
 from eagle3_spec.spec.config.v1 import ConfigV1
-from eagle3_spec.spec.pointers import ABSENT, Place, dotted, lookup, walk
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup, walk
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
 from eagle3_spec.wording import clip, listing, show
 
@@ -35,30 +35,30 @@ _NAMED_FUNCTIONS = ("hidden_act", "rope_type", "type")
 _RANGE_CHECKED = (*SIZE_FIELDS, "max_position_embeddings", "initializer_range")
 
 
-def _effect(place: Place, is_checked: bool) -> Effect | Literal["none"]:
+def _effect(path: ConfigPath, is_checked: bool) -> Effect | Literal["none"]:
     """The engines fail on a value that they or transformers check. For other invalid values the effect is unknown."""
-    if place[0] in _UNREAD_FIELDS:
+    if path[0] in _UNREAD_FIELDS:
         return "none"
-    key = place[1] if place[0] == LAYER_KEY and len(place) > 1 else place[0]
+    key = path[1] if path[0] == LAYER_KEY and len(path) > 1 else path[0]
     return "fails" if is_checked and key in _TYPE_CHECKED else "unreadable"
 
 
 def _field_problem(run: Run, violation: Violation) -> Problem:
-    name, key, place = dotted(violation.place), violation.place[-1], violation.place
+    name, key, path = dotted(violation.path), violation.path[-1], violation.path
     candidates = run.draft.layout.implied if run.draft.has_layout else []
     implied = next((item.value for item in candidates if item.field == key), None)
     evidence = "" if implied is None else f" The weights imply {key} {implied}."
-    if place == ("architectures",) and violation.value in (ABSENT, None, []) and run.draft.complete_layout:
-        name = show([PORTABLE_CLASSES[run.draft.spec.layer_kind]])
+    if path == ("architectures",) and violation.value in (ABSENT, None, []) and run.draft.complete_layout:
+        name = show([PORTABLE_CLASSES[run.draft.from_weights.layer_kind]])
         hint = f"Set architectures to {name}, the class that the tensors show."
-        return Problem("architectures names no class.", hint, place, expected=name, effect="fails", fixable=True)
+        return Problem("architectures names no class.", hint, path, expected=name, effect="fails", fixable=True)
     if violation.value is ABSENT:
-        typo = run.misspelling(place)
+        typo = run.misspelling(path)
         hint = f"Rename {dotted(typo)} to {key}." if typo else f"Add {name} as it was in training."
-        has_default = key in SIZE_FIELDS and place == (key,) and run.draft.parsed.flat.model_type == "llama"
-        effect = "none" if has_default else _effect(place, is_checked=key in ("architectures", "model_type"))
+        has_default = key in SIZE_FIELDS and path == (key,) and run.draft.parsed.flat.model_type == "llama"
+        effect = "none" if has_default else _effect(path, is_checked=key in ("architectures", "model_type"))
         message = f"{name} is missing.{evidence}"
-        return Problem(message, hint, typo or place, expected=implied, actual="absent", effect=effect)
+        return Problem(message, hint, typo or path, expected=implied, actual="absent", effect=effect)
     fixable, actual = violation.correction is not ABSENT, show(violation.value)
     quoted = "the string " if isinstance(violation.value, str) else ""
     message = f"{name} is {quoted}{actual}, but should be {violation.requirement}.{evidence}"
@@ -70,8 +70,8 @@ def _field_problem(run: Run, violation: Violation) -> Problem:
     expected = violation.requirement
     if (right := violation.correction if fixable else implied) is not None:
         hint, expected = f"Write {show(right)} instead.", show(right)
-    effect = _effect(place, violation.wrong_type or key in _RANGE_CHECKED)
-    return Problem(message, hint, place, expected=expected, actual=actual, effect=effect, fixable=fixable)
+    effect = _effect(path, violation.wrong_type or key in _RANGE_CHECKED)
+    return Problem(message, hint, path, expected=expected, actual=actual, effect=effect, fixable=fixable)
 
 
 @Rule("config-field", FAMILY, "error", "config", effect="unreadable")
@@ -79,10 +79,10 @@ def config_field(run: Run) -> Iterator[Problem]:
     """Required fields are present, and each field has the type and range that the schema gives.
 
     Why: transformers refuses a wrong type, and fills a missing size with that of a 7B Llama.
-    Mend: Write the value that was used in training, as the config reference describes the field.
+    Fix: Write the value that was used in training, as the config reference describes the field.
     """
     violations = run.draft.parsed.violations
-    if len(absent := [item.place for item in violations if item.value is ABSENT]) > 2:
+    if len(absent := [item.path for item in violations if item.value is ABSENT]) > 2:
         message = f"{listing(map(dotted, absent), 8)} are missing."
         yield Problem(message, "Check that this is the draft's own, whole config.", absent[0], actual="absent")
         violations = [item for item in violations if item.value is not ABSENT]
@@ -95,20 +95,20 @@ def number_type(run: Run) -> Iterator[Problem]:
     """Integers are written without a decimal point, and rms_norm_eps and initializer_range with one.
 
     Why: To JSON Schema 4096.0 is an integer. transformers and the engines refuse it.
-    Mend: Write 4096 for an integer, and 0.0 for a float.
+    Fix: Write 4096 for an integer, and 0.0 for a float.
     """
-    reported = {violation.place for violation in run.draft.parsed.violations}
-    for place, given, value in run.draft.parsed.mistyped_values():
-        field = tuple(step for step in place if isinstance(step, str))
-        if place in reported or field in reported:
+    reported = {violation.path for violation in run.draft.parsed.violations}
+    for path, given, value in run.draft.parsed.mistyped_values():
+        field = tuple(step for step in path if isinstance(step, str))
+        if path in reported or field in reported:
             continue
         reported.add(field)
         kinds = "a float where an integer" if isinstance(given, float) else "an integer where a float"
-        message = f"{dotted(place)} is {show(given)}: {kinds} is needed."
-        hint = f"Write {show(value)}" + (", and the other items likewise." if field != place else ".")
-        severity: Severity | None = "warning" if place[0] in _UNREAD_FIELDS else None
-        effect = _effect(place, is_checked=True)
-        yield Problem(message, hint, place, expected=show(value), actual=show(given), severity=severity, effect=effect)
+        message = f"{dotted(path)} is {show(given)}: {kinds} is needed."
+        hint = f"Write {show(value)}" + (", and the other items likewise." if field != path else ".")
+        severity: Severity | None = "warning" if path[0] in _UNREAD_FIELDS else None
+        effect = _effect(path, is_checked=True)
+        yield Problem(message, hint, path, expected=show(value), actual=show(given), severity=severity, effect=effect)
 
 
 @Rule("contract-version", FAMILY, "error", "config")
@@ -116,21 +116,23 @@ def contract_version(run: Run) -> Iterator[Problem]:
     """The draft meets the contract named with `--contract`. v1 allows one plain Llama layer, with or without biases.
 
     Why: Older engines load only the classic form, v1, and silently skip what v2 adds.
-    Mend: Train a classic draft, or ask for v2.
+    Fix: Train a classic draft, or ask for v2.
     """
     if run.options.contract is None:
         raise Skipped("option", "no contract was named")
     if run.options.contract == "v2":
         return
     parsed, hint = run.draft.parsed, "Pass --contract v2, unless the draft was meant to be a classic one."
-    if parsed.dialect.nested:
-        yield Problem(f"The {parsed.dialect.title} layout is outside contract v1.", hint, ("speculators_config",))
+    if parsed.trainer_format.nested:
+        yield Problem(
+            f"The {parsed.trainer_format.title} layout is outside contract v1.", hint, ("speculators_config",)
+        )
         return
-    invalid = {violation.place[0] for violation in parsed.violations}  # config-field reports these
-    violations = [item for item in violations_of(ConfigV1, parsed.data) if item.place[0] not in invalid]
+    invalid = {violation.path[0] for violation in parsed.violations}  # config-field reports these
+    violations = [item for item in violations_of(ConfigV1, parsed.data) if item.path[0] not in invalid]
     for item in violations:
-        message = f"{dotted(item.place)} is {show(item.value)}, but under contract v1 should be {item.requirement}."
-        yield Problem(message, hint, item.place, expected=item.requirement, actual=show(item.value))
+        message = f"{dotted(item.path)} is {show(item.value)}, but under contract v1 should be {item.requirement}."
+        yield Problem(message, hint, item.path, expected=item.requirement, actual=show(item.value))
     if not violations and (features := run.draft.features_beyond_v1):
         yield Problem(f"The draft has {listing(features)}, which contract v1 does not allow.", hint, ("architectures",))
 
@@ -140,22 +142,22 @@ def near_miss_key(run: Run) -> Iterator[Problem]:
     """No unknown key looks like a misspelt or misplaced known one.
 
     Why: Unknown keys are ignored, so a typing error silently leaves the default in force.
-    Mend: If training used its value, rename or move the key. If it is meant as it stands, ignore this rule.
+    Fix: If training used its value, rename or move the key. If it is meant as it stands, ignore this rule.
     """
     parsed = run.draft.parsed
-    missing = {violation.place for violation in parsed.violations if violation.value is ABSENT}
+    missing = {violation.path for violation in parsed.violations if violation.value is ABSENT}
     for miss in near_misses(parsed.model, parsed.data):
-        if (*miss.place[:-1], miss.intended) not in missing:
-            message = f"{dotted(miss.place)} is not a known key, and nothing reads it. Did you mean {miss.intended}?"
+        if (*miss.path[:-1], miss.intended) not in missing:
+            message = f"{dotted(miss.path)} is not a known key, and nothing reads it. Did you mean {miss.intended}?"
             hint = f"If the draft was trained with this value, rename it to {miss.intended}. If not, remove it."
-            yield Problem(message, hint, miss.place, expected=miss.intended, actual=miss.place[-1])
-    right_places: dict[Place, Place] = {("eagle_config", key): (key,) for key in _TOP_LEVEL_ONLY}
+            yield Problem(message, hint, miss.path, expected=miss.intended, actual=miss.path[-1])
+    right_places: dict[ConfigPath, ConfigPath] = {("eagle_config", key): (key,) for key in _TOP_LEVEL_ONLY}
     right_places[("use_aux_hidden_state",)] = ("eagle_config", "use_aux_hidden_state")
-    for place, right_place in right_places.items():
-        given = lookup(parsed.data, place)
-        if given not in (ABSENT, None, getattr(run.draft.declared, str(place[-1]))):
+    for path, right_place in right_places.items():
+        given = lookup(parsed.data, path)
+        if given not in (ABSENT, None, getattr(run.draft.from_config, str(path[-1]))):
             hint = f"If the draft was trained with this value, move it to {dotted(right_place)}. If not, remove it."
-            yield Problem(f"No engine reads {dotted(place)}.", hint, place)
+            yield Problem(f"No engine reads {dotted(path)}.", hint, path)
 
 
 def is_local_path(value: object) -> bool:
@@ -167,17 +169,17 @@ def local_path(run: Run) -> Iterator[Problem]:
     """No value is a path on the machine that trained the draft.
 
     Why: It publishes names of people and systems, and speculators fails to load if its verifier path is gone.
-    Mend: Put the Hub id there, or remove the key. `eagle3-spec fix --target hf://org/name` does that for a verifier.
+    Fix: Put the Hub id there, or remove the key. `eagle3-spec fix --target hf://org/name` does that for a verifier.
     """
     values = walk(run.draft.parsed.data)
     # $schema points an editor at a local file, and no engine reads it.
-    paths = ((place, value) for place, value in values if is_local_path(value) and place != ("$schema",))
-    for place, value in islice(paths, 10):
-        message = f"{clip(dotted(place))} holds a local path, {show(value)}."
+    paths = ((path, value) for path, value in values if is_local_path(value) and path != ("$schema",))
+    for path, value in islice(paths, 10):
+        message = f"{clip(dotted(path))} holds a local path, {show(value)}."
         yield Problem(
             message,
             "Put the model's Hub id there, or remove the key.",
-            place,
+            path,
             actual=show(value),
-            fixable=place[-1] == "_name_or_path",
+            fixable=path[-1] == "_name_or_path",
         )

@@ -37,7 +37,7 @@ def config_missing(run: Run) -> list[FileFault]:
     """The folder holds a config.json.
 
     Why: No engine loads weights without it.
-    Mend: Add the draft's config, or give the folder that has it.
+    Fix: Add the draft's config, or give the folder that has it.
     """
     return _faults(run, "config-missing")
 
@@ -47,7 +47,7 @@ def file_unreadable(run: Run) -> list[FileFault]:
     """Each file is a regular file that can be opened.
 
     Why: A copy out of the Hub's cache often keeps the symbolic links and loses what they point at.
-    Mend: Check the permissions, or copy again with `cp -L`.
+    Fix: Check the permissions, or copy again with `cp -L`.
     """
     return _faults(run, "file-unreadable")
 
@@ -57,7 +57,7 @@ def file_placeholder(run: Run) -> list[FileFault]:
     """No file is empty, a Git LFS pointer or a web page.
 
     Why: A clone without LFS, or a failed download, leaves such a thing under the real file's name.
-    Mend: Run `git lfs pull`, or download the file again.
+    Fix: Run `git lfs pull`, or download the file again.
     """
     return _faults(run, "file-placeholder")
 
@@ -67,7 +67,7 @@ def limit_exceeded(run: Run) -> list[FileFault]:
     """Configs, indexes, headers and pickles stay within the size limits.
 
     Why: A checkpoint is untrusted input, and no real draft comes near the limits.
-    Mend: Check that the file is the one you meant.
+    Fix: Check that the file is the one you meant.
     """
     return _faults(run, "limit-exceeded")
 
@@ -77,7 +77,7 @@ def unsafe_pickle(run: Run) -> list[FileFault]:
     """A pickled weights file refers to nothing but tensors.
 
     Why: Loading a pickle runs whatever it names. This check follows the opcodes and runs nothing.
-    Mend: Export only the tensors, as safetensors.
+    Fix: Export only the tensors, as safetensors.
     """
     return _faults(run, "unsafe-pickle")
 
@@ -87,7 +87,7 @@ def config_syntax(run: Run) -> list[FileFault]:
     """The config and the shard index are JSON objects in plain UTF-8.
 
     Why: transformers refuses a byte-order mark, UTF-16, comments and trailing commas.
-    Mend: Change the line named, and save as UTF-8 without a byte-order mark.
+    Fix: Change the line named, and save as UTF-8 without a byte-order mark.
     """
     return _config_faults(run, "config-syntax")
 
@@ -97,7 +97,7 @@ def duplicate_key(run: Run) -> list[FileFault]:
     """No JSON object holds a key twice.
 
     Why: The last one silently wins, so an edit to the first does nothing.
-    Mend: Keep one.
+    Fix: Keep one.
     """
     return _config_faults(run, "duplicate-key")
 
@@ -107,7 +107,7 @@ def gguf_tokenizer(run: Run) -> list[FileFault]:
     """A GGUF holds a whole tokenizer: its tokens without repeats, any merges, and a type and a score for each token.
 
     Why: llama.cpp loads the draft's copy of the target's tokenizer, and refuses the file if that copy is broken.
-    Mend: Convert the draft again, with the target's tokenizer files at hand.
+    Fix: Convert the draft again, with the target's tokenizer files at hand.
     """
     if not run.draft.is_gguf:
         raise Skipped("explained", "it concerns only a GGUF")
@@ -119,11 +119,11 @@ def not_eagle3(run: Run) -> Iterator[Problem]:
     """The files are an EAGLE-3 draft, and not a full model or another kind of drafter.
 
     Why: EAGLE-1 and 2, Medusa, DFlash and MTP drafters look alike, and fail late or silently as EAGLE-3.
-    Mend: Give the EAGLE-3 draft, or serve this one with its own method.
+    Fix: Give the EAGLE-3 draft, or serve this one with its own method.
     """
     if run.draft.document is None:
         raise Blocked("the config could not be read")
-    if kind := run.draft.look_alike:
+    if kind := run.draft.other_model_kind:
         signs = "Its config names LlamaForCausalLMEagle3 or has draft_vocab_size, and its weights include hidden_norm."
         signs = "Its GGUF has the architecture eagle3." if run.draft.is_gguf else signs
         hint = f"Give the EAGLE-3 draft instead. {signs}"
@@ -137,7 +137,7 @@ def weights_missing(run: Run) -> list[FileFault]:
     """The folder holds exported weights.
 
     Why: A raw training checkpoint has optimiser state around the weights, which no engine unpacks.
-    Mend: Export the draft with its trainer. To check a config alone, pass `--depth config`.
+    Fix: Export the draft with its trainer. To check a config alone, pass `--depth config`.
     """
     faults = _weight_faults(run, "weights-missing")
     if _faults(run, "config-missing") and not any(fault.file for fault in faults) and faults:
@@ -150,7 +150,7 @@ def file_truncated(run: Run) -> list[FileFault]:
     """Each weights file is as long as its header says.
 
     Why: A download or copy that was cut short leaves a file that looks fine in a listing.
-    Mend: Download or export it again.
+    Fix: Download or export it again.
     """
     return _weight_faults(run, "file-truncated")
 
@@ -160,7 +160,7 @@ def file_corrupt(run: Run) -> list[FileFault]:
     """Each weights file is well formed, with no gap, overlap or duplicate name.
 
     Why: Loaders refuse most such files, but of two tensors with one name they silently take the last.
-    Mend: Download or export it again.
+    Fix: Download or export it again.
     """
     return _weight_faults(run, "file-corrupt")
 
@@ -170,7 +170,7 @@ def shard_index(run: Run) -> list[FileFault]:
     """Every shard is there, and the index lists each tensor once, in the shard that holds it.
 
     Why: An index that disagrees with its shards is the trace of a partial upload or of two mixed saves.
-    Mend: Copy every shard, or save the checkpoint again.
+    Fix: Copy every shard, or save the checkpoint again.
     """
     return _weight_faults(run, "shard-index")
 
@@ -180,6 +180,6 @@ def stray_weights(run: Run) -> list[FileFault]:
     """No other weights file lies where an engine would load it. Only one that repeats tensors is an error.
 
     Why: Without an index the engines load every file of a kind, and a backup can silently replace the draft.
-    Mend: Move the other file out of the folder.
+    Fix: Move the other file out of the folder.
     """
     return _weight_faults(run, "stray-weights")

@@ -18,7 +18,7 @@ def forward_pass(run: Run) -> Iterator[Problem]:
     """The weights load strictly into a torch model, and a prefill and three draft steps give usable logits.
 
     Why: Finite weights can still overflow or cancel. The module's own count also checks the tensor table.
-    Mend: Export an earlier checkpoint, or a wider dtype if the activations overflow.
+    Fix: Export an earlier checkpoint, or a wider dtype if the activations overflow.
     """
     layout = run.complete_layout
     assert run.options.run_forward is not None

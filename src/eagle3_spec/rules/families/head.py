@@ -25,7 +25,7 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
     It is an error if the head has the target's rows, but mapped to the wrong tokens. Any other mismatch is a warning.
 
     Why: A stale map, shuffled rows or another target of the same shape leave a valid draft that proposes wrong tokens.
-    Mend: Export d2t, t2d and the head from the same training run, and check that this is the draft's target.
+    Fix: Export d2t, t2d and the head from the same training run, and check that this is the draft's target.
     """
     if (match := _head_match(run)) is None:
         return
@@ -60,7 +60,7 @@ def _misplaced_rows(run: Run, misplaced: list["Misplaced"]) -> Problem:
 
 def _order_of_fc(run: Run, blocks: list["Match"]) -> Iterator[Problem]:
     *earlier, last = blocks
-    best, taps = max(earlier, key=lambda block: block.excess, default=last), list(run.draft.spec.taps or ())
+    best, taps = max(earlier, key=lambda block: block.excess, default=last), list(run.draft.from_weights.taps or ())
     if max(block.evidence for block in blocks) < _SURE_EVIDENCE:
         raise Skipped("unavailable", "the head fits its map and target, but the order of fc's blocks cannot be told")
     if best.evidence > _SURE_EVIDENCE and best.excess > 2 * last.excess and taps == sorted(taps):

@@ -6,7 +6,7 @@ from eagle3_spec.checkpoint.draft import Blocked
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.profiles import Deviation
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.spec.pointers import ABSENT, dotted, pointer
+from eagle3_spec.spec.paths import ABSENT, dotted, pointer
 from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
 from eagle3_spec.wording import clip, listing, show
 
@@ -15,13 +15,13 @@ _PARTS = {"total": "parameters", "weights": "weights", "vocab_maps": "entries in
 
 
 def _deviation_problem(item: Deviation, profile: str) -> Problem:
-    name = clip(dotted(item.place)) or "The config"
+    name = clip(dotted(item.path)) or "The config"
     actual = "absent" if item.actual is ABSENT else show(item.actual)
     expected = None if item.expected is ABSENT else show(item.expected)
     source = f"the profile {profile}"
     requirement = f"{source} pins {expected}" if expected else f"under {source}, {item.reason}"
     hint = "Check that this is the draft, and the profile, that you meant."
-    return Problem(f"{name} is {actual}, but {requirement}.", hint, item.place, expected=expected, actual=actual)
+    return Problem(f"{name} is {actual}, but {requirement}.", hint, item.path, expected=expected, actual=actual)
 
 
 @Rule("profile-mismatch", FAMILY, "error", "config")
@@ -29,14 +29,14 @@ def profile_mismatch(run: Run) -> Iterator[Problem]:
     """The config has the values that the profile pins.
 
     Why: A draft can be sound in itself and still not be the one that you meant to publish.
-    Mend: Check the draft and the profile.
+    Fix: Check the draft and the profile.
     """
     if (profile := run.options.profile) is None:
         raise Skipped("option", "no profile was given")
     reported = {item.finding.pointer for item in run.errors}
     repeated = False
     for item in profile.deviations(run.draft.parsed.data):
-        if pointer(item.place) in reported:
+        if pointer(item.path) in reported:
             repeated = True
         else:
             yield _deviation_problem(item, profile.name)
@@ -49,7 +49,7 @@ def parameter_count(run: Run) -> Iterator[Problem]:
     """The count derived from the config, and that in the files, equal the profile's and the expected one.
 
     Why: One number catches an embedding table that slipped in, a lost map, or the wrong draft.
-    Mend: Compare the parts of the count. The total includes d2t and t2d, as the Hub's does.
+    Fix: Compare the parts of the count. The total includes d2t and t2d, as the Hub's does.
     """
     options = run.options
     pinned = options.profile.counts if options.profile else {}
@@ -61,12 +61,12 @@ def parameter_count(run: Run) -> Iterator[Problem]:
     # Not declared with `after`, since without an expected count no error leaves a gap here.
     if causes := run.errors_from("profile-mismatch", "weights-imply", "flag-mismatch"):
         raise Blocked(f"{listing(causes)} failed")
-    run.declared_spec(*SIZE_FIELDS)
+    run.spec_from_config(*SIZE_FIELDS)
     if (counted := run.draft.parameters) is None:
         raise Blocked("the config gives no count")
     for part, number, who in wanted:
         if (actual := getattr(counted, part)) != number:
-            spec = run.draft.declared
+            spec = run.draft.from_config
             if counted.assumed and who == "the profile" and number - actual == spec.vocab_size * spec.hidden_size:
                 raise Skipped("depth", "only the weights show whether the embedding table that it counts is stored")
             message = f"The draft has {actual:,} {_PARTS[part]}, but {who} expects {number:,} ({actual - number:+,})."
@@ -82,7 +82,7 @@ def parameter_count(run: Run) -> Iterator[Problem]:
 
 
 def _explanation(run: Run, difference: int) -> str:
-    spec = run.draft.declared
+    spec = run.draft.from_config
     known = {
         spec.vocab_size * spec.hidden_size: "an embedding table",
         spec.vocab_size + spec.draft_vocab_size: "the two vocabulary maps, which the total includes",

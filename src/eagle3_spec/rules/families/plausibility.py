@@ -39,7 +39,7 @@ def weight_scale(run: Run) -> Iterator[Problem]:
     FP8 matrices are not judged.
 
     Why: The engines load such values as they are, and the target rejects nearly all that the draft proposes.
-    Mend: Export the draft again, converting the values and not only the name of their type.
+    Fix: Export the draft again, converting the values and not only the name of their type.
     """
     names = [tensor.name for tensor in unreported(run) if tensor.name in run.samples]
     hint = "Export the draft again, and check that its values were converted, with any scales applied."
@@ -86,7 +86,7 @@ def untrained(run: Run) -> Iterator[Problem]:
     no trace in them. A single such decoder matrix, or a draft made by `synth`, gives only a note.
 
     Why: Such a draft loads and runs in every engine, and the target rejects nearly all that it proposes.
-    Mend: Export the trained checkpoint, and check that the export loads every trained tensor.
+    Fix: Export the trained checkpoint, and check that the export loads every trained tensor.
     """
     layout, matrices = run.draft.layout, [tensor.name for tensor in unreported(run)]
     scores = {name: run.samples[name].training_score for name in matrices if name in run.samples}
@@ -121,7 +121,7 @@ def norm_values(run: Run) -> Iterator[Problem]:
     its root mean square is below 0.0001.
 
     Why: Some trainers store a norm's weight minus one. The engines multiply by the weight as it is stored.
-    Mend: Add 1 to the norm weights when you export the draft.
+    Fix: Add 1 to the norm weights when you export the draft.
     """
     layout, judged = run.draft.layout, unreported(run, "norm")
     samples = {
@@ -168,7 +168,7 @@ def copied_tensor(run: Run) -> Iterator[Problem]:
     """No matrix is a copy of another, except the head and the embedding table.
 
     Why: Two matrices never train to the same values. A converter has written one of them under both names.
-    Mend: Export the draft again, and check how the converter maps and splits the tensors.
+    Fix: Export the draft again, and check how the converter maps and splits the tensors.
     """
     layout, groups = run.draft.layout, defaultdict(list)
     for tensor in unreported(run):

@@ -55,7 +55,7 @@ def quantisation_config(run: Run) -> Iterator[Problem]:
 
     Why: The engines build their layers from the config. They silently cast what they load, and run on scales that
     they never loaded.
-    Mend: Keep the quantiser's settings with a quantised draft, and remove the target's from a plain one.
+    Fix: Keep the quantiser's settings with a quantised draft, and remove the target's from a plain one.
     """
     layout = run.complete_layout
     where = "quantization_config" if run.draft.parsed.flat.quantization_config else "hf_quant_config.json"
@@ -85,7 +85,7 @@ def fp8_scales(run: Run) -> Iterator[Problem]:
     """Each FP8 matrix has a float scale for the whole, for each row, or for each block.
 
     Why: An FP8 weight that is loaded without its scale is off by orders of magnitude, silently.
-    Mend: Quantise and export the draft again.
+    Fix: Quantise and export the draft again.
     """
     layout = run.complete_layout
     scales = {name: scale_of(layout, name) for name in _quantised(layout)}
@@ -116,7 +116,7 @@ def packed_scales(run: Run) -> Iterator[Problem]:
     """Each NVFP4, INT4 or INT8 matrix has its scales, and any zero points and weight_shape fit it.
 
     Why: Without them its values mean nothing, and an engine may run on scales that it never loaded.
-    Mend: Quantise and export the draft again.
+    Fix: Quantise and export the draft again.
     """
     run.need_every_file()
     tensors = run.draft.tensors
@@ -136,7 +136,7 @@ def unused_scales(run: Run) -> Iterator[Problem]:
     """Each weight scale belongs to a quantised matrix.
 
     Why: Beside a wider weight, it cannot be told whether the scale has been applied already.
-    Mend: Remove the scales of a dequantised draft.
+    Fix: Remove the scales of a dequantised draft.
     """
     layout = run.complete_layout
     used = {scale_of(layout, name) for name in _quantised(layout)} | {*_packed_scales(run)}
@@ -152,7 +152,7 @@ def scale_values(run: Run) -> Iterator[Problem]:
     Such weights are an error if their scale is exactly 1.
 
     Why: An inverted scale, or one that was never calibrated, makes every weight wrong by the same factor.
-    Mend: Quantise and export the draft again. The stored weight times its scale must give the original.
+    Fix: Quantise and export the draft again. The stored weight times its scale must give the original.
     """
     layout, scans = run.draft.layout, run.scans
     run.need_every_byte()

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from eagle3_spec.rules.context import Fixable, Run, until_corrected
 from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.pointers import ABSENT, dotted, lookup
-from eagle3_spec.spec.tensors.inference import SIZE_FIELDS, Implied
+from eagle3_spec.spec.paths import ABSENT, dotted, lookup
+from eagle3_spec.spec.tensors.inference import SIZE_FIELDS, ImpliedValue
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, MAPS, Row, tensor_table
@@ -29,21 +29,21 @@ def _shapes(row: Row, actual: tuple[int, ...]) -> str:
     return f"{show(actual)}, not {row.formula} = {show(row.shape)}"
 
 
-def _values(candidates: Sequence[Implied]) -> str:
+def _values(candidates: Sequence[ImpliedValue]) -> str:
     return " or ".join(f"{item.field} {item.value}" for item in candidates)
 
 
-def _mend(spec: DraftSpec, candidates: Sequence[Implied]) -> str:
-    def setting(item: Implied) -> str:
-        if item.field == "num_aux_hidden_states" and spec.place(item.field) != (item.field,):
-            return f"list {count(item.value, 'layer')} in {dotted(spec.place(item.field))}"
+def _mend(spec: DraftSpec, candidates: Sequence[ImpliedValue]) -> str:
+    def setting(item: ImpliedValue) -> str:
+        if item.field == "num_aux_hidden_states" and spec.path_of(item.field) != (item.field,):
+            return f"list {count(item.value, 'layer')} in {dotted(spec.path_of(item.field))}"
         return f"set {item.field} to {item.value}"
 
     choice = ", whichever it was trained with" if len(candidates) > 1 else ""
     return f"In the config, {' or '.join(map(setting, candidates))}{choice}."
 
 
-def _fixable_by_taps(candidates: Sequence[Implied]) -> Fixable:
+def _fixable_by_taps(candidates: Sequence[ImpliedValue]) -> Fixable:
     return "with --taps" if candidates and candidates[0].field == "num_aux_hidden_states" else False
 
 
@@ -52,29 +52,29 @@ def weights_imply(run: Run) -> Iterator[Problem]:
     """The config's sizes are those that the tensors agree on.
 
     Why: If the config states smaller sizes, the engines silently cut the weights to fit, or drop whole layers.
-    Mend: Put the implied value in the config.
+    Fix: Put the implied value in the config.
     """
-    layout, spec = run.draft.layout, run.draft.declared
+    layout, spec = run.draft.layout, run.draft.from_config
     if layout.implied:
         _need_readable_sizes(run)
     for item in layout.implied:
         if item.field in run.draft.parsed.unreadable:
             continue
-        stated, place, candidates = getattr(spec, item.field), spec.place(item.field), (item, *item.alternatives)
-        absent = lookup(run.draft.parsed.data, place) in (ABSENT, None)
+        stated, path, candidates = getattr(spec, item.field), spec.path_of(item.field), (item, *item.alternatives)
+        absent = lookup(run.draft.parsed.data, path) in (ABSENT, None)
         said = f"is not stated and defaults to {stated}" if absent else f"is {stated}"
-        typo = run.misspelling(place) if absent else None
+        typo = run.misspelling(path) if absent else None
         message = f"{item.field} {said}, but the weights imply {_values(candidates)}.{_evidence(layout, spec, item)}"
         hint = f"Rename {dotted(typo)} to {item.field}, set to {item.value}." if typo else _mend(spec, candidates)
         fixable = (absent and item.field in _DERIVABLE and not item.alternatives) or _fixable_by_taps(candidates)
         tensors = layout.stored_names(item.tensors)
-        yield Problem(message, hint, place, tensors=tensors, expected=item.value, actual=stated, fixable=fixable)
+        yield Problem(message, hint, path, tensors=tensors, expected=item.value, actual=stated, fixable=fixable)
 
 
-def _evidence(layout: Layout, declared: DraftSpec, item: Implied) -> str:
+def _evidence(layout: Layout, from_config: DraftSpec, item: ImpliedValue) -> str:
     if item.field == "num_hidden_layers":
         return f" The tensors of {count(item.value, 'layer')} are stored."
-    table = tensor_table(declared, layout.tensors)
+    table = tensor_table(from_config, layout.tensors)
     for name in item.tensors:
         if name in table and table[name].shape != (tensor := layout.tensors[name]).shape:
             return f" {tensor.name} is {_shapes(table[name], tensor.shape)}."
@@ -86,7 +86,7 @@ def tensor_shape(run: Run) -> Iterator[Problem]:
     """Each tensor has the shape that the table gives.
 
     Why: The engines silently cut or pad some wrong shapes, and fail on the rest.
-    Mend: Export the draft again, or correct the field that the finding names.
+    Fix: Export the draft again, or correct the field that the finding names.
     """
     layout = run.draft.layout
     groups = defaultdict(list)
@@ -120,10 +120,10 @@ def _shape_problem(layout: Layout, names: list[str]) -> Problem:
         hint = f"{_mend(layout.spec, candidates)} If the config is right, export again."
     if len(names) > 1:
         message += f" {are(layout.stored_names(names[1:]))} wrong in the same way."
-    place = layout.spec.place(candidates[0].field) if candidates else None
+    path = layout.spec.path_of(candidates[0].field) if candidates else None
     stored, fixable = layout.stored_names(names), _fixable_by_taps(candidates)
     expected, actual = show(row.shape), show(tensor.shape)
-    return Problem(message, hint, place, tensors=stored, expected=expected, actual=actual, fixable=fixable)
+    return Problem(message, hint, path, tensors=stored, expected=expected, actual=actual, fixable=fixable)
 
 
 @Rule("tensor-dtype", FAMILY, "error", "structure", effect="degrades")
@@ -131,9 +131,9 @@ def tensor_dtype(run: Run) -> Iterator[Problem]:
     """Weights are floating point. Matrices of another float type than the config's are only a warning.
 
     Why: The engines cast whatever they find, so integers load without a word and precision can be lost.
-    Mend: Export in bfloat16 or float16, and state that type in the config.
+    Fix: Export in bfloat16 or float16, and state that type in the config.
     """
-    layout, spec = run.draft.layout, run.draft.declared
+    layout, spec = run.draft.layout, run.draft.from_config
     stated = (spec.dtype, run.draft.parsed.flat.torch_dtype)  # where the two differ, another rule says so
     broken, other = defaultdict(list), defaultdict(list)
     for name, tensor in layout.tensors.items():
@@ -150,5 +150,5 @@ def tensor_dtype(run: Run) -> Iterator[Problem]:
     for found, names in other.items():
         message = f"The config's dtype is {spec.dtype}, but {are(names)} stored as {found}, and will be cast."
         hint = f"Store the weights as {spec.dtype}, or state {found} in the config."
-        place = spec.place("dtype")
-        yield Problem(message, hint, place, tensors=names, expected=spec.dtype, actual=found, severity="warning")
+        path = spec.path_of("dtype")
+        yield Problem(message, hint, path, tensors=names, expected=spec.dtype, actual=found, severity="warning")

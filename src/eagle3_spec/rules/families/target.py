@@ -25,13 +25,13 @@ def target_hidden_size(run: Run) -> Iterator[Problem]:
     """The draft reads states of the target's width.
 
     Why: The engines load the pair, and fail at the first request.
-    Mend: Use the target that the draft was trained for, or state target_hidden_size.
+    Fix: Use the target that the draft was trained for, or state target_hidden_size.
     """
-    target, spec = run.target, run.corrected_spec("hidden_size", "target_hidden_size")
+    target, spec = run.target, run.spec_from_weights("hidden_size", "target_hidden_size")
     field = spec.state_width_key
     if (width := getattr(spec, field)) != target.hidden_size:
         message = f"The draft's {field} is {width}, but the target's hidden_size is {target.hidden_size}."
-        yield Problem(message, _RIGHT_PAIR, spec.place(field), expected=target.hidden_size, actual=width)
+        yield Problem(message, _RIGHT_PAIR, spec.path_of(field), expected=target.hidden_size, actual=width)
 
 
 @Rule("target-vocab", FAMILY, "error", "config", also_in=("vocab",))
@@ -39,13 +39,13 @@ def target_vocab(run: Run) -> Iterator[Problem]:
     """vocab_size is the target's.
 
     Why: The draft reads and proposes the target's token ids. No engine checks that they mean the same.
-    Mend: Use the target that the draft was trained for, or copy its vocab_size.
+    Fix: Use the target that the draft was trained for, or copy its vocab_size.
     """
-    target, spec = run.target, run.corrected_spec("vocab_size")
+    target, spec = run.target, run.spec_from_weights("vocab_size")
     if spec.vocab_size != target.vocab_size:
         message = f"vocab_size is {spec.vocab_size}, but the target's is {target.vocab_size}."
-        place = spec.place("vocab_size")
-        yield Problem(message, _RIGHT_PAIR, place, expected=target.vocab_size, actual=spec.vocab_size)
+        path = spec.path_of("vocab_size")
+        yield Problem(message, _RIGHT_PAIR, path, expected=target.vocab_size, actual=spec.vocab_size)
 
 
 @Rule("target-token-ids", FAMILY, "warning", "config", after=("target-vocab",))
@@ -53,7 +53,7 @@ def target_token_ids(run: Run) -> Iterator[Problem]:
     """The start and end tokens are the target's. Llama's defaults, 1 and 2, are only a note.
 
     Why: The engines use the target's, but other ids suggest a config made for another tokenizer.
-    Mend: Copy them from the target.
+    Fix: Copy them from the target.
     """
     target, config = run.target, run.draft.parsed.flat
     own = {key: token_set(getattr(config, key)) for key in target.token_ids}
@@ -61,8 +61,8 @@ def target_token_ids(run: Run) -> Iterator[Problem]:
     if wrong and not any(item.finding.rule == "token-ids" for item in run.found):
         facts = (f"{key} is {show(getattr(config, key))}, but the target's is {show(wrong[key])}." for key in wrong)
         defaults = all(getattr(config, key) == _LLAMA_TOKENS[key] for key in wrong)
-        hint, place = f"Copy the ids from the target. {_RIGHT_PAIR}", run.draft.declared.place(next(iter(wrong)))
-        yield Problem(" ".join(facts), hint, place, severity="note" if defaults else None)
+        hint, path = f"Copy the ids from the target. {_RIGHT_PAIR}", run.draft.from_config.path_of(next(iter(wrong)))
+        yield Problem(" ".join(facts), hint, path, severity="note" if defaults else None)
 
 
 @Rule("target-taps", FAMILY, "error", "config", after=("aux-ids",), fixable="with --taps")
@@ -70,18 +70,18 @@ def target_taps(run: Run) -> Iterator[Problem]:
     """The target has every aux layer.
 
     Why: The engines skip an id that matches no layer, and fc then gets too few states.
-    Mend: List the layers that the draft was trained on, or use the target that has them.
+    Fix: List the layers that the draft was trained on, or use the target that has them.
     """
-    target, spec = run.target, run.draft.declared
-    taps, place = spec.taps or (), spec.place("num_aux_hidden_states")
+    target, spec = run.target, run.draft.from_config
+    taps, path = spec.taps or (), spec.path_of("num_aux_hidden_states")
     # If the ids are ambiguous, object only if even the lowest reading, with each id as a tap, is out of range.
     stated = [index for ids in spec.ids.values() for index in ids] if spec.taps_doubt else taps
     if spec.uses_default_taps and (len(set(taps)) < len(taps) or min(taps) < 0 or max(taps) > target.layers):
         message = f"No aux layers are listed, and the default {show(taps)} does not work for {target.layers} layers."
-        yield Problem(message, "List the layers that the draft was trained on.", place)
+        yield Problem(message, "List the layers that the draft was trained on.", path)
     elif stated and max(stated) > target.layers:
         message = f"The aux layer ids reach tap {max(stated)}, out of range for a target of {target.layers} layers."
-        yield Problem(message, _RIGHT_PAIR, place, expected=f"taps up to {target.layers}", actual=show(taps))
+        yield Problem(message, _RIGHT_PAIR, path, expected=f"taps up to {target.layers}", actual=show(taps))
 
 
 @Rule("taps-ambiguous", FAMILY, "warning", "config", after=_ID_RULES, explains="taps")
@@ -90,17 +90,17 @@ def taps_ambiguous(run: Run) -> Iterator[Problem]:
 
     Why: SGLang reads the ids in eagle_config and mostly adds one. vLLM reads the top-level ids as they are. The
     weights do not show which taps were trained.
-    Mend: List the trained layers in each engine's numbering. `eagle3-spec fix --taps` does that for a folder.
+    Fix: List the trained layers in each engine's numbering. `eagle3-spec fix --taps` does that for a folder.
     """
-    spec = run.draft.declared
-    place = spec.place("num_aux_hidden_states")
+    spec = run.draft.from_config
+    path = spec.path_of("num_aux_hidden_states")
     hint = f"List the trained taps in the top-level {IDS_KEY}, where tap t is the target's state after t layers."
     if spec.taps_doubt:
-        yield Problem(spec.taps_doubt, f"{hint} Make the ids in eagle_config agree.", place, fixable="with --taps")
+        yield Problem(spec.taps_doubt, f"{hint} Make the ids in eagle_config agree.", path, fixable="with --taps")
     elif spec.uses_default_taps and not run.errors:
         taps = show(spec.taps) if spec.taps else "2, N // 2 and N − 3"
-        message = f"The config has no {spec.dialect.ids_place[-1]}, so the engines use the default taps {taps}."
-        yield Problem(message, "If the draft was trained on others, list them in the config.", place, severity="note")
+        message = f"The config has no {spec.trainer_format.ids_path[-1]}, so the engines use the default taps {taps}."
+        yield Problem(message, "If the draft was trained on others, list them in the config.", path, severity="note")
 
 
 @Rule("target-context", FAMILY, "warning", "config", explains="context")
@@ -108,9 +108,9 @@ def target_context(run: Run) -> Iterator[Problem]:
     """The draft's context is as long as the target's.
 
     Why: SGLang refuses to start otherwise, and acceptance may fall beyond the length that was trained.
-    Mend: Launch with the flag that `eagle3-spec launch` prints.
+    Fix: Launch with the flag that `eagle3-spec launch` prints.
     """
-    target, spec = run.target, run.declared_spec("max_position_embeddings")
+    target, spec = run.target, run.spec_from_config("max_position_embeddings")
     _need_checkpoints(run)
     own = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
     engines = {key: engine_for(key) for key in run.options.engines if run.options.command} or _default_engines()
@@ -121,15 +121,15 @@ def target_context(run: Run) -> Iterator[Problem]:
         hint = f"Launch SGLang with --context-length {own}."
         if spec.rope.kind in ("default", "linear"):  # under the other types, the frequencies may depend on that key
             hint = f"{hint[:-1]}, or raise max_position_embeddings and check acceptance."
-        place = spec.place("max_position_embeddings")
-        yield Problem(" ".join([message, *limits]), hint, place, expected=target.context, actual=own)
+        path = spec.path_of("max_position_embeddings")
+        yield Problem(" ".join([message, *limits]), hint, path, expected=target.context, actual=own)
         return
     asked = run.options.command.flags.context if run.options.command else None
     for key, limit in caps.items():
         if limit < (wanted := asked or target.context):
             message = f"The draft's RoPE reaches {limit:,} positions, so {engines[key].title} serves no more."
             hint = f"To serve {wanted:,}, train the draft with a larger factor."
-            yield Problem(message, hint, spec.place("rope_scaling"), expected=wanted, actual=limit, engine=key)
+            yield Problem(message, hint, spec.path_of("rope_scaling"), expected=wanted, actual=limit, engine=key)
 
 
 def _default_engines() -> dict[str, Engine]:
@@ -154,16 +154,16 @@ def target_dtype(run: Run) -> Iterator[Problem]:
     """The draft's dtype is the target's.
 
     Why: SGLang runs each in its own type, and fails at the first request. vLLM casts the draft.
-    Mend: Launch SGLang with `--dtype`, as `eagle3-spec launch` prints it.
+    Fix: Launch SGLang with `--dtype`, as `eagle3-spec launch` prints it.
     """
-    target, spec = run.target, run.declared_spec("dtype", "torch_dtype")
+    target, spec = run.target, run.spec_from_config("dtype", "torch_dtype")
     _leave_flags_to_command(run)
     wanted = auto_dtype(target.dtype, target.model_type)
     is_forced = any(engine.forced_dtype(target) for engine in _default_engines().values())
     if target.dtype and not is_forced and auto_dtype(spec.dtype, spec.model_type) != wanted:
         message = f"The draft's dtype is {spec.dtype or 'not stated'}, but the target's is {target.dtype}."
         hint = f"Launch SGLang with --dtype {wanted}."
-        yield Problem(message, hint, spec.place("dtype"), expected=target.dtype, actual=spec.dtype)
+        yield Problem(message, hint, spec.path_of("dtype"), expected=target.dtype, actual=spec.dtype)
 
 
 @Rule("target-rope", FAMILY, "warning", "config", also_in=("rope",))
@@ -172,25 +172,25 @@ def target_rope(run: Run) -> Iterator[Problem]:
 
     Why: A draft that was trained with the target's base is silently served with 10000. Some good drafts are trained
     with a base of their own.
-    Mend: State the base that the draft was trained with.
+    Fix: State the base that the draft was trained with.
     """
-    target, spec = run.target, run.declared_spec("rope_theta")
+    target, spec = run.target, run.spec_from_config("rope_theta")
     if target.mla and not spec.mla and "rope_theta" not in spec.defaulted:
         return  # MLA rotates only a small part of each head, so a draft with plain attention seldom copies its RoPE
     if target.rope_theta in (None, spec.rope.theta):
         if target.rope_scaling and spec.rope.kind == "default":
             message = f"The target has RoPE scaling of type {clip(target.rope_scaling)}, and the draft has none."
             hint = "No change is needed if the draft was trained that way. A converter may have dropped rope_scaling."
-            yield Problem(message, hint, spec.place("rope_scaling"), severity="note")
+            yield Problem(message, hint, spec.path_of("rope_scaling"), severity="note")
         return
-    ours, theirs, place = spec.rope.theta, target.rope_theta, spec.place("rope_theta")
+    ours, theirs, path = spec.rope.theta, target.rope_theta, spec.path_of("rope_theta")
     if "rope_theta" in spec.defaulted:
         message = f"There is no rope_theta, so the engines use {ours:g}. The target's is {theirs:,.0f}."
-        yield Problem(message, "State the base that the draft was trained with.", place, expected=theirs, actual=ours)
+        yield Problem(message, "State the base that the draft was trained with.", path, expected=theirs, actual=ours)
     else:
         message = f"rope_theta is {ours:,.0f}, but the target's is {theirs:,.0f}."
         hint = "No change is needed if the draft was trained that way."
-        yield Problem(message, hint, place, expected=theirs, actual=ours, severity="note")
+        yield Problem(message, hint, path, expected=theirs, actual=ours, severity="note")
 
 
 @Rule("target-embedding", FAMILY, "warning", "structure", after=_SIZE_RULES, explains="embedding")
@@ -198,7 +198,7 @@ def target_embedding(run: Run) -> Iterator[Problem]:
     """A stored embedding table of the target's width equals the target's, in a sample of 16 rows.
 
     Why: SGLang replaces it with the target's and vLLM keeps it, so one of them serves what was never trained.
-    Mend: If the table was not trained, remove it. If it was, use an engine that keeps it, such as vLLM.
+    Fix: If the table was not trained, remove it. If it was, use an engine that keeps it, such as vLLM.
     """
     target, layout = run.target, run.draft.layout
     _need_checkpoints(run)
@@ -221,14 +221,14 @@ def target_quantised(run: Run) -> Iterator[Problem]:
     """The target is not quantised, or the draft is too. A target in a rotated basis is a warning.
 
     Why: A draft can inherit the target's quantisation and fail to load. Rotation changes the states that it reads.
-    Mend: Launch with the flags that `eagle3-spec launch` prints. For a rotated target, train on that target.
+    Fix: Launch with the flags that `eagle3-spec launch` prints. For a rotated target, train on that target.
     """
     if run.target.rotated:
         message = "The target is quantised in a rotated basis, so its states differ from the original model's."
         yield Problem(message, "Use a draft that was trained on this quantised target.", severity="warning")
-    elif run.target.quantised and not run.draft.declared.quantised:
+    elif run.target.quantised and not run.draft.from_config.quantised:
         _leave_flags_to_command(run)
-        if run.target.mla and not run.draft.spec.mla:  # as for every Kimi and DeepSeek, so one note covers both
+        if run.target.mla and not run.draft.from_weights.mla:  # as for every Kimi and DeepSeek, so one note covers both
             message = "The target is quantised and has MLA attention, and SGLang can pass both on to the draft."
             yield Problem(message, f"{_UNQUANTISED} and the attention backend that `eagle3-spec launch` prints.")
         else:
@@ -240,9 +240,9 @@ def target_attention(run: Run) -> Iterator[Problem]:
     """The draft has the target's kind of attention and its head size.
 
     Why: SGLang gives the draft the target's attention backend, and some engine versions its cache pages too.
-    Mend: Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
+    Fix: Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
     """
-    target, spec = run.target, run.corrected_spec("head_dim")
+    target, spec = run.target, run.spec_from_weights("head_dim")
     _need_checkpoints(run)
     hint = "Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
     if target.mla != spec.mla:
@@ -253,7 +253,7 @@ def target_attention(run: Run) -> Iterator[Problem]:
         yield Problem(f"Only the {'target' if target.mla else 'draft'} has MLA attention.", hint)
     elif not spec.mla and target.head_dim not in (None, spec.head_dim):
         message = f"The draft's head_dim is {spec.head_dim}, and the target's is {target.head_dim}."
-        yield Problem(message, hint, spec.place("head_dim"), expected=target.head_dim, actual=spec.head_dim)
+        yield Problem(message, hint, spec.path_of("head_dim"), expected=target.head_dim, actual=spec.head_dim)
 
 
 @Rule("target-vision", FAMILY, "warning", "config")
@@ -261,9 +261,11 @@ def target_vision(run: Run) -> Iterator[Problem]:
     """No tap lies where the target still adds image features.
 
     Why: Trainer and engine may capture on opposite sides of that addition, and see different states for images.
-    Mend: Train with a first tap after those layers.
+    Fix: Train with a first tap after those layers.
     """
-    early, spec = run.target.early_vision_layers, run.draft.declared
+    early, spec = run.target.early_vision_layers, run.draft.from_config
     if taps := [tap for tap in spec.taps or () if 0 < tap <= early]:
         message = f"The target adds image features after its first {early} layers, and the draft has the tap {taps[0]}."
-        yield Problem(message, f"For image inputs, train with taps above {early}.", spec.place("num_aux_hidden_states"))
+        yield Problem(
+            message, f"For image inputs, train with taps above {early}.", spec.path_of("num_aux_hidden_states")
+        )

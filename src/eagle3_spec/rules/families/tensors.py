@@ -7,10 +7,10 @@ from dataclasses import replace
 from eagle3_spec.rules.context import Run, until_corrected
 from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
 from eagle3_spec.spec.config.models import PORTABLE_CLASSES
-from eagle3_spec.spec.pointers import dotted
+from eagle3_spec.spec.paths import dotted
 from eagle3_spec.spec.tensors.names import is_numbered_midlayer, split_name
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, MAPS
-from eagle3_spec.spec.uncovered import is_bookkeeping
+from eagle3_spec.spec.unsupported import is_bookkeeping
 from eagle3_spec.wording import are, clip, count, listing, show
 
 FAMILY = Family("tensors")
@@ -30,7 +30,7 @@ def tensor_prefix(run: Run) -> Iterator[Problem]:
     """No tensor name has a wrapper's prefix. `model.` on all but the head and the maps is only a warning.
 
     Why: SGLang silently drops what it cannot name, and serves uninitialised weights. vLLM refuses any prefix.
-    Mend: Save the draft's own state dict, not that of a module around it.
+    Fix: Save the draft's own state dict, not that of a module around it.
     """
     layout = run.draft.layout
     groups = defaultdict(list)
@@ -52,7 +52,7 @@ def tensor_name(run: Run) -> Iterator[Problem]:
     """Each tensor is stored once, under a name that the engines know.
 
     Why: SGLang silently drops a misnamed tensor, and serves an uninitialised one in its place.
-    Mend: Rename it.
+    Fix: Rename it.
     """
     layout = run.complete_layout
     if layout.misnamed:
@@ -80,26 +80,26 @@ def flag_mismatch(run: Run) -> Iterator[Problem]:
     """Each norm or bias flag has its tensors, and each such tensor has its flag.
 
     Why: Without the flag an engine silently drops the tensor. Without the tensor it leaves it untrained.
-    Mend: Set the flag as it was in training.
+    Fix: Set the flag as it was in training.
     """
-    layout, spec = run.complete_layout, run.draft.declared
+    layout, spec = run.complete_layout, run.draft.from_config
     for flag, names in layout.flags.items():
-        if run.draft.parsed.unreadable & {flag, *map(str, spec.place(flag))}:
+        if run.draft.parsed.unreadable & {flag, *map(str, spec.path_of(flag))}:
             continue
-        stored, is_on, place = layout.stored_names(names), getattr(spec, flag), spec.place(flag)
-        key, evidence = dotted(place), f"{are(stored)} {'missing' if is_on else 'stored'}"
+        stored, is_on, path = layout.stored_names(names), getattr(spec, flag), spec.path_of(flag)
+        key, evidence = dotted(path), f"{are(stored)} {'missing' if is_on else 'stored'}"
         if flag in _STRUCTURES:
             what, kind, model_type = _STRUCTURES[flag]
             right = "llama" if is_on else model_type
-            if spec.dialect.class_key == "architectures":
+            if spec.trainer_format.class_key == "architectures":
                 right = PORTABLE_CLASSES["llama" if is_on else kind]
             message = f"{key} {'selects' if is_on else 'does not select'} {what}, but {evidence}."
             hint = f"If the stored tensors are all that was trained, write {right} in {key}."
-            yield Problem(message, hint, place, tensors=stored, expected=right)
+            yield Problem(message, hint, path, tensors=stored, expected=right)
         else:
             message = f"{key} is {'true' if is_on else 'not set'}, but {evidence}."
             hint = f"Set {key} to {show(not is_on)} if the draft was trained {'without' if is_on else 'with'} those."
-            yield Problem(message, hint, place, tensors=stored, expected=show(not is_on), actual=show(is_on))
+            yield Problem(message, hint, path, tensors=stored, expected=show(not is_on), actual=show(is_on))
 
 
 @Rule("tensor-missing", FAMILY, "error", "structure")
@@ -107,7 +107,7 @@ def tensor_missing(run: Run) -> Iterator[Problem]:
     """Every weight that the config calls for is stored.
 
     Why: SGLang and vLLM both load such a draft without a word, and serve uninitialised weights.
-    Mend: Export the draft again.
+    Fix: Export the draft again.
     """
     layout = run.complete_layout
     rows = [row for row in layout.missing if row.name not in MAPS and row.when not in layout.flags]
@@ -132,7 +132,7 @@ def tensor_unexpected(run: Run) -> Iterator[Problem]:
     A tensor that only training uses is a warning. A weight of an unknown module makes the draft unsupported instead.
 
     Why: vLLM fails on an unknown tensor. SGLang drops it, and serves another function than was trained.
-    Mend: Remove it if the draft does not need it.
+    Fix: Remove it if the draft does not need it.
     """
     layout = run.complete_layout
     needed: list[str] = []
@@ -153,10 +153,10 @@ def unused_fc(run: Run) -> Iterator[Problem]:
     """A draft that reads no aux states stores no fc.
 
     Why: The engines then capture no aux states. If fc was trained, the draft gets an input that it never saw.
-    Mend: Set use_aux_hidden_state to true if it was trained so. Otherwise remove fc.
+    Fix: Set use_aux_hidden_state to true if it was trained so. Otherwise remove fc.
     """
     layout = run.draft.layout
     if FC in layout.tensors and not layout.spec.use_aux_hidden_state:
         message = "use_aux_hidden_state is false, so the stored fc.weight is never used."
         hint = "Set it to true if the draft was trained on aux states. Otherwise remove fc.weight."
-        yield Problem(message, hint, layout.spec.place("use_aux_hidden_state"), tensors=layout.stored_names([FC]))
+        yield Problem(message, hint, layout.spec.path_of("use_aux_hidden_state"), tensors=layout.stored_names([FC]))

@@ -26,7 +26,7 @@ def non_finite(run: Run) -> Iterator[Problem]:
     """No weight is NaN or infinite.
 
     Why: One such value turns every logit into NaN, and the engines load it unchecked.
-    Mend: Export a checkpoint from before training diverged.
+    Fix: Export a checkpoint from before training diverged.
     """
     scans = run.scans
     stored = [tensor for tensor in run.draft.tensors.values() if tensor.name in scans]
@@ -50,7 +50,7 @@ def all_zero(run: Run) -> Iterator[Problem]:
     """No matrix, norm weight or scale is all zeros.
 
     Why: Nothing passes through it. It was never trained, or never gathered from a sharded run.
-    Mend: Export again with the full weights.
+    Fix: Export again with the full weights.
     """
     layout = run.draft.layout
     rows = [row for row in layout.table.values() if row.used and row.kind in ("matrix", "norm")]
@@ -70,7 +70,7 @@ def float16_overflow(run: Run) -> Iterator[Problem]:
     """No weight is too large for float16. Where the config's dtype is float16, that is an error.
 
     Why: Such a value becomes infinite when the engine casts the draft, and trained weights are far smaller.
-    Mend: Check the training run. Otherwise serve in bfloat16.
+    Fix: Check the training run. Otherwise serve in bfloat16.
     """
     layout, scans = run.draft.layout, run.scans
     if large := [item for item in layout.tensors.values() if item.name in scans and scans[item.name].large.count]:
@@ -88,7 +88,7 @@ def file_checksum(run: Run) -> Iterator[Problem]:
     """In a .bin file, each tensor's bytes match the checksum stored with them. safetensors has none.
 
     Why: torch.load does not look at the checksums, so damaged weights load without a word.
-    Mend: Download or export the file again.
+    Fix: Download or export the file again.
     """
     run.need_every_file()
     assert run.draft.weights is not None

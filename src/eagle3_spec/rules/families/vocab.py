@@ -34,7 +34,7 @@ def map_missing(run: Run) -> Iterator[Problem]:
     """A draft with a reduced vocabulary stores d2t. t2d is optional, since no engine uses it.
 
     Why: Both engines silently take draft ids for target ids, and almost nothing is accepted.
-    Mend: Store the map that the head was trained with.
+    Fix: Store the map that the head was trained with.
     """
     layout = run.complete_layout
     spec = layout.spec
@@ -56,7 +56,7 @@ def map_dtype(run: Run) -> Iterator[Problem]:
     """d2t holds integers, and t2d is a boolean mask.
 
     Why: A map that was cast with the weights gives float token ids, and in 16 bits it loses their values.
-    Mend: Store d2t as int64 and t2d as bool, from the original map.
+    Fix: Store d2t as int64 and t2d as bool, from the original map.
     """
     d2t, t2d = (run.draft.layout.tensors.get(name) for name in ("d2t", "t2d"))
     wrong = {}
@@ -78,13 +78,13 @@ def map_placeholder(run: Run) -> Iterator[Problem]:
     """With a reduced vocabulary, the maps are not the placeholders that trainers start with.
 
     Why: An all-zero d2t lets the draft propose only the lowest token ids, while training metrics look fine.
-    Mend: Load the vocabulary mapping before the export.
+    Fix: Load the vocabulary mapping before the export.
     """
     maps = _maps(run)
     if not run.draft.layout.spec.reduced or maps.d2t is None:
         return
     if not any(maps.d2t):
-        found = "only counts up from 0" if run.draft.spec.dialect.absolute_d2t else "is all zeros"
+        found = "only counts up from 0" if run.draft.from_weights.trainer_format.absolute_d2t else "is all zeros"
         message = f"d2t {found}, a placeholder that was never filled: only ids below {len(maps.d2t)} are drafted."
         names = _names(run, "d2t", *(["t2d"] if maps.mask_is_uniform else []))
         yield Problem(message, _RESTORE, tensors=names, expected="offsets to the kept tokens", actual="all zeros")
@@ -101,10 +101,10 @@ def map_absolute(run: Run) -> Iterator[Problem]:
     """d2t holds offsets, not absolute token ids. A map that makes sense both ways is only a warning.
 
     Why: The engines draft token i + d2t[i], so with absolute ids nearly every token is wrong.
-    Mend: Subtract the index: d2t − arange(draft_vocab_size). Only in a GGUF must the ids be absolute.
+    Fix: Subtract the index: d2t − arange(draft_vocab_size). Only in a GGUF must the ids be absolute.
     """
     maps, hint = _maps(run), "Subtract each entry's index: d2t − arange(draft_vocab_size)."
-    if run.draft.spec.dialect.absolute_d2t:
+    if run.draft.from_weights.trainer_format.absolute_d2t:
         if (stored := maps.targets) == sorted(stored) and len({*stored}) < 0.9 * len(stored):
             message = "d2t seems to hold offsets, as a checkpoint's does, but a GGUF's holds the token ids themselves."
             hint = "Use llama.cpp's own converter, which adds each entry's index."
@@ -123,7 +123,7 @@ def map_range(run: Run) -> Iterator[Problem]:
     """Every draft token maps into the target's vocabulary.
 
     Why: vLLM fails at the first step, and SGLang proposes tokens that do not exist.
-    Mend: Restore the map, or correct vocab_size.
+    Fix: Restore the map, or correct vocab_size.
     """
     maps = _maps(run)
     if outside := [index for index, token in enumerate(maps.targets) if not 0 <= token < maps.vocab_size]:
@@ -139,7 +139,7 @@ def map_duplicates(run: Run) -> Iterator[Problem]:
     """No two draft tokens map to the same target token.
 
     Why: vLLM scatters the logits by target token, so one silently overwrites the other.
-    Mend: Restore the map.
+    Fix: Restore the map.
     """
     targets = _maps(run).targets
     if surplus := len(targets) - len(set(targets)):
@@ -163,7 +163,7 @@ def map_agreement(run: Run) -> Iterator[Problem]:
     """Where t2d is stored, it marks exactly the tokens that d2t maps to, in the same order.
 
     Why: Trainers pick the head's rows with t2d, and engines read them with d2t.
-    Mend: Take both maps from the run that trained the head.
+    Fix: Take both maps from the run that trained the head.
     """
     maps, spec = _maps(run), run.draft.layout.spec
     if maps.t2d is None and "t2d" in run.draft.layout.tensors:

@@ -46,7 +46,7 @@ def zero_stretch(run: Run) -> Iterator[Problem]:
     without the target's weights.
 
     Why: Training leaves no such zeros. They come from a shard that was never gathered, or from a broken copy.
-    Mend: Download or export the draft again. If the zeros are meant to be there, ignore this rule.
+    Fix: Download or export the draft again. If the zeros are meant to be there, ignore this rule.
     """
     found = _find_all(run)
     removed_units = _removed_units(run, found)

@@ -7,11 +7,11 @@ from typing import Any
 from eagle3_spec.spec.config import gguf
 from eagle3_spec.spec.config.models import ConfigV2
 from eagle3_spec.spec.config.speculators import SpeculatorsConfig, is_speculators
-from eagle3_spec.spec.pointers import ABSENT, Place, lookup
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup
 
 IDS_KEY = "eagle_aux_hidden_state_layer_ids"
-EAGLE_CONFIG_IDS: Place = ("eagle_config", IDS_KEY)
-TOP_LEVEL_IDS: Place = (IDS_KEY,)
+EAGLE_CONFIG_IDS: ConfigPath = ("eagle_config", IDS_KEY)
+TOP_LEVEL_IDS: ConfigPath = (IDS_KEY,)
 AUTOMODEL_CLASS, DEEPSPEC_CLASS = "LlamaEagle3DraftModel", "Qwen3Eagle3Model"
 # A trainer's config has any of ModelOpt's keys in eagle_config, or all of Automodel's or DeepSpec's.
 MODELOPT_KEYS = ("use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm")
@@ -22,7 +22,7 @@ MAP_FILES, MAP_IN_FILE = ("eagle_meta.pt", "eagle3_meta.pt"), "selected_token_id
 
 
 @dataclass(frozen=True, eq=False)
-class Dialect:
+class TrainerFormat:
     name: str
     """The value of `dialect` in reports. It never changes once it is released."""
     title: str
@@ -31,7 +31,7 @@ class Dialect:
     model: type[ConfigV2 | SpeculatorsConfig] = ConfigV2
     class_key: str = "architectures"
     """The key that selects the kind of layer."""
-    ids_place: Place = EAGLE_CONFIG_IDS
+    ids_path: ConfigPath = EAGLE_CONFIG_IDS
     id_offset: int | None = None
     """Added to one of those ids, it gives a tap. None means SGLang's numbering in eagle_config, and 0 elsewhere."""
     ignores_rope_theta: bool = False
@@ -86,34 +86,36 @@ def _is_deepspec(config: dict[str, Any]) -> bool:
     return class_name(config) == DEEPSPEC_CLASS or config.keys() >= {*DEEPSPEC_KEYS}
 
 
-GGUF = Dialect(
+GGUF = TrainerFormat(
     "gguf",
     "GGUF",
     lambda config: gguf.ARCHITECTURE in config,
-    ids_place=(gguf.TAPS_KEY,),
+    ids_path=(gguf.TAPS_KEY,),
     shares_ids=False,
     absolute_d2t=True,
     interleaved_qk=True,
     tensor_names=gguf.TENSOR_NAMES,
     label="GGUF metadata",
 )
-UNMARKED = Dialect("specforge", "flat", lambda config: True, redefines_norm_output=True, label="flat layout")
+UNMARKED = TrainerFormat("specforge", "flat", lambda config: True, redefines_norm_output=True, label="flat layout")
 """A flat config that shows no producer. SpecForge writes such configs, and so do others."""
 # The first row that matches wins, and the last one matches every config.
-DIALECTS = [
+FORMATS = [
     GGUF,
-    Dialect("speculators", "speculators", is_speculators, SpeculatorsConfig, "model_type", TOP_LEVEL_IDS, id_offset=0),
-    Dialect("torchspec", "TorchSpec", lambda config: "_torchspec_version" in config),
-    Dialect("modelopt", "ModelOpt", _is_modelopt, id_offset=1),
-    Dialect(
+    TrainerFormat(
+        "speculators", "speculators", is_speculators, SpeculatorsConfig, "model_type", TOP_LEVEL_IDS, id_offset=0
+    ),
+    TrainerFormat("torchspec", "TorchSpec", lambda config: "_torchspec_version" in config),
+    TrainerFormat("modelopt", "ModelOpt", _is_modelopt, id_offset=1),
+    TrainerFormat(
         "angelslim",
         "AngelSlim",
         _is_angelslim,
-        ids_place=("aux_hidden_states_layer_ids",),
+        ids_path=("aux_hidden_states_layer_ids",),
         id_offset=1,
         ignores_rope_theta=True,
     ),
-    Dialect(
+    TrainerFormat(
         "automodel",
         "NeMo Automodel",
         _is_automodel,
@@ -122,17 +124,17 @@ DIALECTS = [
         ignores_yarn_scale=True,
         classes={AUTOMODEL_CLASS: "llama"},
     ),
-    Dialect(
+    TrainerFormat(
         "deepspec",
         "DeepSpec",
         _is_deepspec,
-        ids_place=("target_layer_ids",),
+        ids_path=("target_layer_ids",),
         id_offset=1,
         shares_ids=False,
         embeds_in_each_layer=True,
         classes={DEEPSPEC_CLASS: "qwen3"},
     ),
-    Dialect(
+    TrainerFormat(
         "eagle",
         "EAGLE",
         lambda config: class_name(config) == "LlamaForCausalLM",
@@ -143,16 +145,16 @@ DIALECTS = [
 ]
 
 
-def dialect_of(config: dict[str, Any]) -> Dialect:
-    return next(dialect for dialect in DIALECTS if dialect.matches(config))
+def format_of(config: dict[str, Any]) -> TrainerFormat:
+    return next(trainer_format for trainer_format in FORMATS if trainer_format.matches(config))
 
 
-def dialect_label(name: str) -> str:
+def format_label(name: str) -> str:
     """How a report's `dialect` is shown to a person."""
-    return next((row.label for row in DIALECTS if row.name == name and row.label), f"{name} dialect")
+    return next((row.label for row in FORMATS if row.name == name and row.label), f"{name} dialect")
 
 
-def trainer_id_offsets(dialect: Dialect) -> dict[Place, int]:
+def trainer_id_offsets(trainer_format: TrainerFormat) -> dict[ConfigPath, int]:
     """The keys for ids that only a trainer reads. Most count in every dialect, since converters carry them along."""
-    rows = (row for row in DIALECTS if row.shares_ids or row is dialect)
-    return {row.ids_place: row.id_offset or 0 for row in rows if row.ids_place not in (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS)}
+    rows = (row for row in FORMATS if row.shares_ids or row is trainer_format)
+    return {row.ids_path: row.id_offset or 0 for row in rows if row.ids_path not in (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS)}

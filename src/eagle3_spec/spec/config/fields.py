@@ -79,4 +79,4 @@ def required(description: str) -> Any:
 
 def setting(name: str, description: str) -> Any:
     """An optional field for a row of the table of settings, which gives its default."""
-    return optional(description, SETTINGS[name].off)
+    return optional(description, SETTINGS[name].default)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from eagle3_spec.spec.pointers import Place
+from eagle3_spec.spec.paths import ConfigPath
 
 _MAX_KEYS = 2000
 _MIN_SIMILARITY = 0.86
@@ -24,18 +24,18 @@ _FOREIGN = (
 
 @dataclass(frozen=True)
 class NearMiss:
-    place: Place
+    path: ConfigPath
     intended: str
 
 
-def near_misses(model: BaseModel, data: dict[str, Any], place: Place = ()) -> Iterator[NearMiss]:
+def near_misses(model: BaseModel, data: dict[str, Any], path: ConfigPath = ()) -> Iterator[NearMiss]:
     known = type(model).model_fields
     for key, value in islice(data.items(), _MAX_KEYS):
         if key not in known:
             if intended := _intended_key(key, list(known), data):
-                yield NearMiss((*place, key), intended)
+                yield NearMiss((*path, key), intended)
         elif isinstance(inner := getattr(model, key), BaseModel) and isinstance(value, dict):
-            yield from near_misses(inner, value, (*place, key))
+            yield from near_misses(inner, value, (*path, key))
 
 
 def _intended_key(key: str, known: list[str], siblings: dict[str, Any]) -> str | None:

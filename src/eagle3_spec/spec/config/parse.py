@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from eagle3_spec.spec.config.dialects import Dialect, dialect_of
+from eagle3_spec.spec.config.dialects import TrainerFormat, format_of
 from eagle3_spec.spec.config.fields import ConfigModel
 from eagle3_spec.spec.config.models import ConfigV2, LayerConfig
 from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS, SpeculatorsConfig
-from eagle3_spec.spec.pointers import ABSENT, Place, lookup, replaced, walk
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced, walk
 
 # A required field that cannot be read gets one of these, so that the others can be checked. No rule trusts them.
 # The sizes are the defaults of transformers' Llama config, which an engine would use for a missing one.
@@ -40,7 +40,7 @@ _REQUIREMENTS = {
 
 @dataclass(frozen=True)
 class Violation:
-    place: Place
+    path: ConfigPath
     value: Any
     """ABSENT if a required field is missing."""
     requirement: str
@@ -55,74 +55,74 @@ class Violation:
 class ParsedConfig:
     data: dict[str, Any]
     """The file's own content."""
-    dialect: Dialect
+    trainer_format: TrainerFormat
     model: ConfigV2 | SpeculatorsConfig
     flat: ConfigV2
     violations: list[Violation]
     unreadable: frozenset[str]
     """Keys whose values were dropped or replaced by placeholders, and the objects around them."""
 
-    def place(self, key: str | int, *inner: str | int) -> Place:
+    def path_of(self, key: str | int, *inner: str | int) -> ConfigPath:
         """Where a key of the flat layout stands, or would stand, in this file."""
         stated_in_layer_only = self.data.get(str(key)) is None and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
         in_layer = key not in TOP_LEVEL_KEYS or (key in LayerConfig.model_fields and stated_in_layer_only)
-        return (LAYER_KEY, key, *inner) if self.dialect.nested and in_layer else (key, *inner)
+        return (LAYER_KEY, key, *inner) if self.trainer_format.nested and in_layer else (key, *inner)
 
-    def states(self, key: str) -> bool:
-        return lookup(self.data, self.place(key)) is not ABSENT
+    def has_key(self, key: str) -> bool:
+        return lookup(self.data, self.path_of(key)) is not ABSENT
 
-    def mistyped_values(self) -> Iterator[tuple[Place, Any, Any]]:
+    def mistyped_values(self) -> Iterator[tuple[ConfigPath, Any, Any]]:
         """Each value that could be read but has the wrong type: its place, the given value and the right one."""
-        for place, value in walk(self.model.model_dump(exclude_unset=True, exclude={"quantization_config"})):
-            given = lookup(self.data, place)
-            is_tolerated = type(given) is int and type(value) is float and place[-1] not in _STRICT_FLOATS
+        for path, value in walk(self.model.model_dump(exclude_unset=True, exclude={"quantization_config"})):
+            given = lookup(self.data, path)
+            is_tolerated = type(given) is int and type(value) is float and path[-1] not in _STRICT_FLOATS
             differs = type(given) is not type(value) or given != value
             if differs and not is_tolerated and isinstance(given, str | int | float):
-                yield place, given, value
+                yield path, given, value
 
 
 def parse_config(data: dict[str, Any]) -> ParsedConfig:
     if data.get("speculators_model_type") == "peagle":  # a parallel drafter's config differs only in this label
         data = data | {"speculators_model_type": "eagle3"}
-    dialect = dialect_of(data)
-    violations = violations_of(dialect.model, data)
-    usable, dropped = _salvage(dialect.model, data, violations)
-    model = dialect.model.model_validate(usable)
+    trainer_format = format_of(data)
+    violations = violations_of(trainer_format.model, data)
+    usable, dropped = _salvage(trainer_format.model, data, violations)
+    model = trainer_format.model.model_validate(usable)
     flat = model.flattened() if isinstance(model, SpeculatorsConfig) else model
-    unreadable = frozenset(step for place in dropped for step in place if isinstance(step, str))
-    return ParsedConfig(data, dialect, model, flat, violations, unreadable)
+    unreadable = frozenset(step for path in dropped for step in path if isinstance(step, str))
+    return ParsedConfig(data, trainer_format, model, flat, violations, unreadable)
 
 
 def violations_of(model: type[ConfigModel], data: dict[str, Any]) -> list[Violation]:
     """One violation per field, however many items or union branches pydantic objects to."""
-    found: dict[Place, Violation] = {}
+    found: dict[ConfigPath, Violation] = {}
     try:
         model.model_validate(data)
     except ValidationError as error:
         for item in error.errors(include_url=False, include_input=False):
             kind = item["type"]
-            place = item["loc"] if kind == "missing" else _existing(data, item["loc"])
+            path = item["loc"] if kind == "missing" else _existing(data, item["loc"])
             requirement = _REQUIREMENTS.get(kind, "valid").format(**item.get("ctx", {})).replace("'", '"')
-            value, wrong_type = lookup(data, place), kind.endswith("_type") or kind == "literal_error"
-            earlier = found.get(_field(place))
-            if earlier is None or len(place) > len(earlier.place):
+            value, wrong_type = lookup(data, path), kind.endswith("_type") or kind == "literal_error"
+            earlier = found.get(_field(path))
+            if earlier is None or len(path) > len(earlier.path):
                 correction = _correction(value, kind, requirement)
-                found[_field(place)] = Violation(place, value, requirement, wrong_type, correction)
+                found[_field(path)] = Violation(path, value, requirement, wrong_type, correction)
     return list(found.values())
 
 
-def _existing(data: Any, location: Place) -> Place:
+def _existing(data: Any, location: ConfigPath) -> ConfigPath:
     """Drop the names of union branches, which pydantic mixes into its locations."""
-    place: Place = ()
+    path: ConfigPath = ()
     for step in location:
-        if lookup(data, (*place, step)) is not ABSENT:
-            place = (*place, step)
-    return place
+        if lookup(data, (*path, step)) is not ABSENT:
+            path = (*path, step)
+    return path
 
 
-def _field(place: Place) -> Place:
+def _field(path: ConfigPath) -> ConfigPath:
     """The place without any list indices at its end."""
-    return _field(place[:-1]) if place and isinstance(place[-1], int) else place
+    return _field(path[:-1]) if path and isinstance(path[-1], int) else path
 
 
 def _correction(value: Any, kind: str, requirement: str) -> Any:
@@ -144,18 +144,18 @@ def _correction(value: Any, kind: str, requirement: str) -> Any:
 
 def _salvage(
     model: type[ConfigModel], data: dict[str, Any], violations: list[Violation]
-) -> tuple[dict[str, Any], list[Place]]:
+) -> tuple[dict[str, Any], list[ConfigPath]]:
     """Each pass mends or drops every field at fault, so a few passes leave a valid config."""
-    dropped: list[Place] = []
+    dropped: list[ConfigPath] = []
     while violations:
         for violation in violations:
             if violation.correction is not ABSENT:
-                data = replaced(data, violation.place, violation.correction)
+                data = replaced(data, violation.path, violation.correction)
                 continue
-            field = _field(violation.place)
+            field = _field(violation.path)
             if len(field) > 3:  # inside a list of objects: give up the list, however long it is
                 field = field[:2]
-            is_required = violation.value is ABSENT and field == violation.place
+            is_required = violation.value is ABSENT and field == violation.path
             data = replaced(data, field, _PLACEHOLDERS[field[-1]] if is_required else ABSENT)
             dropped.append(field)
         violations = violations_of(model, data)

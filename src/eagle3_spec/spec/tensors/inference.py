@@ -21,18 +21,18 @@ _MAX_HEADS = 512
 
 
 @dataclass(frozen=True)
-class Implied:
+class ImpliedValue:
     field: str
     value: int
     tensors: tuple[str, ...]
     """The tensors whose shapes support it."""
-    alternatives: tuple["Implied", ...] = ()
+    alternatives: tuple["ImpliedValue", ...] = ()
     """Other values that would explain the same tensors."""
 
 
-def infer_sizes(spec: DraftSpec, shapes: Shapes, unknown: frozenset[str]) -> tuple[DraftSpec, list[Implied]]:
+def infer_sizes(spec: DraftSpec, shapes: Shapes, unknown: frozenset[str]) -> tuple[DraftSpec, list[ImpliedValue]]:
     """Adopt each value that several tensors agree on. One tensor is enough if the config's value is unreadable."""
-    adopted: list[Implied] = []
+    adopted: list[ImpliedValue] = []
     for _ in SIZE_FIELDS:
         trusted = [item for item in explanations(spec, shapes) if len(item.tensors) > 1 or item.field in unknown]
         if not trusted:
@@ -44,7 +44,7 @@ def infer_sizes(spec: DraftSpec, shapes: Shapes, unknown: frozenset[str]) -> tup
     return spec, adopted
 
 
-def explanations(spec: DraftSpec, shapes: Shapes) -> list[Implied]:
+def explanations(spec: DraftSpec, shapes: Shapes) -> list[ImpliedValue]:
     """The changes of a single field that make every axis which depends on that field fit."""
     table = tensor_table(_first_layers(spec), shapes)
     # A transposed tensor says nothing against the config.
@@ -61,7 +61,7 @@ def explanations(spec: DraftSpec, shapes: Shapes) -> list[Implied]:
         # An axis that was already wrong may depend on a second wrong field, so it need not fit yet.
         excused = len(supporting) > 2 and all(axis in wrong and set(after[axis].fields) != {field} for axis in misfits)
         if supporting and (excused or not misfits) and _is_possible(changed, field, len(supporting)):
-            found.append(Implied(field, value, supporting))
+            found.append(ImpliedValue(field, value, supporting))
     return found
 
 

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from eagle3_spec.spec.config.fields import MAX_LAYERS
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.settings import TENSOR_FLAGS
-from eagle3_spec.spec.tensors.inference import Implied, explanations, infer_sizes
+from eagle3_spec.spec.tensors.inference import ImpliedValue, explanations, infer_sizes
 from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale, layer_of, portable_name, split_name
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import HEAD, Row, tensor_table
@@ -27,9 +27,9 @@ class Layout:
     duplicates: list[tuple[StoredTensor, StoredTensor]] = field(default_factory=list)
     """One tensor under two accepted names."""
     misnamed: list[str] = field(default_factory=list)
-    implied: list[Implied] = field(default_factory=list)
+    implied: list[ImpliedValue] = field(default_factory=list)
     """Values that the tensors agree on, against the config. `spec` has adopted them."""
-    weakly_implied: list[Implied] = field(default_factory=list)
+    weakly_implied: list[ImpliedValue] = field(default_factory=list)
     """Values that only one tensor implies. That tensor may be wrong instead of the config."""
     flags: dict[str, list[str]] = field(default_factory=dict)
     """Flags that the tensors contradict, each with the tensors that are unexpected or missing."""
@@ -55,7 +55,7 @@ class Layout:
 
     def proper_name(self, name: str) -> str:
         """The name that the tensor should have, spelt as its neighbours are."""
-        if own := [stored for stored, canonical in self.spec.dialect.tensor_names.items() if canonical == name]:
+        if own := [stored for stored, canonical in self.spec.trainer_format.tensor_names.items() if canonical == name]:
             return own[0]
         numbered = any("layers.0." in tensor.name for tensor in self.tensors.values())
         return name if numbered else portable_name(name, self.spec.num_hidden_layers)
@@ -83,7 +83,7 @@ def match_tensors(
 
 
 def _index(layout: Layout, stored: Mapping[str, StoredTensor]) -> None:
-    own = layout.spec.dialect.tensor_names
+    own = layout.spec.trainer_format.tensor_names
     layout.unknown += [tensor for name, tensor in stored.items() if own and name not in own]
     names = [name for name in stored if (name in own if own else not is_rotary_cache(name))]
     named = [(split_name(own.get(name, name)), stored[name]) for name in names]
@@ -108,7 +108,7 @@ def _infer_layer_count(layout: Layout, unreadable: frozenset[str]) -> None:
     differs = found != spec.num_hidden_layers or "num_hidden_layers" in unreadable
     if 0 < found <= MAX_LAYERS and found == max(layers) + 1 and differs:
         layout.spec = spec.with_value("num_hidden_layers", found)
-        layout.implied.append(Implied("num_hidden_layers", found, tuple(layers.values())))
+        layout.implied.append(ImpliedValue("num_hidden_layers", found, tuple(layers.values())))
 
 
 def _infer_flag(layout: Layout, flag: str, complete: bool) -> None:

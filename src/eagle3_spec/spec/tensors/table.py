@@ -100,7 +100,7 @@ def usual_tensors(spec: DraftSpec) -> list[StoredTensor]:
     """The usual rows, with the names and types under which a trainer would store them."""
     tensors = []
     for row in usual_rows(spec):
-        name = row.name if spec.dialect.nested else portable_name(row.name, spec.num_hidden_layers)
+        name = row.name if spec.trainer_format.nested else portable_name(row.name, spec.num_hidden_layers)
         tensors.append(StoredTensor(name, _MAP_DTYPES.get(name, float_code(spec.dtype)), row.shape, "", 0))
     return tensors
 

@@ -1,0 +1,1 @@
+"""How llama.cpp loads a draft, and how it is launched."""

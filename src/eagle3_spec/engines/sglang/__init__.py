@@ -1,0 +1,11 @@
+"""How SGLang loads a draft, and how it is launched. This module holds the names of its flags and variables."""
+
+ALGORITHM = "--speculative-algorithm"
+DRAFT = "--speculative-draft-model-path"
+DRAFT_REVISION = "--speculative-draft-model-revision"
+DRAFT_BACKEND = "--speculative-draft-attention-backend"
+DRAFT_CACHE_TYPE = "--speculative-draft-kv-cache-dtype"
+DRAFT_QUANTISATION = "--speculative-draft-model-quantization"
+STEPS, TOPK, TOKENS = "--speculative-num-steps", "--speculative-eagle-topk", "--speculative-num-draft-tokens"
+WINDOW = "--speculative-draft-window-size"
+LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"

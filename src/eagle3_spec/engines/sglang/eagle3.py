@@ -1,0 +1,142 @@
+"""How SGLang reads a draft: srt/models/llama_eagle3.py and kimi_k25_eagle3.py."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines.base import ConfigEdit, Fit
+from eagle3_spec.engines.config import aux_count, nulls, parsed_spec, refuse_nested, refuse_null
+from eagle3_spec.engines.flags import Flags
+from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.engines.quantised import matrices_if_quantised, omits_layers, quantisation_issues
+from eagle3_spec.engines.rope import llama_rope, mla_rope, parsed_rope
+from eagle3_spec.engines.sglang.server import SGLangServer
+from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.paths import ABSENT, ConfigPath
+from eagle3_spec.spec.taps import eagle_config_ids, eagle_config_taps
+from eagle3_spec.spec.tensors.names import LEGACY_NORMS
+from eagle3_spec.spec.tensors.packed import is_nvfp4
+from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
+from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
+from eagle3_spec.wording import clip, show
+
+
+class SGLang(SGLangServer):
+    later_norm = "hidden_norm"
+
+    @property
+    def ids_path(self) -> ConfigPath:
+        return EAGLE_CONFIG_IDS
+
+    def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
+        refuse_nested(draft)
+        if (kind := self.layer_kind(name := draft.from_config.architecture)) is None:
+            raise EngineFailure(f"has no EAGLE-3 draft class {clip(name)}", "class", ("architectures",))
+        spec = self._mla(draft) if kind == "mla" else self._llama(draft)
+        if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
+            raise EngineFailure("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))
+        window = None if spec.mla else flags.window
+        # The flag leaves out a position's own place. Users pass the config's window, and one position more is harmless.
+        if window and window != draft.from_config.windows.get(0):
+            window += 1
+        return replace(
+            spec,
+            windows=dict.fromkeys(range(spec.num_hidden_layers), window) if window else {},
+            # It applies fc only to a state whose width is not the draft's own.
+            use_aux_hidden_state=spec.use_aux_hidden_state and spec.input_width != spec.hidden_size,
+        )
+
+    def _llama(self, draft: Checkpoint) -> DraftSpec:
+        if not draft.parsed.has_key("draft_vocab_size"):
+            raise EngineFailure("needs the key draft_vocab_size", path=("draft_vocab_size",))
+        refuse_null(draft, "target_hidden_size")
+        rope = parsed_rope(self.release, draft, "llama")
+        rope = replace(rope, kind="default") if rope.options.mrope_section else rope
+        spec = parsed_spec(
+            self.release, draft, "llama", llama_rope(self.release, rope, draft.from_weights.rotary_width)
+        )
+        return replace(spec, num_aux_hidden_states=aux_count(self.release, draft, "llama", EAGLE_CONFIG_IDS))
+
+    def _mla(self, draft: Checkpoint) -> DraftSpec:
+        refuse_null(draft, "q_lora_rank")
+        spec = parsed_spec(self.release, draft, "mla", mla_rope(parsed_rope(self.release, draft, "mla")))
+        states = len(spec.ids.get(EAGLE_CONFIG_IDS) or spec.ids.get(TOP_LEVEL_IDS) or range(3))
+        return replace(spec, num_aux_hidden_states=states if self.release.reads("mla", IDS_KEY) else 3)
+
+    def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
+        table = super().parameters(draft, in_engine)
+        if self.has("zeroed-output-bias"):
+            table |= {name: replace(row, required=False) for name, row in table.items() if name.endswith("o_proj.bias")}
+        if in_engine.tie_word_embeddings:
+            del table[HEAD]
+        return table
+
+    def parameter_for(self, stored: str, in_engine: DraftSpec, parameters: dict[str, Row]) -> str | None:
+        if "d2t" in stored:
+            return "d2t"
+        if "layers.0." in stored and not self.has("numbered-names"):
+            return None
+        name = stored.replace("midlayer", "layers.0")
+        if not in_engine.mla:
+            for legacy, new in LEGACY_NORMS.items():
+                name = name.replace(legacy, new)
+            name = name if "lm_head" in name else name.removeprefix("model.")
+        return name if name in parameters else None
+
+    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> Fit:
+        if row.role == "map":
+            return "unchecked"
+        if row.excess(tensor.shape) < 0 and row.role in ("mlp", "output"):
+            return "padded"
+        return super().on_wrong_shape(row, tensor)
+
+    def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
+        if name == EMBEDDING or in_engine.tie_word_embeddings:
+            return EMBEDDING if in_engine.target_hidden_size == in_engine.hidden_size else None
+        return HEAD if draft.parsed.flat.draft_vocab_size is None else None
+
+    def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
+        if (ids := draft.from_weights.ids.get(EAGLE_CONFIG_IDS)) is not None:  # an empty list captures nothing
+            return eagle_config_taps(ids, draft.target, self.release)
+        return super().taps(draft, flags)
+
+    def other_issues(self, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
+        yield from super().other_issues(draft, in_engine, flags)
+        tensors = draft.layout_or_assumed.tensors
+        if in_engine.mla and is_nvfp4(draft.quantisation) and matrices_if_quantised(draft):
+            yield Issue("fails", "builds an MLA draft unquantised if its config says NVFP4")
+        elif in_engine.mla and (latent := tensors.get("layers.0.self_attn.kv_b_proj.weight")) and latent.is_quantised:
+            yield Issue("fails", "raises for a quantised kv_b_proj")
+        if matrices_if_quantised(draft) and omits_layers(draft):
+            reason = "raises for a layer that quantization_config neither lists among its targets nor ignores"
+            yield Issue("fails", reason, path=("quantization_config",))
+        if "d2t" in tensors and tensors["d2t"].dtype not in INTEGERS:
+            yield Issue("degrades", "does not convert d2t to integers, so its token ids are floats")
+        yield from quantisation_issues(
+            draft, {FC: "model.fc" if in_engine.mla else None, HEAD: "lm_head"}, is_strict=False
+        )
+
+    def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
+        """SGLang pads a vocabulary until it splits evenly, so the vocabulary sizes never fail."""
+        return {name: fits for name, fits in super().splits(spec, tp).items() if "vocab" not in name}
+
+    def required_config_edits(self, draft: Checkpoint, taps: Taps | None) -> Iterator[ConfigEdit]:
+        yield from super().required_config_edits(draft, taps)
+        spec, config = draft.from_weights, draft.parsed.flat
+        has_head = HEAD in draft.layout_or_assumed.tensors
+        if has_head and spec.tie_word_embeddings:
+            yield ("tie_word_embeddings",), False, "otherwise SGLang uses the embedding table as the head"
+        if has_head or (spec.tie_word_embeddings and not draft.parsed.has_key("draft_vocab_size")):
+            yield ("draft_vocab_size",), spec.draft_vocab_size, "SGLang needs it to build the draft's own head"
+        elif not spec.tie_word_embeddings:
+            yield ("draft_vocab_size",), None, "null makes SGLang borrow the target's head"
+        if nulls(draft, "target_hidden_size") and not spec.mla:
+            yield ("target_hidden_size",), ABSENT, "SGLang raises on null"
+        if (config.partial_rotary_factor or 1) != spec.rope.share and not spec.mla:
+            yield ("partial_rotary_factor",), spec.rope.share, "SGLang reads it here"
+        if taps and self.launched_taps(draft) != taps:
+            if (ids := eagle_config_ids(taps, draft.target, self.release)) is None:
+                cause = "with this target" if draft.target else "without --target, whose class decides their numbering"
+                raise EngineFailure(f"cannot be given the taps {show(taps)} {cause}")
+            yield EAGLE_CONFIG_IDS, list(ids), f"taps {show(taps)}, as SGLang reads them"

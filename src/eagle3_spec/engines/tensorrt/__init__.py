@@ -1,0 +1,1 @@
+"""How TensorRT-LLM loads a draft, and how it is launched."""

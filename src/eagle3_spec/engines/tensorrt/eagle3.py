@@ -1,0 +1,114 @@
+"""How TensorRT-LLM's PyTorch backend reads a draft: _torch/models/modeling_speculative.py.
+
+That source was only read, so the verdict is `ok` for nothing but a plain Llama draft.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines.base import ConfigEdit, Engine, Fit
+from eagle3_spec.engines.config import nulls, parsed_spec, refuse_nested, refuse_null
+from eagle3_spec.engines.flags import Flags, Serving
+from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.io.containers import SAFETENSORS, container_of
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.normalise import stated_windows
+from eagle3_spec.spec.paths import ABSENT
+from eagle3_spec.spec.taps import ascending, shifted
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
+from eagle3_spec.wording import clip, flag, listing, shell_join
+
+_OPTIONS_FILE = "eagle3-options.yaml"
+_NEVER_NULL = ("target_hidden_size", "eagle_config")
+
+
+class TensorRTLLM(Engine):
+    name, title, later_norm = "tensorrt-llm", "TensorRT-LLM", "hidden_norm"
+    aliases = ("trtllm", "trt-llm", "tensorrt")
+
+    def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
+        refuse_nested(draft)
+        refuse_null(draft, *_NEVER_NULL)
+        kind = "mla" if draft.parsed.flat.kv_lora_rank else "llama"
+        spec = parsed_spec(self.release, draft, kind, draft.from_config.rope)
+        return replace(spec, num_aux_hidden_states=len(flags.taps) if flags.taps else 3)
+
+    def parameter_for(self, stored: str, in_engine: DraftSpec, parameters: dict[str, Row]) -> str | None:
+        if stored.startswith("model.") or "qkv_proj" in stored or "gate_up_proj" in stored:
+            raise EngineFailure(f"does not load {clip(stored)}, because its name has a prefix or it is fused")
+        name = re.sub(r"^midlayer\.", "layers." if in_engine.num_hidden_layers > 1 else "layers.0.", stored)
+        return name if name in parameters else None
+
+    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> Fit:
+        return "refused"
+
+    def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
+        if name == EMBEDDING:
+            return name if in_engine.target_hidden_size == in_engine.hidden_size else None
+        return None if is_stored else name
+
+    def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
+        return flags.taps or super().taps(draft, flags)
+
+    def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
+        taps = draft.from_weights.taps  # its option counts the layers' outputs, and so cannot name tap 0
+        return replace(super().needed_flags(draft, asked), taps=ascending(taps) if taps and min(taps) > 0 else None)
+
+    def other_issues(self, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
+        weights, spec = draft.weights, draft.from_config
+        files = {name for name in draft.source.names if container_of(name) is SAFETENSORS} if weights else set()
+        if weights and weights.index and (strays := sorted(files - set(weights.files))):
+            yield Issue("unknown", f"ignores {weights.index}, and also loads {listing(strays)}")
+        if weights and weights.container.suffix == ".pt":
+            yield Issue("fails", "does not pick up .pt files")
+        if spec.reduced and "d2t" not in draft.layout_or_assumed.tensors:
+            yield Issue("fails", "needs d2t for a reduced vocabulary, and none is stored")
+        if features := _beyond_plain_llama(draft):
+            yield Issue(
+                "unknown", f"has not been tested by eagle3-spec, so its handling of {listing(features)} is unknown"
+            )
+        if draft.parsed.data.get("auto_map"):
+            yield Issue("unknown", "always runs the code that the draft's auto_map names", path=("auto_map",))
+
+    def required_config_edits(self, draft: Checkpoint, taps: Taps | None) -> Iterator[ConfigEdit]:
+        yield from super().required_config_edits(draft, taps)
+        yield from (((key,), ABSENT, "TensorRT-LLM crashes on null") for key in nulls(draft, *_NEVER_NULL))
+        if draft.from_weights.tie_word_embeddings and HEAD in draft.layout_or_assumed.tensors:
+            yield ("tie_word_embeddings",), False, "the draft has a head of its own"
+
+    def command(self, serving: Serving, flags: Flags) -> str:
+        settings: dict[str, object] = {"decoding_type": "Eagle3", "max_draft_len": flags.draft_tokens}
+        settings["speculative_model"] = serving.draft
+        if flags.taps:
+            settings["eagle3_layers_to_capture"] = shifted(flags.taps, -1)
+        options = json.dumps({"speculative_config": settings}, ensure_ascii=False)  # JSON is YAML too
+        serve = ["trtllm-serve", str(serving.target), *flag("--tp_size", flags.tp), "--config", _OPTIONS_FILE]
+        serve += ["--trust_remote_code"] if flags.remote_code else []
+        return f"printf '%s\\n' {shell_join([options])} > {_OPTIONS_FILE} && {shell_join(serve)}"
+
+    def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
+        for model, revision in ((serving.draft, serving.draft_revision), (serving.target, serving.target_revision)):
+            if revision:
+                yield f"This command does not pin {model} to {revision}. Download that revision, and give its folder."
+
+
+def _beyond_plain_llama(draft: Checkpoint) -> list[str]:
+    spec = draft.from_weights
+    names = [row.name for row in spec.settings_in_use() if row.name != "rms_norm_eps"]
+    others = {
+        f"the RoPE type {spec.rope.kind}": spec.rope.kind != "default",
+        "partial_rotary_factor": spec.rope.share != 1,
+        "mrope_section": spec.rope.options.mrope_section,
+        "a sliding window": stated_windows(draft.parsed.flat),
+        "several layers": spec.num_hidden_layers > 1,
+        f"{spec.num_aux_hidden_states} aux states": spec.num_aux_hidden_states != 3,
+        "another width than the target's": spec.target_hidden_size != spec.hidden_size,
+        "a shorter context than the target's": draft.target and spec.rope.max_length < draft.target.context,
+        "quantised weights": spec.quantised,
+        f"the model_type {clip(spec.model_type)}": spec.model_type != "llama",
+    }
+    return names + [name for name, is_present in others.items() if is_present]

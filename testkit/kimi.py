@@ -1,0 +1,84 @@
+"""The published facts of the Kimi-K2 draft."""
+
+import json
+import os
+
+import torch
+
+from eagle3_spec.io.containers.safetensors import header_bytes
+from eagle3_spec.spec.config.parse import parse_config
+from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.spec.tensors.names import portable_name
+from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.tensors.table import usual_rows
+from testkit.drafts import IDS
+
+KIMI = {
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "head_dim": 128,
+    "vocab_size": 163840,
+    "draft_vocab_size": 32000,
+    "rope_theta": 50000.0,
+    "max_position_embeddings": 131072,
+    "dtype": "bfloat16",
+    "eagle_config": {IDS: [2, 30, 58], "use_aux_hidden_state": True},
+}
+# Kimi-K2.5, as a target.
+KIMI_K25 = {
+    "architectures": ["KimiK25ForConditionalGeneration"],
+    "model_type": "kimi_k25",
+    "auto_map": {"AutoConfig": "configuration_kimi_k25.KimiK25Config"},
+    "vision_config": {"hidden_size": 1152},
+    "text_config": {
+        "model_type": "kimi_k2",
+        "num_hidden_layers": 61,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "n_routed_experts": 384,
+        "num_attention_heads": 64,
+        "kv_lora_rank": 512,
+        "vocab_size": 163840,
+        "max_position_embeddings": 262144,
+        "rope_theta": 50000.0,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 64.0,
+            "original_max_position_embeddings": 4096,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+        "dtype": "bfloat16",
+        "rms_norm_eps": 1e-05,
+        "bos_token_id": 163584,
+        "eos_token_id": 163585,
+    },
+}
+
+
+def write_hollow_kimi(folder, config=KIMI):
+    """The full-size draft. Its weights are a hole in a sparse file, which depth structure never reads."""
+    types, rows = {"d2t": "I64", "t2d": "BOOL"}, usual_rows(draft_spec(parse_config(KIMI)))
+    tensors = [StoredTensor(portable_name(row.name, 1), types.get(row.name, "BF16"), row.shape, "", 0) for row in rows]
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(header_bytes(tensors, {}))
+        file.seek(2 * 1_190_948_864, os.SEEK_CUR)
+        file.write(torch.ones(32_000, dtype=torch.int64).numpy().tobytes() + b"\0" + b"\1" * 32_000 + bytes(131_839))
+
+
+KIMI_TARGET = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "kimi_k2",
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "vocab_size": 163840,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}

@@ -1,0 +1,83 @@
+"""A setting that is added to the table and to the model, and nowhere else, is handled safely everywhere."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import eagle3_spec
+from eagle3_spec.engines import ENGINES
+from testkit.drafts import Draft
+
+ROW = '    halve_logits: bool = _setting(False, "halve_logits", can_be_set=True)\n'
+IN_MODEL = """
+
+_logits = Draft.logits
+Draft.logits = lambda self, *inputs: _logits(self, *inputs) / (2 if self.spec.halve_logits else 1)
+"""
+SCRIPT = """
+import json, sys, torch
+import eagle3_spec
+from eagle3_spec.commands.probe.settings import FLAGS
+from eagle3_spec.runtime import load_draft
+
+plain, invented, target, out, *engines = sys.argv[1:]
+
+def verdicts(draft):
+    try:
+        report = eagle3_spec.validate_checkpoint(draft, target=target, engines=engines)
+    except eagle3_spec.CannotCheckError as error:
+        report = error.report
+    return {key: item.verdict for key, item in report.engines.items()}, report.contract
+
+inputs = torch.ones(1, 2, 64), torch.ones(1, 2, 192)
+logits = [load_draft(draft)(*inputs)[0] for draft in (plain, invented)]
+lost = eagle3_spec.compare_checkpoints(invented, plain).findings
+print(json.dumps({
+    "plain": verdicts(plain),
+    "invented": verdicts(invented),
+    "is_computed": torch.equal(logits[0], 2 * logits[1]),
+    "diff": [(finding.rule, finding.severity) for finding in lost],
+    "fix": eagle3_spec.fix_checkpoint(invented, out, target, settings={"halve_logits": False}).changes,
+    "inspect": eagle3_spec.inspect_checkpoint(invented).model_dump_json(),
+    "probe": FLAGS,
+}))
+"""
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, target):
+    folder = tmp_path_factory.mktemp("invented")
+    package = shutil.copytree(Path(eagle3_spec.__file__).parent, folder / "src" / "eagle3_spec")
+    table, model = package / "spec/settings.py", package / "runtime/model.py"
+    table.write_text(table.read_text().replace("    rms_norm_eps:", f"{ROW}    rms_norm_eps:"))
+    model.write_text(model.read_text() + IN_MODEL)
+    drafts = Draft(folder / "plain").ids().save(), Draft(folder / "invented").ids().set(halve_logits=True).save()
+    engines = [f"{name}@{version}" for name, engine in ENGINES.items() for version in engine.known_versions()]
+    command = [sys.executable, "-c", SCRIPT, *drafts, target, folder / "out", *engines]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder / "src")}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_no_release_of_any_engine_is_ok_for_it(results):
+    (plain, _), (invented, _) = results["plain"], results["invented"]
+    assert results["is_computed"]
+    assert len(invented) == sum(len(engine.known_versions()) for engine in ENGINES.values())
+    assert set(plain.values()) == {"ok"}
+    assert set(invented.values()) <= {"degrades", "unknown"}
+
+
+def test_it_is_outside_contract_v1(results):
+    assert (results["plain"][1], results["invented"][1]) == ("v1", "v2")
+
+
+def test_the_commands_know_it(results):
+    assert results["diff"] == [["diff-setting-lost", "error"]]
+    assert results["fix"][0] == "halve_logits: true → false (as asked)"
+    assert "halve_logits" in results["inspect"]
+    assert "halve_logits" in results["probe"]

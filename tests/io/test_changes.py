@@ -1,0 +1,60 @@
+"""A file that changes during a run gives exit 3. Each case has its own process, which a bus error would end."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from testkit.drafts import DOWN
+
+# It changes the file just before the named function first runs, and then runs the command.
+SCRIPT = """
+import importlib, os, sys
+from eagle3_spec.cli import main
+
+function, how, path, *arguments = sys.argv[1:]
+module, _, name = function.rpartition(".")
+module = importlib.import_module("eagle3_spec." + module)
+importlib.import_module("eagle3_spec.runtime.streaming").BAND_BYTES = 3000
+original, done = getattr(module, name), []
+
+def change_first(*given):
+    if not done:
+        done.append(True)
+        with open(path, "r+b") as file:
+            file.truncate(100) if how == "truncate" else (file.seek(9000), file.write(bytes(90000)))
+    return original(*given)
+
+setattr(module, name, change_first)
+sys.exit(main(arguments))
+"""
+
+
+def run_and_change(function, how, path, *arguments):
+    command = [sys.executable, "-c", SCRIPT, function, how, path, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    return result.returncode, "changed while it was read" in result.stderr
+
+
+@pytest.mark.parametrize("function", ["runtime.forward._chain", "runtime.state._as_trained"])
+def test_a_draft_that_is_cut_short_during_the_forward_pass(draft, function):
+    weights = draft.save() / "model.safetensors"
+    arguments = ("validate", draft.folder, "--depth=forward", "--device=cpu")
+    assert run_and_change(function, "truncate", weights, *arguments) == (3, True)
+
+
+def test_a_transposed_tensor_that_is_cut_short_while_it_is_scanned(draft):
+    weights = draft.change(DOWN, lambda tensor: tensor.T.contiguous().T).as_bin().save() / "pytorch_model.bin"
+    assert run_and_change("io.samples.sample_of", "truncate", weights, "validate", draft.folder) == (3, True)
+
+
+@pytest.mark.parametrize(("model", "how"), [("draft", "truncate"), ("target", "truncate"), ("target", "overwrite")])
+def test_weights_that_change_during_a_probe(tiny, tmp_path, model, how):
+    draft, target = (shutil.copytree(folder, tmp_path / folder.name) for folder in (tiny.draft, tiny.target))
+    # Only transformers reads this shard, since it holds neither the embedding table nor the head.
+    (target / "model.safetensors").unlink()
+    tiny.model.save_pretrained(target, max_shard_size="300KB")
+    weights = draft / "model.safetensors" if model == "draft" else sorted(target.glob("model-*"))[1]
+    arguments = ("probe", draft, "--target", target, "--prompts", tiny.prompts, "--device=cpu")
+    assert run_and_change("commands.probe.score._runs", how, weights, *arguments) == (3, True)

@@ -1,0 +1,88 @@
+"""What a person sees of a report, and the words in it."""
+
+import json
+
+import pytest
+
+from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS
+from testkit.drafts import Q, found, validate
+from testkit.engine_cases import write_target
+
+KIMI_LIKE = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "kv_lora_rank": 16}
+KIMI_LIKE |= {"quantization_config": {"quant_method": "fp8"}, "rope_theta": 50000.0}
+
+
+def test_a_clean_pass_is_a_few_lines_that_name_the_gaps_and_one_next_check(draft):
+    labels = [line[:16].strip() for line in str(draft.validate()).splitlines()[1:-1]]
+    assert labels == ["config", "parameters", "not checked", "", "next"]  # the matrices are too small for one rule
+    assert "whether SGLang and vLLM will serve it" in str(draft.validate())
+
+
+@pytest.mark.parametrize(
+    ("depth", "has_target", "words"),
+    [
+        ("values", False, "--target"),
+        ("config", True, "--depth values"),
+        ("values", True, "--depth forward"),
+        ("forward", True, "probe"),
+    ],
+)
+def test_the_next_check(draft, target, depth, has_target, words):
+    text = str(draft.validate(depth=depth, target=target if has_target else None))
+    assert [words in line for line in text.splitlines() if line.startswith("  next")] == [True]
+    assert "--profile" not in text
+
+
+@pytest.mark.parametrize("form", ["text", "markdown", "github"])
+@pytest.mark.parametrize("flags", [[], ["--engine", "vllm"], ["--ignore", "engines"]])
+def test_passed_is_explained_where_an_engine_fails(cli, draft, target, form, flags):
+    status, out, _ = cli(
+        "validate", draft.speculators(norm_before_residual=False).save(), "--target", target, "--format", form, *flags
+    )
+    (line,) = (line for line in out.splitlines() if "PASSED" in line)
+    assert (status, "SGLang fails on this draft" in line, "for vLLM at depth" in line) == (0, True, True)
+
+
+def test_an_ordinary_kimi_pair_gets_one_note(draft, tmp_path):
+    report = draft.validate(target=write_target(tmp_path / "target", **KIMI_LIKE))
+    assert found(report) == ["target-quantised"]
+    assert "MLA" in report.findings[0].message
+    assert found(validate(draft.folder, target=tmp_path / "target", select=["target-attention"], depth="config"))
+
+
+def test_a_draft_for_a_vision_target_may_have_mrope(draft, tmp_path):
+    draft.set(rope_parameters={"mrope_section": [2, 3, 3]})
+    assert found(draft.validate(target=write_target(tmp_path / "target", vision_config={"depth": 2}))) == []
+
+
+@pytest.mark.parametrize("command", ["validate", "inspect", "diff"])
+def test_markdown_holds_no_local_path(cli, draft, target, command):
+    rest = [draft.save() / "config.json"] if command == "diff" else ["--target", target]
+    out = cli(command, draft.set(_name_or_path="/home/me/dear someone/run").save(), *rest, "--format", "markdown")[1]
+    assert "draft" in out
+    assert [part for part in (draft.folder.parent.name, target.parent.name, "someone") if part in out] == []
+
+
+def test_quiet_prints_only_what_is_wrong(cli, draft):
+    assert cli("validate", draft.ids().save(), "--quiet") == (0, "", "")
+    status, out, _ = cli("validate", draft.poke(Q, (0, 0), float("nan")).set(bos_token_id=None).save(), "--quiet")
+    assert (status, "error[non-finite]" in out, "parameters" in out, "note[" in out) == (1, True, False, False)
+    status, out, _ = cli("validate", draft.folder / "config.json", "--quiet", "--depth", "values")
+    assert (status, "needs weights" in out) == (3, True)
+
+
+@pytest.mark.parametrize("word", [*TERMS, *DIFF_FINDINGS])
+def test_explain_knows_each_word(cli, word):
+    status, out, _ = cli("explain", word)
+    assert (status, out.splitlines()[0]) == (0, word)
+
+
+def test_explain_takes_a_word_as_people_write_it(cli):
+    assert json.loads(cli("explain", "Taps", "--format", "json")[1])["term"] == "tap"
+    assert "target-vocab" in cli("explain", "target")[1]
+    assert "Did you mean dialect?" in cli("explain", "dialekt")[2]
+
+
+def test_a_count_that_nobody_asked_for_is_no_gap(draft):
+    assert "parameter-count" not in str(draft.set(head_dim=8).validate())
+    assert "parameter-count: weights-imply failed" in str(draft.validate(expect_parameters=5))

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from eagle3_spec import UsageError
+from testkit.drafts import found, only, validate
+from testkit.kimi import KIMI
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        (tmp_path / name).write_text(json.dumps(content))
+        return tmp_path / name
+
+    return write
+
+
+def test_kimi_has_the_published_count(write):
+    report = validate(write("kimi.json", KIMI), profile="kimi-k2-instruct", expect_parameters=1_191_144_704)
+    counted = report.parameters
+    assert (counted.total, counted.weights, counted.vocab_maps) == (1_191_144_704, 1_190_948_864, 32_000 + 163_840)
+    assert counted.assumed == "a head, both vocabulary maps and no embedding table"
+    assert (report.findings, report.depth, report.contract) == ([], "config", "v1")
+
+
+def test_the_count_is_computed_not_looked_up(write):
+    report = validate(write("kimi.json", KIMI | {"intermediate_size": 18433}), profile="kimi-k2-instruct")
+    assert report.parameters.total == 1_191_144_704 + 3 * 7168
+    assert (only(report).rule, only(report).expected, only(report).actual) == ("profile-mismatch", "18432", "18433")
+
+
+def test_a_pinned_field_that_is_absent_is_named(write):
+    config = {key: value for key, value in KIMI.items() if key != "head_dim"}
+    assert "head_dim is absent" in only(validate(write("kimi.json", config), profile="kimi-k2-instruct")).message
+
+
+def test_own_profile_pins_values_and_counts(draft, write):
+    profile = {"properties": {"head_dim": {"$ref": "#/$defs/wide"}}, "$defs": {"wide": {"minimum": 32}}}
+    assert only(draft.validate(profile=write("p.json", profile))).pointer == "/head_dim"
+    assert found(draft.validate(profile=write("p.json", {"x-parameters": {"vocab_maps": 320}}))) == []
+    assert found(draft.validate(profile=write("p.json", {"x-parameters": {"weights": 1}}))) == ["parameter-count"]
+
+
+def test_the_expected_count_is_held_against_the_file(draft):
+    total = sum(tensor.numel() for tensor in draft.tensors.values())
+    assert found(draft.put("verifier_norm.weight", 25).validate(expect_parameters=total), "error") == [
+        "parameter-count"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("profile", "words"),
+    [
+        ({"properties": {"a": {"$ref": "other.json"}}}, "Nothing is fetched"),
+        ({"$ref": "#/$defs/absent"}, "leads nowhere"),
+        ({"$ref": "#"}, "in a circle"),
+        ({"properties": 3}, "not a JSON Schema"),
+        ({"hidden_size": 64}, "pins nothing"),
+        ({"x-parameters": 5}, "whole numbers"),
+        ([], "not a JSON object"),
+    ],
+)
+def test_bad_profile_is_a_wrong_call(draft, write, profile, words):
+    with pytest.raises(UsageError, match=words):
+        draft.validate(profile=write("p.json", profile))
+
+
+@pytest.mark.parametrize("form", [lambda draft: draft, lambda draft: draft.speculators(), lambda draft: draft.mla()])
+def test_a_profile_from_a_good_draft_holds_later_drafts_to_it(cli, draft, tmp_path, form):
+    profile = tmp_path / "profile.json"
+    assert cli("profile", form(draft).save(), "--output", profile)[0] == 0
+    assert draft.validate(profile=profile).ok
+    assert cli("synth", tmp_path / "made", "--profile", profile)[0] == 0
+    assert cli("validate", tmp_path / "made", "--profile", profile)[0] == 0
+    draft.config.get("transformer_layer_config", draft.config)["rope_theta"] = 5e5
+    pointers = [item.pointer.split("/")[-1] for item in draft.set(norm_output=True).validate(profile=profile).failures]
+    assert sorted(pointers) == ["norm_output", "rope_theta"]
+
+
+def test_a_written_profile_pins_the_count_and_serves_init(cli, draft, target, tmp_path):
+    cli("profile", draft.ids([2, 4, 7]).save(), "--output", tmp_path / "profile.json")
+    assert draft.embedding().validate(profile=tmp_path / "profile.json").failures[0].rule == "parameter-count"
+    made = json.loads(cli("init", "--target", target, "--like", tmp_path / "profile.json")[1])
+    assert (made["draft_vocab_size"], made["eagle_aux_hidden_state_layer_ids"]) == (64, [3, 5, 8])
+
+
+def test_no_profile_is_written_from_a_broken_draft(cli, draft, tmp_path):
+    status, _, err = cli("profile", draft.set(head_dim=8).save(), "--output", tmp_path / "profile.json")
+    assert (status, "weights-imply" in err, (tmp_path / "profile.json").exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"eagle_aux_hidden_state_layer_ids": [3, 4, 5]},
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [3, 4, 5]}},
+        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e6}},
+        {"partial_rotary_factor": 0.5},
+        {"logit_scale": 3},
+    ],
+)
+def test_a_written_profile_pins_the_defaults_too(cli, draft, tmp_path, change):
+    cli("profile", draft.ids().save(), "--output", profile := tmp_path / "profile.json")
+    assert draft.set(use_cache=False, attention_bias=False, bos_token_id=3).validate(profile=profile).ok
+    assert {item.rule for item in draft.set(**change).validate(profile=profile).failures} == {"profile-mismatch"}
+
+
+def test_a_config_cannot_show_the_embedding_table_that_a_profile_counts(cli, draft, tmp_path):
+    cli("profile", draft.embedding().save(), "--output", profile := tmp_path / "profile.json")
+    assert draft.validate(profile=profile, depth="config").ok
+    assert not draft.drop("embed_tokens.weight").validate(profile=profile).ok

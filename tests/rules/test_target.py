@@ -1,0 +1,112 @@
+"""The draft against its target."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from eagle3_spec import UsageError
+from testkit.drafts import IDS, Draft, found, only, validate
+from testkit.engine_cases import EMBEDDING, TARGET, YARN, targets_embedding, write_target
+from testkit.hub_server import REPO
+from tests.io.test_hub import hub  # noqa: F401
+
+
+def same(draft):
+    return draft
+
+
+# The rule, its severity, words of its message, a change to the draft, one to the target's config, and options.
+TARGET_CASES = [
+    ("target-hidden-size", "error", "hidden_size is 128", same, {"hidden_size": 128}, {}),
+    ("target-vocab", "error", "the target's is 300", same, {"vocab_size": 300}, {}),
+    ("target-token-ids", "warning", "eos_token_id is 9", lambda d: d.set(eos_token_id=9), {}, {}),
+    ("target-token-ids", "note", "bos_token_id is 1", same, {"bos_token_id": 7}, {}),
+    ("target-taps", "error", "tap 41", lambda d: d.ids([1, 5, 40]), {}, {}),
+    ("target-taps", "error", "does not work for 5 layers", lambda d: d.ids(), {"num_hidden_layers": 5}, {}),
+    ("taps-ambiguous", "warning", "top level give [1, 5, 8]", lambda d: d.ids([1, 5, 8], [1, 5, 8]), {}, {}),
+    ("target-context", "warning", "2,048", lambda d: d.set(max_position_embeddings=2048), {}, {}),
+    ("target-dtype", "warning", "float16", lambda d: d.cast(torch.float16), {}, {}),
+    ("target-rope", "warning", "no rope_theta", lambda d: d.unset("rope_theta"), {}, {}),
+    ("target-rope", "note", "10,000", lambda d: d.set(rope_theta=1e4), {}, {}),
+    ("target-embedding", "warning", "freshly initialised", Draft.embedding, {}, {}),
+    ("target-quantised", "note", "is quantised", same, {"quantization_config": {"quant_method": "fp8"}}, {}),
+    ("target-quantised", "warning", "rotated", same, {"quantization_config": {"method": "QuaRot"}}, {}),
+    ("target-attention", "note", "MLA", same, {"kv_lora_rank": 16}, {}),
+    ("target-attention", "note", "the target's is 32", same, {"head_dim": 32}, {}),
+    ("target-vision", "warning", "tap 2", same, {"vision_config": {"deepstack_visual_indexes": [8, 16, 24]}}, {}),
+    ("target-context", "warning", "RoPE reaches 1,024", lambda d: d.set(rope_scaling=YARN | {"factor": 2.0}), {}, {}),
+    ("tensor-parallel", "error", "the target's 2 heads", same, {"num_attention_heads": 2}, {"tp": 4}),
+    ("tensor-parallel", "error", "num_attention_heads 4", same, {}, {"tp": 8}),
+    ("engine-verdict", "warning", "ignores norm_before_residual", lambda d: d.set(norm_before_residual=True), {}, {}),
+    ("engine-verdict", "error", "d2t", lambda d: d.full_vocab(maps=True), {}, {"engines": ["vllm"]}),
+]
+
+
+@pytest.mark.parametrize(("rule", "severity", "words", "change", "target_change", "options"), TARGET_CASES)
+def test_one_cause_gives_one_finding(draft, tmp_path, rule, severity, words, change, target_change, options):
+    finding = only(change(draft).validate(target=write_target(tmp_path / "target", **target_change), **options))
+    assert (finding.rule, finding.severity) == (rule, severity)
+    assert words in finding.message
+
+
+def test_a_nested_text_config_in_a_lone_file(draft, tmp_path):
+    text = {key: value for key, value in TARGET.items() if key not in ("architectures", "torch_dtype")}
+    config = {"architectures": ["Llama4ForConditionalGeneration"], "dtype": "bfloat16", "text_config": text}
+    (tmp_path / "model.json").write_text(json.dumps(config | {"vision_config": {"hidden_size": 7}}))
+    report = draft.validate(target=tmp_path / "model.json")
+    assert (report.findings, report.engines["sglang"].verdict) == ([], "ok")
+
+
+@pytest.mark.parametrize(("tp", "ok"), [(1, True), (2, True), (3, False), (4, True)])
+def test_fewer_key_value_heads_than_gpus_are_fine(draft, tp, ok):
+    assert draft.validate(tp=tp).ok == ok
+
+
+def test_a_cast_copy_of_the_targets_embedding_is_the_same(draft, target):
+    assert found(targets_embedding(draft).change(EMBEDDING, torch.Tensor.half).validate(target=target)) == []
+
+
+def test_without_the_targets_weights_the_embedding_is_undecided(draft, target):
+    report = draft.embedding().validate(target=target / "config.json")
+    assert "target-embedding" in {skip.rule for skip in report.skipped}
+    assert [verdict.verdict for verdict in report.engines.values()] == ["unknown", "ok"]
+
+
+def test_a_target_on_the_hub_is_sampled_by_byte_range(hub, tmp_path):  # noqa: F811
+    table = torch.randn(40_000, 64).bfloat16()
+    for file in hub.folder.iterdir():
+        file.unlink()
+    (hub.folder / "config.json").write_text(json.dumps(TARGET | {"vocab_size": 40_000}))
+    shards = {f"language_model.model.{EMBEDDING}": "b.safetensors", "lm_head.weight": "a.safetensors"}
+    for name, file in shards.items():
+        save_file({name: table}, hub.folder / file)
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    draft = Draft(tmp_path / "own").set(vocab_size=40_000).drop("t2d").put(EMBEDDING, table.flip(0))
+    assert found(draft.validate(target=f"hf://{REPO}")) == ["target-embedding"]
+    assert hub.sent < 100_000
+    assert not any("a.safetensors" in path for path in hub.requests)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [("{}", "must state"), ("{", "not valid JSON"), (json.dumps({"draft_vocab_size": 1}), "itself a draft")],
+)
+def test_a_bad_target_is_a_wrong_call(draft, tmp_path, content, words):
+    (tmp_path / "target.json").write_text(content)
+    with pytest.raises(UsageError, match=words):
+        validate(draft.save(), target=tmp_path / "target.json")
+
+
+def test_a_draft_without_ids_gets_a_note(draft):
+    finding = only(draft.set(eagle_config={IDS: None}).validate())
+    assert (finding.rule, finding.severity) == ("taps-ambiguous", "note")
+
+
+@pytest.mark.parametrize(("change", "rules"), [(0.003, []), (0.03, ["target-embedding"])])
+def test_an_embedding_may_differ_from_the_targets_only_by_rounding(draft, target, change, rules):
+    assert (
+        found(targets_embedding(draft).change(EMBEDDING, lambda t: t.float() * (1 + change)).validate(target=target))
+        == rules
+    )
