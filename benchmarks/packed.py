@@ -22,6 +22,8 @@ def write_gguf(tensors: dict, config: dict, kind: str, path: Path) -> None:
 
     from eagle3_spec.spec.config.gguf import KEYS
 
+    KEYS = KEYS | {"eagle3.target_layers": "target_layers"}
+
     writer, quantised = gguf.GGUFWriter(path, "eagle3"), gguf.GGMLQuantizationType[kind]
     config = config | {"target_hidden_size": config["hidden_size"], "eagle3.target_layers": [2, 30, 58]}
     config.setdefault("rms_norm_eps", 1e-6)  # the converter writes the default

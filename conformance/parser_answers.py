@@ -1,4 +1,4 @@
-"""Store what the engines' own parsers make of generated argument lists. tests/engines/commandline/test_parsing.py compares with it.
+"""Store what the engines' own parsers make of generated argument lists.
 
 python conformance/parser_answers.py [ENGINE ...]
 """

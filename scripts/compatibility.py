@@ -1,10 +1,7 @@
 """The compatibility table: the engines' readers, run on the tests' drafts."""
 
-import sys
 import tempfile
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from eagle3_spec import InvalidCheckpointError, fix_checkpoint, validate_checkpoint
 from eagle3_spec.engines import engine_for

@@ -11,6 +11,8 @@ from pathlib import Path
 import atheris
 import safetensors
 
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
+
 with atheris.instrument_imports(include=["eagle3_spec.io", "eagle3_spec.spec"]):
     from eagle3_spec.io.containers.gguf import read_gguf
     from eagle3_spec.io.containers.safetensors import read_safetensors
@@ -18,8 +20,7 @@ with atheris.instrument_imports(include=["eagle3_spec.io", "eagle3_spec.spec"]):
     from eagle3_spec.io.faults import FileFault, UnsupportedFile
     from eagle3_spec.io.jsondoc import parse_json
     from eagle3_spec.io.sources.memory import MemorySource
-    from eagle3_spec.spec.config.parse import parse_config
-    from eagle3_spec.spec.pointers import walk
+    from eagle3_spec.spec.paths import walk
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -65,7 +66,7 @@ def fuzz_gguf(data: bytes) -> None:
     for raw in (data, data + bytes(2**16)):
         with suppress(FileFault, UnsupportedFile):
             contents = read_gguf(MemorySource({"f": raw}), "f")
-            parse_config(contents.config)
+            EAGLE3.read_config(contents.config)
             is_whole_draft = contents.config["general.architecture"] == "eagle3" and not contents.faults
             assert not is_whole_draft or all(item.offset + item.nbytes <= len(raw) for item in contents.tensors)
 

@@ -4,10 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from export import document, json_text
-from reference import PAGES
-
 from eagle3_spec.spec import schemas
+from scripts.export import document, json_text
+from scripts.reference import PAGES
 
 ROOT = Path(__file__).resolve().parent.parent
 

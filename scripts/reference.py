@@ -6,23 +6,20 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from compatibility import compatibility_table
-from export import document
-from export.constraints import LIBRARY_ONLY
-
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.cli.dispatch import build_parser
 from eagle3_spec.render.markup import escape, table
 from eagle3_spec.render.rules import rules_markdown
-from eagle3_spec.rules.families import RULES
+from eagle3_spec.rules.catalog import RULES
 from eagle3_spec.rules.profiles import Profile
 from eagle3_spec.spec.config.fields import MAX_SIZE
-from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS
-from eagle3_spec.spec.normalise import draft_spec
-from eagle3_spec.spec.settings import TENSOR_FLAGS
 from eagle3_spec.spec.tensors.table import Row, tensor_table, usual_rows
+from scripts.compatibility import compatibility_table
+from scripts.export import document
+from scripts.export.constraints import LIBRARY_ONLY
 
-KIMI = draft_spec(parse_config(Profile("Kimi-K2", document("profiles/kimi-k2-instruct")).example()))
+KIMI = EAGLE3.parse(Profile("Kimi-K2", document("profiles/kimi-k2-instruct")).example())
 DTYPES = {"offsets": "integer", "mask": "bool"}
 
 
@@ -148,7 +145,7 @@ def tensors_page() -> str:
     kimi = [[f"`{name}`", str(list(row.shape)), f"{row.elements:,}"] for name, row in classic.items() if name in stored]
     flagged = {
         cells[0]: cells
-        for flag in reversed(TENSOR_FLAGS)
+        for flag in reversed(EAGLE3.spec_class.tensor_flags())
         if flag != "mla"
         for cells in added(KIMI.with_value(flag, True))
     }

@@ -14,9 +14,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from eagle3_spec.runtime.model import Draft
-from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
+from eagle3_spec.algorithms.eagle3.model import Eagle3Draft
 
 LENGTH, SAMPLED_AT_ONCE, BATCH, DRAFT_VOCABULARY = 96, 64, 4, 3072
 COPIED = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
@@ -49,7 +48,7 @@ def draft_config(target, taps):
 
 
 def new_draft(config, head):
-    draft = Draft(draft_spec(parse_config(config)), ["lm_head.weight"])
+    draft = Eagle3Draft(EAGLE3.parse(config), ["lm_head.weight"])
     for parameter in draft.parameters():
         parameter.data = torch.ones_like(parameter) if parameter.dim() == 1 else 0.02 * torch.randn_like(parameter)
     if head is not None:

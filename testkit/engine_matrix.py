@@ -5,9 +5,9 @@
 
 from functools import reduce
 
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.facts.releases import known_versions
 from eagle3_spec.spec.paths import replaced
-from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from testkit.drafts import IDS, Draft
 from testkit.engine_cases import Case, same, targets_embedding
 
@@ -119,7 +119,7 @@ def _turned_on(row, key):
 # The name of each variant starts with the name of its setting.
 VARIANTS = {
     f"{row.name}{'' if key == (row.name,) else ' as ' + '.'.join(key)}": _turned_on(row, key)
-    for row in PLAIN_SETTINGS
+    for row in EAGLE3.spec_class.plain_settings()
     for key in row.keys
 }
 VARIANTS |= {f"rope_scaling {name}": _rope("rope_scaling", options) for name, options in _ROPE_TYPES.items()}

@@ -5,10 +5,8 @@ import os
 
 import torch
 
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.io.containers.safetensors import header_bytes
-from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.normalise import draft_spec
-from eagle3_spec.spec.tensors.names import portable_name
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import usual_rows
 from testkit.drafts import IDS
@@ -63,8 +61,10 @@ KIMI_K25 = {
 
 def write_hollow_kimi(folder, config=KIMI):
     """The full-size draft. Its weights are a hole in a sparse file, which depth structure never reads."""
-    types, rows = {"d2t": "I64", "t2d": "BOOL"}, usual_rows(draft_spec(parse_config(KIMI)))
-    tensors = [StoredTensor(portable_name(row.name, 1), types.get(row.name, "BF16"), row.shape, "", 0) for row in rows]
+    types, rows = {"d2t": "I64", "t2d": "BOOL"}, usual_rows(EAGLE3.parse(KIMI))
+    tensors = [
+        StoredTensor(EAGLE3.names.portable(row.name, 1), types.get(row.name, "BF16"), row.shape, "", 0) for row in rows
+    ]
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     with (folder / "model.safetensors").open("wb") as file:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from eagle3_spec import InvalidCheckpointError, fix_checkpoint, inspect_checkpoint, launch_command
+from eagle3_spec.algorithms.eagle3.formats import FORMATS, Eagle3Format
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.io.containers import CONTAINERS, Container
 from eagle3_spec.io.containers.safetensors import read_safetensors
@@ -14,7 +15,6 @@ from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import check
 from eagle3_spec.runtime.forward import run_forward
-from eagle3_spec.spec.config.dialects import FORMATS, TrainerFormat
 from testkit.drafts import Draft, Q, found, only
 from tests.engines.toy_engine import Toy
 
@@ -64,7 +64,7 @@ def test_a_toy_engine_owns_its_spellings(toy, draft, target, tmp_path):
 
 @pytest.mark.parametrize(("key", "value"), [("rms_norm_eps", 0.1), ("rope_theta", 500.0), ("logit_scale", 2.0)])
 def test_fix_refuses_a_spelling_that_changes_the_meaning(toy, draft, target, tmp_path, monkeypatch, key, value):
-    monkeypatch.setattr(Toy, "spellings", lambda *_: [((key,), value, "a mistake")])
+    monkeypatch.setattr(Toy, "required_config_edits", lambda *_: [((key,), value, "a mistake")])
     with pytest.raises(InvalidCheckpointError, match=f"would differ from the draft in {key}"):
         fix_checkpoint(draft.save(), tmp_path / "out", target, ["toy"])
     assert not (tmp_path / "out").exists()
@@ -110,7 +110,7 @@ def test_a_container_is_one_row(draft, tmp_path, request):
 
 def test_a_dialect_is_one_row(draft, target, tmp_path, request):
     FORMATS.insert(
-        0, TrainerFormat("toy", "Toy", lambda config: "toy_ids" in config, ids_path=("toy_ids",), id_offset=2)
+        0, Eagle3Format("toy", "Toy", lambda config: "toy_ids" in config, ids_path=("toy_ids",), id_offset=2)
     )
     request.addfinalizer(lambda: FORMATS.pop(0))
     report = draft.ids().set(toy_ids=[0, 3, 7]).validate(target=target)

@@ -7,7 +7,7 @@ import pytest
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.io.locate import locate
 from eagle3_spec.spec.tensors.match import match_tensors
-from eagle3_spec.spec.tensors.parameters import count_parameters
+from eagle3_spec.spec.tensors.sizes import count_parameters
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from testkit.drafts import found, validate
 

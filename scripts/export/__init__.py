@@ -3,19 +3,18 @@
 import json
 from functools import cache
 
+from eagle3_spec.algorithms.eagle3.config import ConfigV2, SpeculatorsConfig
+from eagle3_spec.algorithms.eagle3.config_v1 import ConfigV1
 from eagle3_spec.report.diff import Comparison
 from eagle3_spec.report.fix import FixResult
 from eagle3_spec.report.inspection import Inspection
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.report.probe import ProbeReport
 from eagle3_spec.report.validation import Report
-from eagle3_spec.spec.config.models import ConfigV2
-from eagle3_spec.spec.config.speculators import SpeculatorsConfig
-from eagle3_spec.spec.config.v1 import ConfigV1
 from eagle3_spec.spec.schemas import DRAFT_2020_12
-from export import constraints
-from export.kimi import KimiK2Instruct
-from export.tensors import exported_table
+from scripts.export import constraints
+from scripts.export.kimi import KimiK2Instruct
+from scripts.export.tensors import exported_table
 
 MODELS = {
     "config/v1": ConfigV1,

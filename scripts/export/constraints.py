@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator
 
+from eagle3_spec.algorithms.eagle3.formats import (
+    AUTOMODEL_CLASS,
+    AUTOMODEL_KEYS,
+    DEEPSPEC_CLASS,
+    DEEPSPEC_KEYS,
+    MODELOPT_KEYS,
+)
+from eagle3_spec.algorithms.eagle3.identity import BY_KEY, BY_NAME, EAGLE_3_KEYS
+from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY
 from eagle3_spec.facts.releases import load_release
-from eagle3_spec.spec.config import dialects
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
+from eagle3_spec.spec.config.formats import LAYER_KEY
 from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
-from eagle3_spec.spec.config.speculators import LAYER_KEY
-from eagle3_spec.spec.identity import BY_KEY, BY_NAME, EAGLE_3_KEYS
 from eagle3_spec.spec.normalise import QWEN_TYPES
 from eagle3_spec.spec.tensors.stored import FLOATS
-from export.logic import (
+from scripts.export.logic import (
     FALSE,
     NOT_NULL,
     TRUE,
@@ -26,7 +33,7 @@ from export.logic import (
     none_of,
     where,
 )
-from export.rope import rope_constraints, whole_head_rotates
+from scripts.export.rope import rope_constraints, whole_head_rotates
 
 # JSON Schema can compare two numbers only by listing the cases.
 MAX_LISTED = 8
@@ -46,8 +53,8 @@ LIBRARY_ONLY = {
 }
 """For each rule, the errors in a config that no schema states."""
 
-NESTED_IDS = ".".join(dialects.EAGLE_CONFIG_IDS)
-ID_LISTS = (NESTED_IDS, dialects.IDS_KEY, "aux_hidden_states_layer_ids")
+NESTED_IDS = ".".join(EAGLE_CONFIG_IDS)
+ID_LISTS = (NESTED_IDS, IDS_KEY, "aux_hidden_states_layer_ids")
 DEEPSPEC_IDS = "target_layer_ids"
 DISTINCT, EVEN = {"uniqueItems": True}, {"multipleOf": 2}
 
@@ -93,7 +100,7 @@ def classic() -> Iterator[dict]:
 
 def nested() -> Iterator[dict]:
     yield from _identity(is_flat=False)
-    yield named("aux-ids", "The aux layer ids are distinct.", where(dialects.IDS_KEY, DISTINCT))
+    yield named("aux-ids", "The aux layer ids are distinct.", where(IDS_KEY, DISTINCT))
     # A type at the top level wins over the layer's.
     yield _one_dtype(
         lambda key, names: implies(has(key, NOT_NULL), where(key, names)) | {"else": where(f"{LAYER_KEY}.{key}", names)}
@@ -144,13 +151,13 @@ def _is_deepspec() -> dict:
     """It has DeepSpec's marks, and none of a dialect that stands before it in the table."""
     earlier = [
         has("_torchspec_version"),
-        *(has(f"eagle_config.{key}") for key in dialects.MODELOPT_KEYS),
+        *(has(f"eagle_config.{key}") for key in MODELOPT_KEYS),
         has("aux_hidden_states_layer_ids"),
         all_of(first_class({"pattern": "Eagle3LlamaForCausalLM$"}), has("target_model_type")),
-        first_class(enum(dialects.AUTOMODEL_CLASS)),
-        {"required": list(dialects.AUTOMODEL_KEYS)},
+        first_class(enum(AUTOMODEL_CLASS)),
+        {"required": list(AUTOMODEL_KEYS)},
     ]
-    marks = any_of(first_class(enum(dialects.DEEPSPEC_CLASS)), {"required": list(dialects.DEEPSPEC_KEYS)})
+    marks = any_of(first_class(enum(DEEPSPEC_CLASS)), {"required": list(DEEPSPEC_KEYS)})
     return marks | none_of(*earlier)
 
 
@@ -181,7 +188,7 @@ def _one_dtype(key_is) -> dict:
 
 def _paired_channels(layer: str) -> dict:
     """`layer` is the path to the layer's fields, with its dot."""
-    may_be_mla = any_of(none_of(first_class(containing("llama"))), first_class(enum(dialects.AUTOMODEL_CLASS)))
+    may_be_mla = any_of(none_of(first_class(containing("llama"))), first_class(enum(AUTOMODEL_CLASS)))
     is_mla = any_of(first_class(containing("deepseek")), all_of(has(f"{layer}kv_lora_rank", NOT_NULL), may_be_mla))
     plain = implies(whole_head_rotates(), where("head_dim", EVEN))
     return named(

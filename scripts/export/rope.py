@@ -5,8 +5,9 @@ from typing import get_args
 
 from eagle3_spec.spec.config.fields import RopeType
 from eagle3_spec.spec.config.models import RopeConfig
-from eagle3_spec.spec.rope import ALSO_AT_TOP_LEVEL, DEFAULT_THETA, NEEDED_KEYS, ROPE_OBJECTS
-from export.logic import FALSE, NOT_NULL, NULL, TRUE, all_of, any_of, enum, has, implies, named, none_of, where
+from eagle3_spec.spec.rope import ALSO_AT_TOP_LEVEL, NEEDED_KEYS, ROPE_OBJECTS
+from eagle3_spec.spec.settings import DEFAULT_THETA
+from scripts.export.logic import FALSE, NOT_NULL, NULL, TRUE, all_of, any_of, enum, has, implies, named, none_of, where
 
 TYPE_KEYS = ("rope_type", "type")
 UNSCALED = ("default", "mrope")

@@ -6,12 +6,22 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import product
 
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
+from eagle3_spec.algorithms.eagle3.config import ConfigV2
+from eagle3_spec.algorithms.eagle3.formats import (
+    AUTOMODEL_CLASS,
+    AUTOMODEL_KEYS,
+    DEEPSPEC_CLASS,
+    DEEPSPEC_KEYS,
+    GGUF_ARCHITECTURE,
+    MODELOPT_KEYS,
+)
+from eagle3_spec.algorithms.eagle3.parse import QWEN3_CLASSES
+from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY
+from eagle3_spec.algorithms.eagle3.tensors import LEGACY_NORMS
 from eagle3_spec.facts.configs import class_defaults
-from eagle3_spec.spec.config import dialects, gguf
-from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES, ConfigV2
-from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.normalise import QWEN3_CLASSES, draft_spec
-from eagle3_spec.spec.tensors.names import LEGACY_NORMS, layer_of
+from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
+from eagle3_spec.spec.tensor_names import layer_of
 from eagle3_spec.spec.tensors.stored import FLOATS, INTEGERS
 from eagle3_spec.spec.tensors.table import Row, tensor_table, usual_rows
 
@@ -44,7 +54,7 @@ FORMAT = {
     "gguf_names": "The table's name for each tensor of a GGUF file.",
     "other tensors": "A tensor that the table does not allow is no part of the draft. The rules say which are errors.",
 }
-CLASS, IDS = ["key", "architectures", 0], dialects.IDS_KEY
+CLASS, IDS = ["key", "architectures", 0], IDS_KEY
 COPIED = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size", "q_lora_rank")
 FLAGS = ("attention_bias", "mlp_bias", "bias", "tie_word_embeddings")
 MLA_SIZES = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
@@ -60,7 +70,7 @@ OUTER_SWITCHES = (
 LAYER_SWITCHES = ("mla", "q_lora_rank", "qk_norm", "attention_bias", "mlp_bias", "bias", "fused_qkv", "fused_gate_up")
 FUSED = {"fused_qkv": "self_attn.qkv_proj.weight", "fused_gate_up": "mlp.gate_up_proj.weight"}
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8, "num_hidden_layers": 2}
-BASE = draft_spec(parse_config(SIZES | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"}))
+BASE = EAGLE3.parse(SIZES | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"})
 TYPES = {"float": list(FLOATS), "integer": list(INTEGERS), "mask": ["BOOL", "U8"]}
 
 
@@ -81,7 +91,7 @@ def exported_table() -> dict:
         "types": TYPES,
         "optional_prefix": "model.",
         "aliases": {"midlayer.": "layers.0."} | {f"{old}.": f"{new}." for old, new in LEGACY_NORMS.items()},
-        "gguf_names": gguf.TENSOR_NAMES,
+        "gguf_names": GGUF_ARCHITECTURE.tensor_names,
         "tensors": rows,
     }
 
@@ -90,13 +100,13 @@ def _variables() -> dict:
     def key(name: str, *fallbacks: object) -> list:
         return ["or", ["key", name], *fallbacks]
 
-    id_lists = (dialects.EAGLE_CONFIG_IDS, [IDS], ["aux_hidden_states_layer_ids"])
+    id_lists = (EAGLE_CONFIG_IDS, [IDS], ["aux_hidden_states_layer_ids"])
     counts = [["length", ["key", *place]] for place in id_lists]
     counts += [["and", "is_deepspec", ["length", ["key", "target_layer_ids"]]]]
-    is_open = ["or", ["not", ["matches", "llama", CLASS]], ["matches", f"^{dialects.AUTOMODEL_CLASS}$", CLASS]]
+    is_open = ["or", ["not", ["matches", "llama", CLASS]], ["matches", f"^{AUTOMODEL_CLASS}$", CLASS]]
     latent = ["or", is_open, ["stored", "kv_b_proj.weight"]]
     allows_qk_norm = ["or", ["key", "use_qk_norm"], ["matches", "^qwen3$", ["key", "model_type"]]]
-    is_qwen3 = ["matches", f"^({'|'.join([*QWEN3_CLASSES, dialects.DEEPSPEC_CLASS])})$", CLASS]
+    is_qwen3 = ["matches", f"^({'|'.join([*QWEN3_CLASSES, DEEPSPEC_CLASS])})$", CLASS]
     return {
         **{name: ["key", name] for name in (*COPIED, *FLAGS)},
         **{name: key(name, getattr(BASE, name)) for name in MLA_SIZES},
@@ -127,11 +137,11 @@ def _is_deepspec() -> list:
 
     earlier = [
         *(["has", key] for key in ("_torchspec_version", "aux_hidden_states_layer_ids")),
-        *(["has", "eagle_config", key] for key in dialects.MODELOPT_KEYS),
+        *(["has", "eagle_config", key] for key in MODELOPT_KEYS),
         ["and", ["matches", "Eagle3LlamaForCausalLM$", CLASS], ["has", "target_model_type"]],
-        marks(dialects.AUTOMODEL_CLASS, dialects.AUTOMODEL_KEYS),
+        marks(AUTOMODEL_CLASS, AUTOMODEL_KEYS),
     ]
-    return ["and", marks(dialects.DEEPSPEC_CLASS, dialects.DEEPSPEC_KEYS), ["not", ["or", *earlier]]]
+    return ["and", marks(DEEPSPEC_CLASS, DEEPSPEC_KEYS), ["not", ["or", *earlier]]]
 
 
 def _rows(on: dict[str, bool]) -> list[tuple[Row, bool]]:

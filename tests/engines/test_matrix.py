@@ -2,8 +2,8 @@
 
 import pytest
 
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.facts.releases import known_versions, load_release
-from eagle3_spec.spec.settings import SETTINGS
 from testkit.drafts import validate
 from testkit.engine_matrix import CLASSES, ENGINES, MATRIX, VARIANTS, drafts_for
 from testkit.loader_answers import read_answers
@@ -23,7 +23,7 @@ def test_no_verdict_disagrees_with_a_loader(tmp_path, target, name):
 
 
 def test_the_matrix_crosses_every_class_with_every_setting():
-    with_keys = {name for name, row in SETTINGS.items() if row.keys}
+    with_keys = {name for name, row in EAGLE3.settings.items() if row.keys}
     assert with_keys <= {variant.split()[0] for variant in VARIANTS}
     kinds = {kind for engine in ANSWERS for kind in load_release(engine).draft_classes.values()}
     assert kinds <= {*CLASSES}

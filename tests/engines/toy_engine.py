@@ -1,6 +1,7 @@
 """An engine in one file. It reads its taps from `toy_taps`, has no norm_output, and splits only the query heads."""
 
 from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.config import parsed_spec, refuse_nested
 from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.facts.releases import Capture, Release
 from eagle3_spec.spec.tensors.table import EMBEDDING
@@ -15,12 +16,13 @@ RELEASES = {
 
 
 class Toy(Engine):
+    algorithm = "eagle3"
     name, title = "toy", "Toy"
     known_versions, load = staticmethod(lambda: list(RELEASES)), staticmethod(RELEASES.get)
 
     def build(self, draft, flags):
-        common.refuse_nested(draft)
-        return common.parsed_spec(self.release, draft, "llama", draft.from_config.rope)
+        refuse_nested(draft)
+        return parsed_spec(self.release, draft, "llama", draft.from_config.rope)
 
     def parameter_for(self, stored, in_engine, parameters):
         name = stored.replace("midlayer.", "layers.0.")

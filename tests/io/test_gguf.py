@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from eagle3_spec import inspect_checkpoint
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.io.containers.gguf import read_gguf
 from eagle3_spec.io.faults import FileFault, UnsupportedFile
 from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.runtime import load_draft
-from eagle3_spec.spec.config.parse import parse_config
 from eagle3_spec.spec.tensors.stored import GGUF_SCALES
 from testkit.drafts import GOLDEN, found, only, validate
 from testkit.ggufs import converted, write_gguf
@@ -177,7 +177,7 @@ def test_any_change_to_a_header_is_read_or_named(edits):
     for place, new in edits:
         raw[place : place + len(new)] = new
     try:
-        assert parse_config(read_gguf(MemorySource({"f": bytes(raw)}), "f").config).flat
+        assert EAGLE3.read_config(read_gguf(MemorySource({"f": bytes(raw)}), "f").config).flat
     except (FileFault, UnsupportedFile) as fault:
         assert str(fault).startswith(("f ", "In f,"))
 

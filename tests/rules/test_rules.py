@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from eagle3_spec.rules.families import RULES
+from eagle3_spec.rules.catalog import RULES
 from testkit.drafts import ATTENTION, DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, Trap, V, found, only
 from testkit.engine_cases import write_target
 from tests.rules.test_target import TARGET_CASES

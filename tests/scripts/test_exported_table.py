@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.normalise import draft_spec
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.spec.tensors.table import tensor_table, usual_rows
 from testkit.drafts import CONFIG, GOLDEN, validate
 from tests.scripts.table_reader import canonical, shapes
@@ -18,7 +17,7 @@ FLAT = [path.parent for path in sorted(GOLDEN.glob("*/config.json")) if "specula
 
 
 def assert_same_as_the_library(config, stored=()):
-    spec = draft_spec(parse_config(config))
+    spec = EAGLE3.parse(config)
     rows = tensor_table(spec, stored).values()
     assert shapes(config, "allowed", stored) == {row.name: row.shape for row in rows}
     assert shapes(config, "required", stored) == {row.name: row.shape for row in rows if row.required}
@@ -45,7 +44,7 @@ def test_it_agrees_on_each_trainers_keys(edits):
 
 def test_it_agrees_on_the_corpus(reference_data):
     configs = [json.loads(path.read_bytes()) for path in reference_data.glob("corpus/drafts/*")]
-    flat = [config for config in configs if "hidden_size" in config and not parse_config(config).violations]
+    flat = [config for config in configs if "hidden_size" in config and not EAGLE3.read_config(config).violations]
     assert len(flat) > 50
     for config in flat:
         assert_same_as_the_library(config)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from eagle3_spec import Report
+from eagle3_spec.algorithms.eagle3.config import ConfigV2, EagleConfig, SpeculatorsConfig
 from eagle3_spec.spec import schemas
-from eagle3_spec.spec.config.models import ConfigV2, EagleConfig, LayerConfig, RopeConfig
-from eagle3_spec.spec.config.speculators import SpeculatorsConfig
+from eagle3_spec.spec.config.models import LayerConfig, RopeConfig
 from eagle3_spec.spec.paths import ABSENT, walk
 from testkit import ROOT
 from testkit.drafts import CONFIG, IDS, Draft, validate

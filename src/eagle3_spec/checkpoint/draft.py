@@ -5,11 +5,14 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from eagle3_spec.algorithms import DEFAULT_ALGORITHM, describe_other_model, find_algorithm
+from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.sidefiles import side_map, side_quantisation
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.arrays import has_numbers, read_vector
+from eagle3_spec.io.containers import Container
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import JsonDocument, read_json
 from eagle3_spec.io.locate import Location
@@ -17,17 +20,14 @@ from eagle3_spec.io.maps import read_maps
 from eagle3_spec.io.runs import nested_checkpoints
 from eagle3_spec.io.weights import Weights, not_checked, not_covered_by_report, read_weights, unsafe_pickles
 from eagle3_spec.report.validation import Contract, Parameters
-from eagle3_spec.spec import identity, unsupported
-from eagle3_spec.spec.config.parse import ParsedConfig, parse_config, violations_of
-from eagle3_spec.spec.config.v1 import ConfigV1
+from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.normalise import draft_spec
-from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
 from eagle3_spec.spec.tensors.match import Layout, match_tensors
 from eagle3_spec.spec.tensors.packed import as_matrices
-from eagle3_spec.spec.tensors.parameters import count_parameters
+from eagle3_spec.spec.tensors.sizes import count_parameters
 from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import HEAD, MAPS, usual_tensors
+from eagle3_spec.spec.tensors.unsupported import unknown_weights, unmerged_adapter, unsupported_storage
 from eagle3_spec.spec.vocab import VocabMaps
 from eagle3_spec.wording import listing
 
@@ -41,16 +41,17 @@ class Checkpoint:
 
     def __init__(self, location: Location, with_weights: bool, target: Target | None) -> None:
         self.location, self.source = location, location.source
-        # A GGUF's config and its list of tensors are one header.
-        self.with_weights = (with_weights or location.is_gguf) and not location.is_config_only
+        self._config_is_in_weights = location.config_container is not None
+        # If the config is in the weights file, reading its header gives the list of tensors too.
+        self.with_weights = (with_weights or self._config_is_in_weights) and not location.is_config_only
         self.target_files, self.target = target, target.spec if target else None
-        self.is_gguf, self._stops_at_config = location.is_gguf, not with_weights
+        self._stops_at_config = not with_weights
         self.similarity = cache(self._similarity)
 
     @cached_property
     def _config(self) -> JsonDocument | FileFault | None:
         """None if it lies in a GGUF that cannot be read, whose own faults then say why."""
-        if self.is_gguf:
+        if self._config_is_in_weights:
             data = self._files.config
             return None if data is None else JsonDocument(self.location.config_name, "{}", data, [])
         if not self.location.is_config_only and self.location.config_name not in self.source.names:
@@ -101,16 +102,21 @@ class Checkpoint:
         faults += weights.faults if weights else []
         if self.location.passed_over:
             faults.append(not_checked(self.location.passed_over))
-        if weights and weights.files and self.location.folder and not self.is_gguf:
+        if weights and weights.files and self.location.folder and not self.location.is_one_file:
             nested = nested_checkpoints(self.location.folder)
             faults += [not_covered_by_report(nested)] if nested else []
-        if not self.location.is_config_only and not self.is_gguf:
+        if not self.location.is_one_file:
             faults += unsafe_pickles(self.source, self.location.chosen, weights.files if weights else [])
         return faults
 
     @cached_property
     def other_model_kind(self) -> str | None:
-        return identity.other_model_kind(self.document.data, self.tensors) if self.document else None
+        return describe_other_model(self.document.data, self.tensors) if self.document else None
+
+    @cached_property
+    def algorithm(self) -> Algorithm:
+        found = find_algorithm(self.document.data, self.tensors) if self.document else None
+        return found or DEFAULT_ALGORITHM
 
     @property
     def has_config(self) -> bool:
@@ -118,23 +124,23 @@ class Checkpoint:
 
     @cached_property
     def unsupported_structure(self) -> str | None:
-        return unsupported.unsupported_structure(self.document.data, self.tensors) if self.document else None
+        return self.algorithm.unsupported_structure(self.document.data, self.tensors) if self.document else None
 
     @cached_property
     def unsupported(self) -> str | None:
         """Why the tensors of this draft cannot be checked, although nothing may be wrong with them."""
         if not self.has_config:
-            return self._files.unsupported if self.is_gguf else None
+            return self._files.unsupported if self._config_is_in_weights else None
         if self.tensors:
             files = [] if self.location.chosen else self.source.names
             names = [*self.tensors, *(tensor.name for tensor in self._files.shadowed)]
-            if adapter := unsupported.unmerged_adapter(files, names):
+            if adapter := unmerged_adapter(files, names):
                 return adapter
-        variant = self.unsupported_structure or unsupported.unsupported_storage(self.quantisation, self.tensors)
+        variant = self.unsupported_structure or unsupported_storage(self.quantisation, self.tensors)
         if not variant and self.tensors:
-            variant = unsupported.unknown_weights(self._matched)
+            variant = unknown_weights(self._matched)
         if variant:
-            return f"This is an EAGLE-3 variant with {variant}. eagle3-spec does not cover its tensors."
+            return f"This is an {self.algorithm.title} variant with {variant}. eagle3-spec does not cover its tensors."
         return self.weights.unsupported if self.weights else None
 
     @property
@@ -157,14 +163,18 @@ class Checkpoint:
     def parsed(self) -> ParsedConfig:
         if self.document is None or self.other_model_kind:
             raise self.blocked()
-        return parse_config(self.document.data)
+        return self.algorithm.read_config(self.document.data)
 
     @cached_property
     def quantisation(self) -> dict[str, Any]:
         """The quantiser's settings, from the config or else from hf_quant_config.json."""
         stated = self.document.data.get("quantization_config") if self.document else None
         stated = stated if isinstance(stated, dict) else {}
-        side = {} if self.is_gguf or stated.get("quant_algo") else side_quantisation(self.location, "modelopt")
+        side = (
+            {}
+            if self.location.is_one_file or stated.get("quant_algo")
+            else side_quantisation(self.location, "modelopt")
+        )
         return side | stated
 
     @cached_property
@@ -175,7 +185,7 @@ class Checkpoint:
     @cached_property
     def from_config(self) -> DraftSpec:
         """The draft that the config describes, as its trainer reads it."""
-        spec = replace(draft_spec(self.parsed, self.target), quantised=bool(self.quantisation))
+        spec = replace(self.algorithm.build_spec(self.parsed, self.target), quantised=bool(self.quantisation))
         if spec.trainer_format.ignores_layer_count and not any("layers.1." in name for name in self.tensors):
             return spec.with_value("num_hidden_layers", 1)
         return spec
@@ -225,8 +235,7 @@ class Checkpoint:
         """The lowest contract that the draft meets."""
         if not self.has_config or self.parsed.violations:
             return None
-        beyond_v1 = self.parsed.trainer_format.nested
-        return "v2" if beyond_v1 or self.features_beyond_v1 or violations_of(ConfigV1, self.parsed.data) else "v1"
+        return self.algorithm.contract(self)
 
     @property
     def unsupported_settings(self) -> list[str]:
@@ -234,15 +243,13 @@ class Checkpoint:
         keys = ("rope_interleave" if self.from_config.mla else "rope_is_neox_style", "is_causal")
         return [f"a false {key}" for key in keys if self.parsed.data.get(key) is False]
 
-    @property
-    def features_beyond_v1(self) -> list[str]:
-        flags = [row.name for row in self.from_weights.settings_in_use() if not row.in_contract_v1]
-        flags += [f"{states} aux states"] if (states := self.from_config.num_aux_hidden_states) != 3 else []
-        return [self.unsupported_structure] if self.unsupported_structure else flags + self.unsupported_settings
-
     @cached_property
     def parameters(self) -> Parameters | None:
-        if not self.has_config or self.unsupported or self.parsed.unreadable & {*SIZE_FIELDS, "num_hidden_layers"}:
+        if (
+            not self.has_config
+            or self.unsupported
+            or self.parsed.unreadable & {*self.from_config.size_fields(), "num_hidden_layers"}
+        ):
             return None
         spec = self.from_config
         for flag in spec.optional_flags if self.complete_layout else ():
@@ -250,8 +257,9 @@ class Checkpoint:
         return count_parameters(spec, self.complete_layout)
 
     @property
-    def has_gguf_target(self) -> bool:
-        return self.target_files is not None and self.target_files.location.is_gguf
+    def target_container(self) -> Container | None:
+        """The container of a target whose config is in its weights file."""
+        return self.target_files.location.config_container if self.target_files else None
 
     @property
     def rope_theta_is_unknown(self) -> bool:

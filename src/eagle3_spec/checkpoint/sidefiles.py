@@ -9,8 +9,8 @@ from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.locate import Location
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.weights import MAX_INDEX_BYTES
-from eagle3_spec.spec.config.dialects import MAP_FILES, MAP_IN_FILE
 from eagle3_spec.spec.tensors.stored import INTEGERS
+from eagle3_spec.spec.vocab import MAP_FILES, MAP_IN_FILE
 
 # The method that each file stands for. The engines read only ModelOpt's without being told to.
 _QUANTISER_FILES = {

@@ -8,17 +8,18 @@ from functools import cache
 from itertools import chain
 from typing import Any
 
+from eagle3_spec.algorithms import ALGORITHMS
 from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.sidefiles import has_tokenizer_code, side_quantisation
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.io.arrays import row_bytes, spread, unpack
-from eagle3_spec.io.containers import CONTAINERS, GGUF, container_of
+from eagle3_spec.io.containers import CONTAINERS, holds_config
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, unreadable
 from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.weights import MAX_INDEX_BYTES, is_weight_file, read_contents
-from eagle3_spec.spec.config.gguf import TENSOR_NAMES
+from eagle3_spec.spec.config.gguf import TARGET_MODULES
 from eagle3_spec.spec.target import NotATarget, target_spec
 from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
@@ -29,6 +30,7 @@ _NAME_ENDINGS = {
     HEAD: (HEAD, "embed_out.weight"),
     FINAL_NORM: (f"model.{FINAL_NORM}",),
 }
+_GGUF_NAMES = {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in TARGET_MODULES.items()}
 _OTHER_TOWERS = ("vision", "visual", "audio", "talker", "mtp", "layers.")
 _SAMPLED_ROWS = 16
 # Well above what a cast between 16-bit types does to a row.
@@ -106,11 +108,11 @@ class Target:
             return name.endswith(endings) and not any(word in name for word in _OTHER_TOWERS)
 
         source = self.location.source
-        if self.location.is_gguf:
+        if self.location.config_container:
             tensors = read_contents(source, self.location.config_name).tensors
-            yield from (tensor for tensor in tensors if wanted(TENSOR_NAMES.get(tensor.name, "")))
+            yield from (tensor for tensor in tensors if wanted(_GGUF_NAMES.get(tensor.name, "")))
             return
-        names = [name for name in source.names if is_weight_file(name) and container_of(name) is not GGUF]
+        names = [name for name in source.names if is_weight_file(name) and not holds_config(name)]
         files = [name for container in CONTAINERS for name in names if name.endswith(container.suffix)]
         if self._weight_map is not None:
             listed = [file for name, file in self._weight_map.items() if wanted(name)]
@@ -143,8 +145,11 @@ def open_target(given: SourceLike) -> Target:
         if not location.is_config_only and location.config_name not in location.source.names:
             raise UsageError(f"{location.label} has no config.json.")
         name, source = location.config_name, location.source
-        config = (read_contents(source, name).config or {}) if location.is_gguf else read_json(source, name).data
-        if "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower():
+        config = (
+            (read_contents(source, name).config or {}) if location.config_container else read_json(source, name).data
+        )
+        classes = str(config.get("architectures")).lower()
+        if "draft_vocab_size" in config or any(algorithm.name in classes for algorithm in ALGORITHMS):
             raise UsageError(f"{location.label} is itself a draft. Give the model that the draft was trained for.")
         return Target(location, config)
     except FileFault as fault:

@@ -6,7 +6,7 @@ from eagle3_spec.cli import console, status
 from eagle3_spec.cli.arguments import AddCommand, add_format
 from eagle3_spec.errors import UsageError
 from eagle3_spec.render.rules import rules_explained, rules_json, rules_list, rules_markdown, term_explained
-from eagle3_spec.rules.families import RULES
+from eagle3_spec.rules.catalog import RULES
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS, look_up
 from eagle3_spec.wording import listing, suggestion

@@ -13,7 +13,7 @@ from eagle3_spec.errors import UsageError
 from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES
 from eagle3_spec.report.validation import DEPTHS, FailOn
 from eagle3_spec.rules.selection import rule_names
-from eagle3_spec.spec.pointers import ABSENT, dotted, lookup, walk
+from eagle3_spec.spec.paths import ABSENT, dotted, lookup, walk
 from eagle3_spec.spec.schemas import PROFILES
 from eagle3_spec.wording import listing, shell_join, suggestion
 

@@ -72,7 +72,7 @@ def _plain(value: object) -> object:
 
 def _config_of(location: Location) -> bytes:
     source, name = location.source, location.config_name
-    if location.is_gguf or not (location.is_config_only or name in source.names):
+    if location.config_container or not (location.is_config_only or name in source.names):
         raise UsageError(f"{location.label} has no {CONFIG}. With weights, give the draft's config.")
     try:
         return source.read(name, 0, min(source.size(name), MAX_CONFIG_BYTES + 1))

@@ -15,16 +15,12 @@ from eagle3_spec.report.inspection import COMPONENTS, Inspection, Memory, Origin
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import CheckResult, check
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, FORMATS, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.paths import pointer
-from eagle3_spec.spec.settings import LAYER_FLAGS
-from eagle3_spec.spec.tensors.memory import cache_bytes, weights_bytes
-from eagle3_spec.spec.tensors.parameters import count_parameters, counted_rows
+from eagle3_spec.spec.tensors.sizes import cache_bytes, count_parameters, counted_rows, weights_bytes
 from eagle3_spec.spec.tensors.table import Row, usual_tensors
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "num_attention_heads")
-_OPTIONS = (*(name for name in LAYER_FLAGS if name != "mla"), "quantised")
 _ORIGINS = {"own": "its own", "tied": "tied", "target": "the target's"}
 
 
@@ -55,7 +51,7 @@ def spec_sheet(
     check_positive("tp", tp)
     check_positive("cached_tokens", cached_tokens)
     opened, location = None if target is None else open_target(target), locate(source)
-    keys = tuple(key for key in ENGINES if opened and (ENGINES[key].runs_gguf or not location.is_gguf))
+    keys = tuple(key for key in ENGINES if opened and ENGINES[key].loads(location.config_container))
     checked = check(location, Options(location.header_depth, opened, keys, tp, report_verdicts=False))
     if checked.draft.parameters is None:
         checked.report.raise_for_errors()
@@ -71,11 +67,10 @@ def _describe(checked: CheckResult, launches: dict[str, Launch], memory: Memory 
     by_role, ids = _parameters_by_role(spec, rows), {path: list(ids) for path, ids in spec.ids.items() if ids}
     embedding: Origin = "own" if "embedding" in by_role else "target"
     head: Origin = "own" if "head" in by_role else "tied" if spec.tie_word_embeddings else "target"
-    options = [flag for flag in _OPTIONS if getattr(spec, flag)]
-    labels = {row.ids_path: row.title for row in FORMATS} | {
-        EAGLE_CONFIG_IDS: "eagle_config",
-        TOP_LEVEL_IDS: "top level",
-    }
+    options = [flag for flag in (*spec.layer_flags(), "quantised") if flag != "mla" and getattr(spec, flag)]
+    labels = {item.ids_path: item.title for item in spec.algorithm.formats}
+    for path in filter(None, (engine_for(key).ids_path for key in DEFAULT_ENGINES)):
+        labels[path] = "top level" if len(path) == 1 else str(path[0])
     factor = None if rope.kind == "default" else rope.factor
     tensors = draft.tensors.values() if draft.complete_layout else usual_tensors(spec)
     types = sorted({tensor.type_name for tensor in tensors if tensor.is_quantised})
@@ -88,7 +83,7 @@ def _describe(checked: CheckResult, launches: dict[str, Launch], memory: Memory 
         files=_files(draft),
         architecture=_architecture(spec)
         | {"options": ", ".join(options) or None, "quantised as": ", ".join(types) or None},
-        aux_states=spec.num_aux_hidden_states if spec.use_aux_hidden_state else 0,
+        aux_states=spec.tap_count if spec.uses_taps else 0,
         aux_ids={labels[path]: values for path, values in ids.items()},
         taps=list(spec.taps) if spec.taps else None,
         vocab_size=spec.vocab_size,
@@ -112,10 +107,9 @@ def _describe(checked: CheckResult, launches: dict[str, Launch], memory: Memory 
 
 def _files(draft: Checkpoint) -> dict[str, int]:
     location, sizes = draft.location, {}
-    is_one_file = location.is_config_only or draft.is_gguf
-    for name in [location.config_name] if is_one_file else draft.source.names:
+    for name in [location.config_name] if location.is_one_file else draft.source.names:
         with suppress(FileFault):
-            if is_one_file or not name.startswith("."):
+            if location.is_one_file or not name.startswith("."):
                 sizes[name] = draft.source.size(name)
     return sizes
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.engines import engine_key
+from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import DRAFT_TOKENS, Serving
 from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
@@ -74,7 +75,7 @@ def plan_launch(checked: CheckResult, key: str, is_public: bool = False) -> Laun
     notes += [f"{engine.title} gets past this error: {item.finding.message} {item.finding.hint}" for item in errors]
     models = ((draft.location, "DRAFT"), (draft.target_files.location, "TARGET"))
     first, second = (
-        (_stand_in if is_public and not location.hub else _model)(location, placeholder, engine.runs_gguf, notes)
+        (_stand_in if is_public and not location.hub else _model)(location, placeholder, engine, notes)
         for location, placeholder in models
     )
     serving = Serving(*first, *second)
@@ -89,7 +90,7 @@ def _notes(checked: CheckResult, judgement: Judgement) -> Iterator[str]:
         yield f"{doubt} This command presumes {show(draft.from_weights.taps)}. Check that before you rely on it."
     if flags.remote_code:
         yield "The target does not load without its own code, so this command trusts remote code. Read that code first."
-    elif draft.target and draft.target.remote_code and not engine.runs_gguf:
+    elif draft.target and draft.target.remote_code and engine.native_container is None:
         yield "The target has code of its own. If the engine asks for it and you trust it, allow remote code."
     if flags.draft_tokens != checked.options.draft_tokens:
         yield f"It drafts {flags.draft_tokens} tokens, since {engine.title} refuses the number that was asked for."
@@ -98,11 +99,11 @@ def _notes(checked: CheckResult, judgement: Judgement) -> Iterator[str]:
         yield f"What {engine.title} {engine.release.version} does was worked out from source code, and not run."
 
 
-def _model(location: Location, placeholder: str, runs_gguf: bool, notes: list[str]) -> tuple[str, str | None]:
+def _model(location: Location, placeholder: str, engine: Engine, notes: list[str]) -> tuple[str, str | None]:
     """The path or Hub id that the engine is told to load, and the commit if the user chose a revision."""
-    if location.is_gguf and runs_gguf:
+    if location.config_container and engine.loads(location.config_container):
         return str((Path() if location.hub else _folder(location)) / location.config_name), None
-    if location.hub and location.hub.file and not runs_gguf:
+    if location.hub and location.hub.file and engine.native_container is None:
         notes.append(f"In place of {placeholder}, write the path of a downloaded copy of {location.label}.")
         return placeholder, None
     if location.config_name != CONFIG:
@@ -114,8 +115,8 @@ def _model(location: Location, placeholder: str, runs_gguf: bool, notes: list[st
     return f"./{text}" if text.startswith("-") else text, None
 
 
-def _stand_in(location: Location, placeholder: str, runs_gguf: bool, notes: list[str]) -> tuple[str, None]:
-    if location.is_gguf and runs_gguf:
+def _stand_in(location: Location, placeholder: str, engine: Engine, notes: list[str]) -> tuple[str, None]:
+    if location.config_container and engine.loads(location.config_container):
         return location.config_name, None
     notes.append(f"In place of {placeholder}, write the {placeholder.lower()}'s Hub id or folder.")
     return placeholder, None

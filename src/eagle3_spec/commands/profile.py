@@ -10,14 +10,13 @@ from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.profiles import COUNTS_KEY
 from eagle3_spec.rules.runner import check
 from eagle3_spec.rules.selection import ignored_rules
-from eagle3_spec.spec.config.models import ConfigV2
-from eagle3_spec.spec.config.speculators import VERIFIER_NAME
+from eagle3_spec.spec.config.formats import VERIFIER_NAME
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced
 from eagle3_spec.spec.schemas import DRAFT_2020_12
 
 # Serving does not depend on these, or takes the target's.
 _FREE = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "target_model_type", "step_num"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
     *("initializer_range", "attention_dropout", "pretraining_tp", "use_cache"),
 )
 
@@ -39,9 +38,9 @@ def profile_of(source: SourceLike, progress: Progress, ignore: Iterable[str] = (
 def _pins(draft: Checkpoint) -> dict[ConfigPath, dict[str, Any]]:
     parsed, spec = draft.parsed, draft.from_config
     # Of the two keys for the dtype, transformers writes one or the other.
-    free = {*_FREE, *{"dtype", "torch_dtype"} - {spec.path_of("dtype")[-1]}}
+    free = {*_FREE, *spec.algorithm.record_keys, *{"dtype", "torch_dtype"} - {spec.path_of("dtype")[-1]}}
     pins: dict[ConfigPath, dict[str, Any]] = {}
-    for key, field in ConfigV2.model_fields.items():
+    for key, field in type(parsed.flat).model_fields.items():
         default = getattr(spec, key, None if field.is_required() else field.get_default())
         if key not in free:
             pins[spec.path_of(key) if key == "dtype" else parsed.path_of(key)] = {

@@ -14,7 +14,7 @@ from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, UsageError
 from eagle3_spec.io.locate import SourceLike, locate
-from eagle3_spec.spec.config.speculators import VERIFIER_NAME
+from eagle3_spec.spec.config.formats import VERIFIER_NAME
 from eagle3_spec.spec.paths import lookup
 
 
@@ -34,7 +34,7 @@ def with_command(given: Subject, text: str, config: object = None) -> Subject:
 
     `config` is the draft's config, if that was given in memory.
     """
-    from eagle3_spec.engines.commandline.reader import read_command  # tree-sitter and PyYAML are slow to import
+    from eagle3_spec.engines.read_command import read_command  # tree-sitter and PyYAML are slow to import
 
     command, engines = read_command(text), given.engines
     if not any(key.partition("@")[0] == command.engine for key in engines):

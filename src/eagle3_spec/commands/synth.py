@@ -18,8 +18,7 @@ from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.profiles import load_profile
 from eagle3_spec.rules.runner import check
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.tensors.names import split_name
-from eagle3_spec.spec.tensors.parameters import count_parameters
+from eagle3_spec.spec.tensors.sizes import count_parameters
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import Row, tensor_table, usual_tensors
 
@@ -45,7 +44,7 @@ def _write(out: Path, config: dict[str, Any], spec: DraftSpec, seed: int, progre
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         file.write(header)
         for index, tensor in enumerate(tensors):
-            for chunk in _values(table[split_name(tensor.name).canonical], tensor, spec, seed, index):
+            for chunk in _values(table[spec.names.split(tensor.name).canonical], tensor, spec, seed, index):
                 file.write(chunk.data)
                 progress("Writing weights", file.tell(), total)
     return total

@@ -14,8 +14,8 @@ from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.locate import CONFIG, SourceLike
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import DEPTHS, Contract, Depth, FailOn, Report
+from eagle3_spec.rules.catalog import RULES
 from eagle3_spec.rules.context import ForwardResult, Options
-from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.profiles import load_profile
 from eagle3_spec.rules.runner import check
 from eagle3_spec.rules.selection import ignored_rules, rule_names

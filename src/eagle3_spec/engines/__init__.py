@@ -8,6 +8,7 @@ from eagle3_spec.engines.sglang.eagle3 import SGLang
 from eagle3_spec.engines.tensorrt.eagle3 import TensorRTLLM
 from eagle3_spec.engines.vllm.eagle3 import VLLM
 from eagle3_spec.errors import UsageError
+from eagle3_spec.io.containers import Container
 from eagle3_spec.wording import listing, suggestion
 
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (SGLang, VLLM, TensorRTLLM, LlamaCpp)}
@@ -15,8 +16,10 @@ DEFAULT_ENGINES = ("sglang", "vllm")
 """Every report on a checkpoint shows their verdicts."""
 
 
-def default_engines(is_gguf: bool) -> tuple[str, ...]:
-    return (LlamaCpp.name,) if is_gguf else DEFAULT_ENGINES
+def default_engines(container: Container | None) -> tuple[str, ...]:
+    """Return the engines that are judged without being named, for a model in this container."""
+    native = tuple(name for name, engine in ENGINES.items() if container and engine.native_container is container)
+    return native or DEFAULT_ENGINES
 
 
 def engine_for(key: str) -> Engine:

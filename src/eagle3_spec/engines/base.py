@@ -12,13 +12,11 @@ from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Effect, EngineFailure, Issue
 from eagle3_spec.engines.rope import transformers_4_edits
 from eagle3_spec.facts.releases import Feature, Release, known_versions, load_release
+from eagle3_spec.io.containers import Container
 from eagle3_spec.report.validation import Evidence
-from eagle3_spec.spec.config.models import PORTABLE_CLASSES
-from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.draft import DraftSpec, Taps, shifted
 from eagle3_spec.spec.paths import ConfigPath
-from eagle3_spec.spec.taps import shifted
 from eagle3_spec.spec.target import TargetSpec
-from eagle3_spec.spec.tensors.names import split_name
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import Row
 
@@ -35,11 +33,15 @@ class Engine(ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]
+    algorithm: ClassVar[str]
+    """The name of the drafting algorithm whose drafts this class can read."""
+    handled_keys: ClassVar[tuple[str, ...]] = ("intermediate_size_mlp",)
+    """The config keys that the reader accounts for, although no config model has them."""
     aliases: ClassVar[tuple[str, ...]] = ()
     later_norm: ClassVar[str] = "input_layernorm"
     """The name under which it reads the norm before attention, in the layers after the first."""
-    runs_gguf: ClassVar[bool] = False
-    """It runs a GGUF, so a checkpoint must be converted first."""
+    native_container: ClassVar[Container | None] = None
+    """The file format that a checkpoint must be converted to for this engine. None if it loads checkpoints."""
     sorts_taps: ClassVar[bool] = True
     """It joins the states as the layers run, whatever the order of the ids."""
     missing_weight: ClassVar[Effect] = "degrades"
@@ -55,6 +57,11 @@ class Engine(ABC):
     @classmethod
     def known_versions(cls) -> list[str]:
         return known_versions(cls.name)
+
+    @classmethod
+    def loads(cls, container: Container | None) -> bool:
+        """Return whether the engine can serve a model in this container. None stands for a checkpoint folder."""
+        return container in (None, cls.native_container)
 
     @classmethod
     def load(cls, version: str) -> Release:
@@ -105,7 +112,7 @@ class Engine(ABC):
 
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
         """What that model can load. A row is required if it has no usable value until it is loaded."""
-        stored = {split_name(tensor.name).canonical for tensor in draft.tensors_to_load}
+        stored = {in_engine.names.split(tensor.name).canonical for tensor in draft.tensors_to_load}
         fused = {name for name in stored if "qkv_proj" in name or "gate_up_proj" in name}
         norms = {f"layers.{index}.{self.later_norm}.weight" for index in range(1, in_engine.num_hidden_layers)}
         return parameter_table(self.release, draft, in_engine, fused | norms)
@@ -128,8 +135,9 @@ class Engine(ABC):
 
     def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
         """The taps that it asks the target for. None if they depend on a target that is not given."""
-        target = draft.target
-        return shifted(target.default_taps, self.release.capture(target.architecture).default_shift) if target else None
+        if (target := draft.target) is None:
+            return None
+        return shifted(draft.algorithm.default_taps(target), self.release.capture(target.architecture).default_shift)
 
     def launched_taps(self, draft: Checkpoint) -> Taps | None:
         return self.taps(draft, self.needed_flags(draft, Flags()))
@@ -177,7 +185,7 @@ class Engine(ABC):
             names = [name for name, kind in classes.items() if kind == spec.layer_kind]
             if not names:
                 raise EngineFailure(f"has no draft class with a {spec.layer_kind} layer")
-            best = PORTABLE_CLASSES[spec.layer_kind] if PORTABLE_CLASSES[spec.layer_kind] in names else names[0]
+            best = spec.portable_class if spec.portable_class in names else names[0]
             yield ("architectures",), [best], f"the class that {self.title} has for these tensors"
         if self.release.transformers == 4:
             yield from transformers_4_edits(draft)

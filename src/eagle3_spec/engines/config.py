@@ -1,32 +1,27 @@
 """The settings with which an engine builds a draft. A setting is off unless the release is known to read its key."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.facts.releases import Release
-from eagle3_spec.spec.config.models import ConfigV2
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.normalise import read_settings, stated_windows
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup
 from eagle3_spec.spec.rope import Rope
-from eagle3_spec.spec.settings import PLAIN_SETTINGS
 from eagle3_spec.spec.tensors.table import Row, tensor_table
 
-# For each bias setting, a module whose bias shows that the engine applies that setting.
-_BIAS_MARKERS = {"attention_bias": "q_proj", "mlp_bias": "down_proj", "bias": "fc"}
 _FIRST_PARTS = {"qkv_proj": "q_proj", "gate_up_proj": "gate_proj"}
-# The readers account for these keys, although no config model has them.
-_MODELLED_KEYS = ("intermediate_size_mlp", "num_aux_layers", "target_layer_count")
 
 
 def spec_in_engine(release: Release, draft: Checkpoint, kind: str, rope: Rope) -> DraftSpec:
     """The draft with the config's sizes, and with only those settings that this kind of draft class reads."""
     config, biased = draft.parsed.flat, _biased_modules(release, draft, kind)
-    settings = read_settings(draft.parsed, partial(_is_read, release, draft, kind))
-    settings |= {name: module in biased for name, module in _BIAS_MARKERS.items()}
+    settings = read_settings(draft.parsed, draft.algorithm.spec_class, partial(_is_read, release, draft, kind))
+    settings |= {row.name: row.bias_of in biased for row in draft.from_config.plain_settings() if row.bias_of}
     settings |= {"mla": kind == "mla", "qk_norm": kind == "qwen3"}
     windows = stated_windows(config) if release.reads(kind, "sliding_window") else {}
     return replace(
@@ -49,7 +44,8 @@ def _biased_modules(release: Release, draft: Checkpoint, kind: str) -> set[str]:
 def parameter_table(release: Release, draft: Checkpoint, in_engine: DraftSpec, stored: set[str]) -> dict[str, Row]:
     """The parameters of the model that the engine builds. It has only the biases that its constructor makes."""
     biased = _biased_modules(release, draft, in_engine.layer_kind)
-    table = tensor_table(replace(in_engine, attention_bias=True, mlp_bias=True, bias=True), stored)
+    all_biases: dict[str, Any] = {row.name: True for row in in_engine.plain_settings() if row.bias_of}
+    table = tensor_table(replace(in_engine, **all_biases), stored)
     modules = {name: name.split(".")[-2] for name, row in table.items() if row.kind == "bias"}
     absent = {name for name, module in modules.items() if _FIRST_PARTS.get(module, module) not in biased}
     return {name: row for name, row in table.items() if name not in {*absent, "t2d"}}
@@ -59,18 +55,22 @@ def undetermined_settings(release: Release, draft: Checkpoint, kind: str) -> Ite
     """Yield an issue for each setting that is on, if the facts cannot tell whether the class reads it."""
     if kind not in release.partly_traced:
         return
-    surely = read_settings(draft.parsed, lambda key: release.reads(kind, dotted(key)) is True)
-    possibly = read_settings(draft.parsed, lambda key: release.reads(kind, dotted(key)) is not False)
+    surely = read_settings(
+        draft.parsed, draft.algorithm.spec_class, lambda key: release.reads(kind, dotted(key)) is True
+    )
+    possibly = read_settings(
+        draft.parsed, draft.algorithm.spec_class, lambda key: release.reads(kind, dotted(key)) is not False
+    )
     names = [name for name in surely if surely[name] != possibly[name]]
     names += ["sliding_window"] if draft.from_config.windows and not release.reads(kind, "sliding_window") else []
     for name in names:
         yield Issue("unknown", f"is not known to read {name}", path=draft.from_weights.path_of(name))
 
 
-def unsupported_keys(release: Release, draft: Checkpoint, kind: str) -> Iterator[Issue]:
+def unsupported_keys(release: Release, draft: Checkpoint, kind: str, handled: Collection[str]) -> Iterator[Issue]:
     """Yield an issue for each key that changes the engine's draft class, and that eagle3-spec does not support."""
     for key in release.draft_keys.get(kind, ()):
-        if key in ConfigV2.model_fields or key in _MODELLED_KEYS or "." in key:
+        if key in type(draft.parsed.flat).model_fields or key in handled or "." in key:
             continue
         value = lookup(draft.parsed.data, path := draft.parsed.path_of(key))
         if value not in (ABSENT, None) and bool(value) != (key in release.keys_on_by_default):
@@ -84,8 +84,8 @@ def required_setting_edits(release: Release, draft: Checkpoint) -> Iterator[tupl
     def is_read(key: ConfigPath) -> bool:
         return bool(release.reads(spec.layer_kind, dotted(key)))
 
-    values_read = read_settings(draft.parsed, is_read)
-    for row in (row for row in PLAIN_SETTINGS if values_read[row.name] != getattr(spec, row.name)):
+    values_read = read_settings(draft.parsed, draft.algorithm.spec_class, is_read)
+    for row in (row for row in spec.plain_settings() if values_read[row.name] != getattr(spec, row.name)):
         keys = sorted(filter(is_read, row.keys), key=lambda key: key != spec.path_of(row.name))
         yield from ((key, getattr(spec, row.name)) for key in keys[:1])
 
@@ -122,12 +122,6 @@ def nulls(draft: Checkpoint, *keys: str) -> list[str]:
 def refuse_null(draft: Checkpoint, *keys: str) -> None:
     if found := nulls(draft, *keys):
         raise EngineFailure(f"raises because {found[0]} is null", path=(found[0],))
-
-
-def aux_count(release: Release, draft: Checkpoint, kind: str, *paths: ConfigPath) -> int:
-    """The number of aux states that fc is built for, if only the ids at these places are counted."""
-    counts = (draft.parsed.flat.num_aux_hidden_states, *(len(draft.from_weights.ids.get(path, ())) for path in paths))
-    return next(filter(None, counts), 3) if release.reads(kind, "num_aux_hidden_states") else 3
 
 
 def needs_remote_code(release: Release, draft: Checkpoint) -> bool:

@@ -10,7 +10,6 @@ from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Effect, Issue
 from eagle3_spec.engines.reading import captured_taps, read
 from eagle3_spec.report.validation import Verdict, VerdictName
-from eagle3_spec.spec.config.dialects import IDS_KEY
 from eagle3_spec.spec.draft import Taps
 
 _WORST_FIRST: tuple[Effect, ...] = ("fails", "unreadable", "degrades", "unknown")
@@ -139,6 +138,9 @@ def _judge_release(engine: Engine, case: Case, asked: Engine) -> Judgement:
         # A command that the parser refuses fails with any draft.
         refusals = [issue for issue in flags.faults if issue.effect == "fails" and flags.is_refused]
         return Judgement(engine, [*refusals, *issues], issues, None, case.has_errors)
+    if engine.algorithm != draft.algorithm.name:
+        issues = [Issue("unknown", f"cannot be judged, because its handling of {draft.algorithm.title} is not known")]
+        return Judgement(engine, issues, issues, None, case.has_errors)
     needed = engine.needed_flags(draft, flags)
     given, flagged = (fatal or [*read(engine, draft, chosen), *known] for chosen in (flags, needed))
     depends_on_flags = [issue for issue in given if issue.fix and issue not in flags.faults]
@@ -146,7 +148,7 @@ def _judge_release(engine: Engine, case: Case, asked: Engine) -> Judgement:
         given = [issue for issue in given if issue not in depends_on_flags]
     elif not flags.is_complete:  # the missing flag may be set by a variable or a file
         given = [replace(issue, effect="unknown") if issue in depends_on_flags else issue for issue in given]
-    taps = None if IDS_KEY in draft.parsed.unreadable else captured_taps(engine, draft, flags)
+    taps = None if draft.algorithm.taps_key[-1] in draft.parsed.unreadable else captured_taps(engine, draft, flags)
     gpu_issues, remarks = list(engine.gpu_issues(draft, flags)), list(_remarks(engine, draft, flags))
     return Judgement(engine, given, flagged, taps, case.has_errors, needed, gpu_issues, remarks, flags=flags)
 

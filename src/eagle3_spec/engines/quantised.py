@@ -8,7 +8,7 @@ from typing import Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import Effect, Issue
-from eagle3_spec.spec.tensors.names import WEIGHT_SCALES
+from eagle3_spec.spec.tensor_names import WEIGHT_SCALES
 from eagle3_spec.spec.tensors.packed import is_nvfp4, schemes
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD

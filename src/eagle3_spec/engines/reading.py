@@ -9,11 +9,9 @@ from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue, Topic
 from eagle3_spec.engines.loading import weight_issues
 from eagle3_spec.engines.rope import unsupported_rope_keys
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS
-from eagle3_spec.spec.draft import DraftSpec, Taps, differences
+from eagle3_spec.spec.draft import DraftSpec, Taps, ascending, differences, shifted
 from eagle3_spec.spec.paths import dotted
-from eagle3_spec.spec.rope import DEFAULT_THETA
-from eagle3_spec.spec.taps import ascending, could_be_default, shifted
+from eagle3_spec.spec.settings import DEFAULT_THETA
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import clip, listing, show
 
@@ -25,11 +23,12 @@ def read(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
     if flags.remote_code is False and needs_remote_code(engine.release, draft):
         fix = "Read that code, and if you trust it, add --trust-remote-code."
         yield Issue("fails", "cannot load this target without running its own code", fix=fix)
-    if draft.is_gguf and not engine.runs_gguf:
-        yield Issue("fails", "loads no EAGLE-3 draft from a GGUF, but only the checkpoint that it was converted from")
+    if (container := draft.location.config_container) and not engine.loads(container):
+        source = "but only the checkpoint that it was converted from"
+        yield Issue("fails", f"loads no {draft.algorithm.title} draft from a {container.title}, {source}")
         return
-    if draft.has_gguf_target and not engine.runs_gguf:
-        yield Issue("unknown", "cannot be judged with a target in GGUF")
+    if (container := draft.target_container) and not engine.loads(container):
+        yield Issue("unknown", f"cannot be judged with a target in {container.title}")
         return
     try:
         in_engine = engine.build(draft, flags)
@@ -138,13 +137,13 @@ def setting_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flag
     if draft.unsupported_settings:
         yield Issue("unknown", f"cannot be judged, because the contract does not cover {draft.unsupported_settings[0]}")
     else:
-        yield from unsupported_keys(engine.release, draft, in_engine.layer_kind)
+        yield from unsupported_keys(engine.release, draft, in_engine.layer_kind, engine.handled_keys)
     yield from unsupported_rope_keys(engine.release, draft)
 
 
 def captured_taps(engine: Engine, draft: Checkpoint, flags: Flags) -> Taps | None:
     """The engines silently skip an id that repeats or that matches no layer."""
-    asked = engine.taps(draft, flags) if draft.from_config.use_aux_hidden_state else ()
+    asked = engine.taps(draft, flags) if draft.from_config.uses_taps else ()
     if not asked:
         return asked
     first, last = 0, max(asked)
@@ -157,12 +156,12 @@ def captured_taps(engine: Engine, draft: Checkpoint, flags: Flags) -> Taps | Non
 
 def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
     spec, taps = draft.from_config, captured_taps(engine, draft, flags)
-    if not spec.use_aux_hidden_state:
+    if not spec.uses_taps:
         return
-    path, why = spec.path_of("num_aux_hidden_states"), _why_no_ids(engine, spec)
+    path, why = spec.taps_path, _why_no_ids(engine, spec)
     topic: Topic | None = "taps" if spec.taps_doubt else None
-    if taps is not None and len(taps) != in_engine.num_aux_hidden_states:
-        reason = f"captures the taps {show(taps)}, but builds fc for {in_engine.num_aux_hidden_states} states"
+    if taps is not None and len(taps) != in_engine.tap_count:
+        reason = f"captures the taps {show(taps)}, but builds fc for {in_engine.tap_count} states"
         lost = sorted({*(engine.taps(draft, flags) or ())} - {*taps})
         yield Issue("fails", reason + (f", because this target gives no tap {lost[0]}" if lost else ""), path=path)
     elif taps is not None and spec.taps and taps != spec.taps and spec.uses_default_taps:
@@ -177,8 +176,8 @@ def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: 
         )
     elif taps is None and why and not spec.uses_default_taps and not flags.taps:
         # Even without the target, the ids can rule out the default taps under either numbering.
-        ids = ascending(spec.ids.get(EAGLE_CONFIG_IDS, ()))
-        if not any(map(could_be_default, [spec.taps] if spec.taps else [ids, shifted(ids)])):
+        ids = ascending(spec.target_dependent_ids)
+        if not any(map(spec.algorithm.could_be_default_taps, [spec.taps] if spec.taps else [ids, shifted(ids)])):
             yield Issue("degrades", f"captures its default taps{why}", topic, path)
 
 

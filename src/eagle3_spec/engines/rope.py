@@ -9,7 +9,8 @@ from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.facts.releases import Release
 from eagle3_spec.spec.config.models import RopeConfig
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced
-from eagle3_spec.spec.rope import DEFAULT_THETA, Rope, active_key, resolve_rope, yarn_mscale
+from eagle3_spec.spec.rope import Rope, active_key, resolve_rope, yarn_mscale
+from eagle3_spec.spec.settings import DEFAULT_THETA
 
 _OPTIONS = {
     "default": {"mrope_section"},

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from eagle3_spec.errors import CannotCheckError, SourceError
-from eagle3_spec.io.containers import GGUF, container_of
+from eagle3_spec.io.containers import Container, container_of, holds_config
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.sources.hubname import HubName, parse_hub_name, without_credentials
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.io.sources.memory import MemorySource
 from eagle3_spec.io.sources.subfolder import Subfolder
-from eagle3_spec.io.weights import is_weight_file, only_ggufs
+from eagle3_spec.io.weights import is_weight_file, single_file_models
 from eagle3_spec.report.validation import Depth
 from eagle3_spec.wording import clip
 
@@ -44,8 +44,14 @@ class Location:
         return None
 
     @property
-    def is_gguf(self) -> bool:
-        return not self.is_config_only and container_of(self.config_name) is GGUF
+    def config_container(self) -> Container | None:
+        """The container of the file that holds both the config and the weights. None if the config is a JSON file."""
+        return container_of(self.config_name) if holds_config(self.config_name) and not self.is_config_only else None
+
+    @property
+    def is_one_file(self) -> bool:
+        """Whether the model consists of one file, so that the other files in its folder do not belong to it."""
+        return self.is_config_only or holds_config(self.config_name)
 
     @property
     def header_depth(self) -> Depth:
@@ -120,7 +126,7 @@ def _on_hub(label: str, name: HubName, may_download: bool, is_draft: bool) -> Lo
 
 def _of_folder(folder: Location, is_draft: bool) -> Location:
     with suppress(CannotCheckError):  # a folder that cannot be listed is reported later
-        if names := only_ggufs(folder.source, is_draft):
+        if names := single_file_models(folder.source, is_draft):
             others = (*names[1:], *(name for name in folder.source.names if name == CONFIG))
             return replace(_of_file(folder, names[0]), passed_over=others)
     return folder
@@ -129,5 +135,5 @@ def _of_folder(folder: Location, is_draft: bool) -> Location:
 def _of_file(folder: Location, name: str) -> Location:
     """A weights file or a shard index stands for its draft. Any other file is read as a lone config."""
     if container_of(name):
-        return replace(folder, chosen=name, config_name=name if container_of(name) is GGUF else CONFIG)
+        return replace(folder, chosen=name, config_name=name if holds_config(name) else CONFIG)
     return folder if name.endswith(".index.json") else replace(folder, config_name=name, is_config_only=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.io.containers import GGUF, container_of
+from eagle3_spec.io.containers import holds_config
 from eagle3_spec.io.locate import CONFIG
 from eagle3_spec.io.sources.local import LocalSource
-from eagle3_spec.io.weights import is_gguf_draft, is_training_state, is_weight_file
+from eagle3_spec.io.weights import is_single_file_draft, is_training_state, is_weight_file
 from eagle3_spec.wording import printable
 
 _STEP = r"(?:epoch|checkpoint|ckpt|(?:global[-_]?)?step|iter|iteration)[-_=]?[0-9]+"
@@ -51,17 +51,17 @@ def nested_checkpoints(folder: Path) -> list[str]:
 def _read(given: str, run: Path) -> RunFolder:
     entries = _entries(run)
     folders = _checkpoint_folders(entries, run)
-    ggufs = [path for path in sorted(run.iterdir()) if is_weight_file(path.name) and container_of(path.name) is GGUF]
+    single_files = [path for path in sorted(run.iterdir()) if is_weight_file(path.name) and holds_config(path.name)]
     # An incomplete top-level draft may be a failed final save, so it is checked too.
-    has_own_draft = _holds_part_of_draft(run) and (_has_other_weights(run) or not ggufs)
-    if not folders or not (has_own_draft or ggufs or any(map(_has_checkpoint_name, entries))):
+    has_own_draft = _holds_part_of_draft(run) and (_has_other_weights(run) or not single_files)
+    if not folders or not (has_own_draft or single_files or any(map(_has_checkpoint_name, entries))):
         return RunFolder()
     folders = [path for folder in folders for path in (folder, *(folder / name for name in nested_checkpoints(folder)))]
-    drafts = [path for path in ggufs if is_gguf_draft(LocalSource(run), path.name)]
+    drafts = [path for path in single_files if is_single_file_draft(LocalSource(run), path.name)]
     checkpoints = [str(Path(given, path.relative_to(run))) for path in (*folders, *drafts)]
     checked = [_resolved(path) for path in folders]
     others = [path for path in entries if not any(place.is_relative_to(_resolved(path)) for place in checked)]
-    skipped = [*filter(_could_be_checkpoint, others), *(path for path in ggufs if path not in drafts)]
+    skipped = [*filter(_could_be_checkpoint, others), *(path for path in single_files if path not in drafts)]
     names = [str(path.relative_to(run)) for path in skipped]
     return RunFolder([*checkpoints, given] if has_own_draft else checkpoints, names)
 
@@ -107,7 +107,7 @@ def _holds_part_of_draft(folder: Path) -> bool:
 
 
 def _has_other_weights(folder: Path) -> bool:
-    return any(is_weight_file(path.name) and container_of(path.name) is not GGUF for path in folder.iterdir())
+    return any(is_weight_file(path.name) and not holds_config(path.name) for path in folder.iterdir())
 
 
 def _could_be_checkpoint(path: Path) -> bool:

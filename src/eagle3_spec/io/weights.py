@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from eagle3_spec.io.containers import CONTAINERS, GGUF, SAFETENSORS, Container, container_of
+from eagle3_spec.algorithms import gguf_architecture, is_draft_name
+from eagle3_spec.io.containers import CONTAINERS, SAFETENSORS, Container, container_of, holds_config
 from eagle3_spec.io.containers.base import Checksum, Contents
 from eagle3_spec.io.faults import EXPORT_HINT, FileFault, UnsupportedFile, over_limit
 from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.report.validation import Severity
-from eagle3_spec.spec.config.dialects import MAP_FILES
-from eagle3_spec.spec.config.gguf import ARCHITECTURE, DRAFT_ARCHITECTURE
-from eagle3_spec.spec.tensors.names import is_draft_name
 from eagle3_spec.spec.tensors.stored import MAX_TENSORS, StoredTensor
+from eagle3_spec.spec.vocab import MAP_FILES
 from eagle3_spec.wording import are, clip, count, listing
 
 MAX_INDEX_BYTES = 64_000_000
@@ -97,11 +96,11 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
 def _unchecked(source: Source, container: Container, group: list[str]) -> list[FileFault]:
     """The other sets of weights in the folder. A GGUF is usually published beside its source or its other sizes."""
     others, faults = [name for name in _candidates(source) if name not in group], []
-    if container is GGUF:
+    if container.holds_config:
         return []
-    if ggufs := [name for name in others if container_of(name) is GGUF]:
-        faults.append(not_checked(ggufs))
-    if others := [name for name in others if name not in ggufs and not is_optimiser_state(name)]:
+    if single_files := [name for name in others if holds_config(name)]:
+        faults.append(not_checked(single_files))
+    if others := [name for name in others if name not in single_files and not is_optimiser_state(name)]:
         why = "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
         message = f"{are(others)} beside the {container.suffix} weights, and was not checked. {why}"
         faults.append(_stray(others[0], message, "warning", hint="Publish one set of weights."))
@@ -118,24 +117,24 @@ def not_covered_by_report(subfolders: Sequence[str]) -> FileFault:
     return FileFault("stray-weights", None, message, hint, severity="note", fatal=False)
 
 
-def only_ggufs(source: Source, of_draft: bool) -> list[str]:
+def single_file_models(source: Source, of_draft: bool) -> list[str]:
     """The GGUFs of a folder that has no other weights, with a draft's or a target's first, as is asked for.
 
     Beside a config.json, they count only if that first one is what is asked for.
     """
     names, has_config = _candidates(source), "config.json" in source.names
     has_index = any(container.index_name in source.names for container in CONTAINERS)
-    if has_index or any(container_of(name) is not GGUF for name in names):
+    if has_index or any(not holds_config(name) for name in names):
         return []
     if len(names) == 1 and not has_config:
         return names
-    first = next((name for name in names if is_gguf_draft(source, name) == of_draft), None)
+    first = next((name for name in names if is_single_file_draft(source, name) == of_draft), None)
     return [] if first is None and has_config else sorted(names, key=lambda name: name != first)
 
 
-def is_gguf_draft(source: Source, name: str) -> bool:
+def is_single_file_draft(source: Source, name: str) -> bool:
     try:
-        return (read_contents(source, name).config or {}).get(ARCHITECTURE) == DRAFT_ARCHITECTURE
+        return gguf_architecture(read_contents(source, name).config or {}) is not None
     except (FileFault, UnsupportedFile):
         return True  # so that its fault is reported
 
@@ -171,9 +170,9 @@ def _candidates(source: Source) -> list[str]:
 
 def _group(source: Source, chosen: str | None) -> tuple[Container, list[str]]:
     """The engines take the first container that the folder has, and load every file of it."""
-    if chosen and container_of(chosen) is GGUF:
-        return GGUF, [chosen]
-    names = dict.fromkeys([*(name for name in _candidates(source) if container_of(name) is not GGUF), chosen or ""])
+    if chosen and (container := container_of(chosen)) and container.holds_config:
+        return container, [chosen]
+    names = dict.fromkeys([*(name for name in _candidates(source) if not holds_config(name)), chosen or ""])
     for container in CONTAINERS:
         group = [name for name in names if container_of(name) is container]
         if (group or container.index_name in source.names) and (chosen is None or chosen in group):

@@ -3,13 +3,13 @@
 import io
 from dataclasses import dataclass
 
+from eagle3_spec.algorithms import format_label
 from eagle3_spec.io.containers import container_of
 from eagle3_spec.render.markup import escape, fenced, table
 from eagle3_spec.render.summary import engine_label, public_names
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
 from eagle3_spec.report.inspection import COMPONENTS, Inspection
 from eagle3_spec.report.launch import Launch
-from eagle3_spec.spec.config.dialects import format_label
 from eagle3_spec.wording import count, size
 
 DIFFERS = "≠"

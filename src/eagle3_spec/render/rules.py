@@ -14,13 +14,13 @@ _SECTIONS = ("checks", "why", "mend")
 
 
 def _also_in(rule: Rule) -> str:
-    return f", also selected by {listing(rule.also_in)}" if rule.also_in else ""
+    return f", also selected by {listing(rule.selected_with)}" if rule.selected_with else ""
 
 
 def rules_json(rules: Iterable[Rule]) -> str:
     def record(rule: Rule) -> dict[str, object]:
         facts = {"rule": rule.slug, "family": rule.family.name, "severity": rule.severity, "depth": rule.depth}
-        return {**facts, "also_in": rule.also_in, **dict(zip(_SECTIONS, rule.sections, strict=True))}
+        return {**facts, "also_in": rule.selected_with, **dict(zip(_SECTIONS, rule.sections, strict=True))}
 
     return "".join(dump_json(record(rule)) for rule in rules)
 

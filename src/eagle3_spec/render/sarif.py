@@ -7,7 +7,7 @@ from urllib.parse import quote
 from eagle3_spec.render import summary
 from eagle3_spec.render.jsonlines import dump_json
 from eagle3_spec.report.validation import Finding, Report
-from eagle3_spec.rules.families import RULES
+from eagle3_spec.rules.catalog import RULES
 from eagle3_spec.rules.registry import Rule
 from eagle3_spec.version import __version__
 from eagle3_spec.wording import printable

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
+from eagle3_spec.algorithms import format_label
 from eagle3_spec.engines import engine_title
 from eagle3_spec.engines.reading import NEEDS_TARGET
-from eagle3_spec.io.containers import GGUF, container_of
+from eagle3_spec.io.containers import container_of, holds_config
 from eagle3_spec.render.terminal import safe_line
 from eagle3_spec.report.validation import DEPTHS, SEVERITIES, FailOn, Finding, Parameters, Report, Verdict, reaches
-from eagle3_spec.spec.config.dialects import format_label
 from eagle3_spec.wording import count, listing
 
 if TYPE_CHECKING:
@@ -199,7 +199,7 @@ def repository_place(report: Report, finding: Finding, root: Path) -> tuple[Path
     """The finding's path and line, or None for the Hub. Weights are seldom in git, so config.json stands for them."""
     if report.folder is None:
         return None
-    in_weights = finding.file is None or container_of(finding.file) not in (None, GGUF)
+    in_weights = finding.file is None or (container_of(finding.file) and not holds_config(finding.file))
     path = Path(report.folder, "config.json" if in_weights else str(finding.file))
     return path.relative_to(root) if path.is_relative_to(root) else path, finding.line or 1
 

@@ -14,7 +14,7 @@ from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import Contract, Depth, FailOn, Finding, Forward, SkipKind
 from eagle3_spec.rules.profiles import Profile
-from eagle3_spec.spec.config.keys import near_misses
+from eagle3_spec.spec.config.parse import near_misses
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.paths import ConfigPath
 from eagle3_spec.spec.target import TargetSpec
@@ -25,6 +25,7 @@ from eagle3_spec.spec.tensors.table import Kind
 if TYPE_CHECKING:
     from eagle3_spec.io.samples import Sample
     from eagle3_spec.io.scan import Scan
+    from eagle3_spec.rules.registry import Family
 
 Fixable = bool | Literal["with --taps"]
 """Whether `fix` mends a problem, or does so only if the user states the trained taps."""
@@ -72,7 +73,7 @@ class RecordedFinding:
     """A finding, with what its rule declares about it."""
 
     finding: Finding
-    family: str
+    family: "Family"
     depth: Depth
     effect: Issue | None
     explains: Topic | None
@@ -111,7 +112,7 @@ class Run:
         """
         errors = (item for item in self.found if item.finding.severity == "error")
         blocking = (item for item in errors if not (item.ignored and item.depth == "values"))
-        slugs = (item.finding.rule for item in blocking if item.finding.rule in names or item.family in names)
+        slugs = (item.finding.rule for item in blocking if item.finding.rule in names or item.family.name in names)
         return list(dict.fromkeys(slugs))
 
     def spec_from_config(self, *fields: str) -> DraftSpec:
@@ -190,10 +191,10 @@ class Run:
         is_whole = bool(tensor.scales) and all(map(self.draft.is_intact, tensor.scales))
         return is_finite and (tensor.dtype in FLOATS or tensor.dtype in GGUF_SCALES or is_whole)
 
-    def need_checkpoint(self) -> None:
-        """For a rule about SGLang, vLLM or transformers, none of which reads a draft from a GGUF."""
-        if self.draft.is_gguf:
-            raise Skipped("explained", "it does not concern a GGUF")
+    def need_json_config(self) -> None:
+        """Skip a rule about how SGLang, vLLM or transformers read config.json, if the draft has no such file."""
+        if container := self.draft.location.config_container:
+            raise Skipped("explained", f"it does not concern a {container.title}")
 
 
 def until_corrected(key: str) -> Blocked:

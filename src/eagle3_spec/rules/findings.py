@@ -13,7 +13,6 @@ from eagle3_spec.spec.paths import dotted, pointer
 from eagle3_spec.wording import clip
 
 _MAX_TENSORS = 1000
-_IN_GGUF = " To change a GGUF, correct its checkpoint and convert that again."
 _REASONS: dict[Effect, str] = {
     "fails": "fails on an error in {}",
     "degrades": "does not notice the error in {}",
@@ -38,7 +37,9 @@ def record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFindin
     fields |= {"rule": rule.slug, "severity": problem.severity or rule.severity}
     tensors = [clip(name, 500) for name in problem.tensors[:_MAX_TENSORS]]
     is_edit = isinstance(problem, Problem) and rule.family.name not in ("files", "target")
-    hint = problem.hint + _IN_GGUF if is_edit and run.draft.is_gguf else problem.hint
+    hint = problem.hint
+    if is_edit and (container := run.draft.location.config_container):
+        hint += f" To change a {container.title}, correct its checkpoint and convert that again."
     finding = Finding.model_validate(fields | {"message": problem.message, "hint": hint, "tensors": tensors})
     reason = f"{_REASONS[effect].format(clip(subject))} (see {rule.slug})" if effect else ""
     issue = Issue(effect, reason, None, getattr(problem, "path", None), from_finding=True) if effect else None
@@ -47,7 +48,7 @@ def record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFindin
     if ignored and effect in ("degrades", "unknown"):
         issue = None
     unselected = is_unselected(rule, finding, run.options)
-    return RecordedFinding(finding, rule.family.name, rule.depth, issue, rule.explains, fixable, unselected, ignored)
+    return RecordedFinding(finding, rule.family, rule.depth, issue, rule.explains, fixable, unselected, ignored)
 
 
 def _fields(problem: Problem, draft: Checkpoint) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """A rule is a small generator with a slug, a severity, and a docstring that is its documentation."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import wraps
 from typing import Literal
 
 from eagle3_spec.engines.issues import Effect, Topic
@@ -32,6 +33,9 @@ class Problem:
     fixable: Fixable | None = None
 
 
+Check = Callable[[Run], Iterable[Problem | FileFault]]
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
@@ -41,12 +45,11 @@ class Family:
     """Config keys. If the family is selected, any rule's finding at one of them counts."""
     needs_verdicts: bool = False
     """Its rules run after the engines have read the draft."""
-    rules: list["Rule"] = field(default_factory=list, repr=False)
 
 
 @dataclass(eq=False)
 class Rule:
-    """A rule's declaration. As a decorator, it adds the rule to its family."""
+    """A rule's declaration. It is used as a decorator on the function that does the check."""
 
     slug: str
     family: Family
@@ -62,11 +65,27 @@ class Rule:
     fixable: Fixable = False
     also_in: tuple[str, ...] = ()
     """Other families that cover this rule when they are selected."""
+    before: str | None = None
+    """For an algorithm's own rule, the shared rule that it runs before. By default it runs last in its family."""
 
-    def __call__(self, check: Callable[[Run], Iterable[Problem | FileFault]]) -> "Rule":
-        self.check, self.also_in = check, (*self.family.part_of, *self.also_in)
-        self.family.rules.append(self)
+    def __call__(self, check: Check) -> "Rule":
+        self.check = check
         return self
+
+    def extend(self, extra: Check) -> "Rule":
+        """Return a copy of this shared rule that also runs one algorithm's own checks. Use it as a decorator."""
+
+        @wraps(self.check)
+        def check(run: Run) -> Iterator[Problem | FileFault]:
+            yield from self.check(run)
+            yield from extra(run)
+
+        return replace(self)(check)
+
+    @property
+    def selected_with(self) -> tuple[str, ...]:
+        """The other families that include this rule when they are selected."""
+        return *self.family.part_of, *self.also_in
 
     @property
     def sections(self) -> tuple[str, str, str]:
@@ -75,3 +94,8 @@ class Rule:
         what, _, rest = text.partition(" Why: ")
         why, _, fix = rest.partition(" Fix: ")
         return what, why, fix
+
+
+def rules_in(namespace: Mapping[str, object]) -> list[Rule]:
+    """Return the rules that a module defines, in the order of their definitions."""
+    return [value for value in namespace.values() if isinstance(value, Rule)]

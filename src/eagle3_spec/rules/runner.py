@@ -13,8 +13,8 @@ from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import SEVERITIES, Finding, Report, Skip, reaches
+from eagle3_spec.rules.catalog import rules_for
 from eagle3_spec.rules.context import Options, RecordedFinding, Run, Skipped
-from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.families.engines import engine_verdict
 from eagle3_spec.rules.findings import record
 from eagle3_spec.rules.registry import Rule
@@ -33,7 +33,7 @@ class CheckResult(Run):
     @property
     def draft_errors(self) -> list[RecordedFinding]:
         """The errors in the draft itself, which do not depend on the engines that were named."""
-        return [item for item in self.errors if not RULES[item.finding.rule].family.needs_verdicts]
+        return [item for item in self.errors if not item.family.needs_verdicts]
 
     def raise_if_undecided(self) -> None:
         if self.report.incomplete and not self.report.failures:
@@ -58,7 +58,9 @@ def _check(location: Location, options: Options) -> CheckResult:
     draft = Checkpoint(location, reaches(options.depth, "structure"), options.target)
     _ = draft.faults  # read the headers now, so that a network failure is raised once and at the start
     run = Run(draft, options)
-    rules = [rule for rule in RULES.values() if options.report_verdicts or rule is not engine_verdict]
+    rules = [
+        rule for rule in rules_for(draft.algorithm).values() if options.report_verdicts or rule is not engine_verdict
+    ]
     outcomes = {rule.slug: _apply(rule, run) for rule in rules if not rule.family.needs_verdicts}
     failure = _judge(run)
     outcomes |= {rule.slug: _apply(rule, run) for rule in rules if rule.family.needs_verdicts}
@@ -107,7 +109,8 @@ def _without(restated: list[Finding], outcome: _Outcome) -> _Outcome:
 
 def _judge(run: Run) -> str | None:
     """Let each engine read the draft, independently of the others. Return the reason if a file could not be read."""
-    keys = (*default_engines(run.draft.is_gguf), *default_engines(run.draft.has_gguf_target or run.draft.is_gguf))
+    container = run.draft.location.config_container
+    keys = (*default_engines(container), *default_engines(run.draft.target_container or container))
     engines = {key: engine_for(key) for key in (*keys, *run.options.engines)}
     effects, has_errors = tuple(item.effect for item in run.found if item.effect), bool(run.errors)
     flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens)

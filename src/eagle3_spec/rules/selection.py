@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from eagle3_spec.errors import UsageError
 from eagle3_spec.report.validation import Finding
+from eagle3_spec.rules.catalog import RULES
 from eagle3_spec.rules.context import Options, Skipped
-from eagle3_spec.rules.families import RULES
 from eagle3_spec.rules.registry import Rule
 from eagle3_spec.wording import suggestion
 
@@ -21,7 +21,7 @@ def exclusion(rule: Rule, options: Options) -> Skipped | None:
     if is_ignored(rule, options):
         reason = ignore.get(rule.slug) or ignore.get(rule.family.name)
         return Skipped("ignored", f"ignored ({reason})" if reason else "ignored")
-    covering = {rule.slug, rule.family.name, *(name for name in rule.also_in if name not in ignore)}
+    covering = {rule.slug, rule.family.name, *(name for name in rule.selected_with if name not in ignore)}
     return Skipped("unselected", "not selected") if select and covering.isdisjoint(select) else None
 
 

@@ -1,15 +1,16 @@
 """The forward check: a prefill and a chain of draft steps on seeded inputs."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.report.validation import Forward
 from eagle3_spec.rules.context import ForwardResult, StepFault
-from eagle3_spec.runtime.attention import Cache
 from eagle3_spec.runtime.device import device_failures
 from eagle3_spec.runtime.load import build_draft
-from eagle3_spec.runtime.model import Draft
+from eagle3_spec.runtime.proposer import Proposer
 from eagle3_spec.runtime.streaming import StreamedWeights, streamable
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
@@ -36,21 +37,15 @@ def run_forward(source: Source, layout: Layout, device: torch.device) -> Forward
     return summary, steps
 
 
-def _chain(draft: Draft) -> list[StepFault]:
-    spec, cache = draft.spec, Cache()
+def _chain(draft: Proposer) -> list[StepFault]:
+    spec = draft.spec
     head = draft.head
     if head is None:
         rows = min(_STAND_IN_HEAD_ROWS, spec.draft_vocab_size)
         head = _seeded(draft, -1, rows, spec.hidden_size) * spec.hidden_size**-0.5
     tokens = [spec.vocab_size * (row + 1) // (2 * PREFILL_ROWS) for row in range(PREFILL_ROWS)]
-    hidden = draft.fuse(_seeded(draft, -2, 1, PREFILL_ROWS, spec.input_width))
-    results = []
-    for _ in range(1 + STEPS):
-        normed, next_state = draft.step(_embeds(draft, tokens), hidden, cache)
-        logits = draft.logits(normed, head)[0].float()
-        tokens, hidden = [int(draft.target_ids(logits[-1].argmax()))], next_state[:, -1:]
-        results.append(_fault(logits, next_state))
-    return results
+    states = _seeded(draft, -2, 1, PREFILL_ROWS, spec.input_width)
+    return [_fault(*outputs) for outputs in draft.propose(partial(_embeds, draft), tokens, states, head, STEPS)]
 
 
 def _fault(logits: Tensor, next_state: Tensor) -> StepFault:
@@ -61,14 +56,14 @@ def _fault(logits: Tensor, next_state: Tensor) -> StepFault:
     return "input" if len(logits) > 1 and (logits == logits[:1]).all() else None
 
 
-def _embeds(draft: Draft, tokens: list[int]) -> Tensor:
+def _embeds(draft: Proposer, tokens: list[int]) -> Tensor:
     if draft.embed_tokens is not None:
         return draft.embed_tokens.weight[tokens][None]
     # The target's table would take gigabytes, and only these rows are needed.
     return torch.stack([_seeded(draft, token, draft.spec.hidden_size) for token in tokens])[None]
 
 
-def _seeded(draft: Draft, seed: int, *shape: int) -> Tensor:
+def _seeded(draft: Proposer, seed: int, *shape: int) -> Tensor:
     """Drawn on the CPU, so that every device gets the same values."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
     return values.to(draft.norm.weight)

@@ -11,14 +11,14 @@ from eagle3_spec.io.sources.base import Source
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import check
 from eagle3_spec.runtime.device import choose_device, device_failures
-from eagle3_spec.runtime.model import Draft
+from eagle3_spec.runtime.proposer import Proposer
 from eagle3_spec.runtime.state import state_dict, stored_dtype
 from eagle3_spec.spec.tensors.match import Layout
 
 
 def load_draft(
     source: SourceLike, device: str | torch.device = "cpu", dtype: torch.dtype | None = torch.float32
-) -> Draft:
+) -> Proposer:
     """Load a draft as a torch module.
 
     Call the module with `input_embeds` [B, T, H] and `aux_hidden_states` [B, T, n × Ht]. It runs the first
@@ -47,10 +47,10 @@ def load_draft(
 
 def build_draft(
     source: Source, layout: Layout, device: torch.device, dtype: torch.dtype | None, unread: Collection[str] = ()
-) -> Draft:
+) -> Proposer:
     """The matrices named in `unread` get their stored shapes, but stay on the meta device."""
     with torch.device("meta"):
-        draft = Draft(layout.spec, layout.tensors)
+        draft = layout.spec.algorithm.model(layout.spec, layout.tensors)
     draft.load_state_dict(
         state_dict(source, layout, device, dtype or stored_dtype(layout), unread), strict=True, assign=True
     )

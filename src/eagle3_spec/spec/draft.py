@@ -3,18 +3,31 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from eagle3_spec.spec.config.dialects import TrainerFormat
+from eagle3_spec.spec.config.formats import TrainerFormat
 from eagle3_spec.spec.paths import ConfigPath
 from eagle3_spec.spec.rope import Rope, amplitude, frequencies, yarn_mscale
-from eagle3_spec.spec.settings import PLAIN_SETTINGS, DraftSettings
+from eagle3_spec.spec.settings import DecoderSettings
+from eagle3_spec.spec.tensor_names import TensorNames
+
+if TYPE_CHECKING:
+    from eagle3_spec.algorithms.base import Algorithm
 
 Taps = tuple[int, ...]
 """Tap t is the target's hidden state after t layers."""
 
 # A config may state any head size, and the frequencies of a wider head would only cost time.
 _MAX_ROTARY_WIDTH = 4096
+
+
+def shifted(ids: Taps, by: int = 1) -> Taps:
+    return tuple(index + by for index in ids)
+
+
+def ascending(ids: Taps) -> Taps:
+    """The engines collect states as the layers run, whatever the list's order."""
+    return tuple(sorted(ids))
 
 
 ComputeSettings = dict[str, Any]
@@ -34,9 +47,16 @@ def _same(one: Any, other: Any, tolerance: float) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DraftSpec(DraftSettings):
-    """A field that comes from one config key has the name of that key."""
+class DraftSpec(DecoderSettings):
+    """The decoder that all algorithms share. Each algorithm adds its own options in a subclass.
 
+    A field that comes from one config key has the name of that key.
+    """
+
+    tap_count_field: ClassVar[str]
+    """The name of the subclass's field that holds the number of target states which the draft reads."""
+
+    algorithm: "Algorithm"
     trainer_format: TrainerFormat
     architecture: str
     model_type: str
@@ -51,7 +71,6 @@ class DraftSpec(DraftSettings):
     vocab_size: int
     draft_vocab_size: int
     target_hidden_size: int
-    num_aux_hidden_states: int
 
     q_lora_rank: int | None
     kv_lora_rank: int
@@ -82,6 +101,47 @@ class DraftSpec(DraftSettings):
     taps_doubt: str | None = None
     """Why the ids could also stand for other taps."""
 
+    @classmethod
+    def size_fields(cls) -> tuple[str, ...]:
+        """Return the fields that tensor shapes depend on. The earlier a field comes, the more often it is wrong."""
+        return (
+            *("head_dim", "num_key_value_heads", "num_attention_heads", "intermediate_size", "draft_vocab_size"),
+            *("vocab_size", "hidden_size", cls.tap_count_field, "target_hidden_size"),
+            *("q_lora_rank", "kv_lora_rank", "v_head_dim", "qk_rope_head_dim", "qk_nope_head_dim"),
+        )
+
+    @property
+    def uses_taps(self) -> bool:
+        """False for a draft that reads only the target's final state."""
+        return True
+
+    @property
+    def tap_count(self) -> int:
+        return int(getattr(self, self.tap_count_field))
+
+    def with_tap_count(self, count: int) -> Self:
+        change: dict[str, Any] = {self.tap_count_field: count}
+        return replace(self, **change)
+
+    @property
+    def taps_path(self) -> ConfigPath:
+        """The config key that a finding about the taps points to."""
+        return self.path_of(self.tap_count_field)
+
+    @property
+    def target_dependent_ids(self) -> Taps:
+        """The layer ids that stand for different taps, depending on the target's class. Empty if there are none."""
+        return ()
+
+    @property
+    def names(self) -> TensorNames:
+        return self.algorithm.names
+
+    @property
+    def portable_class(self) -> str:
+        """The class name for this kind of layer that the most engines accept."""
+        return self.algorithm.classes[self.layer_kind]
+
     @property
     def layer_kind(self) -> str:
         return "mla" if self.mla else "qwen3" if self.qk_norm else "llama"
@@ -94,7 +154,7 @@ class DraftSpec(DraftSettings):
 
     @property
     def uses_default_taps(self) -> bool:
-        return self.use_aux_hidden_state and not any(self.ids.values())
+        return self.uses_taps and not any(self.ids.values())
 
     @property
     def reduced(self) -> bool:
@@ -113,15 +173,15 @@ class DraftSpec(DraftSettings):
     @property
     def state_width_key(self) -> str:
         """The key that gives the width of one of the target's states."""
-        is_stated = self.use_aux_hidden_state and "target_hidden_size" not in self.defaulted
+        is_stated = self.uses_taps and "target_hidden_size" not in self.defaulted
         return "target_hidden_size" if is_stated else "hidden_size"
 
     @property
     def input_width(self) -> int:
         """The width of what the target hands to the first step."""
-        if not self.use_aux_hidden_state:
+        if not self.uses_taps:
             return self.hidden_size
-        return self.num_aux_hidden_states * self.target_hidden_size
+        return self.tap_count * self.target_hidden_size
 
     def computation(self, context: float = math.inf) -> ComputeSettings:
         """A sliding window that covers the whole `context` has no effect, and is left out."""
@@ -133,13 +193,13 @@ class DraftSpec(DraftSettings):
             "attention_scale": self.attention_scale,
             "sliding_window": tuple((layer, size) for layer, size in self.windows.items() if size < context),
             "num_attention_heads": self.num_attention_heads,
-            **{row.name: getattr(self, row.name) for row in PLAIN_SETTINGS if row.changes == "computation"},
+            **{row.name: getattr(self, row.name) for row in self.plain_settings() if row.changes == "computation"},
         }
 
     def path_of(self, field: str) -> ConfigPath:
         return self.paths.get(field, (field,))
 
-    def with_value(self, field: str, value: Any) -> "DraftSpec":
+    def with_value(self, field: str, value: Any) -> Self:
         """The spec as if the config stated this value. Defaults that derive from it are derived again."""
         spec = replace(self, defaulted=self.defaulted - {field}, **{field: value})
         derived: dict[str, Any] = {

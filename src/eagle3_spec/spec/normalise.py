@@ -5,34 +5,30 @@ from dataclasses import replace
 from typing import Any
 
 from eagle3_spec.facts.configs import class_defaults
-from eagle3_spec.spec.config.dialects import AUTOMODEL_CLASS, EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
-from eagle3_spec.spec.config.models import ConfigV2, EagleConfig
+from eagle3_spec.spec.config.models import DraftConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, walk
 from eagle3_spec.spec.rope import UNSCALED_YARN, Rope, active_key, resolve_rope
-from eagle3_spec.spec.settings import PLAIN_SETTINGS, Setting
-from eagle3_spec.spec.taps import shifted, with_taps
-from eagle3_spec.spec.target import TargetSpec
+from eagle3_spec.spec.settings import Setting
 
 _COPIED = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _DERIVED_SIZES = ("num_key_value_heads", "head_dim", "draft_vocab_size", "target_hidden_size")
 # Their config classes drop the window unless use_sliding_window is true, and then derive layer_types from it.
 QWEN_TYPES = ("qwen2", "qwen3")
-QWEN3_CLASSES = ("Eagle3Qwen3ForCausalLM", "Qwen3ForCausalLM")
 
 
-def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftSpec:
+def decoder_fields(parsed: ParsedConfig, spec_class: type[DraftSpec], *, qk_norm: bool, mla: bool) -> dict[str, Any]:
+    """Return the values of the fields that all algorithms read alike. The algorithm decides on the kind of layer."""
     config = parsed.flat
     dtype = config.dtype or config.torch_dtype
-    sizes = _stated_sizes(parsed)
-    qk_norm, mla = _has_qk_norm(parsed), _is_mla(parsed)
+    sizes = _stated_sizes(parsed, mla)
     allowed = {"qk_norm": config.model_type == "qwen3" or config.use_qk_norm, "mla": config.kv_lora_rank}
     required = {"qk_norm": qk_norm, "mla": mla}
     copied: dict[str, Any] = {key: getattr(config, key) for key in _COPIED}
-    copied |= read_settings(parsed) | required
-    spec = DraftSpec(
+    copied |= read_settings(parsed, spec_class) | required
+    return dict(
         **copied,
         trainer_format=parsed.trainer_format,
         architecture=config.architectures[0],
@@ -41,27 +37,26 @@ def draft_spec(parsed: ParsedConfig, target: TargetSpec | None = None) -> DraftS
         head_dim=sizes["head_dim"] or max(config.hidden_size // config.num_attention_heads, 1),
         draft_vocab_size=config.draft_vocab_size or config.vocab_size,
         target_hidden_size=config.target_hidden_size or config.hidden_size,
-        num_aux_hidden_states=next(iter(aux_counts(parsed).values()), 3),
         q_lora_rank=config.q_lora_rank,
         kv_lora_rank=config.kv_lora_rank or 512,
         qk_nope_head_dim=config.qk_nope_head_dim or 128,
         qk_rope_head_dim=config.qk_rope_head_dim or 64,
         v_head_dim=config.v_head_dim or 128,
-        rope=_trained_rope(parsed),
+        rope=_trained_rope(parsed, mla),
         windows={} if parsed.trainer_format.ignores_window else stated_windows(config),
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
-        ids=_ids(parsed),
         optional_flags=frozenset(flag for flag, on in allowed.items() if on and not required[flag]),
-        paths=_places(parsed),
+        paths=_paths(parsed, spec_class),
         defaulted=_defaulted(parsed, sizes),
     )
-    return with_taps(spec, target)
 
 
-def read_settings(parsed: ParsedConfig, is_read: Callable[[ConfigPath], bool] = lambda _: True) -> dict[str, Any]:
+def read_settings(
+    parsed: ParsedConfig, spec_class: type[DraftSpec], is_read: Callable[[ConfigPath], bool] = lambda _: True
+) -> dict[str, Any]:
     """The value of each plain setting, for a reader that looks only at the keys for which `is_read` is true."""
-    found = {row: _deciding_key(parsed, row, filter(is_read, row.keys)) for row in PLAIN_SETTINGS}
+    found = {row: _deciding_key(parsed, row, filter(is_read, row.keys)) for row in spec_class.plain_settings()}
     return {row.name: _stated_value(parsed, row, key) if key else row.default for row, key in found.items()}
 
 
@@ -81,77 +76,30 @@ def _stated_value(parsed: ParsedConfig, row: Setting, key: ConfigPath) -> Any:
     return value if type(value) is type(row.default) else None
 
 
-def id_lists(parsed: ParsedConfig) -> dict[ConfigPath, list[int]]:
-    """The lists of aux layer ids under the engines' keys and under the trainers' own, empty ones included."""
-    paths = (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, *trainer_id_offsets(parsed.trainer_format))
-    known = parsed.flat.model_dump(include={str(path[0]) for path in paths})
-    # A dialect's own key need not be a field of the model.
-    lists = {path: lookup(known if path[0] in known else parsed.data, path) for path in paths}
-    return {path: ids for path, ids in lists.items() if _is_id_list(ids)}
-
-
-def _is_id_list(value: Any) -> bool:
-    return isinstance(value, list) and all(type(index) is int for index in value)
-
-
-def aux_counts(parsed: ParsedConfig) -> dict[ConfigPath, int]:
-    """The number of aux states by each key that gives one. The key that decides comes first."""
-    eagle = parsed.flat.eagle_config or EagleConfig()
-    counts: dict[ConfigPath, int | None] = {("num_aux_hidden_states",): parsed.flat.num_aux_hidden_states}
-    counts |= {path: len(ids) for path, ids in id_lists(parsed).items()}
-    counts[("eagle_config", "num_aux_hidden_states")] = eagle.num_aux_hidden_states
-    return {path: number for path, number in counts.items() if number}
-
-
-def _ids(parsed: ParsedConfig) -> dict[ConfigPath, tuple[int, ...]]:
-    lists = {path: tuple(ids) for path, ids in id_lists(parsed).items()}
-    # Without top-level ids, vLLM falls back on the keys of other drafters.
-    for path, offset in ((("target_layer_ids",), 1), (("eagle_config", "layer_ids"), 0)):
-        ids = lookup(parsed.data, parsed.path_of(*path))
-        if not lists.get(TOP_LEVEL_IDS) and _is_id_list(ids) and ids:
-            lists[TOP_LEVEL_IDS] = shifted(ids, offset)
-    return lists
-
-
-def _stated_sizes(parsed: ParsedConfig) -> dict[str, Any]:
+def _stated_sizes(parsed: ParsedConfig, mla: bool) -> dict[str, Any]:
     """Some config classes fix a size that Llama's derives from another. MLA has no use for those sizes."""
     config = parsed.flat
-    fixed = {} if _is_mla(parsed) else class_defaults(config.model_type)
+    fixed = {} if mla else class_defaults(config.model_type)
     return {key: getattr(config, key) or (None if parsed.has_key(key) else fixed.get(key)) for key in _DERIVED_SIZES}
 
 
 def _defaulted(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
     config = parsed.flat
     unset = {key for key, value in sizes.items() if value is None}
-    unset |= set(ConfigV2.model_fields) - config.model_fields_set - {*_DERIVED_SIZES, "rope_theta"}
+    unset |= set(type(config).model_fields) - config.model_fields_set - {*_DERIVED_SIZES, "rope_theta"}
     if not (resolve_rope(config).options.rope_theta or config.rope_theta):
         unset.add("rope_theta")
     return frozenset(unset)
 
 
-def _has_qk_norm(parsed: ParsedConfig) -> bool:
-    """Whether the class is the Qwen3-style one of vLLM, the one engine that has it, or of the trainer."""
-    if parsed.trainer_format.class_key == "model_type":
-        return parsed.flat.model_type == "qwen3"
-    name = parsed.flat.architectures[0]
-    return name in QWEN3_CLASSES or parsed.trainer_format.classes.get(name) == "qwen3"
-
-
-def _is_mla(parsed: ParsedConfig) -> bool:
-    """Under a Llama class name, kv_lora_rank may be a leftover. But NeMo Automodel gives every draft such a name."""
-    name = parsed.flat.architectures[0]
-    is_open = "llama" not in name.lower() or name == AUTOMODEL_CLASS
-    return "deepseek" in name.lower() or (parsed.flat.kv_lora_rank is not None and is_open)
-
-
-def _trained_rope(parsed: ParsedConfig) -> Rope:
+def _trained_rope(parsed: ParsedConfig, mla: bool) -> Rope:
     rope = resolve_rope(parsed.flat)
-    if parsed.trainer_format.ignores_yarn_scale and rope.kind == "yarn" and _is_mla(parsed):
+    if parsed.trainer_format.ignores_yarn_scale and rope.kind == "yarn" and mla:
         return replace(rope, options=rope.options.model_copy(update=UNSCALED_YARN))
     return rope
 
 
-def stated_windows(config: ConfigV2) -> dict[int, int]:
+def stated_windows(config: DraftConfig) -> dict[int, int]:
     is_qwen = config.model_type in QWEN_TYPES
     if not config.sliding_window or (is_qwen and not config.use_sliding_window):
         return {}
@@ -163,7 +111,7 @@ def stated_windows(config: ConfigV2) -> dict[int, int]:
     return dict.fromkeys(sliding, config.sliding_window)
 
 
-def _scale_block(config: ConfigV2) -> tuple[int, int] | None:
+def _scale_block(config: DraftConfig) -> tuple[int, int] | None:
     for path, value in walk(config.quantization_config):
         named = path[-1:] in (("weight_block_size",), ("block_structure",))
         if named and isinstance(value, list) and len(value) == 2 and all(type(n) is int and n > 0 for n in value):
@@ -174,13 +122,11 @@ def _scale_block(config: ConfigV2) -> tuple[int, int] | None:
     return None
 
 
-def _places(parsed: ParsedConfig) -> dict[str, ConfigPath]:
+def _paths(parsed: ParsedConfig, spec_class: type[DraftSpec]) -> dict[str, ConfigPath]:
     config = parsed.flat
-    paths = {key: parsed.path_of(key) for key in ConfigV2.model_fields}
-    usual_ids = TOP_LEVEL_IDS if parsed.trainer_format.ids_path == TOP_LEVEL_IDS else EAGLE_CONFIG_IDS
-    paths["num_aux_hidden_states"] = next(iter(aux_counts(parsed)), usual_ids)
+    paths = {key: parsed.path_of(key) for key in type(config).model_fields}
     paths["mla"] = paths["qk_norm"] = parsed.path_of(parsed.trainer_format.class_key)
-    for row in (row for row in PLAIN_SETTINGS if row.keys):
+    for row in (row for row in spec_class.plain_settings() if row.keys):
         usual = (row.name,) if (row.name,) in row.keys else row.keys[0]
         paths[row.name] = parsed.path_of(*_deciding_key(parsed, row, row.keys) or usual)
     if config.torch_dtype and not config.dtype:

@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 
 from eagle3_spec.spec.config.models import LayerConfig, RopeConfig
-from eagle3_spec.spec.settings import SETTINGS
+from eagle3_spec.spec.settings import DEFAULT_THETA
 
-DEFAULT_THETA: float = SETTINGS["rope_theta"].default
 ROPE_OBJECTS = ("rope_scaling", "rope_parameters")
 ALSO_AT_TOP_LEVEL = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
 """The keys of those objects that may also stand beside them."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagle3_spec.facts.configs import class_defaults, is_built_in
-from eagle3_spec.spec.config.dialects import class_name
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
+from eagle3_spec.spec.config.formats import class_name
 
 # Multimodal models keep their language model's fields one level down.
 _NESTINGS = ("thinker_config", "text_config", "language_config", "llm_config")
@@ -80,10 +80,6 @@ class TargetSpec:
     """It has code of its own."""
     built_in: bool
     """transformers 5 has a class for its config, and for that of its language model."""
-
-    @property
-    def default_taps(self) -> tuple[int, ...]:
-        return 2, self.layers // 2, self.layers - 3
 
 
 def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = None) -> TargetSpec:

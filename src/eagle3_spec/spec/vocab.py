@@ -6,6 +6,8 @@ from itertools import compress, count
 
 from eagle3_spec.caching import cached_property
 
+MAP_FILES, MAP_IN_FILE = ("eagle_meta.pt", "eagle3_meta.pt"), "selected_token_ids"
+"""Where NeMo Automodel keeps the token of each row of the head, beside its weights."""
 # A smaller map can make sense both as token ids and as offsets by chance.
 _MIN_TOKENS = 32
 

@@ -13,11 +13,11 @@ import eagle3_spec
 from eagle3_spec.engines import ENGINES
 from testkit.drafts import Draft
 
-ROW = '    halve_logits: bool = _setting(False, "halve_logits", can_be_set=True)\n'
+ROW = '    halve_logits: bool = setting(False, "halve_logits", can_be_set=True)\n'
 IN_MODEL = """
 
-_logits = Draft.logits
-Draft.logits = lambda self, *inputs: _logits(self, *inputs) / (2 if self.spec.halve_logits else 1)
+_logits = Eagle3Draft.logits
+Eagle3Draft.logits = lambda self, *inputs: _logits(self, *inputs) / (2 if self.spec.halve_logits else 1)
 """
 SCRIPT = """
 import json, sys, torch
@@ -53,8 +53,8 @@ print(json.dumps({
 def results(tmp_path_factory, target):
     folder = tmp_path_factory.mktemp("invented")
     package = shutil.copytree(Path(eagle3_spec.__file__).parent, folder / "src" / "eagle3_spec")
-    table, model = package / "spec/settings.py", package / "runtime/model.py"
-    table.write_text(table.read_text().replace("    rms_norm_eps:", f"{ROW}    rms_norm_eps:"))
+    table, model = package / "algorithms/eagle3/spec.py", package / "algorithms/eagle3/model.py"
+    table.write_text(table.read_text().replace("    norm_before_residual:", f"{ROW}    norm_before_residual:"))
     model.write_text(model.read_text() + IN_MODEL)
     drafts = Draft(folder / "plain").ids().save(), Draft(folder / "invented").ids().set(halve_logits=True).save()
     engines = [f"{name}@{version}" for name, engine in ENGINES.items() for version in engine.known_versions()]

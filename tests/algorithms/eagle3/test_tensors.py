@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from eagle3_spec.algorithms.eagle3.config import ConfigV2
 from eagle3_spec.cli import main
-from eagle3_spec.spec.config.models import ConfigV2
 from testkit.drafts import CONFIG, Draft, found, validate
 from testkit.engine_cases import ENGINES
 from tests.strategies import JSON, sound_configs

@@ -6,6 +6,8 @@ import pytest
 
 from eagle3_spec.engines.commandline import ServerInvocation
 from eagle3_spec.engines.commandline.files import Files
+from eagle3_spec.engines.sglang import commandline as sglang
+from eagle3_spec.engines.vllm import commandline as vllm
 from eagle3_spec.facts.parsers import parsed_releases
 from eagle3_spec.facts.releases import known_versions
 from testkit import DATA

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3_spec import CannotCheckError, UsageError
-from eagle3_spec.engines.commandline.reader import read_command
+from eagle3_spec.engines.read_command import read_command
 from testkit.drafts import found, validate
 
 JSON = '{"method": "eagle3", "model": "/d", "num_speculative_tokens": 3}'

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3_spec import CannotCheckError, UsageError, launch_command
-from eagle3_spec.engines.commandline.reader import read_command
+from eagle3_spec.engines.read_command import read_command
 from testkit.drafts import found, validate
 from testkit.engine_cases import CASES, write_target
 
@@ -55,7 +55,7 @@ def test_a_right_command_passes_however_it_is_written(check, line):
 
 
 @pytest.mark.parametrize(
-    ("line", "verdict", "mend"),
+    ("line", "verdict", "fix"),
     [
         (SGLANG.replace("EAGLE3", "EAGLE"), "degrades", "Set --speculative-algorithm EAGLE3"),
         (SGLANG.replace("--speculative-algorithm EAGLE3", ""), "degrades", "Set --speculative-algorithm EAGLE3"),

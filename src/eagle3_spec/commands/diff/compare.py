@@ -39,7 +39,7 @@ def _compare(locations: list[Location], fail_on: FailOn, progress: Progress) -> 
     tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, weights)
     vocabulary = vocabularies.change() if vocabularies else None
     findings = list(head_findings(len(vocabularies.reassigned), vocabularies.staleness())) if vocabularies else []
-    settings = setting_changes(a.spec, b.spec)
+    settings = setting_changes(a.from_weights, b.from_weights)
     pair = Pair(a, b, {change.setting: change for change in settings}, tensors, _head_follows_map(vocabulary))
     findings += [*setting_findings(pair), *weight_findings(pair)]
     if not lone:
@@ -87,7 +87,7 @@ def _with_values_checked(checked: list[CheckResult], pair: Pair, progress: Progr
 def _is_spare(name: str, pair: Pair, vocabulary: VocabularyChange | None) -> bool:
     """One draft may lack a map that says nothing new: t2d, or d2t at the full vocabulary."""
     has_same_tokens = vocabulary is not None and not (vocabulary.moved or vocabulary.added or vocabulary.removed)
-    is_optional = name == "t2d" or (name == "d2t" and not pair.b.spec.reduced)
+    is_optional = name == "t2d" or (name == "d2t" and not pair.b.from_weights.reduced)
     return has_same_tokens and is_optional and pair.tensors[name].status in ("only_a", "only_b")
 
 

@@ -8,8 +8,8 @@ from eagle3_spec.commands.diff.findings import Pair
 from eagle3_spec.commands.diff.matrices import Matrix
 from eagle3_spec.commands.diff.tensors import Distance, checksum, distance
 from eagle3_spec.report.validation import Finding, Severity
-from eagle3_spec.spec.taps import ascending
-from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD
+from eagle3_spec.spec.draft import ascending
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
 from eagle3_spec.wording import are, listing
 
 _CONVERT_AGAIN = "Convert A again, and check how the converter names, splits and reshapes these tensors."
@@ -88,9 +88,10 @@ def _moves_on_purpose(pair: Pair, name: str) -> bool:
     """The head's rows move with the vocabulary map, and the blocks of fc with the order of the taps."""
     if name == HEAD:
         return pair.head_follows_map
-    one, other = pair.a.spec.taps, pair.b.spec.taps
+    one, other = pair.a.from_weights.taps, pair.b.from_weights.taps
     is_reordered = bool(one and other and one != other and ascending(one) == ascending(other))
-    return is_reordered and name.startswith((FC, "fc_norm.", "input_norm."))
+    row = pair.b.layout.table.get(name)
+    return is_reordered and row is not None and (row.has_tap_blocks or row.tap_index is not None)
 
 
 def _swapped_with(name: str, weights: Weights) -> str | None:

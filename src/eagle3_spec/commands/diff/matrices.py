@@ -11,7 +11,6 @@ from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks
 from eagle3_spec.io.packed import Values, as_floats, unpack_rows
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.names import split_name
 from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.stored import BITS, FP8, StoredTensor
 from eagle3_spec.spec.tensors.table import MAPS, unfused
@@ -81,7 +80,9 @@ def matrices_of(draft: Checkpoint) -> dict[str, Matrix]:
     layout = draft.layout
     used = (name for name in layout.tensors if name not in MAPS and layout.table[name].used)
     known = dict(pair for name in used for pair in _parts(draft.source, layout, name))
-    return {split_name(item.name).canonical: Matrix(draft.source, item, item.shape) for item in layout.unknown} | known
+    return {
+        layout.spec.names.split(item.name).canonical: Matrix(draft.source, item, item.shape) for item in layout.unknown
+    } | known
 
 
 def _parts(source: Source, layout: Layout, name: str) -> Iterator[tuple[str, Matrix]]:

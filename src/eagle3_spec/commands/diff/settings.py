@@ -3,20 +3,17 @@
 from typing import Any
 
 from eagle3_spec.report.diff import SettingChange
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
-from eagle3_spec.spec.draft import DraftSpec, Taps, differences
+from eagle3_spec.spec.draft import DraftSpec, Taps, ascending, differences, shifted
 from eagle3_spec.spec.paths import ConfigPath, pointer
-from eagle3_spec.spec.settings import PLAIN_SETTINGS
-from eagle3_spec.spec.taps import ascending, shifted
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "vocab_size")
-_OTHERS = ("draft_vocab_size", *(row.name for row in PLAIN_SETTINGS if row.changes != "computation"))
 _OF_ROPE = {"rope_frequencies", "rope_amplitude", "attention_scale"}
 
 
 def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
     attention = a.attention_sizes if a.mla == b.mla else ()
-    values = {key: (getattr(a, key), getattr(b, key)) for key in (*_SIZES, *attention, *_OTHERS)}
+    others = (row.name for row in a.plain_settings() if row.changes != "computation")
+    values = {key: (getattr(a, key), getattr(b, key)) for key in (*_SIZES, *attention, "draft_vocab_size", *others)}
     values |= {"dtype": (a.dtype, b.dtype)} if a.dtype and b.dtype else {}
     values["max_position_embeddings"] = a.rope.max_length, b.rope.max_length
     values["partial_rotary_factor"] = a.rope.share, b.rope.share
@@ -33,8 +30,7 @@ def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
         _change(key, a.path_of(key), b.path_of(key), (key,), pair) for key, pair in values.items() if pair[0] != pair[1]
     ]
     if not _same_taps(a, b):
-        paths = (spec.path_of("num_aux_hidden_states") for spec in (a, b))
-        changes.append(_change("taps", next(paths), next(paths), TOP_LEVEL_IDS, (_taps(a), _taps(b))))
+        changes.append(_change("taps", a.taps_path, b.taps_path, a.algorithm.taps_key, (_taps(a), _taps(b))))
     return changes
 
 
@@ -55,13 +51,13 @@ def _scaling(spec: DraftSpec) -> dict[str, Any] | None:
 
 
 def tap_readings(spec: DraftSpec) -> set[Taps]:
-    """Without a target, the ids in eagle_config may stand for two sets of taps. Empty for the default taps."""
+    """Without a target, the layer ids may stand for two sets of taps. Empty for the default taps."""
     if spec.taps is not None:
         return {spec.taps}
     if spec.uses_default_taps:
         return set()
-    ids = ascending(spec.ids[EAGLE_CONFIG_IDS])
-    return {ids} if ids == spec.ids.get(TOP_LEVEL_IDS) and not spec.taps_doubt else {ids, shifted(ids)}
+    ids = ascending(spec.target_dependent_ids)
+    return {ids} if ids == spec.ids.get(spec.algorithm.taps_key) and not spec.taps_doubt else {ids, shifted(ids)}
 
 
 def _same_taps(a: DraftSpec, b: DraftSpec) -> bool:
@@ -69,7 +65,7 @@ def _same_taps(a: DraftSpec, b: DraftSpec) -> bool:
         return False
     one, other = tap_readings(a), tap_readings(b)
     # One list of ids that both keep, and that one of them leaves open, means the same for their target.
-    has_same_ids = a.ids.get(EAGLE_CONFIG_IDS) == b.ids.get(EAGLE_CONFIG_IDS)
+    has_same_ids = a.target_dependent_ids == b.target_dependent_ids
     return one == other or (has_same_ids and bool(one & other))
 
 

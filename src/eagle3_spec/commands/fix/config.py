@@ -7,15 +7,12 @@ from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.engines.reading import setting_issues
 from eagle3_spec.rules.families.fields import is_local_path
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
-from eagle3_spec.spec.config.models import PORTABLE_CLASSES, ConfigV2, LayerConfig
-from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS, VERIFIER_NAME
-from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.normalise import draft_spec, stated_windows
+from eagle3_spec.spec.config.formats import LAYER_KEY, VERIFIER_NAME
+from eagle3_spec.spec.config.models import LayerConfig
+from eagle3_spec.spec.draft import Taps, ascending
+from eagle3_spec.spec.normalise import stated_windows
 from eagle3_spec.spec.paths import ABSENT, lookup, walk
 from eagle3_spec.spec.rope import UNSCALED_YARN, active_key, resolve_rope
-from eagle3_spec.spec.taps import ascending, eagle_config_ids, eagle_config_taps, shifted
 from eagle3_spec.wording import show
 
 ASK_FOR_TAPS = "State the trained taps with --taps, where tap t is the target's state after t layers."
@@ -53,7 +50,7 @@ def _repair(rewrite: Rewrite) -> None:
     for path, _, value in draft.parsed.mistyped_values():
         rewrite.set(path, value, "the same value, written as the engines need it")
     for item in draft.layout_or_assumed.implied:
-        if item.field != "num_aux_hidden_states":  # that follows from the taps
+        if item.field != spec.tap_count_field:  # that follows from the taps
             rewrite.set(spec.path_of(item.field), item.value, "the weights imply it")
     rewrite.set(spec.path_of("num_hidden_layers"), spec.num_hidden_layers, "the number of layers that are stored")
     if len(kinds := draft.parsed.flat.layer_types or ()) > spec.num_hidden_layers:
@@ -64,7 +61,7 @@ def _repair(rewrite: Rewrite) -> None:
         for key, value in UNSCALED_YARN.items():
             rewrite.set((active_key(flat), key), value, f"{spec.trainer_format.title} does not scale the attention")
     if "class" in rewrite.error_topics or "architectures" in draft.parsed.unreadable:
-        rewrite.set(("architectures",), [PORTABLE_CLASSES[spec.layer_kind]], "the draft class for these tensors")
+        rewrite.set(("architectures",), [spec.portable_class], "the draft class for these tensors")
 
 
 def _drop_window(rewrite: Rewrite, why: str) -> None:
@@ -81,28 +78,30 @@ def _reads_config(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
         in_engine = engine.build(draft, flags)
     except EngineFailure:
         return False
-    states = len(taps) if taps else draft.from_weights.num_aux_hidden_states
-    return in_engine.num_aux_hidden_states == states and not any(setting_issues(engine, draft, in_engine, flags))
+    states = len(taps) if taps else draft.from_weights.tap_count
+    return in_engine.tap_count == states and not any(setting_issues(engine, draft, in_engine, flags))
 
 
 def _flatten(rewrite: Rewrite) -> None:
     """Convert the speculators layout to the flat one. Keys that it ignored are dropped, so that they gain no effect."""
     config, spec = rewrite.config, rewrite.draft.from_weights
-    flat_only = {*ConfigV2.model_fields} - {*LayerConfig.model_fields}
+    standard_keys = {*type(rewrite.draft.parsed.flat).model_fields}
+    flat_only = standard_keys - {*LayerConfig.model_fields}
     layer = {key: value for key, value in config[LAYER_KEY].items() if key not in flat_only}
-    ignored_on_top = {*ConfigV2.model_fields, *_SPECULATORS_ONLY} - {*TOP_LEVEL_KEYS}
+    ignored_on_top = {*standard_keys, *_SPECULATORS_ONLY} - {*spec.trainer_format.top_level_keys}
     top = {key: value for key, value in config.items() if key not in ignored_on_top and value is not None}
     stated = {"model_type": spec.model_type, "draft_vocab_size": spec.draft_vocab_size}
-    # speculators_version records that norm_output has the engines' meaning, and not SpecForge's.
+    # Without speculators_version, the config would be taken for SpecForge's, which gives some keys another meaning.
     rewrite.config = {"speculators_version": "unknown"} | layer | top | stated
     rewrite.changes.append(f"the speculators layout becomes the flat one: {LAYER_KEY} moves to the top level")
-    rewrite.set(("architectures",), [PORTABLE_CLASSES[spec.layer_kind]], "the draft class for these tensors")
-    rewrite.set(("norm_before_residual",), spec.norm_before_residual, "so that every engine uses the trained value")
+    rewrite.set(("architectures",), [spec.portable_class], "the draft class for these tensors")
+    for name in spec.algorithm.explicit_settings:
+        rewrite.set((name,), getattr(spec, name), "so that every engine uses the trained value")
 
 
 def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
     """State what the source's dialect implied, if the changed config no longer implies it."""
-    old, new = rewrite.draft.from_weights, draft_spec(parse_config(rewrite.config), rewrite.draft.target)
+    old, new = rewrite.draft.from_weights, rewrite.draft.algorithm.parse(rewrite.config, rewrite.draft.target)
     if (
         old.trainer_format.ignores_rope_theta
         and not new.trainer_format.ignores_rope_theta
@@ -110,7 +109,7 @@ def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
     ):
         rewrite.set(("rope_theta",), old.rope.theta, f"{old.trainer_format.title} always trains with it")
     if taps and new.taps != taps:
-        rewrite.set(TOP_LEVEL_IDS, list(taps), "otherwise the config would stand for other taps")
+        rewrite.set(old.algorithm.taps_key, list(taps), "otherwise the config would stand for other taps")
 
 
 def _remove_local_paths(rewrite: Rewrite) -> None:
@@ -125,8 +124,9 @@ def _remove_local_paths(rewrite: Rewrite) -> None:
 
 def aux_states(draft: Checkpoint) -> int:
     """The number of aux states that the weights read, even if the config lists another number of layers."""
-    implied = (item.value for item in draft.layout_or_assumed.weakly_implied if item.field == "num_aux_hidden_states")
-    return next(implied, draft.from_weights.num_aux_hidden_states) if draft.from_weights.use_aux_hidden_state else 0
+    spec = draft.from_weights
+    implied = (item.value for item in draft.layout_or_assumed.weakly_implied if item.field == spec.tap_count_field)
+    return next(implied, spec.tap_count) if spec.uses_taps else 0
 
 
 def taps_to_write(rewrite: Rewrite) -> Taps | None:
@@ -136,13 +136,13 @@ def taps_to_write(rewrite: Rewrite) -> Taps | None:
         if len(stated) != aux_states(draft):
             raise Refusal(f"--taps names {len(stated)} layers, but the draft reads {aux_states(draft)} aux states.")
         return stated
-    if not spec.use_aux_hidden_state or all(_reads_taps(engine, draft) for engine in rewrite.engines):
+    if not spec.uses_taps or all(_reads_taps(engine, draft) for engine in rewrite.engines):
         return spec.taps
     if spec.taps_doubt:
         raise Refusal(f"{spec.taps_doubt} {ASK_FOR_TAPS}")
     if spec.taps is None:
         raise Refusal(
-            f"What the ids {show(spec.ids[EAGLE_CONFIG_IDS])} mean depends on the target's class. Give --target."
+            f"What the ids {show(spec.target_dependent_ids)} mean depends on the target's class. Give --target."
         )
     if spec.taps != ascending(spec.taps):
         raise Refusal(
@@ -160,12 +160,9 @@ def _reads_taps(engine: Engine, draft: Checkpoint) -> bool:
 def _restate_ids(rewrite: Rewrite, taps: Taps) -> None:
     """Put the stated taps into each list that the config already has. A list that cannot express them is removed."""
     spec, target = rewrite.draft.from_weights, rewrite.draft.target
-    for path, old in spec.ids.items() if taps != spec.taps or spec.taps_doubt else ():
-        if path == EAGLE_CONFIG_IDS:
-            new = old if eagle_config_taps(old, target) == taps else eagle_config_ids(taps, target)
-        else:
-            new = shifted(taps, -trainer_id_offsets(spec.trainer_format).get(path, 0))
-        is_valid = new is not None and min(new) >= 0
-        rewrite.set(path, list(new or ()) if is_valid else ABSENT, f"the taps are {show(taps)}")
-    if rewrite.config.get("num_aux_hidden_states"):
-        rewrite.set(("num_aux_hidden_states",), len(taps), f"the taps are {show(taps)}")
+    why = f"the taps are {show(taps)}"
+    for path in spec.ids if taps != spec.taps or spec.taps_doubt else ():
+        ids = spec.algorithm.restated_ids(spec, target, path, taps)
+        rewrite.set(path, ABSENT if ids is None else list(ids), why)
+    if rewrite.config.get(spec.tap_count_field):
+        rewrite.set((spec.tap_count_field,), len(taps), why)

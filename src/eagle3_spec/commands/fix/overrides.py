@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from eagle3_spec.algorithms import ALGORITHMS
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.errors import UsageError
@@ -11,10 +12,10 @@ from eagle3_spec.io.locate import Location
 from eagle3_spec.io.sources.memory import WithFile
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup, replaced
-from eagle3_spec.spec.settings import SETTINGS
 from eagle3_spec.wording import clip, listing, show, suggestion
 
-SETTABLE = sorted(name for name, row in SETTINGS.items() if row.can_be_set)
+_SETTINGS = {name: row for algorithm in ALGORITHMS for name, row in algorithm.settings.items()}
+SETTABLE = sorted(name for name, row in _SETTINGS.items() if row.can_be_set)
 SettingValues = Mapping[str, float | bool]
 
 
@@ -28,12 +29,12 @@ class Overrides:
 
 def check_settings(settings: SettingValues) -> None:
     if not isinstance(settings, Mapping):
-        raise UsageError(f"settings must be a mapping, such as {{'norm_output': True}}, not {clip(repr(settings))}.")
+        raise UsageError(f"settings must be a mapping, such as {{'rope_theta': 10000}}, not {clip(repr(settings))}.")
     for key, value in settings.items():
         if key not in SETTABLE:
             close = suggestion(str(key), SETTABLE)
             raise UsageError(f"{clip(repr(key))} cannot be set.{close} fix sets only {listing(SETTABLE, 10)}.")
-        kind = type(SETTINGS[key].default)
+        kind = type(_SETTINGS[key].default)
         if kind is int:
             check_positive(key, value)
         elif kind is bool and type(value) is not bool:
@@ -45,11 +46,11 @@ def check_settings(settings: SettingValues) -> None:
 def with_settings(location: Location, settings: SettingValues) -> tuple[Location, list[str]]:
     """The draft as if its config stated these values, and the changes that this makes."""
     draft, changes = Checkpoint(location, False, None), []
-    if not settings or location.is_gguf or not draft.has_config:
+    if not settings or location.config_container or not draft.has_config:
         return location, []
     config = draft.parsed.data
     for key, given in settings.items():
-        value = type(SETTINGS[key].default)(given)
+        value = type(_SETTINGS[key].default)(given)
         for path in _places(draft, key):
             if (old := lookup(config, path)) != value:
                 config = replaced(config, path, value)
@@ -63,6 +64,6 @@ def with_settings(location: Location, settings: SettingValues) -> tuple[Location
 def _places(draft: Checkpoint, key: str) -> list[ConfigPath]:
     """A setting may stand in several places, and the engines differ on which they read."""
     parsed = draft.parsed
-    paths = (parsed.path_of(*spelling) for spelling in SETTINGS[key].keys)
+    paths = (parsed.path_of(*key_path) for key_path in _SETTINGS[key].keys)
     stated = [path for path in paths if lookup(parsed.data, path) is not ABSENT]
     return list(dict.fromkeys([*stated, draft.from_config.path_of(key)]))

@@ -8,17 +8,14 @@ from eagle3_spec.commands.fix.planned import PlannedSource, plan_config, plan_fi
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.commands.fix.tensors import fix_tensors
 from eagle3_spec.commands.fix.weights import drop_embedding, fc_order, reorder_fc
-from eagle3_spec.engines import engine_for
+from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import CheckResult, check
-from eagle3_spec.spec.config.parse import parse_config
-from eagle3_spec.spec.draft import ComputeSettings, differences
-from eagle3_spec.spec.normalise import id_lists
-from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.draft import ComputeSettings, ascending, differences
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import listing, printable
 
@@ -42,6 +39,8 @@ def plan_fix(checked: CheckResult, engines: tuple[str, ...], stated: Overrides, 
     outputs = {name: OutputTensor(tensor) for name, tensor in draft.stored_tensors.items()}
     broken = {item.explains for item in checked.draft_errors if item.explains}
     releases = [release for key in engines for release in engine_for(key).neighbours]
+    if titles := [engine.title for engine in releases if engine.algorithm != draft.algorithm.name]:
+        raise Refusal(f"It is not known how {titles[0]} loads {draft.algorithm.title} drafts.")
     rewrite = Rewrite(draft, releases, trained, broken, draft.parsed.data, outputs)
     taps = taps_to_write(rewrite)
     fix_config(rewrite, taps)
@@ -62,7 +61,10 @@ def plan_fix(checked: CheckResult, engines: tuple[str, ...], stated: Overrides, 
         ignore=checked.options.ignore,
     )
     report = verify(Location(label, files, is_config_only=is_config_only), options, computation)
-    if not stated.taps and id_lists(parse_config(rewrite.config)) != id_lists(draft.parsed):
+    algorithm = draft.algorithm
+    if not stated.taps and algorithm.id_lists(algorithm.read_config(rewrite.config)) != algorithm.id_lists(
+        draft.parsed
+    ):
         rewrite.changes.append("the taps were copied from the config (`eagle3-spec probe --diagnose` checks them)")
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
@@ -82,8 +84,9 @@ def _require_fixable(checked: CheckResult, stated: Overrides) -> None:
     draft = checked.draft
     if draft.unsupported:
         raise CannotCheckError(printable(draft.unsupported), checked.report)
-    if draft.is_gguf:
-        raise Refusal("It writes no GGUF. Run `fix --engine llama.cpp` on the checkpoint, and convert the copy.")
+    if container := draft.location.config_container:
+        command = f"fix --engine {','.join(default_engines(container))}"
+        raise Refusal(f"It writes no {container.title}. Run `{command}` on the checkpoint, and convert the copy.")
     checked.raise_if_undecided()
     if draft.location.is_config_only:
         is_readable = draft.has_config and not draft.parsed.unreadable

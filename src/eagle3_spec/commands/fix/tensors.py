@@ -7,8 +7,6 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.spec.config.dialects import format_of
-from eagle3_spec.spec.tensors.names import portable_name, split_name
 from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import MAPS
 from eagle3_spec.wording import count, listing
@@ -40,9 +38,11 @@ def _finds_tensors(engine: Engine, draft: Checkpoint) -> bool:
 def _rename(rewrite: Rewrite) -> None:
     layout = rewrite.draft.layout
     known = rewrite.tensors.keys() - {tensor.name for tensor in layout.unknown}
-    names = {old: split_name(old).canonical for old in rewrite.tensors if old in known}
-    if not format_of(rewrite.config).nested:  # speculators itself loads only layers.N
-        names = {old: portable_name(new, layout.spec.num_hidden_layers) for old, new in names.items()}
+    names = {old: layout.spec.names.split(old).canonical for old in rewrite.tensors if old in known}
+    if not rewrite.draft.algorithm.read_config(
+        rewrite.config
+    ).trainer_format.nested:  # speculators itself loads only layers.N
+        names = {old: layout.spec.names.portable(new, layout.spec.num_hidden_layers) for old, new in names.items()}
     rewrite.tensors = {names.get(old, old): output for old, output in rewrite.tensors.items()}
     if changed := [old for old, new in names.items() if old != new]:
         example = f"such as {changed[0]} → {names[changed[0]]}"

@@ -3,8 +3,7 @@
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.fix.overrides import Overrides
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
-from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.draft import Taps, ascending
 from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD
 from eagle3_spec.wording import show
@@ -25,13 +24,14 @@ def reorder_fc(rewrite: Rewrite, taps: Taps) -> None:
     layout, order = rewrite.draft.layout, tuple(map(taps.index, ascending(taps)))
     if layout.tensors[FC].dtype not in FLOATS:
         raise Refusal(f"{FC} is quantised. Reorder the unquantised draft, and quantise it again.")
-    for name in (FC, "input_norm.weight"):
-        if tensor := layout.tensors.get(name):
+    rows = {name: layout.table[name] for name in layout.tensors}
+    by_tap = {row.tap_index: layout.tensors[name] for name, row in rows.items() if row.tap_index is not None}
+    for name, row in rows.items():
+        tensor = layout.tensors[name]
+        if row.has_tap_blocks:
             rewrite.tensors[tensor.name] = OutputTensor(tensor, blocks=order)
-    norms = [layout.tensors.get(f"fc_norm.{index}.weight") for index in range(len(order))]
-    for norm, moved in zip(norms, (norms[index] for index in order), strict=True):
-        if norm and moved:
-            rewrite.tensors[norm.name] = OutputTensor(moved)
+        elif row.tap_index is not None:
+            rewrite.tensors[tensor.name] = OutputTensor(by_tap[order[row.tap_index]])
     rewrite.changes.append(f"{FC}: its blocks read the taps {show(taps)} → {show(ascending(taps))} (as asked)")
 
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from eagle3_spec.algorithms import DEFAULT_ALGORITHM
+from eagle3_spec.algorithms.training import Choice, Trainer
 from eagle3_spec.checkpoint.target import Target, open_target
 from eagle3_spec.commands.arguments import check_choice, check_positive, checked_taps
-from eagle3_spec.commands.init.choice import Choice
+from eagle3_spec.commands.init import geometry, inherited
 from eagle3_spec.commands.init.reference import open_reference, options_like
-from eagle3_spec.commands.init.taps import tap_choices
-from eagle3_spec.commands.init.trainers import TRAINERS, Trainer
 from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import UsageError
 from eagle3_spec.facts.releases import load_release
@@ -58,11 +58,13 @@ def draft_config(
 def propose(
     target: SourceLike, like: SourceLike | None, trainer: str, draft_vocab_size: int | None, taps: Sequence[int] | None
 ) -> Proposal:
-    check_choice("trainer", trainer, tuple(TRAINERS))
+    check_choice("trainer", trainer, tuple(DEFAULT_ALGORITHM.trainers))
     check_positive("draft_vocab_size", draft_vocab_size)
-    asked, chosen, opened = checked_taps(taps), TRAINERS[trainer], open_target(target)
-    if opened.location.is_gguf:
-        raise UsageError("No trainer reads a target from a GGUF. Give the model that it was converted from.")
+    asked, chosen, opened = checked_taps(taps), DEFAULT_ALGORITHM.trainers[trainer], open_target(target)
+    if container := opened.location.config_container:
+        raise UsageError(
+            f"No trainer reads a target from a {container.title}. Give the model that it was converted from."
+        )
     spec, text, reference = opened.spec, language_model(opened.config), None if like is None else open_reference(like)
     inherited.check_types(text)
     choices = [
@@ -75,7 +77,7 @@ def propose(
         inherited.dtype(spec),
         inherited.epsilon(spec, text),
         inherited.tokens(spec, text),
-        *tap_choices(spec, asked, reference, chosen),
+        *chosen.choose_taps(spec, asked, reference, chosen),
     ]
     return _checked(choices, opened, chosen)
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from eagle3_spec.commands.init.choice import Choice
-from eagle3_spec.commands.init.reference import Reference
+from eagle3_spec.algorithms.training import Choice, Reference
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.engines.reading import uneven_sizes
 from eagle3_spec.errors import UsageError

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from eagle3_spec.commands.init.choice import Choice
+from eagle3_spec.algorithms.training import Choice
 from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import UsageError
 from eagle3_spec.spec.config.models import RopeConfig

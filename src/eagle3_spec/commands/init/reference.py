@@ -1,27 +1,15 @@
 """The draft or profile that `--like` names."""
 
-from dataclasses import dataclass
-
-from eagle3_spec.commands.init.choice import Choice
-from eagle3_spec.commands.init.trainers import Trainer
+from eagle3_spec.algorithms.training import Choice, Reference, Trainer
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.profiles import is_profile, load_profile
 from eagle3_spec.rules.runner import check
 from eagle3_spec.spec import schemas
-from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.settings import LAYER_FLAGS
 from eagle3_spec.wording import listing, printable, suggestion
 
-_OPTIONS = (*LAYER_FLAGS, "windows")
 _NAMES = {"mla": "MLA attention", "windows": "sliding window", "num_hidden_layers": "further layers"}
-
-
-@dataclass(frozen=True)
-class Reference:
-    name: str
-    spec: DraftSpec
 
 
 def open_reference(given: SourceLike) -> Reference:
@@ -40,11 +28,11 @@ def open_reference(given: SourceLike) -> Reference:
 def options_like(reference: Reference, trainer: Trainer) -> list[Choice]:
     """What the reference has beyond the classic draft, as far as the trainer can train it."""
     spec = reference.spec
-    has = {key: getattr(spec, key) for key in _OPTIONS if getattr(spec, key)}
+    has = {key: getattr(spec, key) for key in (*spec.layer_flags(), "windows") if getattr(spec, key)}
     has |= {"num_hidden_layers": spec.num_hidden_layers} if spec.num_hidden_layers > 1 else {}
     kept = {key: value for key, value in has.items() if key in trainer.options}
-    if "fc_norm" in kept:  # speculators refuses both at once
-        kept.pop("norm_before_fc", None)
+    for key in [key for key in trainer.exclusive_options if key in kept][1:]:
+        del kept[key]
     choices = [Choice(kept, f"as in {reference.name}")] if kept else []
     if dropped := [_NAMES.get(key, key) for key in has if key not in kept]:
         reason = f"left out, although {reference.name} has it, since init cannot write it for {trainer.title}"

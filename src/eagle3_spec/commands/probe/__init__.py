@@ -75,8 +75,8 @@ def probe_checkpoint(
         raise UsageError("Give prompts or hidden states, not both: captured states bring their own text.")
     location, opened = locate(source, may_download=True), open_target(target)
     held = _checked_captured_taps(captured_taps, hidden_states is not None, opened.spec.layers)
-    if opened.location.is_gguf and hidden_states is None:
-        raise UsageError("The probe runs the target with transformers, so give its checkpoint and not a GGUF.")
+    if (container := opened.location.config_container) and hidden_states is None:
+        raise UsageError(f"The probe runs the target with transformers. Give its checkpoint, not a {container.title}.")
     if location.is_config_only or (opened.location.config_name != CONFIG and hidden_states is None):
         raise UsageError("A probe needs weights. Give the folders or Hub ids of the draft and its target.")
     questions = read_prompts(prompts, opened.spec.vocab_size)
@@ -97,7 +97,7 @@ def probe_checkpoint(
             "Captured files do not say which layers they hold, so a pass would not show that the draft's taps are "
             "right. Give the layers that were captured with --captured-taps, or leave out --min-accept-length."
         )
-    if not checked.draft.from_weights.use_aux_hidden_state:
+    if not checked.draft.from_weights.uses_taps:
         raise CannotCheckError("The probe does not cover a draft that reads no aux states.")
 
     try:

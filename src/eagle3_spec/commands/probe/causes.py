@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from eagle3_spec.commands.probe.recommend import Recommendation
 from eagle3_spec.commands.probe.search import is_same_order
 from eagle3_spec.rules.runner import CheckResult
-from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.draft import ascending
 from eagle3_spec.wording import listing
 
 LOW_COVERAGE = 0.5

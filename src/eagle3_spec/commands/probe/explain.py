@@ -25,8 +25,8 @@ from eagle3_spec.commands.probe.trials import Trials
 from eagle3_spec.commands.probe.variant import engine_settings, meant_reading
 from eagle3_spec.report.probe import MIN_AGREEMENT, Diagnosis
 from eagle3_spec.rules.runner import CheckResult
-from eagle3_spec.spec.rope import DEFAULT_THETA
-from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.draft import ascending
+from eagle3_spec.spec.settings import DEFAULT_THETA
 from eagle3_spec.spec.tensors.table import EMBEDDING
 
 _COMMON_THETAS = (DEFAULT_THETA, 1e6)
@@ -52,7 +52,11 @@ class Explainer:
         if not request.diagnose:
             return Space(None, [], values)
         values["rope_theta"] = sorted({present.rope_theta, target.rope_theta or DEFAULT_THETA, *_COMMON_THETAS})
-        starts = [target.default_taps, self.meant.taps, *(settings.taps for settings in self.engines.values())]
+        starts = [
+            self.checked.draft.algorithm.default_taps(target),
+            self.meant.taps,
+            *(settings.taps for settings in self.engines.values()),
+        ]
         return Space(target.layers if request.hidden_states is None else None, starts, values)
 
     def notes(self, agreement: float, coverage: float, reaches_minimum: bool) -> list[str]:

@@ -14,7 +14,7 @@ from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import CheckResult, check
-from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.draft import ascending
 from eagle3_spec.wording import flag, listing, shell_join
 
 
@@ -27,8 +27,9 @@ class Mend:
 
 def mend_for(checked: CheckResult, meant: Settings, result: Recommendation, engine: str | None) -> Mend:
     """`meant` is what the config says, which differs from what was measured if the engine misreads it."""
-    if checked.draft.is_gguf:
-        return Mend(None, ["`fix` writes no GGUF. Probe the checkpoint that it came from, mend that, and convert it."])
+    if container := checked.draft.location.config_container:
+        advice = "Probe the checkpoint that it came from, mend that, and convert it."
+        return Mend(None, [f"`fix` writes no {container.title}. {advice}"])
     trained = _trained(meant, result)
     names = [name for name in trained.changed_fields(meant) if name in SETTABLE]
     taps = trained.taps if result.recommended.taps != result.present.taps else None

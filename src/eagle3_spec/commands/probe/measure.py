@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from eagle3_spec.algorithms.eagle3.model import Eagle3Draft
 from eagle3_spec.commands.probe.captured import CapturedTarget
 from eagle3_spec.commands.probe.estimates import pooled
 from eagle3_spec.commands.probe.explain import Explainer
@@ -23,8 +24,7 @@ from eagle3_spec.rules.runner import CheckResult
 from eagle3_spec.runtime.device import choose_device, device_failures
 from eagle3_spec.runtime.load import build_draft
 from eagle3_spec.runtime.state import read_tensor
-from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.taps import ascending
+from eagle3_spec.spec.draft import Taps, ascending
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import count, show
 
@@ -57,7 +57,7 @@ class _Probe:
             dtype = self.live.model.dtype
         draft = build_draft(checked.draft.source, reading.layout, device, dtype)
         head = self._target_table(reading.borrowed_head) if reading.borrowed_head else draft.head
-        assert head is not None
+        assert head is not None and isinstance(draft, Eagle3Draft)
         self.drafter = Drafter(draft, head.to(draft.norm.weight))
 
     def _target_table(self, name: str) -> Tensor:

@@ -8,11 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from eagle3_spec.algorithms.eagle3.model import Eagle3Draft
 from eagle3_spec.commands.probe.settings import FLAGS, Settings
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.runtime.attention import Cache
-from eagle3_spec.runtime.model import Draft
 
 Module = TypeVar("Module", bound=nn.Module)
 _ROWS_AT_ONCE = 256
@@ -47,7 +47,7 @@ class Score:
 
 @dataclass(frozen=True)
 class Drafter:
-    draft: Draft
+    draft: Eagle3Draft
     head: Tensor
 
     @property
@@ -92,7 +92,7 @@ class Drafter:
                 total += float(calibrated(logits, wanted).clamp_(max=wanted).sum())
         return total / max(len(rows), 1)
 
-    def _chain(self, draft: Draft, settings: Settings, trace: Trace, steps: int) -> Iterator[Tensor]:
+    def _chain(self, draft: Eagle3Draft, settings: Settings, trace: Trace, steps: int) -> Iterator[Tensor]:
         """The head's input at each step, for the chains that start at the first scored row or later."""
         rows, first, cache = len(trace.tokens) - 1, trace.first, Cache()
         embeds, states = self._embeds(settings, trace)[None], trace.joined(settings.taps)[None, :rows].to(self.head)
@@ -108,7 +108,7 @@ class Drafter:
             normed, hidden = draft.step(embeds.roll(-1 - step, 1)[:, first:rows], hidden, cache, first + step, visible)
             yield normed
 
-    def _with_settings(self, settings: Settings) -> Draft:
+    def _with_settings(self, settings: Settings) -> Eagle3Draft:
         draft, spec = copy.copy(self.draft), self.draft.spec
         flags = {name: getattr(settings, name) for name in FLAGS}
         draft.spec = replace(spec, rope=replace(spec.rope, theta=settings.rope_theta), **flags)
@@ -125,7 +125,7 @@ class Drafter:
             raise CannotCheckError("The draft borrows the target's embedding table. Give a --target with its weights.")
         return trace.embeds.to(like)
 
-    def _compare(self, draft: Draft, normed: Tensor, trace: Trace, step: int) -> tuple[Tensor, Tensor | None]:
+    def _compare(self, draft: Eagle3Draft, normed: Tensor, trace: Trace, step: int) -> tuple[Tensor, Tensor | None]:
         hits, overlaps = [], []
         for index, part in enumerate(torch.split(normed, _ROWS_AT_ONCE)):
             rows = slice(start := step + index * _ROWS_AT_ONCE, start + len(part))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any
 
-from eagle3_spec.commands.probe.settings import Settings
+from eagle3_spec.commands.probe.settings import LATER_STEP_FLAGS, Settings
 from eagle3_spec.commands.probe.trials import Trials
 from eagle3_spec.spec.draft import Taps
 
@@ -24,7 +24,7 @@ class Space:
 
     @property
     def first_step_fields(self) -> list[str]:
-        return [field for field in self.values if field != "norm_output"]
+        return [field for field in self.values if field not in LATER_STEP_FLAGS]
 
     def _with_taps(self, settings: Settings, candidates: Iterable[Taps]) -> list[Settings]:
         if (layers := self.layers) is None:

@@ -3,17 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from eagle3_spec.algorithms.eagle3.spec import Eagle3Settings
 from eagle3_spec.spec.draft import DraftSpec, Taps
-from eagle3_spec.spec.settings import PLAIN_SETTINGS, DraftSettings
 from eagle3_spec.wording import show
 
-FLAGS = [row.name for row in PLAIN_SETTINGS if row.can_be_set and row.default is False]
+FLAGS = [row.name for row in Eagle3Settings.plain_settings() if row.can_be_set and row.default is False]
 """The flags that the probe tries both ways: those that `fix --set` can correct."""
+LATER_STEP_FLAGS = [row.name for row in Eagle3Settings.plain_settings() if not row.affects_first_step]
 _VARIED = ("taps", "rope_theta", *FLAGS, "own_embedding", "removed_part")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(DraftSettings):
+class Settings(Eagle3Settings):
     """What the probe varies. Of a draft's plain settings, only those in `FLAGS` are filled in."""
 
     taps: Taps

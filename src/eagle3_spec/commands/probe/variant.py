@@ -47,7 +47,7 @@ def engine_reading(checked: CheckResult, judgement: Judgement) -> ModelVariant:
     needed = [name for name, row in layout.table.items() if row.required or name in (*tensors, EMBEDDING, HEAD)]
     is_whole = all(layout.fits(name) for name in needed if name not in (*borrowed, "t2d"))
     other_faults = [issue for issue in engine.other_issues(draft, in_engine, flags) if issue.effect == "degrades"]
-    if other_faults or not is_whole or (head and in_engine.reduced) or not in_engine.use_aux_hidden_state:
+    if other_faults or not is_whole or (head and in_engine.reduced) or not in_engine.uses_taps:
         reason = next(iter(other_faults or issues), None)
         detail = f"it {reason.reason}" if reason else "its tensors differ from the stored ones"
         raise CannotCheckError(printable(f"The probe cannot reproduce how {engine.label} loads this draft: {detail}."))

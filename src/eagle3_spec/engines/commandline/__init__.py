@@ -1,6 +1,6 @@
 """Read a user's own serving command, without running anything in it.
 
-`reader.read_command` is the entry point. This module holds only the types, so that it is cheap to import.
+`engines.read_command` is the entry point. This module holds only the types, so that it is cheap to import.
 """
 
 from __future__ import annotations

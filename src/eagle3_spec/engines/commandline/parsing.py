@@ -155,7 +155,7 @@ class Parsed:
                 self._check_value(name, flag, value)
         self.history.append((name, values))
         self.values[flag.setting] = values
-        if name in flag.default:
+        if name in flag.off:
             del self.values[flag.setting]
 
     def _check_value(self, name: str, flag: Flag, value: str) -> None:

@@ -33,11 +33,11 @@ def _file_for(path: str, mark: str) -> str:
 def notes(draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
     assert draft.target_files is not None
     own, target = draft.location, draft.target_files.location
-    if not (own.is_gguf and target.is_gguf):
+    if not (own.config_container and target.config_container):
         yield "convert_hf_to_gguf.py is in llama.cpp's source folder. It overwrites its output file without asking."
-    if not target.is_gguf:
+    if not target.config_container:
         yield "If you have a GGUF of the target, leave out its conversion, and give that file after -m."
-    elif not own.is_gguf:
+    elif not own.config_container:
         yield "In place of TARGET, write the folder with the target's config.json and tokenizer."
     for location, name in ((own, serving.draft), (target, serving.target)):
         if location.hub:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from eagle3_spec.algorithms.eagle3.config import standard_config
+from eagle3_spec.algorithms.eagle3.spec import TOP_LEVEL_IDS, as_eagle3
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import ConfigEdit, Engine, Fit
 from eagle3_spec.engines.config import spec_in_engine
@@ -12,12 +14,12 @@ from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.llamacpp import command
 from eagle3_spec.engines.quantised import matrices_if_quantised
 from eagle3_spec.engines.rope import with_options
-from eagle3_spec.spec.config.dialects import TOP_LEVEL_IDS
+from eagle3_spec.io.containers import GGUF
 from eagle3_spec.spec.config.gguf import BPE_TOKENIZERS, PRE_TOKENIZER, TOKENIZER
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.paths import ConfigPath, dotted
 from eagle3_spec.spec.rope import Rope
-from eagle3_spec.spec.tensors.names import is_scale
+from eagle3_spec.spec.tensor_names import is_scale
 from eagle3_spec.spec.tensors.packed import PACKED_INTEGERS, schemes
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row, tensor_table
@@ -30,8 +32,11 @@ _ROPE_OPTIONS = {"factor", "low_freq_factor", "high_freq_factor"}
 
 
 class LlamaCpp(Engine):
+    algorithm = "eagle3"
     name, title, aliases = "llama.cpp", "llama.cpp", ("llamacpp", "llama-cpp")
-    runs_gguf, sorts_taps, missing_weight = True, False, "fails"
+    native_container = GGUF
+    sorts_taps = False
+    missing_weight = "fails"
 
     @property
     def ids_path(self) -> ConfigPath:
@@ -39,7 +44,7 @@ class LlamaCpp(Engine):
 
     def effect_of(self, finding: Issue, draft: Checkpoint) -> Issue:
         """Where transformers refuses a config, the converter takes the raw JSON, and may or may not get on with it."""
-        if finding.effect != "fails" or finding.path is None or draft.is_gguf:
+        if finding.effect != "fails" or finding.path is None or _is_gguf(draft):
             return finding
         return replace(finding, effect="unreadable", reason=f"may get past the error in {dotted(finding.path)}")
 
@@ -69,13 +74,13 @@ class LlamaCpp(Engine):
         if draft.target and stated("target_hidden_size") is None:
             spec = replace(spec, target_hidden_size=draft.target.hidden_size)
         drafted = d2t.elements if d2t else spec.vocab_size  # the config's size is not read
-        return replace(spec, draft_vocab_size=drafted, num_aux_hidden_states=3)
+        return replace(as_eagle3(spec), draft_vocab_size=drafted, num_aux_hidden_states=3)
 
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
         return {name: row for name, row in tensor_table(in_engine).items() if name != "t2d"}
 
     def opens(self, file: str, draft: Checkpoint) -> bool:
-        is_chosen = draft.is_gguf or not draft.has_layout or bool(draft.weights and draft.weights.index)
+        is_chosen = _is_gguf(draft) or not draft.has_layout or bool(draft.weights and draft.weights.index)
         return is_chosen or bool(_CONVERTED_FILE.fullmatch(file))
 
     def parameter_for(self, stored: str, in_engine: DraftSpec, parameters: dict[str, Row]) -> str | None:
@@ -96,17 +101,21 @@ class LlamaCpp(Engine):
         return None if is_stored else name
 
     def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
-        listed = draft.from_weights.taps if draft.is_gguf else draft.parsed.flat.eagle_aux_hidden_state_layer_ids
+        listed = (
+            draft.from_weights.taps
+            if _is_gguf(draft)
+            else standard_config(draft.parsed).eagle_aux_hidden_state_layer_ids
+        )
         return tuple(listed) if listed else super().taps(draft, flags)
 
     def other_issues(self, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
         tensors, target, tokens = draft.layout_or_assumed.tensors, draft.target, draft.proposed_tokens
         if tokens and not 0 <= min(tokens) <= max(tokens) < (target or in_engine).vocab_size:
             yield Issue("fails", "refuses a d2t that points beyond the vocabulary")
-        if draft.is_gguf and "d2t" in tensors and tensors["d2t"].dtype != "I64":
+        if _is_gguf(draft) and "d2t" in tensors and tensors["d2t"].dtype != "I64":
             yield Issue("fails", "needs d2t to be stored as I64")
-        yield from self._tokenizer_issues(draft) if draft.is_gguf else _converter_issues(draft)
-        if not draft.from_config.use_aux_hidden_state:
+        yield from self._tokenizer_issues(draft) if _is_gguf(draft) else _converter_issues(draft)
+        if not draft.from_config.uses_taps:
             yield Issue("fails", "cannot run a draft without aux states")
         if in_engine.reduced and HEAD not in tensors:
             yield Issue("fails", "takes the target's head, which does not fit d2t", "tensors")
@@ -145,6 +154,10 @@ class LlamaCpp(Engine):
         return command.notes(draft, serving, flags)
 
 
+def _is_gguf(draft: Checkpoint) -> bool:
+    return draft.location.config_container is GGUF
+
+
 def _converted_name(stored: str) -> str:
     """The converter takes the prefix `model.` on some names only."""
     if stored.startswith("midlayer."):
@@ -156,7 +169,7 @@ def _converted_name(stored: str) -> str:
 def _rope(draft: Checkpoint) -> Rope:
     """It rotates the whole head, and of YaRN's options reads only the factor and the original context."""
     rope = draft.from_config.rope
-    if draft.is_gguf and rope.kind == "longrope":  # the divisors that the converter made of Llama 3's scaling
+    if _is_gguf(draft) and rope.kind == "longrope":  # the divisors that the converter made of Llama 3's scaling
         return rope
     return with_options(
         replace(rope, kind=rope.kind if rope.kind in _PLAIN_ROPE else "default", share=1.0), _ROPE_OPTIONS

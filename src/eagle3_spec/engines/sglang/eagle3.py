@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS, as_eagle3
+from eagle3_spec.algorithms.eagle3.taps import aux_count_in_engine, eagle_config_ids, eagle_config_taps
+from eagle3_spec.algorithms.eagle3.tensors import LEGACY_NORMS
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import ConfigEdit, Fit
-from eagle3_spec.engines.config import aux_count, nulls, parsed_spec, refuse_nested, refuse_null
+from eagle3_spec.engines.config import nulls, parsed_spec, refuse_nested, refuse_null
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.quantised import matrices_if_quantised, omits_layers, quantisation_issues
 from eagle3_spec.engines.rope import llama_rope, mla_rope, parsed_rope
 from eagle3_spec.engines.sglang.server import SGLangServer
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.paths import ABSENT, ConfigPath
-from eagle3_spec.spec.taps import eagle_config_ids, eagle_config_taps
-from eagle3_spec.spec.tensors.names import LEGACY_NORMS
 from eagle3_spec.spec.tensors.packed import is_nvfp4
 from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
@@ -23,6 +23,7 @@ from eagle3_spec.wording import clip, show
 
 
 class SGLang(SGLangServer):
+    algorithm = "eagle3"
     later_norm = "hidden_norm"
 
     @property
@@ -41,10 +42,10 @@ class SGLang(SGLangServer):
         if window and window != draft.from_config.windows.get(0):
             window += 1
         return replace(
-            spec,
+            as_eagle3(spec),
             windows=dict.fromkeys(range(spec.num_hidden_layers), window) if window else {},
             # It applies fc only to a state whose width is not the draft's own.
-            use_aux_hidden_state=spec.use_aux_hidden_state and spec.input_width != spec.hidden_size,
+            use_aux_hidden_state=spec.uses_taps and spec.input_width != spec.hidden_size,
         )
 
     def _llama(self, draft: Checkpoint) -> DraftSpec:
@@ -56,13 +57,15 @@ class SGLang(SGLangServer):
         spec = parsed_spec(
             self.release, draft, "llama", llama_rope(self.release, rope, draft.from_weights.rotary_width)
         )
-        return replace(spec, num_aux_hidden_states=aux_count(self.release, draft, "llama", EAGLE_CONFIG_IDS))
+        return replace(
+            as_eagle3(spec), num_aux_hidden_states=aux_count_in_engine(self.release, draft, "llama", EAGLE_CONFIG_IDS)
+        )
 
     def _mla(self, draft: Checkpoint) -> DraftSpec:
         refuse_null(draft, "q_lora_rank")
         spec = parsed_spec(self.release, draft, "mla", mla_rope(parsed_rope(self.release, draft, "mla")))
         states = len(spec.ids.get(EAGLE_CONFIG_IDS) or spec.ids.get(TOP_LEVEL_IDS) or range(3))
-        return replace(spec, num_aux_hidden_states=states if self.release.reads("mla", IDS_KEY) else 3)
+        return replace(as_eagle3(spec), num_aux_hidden_states=states if self.release.reads("mla", IDS_KEY) else 3)
 
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
         table = super().parameters(draft, in_engine)

@@ -16,6 +16,8 @@ from eagle3_spec.engines.sglang import (
     DRAFT_QUANTISATION,
     DRAFT_REVISION,
     LONGER_CONTEXT,
+    STEPS,
+    TOKENS,
     TOPK,
     WINDOW,
 )

@@ -11,8 +11,7 @@ from eagle3_spec.engines.commandline.unresolved import is_unresolved
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.facts.parsers import load_parser, parsed_releases
-from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.taps import ascending, shifted
+from eagle3_spec.spec.draft import Taps, ascending, shifted
 from eagle3_spec.wording import suggestion
 
 _SECTION, _LAYERS = "speculative_config", "eagle3_layers_to_capture"

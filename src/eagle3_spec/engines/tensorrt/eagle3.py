@@ -8,16 +8,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from eagle3_spec.algorithms.eagle3.spec import as_eagle3
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import ConfigEdit, Engine, Fit
 from eagle3_spec.engines.config import nulls, parsed_spec, refuse_nested, refuse_null
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.io.containers import SAFETENSORS, container_of
-from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.draft import DraftSpec, Taps, ascending, shifted
 from eagle3_spec.spec.normalise import stated_windows
 from eagle3_spec.spec.paths import ABSENT
-from eagle3_spec.spec.taps import ascending, shifted
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
 from eagle3_spec.wording import clip, flag, listing, shell_join
@@ -27,6 +27,7 @@ _NEVER_NULL = ("target_hidden_size", "eagle_config")
 
 
 class TensorRTLLM(Engine):
+    algorithm = "eagle3"
     name, title, later_norm = "tensorrt-llm", "TensorRT-LLM", "hidden_norm"
     aliases = ("trtllm", "trt-llm", "tensorrt")
 
@@ -35,7 +36,7 @@ class TensorRTLLM(Engine):
         refuse_null(draft, *_NEVER_NULL)
         kind = "mla" if draft.parsed.flat.kv_lora_rank else "llama"
         spec = parsed_spec(self.release, draft, kind, draft.from_config.rope)
-        return replace(spec, num_aux_hidden_states=len(flags.taps) if flags.taps else 3)
+        return replace(as_eagle3(spec), num_aux_hidden_states=len(flags.taps) if flags.taps else 3)
 
     def parameter_for(self, stored: str, in_engine: DraftSpec, parameters: dict[str, Row]) -> str | None:
         if stored.startswith("model.") or "qkv_proj" in stored or "gate_up_proj" in stored:
@@ -105,7 +106,7 @@ def _beyond_plain_llama(draft: Checkpoint) -> list[str]:
         "mrope_section": spec.rope.options.mrope_section,
         "a sliding window": stated_windows(draft.parsed.flat),
         "several layers": spec.num_hidden_layers > 1,
-        f"{spec.num_aux_hidden_states} aux states": spec.num_aux_hidden_states != 3,
+        f"{spec.tap_count} aux states": spec.tap_count != 3,
         "another width than the target's": spec.target_hidden_size != spec.hidden_size,
         "a shorter context than the target's": draft.target and spec.rope.max_length < draft.target.context,
         "quantised weights": spec.quantised,

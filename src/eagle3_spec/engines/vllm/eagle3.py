@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from eagle3_spec.algorithms.eagle3.config import standard_config
+from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS, as_eagle3
+from eagle3_spec.algorithms.eagle3.taps import aux_count_in_engine
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import ConfigEdit
-from eagle3_spec.engines.config import aux_count, nulls, parsed_spec, refuse_null
+from eagle3_spec.engines.config import nulls, parsed_spec, refuse_null
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.quantised import (
@@ -19,13 +22,12 @@ from eagle3_spec.engines.quantised import (
 from eagle3_spec.engines.rope import llama_rope, mla_rope, parsed_rope, with_options
 from eagle3_spec.engines.vllm.context import served_context
 from eagle3_spec.engines.vllm.server import VLLMServer
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LEVEL_IDS
-from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.draft import DraftSpec, Taps, ascending
 from eagle3_spec.spec.normalise import QWEN_TYPES
 from eagle3_spec.spec.paths import ABSENT, ConfigPath
-from eagle3_spec.spec.rope import DEFAULT_THETA, Rope
-from eagle3_spec.spec.taps import ascending
-from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale
+from eagle3_spec.spec.rope import Rope
+from eagle3_spec.spec.settings import DEFAULT_THETA
+from eagle3_spec.spec.tensor_names import is_rotary_cache, is_scale
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
 from eagle3_spec.wording import clip, show
 
@@ -36,6 +38,9 @@ _STACKED = re.compile(r"(gate|up|q_a)_proj|kv_a_proj_with_mqa")
 
 
 class VLLM(VLLMServer):
+    algorithm = "eagle3"
+    handled_keys = (*VLLMServer.handled_keys, "num_aux_layers", "target_layer_count")
+
     @property
     def ids_path(self) -> ConfigPath | None:
         return TOP_LEVEL_IDS if self.has("aux-ids") else None
@@ -57,8 +62,8 @@ class VLLM(VLLMServer):
         has_layer_types = config.layer_types or (spec.model_type in QWEN_TYPES and not nested)
         is_default_on = nested and not draft.parsed.has_key("norm_before_residual")
         return replace(
-            spec,
-            norm_before_residual=spec.norm_before_residual or is_default_on,
+            as_eagle3(spec),
+            norm_before_residual=as_eagle3(spec).norm_before_residual or is_default_on,
             num_aux_hidden_states=self._aux_count(draft, kind),
             num_hidden_layers=spec.num_hidden_layers if self.release.reads(kind, "num_hidden_layers") else 1,
             windows=spec.windows if has_layer_types else {},
@@ -111,8 +116,12 @@ class VLLM(VLLMServer):
         stated = draft.parsed.data.get("num_aux_layers")
         if type(stated) is int and stated > 0 and self.release.reads(kind, "num_aux_layers"):
             return stated
-        counts_top = self.release.reads(kind, IDS_KEY) and draft.parsed.flat.eagle_aux_hidden_state_layer_ids
-        return aux_count(self.release, draft, kind, *([TOP_LEVEL_IDS] if counts_top else []), EAGLE_CONFIG_IDS)
+        counts_top = (
+            self.release.reads(kind, IDS_KEY) and standard_config(draft.parsed).eagle_aux_hidden_state_layer_ids
+        )
+        return aux_count_in_engine(
+            self.release, draft, kind, *([TOP_LEVEL_IDS] if counts_top else []), EAGLE_CONFIG_IDS
+        )
 
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
         table = super().parameters(draft, in_engine)
@@ -132,7 +141,7 @@ class VLLM(VLLMServer):
             (name.endswith(".bias") and "skips-unused-biases" in loader)
             or ("input_norm." in name and "skips-unused-input-norm" in loader)
             or ("skips-unknown-tensors" in loader and not _STACKED.search(name))
-            or ("fc." in name and not in_engine.use_aux_hidden_state)
+            or ("fc." in name and not in_engine.uses_taps)
         ):
             return None
         if name == "d2t":
@@ -154,7 +163,7 @@ class VLLM(VLLMServer):
     def _taps_by_runner(self, draft: Checkpoint, flags: Flags) -> list[Taps | None]:
         """Some releases have two model runners that read different keys, and choose between them by the setup."""
         ids, nested = (draft.from_weights.ids.get(path) for path in (TOP_LEVEL_IDS, EAGLE_CONFIG_IDS))
-        is_read = draft.parsed.flat.eagle_aux_hidden_state_layer_ids or self.has("other-drafters-ids")
+        is_read = standard_config(draft.parsed).eagle_aux_hidden_state_layer_ids or self.has("other-drafters-ids")
         if ids and is_read and self.has("aux-ids"):
             return [ascending(ids)]
         others = [ascending(nested)] if nested and self.has("nested-ids-in-one-runner") else []

@@ -18,6 +18,11 @@ class Container:
     pickled: bool = False
     """Loading such a file can run code, so it is checked at every depth."""
 
+    holds_config: bool = False
+    """Each file is a whole model with its own config, so it is never loaded together with another file."""
+    title: str = ""
+    """The format's name in messages, for a container that holds the config."""
+
     @property
     def index_name(self) -> str | None:
         return self.usual_name and f"{self.usual_name}.index.json"
@@ -35,8 +40,7 @@ def _read_gguf(source: Source, name: str) -> Contents:
     return read_gguf(source, name)
 
 
-GGUF = Container(".gguf", _read_gguf)
-"""Each file is a whole draft with its own config, so it is never loaded together with another."""
+GGUF = Container(".gguf", _read_gguf, holds_config=True, title="GGUF")
 SAFETENSORS = Container(".safetensors", read_safetensors, "model.safetensors")
 # In the order in which the engines prefer them.
 CONTAINERS = [
@@ -49,3 +53,9 @@ CONTAINERS = [
 
 def container_of(name: str) -> Container | None:
     return next((container for container in CONTAINERS if name.endswith(container.suffix)), None)
+
+
+def holds_config(name: str) -> bool:
+    """Return whether the named file is a whole model, with its config and its weights."""
+    container = container_of(name)
+    return container is not None and container.holds_config

@@ -6,20 +6,14 @@ from typing import Any
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from eagle3_spec.algorithms import gguf_architecture
 from eagle3_spec.io.arrays import read_vector
 from eagle3_spec.io.containers.base import Contents
 from eagle3_spec.io.containers.ggufheader import Entry, Header, LongList, read_header
 from eagle3_spec.io.containers.gguftokenizer import tokenizer_fault
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, corrupt, truncated
 from eagle3_spec.io.sources.base import Source
-from eagle3_spec.spec.config.gguf import (
-    ARCHITECTURE,
-    DRAFT_ARCHITECTURE,
-    TOKENS,
-    config_of,
-    lacking_keys,
-    metadata_faults,
-)
+from eagle3_spec.spec.config.gguf import ARCHITECTURE, TOKENS, Architecture, config_of, lacking_keys, metadata_faults
 from eagle3_spec.spec.tensors.stored import BITS, GGUF_SCALES, StoredTensor
 from eagle3_spec.wording import clip, listing
 
@@ -32,10 +26,10 @@ def read_gguf(source: Source, name: str) -> Contents:
     metadata = {key: value for key, value in header.metadata.items() if not isinstance(value, LongList)}
     if isinstance(tokens := header.metadata.get(TOKENS), LongList):
         metadata[TOKENS] = tokens.length
-    is_draft, start = metadata.get(ARCHITECTURE) == DRAFT_ARCHITECTURE, _data_start(name, header)
-    if not is_draft:
+    start = _data_start(name, header)
+    if (draft := gguf_architecture(metadata)) is None:
         return Contents([_listed(name, entry, start) for entry in header.entries], config=config_of(metadata))
-    _check_metadata(name, metadata, header)
+    _check_metadata(name, metadata, header, draft)
     tensors = [_tensor(name, entry, start) for entry in header.entries]
     faults = _layout_faults(name, source.size(name), tensors, start, _alignment(header))
     stored = {tensor.name: tensor for tensor in tensors}
@@ -46,24 +40,24 @@ def read_gguf(source: Source, name: str) -> Contents:
         faults.append(
             FileFault("gguf-tokenizer", name, f"llama.cpp cannot load the tokenizer in {name}: {fault}.", hint)
         )
-    return Contents(list(stored.values()), faults, config=config_of(metadata, shapes, values))
+    return Contents(list(stored.values()), faults, config=config_of(metadata, draft, shapes, values))
 
 
-def _check_metadata(name: str, metadata: dict[str, Any], header: Header) -> None:
+def _check_metadata(name: str, metadata: dict[str, Any], header: Header, draft: Architecture) -> None:
     if metadata.get("split.count", 1) not in (0, 1):
         raise UnsupportedFile(f"{name} is one part of a split GGUF. Join the parts with `llama-gguf-split --merge`.")
-    if lacking := lacking_keys(metadata):
+    if lacking := lacking_keys(metadata, draft):
         empty = "" if header.entries else " It holds no tensors either."
         message = f"{name} is an EAGLE-3 GGUF, but its metadata lacks {listing(lacking, 8)}.{empty}"
         raise FileFault("config-missing", name, message, CONVERT_AGAIN)
-    if fault := next(metadata_faults(metadata, header.types), None):
+    if fault := next(metadata_faults(metadata, header.types, draft), None):
         raise FileFault("config-syntax", name, f"In {name}, {fault}.", CONVERT_AGAIN)
 
 
 def _rope_divisors(source: Source, tensor: StoredTensor, metadata: dict[str, Any]) -> tuple[float, ...]:
     is_vector = tensor.dtype == "F32" and len(tensor.shape) == 1 and 0 < tensor.elements <= _MAX_ROPE_DIVISORS
     values = read_vector(source, tensor) if is_vector else ()
-    rotated = metadata.get(f"{DRAFT_ARCHITECTURE}.rope.dimension_count", 2 * len(values))
+    rotated = metadata.get(f"{metadata[ARCHITECTURE]}.rope.dimension_count", 2 * len(values))
     if not values or rotated != 2 * len(values) or not all(0 < value < math.inf for value in values):
         message = f"In {tensor.file}, {tensor.name} does not hold one positive float32 for each RoPE frequency."
         raise FileFault("config-syntax", tensor.file, message, CONVERT_AGAIN)

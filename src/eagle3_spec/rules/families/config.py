@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-from eagle3_spec.engines import ENGINES, engine_for
+from eagle3_spec.engines import ENGINES
 from eagle3_spec.report.validation import Severity
-from eagle3_spec.rules.context import Fixable, Run
+from eagle3_spec.rules.context import Fixable, Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, trainer_id_offsets
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
-from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES, PORTABLE_CLASSES, ConfigV2
-from eagle3_spec.spec.normalise import aux_counts, id_lists, stated_windows
-from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, first_conflict, lookup
+from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
+from eagle3_spec.spec.normalise import stated_windows
+from eagle3_spec.spec.paths import ConfigPath, dotted, first_conflict
 from eagle3_spec.spec.tensors.table import HEAD
 from eagle3_spec.wording import clip, show
 
@@ -24,21 +23,24 @@ def architecture(run: Run) -> Iterator[Problem]:
     A draft of an unknown class is not checked at all, because that class may compute anything.
 
     Why: Under the target's class name, an engine builds a full model and fails on the draft's tensors.
-    Fix: Write the class that the tensors show. For a Llama-style layer that is `["LlamaForCausalLMEagle3"]`.
+    Fix: Write the class that the tensors show. The finding names that class.
     """
     spec = run.spec_from_config("architectures")
-    loaders = (engine_for(name) for name in ENGINES if not ENGINES[name].runs_gguf)
+    readers = (name for name, engine in ENGINES.items() if engine.algorithm == spec.algorithm.name)
+    loaders = [name for name in readers if ENGINES[name].native_container is None]
+    if not loaders:
+        raise Skipped("unavailable", f"the engines' classes for {spec.algorithm.title} are not known")
     if spec.trainer_format.class_key != "architectures" or any(
         engine.layer_kind(spec.architecture) for engine in loaders
     ):
         return
     if run.draft.unsupported:  # another name would make an engine build a layer that was not trained
         raise run.draft.blocked()
-    best = PORTABLE_CLASSES[run.draft.from_weights.layer_kind]
+    best = run.draft.from_weights.portable_class
     message = f"architectures names {clip(spec.architecture)}, which no known engine has as an EAGLE-3 draft class."
     hint = f'Write ["{best}"], unless your engine registers this name.'
     path = ("architectures",)
-    severity: Severity | None = "warning" if "eagle3" in spec.architecture.lower() else None
+    severity: Severity | None = "warning" if spec.algorithm.name in spec.architecture.lower() else None
     yield Problem(message, hint, path, expected=best, actual=clip(spec.architecture), severity=severity)
 
 
@@ -96,7 +98,7 @@ def head_size(run: Run) -> Iterator[Problem]:
     """
     spec = run.spec_from_config("hidden_size", "num_attention_heads", "head_dim")
     heads, stated = spec.num_attention_heads, "head_dim" not in spec.defaulted
-    run.need_checkpoint()
+    run.need_json_config()
     if spec.mla or spec.hidden_size % heads == 0 or (stated and spec.model_type != "llama"):
         return
     fact = f"hidden_size {spec.hidden_size} is not a multiple of num_attention_heads {heads}"
@@ -123,30 +125,6 @@ def draft_vocab_size(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, path, expected=f"at most {spec.vocab_size}", actual=spec.draft_vocab_size)
 
 
-@Rule("aux-ids", FAMILY, "error", "config", fixable="with --taps")
-def aux_ids(run: Run) -> Iterator[Problem]:
-    """The aux layer ids in each list are distinct, and the list is not empty where aux states are used.
-
-    Why: The engines capture a repeated layer once, and fc then gets too few states.
-    Fix: List the layers that the draft was trained on.
-    """
-    parsed = run.draft.parsed
-    for path in trainer_id_offsets(parsed.trainer_format):  # config-field checks the keys that the schema has
-        given = lookup(parsed.data, path)
-        is_valid = given in (ABSENT, None) or (path in id_lists(parsed) and min(given, default=0) >= 0)
-        if not is_valid and path[0] not in ConfigV2.model_fields:
-            message = f"{dotted(path)} is {show(given)}, but should be a list of integers of 0 or more."
-            yield Problem(message, "List the layers that the draft was trained on.", path, effect="unknown")
-    for path, ids in id_lists(parsed).items():
-        if not ids and path == EAGLE_CONFIG_IDS and run.draft.from_config.use_aux_hidden_state:
-            hint = "List the layers that the draft was trained on, or remove the key to get the default ones."
-            yield Problem(f"{dotted(path)} is empty, so SGLang captures no layer.", hint, path)
-        if len(set(ids)) < len(ids):
-            message = f"{dotted(path)} is {show(ids)}, with a duplicate: the aux layers must be distinct."
-            hint = "List the layers that the draft was trained on, each once."
-            yield Problem(message, hint, path, expected="distinct ids", actual=show(ids))
-
-
 @Rule("config-conflict", FAMILY, "error", "config")
 def config_conflict(run: Run) -> Iterator[Problem]:
     """A setting that is given in two places has one value: the dtype, the aux count, a flag or a width.
@@ -155,27 +133,18 @@ def config_conflict(run: Run) -> Iterator[Problem]:
     Fix: Put the value that was used in training in both places.
     """
     parsed = run.draft.parsed
-    config, eagle = parsed.flat, parsed.flat.eagle_config
-    dtypes = {parsed.path_of(key): getattr(config, key) for key in ("dtype", "torch_dtype")}
-    settings: dict[str, Mapping[ConfigPath, object]] = {
-        "dtype": {path: DTYPE_ALIASES.get(name, name) for path, name in dtypes.items()},
-        "number of aux states": aux_counts(parsed),
-        "flag": {
-            ("eagle_config", "norm_before_fc"): eagle and eagle.norm_before_fc,
-            ("norm_before_fc",): config.norm_before_fc if parsed.has_key("norm_before_fc") else None,
-        },
-        "width": {
-            ("target_hidden_size",): run.draft.from_config.target_hidden_size,
-            ("eagle_config", "target_hidden_size"): eagle and eagle.target_hidden_size,
-        },
-    }
-    for what, statements in settings.items():
-        if conflict := first_conflict(statements):
-            (first, winner), (path, value) = conflict
-            message = f"{dotted(path)} gives the {what} {show(value)}, but {dotted(first)} gives {show(winner)}."
-            fixable: Fixable = "with --taps" if path in run.draft.from_config.ids else False
-            hint = "Put the trained value in both."
-            yield Problem(message, hint, path, expected=show(winner), actual=show(value), fixable=fixable)
+    dtypes = {parsed.path_of(key): getattr(parsed.flat, key) for key in ("dtype", "torch_dtype")}
+    yield from conflict_problems(run, "dtype", {path: DTYPE_ALIASES.get(name, name) for path, name in dtypes.items()})
+
+
+def conflict_problems(run: Run, what: str, values: Mapping[ConfigPath, object]) -> Iterator[Problem]:
+    """Yield a problem if these keys, which all set the same thing, do not have the same value."""
+    if conflict := first_conflict(values):
+        (first, winner), (path, value) = conflict
+        message = f"{dotted(path)} gives the {what} {show(value)}, but {dotted(first)} gives {show(winner)}."
+        fixable: Fixable = "with --taps" if path in run.draft.from_config.ids else False
+        hint = "Put the trained value in both."
+        yield Problem(message, hint, path, expected=show(winner), actual=show(value), fixable=fixable)
 
 
 @Rule("layer-settings", FAMILY, "error", "config", effect="fails")
@@ -249,28 +218,3 @@ def token_ids(run: Run) -> Iterator[Problem]:
         message = f"The vocabulary of {spec.vocab_size} tokens does not hold {given}."
         hint, path = "Copy the ids from the target's config.", spec.path_of(next(iter(outside)))
         yield Problem(message, hint, path, expected=f"below {spec.vocab_size}", actual=given)
-
-
-@Rule("norm-output", FAMILY, "warning", "config")
-def norm_output(run: Run) -> Iterator[Problem]:
-    """A config that SpecForge may have written does not state norm_output.
-
-    Why: In SpecForge 0.2.0 the key switches the norm before the head. In the engines it chooses the state for
-    the next step. They agree only when it is absent.
-    Fix: If SpecForge trained the draft with true, remove the key. With false, train again without it.
-    """
-    spec = run.draft.from_config
-    is_another_trainers = "speculators_version" in run.draft.parsed.data or spec.layer_kind != "llama"
-    if (
-        not spec.trainer_format.redefines_norm_output
-        or is_another_trainers
-        or run.draft.parsed.data.get("norm_output") is None
-    ):
-        return
-    if spec.norm_output:
-        effect = "the engines feed the normed state to the next step, which SpecForge 0.2.0 never trains on"
-        hint = "If SpecForge 0.2.0 trained this draft, remove the key. Otherwise ignore this rule."
-    else:
-        effect = "SpecForge 0.2.0 trains without the final norm, which the engines always apply"
-        hint = "If SpecForge 0.2.0 trained this draft, train it again without the key. Otherwise remove the key."
-    yield Problem(f"With norm_output {show(spec.norm_output)}, {effect}.", hint, ("norm_output",))

@@ -26,7 +26,9 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
     """
     if (tp := run.options.tp) is None:
         raise Skipped("option", "no tensor-parallel size was given")
-    engines = {key: engine_for(key) for key in run.options.engines or default_engines(run.draft.is_gguf)}
+    engines = {
+        key: engine_for(key) for key in run.options.engines or default_engines(run.draft.location.config_container)
+    }
     spec = run.spec_from_weights(
         *(name for engine in engines.values() for name in engine.splits(run.draft.from_weights, tp))
     )

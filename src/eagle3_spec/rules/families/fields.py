@@ -7,22 +7,15 @@ from typing import Literal
 
 from eagle3_spec.engines.issues import Effect
 from eagle3_spec.report.validation import Severity
-from eagle3_spec.rules.context import Run, Skipped
+from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.spec.config.keys import near_misses
-from eagle3_spec.spec.config.models import PORTABLE_CLASSES
-from eagle3_spec.spec.config.parse import Violation, violations_of
-from eagle3_spec.spec.config.speculators import LAYER_KEY
-from eagle3_spec.spec.config.v1 import ConfigV1
-from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup, walk
-from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
+from eagle3_spec.spec.config.formats import LAYER_KEY
+from eagle3_spec.spec.config.parse import Violation, near_misses
+from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, walk
 from eagle3_spec.wording import clip, listing, show
 
 FAMILY = Family("fields", part_of=("config",))
 _LOCAL_PATH = re.compile(r"(/|~/|\.{1,2}[/\\]|[A-Za-z]:[/\\]|\\\\|file://)[^\s/\\]")
-# Keys that the engines read in one of the two places only.
-_TOP_LEVEL_ONLY = ("fc_norm", "norm_output", "norm_before_residual", "draft_vocab_size")
-_UNREAD_FIELDS = ("step_num", "target_model_type")
 # A value of the wrong type in one of these makes transformers or the engine raise.
 _TYPE_CHECKED = (
     *("architectures", "model_type", "dtype", "torch_dtype", "hidden_act", "rms_norm_eps", "initializer_range"),
@@ -32,12 +25,11 @@ _TYPE_CHECKED = (
     *("rope_theta", "rope_scaling", "rope_parameters", "layer_types", "attention_dropout", "pretraining_tp"),
 )
 _NAMED_FUNCTIONS = ("hidden_act", "rope_type", "type")
-_RANGE_CHECKED = (*SIZE_FIELDS, "max_position_embeddings", "initializer_range")
 
 
-def _effect(path: ConfigPath, is_checked: bool) -> Effect | Literal["none"]:
+def _effect(run: Run, path: ConfigPath, is_checked: bool) -> Effect | Literal["none"]:
     """The engines fail on a value that they or transformers check. For other invalid values the effect is unknown."""
-    if path[0] in _UNREAD_FIELDS:
+    if path[0] in run.draft.algorithm.record_keys:
         return "none"
     key = path[1] if path[0] == LAYER_KEY and len(path) > 1 else path[0]
     return "fails" if is_checked and key in _TYPE_CHECKED else "unreadable"
@@ -45,18 +37,19 @@ def _effect(path: ConfigPath, is_checked: bool) -> Effect | Literal["none"]:
 
 def _field_problem(run: Run, violation: Violation) -> Problem:
     name, key, path = dotted(violation.path), violation.path[-1], violation.path
+    sizes = run.draft.algorithm.spec_class.size_fields()
     candidates = run.draft.layout.implied if run.draft.has_layout else []
     implied = next((item.value for item in candidates if item.field == key), None)
     evidence = "" if implied is None else f" The weights imply {key} {implied}."
     if path == ("architectures",) and violation.value in (ABSENT, None, []) and run.draft.complete_layout:
-        name = show([PORTABLE_CLASSES[run.draft.from_weights.layer_kind]])
+        name = show([run.draft.from_weights.portable_class])
         hint = f"Set architectures to {name}, the class that the tensors show."
         return Problem("architectures names no class.", hint, path, expected=name, effect="fails", fixable=True)
     if violation.value is ABSENT:
         typo = run.misspelling(path)
         hint = f"Rename {dotted(typo)} to {key}." if typo else f"Add {name} as it was in training."
-        has_default = key in SIZE_FIELDS and path == (key,) and run.draft.parsed.flat.model_type == "llama"
-        effect = "none" if has_default else _effect(path, is_checked=key in ("architectures", "model_type"))
+        has_default = key in sizes and path == (key,) and run.draft.parsed.flat.model_type == "llama"
+        effect = "none" if has_default else _effect(run, path, is_checked=key in ("architectures", "model_type"))
         message = f"{name} is missing.{evidence}"
         return Problem(message, hint, typo or path, expected=implied, actual="absent", effect=effect)
     fixable, actual = violation.correction is not ABSENT, show(violation.value)
@@ -70,7 +63,7 @@ def _field_problem(run: Run, violation: Violation) -> Problem:
     expected = violation.requirement
     if (right := violation.correction if fixable else implied) is not None:
         hint, expected = f"Write {show(right)} instead.", show(right)
-    effect = _effect(path, violation.wrong_type or key in _RANGE_CHECKED)
+    effect = _effect(run, path, violation.wrong_type or key in (*sizes, "max_position_embeddings", "initializer_range"))
     return Problem(message, hint, path, expected=expected, actual=actual, effect=effect, fixable=fixable)
 
 
@@ -106,35 +99,9 @@ def number_type(run: Run) -> Iterator[Problem]:
         kinds = "a float where an integer" if isinstance(given, float) else "an integer where a float"
         message = f"{dotted(path)} is {show(given)}: {kinds} is needed."
         hint = f"Write {show(value)}" + (", and the other items likewise." if field != path else ".")
-        severity: Severity | None = "warning" if path[0] in _UNREAD_FIELDS else None
-        effect = _effect(path, is_checked=True)
+        severity: Severity | None = "warning" if path[0] in run.draft.algorithm.record_keys else None
+        effect = _effect(run, path, is_checked=True)
         yield Problem(message, hint, path, expected=show(value), actual=show(given), severity=severity, effect=effect)
-
-
-@Rule("contract-version", FAMILY, "error", "config")
-def contract_version(run: Run) -> Iterator[Problem]:
-    """The draft meets the contract named with `--contract`. v1 allows one plain Llama layer, with or without biases.
-
-    Why: Older engines load only the classic form, v1, and silently skip what v2 adds.
-    Fix: Train a classic draft, or ask for v2.
-    """
-    if run.options.contract is None:
-        raise Skipped("option", "no contract was named")
-    if run.options.contract == "v2":
-        return
-    parsed, hint = run.draft.parsed, "Pass --contract v2, unless the draft was meant to be a classic one."
-    if parsed.trainer_format.nested:
-        yield Problem(
-            f"The {parsed.trainer_format.title} layout is outside contract v1.", hint, ("speculators_config",)
-        )
-        return
-    invalid = {violation.path[0] for violation in parsed.violations}  # config-field reports these
-    violations = [item for item in violations_of(ConfigV1, parsed.data) if item.path[0] not in invalid]
-    for item in violations:
-        message = f"{dotted(item.path)} is {show(item.value)}, but under contract v1 should be {item.requirement}."
-        yield Problem(message, hint, item.path, expected=item.requirement, actual=show(item.value))
-    if not violations and (features := run.draft.features_beyond_v1):
-        yield Problem(f"The draft has {listing(features)}, which contract v1 does not allow.", hint, ("architectures",))
 
 
 @Rule("near-miss-key", FAMILY, "warning", "config")
@@ -151,13 +118,6 @@ def near_miss_key(run: Run) -> Iterator[Problem]:
             message = f"{dotted(miss.path)} is not a known key, and nothing reads it. Did you mean {miss.intended}?"
             hint = f"If the draft was trained with this value, rename it to {miss.intended}. If not, remove it."
             yield Problem(message, hint, miss.path, expected=miss.intended, actual=miss.path[-1])
-    right_places: dict[ConfigPath, ConfigPath] = {("eagle_config", key): (key,) for key in _TOP_LEVEL_ONLY}
-    right_places[("use_aux_hidden_state",)] = ("eagle_config", "use_aux_hidden_state")
-    for path, right_place in right_places.items():
-        given = lookup(parsed.data, path)
-        if given not in (ABSENT, None, getattr(run.draft.from_config, str(path[-1]))):
-            hint = f"If the draft was trained with this value, move it to {dotted(right_place)}. If not, remove it."
-            yield Problem(f"No engine reads {dotted(path)}.", hint, path)
 
 
 def is_local_path(value: object) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Blocked
+from eagle3_spec.io.containers import GGUF
 from eagle3_spec.io.faults import FaultKind, FileFault
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
@@ -109,7 +110,7 @@ def gguf_tokenizer(run: Run) -> list[FileFault]:
     Why: llama.cpp loads the draft's copy of the target's tokenizer, and refuses the file if that copy is broken.
     Fix: Convert the draft again, with the target's tokenizer files at hand.
     """
-    if not run.draft.is_gguf:
+    if run.draft.location.config_container is not GGUF:
         raise Skipped("explained", "it concerns only a GGUF")
     return _config_faults(run, "gguf-tokenizer")
 
@@ -124,11 +125,13 @@ def not_eagle3(run: Run) -> Iterator[Problem]:
     if run.draft.document is None:
         raise Blocked("the config could not be read")
     if kind := run.draft.other_model_kind:
-        signs = "Its config names LlamaForCausalLMEagle3 or has draft_vocab_size, and its weights include hidden_norm."
-        signs = "Its GGUF has the architecture eagle3." if run.draft.is_gguf else signs
+        container = run.draft.location.config_container
+        signs = run.draft.algorithm.how_to_recognise
+        if container:
+            signs = f"Its {container.title} has the architecture {run.draft.algorithm.name}."
         hint = f"Give the EAGLE-3 draft instead. {signs}"
         message = f"This seems to be {kind}, not an EAGLE-3 draft."
-        place = None if run.draft.is_gguf else ("architectures",)
+        place = None if container else ("architectures",)
         yield Problem(message, hint, place, expected="an EAGLE-3 draft", actual=kind)
 
 

@@ -7,7 +7,6 @@ from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.profiles import Deviation
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.paths import ABSENT, dotted, pointer
-from eagle3_spec.spec.tensors.inference import SIZE_FIELDS
 from eagle3_spec.wording import clip, listing, show
 
 FAMILY = Family("parameters")
@@ -61,7 +60,7 @@ def parameter_count(run: Run) -> Iterator[Problem]:
     # Not declared with `after`, since without an expected count no error leaves a gap here.
     if causes := run.errors_from("profile-mismatch", "weights-imply", "flag-mismatch"):
         raise Blocked(f"{listing(causes)} failed")
-    run.spec_from_config(*SIZE_FIELDS)
+    run.spec_from_config(*run.draft.from_config.size_fields())
     if (counted := run.draft.parameters) is None:
         raise Blocked("the config gives no count")
     for part, number, who in wanted:

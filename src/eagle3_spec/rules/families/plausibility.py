@@ -8,7 +8,7 @@ from eagle3_spec.io.arrays import same_bytes, tensor_bytes
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.families.values import FAMILY
 from eagle3_spec.rules.registry import Problem, Rule
-from eagle3_spec.spec.tensors.names import layer_of
+from eagle3_spec.spec.tensor_names import layer_of
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, FINAL_NORM, HEAD, Kind
 from eagle3_spec.wording import are, count, listing
@@ -26,7 +26,7 @@ _MAX_NOT_POSITIVE, _AROUND_ZERO, _SMALL_NORM, _TINY_NORM = 0.25, 0.5, 0.25, 0.04
 
 def unreported(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
     """Leave out the weights whose values another rule has found wrong, so that one cause gives one finding."""
-    found = (item.finding for item in run.found if item.family == FAMILY.name)
+    found = (item.finding for item in run.found if item.family is FAMILY)
     reported = {name for finding in found if finding.severity != "note" for name in finding.tensors}
     return [tensor for tensor in run.weights_of_kind(kind) if tensor.name not in reported]
 

@@ -7,12 +7,12 @@ from eagle3_spec.engines.quantised import covers_every_layer, ignore_key, ignore
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
+from eagle3_spec.spec.tensor_names import WEIGHT_SCALES, is_float_scale, layer_of
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.names import WEIGHT_SCALES, is_float_scale, layer_of, split_name
 from eagle3_spec.spec.tensors.packed import LARGEST_LEVEL, PACKED_INTEGERS, scale_faults
 from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.schemes import scheme_fault
-from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, StoredTensor
+from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, GGUF_SCALES, StoredTensor
 from eagle3_spec.wording import are, count, listing, show
 
 FAMILY = Family("quantisation", keys=("quantization_config",))
@@ -28,7 +28,7 @@ def _quantised(layout: Layout) -> dict[str, StoredTensor]:
 
 def _packed(run: Run) -> list[StoredTensor]:
     """A GGUF's blocks hold their own scales, and need no settings."""
-    return [] if run.draft.is_gguf else [tensor for tensor in run.draft.layout.tensors.values() if tensor.block]
+    return [tensor for tensor in run.draft.layout.tensors.values() if tensor.block and tensor.dtype not in GGUF_SCALES]
 
 
 def _packed_scales(run: Run) -> list[StoredTensor | None]:
@@ -39,9 +39,9 @@ def _config_faults(run: Run, where: str) -> Iterator[tuple[StoredTensor, str]]:
     """Yield each quantised matrix that the config does not describe, with the rest of a sentence about it."""
     settings, layout = run.draft.quantisation, run.draft.layout
     stored = {tensor.name: tensor for tensor in layout.scales.values()}
-    plain = {f"{split_name(name).canonical}.weight" for name in ignored_modules(settings)}
+    plain = {f"{layout.spec.names.split(name).canonical}.weight" for name in ignored_modules(settings)}
     for tensor in (*_quantised(layout).values(), *_packed(run)):
-        name = split_name(tensor.name).canonical
+        name = layout.spec.names.split(tensor.name).canonical
         # The engines' names for fc and the head differ, so the verdicts say whether those two are ignored.
         if layer_of(name) is not None and (name in plain or is_ignored(settings, tensor.name.removesuffix(".weight"))):
             yield tensor, f"is quantised, but {where} lists it under {ignore_key(settings)}"

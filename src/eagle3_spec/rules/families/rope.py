@@ -7,7 +7,8 @@ from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.models import RopeConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.paths import ConfigPath, dotted, first_conflict, lookup
-from eagle3_spec.spec.rope import ALSO_AT_TOP_LEVEL, DEFAULT_THETA, NEEDED_KEYS, ROPE_OBJECTS, active_key, kind_of
+from eagle3_spec.spec.rope import ALSO_AT_TOP_LEVEL, NEEDED_KEYS, ROPE_OBJECTS, active_key, kind_of
+from eagle3_spec.spec.settings import DEFAULT_THETA
 from eagle3_spec.wording import listing, show
 
 _KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")

@@ -7,7 +7,7 @@ from eagle3_spec.rules.context import Fixable, Run, until_corrected
 from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.paths import ABSENT, dotted, lookup
-from eagle3_spec.spec.tensors.inference import SIZE_FIELDS, ImpliedValue
+from eagle3_spec.spec.tensors.inference import ImpliedValue
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, MAPS, Row, tensor_table
@@ -21,7 +21,7 @@ _DERIVABLE = ("head_dim", "draft_vocab_size", "num_key_value_heads")
 def _need_readable_sizes(run: Run) -> None:
     """Skip if a size is invalid: the expected shapes would come from a placeholder."""
     implied = {item.field for item in run.draft.layout.implied}
-    if invalid := run.draft.parsed.unreadable.intersection(SIZE_FIELDS) - implied:
+    if invalid := run.draft.parsed.unreadable.intersection(run.draft.from_config.size_fields()) - implied:
         raise until_corrected(min(invalid))
 
 
@@ -35,7 +35,7 @@ def _values(candidates: Sequence[ImpliedValue]) -> str:
 
 def _mend(spec: DraftSpec, candidates: Sequence[ImpliedValue]) -> str:
     def setting(item: ImpliedValue) -> str:
-        if item.field == "num_aux_hidden_states" and spec.path_of(item.field) != (item.field,):
+        if item.field == spec.tap_count_field and spec.path_of(item.field) != (item.field,):
             return f"list {count(item.value, 'layer')} in {dotted(spec.path_of(item.field))}"
         return f"set {item.field} to {item.value}"
 
@@ -43,8 +43,8 @@ def _mend(spec: DraftSpec, candidates: Sequence[ImpliedValue]) -> str:
     return f"In the config, {' or '.join(map(setting, candidates))}{choice}."
 
 
-def _fixable_by_taps(candidates: Sequence[ImpliedValue]) -> Fixable:
-    return "with --taps" if candidates and candidates[0].field == "num_aux_hidden_states" else False
+def _fixable_by_taps(spec: DraftSpec, candidates: Sequence[ImpliedValue]) -> Fixable:
+    return "with --taps" if candidates and candidates[0].field == spec.tap_count_field else False
 
 
 @Rule("weights-imply", FAMILY, "error", "structure", also_in=("config",))
@@ -66,7 +66,7 @@ def weights_imply(run: Run) -> Iterator[Problem]:
         typo = run.misspelling(path) if absent else None
         message = f"{item.field} {said}, but the weights imply {_values(candidates)}.{_evidence(layout, spec, item)}"
         hint = f"Rename {dotted(typo)} to {item.field}, set to {item.value}." if typo else _mend(spec, candidates)
-        fixable = (absent and item.field in _DERIVABLE and not item.alternatives) or _fixable_by_taps(candidates)
+        fixable = (absent and item.field in _DERIVABLE and not item.alternatives) or _fixable_by_taps(spec, candidates)
         tensors = layout.stored_names(item.tensors)
         yield Problem(message, hint, path, tensors=tensors, expected=item.value, actual=stated, fixable=fixable)
 
@@ -121,7 +121,7 @@ def _shape_problem(layout: Layout, names: list[str]) -> Problem:
     if len(names) > 1:
         message += f" {are(layout.stored_names(names[1:]))} wrong in the same way."
     path = layout.spec.path_of(candidates[0].field) if candidates else None
-    stored, fixable = layout.stored_names(names), _fixable_by_taps(candidates)
+    stored, fixable = layout.stored_names(names), _fixable_by_taps(layout.spec, candidates)
     expected, actual = show(row.shape), show(tensor.shape)
     return Problem(message, hint, path, tensors=stored, expected=expected, actual=actual, fixable=fixable)
 

@@ -6,7 +6,6 @@ from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.spec.config.dialects import IDS_KEY
 from eagle3_spec.spec.target import auto_dtype, context_length, token_set
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import clip, show
@@ -14,7 +13,6 @@ from eagle3_spec.wording import clip, show
 FAMILY = Family("target")
 _RIGHT_PAIR = "Check that this is the target that the draft was trained for."
 _SIZE_RULES = ("target-hidden-size", "target-vocab")
-_ID_RULES = ("aux-ids", "config-conflict", "target-taps")
 _UNQUANTISED = "Launch SGLang with --speculative-draft-model-quantization unquant"
 _LLAMA_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
 _UNRELATED_BELOW_COSINE = 0.2
@@ -73,7 +71,7 @@ def target_taps(run: Run) -> Iterator[Problem]:
     Fix: List the layers that the draft was trained on, or use the target that has them.
     """
     target, spec = run.target, run.draft.from_config
-    taps, path = spec.taps or (), spec.path_of("num_aux_hidden_states")
+    taps, path = spec.taps or (), spec.taps_path
     # If the ids are ambiguous, object only if even the lowest reading, with each id as a tap, is out of range.
     stated = [index for ids in spec.ids.values() for index in ids] if spec.taps_doubt else taps
     if spec.uses_default_taps and (len(set(taps)) < len(taps) or min(taps) < 0 or max(taps) > target.layers):
@@ -84,25 +82,6 @@ def target_taps(run: Run) -> Iterator[Problem]:
         yield Problem(message, _RIGHT_PAIR, path, expected=f"taps up to {target.layers}", actual=show(taps))
 
 
-@Rule("taps-ambiguous", FAMILY, "warning", "config", after=_ID_RULES, explains="taps")
-def taps_ambiguous(run: Run) -> Iterator[Problem]:
-    """The aux ids have one reading. A config without any is only a note.
-
-    Why: SGLang reads the ids in eagle_config and mostly adds one. vLLM reads the top-level ids as they are. The
-    weights do not show which taps were trained.
-    Fix: List the trained layers in each engine's numbering. `eagle3-spec fix --taps` does that for a folder.
-    """
-    spec = run.draft.from_config
-    path = spec.path_of("num_aux_hidden_states")
-    hint = f"List the trained taps in the top-level {IDS_KEY}, where tap t is the target's state after t layers."
-    if spec.taps_doubt:
-        yield Problem(spec.taps_doubt, f"{hint} Make the ids in eagle_config agree.", path, fixable="with --taps")
-    elif spec.uses_default_taps and not run.errors:
-        taps = show(spec.taps) if spec.taps else "2, N // 2 and N − 3"
-        message = f"The config has no {spec.trainer_format.ids_path[-1]}, so the engines use the default taps {taps}."
-        yield Problem(message, "If the draft was trained on others, list them in the config.", path, severity="note")
-
-
 @Rule("target-context", FAMILY, "warning", "config", explains="context")
 def target_context(run: Run) -> Iterator[Problem]:
     """The draft's context is as long as the target's.
@@ -111,7 +90,7 @@ def target_context(run: Run) -> Iterator[Problem]:
     Fix: Launch with the flag that `eagle3-spec launch` prints.
     """
     target, spec = run.target, run.spec_from_config("max_position_embeddings")
-    _need_checkpoints(run)
+    _need_json_configs(run)
     own = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
     engines = {key: engine_for(key) for key in run.options.engines if run.options.command} or _default_engines()
     caps = {key: limit for key, engine in engines.items() if (limit := engine.context_cap(run.draft))}
@@ -136,15 +115,15 @@ def _default_engines() -> dict[str, Engine]:
     return {key: engine_for(key) for key in DEFAULT_ENGINES}
 
 
-def _need_checkpoints(run: Run) -> None:
-    run.need_checkpoint()
-    if run.draft.has_gguf_target:
-        raise Skipped("explained", "it does not concern a target in GGUF")
+def _need_json_configs(run: Run) -> None:
+    run.need_json_config()
+    if container := run.draft.target_container:
+        raise Skipped("explained", f"it does not concern a target in {container.title}")
 
 
 def _leave_flags_to_command(run: Run) -> None:
     """For a rule whose mend is one of SGLang's flags."""
-    _need_checkpoints(run)
+    _need_json_configs(run)
     if run.options.command:
         raise Skipped("explained", "serving-command checks the flags")
 
@@ -201,7 +180,7 @@ def target_embedding(run: Run) -> Iterator[Problem]:
     Fix: If the table was not trained, remove it. If it was, use an engine that keeps it, such as vLLM.
     """
     target, layout = run.target, run.draft.layout
-    _need_checkpoints(run)
+    _need_json_configs(run)
     if EMBEDDING not in layout.tensors or layout.spec.hidden_size != target.hidden_size:
         return
     if (similarity := run.draft.similarity(EMBEDDING)) is None:
@@ -243,7 +222,7 @@ def target_attention(run: Run) -> Iterator[Problem]:
     Fix: Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
     """
     target, spec = run.target, run.spec_from_weights("head_dim")
-    _need_checkpoints(run)
+    _need_json_configs(run)
     hint = "Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
     if target.mla != spec.mla:
         _leave_flags_to_command(run)
@@ -266,6 +245,4 @@ def target_vision(run: Run) -> Iterator[Problem]:
     early, spec = run.target.early_vision_layers, run.draft.from_config
     if taps := [tap for tap in spec.taps or () if 0 < tap <= early]:
         message = f"The target adds image features after its first {early} layers, and the draft has the tap {taps[0]}."
-        yield Problem(
-            message, f"For image inputs, train with taps above {early}.", spec.path_of("num_aux_hidden_states")
-        )
+        yield Problem(message, f"For image inputs, train with taps above {early}.", spec.taps_path)

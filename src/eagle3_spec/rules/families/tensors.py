@@ -6,11 +6,9 @@ from dataclasses import replace
 
 from eagle3_spec.rules.context import Run, until_corrected
 from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
-from eagle3_spec.spec.config.models import PORTABLE_CLASSES
 from eagle3_spec.spec.paths import dotted
-from eagle3_spec.spec.tensors.names import is_numbered_midlayer, split_name
-from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, MAPS
-from eagle3_spec.spec.unsupported import is_bookkeeping
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
+from eagle3_spec.spec.tensors.unsupported import is_bookkeeping
 from eagle3_spec.wording import are, clip, count, listing, show
 
 FAMILY = Family("tensors")
@@ -35,7 +33,7 @@ def tensor_prefix(run: Run) -> Iterator[Problem]:
     layout = run.draft.layout
     groups = defaultdict(list)
     for name, tensor in layout.tensors.items():
-        if name not in layout.misnamed and (prefix := split_name(tensor.name).prefix):
+        if name not in layout.misnamed and (prefix := layout.spec.names.split(tensor.name).prefix):
             groups[prefix].append(name)
     for prefix, names in groups.items():
         first = clip(layout.tensors[names[0]].name)
@@ -67,12 +65,6 @@ def tensor_name(run: Run) -> Iterator[Problem]:
         message = f"One tensor is stored twice, as {one.name} and as {clip(other.name)}."
         names = [tensor.name for pair in layout.duplicates for tensor in pair]
         yield Problem(message, "Keep one of each duplicate: the last one loaded silently wins.", tensors=names)
-    if numbered := [tensor.name for tensor in layout.tensors.values() if is_numbered_midlayer(tensor.name)]:
-        several = layout.spec.num_hidden_layers > 1
-        effect = "Only TensorRT-LLM loads that" if several else "No engine loads that for one layer"
-        message = f"The layers are named midlayer.N. {effect}: SGLang silently drops them, and vLLM fails."
-        hint = "Rename midlayer.N to layers.N."
-        yield Problem(message, hint, tensors=numbered, severity="warning" if several else None, fixable=True)
 
 
 @Rule("flag-mismatch", FAMILY, "error", "structure", also_in=("config",))
@@ -92,7 +84,7 @@ def flag_mismatch(run: Run) -> Iterator[Problem]:
             what, kind, model_type = _STRUCTURES[flag]
             right = "llama" if is_on else model_type
             if spec.trainer_format.class_key == "architectures":
-                right = PORTABLE_CLASSES["llama" if is_on else kind]
+                right = spec.algorithm.classes["llama" if is_on else kind]
             message = f"{key} {'selects' if is_on else 'does not select'} {what}, but {evidence}."
             hint = f"If the stored tensors are all that was trained, write {right} in {key}."
             yield Problem(message, hint, path, tensors=stored, expected=right)
@@ -144,19 +136,7 @@ def tensor_unexpected(run: Run) -> Iterator[Problem]:
         hint = "If it was trained, the config is wrong or the engines cannot serve this draft. If not, remove it."
         yield Problem(message, hint, tensors=needed, severity="error", effect="degrades")
     if extra:
-        message = f"{are(extra)} not part of an EAGLE-3 draft. vLLM fails on most unexpected tensors."
+        message = (
+            f"{are(extra)} not part of an {run.draft.algorithm.title} draft. vLLM fails on most unexpected tensors."
+        )
         yield Problem(message, "Export the draft without it.", tensors=extra)
-
-
-@Rule("unused-fc", FAMILY, "warning", "structure")
-def unused_fc(run: Run) -> Iterator[Problem]:
-    """A draft that reads no aux states stores no fc.
-
-    Why: The engines then capture no aux states. If fc was trained, the draft gets an input that it never saw.
-    Fix: Set use_aux_hidden_state to true if it was trained so. Otherwise remove fc.
-    """
-    layout = run.draft.layout
-    if FC in layout.tensors and not layout.spec.use_aux_hidden_state:
-        message = "use_aux_hidden_state is false, so the stored fc.weight is never used."
-        hint = "Set it to true if the draft was trained on aux states. Otherwise remove fc.weight."
-        yield Problem(message, hint, layout.spec.path_of("use_aux_hidden_state"), tensors=layout.stored_names([FC]))

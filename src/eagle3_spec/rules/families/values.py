@@ -7,7 +7,7 @@ from dataclasses import replace
 from eagle3_spec.io.faults import FETCH_AGAIN
 from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.spec.tensors.names import WEIGHT_SCALES
+from eagle3_spec.spec.tensor_names import WEIGHT_SCALES
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, StoredTensor
 from eagle3_spec.wording import are, clip, count, listing, show
 

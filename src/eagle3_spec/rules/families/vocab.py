@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from eagle3_spec.checkpoint.draft import Blocked
 from eagle3_spec.rules.context import Run, until_corrected
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.spec.config.dialects import MAP_IN_FILE
 from eagle3_spec.spec.tensors.stored import INTEGERS
-from eagle3_spec.spec.vocab import VocabMaps
+from eagle3_spec.spec.vocab import MAP_IN_FILE, VocabMaps
 from eagle3_spec.wording import count
 
 FAMILY = Family("vocab", keys=("vocab_size", "draft_vocab_size"))

@@ -5,14 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from eagle3_spec.report.base import DEFER_BUILD
-from eagle3_spec.spec.settings import SETTINGS
 
 MAX_SIZE = 2**31 - 1
 MAX_LAYERS = 256
 MAX_AUX_STATES = 1024
 DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
-# The names under which producers and engines know the plain Llama layer.
-_CLASSIC_CLASS = r"^([A-Za-z0-9]*[Ll]ama[Ff]or|(Eagle3)?(Qwen2|Qwen2_5vl|Qwen3vl|MiniMaxM2)For)CausalLM(Eagle3)?$"
 
 
 class ConfigModel(BaseModel):
@@ -55,7 +52,6 @@ Off = Annotated[bool, Field(json_schema_extra={"const": False}), _only(False)]
 On = Annotated[bool, Field(json_schema_extra={"const": True}), _only(True)]
 
 Names = Annotated[list[str], Field(min_length=1, max_length=16)]
-ClassicNames = Annotated[list[Annotated[str, Field(pattern=_CLASSIC_CLASS)]], Field(min_length=1, max_length=16)]
 TokenIds = Annotated[list[Integer], Field(max_length=1024)]
 LayerIds = Annotated[list[Count], Field(max_length=MAX_AUX_STATES)]
 ThreeLayerIds = Annotated[list[Count], Field(min_length=3, max_length=3)]
@@ -75,8 +71,3 @@ def optional(description: str, default: Any = None) -> Any:
 
 def required(description: str) -> Any:
     return Field(description=description)
-
-
-def setting(name: str, description: str) -> Any:
-    """An optional field for a row of the table of settings, which gives its default."""
-    return optional(description, SETTINGS[name].default)

@@ -1,12 +1,13 @@
-"""A GGUF's metadata as a flat config, and the names of its tensors. From llama.cpp's src/models/eagle3.cpp."""
+"""A GGUF's metadata as a flat config, and the names of its tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from eagle3_spec.wording import show
 
-ARCHITECTURE, DRAFT_ARCHITECTURE = "general.architecture", "eagle3"
-TAPS_KEY = "eagle3.target_layers"
+ARCHITECTURE = "general.architecture"
+_TAPS = "target_layers"
 TOKENS, TOKENIZER = "tokenizer.ggml.tokens", "tokenizer.ggml.model"
 PRE_TOKENIZER = "tokenizer.ggml.pre"
 BPE_TOKENIZERS = ("gpt2", "hybriddna", "whitespace")
@@ -19,50 +20,69 @@ _REQUIRED = {
     "max_position_embeddings": "context_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "target_hidden_size": "target_hidden_size",
-    TAPS_KEY: "target_layers",
 }
 KEYS = _REQUIRED | {
     "num_key_value_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
     "vocab_size": "vocab_size",
     "rope_theta": "rope.freq_base",
-    "norm_before_residual": "norm_before_residual",
-    "norm_before_fc": "norm_before_fc",
 }
 """Each config key, and the metadata key that stands for it after the architecture's name."""
 _ROPE_KEYS = {"factor": "factor", "original_max_position_embeddings": "original_context_length"}
 _ROPE_KEYS |= {key: f"yarn_{key}" for key in ("beta_fast", "beta_slow", "truncate")}
 _ROPE_KEYS |= {"attention_factor": "yarn_attn_factor"}
 
-_MODULES = {"token_embd": "embed_tokens", "output": "lm_head", "output_norm": "norm", "enc.output_norm": "input_norm"}
-_LAYER = {"attn_norm": "input_layernorm", "attn_norm_2": "hidden_norm", "ffn_norm": "post_attention_layernorm"}
+TARGET_MODULES = {"token_embd": "embed_tokens", "output": "lm_head", "output_norm": "norm"}
+"""The modules that a draft and its target both have, by their names in a GGUF."""
+_LAYER = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
 _LAYER |= {f"attn_{part}": f"self_attn.{part[0]}_proj" for part in ("q", "k", "v", "output")}
 _LAYER |= {f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")}
-_MODULES |= {f"blk.0.{theirs}": f"layers.0.{ours}" for theirs, ours in _LAYER.items()}
-TENSOR_NAMES = {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in _MODULES.items()}
-TENSOR_NAMES |= {name: name for name in ("fc.weight", "d2t")}
-"""The table's name for each of GGUF's."""
 _UINT32 = [name for key, name in KEYS.items() if key.endswith(("size", "heads", "layers", "dim", "embeddings"))]
 _UINT32 += ["attention.value_length", "rope.dimension_count", "rope.scaling.original_context_length"]
-_TYPES = dict.fromkeys(_UINT32, "uint32") | {"rope.scaling.type": "string", "target_layers": "array of int32"}
+_TYPES = dict.fromkeys(_UINT32, "uint32") | {"rope.scaling.type": "string", _TAPS: "array of int32"}
 _TYPES |= dict.fromkeys((KEYS["rms_norm_eps"], KEYS["rope_theta"], "rope.scaling.factor"), "float32")
-_TYPES |= dict.fromkeys(("norm_before_residual", "norm_before_fc"), "bool")
 _PER_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv")
 
 
-def lacking_keys(metadata: Mapping[str, Any]) -> list[str]:
+@dataclass(frozen=True)
+class Architecture:
+    """How llama.cpp stores the drafts of one algorithm."""
+
+    name: str
+    """The value of general.architecture, and the prefix of the model's own metadata keys."""
+    model_class: str
+    """The class of the checkpoints that such a file is converted from."""
+    flags: tuple[str, ...]
+    """The algorithm's boolean settings, which have the same names in the metadata as in a config."""
+    tensor_names: Mapping[str, str]
+    """The tensor table's name for each name in the file."""
+
+    @property
+    def taps_key(self) -> str:
+        return f"{self.name}.{_TAPS}"
+
+
+def tensor_names(own_modules: Mapping[str, str]) -> dict[str, str]:
+    """Return the tensor table's name for each name in a draft's GGUF, given the algorithm's own modules."""
+    layer = {f"blk.0.{theirs}": f"layers.0.{ours}" for theirs, ours in _LAYER.items()}
+    modules = {**TARGET_MODULES, **layer, **own_modules}
+    names = {f"{theirs}.weight": f"{ours}.weight" for theirs, ours in modules.items()}
+    return names | {name: name for name in ("fc.weight", "d2t")}
+
+
+def lacking_keys(metadata: Mapping[str, Any], draft: Architecture) -> list[str]:
     """The keys that llama.cpp needs in a draft, and that are not there."""
-    return [key for name in _REQUIRED.values() if (key := f"{DRAFT_ARCHITECTURE}.{name}") not in metadata]
+    return [key for name in (*_REQUIRED.values(), _TAPS) if (key := f"{draft.name}.{name}") not in metadata]
 
 
-def metadata_faults(metadata: Mapping[str, Any], types: Mapping[str, str]) -> Iterator[str]:
+def metadata_faults(metadata: Mapping[str, Any], types: Mapping[str, str], draft: Architecture) -> Iterator[str]:
     """What llama.cpp refuses in a draft's metadata, and a config could not show. Each is a clause."""
-    prefix = f"{DRAFT_ARCHITECTURE}."
+    prefix = f"{draft.name}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    for name, wanted in _TYPES.items():
+    for name, wanted in (_TYPES | dict.fromkeys(draft.flags, "bool")).items():
         found = types.get(prefix + name, wanted)
         is_integer_list = found in ("array of int32", "array of uint32")
-        if found != wanted and not (is_integer_list and name in (*_PER_LAYER, "target_layers")):
+        if found != wanted and not (is_integer_list and name in (*_PER_LAYER, _TAPS)):
             yield f"{prefix}{name} has the type {found}, but llama.cpp needs {wanted}"
             return
     if (kind := own.get("rope.scaling.type", "none")) not in ("none", "linear", "yarn", "longrope"):
@@ -77,6 +97,7 @@ def metadata_faults(metadata: Mapping[str, Any], types: Mapping[str, str]) -> It
 
 def config_of(
     metadata: Mapping[str, Any],
+    draft: Architecture | None = None,
     shapes: Mapping[str, tuple[int, ...]] | None = None,
     rope_divisors: Sequence[float] | None = None,
 ) -> dict[str, Any]:
@@ -87,12 +108,14 @@ def config_of(
     config = {key: own[name] for key, name in KEYS.items() if name in own} | {ARCHITECTURE: architecture}
     config |= {"vocab_size": metadata[TOKENS]} if TOKENS in metadata else {}  # llama.cpp counts the tokens
     config |= _rope(own, rope_divisors)
-    if architecture != DRAFT_ARCHITECTURE:
+    if draft is None:
         return config | {"architectures": [architecture]}
+    keys = {draft.taps_key: _TAPS} | {flag: flag for flag in draft.flags}
+    config |= {key: own[name] for key, name in keys.items() if name in own}
     rows = (size for name in ("d2t", "output.weight") for size in (shapes or {}).get(name, ()))
     drafted = next(rows, config.get("vocab_size"))
     config |= {key: metadata[key] for key in (TOKENIZER, PRE_TOKENIZER) if key in metadata}
-    stated = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "draft_vocab_size": drafted}
+    stated = {"architectures": [draft.model_class], "model_type": "llama", "draft_vocab_size": drafted}
     return {"rope_theta": 10000.0} | config | stated
 
 

@@ -1,19 +1,17 @@
-"""Contract v2. The models own every single-field constraint; rules own those across fields."""
+"""The config fields that all algorithms share.
+
+The models check each field on its own. Rules check the constraints that involve several fields.
+"""
 
 from typing import Any
 
 from eagle3_spec.spec.config import fields as f
-from eagle3_spec.spec.config.fields import ConfigModel, optional, required, setting
+from eagle3_spec.spec.config.fields import ConfigModel, optional, required
+from eagle3_spec.spec.settings import DEFAULT_CONTEXT, DecoderSettings
 
-# For each kind of layer, the class name that the most engines accept.
 DRAFT_MODEL_TYPES = ["llama", "llama4_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"]
 DRAFT_MODEL_TYPES += ["deepseek_v2", "deepseek_v3", "kimi_k2"]
 """The values of model_type that drafts are known to load under."""
-PORTABLE_CLASSES = {
-    "llama": "LlamaForCausalLMEagle3",
-    "qwen3": "Eagle3Qwen3ForCausalLM",
-    "mla": "Eagle3DeepseekV2ForCausalLM",
-}
 
 
 class RopeConfig(ConfigModel):
@@ -41,21 +39,6 @@ class RopeConfig(ConfigModel):
     mrope_section: f.Sections | None = optional("Frequencies for time, height and width. No effect on text.")
 
 
-class EagleConfig(ConfigModel):
-    """The `eagle_config` object."""
-
-    eagle_aux_hidden_state_layer_ids: f.LayerIds | None = optional(
-        "The target layers whose states feed the draft, as SGLang reads them: mostly by a layer's output."
-    )
-    use_aux_hidden_state: bool = setting(
-        "use_aux_hidden_state", "False: the draft reads one final state, and has no fc."
-    )
-    norm_before_fc: bool | None = optional("As the top-level flag, over which it wins.")
-    num_aux_hidden_states: f.AuxCount | None = optional("A copy of the top-level field. No engine reads it.")
-    target_hidden_size: f.Size | None = optional("A copy of the top-level field. No engine reads it.")
-    parallel_draft_step: f.Count | None = optional("ModelOpt: above 1, the draft is a parallel drafter.")
-
-
 class CommonFields(ConfigModel):
     """The Llama fields that every contract version has alike. A new key belongs to a version's own model."""
 
@@ -66,16 +49,18 @@ class CommonFields(ConfigModel):
     num_key_value_heads: f.Size | None = optional("The key/value heads. Defaults to num_attention_heads.")
     head_dim: f.Size | None = optional("The width of a head. Defaults to hidden_size // num_attention_heads.")
     vocab_size: f.Size = required("The target's vocabulary, in which the draft reads its input.")
-    rms_norm_eps: f.Share = setting("rms_norm_eps", "The epsilon of every norm.")
-    max_position_embeddings: f.Size = setting("max_position_embeddings", "The longest context that the draft declares.")
+    rms_norm_eps: f.Share = optional("The epsilon of every norm.", DecoderSettings.rms_norm_eps)
+    max_position_embeddings: f.Size = optional("The longest context that the draft declares.", DEFAULT_CONTEXT)
     rope_theta: f.Base | None = optional("The RoPE base in the older spelling. Defaults to 10000.")
     rope_scaling: RopeConfig | None = optional("The older RoPE object. If set, it hides rope_parameters.")
     rope_parameters: RopeConfig | None = optional("The RoPE object of transformers 5, base included.")
     partial_rotary_factor: f.Share | None = optional("The share of each head's channels that rotates.")
     original_max_position_embeddings: f.Size | None = optional("Wins over that key in the RoPE object.")
-    attention_bias: bool = setting("attention_bias", "The attention projections have biases.")
-    mlp_bias: bool = setting("mlp_bias", "The MLP projections have biases.")
-    tie_word_embeddings: bool = setting("tie_word_embeddings", "True makes SGLang use the embedding table as the head.")
+    attention_bias: bool = optional("The attention projections have biases.", DecoderSettings.attention_bias)
+    mlp_bias: bool = optional("The MLP projections have biases.", DecoderSettings.mlp_bias)
+    tie_word_embeddings: bool = optional(
+        "True makes SGLang use the embedding table as the head.", DecoderSettings.tie_word_embeddings
+    )
     dtype: f.Dtype | None = optional("The type of the weights. It wins over torch_dtype.")
     torch_dtype: f.Dtype | None = optional("The older spelling of dtype.")
     bos_token_id: f.Integer | None = optional("The target's start token.")
@@ -99,40 +84,28 @@ class LayerConfig(CommonFields):
 
     kv_lora_rank: f.Size | None = optional("MLA: the width of the key/value latent.")
     num_hidden_layers: f.LayerCount = required("The draft's own decoder layers, not the target's.")
-    hidden_act: f.Activation = setting("hidden_act", "The MLP's activation. The engines serve only silu.")
+    hidden_act: f.Activation = optional(
+        "The MLP's activation. The engines serve only silu.", DecoderSettings.hidden_act
+    )
     layer_types: f.LayerTypes | None = optional("The kind of attention in each layer.")
     use_sliding_window: bool | None = optional("Without layer_types, true makes the layers slide.")
     use_qk_norm: bool | None = optional("Each query and key head is normalised, as in Qwen3.")
 
 
 class DraftFields(ConfigModel):
-    """The EAGLE-3 fields that stand at the top level in every layout."""
+    """The fields that are at the top level of every draft's config, even if the layer's fields are nested."""
 
     draft_vocab_size: f.Size | None = optional("The rows of the head. Absent or null means vocab_size.")
     target_hidden_size: f.Size | None = optional("The width of one target state. Defaults to hidden_size.")
-    eagle_aux_hidden_state_layer_ids: f.LayerIds | None = optional(
-        "The target layers whose states feed the draft, as vLLM reads them: by a layer's input."
-    )
-    fc_norm: bool | None = setting("fc_norm", "EAGLE-3.1: each aux state has its own norm before fc.")
-    norm_before_fc: bool | None = setting("norm_before_fc", "One norm, input_norm, covers the joined aux states.")
-    norm_output: bool | None = setting("norm_output", "EAGLE-3.1: the next step gets the state after the norm.")
-    norm_before_residual: bool | None = setting(
-        "norm_before_residual", "The first residual is taken after hidden_norm."
-    )
     quantization_config: dict[str, Any] | None = optional("How the draft's own weights are quantised.")
 
+    def flattened(self) -> "DraftConfig":
+        """Return the same settings as a standard config, in which all the layer's fields are at the top level."""
+        assert isinstance(self, DraftConfig)
+        return self
 
-class ConfigV2(DraftFields, LayerConfig):
-    """An EAGLE-3 draft's config.json: v1, plus extra norms, more layers or aux states, other attention."""
 
-    architectures: f.Names = required("The model class. Every engine accepts LlamaForCausalLMEagle3.")
-    model_type: str = required("The transformers config class. Every engine accepts llama.")
-    eagle_config: EagleConfig | None = optional("The EAGLE settings that SGLang reads.")
-    num_aux_hidden_states: f.AuxCount | None = optional("How many states fc reads. Else one per id, else 3.")
-    aux_hidden_states_layer_ids: f.LayerIds | None = optional(
-        "AngelSlim's aux ids, by a layer's output. No engine reads them."
-    )
-    use_aux_norm: bool | None = setting("fc_norm", "The older spelling of fc_norm. Only SGLang reads it.")
-    bias: bool | None = setting("bias", "fc has a bias, and o_proj may have one.")
-    target_model_type: str | None = optional("The target's model_type, for the record. No engine reads it.")
-    step_num: f.Size | None = optional("The draft steps in training, for the record. No engine reads it.")
+class DraftConfig(DraftFields, LayerConfig):
+    """The shared part of a standard config. Each algorithm adds its own keys in a subclass."""
+
+    architectures: f.Names = required("The model class.")

@@ -1,25 +1,26 @@
 """Check a config against its model, and keep what can be read, so that one run reports everything."""
 
+import difflib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from eagle3_spec.spec.config.dialects import TrainerFormat, format_of
 from eagle3_spec.spec.config.fields import ConfigModel
-from eagle3_spec.spec.config.models import ConfigV2, LayerConfig
-from eagle3_spec.spec.config.speculators import LAYER_KEY, TOP_LEVEL_KEYS, SpeculatorsConfig
+from eagle3_spec.spec.config.formats import LAYER_KEY, TrainerFormat
+from eagle3_spec.spec.config.models import DraftConfig, DraftFields, LayerConfig
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced, walk
 
 # A required field that cannot be read gets one of these, so that the others can be checked. No rule trusts them.
 # The sizes are the defaults of transformers' Llama config, which an engine would use for a missing one.
-_PLACEHOLDERS: dict[str | int, Any] = {
-    **{"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1},
+_PLACEHOLDERS: dict[str, Any] = {
+    **{"model_type": "llama", "num_hidden_layers": 1},
     **{"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000},
-    **{"speculators_model_type": "eagle3", "speculators_config": {"proposal_methods": [], "verifier": {}}},
+    **{"speculators_config": {"proposal_methods": [], "verifier": {}}},
     **{"proposal_methods": [], "verifier": {}, LAYER_KEY: {}},
 }
 _SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "swish": "silu"}
@@ -34,7 +35,6 @@ _REQUIREMENTS = {
     "less_than_equal": "at most {le:,.15g}",
     "too_short": "a list of {min_length:,} or more items",
     "too_long": "a list of at most {max_length:,} items",
-    "string_pattern_mismatch": "a class with a plain Llama layer, such as LlamaForCausalLMEagle3",
 }
 
 
@@ -56,8 +56,8 @@ class ParsedConfig:
     data: dict[str, Any]
     """The file's own content."""
     trainer_format: TrainerFormat
-    model: ConfigV2 | SpeculatorsConfig
-    flat: ConfigV2
+    model: DraftFields
+    flat: DraftConfig
     violations: list[Violation]
     unreadable: frozenset[str]
     """Keys whose values were dropped or replaced by placeholders, and the objects around them."""
@@ -65,7 +65,9 @@ class ParsedConfig:
     def path_of(self, key: str | int, *inner: str | int) -> ConfigPath:
         """Where a key of the flat layout stands, or would stand, in this file."""
         stated_in_layer_only = self.data.get(str(key)) is None and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
-        in_layer = key not in TOP_LEVEL_KEYS or (key in LayerConfig.model_fields and stated_in_layer_only)
+        in_layer = key not in self.trainer_format.top_level_keys or (
+            key in LayerConfig.model_fields and stated_in_layer_only
+        )
         return (LAYER_KEY, key, *inner) if self.trainer_format.nested and in_layer else (key, *inner)
 
     def has_key(self, key: str) -> bool:
@@ -81,16 +83,13 @@ class ParsedConfig:
                 yield path, given, value
 
 
-def parse_config(data: dict[str, Any]) -> ParsedConfig:
-    if data.get("speculators_model_type") == "peagle":  # a parallel drafter's config differs only in this label
-        data = data | {"speculators_model_type": "eagle3"}
-    trainer_format = format_of(data)
+def parse_config(data: dict[str, Any], trainer_format: TrainerFormat, placeholders: Mapping[str, Any]) -> ParsedConfig:
+    """`placeholders` has a value for each required field that is particular to the algorithm."""
     violations = violations_of(trainer_format.model, data)
-    usable, dropped = _salvage(trainer_format.model, data, violations)
+    usable, dropped = _salvage(trainer_format.model, data, violations, {**_PLACEHOLDERS, **placeholders})
     model = trainer_format.model.model_validate(usable)
-    flat = model.flattened() if isinstance(model, SpeculatorsConfig) else model
     unreadable = frozenset(step for path in dropped for step in path if isinstance(step, str))
-    return ParsedConfig(data, trainer_format, model, flat, violations, unreadable)
+    return ParsedConfig(data, trainer_format, model, model.flattened(), violations, unreadable)
 
 
 def violations_of(model: type[ConfigModel], data: dict[str, Any]) -> list[Violation]:
@@ -143,7 +142,7 @@ def _correction(value: Any, kind: str, requirement: str) -> Any:
 
 
 def _salvage(
-    model: type[ConfigModel], data: dict[str, Any], violations: list[Violation]
+    model: type[ConfigModel], data: dict[str, Any], violations: list[Violation], placeholders: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[ConfigPath]]:
     """Each pass mends or drops every field at fault, so a few passes leave a valid config."""
     dropped: list[ConfigPath] = []
@@ -156,7 +155,48 @@ def _salvage(
             if len(field) > 3:  # inside a list of objects: give up the list, however long it is
                 field = field[:2]
             is_required = violation.value is ABSENT and field == violation.path
-            data = replaced(data, field, _PLACEHOLDERS[field[-1]] if is_required else ABSENT)
+            data = replaced(data, field, placeholders[str(field[-1])] if is_required else ABSENT)
             dropped.append(field)
         violations = violations_of(model, data)
     return data, dropped
+
+
+_MAX_KEYS = 2000
+_MIN_SIMILARITY = 0.86
+# Real keys of targets and trainers that resemble ours.
+_FOREIGN = (
+    *("moe_intermediate_size", "intermediate_size_mlp", "org_vocab_size", "logits_scaling", "qk_head_dim"),
+    *("num_target_layers", "num_global_key_value_heads", "num_linear_key_value_heads", "attn_factor", "modal_type"),
+    *("mrope_interleaved", "attention_out_bias", "layer_norm_eps", "rope_local_theta", "use_qkv_bias"),
+    *("swa_num_attention_heads", "swa_num_key_value_heads", "swa_head_dim", "swa_v_head_dim", "swa_rope_theta"),
+    *("sliding_window_size", "partial_rotary_factors", "mtp_num_hidden_layers", "attention_head_dim"),
+)
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    path: ConfigPath
+    intended: str
+
+
+def near_misses(model: BaseModel, data: dict[str, Any], path: ConfigPath = ()) -> Iterator[NearMiss]:
+    known = type(model).model_fields
+    for key, value in islice(data.items(), _MAX_KEYS):
+        if key not in known:
+            if intended := _intended_key(key, list(known), data):
+                yield NearMiss((*path, key), intended)
+        elif isinstance(inner := getattr(model, key), BaseModel) and isinstance(value, dict):
+            yield from near_misses(inner, value, (*path, key))
+
+
+def _intended_key(key: str, known: list[str], siblings: dict[str, Any]) -> str | None:
+    if key in _FOREIGN or len(key) > 64:
+        return None
+    plain = key.strip().lower().replace("-", "_")
+    if reordered := [name for name in known if sorted(name) == sorted(plain)]:
+        return reordered[0]
+    close = next(iter(difflib.get_close_matches(plain, known, n=1, cutoff=_MIN_SIMILARITY)), None)
+    # Models have many special tokens whose names differ by a letter, such as eod_token_id and eos_token_id.
+    if close and key.endswith("_token_id") and (close in siblings or len(key) == len(close)):
+        return None
+    return close

@@ -11,12 +11,6 @@ from eagle3_spec.spec.tensors.table import Dim, tensor_table
 Shapes = Mapping[str, tuple[int, ...]]
 Axis = tuple[str, int]
 
-# Where two fields explain the shapes equally well, the earlier one is the likelier mistake.
-SIZE_FIELDS = (
-    *("head_dim", "num_key_value_heads", "num_attention_heads", "intermediate_size", "draft_vocab_size"),
-    *("vocab_size", "hidden_size", "num_aux_hidden_states", "target_hidden_size"),
-    *("q_lora_rank", "kv_lora_rank", "v_head_dim", "qk_rope_head_dim", "qk_nope_head_dim"),
-)
 _MAX_HEADS = 512
 
 
@@ -33,7 +27,7 @@ class ImpliedValue:
 def infer_sizes(spec: DraftSpec, shapes: Shapes, unknown: frozenset[str]) -> tuple[DraftSpec, list[ImpliedValue]]:
     """Adopt each value that several tensors agree on. One tensor is enough if the config's value is unreadable."""
     adopted: list[ImpliedValue] = []
-    for _ in SIZE_FIELDS:
+    for _ in spec.size_fields():
         trusted = [item for item in explanations(spec, shapes) if len(item.tensors) > 1 or item.field in unknown]
         if not trusted:
             break
@@ -90,10 +84,10 @@ def _axes(spec: DraftSpec, shapes: Shapes) -> dict[Axis, Dim]:
 
 
 def _candidates(spec: DraftSpec, shapes: Shapes, axes: dict[Axis, Dim], wrong: set[Axis]) -> Iterator[tuple[str, int]]:
-    for field in SIZE_FIELDS:
+    for field in spec.size_fields():
         concerned = sorted(axis for axis in wrong if field in axes[axis].fields)
         values = _solutions(spec, field, shapes, {axis: axes[axis].value for axis in concerned}) if concerned else []
-        yield from ((field, value) for value in values if field != "num_aux_hidden_states" or value <= MAX_AUX_STATES)
+        yield from ((field, value) for value in values if field != spec.tap_count_field or value <= MAX_AUX_STATES)
         # If a size is left to its default, the field that it is derived from may be the wrong one.
         if field == "draft_vocab_size" and field in spec.defaulted:
             yield from (("vocab_size", value) for value in values)

@@ -6,9 +6,8 @@ from difflib import SequenceMatcher
 
 from eagle3_spec.spec.config.fields import MAX_LAYERS
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.settings import TENSOR_FLAGS
+from eagle3_spec.spec.tensor_names import is_rotary_cache, is_scale, layer_of
 from eagle3_spec.spec.tensors.inference import ImpliedValue, explanations, infer_sizes
-from eagle3_spec.spec.tensors.names import is_rotary_cache, is_scale, layer_of, portable_name, split_name
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import HEAD, Row, tensor_table
 
@@ -58,7 +57,7 @@ class Layout:
         if own := [stored for stored, canonical in self.spec.trainer_format.tensor_names.items() if canonical == name]:
             return own[0]
         numbered = any("layers.0." in tensor.name for tensor in self.tensors.values())
-        return name if numbered else portable_name(name, self.spec.num_hidden_layers)
+        return name if numbered else self.spec.names.portable(name, self.spec.num_hidden_layers)
 
 
 def match_tensors(
@@ -69,7 +68,7 @@ def match_tensors(
     _index(layout, stored)
     if complete:
         _infer_layer_count(layout, unreadable)
-    for flag in TENSOR_FLAGS:
+    for flag in spec.tensor_flags():
         _infer_flag(layout, flag, complete)
     layout.spec, sizes = infer_sizes(layout.spec, layout.shapes, unreadable)
     layout.implied += sizes
@@ -86,14 +85,14 @@ def _index(layout: Layout, stored: Mapping[str, StoredTensor]) -> None:
     own = layout.spec.trainer_format.tensor_names
     layout.unknown += [tensor for name, tensor in stored.items() if own and name not in own]
     names = [name for name in stored if (name in own if own else not is_rotary_cache(name))]
-    named = [(split_name(own.get(name, name)), stored[name]) for name in names]
+    named = [(layout.spec.names.split(own.get(name, name)), stored[name]) for name in names]
     # Unprefixed names go first: 'vision.norm.weight' must not take the place of 'norm.weight'.
     for name, tensor in sorted(named, key=lambda pair: len(pair[0].prefix)):
         group = layout.scales if is_scale(name.canonical) else layout.tensors
         first = group.setdefault(name.canonical, tensor)
         if first is tensor:
             continue
-        if name.prefix in (split_name(first.name).prefix, "model."):
+        if name.prefix in (layout.spec.names.split(first.name).prefix, "model."):
             layout.duplicates.append((first, tensor))
         else:
             layout.unknown.append(tensor)
@@ -133,7 +132,7 @@ def _pair_misnamed(layout: Layout) -> None:
         by_shape.setdefault(tensor.shape, []).append(tensor)
     absent = [row for name, row in layout.table.items() if name not in layout.tensors and row.used]
     pairs = [
-        (_name_similarity(row.name, tensor.name), row, tensor)
+        (_name_similarity(row.name, layout.spec.names.split(tensor.name).canonical), row, tensor)
         for row in absent[: 4 * _MAX_CANDIDATES]
         for tensor in by_shape.get(row.shape, [])[:_MAX_CANDIDATES]
     ]
@@ -148,4 +147,4 @@ def _pair_misnamed(layout: Layout) -> None:
 
 
 def _name_similarity(canonical: str, stored: str) -> float:
-    return SequenceMatcher(None, canonical, split_name(stored).canonical[-80:].lower()).ratio()
+    return SequenceMatcher(None, canonical, stored[-80:].lower()).ratio()

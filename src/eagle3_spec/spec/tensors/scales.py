@@ -3,8 +3,8 @@
 import math
 
 from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.tensor_names import WEIGHT_SCALES
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.names import WEIGHT_SCALES
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from eagle3_spec.spec.tensors.names import is_scale
+from eagle3_spec.spec.tensor_names import is_scale
 from eagle3_spec.spec.tensors.packed import (
     NVFP4,
     NVFP4_GROUP,

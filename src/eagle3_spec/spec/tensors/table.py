@@ -3,12 +3,11 @@
 import math
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise, starmap
 from typing import Literal
 
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.tensors.names import layer_of, portable_name
 from eagle3_spec.spec.tensors.stored import StoredTensor, float_code
 
 Kind = Literal["matrix", "norm", "bias", "offsets", "mask"]
@@ -20,8 +19,6 @@ FINAL_NORM = "norm.weight"
 FC = "fc.weight"
 MAPS = ("d2t", "t2d")
 _MAP_DTYPES = {"d2t": "I64", "t2d": "BOOL"}
-# A layer after the first has one norm before attention, and trainers and engines disagree on its name.
-LATER_NORMS = ("input_layernorm", "hidden_norm")
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Dim:
         return Dim(f"({self.formula} + {other.formula})", self.value + other.value, self.fields + other.fields)
 
 
-_TWO = Dim("2", 2)
+TWO = Dim("2", 2)
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,11 @@ class Row:
     split_axis: int | None = None
     """The axis that the engines slice for tensor parallelism. They do not check its length first."""
     other_name: str | None = None
-    """The other name of a later layer's norm."""
+    """A second name under which the same tensor may be stored."""
+    has_tap_blocks: bool = False
+    """Its last axis consists of one block for each tap, in the order of the taps."""
+    tap_index: int | None = None
+    """For a tensor that exists once for each tap, the position of its tap."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,11 +84,7 @@ class Row:
 
 def tensor_table(spec: DraftSpec, stored: Collection[str] = ()) -> dict[str, Row]:
     """Every tensor that the draft must or may hold. The stored names choose between equivalent forms."""
-    rows = list(_input_rows(spec))
-    for index in range(spec.num_hidden_layers):
-        rows += _layer_rows(spec, index, stored)
-    rows += _output_rows(spec)
-    return {row.name: row for row in rows}
+    return {row.name: row for row in spec.algorithm.tensors(spec, stored)}
 
 
 def usual_rows(spec: DraftSpec) -> list[Row]:
@@ -100,7 +97,7 @@ def usual_tensors(spec: DraftSpec) -> list[StoredTensor]:
     """The usual rows, with the names and types under which a trainer would store them."""
     tensors = []
     for row in usual_rows(spec):
-        name = row.name if spec.trainer_format.nested else portable_name(row.name, spec.num_hidden_layers)
+        name = row.name if spec.trainer_format.nested else spec.names.portable(row.name, spec.num_hidden_layers)
         tensors.append(StoredTensor(name, _MAP_DTYPES.get(name, float_code(spec.dtype)), row.shape, "", 0))
     return tensors
 
@@ -113,16 +110,16 @@ def unfused(spec: DraftSpec, name: str, height: int) -> list[tuple[str, range]]:
     elif ".gate_up_proj." in name:
         ends = {"gate": height // 2, "up": height}
     else:
-        return [(name.replace(*LATER_NORMS[::-1]) if layer_of(name) else name, range(height))]
+        return [(spec.names.in_model(name), range(height))]
     names = (re.sub("qkv|gate_up", part, name) for part in ends)
     return list(zip(names, starmap(range, pairwise([0, *ends.values()])), strict=True))
 
 
-def _dim(spec: DraftSpec, field: str) -> Dim:
+def dim_of(spec: DraftSpec, field: str) -> Dim:
     return Dim(field, getattr(spec, field), (field,))
 
 
-def _norm(name: str, width: Dim, when: str = "always", used: bool = True) -> Row:
+def norm_row(name: str, width: Dim, when: str = "always", used: bool = True) -> Row:
     return Row(f"{name}.weight", (width,), "norm", "norm", when, required=used, used=used)
 
 
@@ -134,93 +131,69 @@ def _linear(
         yield Row(f"{name}.bias", dims[:1], "bias", role, when=bias_flag)
 
 
-def _input_rows(spec: DraftSpec) -> Iterator[Row]:
-    hidden, state = _dim(spec, "hidden_size"), _dim(spec, "target_hidden_size")
-    joined, used = _dim(spec, "num_aux_hidden_states") * state, spec.use_aux_hidden_state
-    when, required = "optional, unless target_hidden_size differs from hidden_size", state.value != hidden.value
-    yield Row(EMBEDDING, (_dim(spec, "vocab_size"), hidden), "matrix", "embedding", when, required)
-    if spec.norm_before_fc:
-        yield _norm("input_norm", joined, "norm_before_fc", used)
-    if spec.fc_norm:
-        yield from (_norm(f"fc_norm.{index}", state, "fc_norm", used) for index in range(spec.num_aux_hidden_states))
-    yield Row(FC, (hidden, joined), "matrix", "fc", "unless use_aux_hidden_state is false", required=used, used=used)
-    if spec.bias:
-        yield Row("fc.bias", (hidden,), "bias", "fc", "bias", required=used, used=used)
+def embedding_row(spec: DraftSpec) -> Row:
+    dims = dim_of(spec, "vocab_size"), dim_of(spec, "hidden_size")
+    when = "optional, unless target_hidden_size differs from hidden_size"
+    return Row(EMBEDDING, dims, "matrix", "embedding", when, spec.target_hidden_size != spec.hidden_size)
 
 
-def _layer_rows(spec: DraftSpec, index: int, stored: Collection[str]) -> Iterator[Row]:
-    layer, hidden = f"layers.{index}", _dim(spec, "hidden_size")
-    if index == 0:
-        yield from (_norm(f"{layer}.{name}", hidden) for name in ("input_layernorm", "hidden_norm"))
-    else:
-        yield from _later_norm_rows(layer, hidden, stored)
-    # The first layer reads the embedding and the state side by side.
-    width = _TWO * hidden if index == 0 else hidden
-    if spec.mla:
-        yield from _latent_attention_rows(spec, f"{layer}.self_attn", width)
-    else:
-        yield from _attention_rows(spec, f"{layer}.self_attn", width, stored)
-    if spec.bias and not spec.attention_bias:
-        yield Row(f"{layer}.self_attn.o_proj.bias", (hidden,), "bias", "output", "optional, with bias", required=False)
-    yield _norm(f"{layer}.post_attention_layernorm", hidden)
-    yield from _mlp_rows(spec, f"{layer}.mlp", stored)
+def attention_rows(spec: DraftSpec, module: str, width: Dim, stored: Collection[str]) -> Iterator[Row]:
+    """Yield the tensors of one attention module, whose input has the given width."""
+    return (
+        _latent_attention_rows(spec, module, width)
+        if spec.mla
+        else _grouped_attention_rows(spec, module, width, stored)
+    )
 
 
-def _later_norm_rows(layer: str, hidden: Dim, stored: Collection[str]) -> Iterator[Row]:
-    chosen = next((name for name in LATER_NORMS if f"{layer}.{name}.weight" in stored), LATER_NORMS[0])
-    for name, other in (LATER_NORMS, LATER_NORMS[::-1]):
-        row = _norm(f"{layer}.{name}", hidden, "either name, or both", used=name == chosen)
-        yield replace(row, other_name=f"{layer}.{other}.weight")
-
-
-def _attention_rows(spec: DraftSpec, module: str, width: Dim, stored: Collection[str]) -> Iterator[Row]:
-    head = _dim(spec, "head_dim")
-    queries, keys = _dim(spec, "num_attention_heads") * head, _dim(spec, "num_key_value_heads") * head
+def _grouped_attention_rows(spec: DraftSpec, module: str, width: Dim, stored: Collection[str]) -> Iterator[Row]:
+    head = dim_of(spec, "head_dim")
+    queries, keys = dim_of(spec, "num_attention_heads") * head, dim_of(spec, "num_key_value_heads") * head
     bias = "attention_bias" if spec.attention_bias else None
     if f"{module}.qkv_proj.weight" in stored:
-        yield from _linear(f"{module}.qkv_proj", "fused_qkv", (queries + _TWO * keys, width), bias)
+        yield from _linear(f"{module}.qkv_proj", "fused_qkv", (queries + TWO * keys, width), bias)
     else:
         yield from _linear(f"{module}.q_proj", "query", (queries, width), bias, split_axis=0)
         yield from _linear(f"{module}.k_proj", "key_value", (keys, width), bias, split_axis=0)
         yield from _linear(f"{module}.v_proj", "key_value", (keys, width), bias, split_axis=0)
-    yield from _linear(f"{module}.o_proj", "output", (_dim(spec, "hidden_size"), queries), bias, split_axis=1)
+    yield from _linear(f"{module}.o_proj", "output", (dim_of(spec, "hidden_size"), queries), bias, split_axis=1)
     if spec.qk_norm:
-        yield from (_norm(f"{module}.{name}", head, "Qwen3-style layers") for name in ("q_norm", "k_norm"))
+        yield from (norm_row(f"{module}.{name}", head, "Qwen3-style layers") for name in ("q_norm", "k_norm"))
 
 
 def _latent_attention_rows(spec: DraftSpec, module: str, width: Dim) -> Iterator[Row]:
-    heads, latent = _dim(spec, "num_attention_heads"), _dim(spec, "kv_lora_rank")
-    nope, rope, value = (_dim(spec, key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    heads, latent = dim_of(spec, "num_attention_heads"), dim_of(spec, "kv_lora_rank")
+    nope, rope, value = (dim_of(spec, key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     bias = "attention_bias" if spec.attention_bias else None
     if spec.q_lora_rank is None:
         yield from _linear(f"{module}.q_proj", "query", (heads * (nope + rope), width), split_axis=0)
     else:
-        rank = _dim(spec, "q_lora_rank")
+        rank = dim_of(spec, "q_lora_rank")
         yield from _linear(f"{module}.q_a_proj", "query", (rank, width), bias)
-        yield _norm(f"{module}.q_a_layernorm", rank)
+        yield norm_row(f"{module}.q_a_layernorm", rank)
         yield from _linear(f"{module}.q_b_proj", "query", (heads * (nope + rope), rank))
     yield from _linear(f"{module}.kv_a_proj_with_mqa", "key_value", (latent + rope, width), bias)
-    yield _norm(f"{module}.kv_a_layernorm", latent)
+    yield norm_row(f"{module}.kv_a_layernorm", latent)
     yield from _linear(f"{module}.kv_b_proj", "key_value", (heads * (nope + value), latent))
-    yield from _linear(f"{module}.o_proj", "output", (_dim(spec, "hidden_size"), heads * value), bias, split_axis=1)
+    yield from _linear(f"{module}.o_proj", "output", (dim_of(spec, "hidden_size"), heads * value), bias, split_axis=1)
 
 
-def _mlp_rows(spec: DraftSpec, module: str, stored: Collection[str]) -> Iterator[Row]:
-    hidden, inner = _dim(spec, "hidden_size"), _dim(spec, "intermediate_size")
+def mlp_rows(spec: DraftSpec, module: str, stored: Collection[str]) -> Iterator[Row]:
+    hidden, inner = dim_of(spec, "hidden_size"), dim_of(spec, "intermediate_size")
     bias = "mlp_bias" if spec.mlp_bias else None
     if f"{module}.gate_up_proj.weight" in stored:
-        yield from _linear(f"{module}.gate_up_proj", "mlp", (_TWO * inner, hidden), bias)
+        yield from _linear(f"{module}.gate_up_proj", "mlp", (TWO * inner, hidden), bias)
     else:
         yield from _linear(f"{module}.gate_proj", "mlp", (inner, hidden), bias, split_axis=0)
         yield from _linear(f"{module}.up_proj", "mlp", (inner, hidden), bias, split_axis=0)
     yield from _linear(f"{module}.down_proj", "mlp", (hidden, inner), bias, split_axis=1)
 
 
-def _output_rows(spec: DraftSpec) -> Iterator[Row]:
-    hidden, drafted = _dim(spec, "hidden_size"), _dim(spec, "draft_vocab_size")
+def output_rows(spec: DraftSpec) -> Iterator[Row]:
+    hidden, drafted = dim_of(spec, "hidden_size"), dim_of(spec, "draft_vocab_size")
     when = "optional at the full vocabulary"
     can_borrow = not spec.reduced and (spec.target_hidden_size == spec.hidden_size or spec.tie_word_embeddings)
-    yield _norm("norm", hidden)
+    yield norm_row("norm", hidden)
     yield Row(HEAD, (drafted, hidden), "matrix", "head", when, required=not can_borrow)
     yield Row("d2t", (drafted,), "offsets", "map", when, required=spec.reduced)
-    yield Row("t2d", (_dim(spec, "vocab_size"),), "mask", "map", "optional", required=False)
+    yield Row("t2d", (dim_of(spec, "vocab_size"),), "mask", "map", "optional", required=False)

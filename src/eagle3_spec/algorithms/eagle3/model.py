@@ -1,18 +1,18 @@
 """The EAGLE-3 draft. It is written without the tensor table, so that each checks the other."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.algorithms.eagle3.spec import Eagle3Spec
 from eagle3_spec.runtime.attention import Cache, Context, GroupedAttention, LatentAttention, Rotation
-from eagle3_spec.runtime.layers import MLP, Embedding, RMSNorm
-from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.runtime.layers import MLP, RMSNorm
+from eagle3_spec.runtime.proposer import Embed, Proposer
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, spec: DraftSpec, first: bool, output_bias: bool) -> None:
+    def __init__(self, spec: Eagle3Spec, first: bool, output_bias: bool) -> None:
         super().__init__()
         width, eps = spec.hidden_size, spec.rms_norm_eps
         self.input_layernorm = RMSNorm(width, eps)
@@ -34,16 +34,14 @@ class DecoderLayer(nn.Module):
         return output
 
 
-class Draft(nn.Module):
+class Eagle3Draft(Proposer):
     """`stored` names the optional tensors that the checkpoint has."""
 
-    d2t: Tensor | None
+    spec: Eagle3Spec
 
-    def __init__(self, spec: DraftSpec, stored: Collection[str]) -> None:
-        super().__init__()
-        self.spec = spec
+    def __init__(self, spec: Eagle3Spec, stored: Collection[str]) -> None:
+        super().__init__(spec, stored)
         width, eps, fused = spec.hidden_size, spec.rms_norm_eps, spec.use_aux_hidden_state
-        self.embed_tokens = Embedding(spec.vocab_size, width) if "embed_tokens.weight" in stored else None
         self.input_norm = RMSNorm(spec.input_width, eps) if fused and spec.norm_before_fc else nn.Identity()
         states = spec.num_aux_hidden_states if fused and spec.fc_norm else 0
         self.fc_norm = nn.ModuleList(RMSNorm(spec.target_hidden_size, eps) for _ in range(states))
@@ -52,9 +50,6 @@ class Draft(nn.Module):
             DecoderLayer(spec, index == 0, spec.attention_bias or f"layers.{index}.self_attn.o_proj.bias" in stored)
             for index in range(spec.num_hidden_layers)
         )
-        self.norm = RMSNorm(width, eps)
-        self.lm_head = nn.Linear(width, spec.draft_vocab_size, bias=False) if "lm_head.weight" in stored else None
-        self.register_buffer("d2t", torch.empty(spec.draft_vocab_size, dtype=torch.int64) if "d2t" in stored else None)
 
     def forward(self, input_embeds: Tensor, aux_hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """The first step, at positions 0 to T−1: the logits, and the state for the next step."""
@@ -91,17 +86,13 @@ class Draft(nn.Module):
         normed = self.norm(hidden)
         return normed, normed if self.spec.norm_output else hidden
 
-    @property
-    def head(self) -> Tensor | None:
-        """The output matrix, unless the draft borrows the target's."""
-        module = self.lm_head or (self.embed_tokens if self.spec.tie_word_embeddings else None)
-        return None if module is None else module.weight
-
-    def logits(self, normed: Tensor, head: Tensor | None = None) -> Tensor:
-        head = self.head if head is None else head
-        if head is None:
-            raise CannotCheckError("This draft stores no lm_head: its logits need the target's head.")
-        return nn.functional.linear(normed, head) * self.spec.logit_scale
-
-    def target_ids(self, draft_ids: Tensor) -> Tensor:
-        return draft_ids if self.d2t is None else draft_ids + self.d2t[draft_ids]
+    def propose(
+        self, embed: Embed, tokens: list[int], target_states: Tensor, head: Tensor, steps: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        cache, hidden = Cache(), self.fuse(target_states)
+        for _ in range(1 + steps):
+            normed, next_state = self.step(embed(tokens), hidden, cache)
+            logits = self.logits(normed, head)[0].float()
+            yield logits, next_state
+            tokens = [int(self.target_ids(logits[-1].argmax()))]
+            hidden = next_state[:, -1:]

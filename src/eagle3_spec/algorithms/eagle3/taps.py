@@ -1,21 +1,19 @@
 """Turn the aux layer ids of a config into taps. Tap t is the target's hidden state after t layers."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from eagle3_spec.algorithms.eagle3.config import standard_config
+from eagle3_spec.algorithms.eagle3.formats import trainer_id_offsets
+from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, Eagle3Spec
 from eagle3_spec.facts.releases import Release, load_release
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, trainer_id_offsets
-from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.draft import Taps, ascending, shifted
+from eagle3_spec.spec.paths import ConfigPath
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import show
 
-
-def shifted(ids: Taps, by: int = 1) -> Taps:
-    return tuple(index + by for index in ids)
-
-
-def ascending(ids: Taps) -> Taps:
-    """The engines collect states as the layers run, whatever the list's order."""
-    return tuple(sorted(ids))
+if TYPE_CHECKING:
+    from eagle3_spec.checkpoint.draft import Checkpoint
 
 
 def eagle_config_taps(ids: Taps, target: TargetSpec | None, sglang: Release | None = None) -> Taps | None:
@@ -37,12 +35,16 @@ def eagle_config_ids(taps: Taps, target: TargetSpec | None, sglang: Release | No
     return next((ids for ids in candidates if min(ids) >= 0 and eagle_config_taps(ids, target, sglang) == taps), None)
 
 
+def default_taps(target: TargetSpec) -> Taps:
+    return 2, target.layers // 2, target.layers - 3
+
+
 def could_be_default(taps: Taps) -> bool:
     """Whether these are (2, N // 2, N − 3) for some N."""
     return len(taps) == 3 and taps[0] == 2 and taps[1] == (taps[2] + 3) // 2
 
 
-def with_taps(spec: DraftSpec, target: TargetSpec | None) -> DraftSpec:
+def with_taps(spec: Eagle3Spec, target: TargetSpec | None) -> Eagle3Spec:
     """The spec with the taps that the draft was presumably trained on."""
     trainer_format, top = spec.trainer_format, ascending(spec.ids.get(TOP_LEVEL_IDS, ()))
     if not spec.use_aux_hidden_state:
@@ -51,7 +53,7 @@ def with_taps(spec: DraftSpec, target: TargetSpec | None) -> DraftSpec:
         if own := spec.ids.get(place):
             return replace(spec, taps=shifted(own, added))  # such trainers join the states as listed
     if not (nested := spec.ids.get(EAGLE_CONFIG_IDS)):
-        return replace(spec, taps=top or (target.default_taps if target else None))
+        return replace(spec, taps=top or (default_taps(target) if target else None))
     taps, doubt = eagle_config_taps(nested, target), None
     if top and top == (taps or ascending(shifted(nested))):
         return replace(spec, taps=top)
@@ -61,6 +63,23 @@ def with_taps(spec: DraftSpec, target: TargetSpec | None) -> DraftSpec:
     if top and top != (taps or ascending(nested)):
         given = f"the taps {show(taps)}" if taps else "other taps"
         doubt = f"The ids in eagle_config give {given}, but those at the top level give {show(top)}."
-    elif target and offset is None and ascending(nested) == target.default_taps and taps != target.default_taps:
+    elif target and offset is None and ascending(nested) == default_taps(target) and taps != default_taps(target):
         doubt = f"The ids {show(nested)} equal the default taps, but for this target SGLang reads them as {show(taps)}."
     return replace(spec, taps=taps, taps_doubt=doubt)
+
+
+def restated_ids(spec: Eagle3Spec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
+    """Return the ids that give these taps in the list at `path`, or None if that list cannot express them."""
+    if path == EAGLE_CONFIG_IDS:
+        old = spec.ids[path]
+        return old if eagle_config_taps(old, target) == taps else eagle_config_ids(taps, target)
+    ids = shifted(taps, -trainer_id_offsets(spec.trainer_format).get(path, 0))
+    return ids if min(ids) >= 0 else None
+
+
+def aux_count_in_engine(release: Release, draft: "Checkpoint", kind: str, *paths: ConfigPath) -> int:
+    """Return the number of aux states that an engine builds fc for, if it counts only the ids at these paths."""
+    if not release.reads(kind, "num_aux_hidden_states"):
+        return 3
+    listed = (len(draft.from_config.ids.get(path, ())) for path in paths)
+    return next(filter(None, (standard_config(draft.parsed).num_aux_hidden_states, *listed)), 3)

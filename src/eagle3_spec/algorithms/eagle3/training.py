@@ -1,15 +1,20 @@
-"""The taps of the new draft, and their ids in each engine's numbering."""
+"""The EAGLE-3 trainers that `init` writes for, and how it chooses and numbers the taps for them."""
 
-from eagle3_spec.commands.init.choice import Choice
-from eagle3_spec.commands.init.reference import Reference
-from eagle3_spec.commands.init.trainers import Trainer
+from typing import TYPE_CHECKING
+
+from eagle3_spec.algorithms.eagle3.config import PORTABLE_CLASSES, TOP_LEVEL_KEYS
+from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY, as_eagle3
+from eagle3_spec.algorithms.eagle3.taps import could_be_default, default_taps, eagle_config_taps, with_taps
+from eagle3_spec.algorithms.training import Choice, Config, Reference, Trainer
 from eagle3_spec.errors import UsageError
 from eagle3_spec.facts.releases import known_versions, load_release
-from eagle3_spec.spec.config.dialects import EAGLE_CONFIG_IDS, IDS_KEY
-from eagle3_spec.spec.draft import Taps
-from eagle3_spec.spec.taps import ascending, could_be_default, eagle_config_taps, shifted, with_taps
+from eagle3_spec.spec.config.formats import LAYER_KEY
+from eagle3_spec.spec.draft import Taps, ascending, shifted
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import count, show
+
+if TYPE_CHECKING:
+    from eagle3_spec.checkpoint.target import Target
 
 
 def tap_choices(target: TargetSpec, asked: Taps | None, reference: Reference | None, trainer: Trainer) -> list[Choice]:
@@ -35,8 +40,8 @@ def _fitted(wanted: Taps, target: TargetSpec) -> Taps:
     low, high = _lowest(target), target.layers - 1
     if high - low + 1 < len(wanted):
         needs = f"{len(wanted)} taps need at least {low + len(wanted)}"
-        mend = "Give fewer with --taps and --trainer speculators."
-        raise UsageError(f"The target has {count(target.layers, 'layer')}, and {needs}. {mend}")
+        hint = "Give fewer with --taps and --trainer speculators."
+        raise UsageError(f"The target has {count(target.layers, 'layer')}, and {needs}. {hint}")
     taps: list[int] = []
     for index, tap in enumerate(wanted):
         taps.append(min(max(tap, taps[-1] + 1 if taps else low), high - (len(wanted) - 1 - index)))
@@ -44,10 +49,10 @@ def _fitted(wanted: Taps, target: TargetSpec) -> Taps:
 
 
 def _usual(target: TargetSpec) -> tuple[Taps, str]:
-    taps = _fitted(target.default_taps, target)
-    if taps == target.default_taps:
+    taps = _fitted(default_taps(target), target)
+    if taps == default_taps(target):
         return taps, "the engines' default"
-    if taps[0] == _lowest(target) > target.default_taps[0]:
+    if taps[0] == _lowest(target) > default_taps(target)[0]:
         return taps, "the engines' default, but starting after the layers that add image features"
     return taps, "the nearest to the engines' default that so few layers allow"
 
@@ -57,7 +62,7 @@ def _like(reference: Reference, target: TargetSpec, trainer: Trainer) -> tuple[T
     spec, name = reference.spec, reference.name
     ids = spec.ids.get(EAGLE_CONFIG_IDS, ())
     readings = [ascending(spec.taps)] if spec.taps else [ascending(ids), ascending(shifted(ids))]
-    own = ascending(with_taps(spec, target).taps or ())
+    own = ascending(with_taps(as_eagle3(spec), target).taps or ())
     if not own or spec.uses_default_taps or any(map(could_be_default, readings)):
         taps, reason = _usual(target)
         return taps, f"{reason}, as in {name}" if own else f"{reason}, since {name} has no taps"
@@ -90,15 +95,11 @@ def _for_sglang(taps: Taps, target: TargetSpec, reference: Reference | None, tra
         return [release.version for release in having if eagle_config_taps(ids, target, release) != taps]
 
     deciding = load_release("sglang", trainer.sglang), load_release("sglang")
-    required_config_edits = shifted(taps, -1), taps
-    right = [
-        ids
-        for ids in required_config_edits
-        if all(eagle_config_taps(ids, target, release) == taps for release in deciding)
-    ]
+    candidates = shifted(taps, -1), taps
+    right = [ids for ids in candidates if all(eagle_config_taps(ids, target, release) == taps for release in deciding)]
     if not right:
-        mend = "Give other --taps, or --trainer speculators."
-        raise UsageError(f"For this target, no ids give {trainer.title} and SGLang the taps {show(taps)}. {mend}")
+        hint = "Give other --taps, or --trainer speculators."
+        raise UsageError(f"For this target, no ids give {trainer.title} and SGLang the taps {show(taps)}. {hint}")
     # The reference's own spelling keeps the config within a profile that pins it.
     own = reference.spec.ids.get(EAGLE_CONFIG_IDS) if reference else None
     ids = own if own and own in right else min(right, key=lambda ids: len(misreading(ids)))
@@ -107,3 +108,44 @@ def _for_sglang(taps: Taps, target: TargetSpec, reference: Reference | None, tra
         reason += f". Releases of SGLang up to {wrong[-1]} may read them as other taps"
     values = {"eagle_config": {IDS_KEY: list(ids), "use_aux_hidden_state": True}}
     return Choice(values, reason, f"the ids {show(ids)} in eagle_config")
+
+
+def _flat(values: Config, target: "Target") -> Config:
+    return {"architectures": [PORTABLE_CLASSES["llama"]], "model_type": "llama"} | values
+
+
+def _nested(values: Config, target: "Target") -> Config:
+    layer = {key: value for key, value in values.items() if key not in TOP_LEVEL_KEYS}
+    # vLLM and speculators have different defaults for norm_before_residual, so it is always stated.
+    top = {"norm_before_residual": False} | {key: value for key, value in values.items() if key in TOP_LEVEL_KEYS}
+    hub = target.location.hub
+    name = hub.repo if hub and not hub.file else None  # a subfolder has no Hub id
+    verifier = {"architectures": [target.spec.architecture], "name_or_path": name}
+    return {
+        "architectures": ["Eagle3DraftModel"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
+            "verifier": verifier,
+        },
+        **top,
+        "tie_word_embeddings": False,
+        LAYER_KEY: {"model_type": "llama"} | layer,
+    }
+
+
+# SpecForge's norm_output is another setting than the engines' one of that name.
+TRAINERS = {
+    "specforge": Trainer("SpecForge", ("fc_norm",), "0.5.14", 3, _flat, tap_choices),
+    "speculators": Trainer(
+        "speculators",
+        ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "num_hidden_layers"),
+        None,
+        None,
+        _nested,
+        tap_choices,
+        exclusive_options=("fc_norm", "norm_before_fc"),
+    ),
+}

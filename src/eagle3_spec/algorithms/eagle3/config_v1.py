@@ -1,12 +1,30 @@
 """Contract v1. Later versions add their keys in models of their own, so that none reaches this one."""
 
-from typing import Any, Literal
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
 
 from eagle3_spec.spec.config import fields as f
 from eagle3_spec.spec.config.fields import ConfigModel, optional, required
 from eagle3_spec.spec.config.models import CommonFields
 
+if TYPE_CHECKING:
+    from eagle3_spec.checkpoint.draft import Checkpoint
+
 _LATER = "A feature of contract v2."
+# The names under which trainers and engines know the plain Llama layer.
+_CLASSIC_CLASS = r"^([A-Za-z0-9]*[Ll]ama[Ff]or|(Eagle3)?(Qwen2|Qwen2_5vl|Qwen3vl|MiniMaxM2)For)CausalLM(Eagle3)?$"
+
+
+def _check_class(name: str) -> str:
+    if not re.fullmatch(_CLASSIC_CLASS, name):
+        raise ValueError("a class with a plain Llama layer, such as LlamaForCausalLMEagle3")
+    return name
+
+
+_ClassicName = Annotated[str, Field(json_schema_extra={"pattern": _CLASSIC_CLASS}), AfterValidator(_check_class)]
+_ClassicNames = Annotated[list[_ClassicName], Field(min_length=1, max_length=16)]
 
 
 class EagleConfigV1(ConfigModel):
@@ -25,7 +43,7 @@ class EagleConfigV1(ConfigModel):
 class ConfigV1(CommonFields):
     """A classic EAGLE-3 draft's config.json: one plain Llama layer, three aux states, no extra norms."""
 
-    architectures: f.ClassicNames = required("The model class. Every engine accepts LlamaForCausalLMEagle3.")
+    architectures: _ClassicNames = required("The model class. Every engine accepts LlamaForCausalLMEagle3.")
     model_type: str = required("The transformers config class. Every engine accepts llama.")
     num_hidden_layers: f.One = required("The draft's one decoder layer.")
     hidden_act: Literal["silu"] = optional("The MLP's activation.", "silu")
@@ -49,3 +67,12 @@ class ConfigV1(CommonFields):
     use_qk_norm: f.Off | None = optional(_LATER)
     use_sliding_window: f.Off | None = optional(_LATER)
     kv_lora_rank: None = optional(_LATER)
+
+
+def features_beyond_v1(draft: "Checkpoint") -> list[str]:
+    """Name the features of the draft that contract v1 does not allow, including those that only its tensors show."""
+    if draft.unsupported_structure:
+        return [draft.unsupported_structure]
+    flags = [row.name for row in draft.from_weights.settings_in_use() if not row.in_contract_v1]
+    flags += [f"{states} aux states"] if (states := draft.from_config.tap_count) != 3 else []
+    return flags + draft.unsupported_settings

@@ -1,0 +1,110 @@
+"""The interface of a drafting algorithm. Code outside `algorithms/` knows an algorithm only through it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from eagle3_spec.report.validation import Contract
+from eagle3_spec.spec.config.formats import TrainerFormat
+from eagle3_spec.spec.config.gguf import Architecture
+from eagle3_spec.spec.config.parse import ParsedConfig
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.paths import ConfigPath
+from eagle3_spec.spec.settings import Setting
+from eagle3_spec.spec.target import TargetSpec
+from eagle3_spec.spec.tensor_names import TensorNames
+from eagle3_spec.spec.tensors.packed import Tensors
+from eagle3_spec.spec.tensors.table import Row
+
+if TYPE_CHECKING:
+    from eagle3_spec.algorithms.training import Trainer
+    from eagle3_spec.checkpoint.draft import Checkpoint
+    from eagle3_spec.rules.registry import Rule
+    from eagle3_spec.runtime.proposer import Proposer
+
+
+class Algorithm(ABC):
+    """A subclass must give `matches`, `read_config`, `build_spec`, `tensors` and `model`. The rest has defaults."""
+
+    name: str
+    """The algorithm's name in the engines' flags and in speculators' configs."""
+    title: str
+    how_to_recognise: str
+    """A sentence that tells a user what the files of such a draft look like."""
+    spec_class: type[DraftSpec]
+    """`DraftSpec` with the algorithm's own settings added."""
+    formats: Sequence[TrainerFormat]
+    names: TensorNames
+    classes: Mapping[str, str]
+    """For each kind of layer, the class name that the most engines accept."""
+    taps_key: ConfigPath
+    """The key in which `fix` lists the taps, if no engine needs them elsewhere."""
+    record_keys: tuple[str, ...] = ()
+    """The config keys that trainers write for the record, and that no engine reads."""
+    explicit_settings: tuple[str, ...] = ()
+    """The settings whose default depends on the trainer format. `fix` writes them out when it changes the format."""
+    gguf: Architecture | None = None
+    """How llama.cpp stores such a draft, if it can."""
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        return self.spec_class.all_settings()
+
+    @property
+    def rules(self) -> Sequence[Rule]:
+        """The algorithm's own rules, and the shared rules that it extends."""
+        return ()
+
+    @property
+    def trainers(self) -> Mapping[str, Trainer]:
+        """The trainers that `init` can write a config for, by name."""
+        return {}
+
+    @abstractmethod
+    def matches(self, config: dict[str, Any], tensors: Tensors) -> bool:
+        """Return whether the files are a draft of this algorithm. `tensors` is empty if only the config is read."""
+
+    def unsupported_structure(self, config: dict[str, Any], tensors: Tensors) -> str | None:
+        """Describe the part of the draft that `tensors` has no rows for, if there is one."""
+        return None
+
+    @abstractmethod
+    def read_config(self, config: dict[str, Any]) -> ParsedConfig:
+        """Find the config's trainer format, and check each field against that format's model."""
+
+    @abstractmethod
+    def build_spec(self, parsed: ParsedConfig, target: TargetSpec | None) -> DraftSpec:
+        """Return the draft that the config describes: the shared decoder, and this algorithm's options."""
+
+    def parse(self, config: dict[str, Any], target: TargetSpec | None = None) -> DraftSpec:
+        return self.build_spec(self.read_config(config), target)
+
+    def contract(self, draft: Checkpoint) -> Contract | None:
+        """Return the lowest schema version that a draft with a valid config meets."""
+        return None
+
+    @abstractmethod
+    def tensors(self, spec: DraftSpec, stored: Collection[str]) -> Iterable[Row]:
+        """Yield each tensor that the draft must or may hold. The stored names choose between equivalent forms."""
+
+    @abstractmethod
+    def model(self, spec: DraftSpec, stored: Collection[str]) -> Proposer:
+        """Build the torch model, without weights. Import torch inside this method."""
+
+    def default_taps(self, target: TargetSpec) -> Taps:
+        """Return the taps that the engines use if the config lists none. Empty if there is no such default."""
+        return ()
+
+    def could_be_default_taps(self, taps: Taps) -> bool:
+        """Return whether these are the default taps for a target of some depth."""
+        return False
+
+    def id_lists(self, parsed: ParsedConfig) -> Mapping[ConfigPath, Sequence[int]]:
+        """Return the lists of target layer ids as the config has them."""
+        return self.build_spec(parsed, None).ids
+
+    def restated_ids(self, spec: DraftSpec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
+        """Return the ids that give these taps in the list at `path`, or None if that list cannot express them."""
+        return taps

@@ -1,0 +1,1 @@
+"""Everything that is particular to EAGLE-3. `algorithm.py` is the entry point."""

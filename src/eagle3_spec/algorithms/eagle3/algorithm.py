@@ -1,0 +1,87 @@
+"""EAGLE-3 behind the `Algorithm` interface."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from eagle3_spec.algorithms.base import Algorithm
+from eagle3_spec.algorithms.eagle3 import identity, parse, taps
+from eagle3_spec.algorithms.eagle3.config import PORTABLE_CLASSES
+from eagle3_spec.algorithms.eagle3.config_v1 import ConfigV1, features_beyond_v1
+from eagle3_spec.algorithms.eagle3.formats import FORMATS, GGUF_ARCHITECTURE
+from eagle3_spec.algorithms.eagle3.spec import TOP_LEVEL_IDS, Eagle3Spec, as_eagle3
+from eagle3_spec.algorithms.eagle3.taps import restated_ids
+from eagle3_spec.algorithms.eagle3.tensors import NAMES, tensor_rows
+from eagle3_spec.report.validation import Contract
+from eagle3_spec.spec.config.parse import ParsedConfig, violations_of
+from eagle3_spec.spec.draft import DraftSpec, Taps
+from eagle3_spec.spec.paths import ConfigPath
+from eagle3_spec.spec.target import TargetSpec
+from eagle3_spec.spec.tensors.packed import Tensors
+from eagle3_spec.spec.tensors.table import Row
+
+if TYPE_CHECKING:
+    from eagle3_spec.algorithms.training import Trainer
+    from eagle3_spec.checkpoint.draft import Checkpoint
+    from eagle3_spec.rules.registry import Rule
+    from eagle3_spec.runtime.proposer import Proposer
+
+
+class Eagle3(Algorithm):
+    name = "eagle3"
+    title = "EAGLE-3"
+    how_to_recognise = (
+        "Its config names LlamaForCausalLMEagle3 or has draft_vocab_size, and its weights include hidden_norm."
+    )
+    spec_class = Eagle3Spec
+    formats = FORMATS
+    names = NAMES
+    classes = PORTABLE_CLASSES
+    taps_key = TOP_LEVEL_IDS
+    record_keys = ("step_num", "target_model_type")
+    explicit_settings = ("norm_before_residual",)
+    gguf = GGUF_ARCHITECTURE
+
+    unsupported_structure = staticmethod(identity.unsupported_structure)
+    read_config = staticmethod(parse.read_config)
+    id_lists = staticmethod(parse.id_lists)
+    default_taps = staticmethod(taps.default_taps)
+    could_be_default_taps = staticmethod(taps.could_be_default)
+
+    @property
+    def rules(self) -> Sequence[Rule]:
+        from eagle3_spec.algorithms.eagle3.rules import RULES  # the rules import the engines, which import this module
+
+        return RULES
+
+    @property
+    def trainers(self) -> Mapping[str, Trainer]:
+        from eagle3_spec.algorithms.eagle3.training import TRAINERS  # only `init` needs them
+
+        return TRAINERS
+
+    def matches(self, config: dict[str, Any], tensors: Tensors) -> bool:
+        return identity.other_model_kind(config, tensors) is None
+
+    def build_spec(self, parsed: ParsedConfig, target: TargetSpec | None) -> DraftSpec:
+        return parse.build_spec(self, parsed, target)
+
+    def contract(self, draft: Checkpoint) -> Contract:
+        parsed = draft.parsed
+        is_v2 = parsed.trainer_format.nested or features_beyond_v1(draft) or violations_of(ConfigV1, parsed.data)
+        return "v2" if is_v2 else "v1"
+
+    def tensors(self, spec: DraftSpec, stored: Collection[str]) -> Iterable[Row]:
+        return tensor_rows(as_eagle3(spec), stored)
+
+    def model(self, spec: DraftSpec, stored: Collection[str]) -> Proposer:
+        from eagle3_spec.algorithms.eagle3.model import Eagle3Draft  # torch is an optional dependency
+
+        return Eagle3Draft(as_eagle3(spec), stored)
+
+    def restated_ids(self, spec: DraftSpec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
+        return restated_ids(as_eagle3(spec), target, path, taps)
+
+
+EAGLE3 = Eagle3()

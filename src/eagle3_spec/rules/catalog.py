@@ -1,0 +1,27 @@
+"""All the rules, in the order in which they run."""
+
+from importlib import import_module
+
+from eagle3_spec.algorithms import ALGORITHMS
+from eagle3_spec.algorithms.base import Algorithm
+from eagle3_spec.rules.registry import Rule, rules_in
+
+_MODULES = ["files", "fields", "config", "rope", "tensors", "shapes", "vocab", "quantisation", "values"]
+_MODULES += ["zeros", "plausibility", "head", "parameters", "target", "forward", "engines"]
+_SHARED = [rule for name in _MODULES for rule in rules_in(vars(import_module(f"{__package__}.families.{name}")))]
+
+
+def rules_for(*algorithms: Algorithm) -> dict[str, Rule]:
+    """Return the shared rules together with those of these algorithms, by slug."""
+    rules = list(_SHARED)
+    for rule in (rule for algorithm in algorithms for rule in algorithm.rules):
+        slugs = [other.slug for other in rules]
+        if rule.slug in slugs:  # it extends a shared rule
+            rules[slugs.index(rule.slug)] = rule
+        else:
+            family_end = max(index for index, other in enumerate(rules) if other.family is rule.family) + 1
+            rules.insert(slugs.index(rule.before) if rule.before else family_end, rule)
+    return {rule.slug: rule for rule in rules}
+
+
+RULES = rules_for(*ALGORITHMS)
