@@ -30,9 +30,8 @@ def architecture(run: Run) -> Iterator[Problem]:
     loaders = [name for name in readers if ENGINES[name].native_container is None]
     if not loaders:
         raise Skipped("unavailable", f"the engines' classes for {spec.algorithm.title} are not known")
-    if spec.trainer_format.class_key != "architectures" or any(
-        engine.layer_kind(spec.architecture) for engine in loaders
-    ):
+    is_known = any(engine_for(name).layer_kind(spec.architecture) for name in loaders)
+    if spec.trainer_format.class_key != "architectures" or is_known:
         return
     if run.draft.unsupported:  # another name would make an engine build a layer that was not trained
         raise run.draft.blocked()
