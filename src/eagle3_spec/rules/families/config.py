@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from eagle3_spec.engines import ENGINES
+from eagle3_spec.engines import ENGINES, engine_for
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Fixable, Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
