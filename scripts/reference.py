@@ -13,7 +13,6 @@ from eagle3_spec.render.rules import rules_markdown
 from eagle3_spec.rules.catalog import RULES
 from eagle3_spec.rules.profiles import Profile
 from eagle3_spec.spec.config.fields import MAX_SIZE
-from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS
 from eagle3_spec.spec.tensors.table import Row, tensor_table, usual_rows
 from scripts.compatibility import compatibility_table
 from scripts.export import document

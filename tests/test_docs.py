@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from eagle3_spec.cli.settings import find_settings
+from eagle3_spec.cli.settings import read_settings
 from testkit import ROOT
 from testkit.drafts import Draft, validate
 from testkit.engine_cases import write_target
@@ -64,8 +64,8 @@ def test_examples_run_and_print_what_is_shown(page, tmp_path, monkeypatch):
 def test_the_settings_and_the_profile_in_the_docs_are_valid(draft, tmp_path):
     for page in ("docs/gate.md", "docs/training.md"):
         (tmp_path / "pyproject.toml").write_text(blocks(page, "toml")[0][1])
-        settings = find_settings(tmp_path, [])
-        assert (settings.fail_on, settings.defaults["tp"]) == ("warning", 8)
+        settings = read_settings(tmp_path / "pyproject.toml")
+        assert (settings.fail_on, settings.tp) == ("warning", 8)
     (tmp_path / "profile.json").write_text(blocks("docs/gate.md", "json")[0][1])
     assert validate(draft.save(), profile=tmp_path / "profile.json").failures[0].pointer == "/fc_norm"
 

@@ -3,8 +3,8 @@
 The names exported here, and `eagle3_spec.runtime.load_draft`, are the public API.
 """
 
-# Nothing is imported here. A call then loads only its own command, and `python -m` can take the working directory
-# off the path before any module is looked for in it.
+# Each name is imported on first use, for two reasons. A call loads only the code of its own command. And `python -m`
+# can remove the working directory from the module path before anything is imported from it.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from eagle3_spec.commands.diff import compare_checkpoints

@@ -7,10 +7,14 @@ T = TypeVar("T")
 
 
 class cached_property(Generic[T]):
-    """On Python 3.11, functools' has one lock for all instances, so one slow read would hold up every other thread."""
+    """A replacement for `functools.cached_property`.
+
+    On Python 3.11, that class shares one lock among all instances, so one slow read would block every other thread.
+    """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
+        self._compute = compute
+        self.__doc__ = compute.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:

@@ -7,15 +7,17 @@ from collections.abc import Iterable, Sequence
 
 
 def clip(text: str, width: int = 120) -> str:
+    """Shorten text that is longer than `width`, and mark the cut."""
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
 def show(value: object) -> str:
-    """A value as config.json spells it."""
+    """Format a value as it would be written in config.json."""
     return clip(json.dumps(value, ensure_ascii=False, default=str), 80)
 
 
 def listing(names: Iterable[object], most: int = 4) -> str:
+    """Join names as in "a, b and c". With more than `most` names, end with "and 3 more"."""
     items = [clip(str(name)) for name in names]
     if len(items) > most:
         return f"{', '.join(items[:most])} and {len(items) - most:,} more"
@@ -23,11 +25,12 @@ def listing(names: Iterable[object], most: int = 4) -> str:
 
 
 def are(names: Sequence[object]) -> str:
-    """The names and the form of 'to be' that fits them."""
+    """Return "a is" or "a and b are"."""
     return f"{listing(names)} {'is' if len(names) == 1 else 'are'}"
 
 
 def count(number: int, noun: str) -> str:
+    """Return "1 layer" or "2 layers"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -39,24 +42,25 @@ def size(nbytes: int) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" if a known name is similar, and otherwise an empty string."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a file's text stays text wherever it is shown."""
+    """Escape control characters, so that text from a file cannot control a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def encodable(text: str) -> str:
-    """Spell out lone surrogates, which JSON escapes and file names can hold but UTF-8 cannot."""
+    """Escape unpaired surrogates. JSON strings and file names can contain them, but UTF-8 cannot encode them."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
 def flag(name: str, value: object) -> list[str]:
-    """The flag with its value, or nothing if there is no value."""
+    """Return the flag and its value as shell words, or no words if there is no value."""
     return [name, str(value)] if value else []
 
 
@@ -65,7 +69,7 @@ def shell_join(words: list[str]) -> str:
 
 
 def _quote(word: str) -> str:
-    """One shell word on one line, with nothing in it that a terminal or a CI runner acts on."""
+    """Quote a shell word so that it stays on one line, and no terminal or CI runner reads a command in it."""
     if word.isprintable() and "##" not in word:
         return shlex.quote(word)
     raw = word.encode(errors="surrogateescape")

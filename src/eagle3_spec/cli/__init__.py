@@ -1,4 +1,4 @@
-"""The eagle3-spec command. It imports nothing until `main` runs, so that Ctrl-C is handled from the start."""
+"""The eagle3-spec command. Nothing is imported until `main` runs, so that Ctrl-C is handled from the start."""
 
 import sys
 
@@ -15,6 +15,6 @@ def main(argv: "Sequence[str] | None" = None) -> int:
 
         return dispatch(argv)
     except KeyboardInterrupt:
-        if sys.stderr:  # if it is closed, print would use standard output
+        if sys.stderr:  # if standard error is closed, print would write to standard output
             print("eagle3-spec: Interrupted.", file=sys.stderr)
         return _INTERRUPTED

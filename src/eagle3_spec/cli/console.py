@@ -1,4 +1,4 @@
-"""Standard output and standard error: colour, width and progress."""
+"""Write to standard output and standard error, with colour, wrapping and progress bars on a terminal."""
 
 import errno
 import io
@@ -25,7 +25,7 @@ _MAX_WIDTH = 110
 
 
 def prepare_streams() -> None:
-    """A console that cannot show a character must not end the run."""
+    """Escape the characters that the console cannot show, instead of failing on them."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -43,7 +43,7 @@ def terminal() -> Terminal:
 
 
 def _send(stream: TextIO | None, text: str) -> OSError | None:
-    """Return what kept the text from being written. Python has None for a stream that was closed at its start."""
+    """Write the text, and return the error if that fails. The stream is None if it was closed when Python started."""
     if stream is None:
         return OSError(errno.EBADF, "it is closed") if text else None
     try:
@@ -51,19 +51,19 @@ def _send(stream: TextIO | None, text: str) -> OSError | None:
             stream.write(text)
         stream.flush()
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or else Python fails on it again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # otherwise Python fails on the stream again at exit
         return error
     return None
 
 
 def write(text: str) -> None:
     error = _send(sys.stdout, text)
-    if error and not isinstance(error, BrokenPipeError):  # a reader such as head may stop early
-        raise CannotCheckError(f"Cannot write to standard output: {error.strerror}. Send it to another place.")
+    if error and not isinstance(error, BrokenPipeError):  # a program such as `head` may stop reading early
+        raise CannotCheckError(f"Cannot write to standard output: {error.strerror}. Redirect it somewhere else.")
 
 
 def write_document(document: dict[str, Any], output: Path | None) -> None:
-    """JSON for a person to keep: into a new file, or else to standard output."""
+    """Write indented JSON to a new file, or to standard output if no file is named."""
     text = json.dumps(document, indent=2) + "\n"
     if output:
         write_new_file(output, text.encode())
@@ -71,12 +71,12 @@ def write_document(document: dict[str, Any], output: Path | None) -> None:
         write(text)
 
 
-def show(form: str, results: T, text: Callable[[T, Terminal], str], markdown: Callable[[T], str]) -> None:
+def show(output_format: str, results: T, text: Callable[[T, Terminal], str], markdown: Callable[[T], str]) -> None:
     """Print one result, or a list of them, in the format that was asked for."""
-    if form == "json":
+    if output_format == "json":
         write(render_json(results if isinstance(results, list) else [results]))
     else:
-        write(markdown(results) if form == "markdown" else text(results, terminal()))
+        write(markdown(results) if output_format == "markdown" else text(results, terminal()))
 
 
 def write_stderr(message: str) -> None:
@@ -86,7 +86,7 @@ def write_stderr(message: str) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """A bar on standard error, if that is a terminal, from the first call until the block ends."""
+    """Yield a progress callback. If standard error is a terminal, its first call starts a bar there."""
     if not _is_terminal(sys.stderr):
         yield no_progress
         return
@@ -100,7 +100,7 @@ def progress_bar() -> Iterator[Progress]:
 
     def update(task: str, done: int, total: int) -> None:
         bar.update(row, description=safe_line(task), completed=done, total=total)
-        bar.start()  # it does nothing after the first call
+        bar.start()  # this does nothing if the bar is already shown
 
     try:
         yield update

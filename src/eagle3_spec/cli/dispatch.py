@@ -1,4 +1,4 @@
-"""Parse the command line, load only the command that it names, and turn that command's errors into a status."""
+"""Parse the command line, load only the command that it names, and turn its errors into an exit status."""
 
 import argparse
 import gc
@@ -6,94 +6,99 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
-from eagle3_spec.cli import console, status
-from eagle3_spec.errors import Eagle3SpecError
+from eagle3_spec.cli import console
+from eagle3_spec.cli.catalog import COMMANDS, GROUPS
+from eagle3_spec.errors import EXIT_COULD_NOT_CHECK, Eagle3SpecError
 from eagle3_spec.version import __version__
 
-_MODULES = {
-    name: name for name in ("validate", "init", "inspect", "diff", "launch", "fix", "probe", "profile", "synth")
-}
-_MODULES |= {"rules": "reference", "explain": "reference", "schema": "schema"}
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # a command makes many objects that last, and few cycles
-_EPILOG = "Exit status: 0 passed, 1 failed, 2 usage error, 3 could not check."
+# A command creates many long-lived objects and few reference cycles, so frequent garbage collection only costs time.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_EXIT_STATUSES = "Exit status: 0 passed, 1 failed, 2 usage error, 3 could not check."
 
 
-def build_parser(names: Iterable[str] = _MODULES) -> argparse.ArgumentParser:
-    summary = "Check EAGLE-3 draft checkpoints before you publish or serve them."
-    parser = argparse.ArgumentParser(prog="eagle3-spec", description=summary, epilog=_EPILOG, allow_abbrev=False)
+def _overview() -> str:
+    blocks = ["Check EAGLE-3 draft checkpoints before you publish or serve them."]
+    for job, commands in GROUPS.items():
+        lines = (f"  {name:<10}{command.summary}" for name, command in commands.items())
+        blocks.append("\n".join([f"{job}:", *lines]))
+    return "\n\n".join(blocks)
+
+
+def build_parser(loaded: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
+    """Build the parser. Only the commands in `loaded` get their arguments, because that imports their code."""
+    parser = argparse.ArgumentParser(
+        prog="eagle3-spec",
+        usage="%(prog)s COMMAND [options]",
+        description=_overview(),
+        epilog=f"Run `eagle3-spec COMMAND --help` for a command's options.\n{_EXIT_STATUSES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=f"eagle3-spec {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def add_command(name: str, summary: str, run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG, allow_abbrev=False)
-        command.set_defaults(run=run)
-        return command
-
-    for module in dict.fromkeys(_MODULES[name] for name in names):
-        import_module(f"eagle3_spec.cli.{module}").register(add_command)
+    subparsers = parser.add_subparsers(prog=parser.prog, metavar="COMMAND", required=True, help=argparse.SUPPRESS)
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(name, description=command.summary, epilog=_EXIT_STATUSES, allow_abbrev=False)
+        if name in loaded:
+            module = import_module(f"eagle3_spec.cli.{command.module}")
+            getattr(module, f"add_{name}_arguments")(subparser)
+            subparser.set_defaults(run=getattr(module, f"run_{name}"))
     return parser
 
 
 def dispatch(argv: Sequence[str] | None) -> int:
     console.prepare_streams()
     try:
-        with _own_process() if argv is None else nullcontext():
+        with _tuned_process() if argv is None else nullcontext():
             arguments = _parse(sys.argv[1:] if argv is None else argv)
         return int(arguments.run(arguments))
     except Eagle3SpecError as error:
         console.write_stderr(str(error))
-        return status.of_error(error)
+        return error.exit_status
     except Exception as error:
         if os.environ.get("EAGLE3_SPEC_DEBUG"):
             raise
-        console.write_stderr(_unexpected(error))
-        return status.COULD_NOT_CHECK
+        console.write_stderr(_unexpected_error_message(error))
+        return EXIT_COULD_NOT_CHECK
 
 
-def _unexpected(error: Exception) -> str:
+def _unexpected_error_message(error: Exception) -> str:
     try:
         os.getcwd()  # noqa: PTH109
     except OSError:
-        return "The working directory no longer exists, so its settings and paths cannot be found. Change to another."
+        return "The working directory no longer exists. Change to another directory, and run the command again."
     advice = "Please report it, with the traceback that EAGLE3_SPEC_DEBUG=1 prints."
     return f"An unexpected {type(error).__name__} ended the run: {error}. {advice}"
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     try:
-        parser = build_parser(_commands_needed(next(iter(argv), "")))
+        parser = build_parser([word for word in argv if word in COMMANDS][:1])
         arguments, unknown = parser.parse_known_args(argv)
         if unknown:
-            parser.error(_unrecognised(unknown))
+            parser.error(_unknown_arguments_message(unknown))
         return arguments
     finally:
         console.write("")  # argparse does not flush its help
 
 
-def _unrecognised(words: list[str]) -> str:
-    """Name the options but not their values. A serving command that lost its quotes may have put a key among them."""
+def _unknown_arguments_message(words: list[str]) -> str:
+    """Name the unknown options. Leave out their values, because an unquoted serving command may contain an API key."""
     if options := [word.split("=")[0].split()[0] for word in words if word.startswith("--")]:
         return f"unrecognized arguments: {' '.join(options)}. If they belong to --command, put its line in quotes."
     return "unrecognized arguments. Put every SOURCE before the options, and the line after --command in quotes."
 
 
-def _commands_needed(first: str) -> Iterable[str]:
-    if first in _MODULES:
-        return [first]
-    return [] if first == "--version" else _MODULES
-
-
 @contextmanager
-def _own_process() -> Iterator[None]:
-    """The command has the process to itself, so it takes SIGTERM and tunes the interpreter for a short run."""
+def _tuned_process() -> Iterator[None]:
+    """Handle SIGTERM and tune the interpreter for a short run. This is only safe in the command's own process."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written output is removed
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # looking for them reads the metadata of every package
-    gc.disable()  # otherwise it walks all that is imported, again and again, and once more at exit
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # the search for plugins reads every package's metadata
+    gc.disable()  # otherwise the collector scans every imported module many times
     try:
         yield
     finally:

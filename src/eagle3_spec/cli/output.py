@@ -1,5 +1,6 @@
-"""Write the reports of `validate`, in the format and to the place that its flags name."""
+"""Write the reports of `validate`, in the format and to the file that the user chose."""
 
+import argparse
 import os
 import re
 from pathlib import Path
@@ -18,29 +19,29 @@ _HUB_CACHE = re.compile(r"/models--[^/]+/(snapshots|blobs|refs)/")
 _MODEL_FILE_NAME = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|index\.json)|(.*[-_])?(config|tokenizer)\.json", re.IGNORECASE
 )
-# JSON, perhaps after a byte-order mark or a comment, with a model's key. In a JSON report, such quotes are escaped.
+# This matches JSON that has a key of a model's config. It does not match our own reports, which escape those quotes.
 _MODEL_CONFIG = re.compile(
     rb'(?s)(\xef\xbb\xbf)?\s*(\{|//|/\*).*?"(architectures|model_type|hidden_size|vocab_size)"\s*:'
 )
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:
-    """Check the path before the validation starts, so that no work is lost to a wrong one. An input may be a folder."""
+    """Refuse an --output path that would overwrite an input or a model's file. An input may be a folder."""
     try:
         if _is_input(output, inputs):
-            what = "an input of this run, or lies in a checkpoint"
-            raise UsageError(f"--output {output} is {what}, and those are never written to. Name another place.")
+            what = "an input of this run, or is inside a checkpoint"
+            raise UsageError(f"--output {output} is {what}, and those are never written to. Name another path.")
         if output.is_dir():
             raise UsageError(f"--output {output} is a folder. Name a file.")
-        if output.is_file() and (content := _model_file(output)):
+        if output.is_file() and (content := _describe_model_file(output)):
             raise UsageError(f"--output {output} would replace {content}. Name another file for the report.")
         output.parent.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError) as error:  # the latter for a loop of links
-        raise UsageError(f"--output {output} cannot be written: {error}. Name another place.") from None
+    except (OSError, RuntimeError) as error:  # a loop of symbolic links raises RuntimeError
+        raise UsageError(f"--output {output} cannot be written: {error}. Name another path.") from None
 
 
-def _model_file(path: Path) -> str | None:
-    """Say what an existing file is, if it belongs to a model. A report may replace any other text file."""
+def _describe_model_file(path: Path) -> str | None:
+    """Describe an existing file if it belongs to a model. Return None for a file that a report may replace."""
     if any(_MODEL_FILE_NAME.fullmatch(name) for name in (path.name, path.resolve().name)):
         return "a model's weights, config or tokenizer"
     with path.open("rb") as file:
@@ -52,50 +53,57 @@ def _model_file(path: Path) -> str | None:
 
 def _is_input(output: Path, inputs: list[Path]) -> bool:
     # Check the path both with and without following it: in the Hub's cache, a checkpoint's files are links.
-    places = (output.resolve(), output.parent.resolve() / output.name)
-    if any(_HUB_CACHE.search(place.as_posix()) or any(map(place.is_relative_to, inputs)) for place in places):
+    paths = (output.resolve(), output.parent.resolve() / output.name)
+    if any(_HUB_CACHE.search(path.as_posix()) or any(map(path.is_relative_to, inputs)) for path in paths):
         return True
     # An input may also be a link to the output.
     files = (file for path in inputs for file in (path, *path.glob("*")))
     return output.exists() and any(file.exists() and file.samefile(output) for file in files)
 
 
-def emit(reports: list[Report], form: str, output: Path | None, quiet: bool) -> None:
-    text = _render(reports, form) if output is None and form != "text" else _shown(reports, quiet)
+def write_reports(reports: list[Report], arguments: argparse.Namespace) -> None:
+    """Print the reports. With --output, print the text and write the chosen format to the file."""
+    if arguments.output is None and arguments.format != "text":
+        printed = _render(reports, arguments.format, arguments.verbose)
+    elif arguments.quiet:
+        printed = render_problems(reports, console.terminal())
+    else:
+        printed = render_text(reports, console.terminal(), arguments.verbose)
     try:
-        console.write(text)
+        console.write(printed)
     finally:  # the file is written even if standard output cannot be
-        if output is not None:
-            replace_file(output, _render(reports, form).encode())
-    if form == "github":
-        _append("GITHUB_STEP_SUMMARY", reports, "markdown")
-
-
-def _shown(reports: list[Report], quiet: bool) -> str:
-    return (render_problems if quiet else render_text)(reports, console.terminal())
+        if arguments.output is not None:
+            replace_file(arguments.output, _render(reports, arguments.format, arguments.verbose).encode())
+    if arguments.format == "github":
+        _append("GITHUB_STEP_SUMMARY", reports, "markdown", arguments.verbose)
 
 
 def set_step_outputs(reports: list[Report]) -> None:
-    _append("EAGLE3_SPEC_STEP_OUTPUTS", reports, "outputs")  # action.yml sets it
+    _append("EAGLE3_SPEC_STEP_OUTPUTS", reports, "outputs")  # action.yml sets this variable
 
 
-def _append(variable: str, reports: list[Report], form: str) -> None:
+def _append(variable: str, reports: list[Report], output_format: str, verbose: bool = False) -> None:
+    """Append the reports to the file that an environment variable names, if the variable is set."""
     if path := os.environ.get(variable):
         try:
             with Path(path).open("a", encoding="utf-8") as file:
-                file.write(_render(reports, form) + "\n")
-        except OSError as error:  # only this file is lost, which must not change the exit status
+                file.write(_render(reports, output_format, verbose) + "\n")
+        except OSError as error:  # losing this file must not change the exit status
             console.write_stderr(f"Cannot write {path}, which {variable} names: {error.strerror}.")
 
 
-def _render(reports: list[Report], form: str) -> str:
-    if form in ("text", "json"):
-        return render_json(reports) if form == "json" else render_text(reports, Terminal())
-    from eagle3_spec.render import github, junit, markdown, sarif  # kept off the usual path, for start-up time
+def _render(reports: list[Report], output_format: str, verbose: bool) -> str:
+    if output_format == "json":
+        return render_json(reports)
+    if output_format == "text":
+        return render_text(reports, Terminal(), verbose)
+    from eagle3_spec.render import ci, markdown  # imported here to keep the usual start-up short
 
-    if form in ("junit", "markdown"):
-        return junit.render_junit(reports) if form == "junit" else markdown.render_markdown(reports)
-    if form == "outputs":
-        return github.step_outputs(reports)
+    if output_format == "markdown":
+        return markdown.render_markdown(reports, verbose)
+    if output_format == "junit":
+        return ci.render_junit(reports)
+    if output_format == "outputs":
+        return ci.step_outputs(reports)
     root = Path(os.environ.get("GITHUB_WORKSPACE") or Path.cwd()).resolve()
-    return sarif.render_sarif(reports, root) if form == "sarif" else github.render_github(reports, root)
+    return ci.render_sarif(reports, root) if output_format == "sarif" else ci.render_github(reports, root, verbose)

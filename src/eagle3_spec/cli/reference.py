@@ -1,44 +1,77 @@
-"""eagle3-spec rules and explain"""
+"""The reference commands: explain, rules and schema. `schema` must start without importing pydantic."""
 
 import argparse
+from collections.abc import Iterator
 
-from eagle3_spec.cli import console, status
-from eagle3_spec.cli.arguments import AddCommand, add_format
-from eagle3_spec.errors import UsageError
-from eagle3_spec.render.rules import rules_explained, rules_json, rules_list, rules_markdown, term_explained
-from eagle3_spec.rules.catalog import RULES
-from eagle3_spec.rules.selection import rule_names
-from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS, look_up
-from eagle3_spec.wording import listing, suggestion
+from eagle3_spec.cli import console
+from eagle3_spec.errors import EXIT_PASSED, UsageError
+from eagle3_spec.spec import schemas
+from eagle3_spec.wording import clip, suggestion
 
 
-def register(add_command: AddCommand) -> None:
-    add_format(add_command("rules", "List the rules.", _show_rules))
-    explain = add_command("explain", "Say what a rule checks and how to mend it, or what a word means.", _explain)
-    explain.add_argument("rule", metavar="RULE", help="a rule's slug, a family, or a word of the glossary")
-    add_format(explain)
+def add_schema_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help=f"one of {', '.join(schemas.NAMES)}")
 
 
-def _explain(arguments: argparse.Namespace) -> int:
-    """A word such as target is also a family. In text, it then gets both answers."""
-    word, form = arguments.rule, arguments.format
-    entry, is_family = look_up(word), any(rule.family.name == word for rule in RULES.values())
-    if entry and (form == "text" or not is_family):
-        console.write(term_explained(*entry, form, console.terminal()) + "\n" * is_family)
-        if not is_family:
-            return status.PASSED
-    try:
-        return _show_rules(arguments)
-    except UsageError as error:
-        close = "" if "Did you mean" in str(error) else suggestion(word, [*TERMS, *DIFF_FINDINGS])
-        raise UsageError(f"{error}{close} The glossary has {listing(TERMS, len(TERMS))}.") from None
+def run_schema(arguments: argparse.Namespace) -> int:
+    console.write(schemas.schema_text(arguments.name))
+    return EXIT_PASSED
 
 
-def _show_rules(arguments: argparse.Namespace) -> int:
-    names = rule_names(getattr(arguments, "rule", ""), "explain")
-    rules = [rule for rule in RULES.values() if not names or rule.slug in names or rule.family.name in names]
+def add_rules_arguments(parser: argparse.ArgumentParser) -> None:
+    from eagle3_spec.cli.arguments import add_format
+
+    add_format(parser)
+
+
+def run_rules(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.render import rules as render
+
     if arguments.format == "text":
-        console.write((rules_explained if names else rules_list)(rules, console.terminal()))
+        console.write(render.rules_list(render.DOCUMENTED_RULES, console.terminal()))
     else:
-        console.write((rules_json if arguments.format == "json" else rules_markdown)(rules))
-    return status.PASSED
+        console.write(render.rules_explained(render.DOCUMENTED_RULES, arguments.format, console.terminal()))
+    return EXIT_PASSED
+
+
+def add_explain_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "a rule, a rule family, a term from a report, a config key, a tensor name or a command"
+    parser.add_argument("rule", metavar="RULE", help=text)
+    parser.add_argument(
+        "more", nargs="*", default=[], metavar="WORD", help="the other words of a term, as in: accept length"
+    )
+    add_rules_arguments(parser)
+
+
+def run_explain(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.render import glossary
+    from eagle3_spec.render import rules as render
+
+    query = " ".join([arguments.rule, *arguments.more])
+    names = {name.strip() for name in query.split(",")}
+    rules = [rule for rule in render.DOCUMENTED_RULES if {rule.slug, rule.family.name} & names]
+    entries = glossary.all_entries() | dict(_command_entries())
+    entry = glossary.look_up(query, entries)
+    if not rules and not entry:
+        # People also paste a finding's heading, such as "error[tied-head]", or write a rule's name with spaces.
+        key = glossary.normalised(query.rstrip("]").rpartition("[")[2])
+        rules = [rule for rule in render.DOCUMENTED_RULES if glossary.normalised(rule.slug) == key]
+    if not rules and not entry:
+        close = suggestion(query.lower(), [*entries, *(rule.slug for rule in render.DOCUMENTED_RULES)])
+        advice = f"`eagle3-spec rules` lists the rules. The glossary has these terms: {', '.join(glossary.terms())}."
+        raise UsageError(f"There is no rule or term {clip(query)!r}.{close} {advice}")
+    # A word such as "target" is both a term and a family. The text shows both, and other formats only the rules.
+    blocks = []
+    if entry and (arguments.format == "text" or not rules):
+        blocks.append(render.term_explained(*entry, arguments.format, console.terminal()))
+    if rules:
+        blocks.append(render.rules_explained(rules, arguments.format, console.terminal()))
+    console.write("\n".join(blocks))
+    return EXIT_PASSED
+
+
+def _command_entries() -> Iterator[tuple[str, str]]:
+    from eagle3_spec.cli.catalog import COMMANDS
+
+    for name, command in COMMANDS.items():
+        yield name, f"{command.summary} `eagle3-spec {name} --help` lists its options."

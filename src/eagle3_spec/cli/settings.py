@@ -1,133 +1,126 @@
-"""[tool.eagle3-spec] in the caller's pyproject.toml."""
+"""Read the table [tool.eagle3-spec] from the user's pyproject.toml."""
 
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any
 
-from eagle3_spec.commands.arguments import check_choice, check_positive
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
 from eagle3_spec.engines import engine_keys
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES
-from eagle3_spec.report.validation import DEPTHS, FailOn
+from eagle3_spec.report.base import DEFER_BUILD
+from eagle3_spec.report.validation import Depth, FailOn
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.paths import ABSENT, dotted, lookup, walk
 from eagle3_spec.spec.schemas import PROFILES
-from eagle3_spec.wording import listing, shell_join, suggestion
+from eagle3_spec.wording import listing, shell_join, show, suggestion
 
 TABLE = "eagle3-spec"
-_KEYS = ("select", "ignore", "fail-on", "target", "engine", "profile", "depth", "tp")
 
 
-@dataclass(frozen=True)
-class Settings:
-    select: tuple[str, ...] = ()
-    ignore: dict[str, str] = field(default_factory=dict)
-    """Each name with its reason."""
-    fail_on: FailOn = "error"
-    defaults: dict[str, Any] = field(default_factory=dict)
-    """For the flags that are not given, by their arguments' names in `validate_checkpoint`."""
-    file: Path | None = None
+def _reasons_by_rule(value: Any) -> dict[str, Any]:
+    """Accept a list of rule names, or a table that gives a reason for each name."""
+    reasons = value if isinstance(value, dict) else {}
+    return {name: reasons.get(name, "") for name in rule_names(value, "ignore")}
 
 
-def find_settings(start: Path, checkpoints: list[Path]) -> Settings:
-    """From the nearest pyproject.toml that has our table. A checkpoint may not choose its own checks."""
+class Settings(BaseModel):
+    """The defaults for the flags of `validate`. Each field has the name of a parameter of `validate_checkpoint`."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", defer_build=DEFER_BUILD)
+
+    select: Annotated[tuple[str, ...], BeforeValidator(lambda value: rule_names(value, "select"))] = ()
+    ignore: Annotated[dict[str, str], BeforeValidator(_reasons_by_rule)] = {}
+    fail_on: FailOn = Field(default="error", alias="fail-on")
+    target: str | None = Field(default=None, min_length=1)
+    engines: Annotated[tuple[str, ...], BeforeValidator(engine_keys)] = Field(default=(), alias="engine")
+    profile: str | None = Field(default=None, min_length=1)
+    depth: Depth | None = None
+    tp: int | None = Field(default=None, ge=1)
+
+
+def find_settings_file(start: Path, checkpoints: list[Path]) -> Path | None:
+    """Return the nearest pyproject.toml that has our table. Refuse one that is inside a checkpoint."""
     for folder in (start, *start.parents):
-        if not os.path.lexists(path := folder / "pyproject.toml") or (table := _table(path)) is None:
+        path = folder / "pyproject.toml"
+        if not os.path.lexists(path) or _read_table(path) is ABSENT:
             continue
         if any(folder.is_relative_to(checkpoint) for checkpoint in checkpoints):
             option = shell_join(["--settings", os.path.relpath(path)])
             raise UsageError(
-                f"{path} has settings for eagle3-spec, but lies inside the checkpoint, which may not choose its own "
-                f"checks. If the settings are yours, add `{option}`. To check without them, run from another folder."
+                f"{path} has settings for eagle3-spec, but it is inside the checkpoint, and a checkpoint may not "
+                f"choose its own checks. If the settings are yours, add `{option}`. To check the draft without them, "
+                "run the command from another folder."
             )
-        return _settings(path, table)
-    return Settings()
+        return path
+    return None
 
 
-def unread_settings(checkpoints: list[Path], settings: Settings) -> list[Path]:
-    """Return each pyproject.toml in a checkpoint that seems to hold our table, but is not in use. It is not parsed."""
-    found = []
+def unread_settings_files(checkpoints: list[Path], in_use: Path | None) -> list[Path]:
+    """Return each pyproject.toml in a checkpoint that seems to have our table but is not used. None is parsed."""
+    unread = []
     for path in (checkpoint / "pyproject.toml" for checkpoint in dict.fromkeys(checkpoints)):
         with suppress(OSError):
-            if path.is_file() and not (settings.file and path.samefile(settings.file)):
+            if path.is_file() and not (in_use and path.samefile(in_use)):
                 with path.open("rb") as file:
-                    found += [path] if f"[tool.{TABLE}".encode() in file.read(MAX_CONFIG_BYTES) else []
-    return found
+                    if f"[tool.{TABLE}".encode() in file.read(MAX_CONFIG_BYTES):
+                        unread.append(path)
+    return unread
 
 
 def read_settings(path: Path) -> Settings:
-    """Read the settings from a file that the user named."""
-    if (table := _table(path)) is None:
+    if (table := _read_table(path)) is ABSENT:
         raise UsageError(f"{path} has no settings. Put them under the heading [tool.{TABLE}].")
-    return _settings(path.absolute(), table)
-
-
-def _table(path: Path) -> Any:
-    import tomllib
-
     try:
-        if path.exists() and not path.is_file():  # opening a pipe would block for ever
-            raise UsageError(f"Cannot read the settings in {path}: it is not a regular file.")
-        raw = path.read_bytes()
-        # Editors on Windows add a byte-order mark, or save as UTF-16.
-        text = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        document = tomllib.loads(text)
-        places = [place for place, _ in walk(document)]
-    except OSError as error:
-        raise UsageError(f"Cannot read the settings in {path}: {error.strerror}. Check the path.") from None
-    except RecursionError:
-        raise UsageError(f"Cannot read the settings in {path}: its values are nested too deeply.") from None
-    except ValueError as error:
-        raise UsageError(f"Cannot read the settings in {path}: {error}. Mend it, and save it as UTF-8.") from None
-    for place in places:
-        if place != ("tool", TABLE) and re.fullmatch(r"(tools?\.)?eagle.?3.?spec", dotted(place).lower()):
-            raise UsageError(f"In {path}, write [tool.{TABLE}], not [{dotted(place)}].")
-    return None if (table := lookup(document, ("tool", TABLE))) is ABSENT else table
-
-
-def _settings(path: Path, table: Any) -> Settings:
-    where = f"{path}, [tool.{TABLE}]"
-    if not isinstance(table, dict):
-        raise UsageError(f"{where} must be a table.")
-    for key in table:
-        if key not in _KEYS:
-            raise UsageError(
-                f"{where}: there is no setting {key!r}.{suggestion(key, _KEYS)} Known: {listing(_KEYS, len(_KEYS))}."
-            )
-    if (fail_on := table.get("fail-on", "error")) not in get_args(FailOn):
-        raise UsageError(f'{where}: fail-on must be "error" or "warning", not {fail_on!r}.')
-    ignore = table.get("ignore", [])
-    reasons = ignore if isinstance(ignore, dict) else {}
-    if not all(isinstance(reason, str) for reason in reasons.values()):
-        raise UsageError(f'{where}: ignore is a list of names, or a table of name = "reason".')
-    return Settings(
-        select=rule_names(table.get("select", []), f"{where} select"),
-        ignore={name: reasons.get(name, "") for name in rule_names(ignore, f"{where} ignore")},
-        fail_on=fail_on,
-        defaults=_defaults(path.parent, table, where),
-        file=path,
-    )
-
-
-def _defaults(folder: Path, table: dict[str, Any], where: str) -> dict[str, Any]:
-    try:
-        check_choice("depth", table.get("depth"), (None, *DEPTHS))
-        check_positive("tp", table.get("tp"))
-        engines = engine_keys(table.get("engine", []))
-        sources: dict[str, str] = {
-            key: _source(folder, key, table[key]) for key in ("target", "profile") if key in table
-        }
+        settings = Settings.model_validate(table)
+    except ValidationError as error:
+        raise UsageError(f"In {path}, [tool.{TABLE}]: {_describe(error)}") from None
     except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
-    return {"depth": table.get("depth"), "tp": table.get("tp"), "engines": engines, **sources}
+        raise UsageError(f"In {path}, [tool.{TABLE}]: {error}") from None
+    sources = {key: value for key in ("target", "profile") if (value := getattr(settings, key))}
+    return settings.model_copy(update={key: _resolve(path.absolute().parent, value) for key, value in sources.items()})
 
 
-def _source(folder: Path, key: str, value: object) -> str:
-    """A path is relative to the file that states it, so that it holds in every subfolder."""
-    if not isinstance(value, str) or not value:
-        raise UsageError(f"{key} must be a name or a path in quotes, not {value!r}.")
-    is_path = value not in PROFILES and (os.path.lexists(folder / value) or value.startswith("."))
-    return os.path.relpath(folder / value) if is_path and not Path(value).is_absolute() else value
+def _read_table(path: Path) -> Any:
+    """Return our table, or ABSENT if the file does not have it."""
+    import tomllib  # most runs have no settings file
+
+    problem = f"Cannot read the settings in {path}"
+    try:
+        if path.exists() and not path.is_file():  # opening a pipe would block forever
+            raise UsageError(f"{problem}: it is not a regular file.")
+        document = tomllib.loads(path.read_text("utf-8-sig"))
+        keys = [key for key, _ in walk(document)]
+    except OSError as error:
+        raise UsageError(f"{problem}: {error.strerror}. Check the path.") from None
+    except RecursionError:
+        raise UsageError(f"{problem}: its values are nested too deeply.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{problem}: the file is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise UsageError(f"{problem}: {error}. Correct the TOML, and save the file as UTF-8.") from None
+    for key in keys:
+        if key != ("tool", TABLE) and re.fullmatch(r"(tools?\.)?eagle.?3.?spec", dotted(key).lower()):
+            raise UsageError(f"In {path}, write [tool.{TABLE}], not [{dotted(key)}].")
+    return lookup(document, ("tool", TABLE))
+
+
+def _describe(error: ValidationError) -> str:
+    first = error.errors()[0]
+    key = dotted(first["loc"])
+    if not key:
+        return "this must be a table."
+    if first["type"] == "extra_forbidden":
+        known = [field.alias or name for name, field in Settings.model_fields.items()]
+        return f"there is no setting {key!r}.{suggestion(key, known)} The settings are {listing(known, len(known))}."
+    requirement = re.sub(r"^\w+ should", "must", first["msg"])
+    return f"{key} {requirement}, but it is {show(first['input'])}."
+
+
+def _resolve(folder: Path, source: str) -> str:
+    """Interpret a relative path from the settings file's folder, so that it works from every subfolder."""
+    is_path = source not in PROFILES and (os.path.lexists(folder / source) or source.startswith("."))
+    return os.path.relpath(folder / source) if is_path and not Path(source).is_absolute() else source

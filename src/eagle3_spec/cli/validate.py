@@ -1,4 +1,4 @@
-"""eagle3-spec validate"""
+"""The command validate."""
 
 import argparse
 from contextlib import suppress
@@ -6,124 +6,175 @@ from pathlib import Path
 from typing import Any, get_args
 
 from eagle3_spec.cli import arguments as shared
-from eagle3_spec.cli import console, output, status
-from eagle3_spec.cli.settings import Settings, find_settings, read_settings, unread_settings
+from eagle3_spec.cli import console, output
+from eagle3_spec.cli.settings import Settings, find_settings_file, read_settings, unread_settings_files
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.commands.validate import validate_checkpoint
-from eagle3_spec.errors import CannotCheckError, SourceError, UsageError
+from eagle3_spec.errors import (
+    EXIT_COULD_NOT_CHECK,
+    EXIT_FAILED,
+    EXIT_PASSED,
+    EXIT_USAGE_ERROR,
+    CannotCheckError,
+    SourceError,
+    UsageError,
+)
 from eagle3_spec.io.locate import is_config_only, local_checkpoint
 from eagle3_spec.io.runs import read_run_folder
 from eagle3_spec.io.sources.hubname import without_credentials
-from eagle3_spec.report.validation import DEPTHS, Contract, Report
+from eagle3_spec.report.validation import DEPTHS, Contract, Depth, Report
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.schemas import PROFILES
 from eagle3_spec.wording import listing
 
-_PASSED_ON = ("depth", "device", "profile", "expect_parameters", "contract", "target", "engines", "tp", "command")
+# These flags have the names of parameters of `validate_checkpoint`.
+_FORWARDED_FLAGS = ("depth", "device", "profile", "expect_parameters", "contract", "target", "engines", "tp", "command")
 
 
-def register(add_command: shared.AddCommand) -> None:
-    parser = add_command("validate", "Check drafts against the contract.", run)
-    add = parser.add_argument
-    add("sources", nargs="*", metavar="SOURCE", help=f"a run folder with checkpoints in it, {shared.SOURCE_HELP}")
-    add("--depth", choices=DEPTHS, help="default: values for a folder, structure for the Hub, config for a config")
-    add("--device", default="auto", metavar="DEV", help=f"{shared.DEVICE_HELP}; a GPU implies depth forward")
-    add("--profile", metavar="NAME|FILE", help="pin the values of one model, such as kimi-k2-instruct")
-    add("--expect-parameters", type=shared.whole_number, metavar="N", help="the total, vocabulary maps included")
-    add("--contract", choices=get_args(Contract), help="v1 demands a classic draft")
-    shared.add_target(parser)
-    shared.add_engines(parser, "fail unless this engine serves the draft as intended")
-    shared.add_tp(parser)
-    add("--command", metavar="LINE", help="check your own serving command; SOURCE and --target default to those in it")
-    add("--select", action="append", default=[], metavar="R", help="count only these rules or families")
-    shared.add_ignore(parser)
-    shared.add_fail_on(parser, default=None)
-    add("--settings", type=Path, metavar="FILE", help="read [tool.eagle3-spec] from this file, not from pyproject.toml")
-    shared.add_format(parser, output.FORMATS)
-    add(
-        "--quiet",
-        action="store_true",
-        help="in text, print only errors, warnings and why a check could not be completed",
+def add_validate_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources", nargs="*", metavar="SOURCE", help=f"{shared.SOURCE_HELP}, and so does the folder of a training run"
     )
-    add("--output", type=Path, metavar="FILE", help="write that format to a file, and show the text")
+    _add_serving_arguments(parser)
+    checks = parser.add_argument_group("what to check")
+    add = checks.add_argument
+    add(
+        "--depth",
+        choices=DEPTHS,
+        help="config checks config.json, structure adds the tensors' names and shapes, values reads every weight, and "
+        "forward runs the draft in torch (default: values for a folder, structure for a Hub repository)",
+    )
+    add("--device", default="auto", metavar="DEV", help=f"{shared.DEVICE_HELP}. Naming a GPU implies --depth forward")
+    add("--profile", metavar="NAME|FILE", help="require the config values of a profile, such as kimi-k2-instruct")
+    add(
+        "--expect-parameters",
+        type=shared.whole_number,
+        metavar="N",
+        help="require this parameter count, which includes the vocabulary maps d2t and t2d",
+    )
+    add("--contract", choices=get_args(Contract), help="v1 requires a plain one-layer Llama draft, as older engines do")
+    add("--select", action="append", default=[], metavar="RULE", help="count only these rules or rule families")
+    shared.add_ignore(checks)
+    shared.add_fail_on(checks, default=None)
+    add("--settings", type=Path, metavar="FILE", help="read [tool.eagle3-spec] from this file, not from pyproject.toml")
+    _add_output_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    given = arguments.sources or [_draft_of(arguments)]
+def _add_serving_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how the draft will be served")
+    shared.add_target(group)
+    shared.add_engines(group, "fail unless this engine serves the draft as it was trained")
+    shared.add_tp(group)
+    group.add_argument(
+        "--command",
+        metavar="LINE",
+        help="check your own serving command, without running it. SOURCE and --target default to the models in it",
+    )
+
+
+def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    shared.add_format(group, output.FORMATS)
+    group.add_argument(
+        "--output", type=Path, metavar="FILE", help="write the chosen format to this file, and still print the text"
+    )
+    detail = group.add_mutually_exclusive_group()
+    detail.add_argument("--quiet", action="store_true", help="print nothing for a draft that passes without warnings")
+    detail.add_argument("--verbose", action="store_true", help="also print the statistics and every skipped rule")
+
+
+def run_validate(arguments: argparse.Namespace) -> int:
+    given = arguments.sources or [_draft_in_command(arguments)]
     sources = [checkpoint for source in given for checkpoint in _checkpoints_in(source)]
     checkpoints = [path for source in sources if (path := local_checkpoint(source))]
-    runs = [path for source in given if source not in sources and (path := local_checkpoint(source))]
-    settings = (
-        read_settings(arguments.settings) if arguments.settings else find_settings(Path.cwd(), [*checkpoints, *runs])
-    )
-    for path in unread_settings([*checkpoints, *runs], settings):
-        fact = f"The settings in {path} were not read, because a checkpoint may not choose its own checks."
-        console.write_stderr(f"{fact} If they are yours, name that file with --settings.")
-    options = _options(arguments, settings)
+    run_folders = [path for source in given if source not in sources and (path := local_checkpoint(source))]
+    settings_file = _settings_file(arguments, [*checkpoints, *run_folders])
+    options = _options(arguments, read_settings(settings_file) if settings_file else None)
     if arguments.output:
-        output.check_output(arguments.output, [*checkpoints, *_other_inputs(sources[0], options, settings)])
-    reports, usage_error = [], False
+        output.check_output(arguments.output, [*checkpoints, *_other_inputs(sources[0], options, settings_file)])
+    reports = []
+    has_usage_error = False
     for source in sources:
         try:
-            with console.progress_bar() as progress:
-                # A lone config has only one depth. The flag insists on another, but the setting does not.
-                is_capped = options["depth"] and not arguments.depth and is_config_only(source)
-                own = options | {"depth": "config"} if is_capped else options
-                reports.append(validate_checkpoint(source, progress=progress, **own))
-        except (CannotCheckError, SourceError) as error:
-            # One bad source must not cost the others their reports.
+            reports.append(_validate(source, options, arguments))
+        except (CannotCheckError, SourceError) as error:  # the other sources are still checked
             console.write_stderr(str(error))
-            usage_error |= isinstance(error, SourceError)
-            unread = Report(
-                source=without_credentials(source), ok=False, depth=options["depth"] or "config", incomplete=str(error)
-            )
+            has_usage_error |= isinstance(error, SourceError)
+            depth: Depth = options["depth"] or "config"
+            unread = Report(source=without_credentials(source), ok=False, depth=depth, incomplete=str(error))
             reports.append(error.report or unread)
     output.set_step_outputs(reports)
-    if not usage_error or len(reports) > 1 or arguments.output:
+    if not has_usage_error or len(reports) > 1 or arguments.output:
         try:
-            output.emit(reports, arguments.format, arguments.output, arguments.quiet)
+            output.write_reports(reports, arguments)
         except CannotCheckError as error:
             console.write_stderr(str(error))
-            return status.of_reports(reports) or status.COULD_NOT_CHECK
-    return status.USAGE_ERROR if usage_error else status.of_reports(reports)
+            return _exit_status(reports) or EXIT_COULD_NOT_CHECK
+    return EXIT_USAGE_ERROR if has_usage_error else _exit_status(reports)
+
+
+def _validate(source: str, options: dict[str, Any], arguments: argparse.Namespace) -> Report:
+    # A config file has no weights. A depth from the settings is lowered for it, but --depth is not.
+    if options["depth"] and not arguments.depth and is_config_only(source):
+        options = options | {"depth": "config"}
+    with console.progress_bar() as progress:
+        return validate_checkpoint(source, progress=progress, **options)
+
+
+def _exit_status(reports: list[Report]) -> int:
+    if any(report.failures for report in reports):
+        return EXIT_FAILED
+    return EXIT_PASSED if all(report.ok for report in reports) else EXIT_COULD_NOT_CHECK
 
 
 def _checkpoints_in(source: str) -> list[str]:
+    """Return the checkpoints of a training run's folder, or else the source itself."""
     run_folder = read_run_folder(source)
     if skipped := run_folder.skipped:
         fact = f"In {source}, {listing(skipped, len(skipped))} did not look like a draft's checkpoint"
-        console.write_stderr(f"{fact}, and was skipped. To check one, give it as SOURCE.")
+        console.write_stderr(f"{fact}, and was skipped. To check a skipped entry, give it as SOURCE.")
     return run_folder.checkpoints or [source]
 
 
-def _draft_of(arguments: argparse.Namespace) -> str:
+def _draft_in_command(arguments: argparse.Namespace) -> str:
     if arguments.command is None:
         raise UsageError("Give a SOURCE to validate, or a --command that names one.")
     return str(with_command(Subject(None, arguments.target, (), arguments.tp), arguments.command).source)
 
 
-def _other_inputs(source: str, options: dict[str, Any], settings: Settings) -> list[Path]:
-    """The target, which a command may name, the profile and the file of settings."""
+def _settings_file(arguments: argparse.Namespace, checkpoints: list[Path]) -> Path | None:
+    in_use = arguments.settings.absolute() if arguments.settings else find_settings_file(Path.cwd(), checkpoints)
+    for path in unread_settings_files(checkpoints, in_use):
+        fact = f"The settings in {path} were not read, because a checkpoint may not choose its own checks."
+        console.write_stderr(f"{fact} If they are yours, name that file with --settings.")
+    return in_use
+
+
+def _other_inputs(source: str, options: dict[str, Any], settings_file: Path | None) -> list[Path]:
+    """Return the paths of the target, the profile and the settings, which --output must not overwrite."""
     subject = Subject(source, options["target"], (), options["tp"])
-    with suppress(CannotCheckError):  # the report gives the reason
-        subject = with_command(subject, options["command"]) if options["command"] else subject
-    target = subject.target
+    if options["command"]:
+        with suppress(CannotCheckError):  # the report will give the reason
+            subject = with_command(subject, options["command"])
+    target = local_checkpoint(str(subject.target)) if subject.target else None
     profile = None if options["profile"] in (None, *PROFILES) else Path(options["profile"]).resolve()
-    return [path for path in (local_checkpoint(str(target)) if target else None, profile, settings.file) if path]
+    return [path for path in (target, profile, settings_file) if path]
 
 
-def _options(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:
-    """A flag replaces its setting, but --ignore adds to it."""
-    implied = ["target", "engines", "tp"] if arguments.command else []
-    implied += ["depth"] if arguments.device not in ("auto", "cpu") else []
-    given = {name: getattr(arguments, name) for name in _PASSED_ON}
-    given |= {
-        name: value for name, value in settings.defaults.items() if given[name] in (None, []) and name not in implied
-    }
-    select, ignore = rule_names(arguments.select, "--select"), rule_names(arguments.ignore, "--ignore")
-    still_ignored = {name: reason for name, reason in settings.ignore.items() if name not in select}
-    return given | {
-        "select": select or settings.select,
-        "ignore": dict.fromkeys(ignore, "") | still_ignored,
-        "fail_on": arguments.fail_on or settings.fail_on,
+def _options(arguments: argparse.Namespace, settings: Settings | None) -> dict[str, Any]:
+    """Return the arguments for `validate_checkpoint`. A flag replaces its setting, but --ignore adds to it."""
+    defaults = dict(settings or {})
+    if arguments.command:
+        defaults |= {"target": None, "engines": (), "tp": None}
+    if arguments.device not in ("auto", "cpu"):
+        defaults["depth"] = None
+    options = {name: getattr(arguments, name) for name in _FORWARDED_FLAGS}
+    options |= {name: defaults[name] for name in options.keys() & defaults.keys() if options[name] in (None, [])}
+    selected = rule_names(arguments.select, "--select")
+    ignored = dict.fromkeys(rule_names(arguments.ignore, "--ignore"), "")
+    ignored |= {name: reason for name, reason in defaults.get("ignore", {}).items() if name not in selected}
+    return options | {
+        "select": selected or defaults.get("select", ()),
+        "ignore": ignored,
+        "fail_on": arguments.fail_on or defaults.get("fail_on", "error"),
     }

@@ -1,1 +1,1 @@
-"""Pure functions from results to text. Whatever came from a file stays text in every format."""
+"""Pure functions from results to text. Every format escapes the text that came from a user's files."""

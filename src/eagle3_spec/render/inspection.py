@@ -1,4 +1,4 @@
-"""Spec sheets, alone or side by side."""
+"""The output of `inspect`: the spec sheet of one draft, or of several side by side."""
 
 import io
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class _Row:
 
     @property
     def differs(self) -> bool:
-        # A share and its bar change whenever the total does, so only the figure before them is compared.
+        # A percentage and its bar change whenever the total does, so only the count in front of them is compared.
         return len({cell.strip().split("  ")[0] for cell in self.cells}) > 1
 
 
@@ -35,9 +35,10 @@ def _value(value: object) -> str:
 
 
 def _parameters(sheet: Inspection, largest: int, bar_width: int) -> dict[str, str]:
-    """With a negative bar width there is no room for the shares either, and only the counts are shown."""
+    """Return each component's count, percentage and bar. If `bar_width` is negative, only the counts fit."""
     total = sheet.parameters.total
-    cells, width = {}, len(f"{total:,}")
+    width = len(f"{total:,}")
+    cells = {}
     for name, number in sheet.components.items():
         with_share = f"{number:>{width},}  {number / total:>4.0%} {bar(number / largest, bar_width)}".rstrip()
         cells[name] = with_share if bar_width >= 0 else f"{number:,}"
@@ -46,11 +47,11 @@ def _parameters(sheet: Inspection, largest: int, bar_width: int) -> dict[str, st
 
 def _memory(sheet: Inspection) -> dict[str, str]:
     cells = {} if sheet.weights_bytes is None else {"weights": size(sheet.weights_bytes)}
-    cells["key/value cache"] = f"{sheet.kv_cache_bytes_per_token:,} bytes/token"
+    cells["KV cache"] = f"{sheet.kv_cache_bytes_per_token:,} bytes/token"
     if (memory := sheet.memory) is None:
         return cells
     if not memory.splits:
-        return cells | {"GPUs": f"{memory.tp}, which the draft does not split over"}
+        return cells | {"GPUs": f"{memory.tp}, but the draft cannot be split over that many"}
     cells["GPUs"] = f"{memory.tp}"
     cells["weights on each GPU"] = size(memory.weights_bytes)
     if memory.cached_tokens:
@@ -62,26 +63,28 @@ def _memory(sheet: Inspection) -> dict[str, str]:
 def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict[str, str]]:
     kept = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
     assumed = "  (assumed)" if sheet.parameters.assumed else ""
-    ids = {f"aux ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
+    ids = {f"layer ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
     summary = {
         "commit": sheet.revision,
-        "dialect": format_label(sheet.dialect).removesuffix(" dialect"),
+        "trainer format": format_label(sheet.dialect),
         "contract": sheet.contract or "none",
     }
     is_config_only = len(sheet.files) == 1 and not container_of(next(iter(sheet.files)))
     if sheet.errors:
-        summary["validate"] = f"finds {count(sheet.errors, 'error')}; the sheet follows the weights"
+        summary["validate"] = (
+            f"finds {count(sheet.errors, 'error')}; where the config and the weights disagree, this shows the weights"
+        )
     return {
         "Checkpoint": {label: text for label, text in summary.items() if text},
         "Files": {"config.json" if is_config_only else name: size(n) for name, n in sheet.files.items()},
         "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
         "Inputs and outputs": {
-            "aux states": str(sheet.aux_states),
-            **(ids or ({"aux ids": "the engines' default"} if sheet.aux_states else {})),
+            "aux hidden states": str(sheet.aux_states),
+            **(ids or ({"layer ids": "the engines' default"} if sheet.aux_states else {})),
             **({"taps": str(sheet.taps)} if sheet.taps else {}),
             "draft vocabulary": kept,
             "embedding": sheet.embedding + assumed,
-            "head": sheet.head + assumed,
+            "lm_head": sheet.head + assumed,
         },
         "Parameters": _parameters(sheet, largest, bar_width),
         "Memory": _memory(sheet),
@@ -100,7 +103,7 @@ def _rows(sheets: list[Inspection], bar_width: int) -> dict[str, list[_Row]]:
 
 
 def _merged(lists: list[list[str]]) -> list[str]:
-    """Every label once, each after the one that it follows in its own list."""
+    """Merge lists of labels. Each label appears once, after the label that precedes it in its own list."""
     merged: list[str] = []
     for labels in lists:
         for index, label in enumerate(labels):
@@ -110,7 +113,7 @@ def _merged(lists: list[list[str]]) -> list[str]:
 
 
 def _titles(sheets: list[Inspection]) -> list[str]:
-    """To save room, leave out the parts of the paths that do not tell the sources apart."""
+    """Return the column titles. To save room, they omit the parts of the paths that all sources share."""
     paths = [sheet.source.rstrip("/").split("/") for sheet in sheets]
     names = [parts[-1] for parts in paths]
     if len(set(names)) == len(sheets) > 1:
@@ -129,7 +132,7 @@ def _launches(sheets: list[Inspection]) -> list[tuple[str, Launch]]:
 
 
 def _refusal(launch: Launch) -> str:
-    return f"No flag is known to make it serve this draft as intended: {'; '.join(launch.obstacles)}."
+    return f"No launch flag makes this engine serve the draft as it was trained: {'; '.join(launch.obstacles)}."
 
 
 def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:
@@ -154,18 +157,19 @@ def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:
     for title, launch in _launches(sheets):
         lines += ["", terminal.paint(title, "blue"), launch.command or terminal.paragraph(_refusal(launch), 2)]
         lines += [terminal.paragraph(note, 2) for note in launch.notes]
-    # Folding a long cell can bring any part of it to the start of a line.
+    # Wrapping a long cell can move "::" to the start of a line, where GitHub would read it as a command.
     return "".join(f"{safe_line(line) if line.lstrip().startswith('::') else line}\n" for line in lines)
 
 
 def sheets_markdown(sheets: list[Inspection]) -> str:
-    """For a model card, so it names no folder of the machine that it ran on."""
+    """Return Markdown for a model card. It shows no local folder."""
     names = public_names([sheet.source for sheet in sheets])
     sheets = [
         sheet.model_copy(update={} if sheet.revision else {"source": name})
         for sheet, name in zip(sheets, names, strict=True)
     ]
-    blocks, titles = [], [escape(title) for title in _titles(sheets)]
+    titles = [escape(title) for title in _titles(sheets)]
+    blocks = []
     for section, rows in _rows(sheets, 12).items():
         cells = []
         for row in rows:

@@ -1,4 +1,4 @@
-"""JSON, one object a line."""
+"""JSON output, with one object on each line."""
 
 import json
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def dump_json(value: Any, indent: int | None = None) -> str:
-    """ASCII only, and with nothing in it that a CI runner reads as a command."""
+    """Return ASCII-only JSON, escaped so that no CI runner reads a command in it."""
     return json.dumps(value, indent=indent).replace("##", "#\\u0023") + "\n"
 
 

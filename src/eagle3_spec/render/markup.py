@@ -1,4 +1,4 @@
-"""Building blocks of Markdown."""
+"""Escaped text, tables and code blocks in Markdown."""
 
 import html
 import re
@@ -6,21 +6,21 @@ from collections.abc import Iterable, Sequence
 
 from eagle3_spec.wording import printable
 
-# An underscore inside a word is no markup, and names are full of them.
+# An underscore inside a word is not markup. It is left alone, because tensor names have many.
 _SPECIAL = re.compile(r"[\\`*\[\]|#!]|(?<![^\W_])_|_(?![^\W_])")
 _ENTITIES = re.compile(r"[~$@{]")
 _AUTOLINK = re.compile(r"(?i)(:|www)(?=//|\.)")
 
 
 def escape(text: str) -> str:
-    """Text that shows as it is: no markup, HTML, link or mention."""
+    """Escape text so that none of it is rendered as markup, HTML, a link or a mention."""
     text = _SPECIAL.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
     text = _ENTITIES.sub(lambda match: f"&#{ord(match[0])};", text)
     return _AUTOLINK.sub(r"\1&#8288;", text).replace("&#64;", "&#64;&#8288;")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The cells are Markdown already."""
+    """Return a table. The cells must already be escaped."""
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 

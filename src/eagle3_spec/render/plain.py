@@ -1,4 +1,4 @@
-"""`str()` of a result: its command's text, as a pipe gets it and without the last line break."""
+"""The text that `str()` of a result returns: what its command prints into a pipe, without the final newline."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The rules' own documentation."""
+"""The documentation of the rules and terms, as `rules` and `explain` print it."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -7,22 +7,55 @@ from eagle3_spec.render.jsonlines import dump_json
 from eagle3_spec.render.markup import escape
 from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.render.text import SEVERITY_STYLES
+from eagle3_spec.rules.catalog import RULES
 from eagle3_spec.rules.registry import Rule
 from eagle3_spec.wording import listing
 
-_SECTIONS = ("checks", "why", "mend")
+DOCUMENTED_RULES = [*RULES.values()]
 
 
-def _also_in(rule: Rule) -> str:
-    return f", also selected by {listing(rule.selected_with)}" if rule.selected_with else ""
+def first_sentence(rule: Rule) -> str:
+    first, period, _ = rule.sections[0].partition(". ")
+    return first + period.strip()
 
 
-def rules_json(rules: Iterable[Rule]) -> str:
-    def record(rule: Rule) -> dict[str, object]:
-        facts = {"rule": rule.slug, "family": rule.family.name, "severity": rule.severity, "depth": rule.depth}
-        return {**facts, "also_in": rule.selected_with, **dict(zip(_SECTIONS, rule.sections, strict=True))}
+def rules_list(rules: Iterable[Rule], terminal: Terminal) -> str:
+    lines = []
+    for family, members in groupby(rules, lambda rule: rule.family.name):
+        lines.append(terminal.paint(family, "bold"))
+        for rule in members:
+            label = f"{rule.slug:<23}{rule.severity}"
+            lines.append(terminal.row(label, first_sentence(rule), 34, SEVERITY_STYLES[rule.severity]))
+    return "\n".join(lines) + "\n"
 
-    return "".join(dump_json(record(rule)) for rule in rules)
+
+def rules_explained(rules: Iterable[Rule], output_format: str, terminal: Terminal) -> str:
+    if output_format == "json":
+        return "".join(map(_rule_json, rules))
+    if output_format == "markdown":
+        return rules_markdown(rules)
+    return "\n".join(_rule_text(rule, terminal) for rule in rules)
+
+
+def _facts(rule: Rule) -> str:
+    """Return the rule's severity, and when it runs."""
+    if rule.slug not in RULES:
+        return f"{rule.severity}, reported by `diff`"
+    selection = f", also selected with {listing(rule.selected_with)}" if rule.selected_with else ""
+    return f"{rule.severity}, runs from depth {rule.depth}{selection}"
+
+
+def _rule_json(rule: Rule) -> str:
+    checks, why, fix = rule.sections
+    facts = {"rule": rule.slug, "family": rule.family.name, "severity": rule.severity, "depth": rule.depth}
+    return dump_json({**facts, "also_in": rule.selected_with, "checks": checks, "why": why, "mend": fix})
+
+
+def _rule_text(rule: Rule, terminal: Terminal) -> str:
+    checks, why, fix = rule.sections
+    title = f"{terminal.paint(rule.slug, 'bold')} (family {rule.family.name}, {_facts(rule)})"
+    lines = [title, terminal.paragraph(checks, 2), terminal.row("why:", why, 8), terminal.row("help:", fix, 8, "green")]
+    return "\n".join(lines) + "\n"
 
 
 def rules_markdown(rules: Iterable[Rule]) -> str:
@@ -30,36 +63,14 @@ def rules_markdown(rules: Iterable[Rule]) -> str:
     for family, members in groupby(rules, lambda rule: rule.family.name):
         blocks.append(f"## {family}")
         for rule in members:
-            what, why, mend = rule.sections
-            blocks += [f"### {rule.slug}", f"*{rule.severity}, from depth {rule.depth}{_also_in(rule)}.* {what}"]
-            blocks.append(f"- **Why:** {why}\n- **Mend:** {mend}")
+            checks, why, fix = rule.sections
+            blocks += [f"### {rule.slug}", f"*{_facts(rule)}.* {checks}", f"- **Why:** {why}\n- **Fix:** {fix}"]
     return "\n\n".join(blocks) + "\n"
 
 
-def rules_list(rules: Iterable[Rule], terminal: Terminal) -> str:
-    lines = []
-    for family, members in groupby(rules, lambda rule: rule.family.name):
-        lines.append(terminal.paint(family, "bold"))
-        lines += [
-            terminal.row(f"{rule.slug:<22}{rule.severity}", rule.sections[0], 33, SEVERITY_STYLES[rule.severity])
-            for rule in members
-        ]
-    return "\n".join(lines) + "\n"
-
-
-def rules_explained(rules: Iterable[Rule], terminal: Terminal) -> str:
-    blocks = []
-    for rule in rules:
-        facts = f"{rule.severity}; family {rule.family.name}{_also_in(rule)}; from depth {rule.depth}"
-        title = f"{terminal.paint(rule.slug, 'bold')} ({facts})"
-        rows = (terminal.row(label, text, 10) for label, text in zip(_SECTIONS, rule.sections, strict=True))
-        blocks.append("\n".join([title, *rows]))
-    return "\n\n".join(blocks) + "\n"
-
-
-def term_explained(term: str, meaning: str, form: str, terminal: Terminal) -> str:
-    if form == "json":
+def term_explained(term: str, meaning: str, output_format: str, terminal: Terminal) -> str:
+    if output_format == "json":
         return dump_json({"term": term, "meaning": meaning})
-    if form == "markdown":
+    if output_format == "markdown":
         return f"**{term}**: {escape(meaning)}\n"
     return f"{terminal.paint(term, 'bold')}\n{terminal.paragraph(meaning, 2)}\n"

@@ -1,4 +1,4 @@
-"""Lines for a terminal or a log."""
+"""Wrap, colour and escape lines of text for a terminal or a log."""
 
 import textwrap
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 def bar(share: float, width: int) -> str:
+    """Draw a bar that fills this share of `width` characters."""
     full, eighths = divmod(round(share * width * 8), 8)
     return ("█" * full + _EIGHTHS[eighths]).rstrip()
 
 
 def safe_line(line: str) -> str:
-    """Escape whatever a terminal or a CI runner would take as a command."""
+    """Escape whatever a terminal or a CI runner would interpret as a command."""
     line = printable(line).replace("##[", "##\\[").replace("##vso[", "##vso\\[")
     return line.replace("::", "\\::", 1) if line.lstrip().startswith("::") else line
 
@@ -23,7 +24,7 @@ def safe_line(line: str) -> str:
 @dataclass(frozen=True)
 class Terminal:
     width: int | None = None
-    """None for a pipe or a file, where lines stay whole so that they can be searched."""
+    """None for a pipe or a file. Lines are not wrapped there, so that they can be searched."""
     colour: bool = False
 
     def paint(self, text: str, style: str) -> str:
@@ -33,11 +34,11 @@ class Terminal:
         return " " * indent + self._wrapped(text, indent)
 
     def led_by(self, word: str, text: str, style: str) -> str:
-        """Text after a painted word, such as a status."""
+        """Return a coloured word, such as a status, followed by wrapped text."""
         return f"{self.paint(word, style)} {self._wrapped(text, len(word) + 1)}"
 
     def row(self, label: str, text: str, column: int, style: str = "dim") -> str:
-        """A label, and text that hangs from the given column."""
+        """Return an indented label, followed by text whose lines all start at the given column."""
         return "  " + self.paint(label.ljust(column - 2), style) + self._wrapped(text, column)
 
     def _wrapped(self, text: str, indent: int) -> str:

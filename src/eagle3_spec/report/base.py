@@ -1,4 +1,4 @@
-"""What the result models share."""
+"""The base classes of the result models."""
 
 from typing import Annotated
 
@@ -6,7 +6,7 @@ from pydantic import VERSION, BaseModel, BeforeValidator, ConfigDict
 
 from eagle3_spec.wording import encodable
 
-# Building a validator on first use keeps start-up short. Before pydantic 2.14, two threads that do so break the model.
+# Building each validator on first use keeps start-up short. Before pydantic 2.14, that was not thread-safe.
 DEFER_BUILD = tuple(map(int, VERSION.split(".")[:2])) >= (2, 14)
 
 Text = Annotated[str, BeforeValidator(lambda value: encodable(value) if isinstance(value, str) else value)]
@@ -20,6 +20,6 @@ class Result(Record):
     """What a command returns. `str()` gives the text that the command prints."""
 
     def __str__(self) -> str:
-        from eagle3_spec.render.plain import plain_text  # it imports every result model, this one's included
+        from eagle3_spec.render.plain import plain_text  # that module imports this one
 
         return plain_text(self)

@@ -28,75 +28,83 @@ def reaches(depth: Depth, needed: Depth) -> bool:
 
 
 class Finding(Record):
-    """One cause, with its place and its mend."""
+    """One problem: what is wrong, where it is, and how to fix it."""
 
-    rule: str = Field(description="The slug of the rule that found it.")
-    severity: Severity = Field(description="error: broken. warning: may well go wrong. note: worth knowing.")
+    rule: str = Field(description="The name of the rule that found the problem.")
+    severity: Severity = Field(
+        description="error: the draft is broken. warning: it may well go wrong. note: for information."
+    )
     message: Text = Field(description="What is wrong.")
-    hint: Text = Field(description="How to mend it.")
+    hint: Text = Field(description="How to fix it.")
     file: Text | None = Field(default=None, description="The file, relative to the checkpoint's folder.")
-    line: int | None = Field(default=None, description="The line in that file, from 1.")
+    line: int | None = Field(default=None, description="The line in that file, counted from 1.")
     pointer: Text | None = Field(default=None, description="The JSON Pointer of the config field.")
-    tensors: list[Text] = Field(default=[], description="The tensors concerned, by their stored names.")
-    engine: str | None = Field(default=None, description="The engine, where only one is affected.")
+    tensors: list[Text] = Field(default=[], description="The affected tensors, by their stored names.")
+    engine: str | None = Field(default=None, description="The engine, if only one is affected.")
     expected: Text | None = Field(default=None, description="The value that was expected, as text.")
     actual: Text | None = Field(default=None, description="The value that was found, as text.")
 
     def fails(self, fail_on: FailOn) -> bool:
-        """Whether this finding is at or above the given severity."""
+        """Return whether this finding is at or above the given severity."""
         return SEVERITIES.index(self.severity) <= SEVERITIES.index(fail_on)
 
 
 class Skip(Record):
-    """A rule that gave no result."""
+    """A rule that did not run, or did not finish."""
 
-    rule: str = Field(description="The rule's slug.")
-    reason: Text = Field(description="Why it was not checked.")
+    rule: str = Field(description="The rule's name.")
+    reason: Text = Field(description="Why the rule was skipped.")
     kind: SkipKind | None = Field(
         default=None,
-        description="depth, target, option: it needs one that was not given. unavailable: the target lacks what it "
-        "needs. blocked: a fault keeps it from running. explained: other findings give the cause. cut-short: it found "
-        "too much to list. failed: it could not be carried out. ignored, unselected: it does not count. Null in a "
-        "report that was stored without this key.",
+        description="The kind of reason. depth, target, option: the rule needs a greater depth, a target or a flag. "
+        "unavailable: the data that it needs is not available. blocked: another error prevents it. explained: other "
+        "findings give the cause. cut-short: it found too much to list. failed: it could not be completed. ignored, "
+        "unselected: the user excluded it. Null in an older report.",
     )
 
 
 class Parameters(Record):
-    """Element counts, derived from the config. Optional tensors count when they are stored."""
+    """The parameter count that the config implies. An optional tensor is counted if it is stored."""
 
     total: int = Field(description="Weights and vocabulary maps together.")
     weights: int = Field(description="Elements of the floating-point tensors, without quantisation scales.")
     vocab_maps: int = Field(description="Elements of d2t and t2d.")
-    stored: int | None = Field(default=None, description="Elements in the files, where they were read.")
-    assumed: str | None = Field(default=None, description="What was assumed for want of the files.")
+    stored: int | None = Field(default=None, description="Elements in the weights files, if those were read.")
+    assumed: str | None = Field(default=None, description="The tensors that were assumed, if no weights were read.")
 
 
 class Forward(Record):
-    """A forward pass that ran to its end."""
+    """A completed forward pass."""
 
     device: str = Field(description="The device that it ran on.")
-    dtype: str = Field(description="The type that it computed in.")
-    steps: int = Field(description="Chained draft steps after the prefill.")
+    dtype: str = Field(description="The dtype that it computed in.")
+    steps: int = Field(description="The number of draft steps after the prefill.")
     weights: int = Field(description="The torch module's own count of its parameters.")
-    stand_ins: list[str] = Field(default=[], description="The target's tensors that seeded rows replaced.")
+    stand_ins: list[str] = Field(default=[], description="The target's tensors that were replaced by random values.")
 
 
 class Verdict(Record):
-    """What one engine version does with the draft, under its default flags or those of the command that was given."""
+    """What one engine release does with the draft, with its default flags or with those of the user's command."""
 
-    version: str = Field(description="The engine's release, or the commit that was read.")
-    evidence: Evidence = Field(description="run: checked against the engine's own loader. source: only read.")
-    verdict: VerdictName = Field(description="fails: it raises. degrades: it runs, silently not as intended.")
-    taps: list[int] | None = Field(default=None, description="The taps that it captures, where that is known.")
-    reasons: list[Text] = Field(default=[], description="Why it fails or degrades.")
-    undecided: list[Text] = Field(default=[], description="What the files given do not decide.")
-    flags_mend: bool = Field(default=False, description="The flags that launch prints mend every reason.")
-    caveats: list[Text] = Field(default=[], description="Where it does not hold, such as on some GPUs.")
+    version: str = Field(description="The engine's release, or the commit whose source was read.")
+    evidence: Evidence = Field(
+        description="run: confirmed with the engine's own loader. source: based on its source code."
+    )
+    verdict: VerdictName = Field(
+        description="fails: the engine crashes. degrades: it runs, but not as the draft was trained."
+    )
+    taps: list[int] | None = Field(
+        default=None, description="The taps that the engine reads from the target, if known."
+    )
+    reasons: list[Text] = Field(default=[], description="Why the engine fails or degrades.")
+    undecided: list[Text] = Field(default=[], description="What could not be determined from the given files.")
+    flags_mend: bool = Field(default=False, description="True if the flags that launch prints fix every reason.")
+    caveats: list[Text] = Field(default=[], description="Limits of the verdict, such as a crash on some GPUs.")
     works_from: str | None = Field(
-        default=None, description="The first later release that serves it, if this one cannot."
+        default=None, description="The first later release that serves the draft, if this one does not."
     )
     unchecked_flags: list[Text] = Field(
-        default=[], description="The valid flags in the given command whose effect was not checked, without values."
+        default=[], description="The names of the valid flags in the user's command whose effect was not checked."
     )
 
 
@@ -108,27 +116,30 @@ class Report(Result):
     source: Text = Field(description="The checkpoint, as it was given.")
     folder: Text | None = Field(default=None, description="The folder of the findings' files. Null for the Hub.")
     revision: str | None = Field(default=None, description="The commit that was read, for a Hub source.")
-    ok: bool = Field(description="The depth was reached, with no finding at or above fail_on.")
+    ok: bool = Field(description="True if the check was completed with no finding at or above fail_on.")
     passed_for: list[str] | None = Field(
         default=None,
-        description="The keys in `engines` for which the draft passed, if need be with the flags that launch prints. "
-        "Empty without a target, and if it did not pass. Null in a report that was stored without this key.",
+        description="The keys in `engines` for which the draft passed, with any flags that launch prints. "
+        "Empty without a target, or if the draft did not pass. Null in an older report.",
     )
     depth: Depth = Field(description="The depth that was asked for, or the source's default.")
     fail_on: FailOn = Field(default="error", description="The lowest severity that fails the run.")
-    incomplete: Text | None = Field(default=None, description="Why a check could not be carried out.")
-    contract: Contract | None = Field(default=None, description="The lowest contract that the config meets.")
-    dialect: str | None = Field(default=None, description="The producer whose conventions the files show.")
-    parameters: Parameters | None = Field(default=None, description="Null where the config gives no count.")
+    incomplete: Text | None = Field(default=None, description="Why a check could not be completed.")
+    contract: Contract | None = Field(default=None, description="The lowest schema version that the config meets.")
+    dialect: str | None = Field(default=None, description="The trainer format of the config.")
+    parameters: Parameters | None = Field(
+        default=None, description="The parameter count. Null if the config is too broken."
+    )
     findings: list[Finding] = Field(default=[], description="Errors first, then warnings, then notes.")
     passed: list[str] = Field(default=[], description="The rules that ran and found nothing.")
     skipped: list[Skip] = Field(default=[], description="What was not checked, and why.")
-    forward: Forward | None = Field(default=None, description="Null unless a forward pass ran.")
+    forward: Forward | None = Field(default=None, description="The forward pass. Null if none ran.")
     head_evidence: float | None = Field(
-        default=None, description="By how many standard errors the head fits its map better than a shifted one."
+        default=None,
+        description="The evidence that lm_head matches the target's head and the vocabulary map, in standard errors.",
     )
     target: Text | None = Field(default=None, description="The target, as it was given.")
-    engines: dict[str, Verdict] = Field(default={}, description="sglang, vllm, and any other that was named.")
+    engines: dict[str, Verdict] = Field(default={}, description="The verdicts of sglang, vllm and any named engine.")
 
     @property
     def failures(self) -> list[Finding]:
@@ -136,7 +147,7 @@ class Report(Result):
         return [finding for finding in self.findings if finding.fails(self.fail_on)]
 
     def raise_for_errors(self) -> None:
-        """Raise `InvalidCheckpointError` if the draft failed, or `CannotCheckError` if it is undecided."""
+        """Raise `InvalidCheckpointError` if the draft failed, or `CannotCheckError` if it could not be fully checked."""
         if self.failures:
             lines = [f"{self.source} failed validation:"]
             lines += [f"  {item.rule}: {item.message} {item.hint}" for item in self.failures]

@@ -1,0 +1,190 @@
+"""The commands for a trained draft: fix, diff, probe, inspect and profile. validate has a module of its own.
+
+Each function imports its command's code itself, so that one command does not load the others.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from eagle3_spec.cli import arguments as shared
+from eagle3_spec.cli import console
+from eagle3_spec.errors import EXIT_FAILED, EXIT_PASSED
+
+
+def _keyword_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the arguments for the command's Python function. Each flag has the name of a parameter."""
+    return {name: value for name, value in vars(arguments).items() if name not in ("run", "format")}
+
+
+def add_fix_arguments(parser: argparse.ArgumentParser) -> None:
+    from eagle3_spec.commands.fix.overrides import SETTABLE
+
+    shared.add_source(parser)
+    parser.add_argument(
+        "out",
+        metavar="OUT",
+        type=Path,
+        help="a folder that does not exist yet, or a new .json file if SOURCE is a config",
+    )
+    shared.add_target(parser)
+    shared.add_engines(parser, "an engine that must be able to serve the copy (default: sglang and vllm)")
+    shared.add_taps(parser, "the taps that the draft was trained on")
+    parser.add_argument(
+        "--reorder-fc",
+        action="store_true",
+        help="fc was trained with the taps in the order given to --taps: move its columns into ascending order",
+    )
+    parser.add_argument(
+        "--set",
+        type=_key_and_value,
+        action="append",
+        default=[],
+        dest="settings",
+        metavar="KEY=VALUE",
+        help=f"change a setting in the copy. KEY is one of {', '.join(SETTABLE)}",
+    )
+    parser.add_argument(
+        "--drop-embedding",
+        action="store_true",
+        help="remove the draft's embedding table, so that the engines use the target's",
+    )
+    parser.add_argument("--dry-run", action="store_true", help="print the changes, but write nothing")
+    shared.add_ignore(parser)
+    shared.add_format(parser)
+
+
+def _key_and_value(text: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    try:
+        return key.strip(), json.loads(value.lower())
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not of the form rope_theta=10000. The value must be a number, true or false"
+        ) from None
+
+
+def run_fix(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.commands.fix import fix_checkpoint
+    from eagle3_spec.render.fix import fix_markdown, fix_text
+
+    arguments.settings = dict(arguments.settings)
+    with console.progress_bar() as progress:
+        result = fix_checkpoint(**_keyword_arguments(arguments), progress=progress)
+    console.show(arguments.format, result, fix_text, fix_markdown)
+    return EXIT_PASSED
+
+
+def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help=f"the earlier draft: {shared.SOURCE_HELP}")
+    parser.add_argument("b", metavar="B", help="the later draft")
+    shared.add_fail_on(parser, default="error")
+    shared.add_format(parser)
+
+
+def run_diff(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.commands.diff import compare_checkpoints
+    from eagle3_spec.render.diff import diff_markdown, diff_text
+
+    with console.progress_bar() as progress:
+        comparison = compare_checkpoints(**_keyword_arguments(arguments), progress=progress)
+    console.show(arguments.format, comparison, diff_text, diff_markdown)
+    return EXIT_PASSED if comparison.ok else EXIT_FAILED
+
+
+def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
+    from eagle3_spec.commands.probe import DTYPES, MAX_STEPS
+
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=shared.WEIGHTS_HELP)
+    add("--target", required=True, metavar="SOURCE", help="the target's folder or Hub repository")
+    add(
+        "--engine",
+        metavar="NAME",
+        help="measure the draft as this engine would load it (default: with the settings in config.json)",
+    )
+    add("--prompts", metavar="FILE", help="a text file with one prompt a line, or JSON Lines (default: a built-in set)")
+    add(
+        "--hidden-states",
+        metavar="DIR",
+        help="use the hidden states that SpecForge or vLLM saved in this folder, instead of running the target",
+    )
+    add(
+        "--captured-taps",
+        type=shared.tap_list,
+        metavar="A,B,C",
+        help=f"the taps that those files contain, in the files' order. {shared.TAPS_HELP}",
+    )
+    add(
+        "--steps",
+        type=shared.positive_number,
+        default=3,
+        metavar="N",
+        help=f"the number of tokens to draft in each round, up to {MAX_STEPS} (default: 3)",
+    )
+    add("--diagnose", action="store_true", help="also try other taps and RoPE bases, to find those used in training")
+    add(
+        "--min-accept-length",
+        type=float,
+        metavar="X",
+        help="fail if the accept length is below X. A draft that predicts almost nothing always fails",
+    )
+    add("--device", default="auto", metavar="DEV", help=shared.DEVICE_HELP)
+    add("--dtype", choices=DTYPES, help="the dtype to compute in (default: float32 on a CPU, otherwise the stored one)")
+    add("--trust-remote-code", action="store_true", help="let transformers run the Python code in the target's folder")
+    shared.add_ignore(parser)
+    shared.add_format(parser)
+
+
+def run_probe(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.commands.probe import probe_checkpoint
+    from eagle3_spec.render.probe import probe_markdown, probe_text
+
+    with console.progress_bar() as progress:
+        report = probe_checkpoint(**_keyword_arguments(arguments), progress=progress)
+    console.show(arguments.format, report, probe_text, probe_markdown)
+    return EXIT_PASSED if report.ok else EXIT_FAILED
+
+
+def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help=shared.SOURCE_HELP)
+    shared.add_target(parser)
+    shared.add_tp(parser)
+    parser.add_argument(
+        "--cached-tokens",
+        type=shared.positive_number,
+        metavar="N",
+        help="show the memory on each GPU when the server's KV cache holds N tokens",
+    )
+    shared.add_format(parser)
+
+
+def run_inspect(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.commands.inspect import spec_sheet
+    from eagle3_spec.render.inspection import sheets_markdown, sheets_text
+
+    is_public = arguments.format == "markdown"
+    sheets = [
+        spec_sheet(source, arguments.target, arguments.tp, arguments.cached_tokens, is_public)
+        for source in arguments.sources
+    ]
+    console.show(arguments.format, sheets, sheets_text, sheets_markdown)
+    return EXIT_PASSED
+
+
+def add_profile_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_source(parser)
+    shared.add_ignore(parser)
+    shared.add_new_file(parser)
+
+
+def run_profile(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.commands.profile import profile_of
+
+    with console.progress_bar() as progress:
+        profile = profile_of(arguments.source, progress, arguments.ignore)
+    console.write_document(profile, arguments.output)
+    if arguments.output:
+        console.write_stderr(f"Wrote {arguments.output}. Check later drafts against it with `validate --profile`.")
+    return EXIT_PASSED
