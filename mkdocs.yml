@@ -37,30 +37,20 @@ nav:
   - Guides:
       - training.md
       - gate.md
-      - engines.md
-      - command.md
-      - llama-cpp.md
-      - acceptance-is-low.md
-      - weights.md
-      - probe.md
-      - sources.md
+      - serving.md
+      - acceptance.md
       - how-it-works.md
-      - kimi-k2.md
   - Reference:
+      - limits.md
+      - reference/compatibility.md
       - reference/glossary.md
       - reference/config.md
       - reference/tensors.md
       - reference/rules.md
-      - reference/compatibility.md
       - reference/cli.md
-      - reference/report.md
-      - reference/inspect.md
-      - reference/diff.md
-      - reference/launch.md
-      - reference/fix.md
-      - reference/probe.md
+      - reference/results.md
       - reference/api.md
   - Project:
+      - evidence.md
       - performance.md
-      - limits.md
       - contributing.md

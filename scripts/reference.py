@@ -1,16 +1,15 @@
-"""The reference pages, as Markdown, from the models, the table, the rules and the parser."""
+"""Generate the reference pages from the config models, the tensor table, the rules and the argument parser."""
 
 import argparse
 import json
-import re
+from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 
 from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.cli.dispatch import build_parser
+from eagle3_spec.render.glossary import terms
 from eagle3_spec.render.markup import escape, table
-from eagle3_spec.render.rules import rules_markdown
-from eagle3_spec.rules.catalog import RULES
+from eagle3_spec.render.rules import DOCUMENTED_RULES, rules_markdown
 from eagle3_spec.rules.profiles import Profile
 from eagle3_spec.spec.config.fields import MAX_SIZE
 from eagle3_spec.spec.tensors.table import Row, tensor_table, usual_rows
@@ -19,6 +18,9 @@ from scripts.export import document
 from scripts.export.constraints import LIBRARY_ONLY
 
 KIMI = EAGLE3.parse(Profile("Kimi-K2", document("profiles/kimi-k2-instruct")).example())
+RESULT_SCHEMAS = {"validate": "report/v1"} | {
+    name: f"{name}/v1" for name in ("launch", "inspect", "fix", "diff", "probe")
+}
 DTYPES = {"offsets": "integer", "mask": "bool"}
 
 
@@ -27,7 +29,7 @@ def page(title: str, *blocks: str) -> str:
 
 
 def allowed(schema: dict) -> str:
-    """What a property's schema accepts, in words."""
+    """Describe the values that a property's schema accepts."""
     if "anyOf" in schema:
         return " or ".join(
             allowed(part | {key: schema[key] for key in ("const",) if key in schema}) for part in schema["anyOf"]
@@ -59,7 +61,7 @@ def default(owner: dict, name: str) -> str:
 
 
 def fields(owner: dict, narrower: dict | None = None) -> str:
-    """One table of fields. With `narrower`, it also says what contract v1 demands beyond that."""
+    """Return a table of the schema's fields. `narrower` is the same object in schema v1, whose limits are added."""
     rows = []
     for name, field in owner["properties"].items():
         values = allowed(field)
@@ -69,7 +71,7 @@ def fields(owner: dict, narrower: dict | None = None) -> str:
     return table(("Field", "Values", "Default", "Meaning"), rows)
 
 
-def definitions(schema: dict, skip: tuple[str, ...] = ()) -> list[str]:
+def definitions(schema: dict, skip: Collection[str] = ()) -> list[str]:
     parts = {name: part for name, part in schema["$defs"].items() if name not in skip}
     return [f"### {name}\n\n{part['description']}\n\n{fields(part)}" for name, part in parts.items()]
 
@@ -82,52 +84,52 @@ def config_page() -> str:
     v1, v2, nested = map(document, ("config/v1", "config/v2", "speculators/v1"))
     in_layer = nested["$defs"]["LayerConfig"]["properties"]
 
-    def part(is_llamas: bool) -> dict:
-        chosen = {name: field for name, field in v2["properties"].items() if (name in in_layer) == is_llamas}
+    def part(is_layer_field: bool) -> dict:
+        chosen = {name: field for name, field in v2["properties"].items() if (name in in_layer) == is_layer_field}
         return v2 | {
             "properties": dict(sorted(chosen.items(), key=lambda item: (item[0] not in v2["required"], item[0])))
         }
 
     return page(
         "config.json",
-        "Contract **v1** is the classic draft: one plain Llama layer, with or without biases, and three aux states. "
-        "It has no extra norms, no MLA, no experts and no `parallel_drafting`. **v2** is all of v1, and "
-        "the rest. The tables give v2, and mark where v1 is narrower. Unknown keys are allowed. "
-        "`eagle3-spec schema config/v1` prints a schema that any JSON Schema tool can use alone. `config/v2` refuses "
-        "what `validate` calls an error in a lone config, except for [what only the library checks]"
-        "(#what-only-the-library-checks), and `config/v1` does so for `--contract v1`. For a "
-        "[variant that is not covered](../limits.md#variants-that-are-not-covered), their verdict says nothing.",
-        "## The flat layout",
-        fields(part(is_llamas=False), v1),
+        "A config meets one of two versions of the schema, which is also called the contract. **v1** is a plain Llama "
+        "layer, with or without biases, that reads three aux hidden states. **v2** also allows extra norms, more "
+        "layers, other numbers of states, and MLA. The tables describe v2, and mark where v1 allows less. Unknown keys "
+        "are allowed.",
+        "`eagle3-spec schema config/v2` prints a JSON Schema that any tool can use. It rejects every config in which "
+        "`validate` finds an error, except for [a few errors](#what-only-validate-checks). `config/v1` does the same "
+        "for `--contract v1`. The schemas say nothing about [unsupported drafts](../limits.md#unsupported-drafts).",
+        "## The standard config",
+        fields(part(is_layer_field=False), v1),
         "### The Llama fields",
-        fields(part(is_llamas=True), v1),
+        fields(part(is_layer_field=True), v1),
         "### EagleConfig",
         fields(v2["$defs"]["EagleConfig"], v1["$defs"]["EagleConfigV1"]),
         *definitions(v2, skip=("EagleConfig",)),
-        "## The speculators layout",
-        "Its schema is `speculators/v1`, and it counts as contract v2. LayerConfig is an object of "
+        "## The speculators config",
+        "This format has the schema `speculators/v1`, and counts as v2. LayerConfig is an object with "
         "[the Llama fields](#the-llama-fields), in which `model_type` is optional.",
         fields(nested),
         *definitions(nested, skip=("LayerConfig", "RopeConfig")),
-        "## Across fields",
-        "Each row is an entry of a schema's `allOf`, whose `title` is the rule that checks the same in the library. "
-        "The last is in `config/v1` only, and `speculators/v1` has those that concern its keys.",
+        "## Constraints on several fields",
+        "Each row is an entry in the schema's `allOf`. Its `title` is the rule that checks the same thing in "
+        "`validate`. The last row is only in `config/v1`. `speculators/v1` has the rows that concern its keys.",
         by_rule((entry["title"], entry["description"]) for entry in v1["allOf"]),
-        "## What only the library checks",
-        "The schemas state no warnings, and see neither the file's text, the weights nor the target. JSON Schema also "
-        "cannot compute with two numbers. So these constraints on a config need the library:",
+        "## What only validate checks",
+        "A JSON Schema gives no warnings, and cannot see the weights, the target or the file's text. It also cannot do "
+        "arithmetic on two values. So only `validate` checks these constraints:",
         by_rule(LIBRARY_ONLY.items()),
     )
 
 
-def result_page(title: str, command: str, name: str, shared: tuple[str, ...] = ()) -> str:
-    """`shared` names the parts that another page describes."""
-    schema = document(name)
-    intro = f"`{command} --format json` prints one such object a line. Its schema is `{name}`. Keys may be added."
-    if shared:
-        intro += " The parts that are not described here are those of [the report](report.md) and [launch](launch.md)."
-    parts = definitions(schema, shared) if "$defs" in schema else []
-    return page(title, intro, fields(schema), *(["## Parts", *parts] if parts else []))
+def results_page() -> str:
+    blocks = ["With `--format json`, each command prints one object on each line. Later releases may add keys."]
+    described = {"Report", "Launch", "JsonValue"}  # some results contain these, or the same parts as another result
+    for command, name in RESULT_SCHEMAS.items():
+        schema = {"$defs": {}} | document(name)
+        blocks += [f"## {command}", f"The schema is `{name}`.", fields(schema), *definitions(schema, described)]
+        described |= schema["$defs"].keys()
+    return page("JSON results", *blocks)
 
 
 def tensor_cells(row: Row) -> list[str]:
@@ -151,55 +153,45 @@ def tensors_page() -> str:
     fused = ("layers.0.self_attn.qkv_proj.weight", "layers.0.mlp.gate_up_proj.weight")
     return page(
         "Tensors",
-        "Matrices are [outputs, inputs]. `layers.0.` may be written `midlayer.`, which older SGLang needs.",
-        "`eagle3-spec schema tensors/v1` prints this table as JSON, for programs in any language: names, aliases, "
-        "types, and shapes and conditions as expressions over a flat config. Its `format` key says how to read it.",
-        "## A classic draft",
+        "A matrix has the shape [outputs, inputs]. `layers.0.` may also be written `midlayer.`, and older SGLang "
+        "releases need that name.",
+        "`eagle3-spec schema tensors/v1` prints this table as JSON, for programs in any language: the names, "
+        "dtypes, shapes and conditions. Its `format` key explains how to read it.",
+        "## A plain one-layer draft",
         table(header, map(tensor_cells, classic.values())),
         "## The Kimi-K2 draft",
         table(
             ("Tensor", "Shape", "Elements"),
             [*kimi, ["**Total**", "", f"**{sum(classic[n].elements for n in stored):,}**"]],
         ),
-        "## With a flag",
+        "## Tensors that a flag adds",
         "`aux_norm_low`, `aux_norm_mid` and `aux_norm_high` are older names of `fc_norm.0` to `fc_norm.2`. "
         "With `bias`, `o_proj.bias` is optional.",
         table(header, flagged.values()),
         "## Later layers",
         table(header, added(replace(KIMI, num_hidden_layers=2))),
         "## Fused projections",
-        "Each may replace its parts.",
+        "A fused tensor may be stored in place of the separate projections.",
         table(header[:3], [cells[:3] for cells in added(KIMI, fused)]),
         "## MLA",
-        "These replace q, k, v and o. With a null `q_lora_rank`, one `q_proj` replaces the q ones.",
+        "These replace the usual attention. If `q_lora_rank` is null, one `q_proj` replaces the three query tensors.",
         table(header, added(KIMI.with_value("mla", True))),
     )
 
 
 def rules_page() -> str:
     intro = (
-        "An **error** means that the files break the contract, or contradict themselves or the target, whatever an "
-        "engine tolerates. A **warning** means a consistent draft that some engine mishandles, or that may well be "
-        "wrong. A **note** is worth knowing. `--select` and `--ignore` take a rule, or a family as headed here. "
-        "`--select` also takes the rules that are marked as selected by that family."
+        "An **error** means that the draft is broken: its files contradict the schema, each other or the target. A "
+        "**warning** means that the draft may well be wrong, or that one engine mishandles it. A **note** is for "
+        "information. Each heading is a rule family. `--select` and `--ignore` accept a rule or a family."
     )
-    rows = (
-        [f"[`{rule.slug}`](#{rule.slug})", rule.severity, rule.depth, re.split(r"(?<=\.) ", rule.sections[0])[0]]
-        for rule in RULES.values()
-    )
-    overview = table(("Rule", "Severity", "From depth", "What it checks"), rows)
-    return page("Rules", intro, overview, rules_markdown(RULES.values()).strip())
+    return page("Rules", intro, rules_markdown(DOCUMENTED_RULES).strip())
 
 
 def glossary_page() -> str:
-    rows = ([f"**{term}**", escape(meaning)] for term, meaning in TERMS.items())
-    return page("Glossary", "`eagle3-spec explain WORD` prints an entry.", table(("Word", "Meaning"), rows))
-
-
-def diff_page() -> str:
-    result = result_page("The result of diff", "diff", "diff/v1", (*REPORT_PARTS, "JsonValue"))
-    rows = ([f"`{slug}`", meaning] for slug, meaning in DIFF_FINDINGS.items())
-    return f"{result}\n## Findings\n\n{table(('Rule', 'Meaning'), rows)}\n"
+    rows = ([f"**{name}**", escape(term.meaning)] for name, term in terms().items())
+    intro = "`eagle3-spec explain WORD` prints an entry. It also knows every rule, config key and JSON key."
+    return page("Glossary", intro, table(("Term", "Meaning"), rows))
 
 
 def argument_cells(action: argparse.Action) -> list[str]:
@@ -212,9 +204,7 @@ def argument_cells(action: argparse.Action) -> list[str]:
 def cli_page() -> str:
     parser = build_parser()
     (commands,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
-    blocks = [
-        f"`eagle3-spec` and `python -m eagle3_spec` are the same. `--version` prints the release. {parser.epilog}"
-    ]
+    blocks = ["`eagle3-spec` and `python -m eagle3_spec` are the same. `--version` prints the release."]
     for name, command in commands.choices.items():
         rows = [argument_cells(action) for action in command._actions if action.dest != "help"]
         blocks += [f"## {name}", command.description, table(("Argument", "Meaning"), rows)]
@@ -224,24 +214,19 @@ def cli_page() -> str:
 def compatibility_page() -> str:
     return page(
         "Engine compatibility",
-        "Each row is a small draft for a 12-layer Llama, with the verdict of [each engine's reader](../engines.md) "
-        "under the engine's default flags. *flag* means that `launch` mends it, and *fix* that `fix` does.",
+        "Each row is a small draft for a 12-layer Llama. Each cell is [the verdict](../serving.md#verdicts) of one "
+        "engine with its default flags. *use launch* means that the flags from `eagle3-spec launch` solve the problem, "
+        "and *use fix* means that `eagle3-spec fix` does.",
         compatibility_table(),
     )
 
 
-REPORT_PARTS = ("Report", "Launch", *document("report/v1")["$defs"])
 PAGES = {
     "compatibility": compatibility_page,
     "config": config_page,
     "tensors": tensors_page,
     "rules": rules_page,
     "cli": cli_page,
-    "report": partial(result_page, "The JSON report", "validate", "report/v1"),
-    "inspect": partial(result_page, "The result of inspect", "inspect", "inspect/v1", REPORT_PARTS),
-    "launch": partial(result_page, "The result of launch", "launch", "launch/v1"),
-    "fix": partial(result_page, "The result of fix", "fix", "fix/v1", REPORT_PARTS),
-    "diff": diff_page,
+    "results": results_page,
     "glossary": glossary_page,
-    "probe": partial(result_page, "The probe's report", "probe", "probe/v1"),
 }

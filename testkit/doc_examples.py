@@ -1,0 +1,48 @@
+"""The runnable examples in the README and the docs, and the files that they need."""
+
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from testkit import ROOT
+from testkit.drafts import Draft
+from testkit.engine_cases import write_target
+from testkit.kimi import KIMI, KIMI_K25, KIMI_TARGET, write_hollow_kimi
+
+PAGES = ["README.md", "docs/index.md", "docs/training.md", "docs/serving.md"]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```({language})\n(.*?)^```", (ROOT / page).read_text("utf-8"))
+
+
+def commands_in(block):
+    """Return each command of a console block, with the output that is shown under it."""
+    return re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", block)
+
+
+def shell(command):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    result = subprocess.run(command, shell=True, capture_output=True, text=True, env=environment)
+    return result.stdout + result.stderr
+
+
+def prepare(page, folder):
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    if page in ("README.md", "docs/training.md"):
+        for name, config in (("Kimi-K2-Instruct", KIMI_TARGET), ("Kimi-K2.5", KIMI_K25)):
+            (target := folder / "moonshotai" / name).mkdir(parents=True)
+            (target / "config.json").write_text(json.dumps(config))
+        write_target(folder / "my-target")
+    if page == "docs/training.md":
+        Draft(folder / "run" / "epoch_1").save()
+        Draft(folder / "run" / "epoch_2").trained(but=["fc.weight"]).save()
+        Draft(folder / "run" / "epoch_10").poke("fc.weight", (0, 0), math.nan).save()
+    if page == "README.md":
+        Draft(folder / "my-draft").save()
+        write_hollow_kimi(folder / "kimi-draft", {key: value for key, value in KIMI.items() if key != "head_dim"})
