@@ -1,4 +1,4 @@
-"""A draft that exists only in memory."""
+"""`validate_checkpoint` with a config and weights that exist only in memory."""
 
 import copy
 import random
@@ -19,26 +19,27 @@ DEPTHS = ["config", "structure", "values", "forward"]
 
 
 def as_module(tensors):
+    """Return a torch module whose state dict is `tensors`."""
     root = torch.nn.Module()
     for name, tensor in tensors.items():
         *path, last = name.split(".")
-        holder = root
+        parent = root
         for part in path:
-            if not hasattr(holder, part):
-                holder.add_module(part, torch.nn.Module())
-            holder = getattr(holder, part)
+            if not hasattr(parent, part):
+                parent.add_module(part, torch.nn.Module())
+            parent = getattr(parent, part)
         if tensor.is_floating_point():
-            holder.register_parameter(last, torch.nn.Parameter(tensor))
+            parent.register_parameter(last, torch.nn.Parameter(tensor))
         else:
-            holder.register_buffer(last, tensor)
+            parent.register_buffer(last, tensor)
     return root
 
 
 def outcome(report):
-    """Without what only files have: their place, lines, and the advice to run fix."""
+    """Return the report without the parts that only files have: paths, line numbers and the advice to run `fix`."""
     findings = [
-        item.model_copy(update={"line": None, "hint": item.hint.split(" `eagle3-spec fix")[0]})
-        for item in report.findings
+        finding.model_copy(update={"line": None, "hint": finding.hint.split(" To get a copy without this problem")[0]})
+        for finding in report.findings
     ]
     return report.model_copy(update={"source": "", "folder": None, "findings": findings})
 
@@ -55,7 +56,7 @@ def outcome(report):
         lambda draft: draft.speculators(),
     ],
 )
-def test_the_report_is_that_of_the_saved_draft(draft, target, depth, change):
+def test_the_report_matches_the_report_for_the_saved_draft(draft, target, depth, change):
     saved = change(draft).validate(depth=depth, target=target)
     assert outcome(validate(draft.config, weights=draft.tensors, depth=depth, target=target)) == outcome(saved)
 
@@ -63,11 +64,9 @@ def test_the_report_is_that_of_the_saved_draft(draft, target, depth, change):
 def test_nothing_is_written_or_changed(draft, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    module, config, tensors = (
-        as_module(draft.tensors).train(),
-        copy.deepcopy(draft.config),
-        copy.deepcopy(draft.tensors),
-    )
+    module = as_module(draft.tensors).train()
+    config = copy.deepcopy(draft.config)
+    tensors = copy.deepcopy(draft.tensors)
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].tolist()
     assert validate(draft.config, weights=module, depth="forward").forward.steps == 3
     assert torch.equal(states[0], torch.get_rng_state())
@@ -98,19 +97,19 @@ def test_a_wrapped_module_is_checked_as_it_would_be_saved(draft):
 
 
 def test_the_config_may_be_an_object_or_a_file(draft):
-    stated = draft.config | {"_name_or_path": "/data/run", "torch_dtype": torch.bfloat16, "head_dim": np.int64(16)}
-    assert found(validate(SimpleNamespace(to_dict=lambda: stated), weights=draft.tensors)) == []
+    values = draft.config | {"_name_or_path": "/data/run", "torch_dtype": torch.bfloat16, "head_dim": np.int64(16)}
+    assert found(validate(SimpleNamespace(to_dict=lambda: values), weights=draft.tensors)) == []
     config = draft.save() / "config.json"
     assert only(validate(config, weights=draft.poke(Q, (0, 0), float("inf")).tensors)).tensors == [Q]
 
 
-def test_a_mapping_alone_is_a_lone_config(draft):
+def test_a_mapping_without_weights_is_checked_as_a_config(draft):
     report = validate(draft.set(hidden_size="wide").config)
     assert (report.depth, report.findings[0].pointer, report.findings[0].line) == ("config", "/hidden_size", None)
 
 
 @pytest.mark.parametrize(
-    ("weights", "words"),
+    ("weights", "message"),
     [
         (lambda tensors: as_module(tensors).to("meta"), "meta device"),
         (lambda tensors: tensors | {Q: torch.empty(0)}, "sharded"),
@@ -124,12 +123,12 @@ def test_a_mapping_alone_is_a_lone_config(draft):
         (lambda tensors: "model.safetensors", "not a str"),
     ],
 )
-def test_weights_that_cannot_be_checked_are_named(draft, weights, words):
-    with pytest.raises(UsageError, match=words):
+def test_weights_that_cannot_be_checked_are_rejected_with_the_reason(draft, weights, message):
+    with pytest.raises(UsageError, match=message):
         validate(draft.config, weights=weights(draft.tensors))
 
 
-def test_a_dtensor_is_named_as_sharded(draft, tmp_path):
+def test_a_dtensor_is_rejected_as_sharded(draft, tmp_path):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
     torch.distributed.init_process_group(
@@ -144,7 +143,7 @@ def test_a_dtensor_is_named_as_sharded(draft, tmp_path):
 
 
 @given(st.data())
-def test_any_range_holds_the_bytes_that_safetensors_reads(data):
+def test_the_in_memory_file_is_valid_safetensors_wherever_reads_are_split(data):
     base = torch.arange(60.0).view(3, 4, 5)
     tensors = {"transposed": base.transpose(0, 2), "column": base[:, 0, 0].bfloat16(), "one": base[1:2, 1, 1]}
     tensors |= {
@@ -155,12 +154,15 @@ def test_any_range_holds_the_bytes_that_safetensors_reads(data):
     }
     source = TensorSource(b"{}", tensors)
     size = source.size("model.safetensors")
-    cut = data.draw(st.integers(0, size))
-    read = load(source.read("model.safetensors", 0, cut) + bytes(source.buffer("model.safetensors", cut, size - cut)))
+    split_at = data.draw(st.integers(0, size))
+    read = load(
+        source.read("model.safetensors", 0, split_at)
+        + bytes(source.buffer("model.safetensors", split_at, size - split_at))
+    )
     assert all(torch.equal(read[name], tensor) for name, tensor in tensors.items())
 
 
-def test_a_tensor_whose_memory_was_freed_is_named(draft):
+def test_a_tensor_whose_memory_was_freed_is_rejected(draft):
     draft.tensors["fc.weight"].untyped_storage().resize_(0)
     with pytest.raises(UsageError, match=r"memory of fc\.weight has been freed"):
         validate(draft.config, weights=draft.tensors)

@@ -1,4 +1,4 @@
-"""What `init` needs to know about a trainer, and the choices that make up a new config."""
+"""The types through which an algorithm tells `init` how to write a config for each of its trainers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Choice:
-    """One decision about the new config, with its reason."""
+    """One decision about the new config. `str()` gives the line that `init` prints for it."""
 
-    values: dict[str, Any]
-    """By their keys in the flat layout."""
+    values: Config
+    """The chosen values, by their keys in a standard config."""
     reason: str
     subject: str | None = None
-    """What to show before the reason, if not the keys and their values."""
+    """The text to print before the reason. By default, that is the keys and their values."""
 
     def __str__(self) -> str:
         subject = self.subject or listing(f"{key} {show(value)}" for key, value in self.values.items())
@@ -31,24 +31,26 @@ class Choice:
 
 @dataclass(frozen=True)
 class Reference:
-    """The draft or profile that `--like` names."""
+    """The existing draft or profile that `--like` names."""
 
     name: str
     spec: DraftSpec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trainer:
+    """A training framework that `init` can write a config for."""
+
     title: str
-    options: tuple[str, ...]
-    """The settings beyond the classic draft that it trains as the engines serve them."""
-    sglang: str | None
-    """The release of SGLang that it captures the target's states with, and that therefore numbers its taps."""
-    tap_count: int | None
-    """The only number of taps that it can train on, if it has one."""
-    layout: Callable[[Config, "Target"], Config]
-    """Arrange the chosen values as the trainer's config."""
+    build_config: Callable[[Config, "Target"], Config]
+    """A function that arranges the chosen values in the trainer's config format."""
     choose_taps: Callable[[TargetSpec, Taps | None, Reference | None, "Trainer"], list[Choice]]
-    """Choose the taps, given any that the user asked for, and write them under the trainer's keys."""
+    """A function that chooses the taps, or checks the user's, and returns them under the trainer's keys."""
+    options: tuple[str, ...]
+    """The optional settings that the trainer supports, and that mean the same to it as to the engines."""
     exclusive_options: tuple[str, ...] = ()
-    """Options that cannot be combined. If the reference has several, the first is kept."""
+    """Options that cannot be combined. If the reference has several of them, only the first is kept."""
+    sglang_version: str | None = None
+    """The SGLang release that the trainer runs the target in, if any. That release decides what the layer ids mean."""
+    tap_count: int | None = None
+    """The number of taps that the trainer requires, or None if it supports any number."""

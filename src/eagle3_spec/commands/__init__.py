@@ -1,1 +1,1 @@
-"""One function for each command. Each returns a result from `report`, and prints nothing."""
+"""The implementation of each command. These functions return their results, and never print anything."""

@@ -1,4 +1,4 @@
-"""Checks of the arguments that several commands take. Each raises `UsageError`."""
+"""Check the arguments that several commands share. Each function raises `UsageError` for an invalid value."""
 
 import re
 from collections.abc import Sequence
@@ -25,13 +25,16 @@ def check_positive(name: str, value: float | None) -> None:
         raise UsageError(f"{name} must be a positive integer, not {value!r}.")
 
 
-def checked_taps(taps: Sequence[int] | None, any_order: bool = False, mend: str = "Sort them.") -> Taps | None:
+def checked_taps(taps: Sequence[int] | None, any_order: bool = False, order_hint: str = "Sort them.") -> Taps | None:
+    """Return the taps as a tuple. They must be distinct, and ascending unless `any_order` is true."""
     if taps is None:
         return None
     if not isinstance(taps, Sequence) or not taps or not all(type(tap) is int and tap >= 0 for tap in taps):
-        raise UsageError(f"taps must be a list of layer counts, such as [2, 30, 58], not {clip(repr(taps))}.")
+        raise UsageError(f"taps must be a list of layer numbers, such as [2, 30, 58], not {clip(repr(taps))}.")
     if len(set(taps)) < len(taps):
-        raise UsageError(f"The taps must be distinct, not {show(list(taps))}.")
+        raise UsageError(f"The taps must be distinct, but {show(list(taps))} repeats a layer.")
     if list(taps) != sorted(taps) and not any_order:
-        raise UsageError(f"The taps must be ascending, as the engines join them, not {show(list(taps))}. {mend}")
+        raise UsageError(
+            f"The taps {show(list(taps))} are not in ascending order, which the engines require. {order_hint}"
+        )
     return tuple(taps)

@@ -1,4 +1,4 @@
-"""A draft that exists only in memory, such as during training."""
+"""Let `validate` read a config or weights that exist only in memory, such as during training."""
 
 import json
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from eagle3_spec.report.validation import Report
 
 @runtime_checkable
 class HasDict(Protocol):
+    """A config object, such as a transformers `PretrainedConfig`."""
+
     def to_dict(self) -> Mapping[str, Any]: ...
 
 
@@ -20,31 +22,33 @@ ConfigLike = Mapping[str, Any] | HasDict
 
 
 def locate_draft(source: SourceLike | ConfigLike, weights: object, may_download: bool) -> Location:
+    """Return the draft's location. The config, the weights or both may be objects in memory instead of files."""
     if hasattr(source, "state_dict"):
-        raise UsageError("The first argument is the draft's config. Pass the module as weights=.")
+        raise UsageError("The first argument must be the draft's config. Pass the module as weights=.")
     if isinstance(source, Mapping) and any(getattr(value, "ndim", 0) > 1 for value in source.values()):
-        raise UsageError("The first argument is the draft's config. Pass the state dict as weights=.")
+        raise UsageError("The first argument must be the draft's config. Pass the state dict as weights=.")
     if isinstance(source, Mapping | HasDict):
-        stated = source if isinstance(source, Mapping) else _as_saved(source.to_dict(), weights)
-        location = config_in_memory("config in memory", _as_json(stated))
+        config = source if isinstance(source, Mapping) else _as_saved(source.to_dict(), weights)
+        location = config_in_memory("config in memory", _as_json(config))
     else:
         location = locate(source, may_download and weights is None)
     if weights is None:
         return location
-    from eagle3_spec.runtime.inmemory import TensorSource, draft_tensors
+    from eagle3_spec.runtime.inmemory import TensorSource, draft_tensors  # it imports torch
 
-    return Location("draft in memory", TensorSource(_config_of(location), draft_tensors(weights)))
+    return Location("draft in memory", TensorSource(_read_config(location), draft_tensors(weights)))
 
 
 def without_lines(report: Report) -> Report:
-    """A config that is no file has no lines to point to."""
-    return report.model_copy(update={"findings": [item.model_copy(update={"line": None}) for item in report.findings]})
+    """Return the report without line numbers, which mean nothing for a config that is not a file."""
+    findings = [finding.model_copy(update={"line": None}) for finding in report.findings]
+    return report.model_copy(update={"findings": findings})
 
 
 def _as_saved(config: object, weights: object) -> dict[str, Any]:
-    """transformers leaves out the path that a config was loaded from, and fills in the class, when it saves."""
+    """Return the config as transformers would save it: without _name_or_path, and with the model's class."""
     if not isinstance(config, Mapping):
-        raise UsageError(f"The config's to_dict() must give a mapping, not a {type(config).__name__}.")
+        raise UsageError(f"The config's to_dict() must return a mapping, not a {type(config).__name__}.")
     saved = {key: value for key, value in config.items() if key != "_name_or_path"}
     if hasattr(weights, "save_pretrained") and not saved.get("architectures"):
         saved["architectures"] = [type(weights).__name__]
@@ -52,28 +56,31 @@ def _as_saved(config: object, weights: object) -> dict[str, Any]:
 
 
 def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config as it would be read back from config.json."""
     try:
-        return dict(json.loads(json.dumps(config, default=_plain)))
+        return dict(json.loads(json.dumps(config, default=_json_value)))
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(
-            f"The config cannot be written as JSON: {error}. Give only what config.json would hold."
+            f"The config cannot be written as JSON: {error}. Pass only values that config.json can store."
         ) from None
 
 
-def _plain(value: object) -> object:
+def _json_value(value: object) -> object:
+    """Convert a value that the json module does not know, but that is common in a config object."""
     if isinstance(value, Mapping | HasDict):
         return dict(value) if isinstance(value, Mapping) else value.to_dict()
-    if hasattr(value, "tolist"):  # a number or an array of numpy's or torch's
+    if hasattr(value, "tolist"):  # a numpy or torch scalar or array
         return value.tolist()
     if str(value).startswith("torch.") and type(value).__name__ == "dtype":
         return str(value).removeprefix("torch.")
-    raise TypeError(f"it holds a {type(value).__name__}")
+    raise TypeError(f"it contains a {type(value).__name__}")
 
 
-def _config_of(location: Location) -> bytes:
-    source, name = location.source, location.config_name
+def _read_config(location: Location) -> bytes:
+    source = location.source
+    name = location.config_name
     if location.config_container or not (location.is_config_only or name in source.names):
-        raise UsageError(f"{location.label} has no {CONFIG}. With weights, give the draft's config.")
+        raise UsageError(f"{location.label} has no {CONFIG}. When you pass weights=, give the draft's config first.")
     try:
         return source.read(name, 0, min(source.size(name), MAX_CONFIG_BYTES + 1))
     except FileFault as fault:

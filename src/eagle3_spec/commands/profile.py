@@ -1,4 +1,4 @@
-"""`profile`: write a profile from a good draft, so that later drafts can be held to it."""
+"""The `profile` command: record a valid draft's config as a JSON Schema that later drafts must match."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,49 +14,60 @@ from eagle3_spec.spec.config.formats import VERIFIER_NAME
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced
 from eagle3_spec.spec.schemas import DRAFT_2020_12
 
-# Serving does not depend on these, or takes the target's.
-_FREE = (
+# A profile allows any value for these keys, because the engines ignore them or use the target's value.
+_UNPINNED_KEYS = (
     *("bos_token_id", "eos_token_id", "pad_token_id"),
     *("initializer_range", "attention_dropout", "pretraining_tp", "use_cache"),
 )
 
 
 def profile_of(source: SourceLike, progress: Progress, ignore: Iterable[str] = ()) -> dict[str, Any]:
-    """It pins the parameter count, and each key of the contract to its value or else to its default."""
+    """Validate a draft, and return a profile that pins its parameter count and its config values."""
     location = locate(source)
-    checked = check(location, Options(location.default_depth, ignore=ignored_rules(ignore), progress=progress))
-    checked.report.raise_for_errors()
-    draft = checked.draft
+    result = check(location, Options(location.default_depth, ignore=ignored_rules(ignore), progress=progress))
+    result.report.raise_for_errors()
+    draft = result.draft
     profile: dict[str, Any] = {"$schema": DRAFT_2020_12, "x-profile-version": 1}
     assert draft.parameters is not None
     profile[COUNTS_KEY] = {"total": draft.parameters.total}
-    for path, rule in _pins(draft).items():
-        _put(profile, path, rule, is_required="const" in rule)
+    for path, constraint in _constraints(draft).items():
+        _add_constraint(profile, path, constraint)
     return profile
 
 
-def _pins(draft: Checkpoint) -> dict[ConfigPath, dict[str, Any]]:
-    parsed, spec = draft.parsed, draft.from_config
-    # Of the two keys for the dtype, transformers writes one or the other.
-    free = {*_FREE, *spec.algorithm.record_keys, *{"dtype", "torch_dtype"} - {spec.path_of("dtype")[-1]}}
-    pins: dict[ConfigPath, dict[str, Any]] = {}
+def _constraints(draft: Checkpoint) -> dict[ConfigPath, dict[str, Any]]:
+    """Return the JSON Schema constraint for each config path.
+
+    A key that the draft sets must keep its value. Any other known key must be absent, null or its default.
+    """
+    parsed = draft.parsed
+    spec = draft.from_config
+    # transformers writes either dtype or torch_dtype, depending on its version. Pin only the one that is in use.
+    unused_dtype_keys = {"dtype", "torch_dtype"} - {spec.path_of("dtype")[-1]}
+    unpinned = {*_UNPINNED_KEYS, *spec.algorithm.record_keys, *unused_dtype_keys}
+    constraints: dict[ConfigPath, dict[str, Any]] = {}
     for key, field in type(parsed.flat).model_fields.items():
-        default = getattr(spec, key, None if field.is_required() else field.get_default())
-        if key not in free:
-            pins[spec.path_of(key) if key == "dtype" else parsed.path_of(key)] = {
-                "enum": list(dict.fromkeys([None, default]))
-            }
-    own = [path for path in (("architectures",), ("speculators_model_type",), *spec.ids) if path[:-1] not in pins]
-    values = {path: lookup(parsed.data, path) for path in (*pins, *own)}
-    pins |= {path: {"const": value} for path, value in values.items() if value not in (ABSENT, None)}
-    if isinstance(stated := parsed.data.get("speculators_config"), dict):  # free, but synth needs one
-        pins[("speculators_config",)] = {"default": replaced(stated, VERIFIER_NAME[1:], None)}
-    return pins
+        if key not in unpinned:
+            path = spec.path_of(key) if key == "dtype" else parsed.path_of(key)
+            default = getattr(spec, key, None if field.is_required() else field.get_default())
+            constraints[path] = {"enum": list(dict.fromkeys([None, default]))}
+
+    class_and_id_paths = (("architectures",), ("speculators_model_type",), *spec.ids)
+    without_pinned_parent = [path for path in class_and_id_paths if path[:-1] not in constraints]
+    for path in (*constraints, *without_pinned_parent):
+        if (value := lookup(parsed.data, path)) not in (ABSENT, None):
+            constraints[path] = {"const": value}
+
+    # speculators_config is not pinned, but `synth` needs a value for it. The target's name may be a local path.
+    if isinstance(speculators_config := parsed.data.get("speculators_config"), dict):
+        constraints[("speculators_config",)] = {"default": replaced(speculators_config, VERIFIER_NAME[1:], None)}
+    return constraints
 
 
-def _put(schema: dict[str, Any], path: ConfigPath, rule: dict[str, Any], is_required: bool) -> None:
+def _add_constraint(schema: dict[str, Any], path: ConfigPath, constraint: dict[str, Any]) -> None:
+    """Add a constraint to the schema. A key with a constant value becomes required, and so do its parents."""
     for key in path:
-        if is_required and key not in schema.setdefault("required", []):
+        if "const" in constraint and key not in schema.setdefault("required", []):
             schema["required"].append(key)
         schema = schema.setdefault("properties", {}).setdefault(key, {})
-    schema |= rule
+    schema |= constraint

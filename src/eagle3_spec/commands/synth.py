@@ -1,4 +1,4 @@
-"""`synth`: write a checkpoint with seeded random weights."""
+"""The `synth` command: write a valid checkpoint with seeded random weights."""
 
 import json
 import math
@@ -28,34 +28,39 @@ _CHUNK_ELEMENTS = 2**18
 def synthesise(out: Path, config: str | None, profile: str | None, seed: int, progress: Progress) -> tuple[int, int]:
     """Write the checkpoint that a config or a profile describes. Return its parameter count and its size in bytes."""
     location = load_profile(profile or "").as_config_file() if config is None else locate(config)
-    checked = check(location, Options("config"))
-    checked.report.raise_for_errors()
-    spec, data = checked.draft.from_config, checked.draft.parsed.data
+    result = check(location, Options("config"))
+    result.report.raise_for_errors()
+    spec = result.draft.from_config
     if spec.quantised:
-        raise UsageError("synth writes unquantised weights. Remove quantization_config from the config.")
-    return count_parameters(spec, None).total, _write(out, data, spec, seed, progress)
+        raise UsageError("synth cannot write quantised weights. Remove quantization_config from the config.")
+    size = _write_checkpoint(out, result.draft.parsed.data, spec, seed, progress)
+    return count_parameters(spec, None).total, size
 
 
-def _write(out: Path, config: dict[str, Any], spec: DraftSpec, seed: int, progress: Progress) -> int:
-    table, tensors = tensor_table(spec), aligned_order(usual_tensors(spec))
+def _write_checkpoint(out: Path, config: dict[str, Any], spec: DraftSpec, seed: int, progress: Progress) -> int:
+    """Write the config and the weights, and return the size of the weights file."""
+    table = tensor_table(spec)
+    tensors = aligned_order(usual_tensors(spec))
     header = header_bytes(tensors, {"format": "pt", "synthetic": f"random weights, seed {seed}"})
     total = len(header) + sum(tensor.nbytes for tensor in tensors)
     with new_folder(out, total, allow_empty=True) as folder, (folder / WEIGHTS).open("wb") as file:
         (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         file.write(header)
         for index, tensor in enumerate(tensors):
-            for chunk in _values(table[spec.names.split(tensor.name).canonical], tensor, spec, seed, index):
+            row = table[spec.names.split(tensor.name).canonical]
+            for chunk in _random_chunks(row, tensor, spec, seed, index):
                 file.write(chunk.data)
                 progress("Writing weights", file.tell(), total)
     return total
 
 
-def _values(row: Row, tensor: StoredTensor, spec: DraftSpec, seed: int, index: int) -> Iterator[NDArray[Any]]:
+def _random_chunks(row: Row, tensor: StoredTensor, spec: DraftSpec, seed: int, index: int) -> Iterator[NDArray[Any]]:
+    """Yield a tensor's values in chunks, in its stored dtype. `index` gives each tensor its own random stream."""
     if row.role == "map":
         yield _vocabulary_map(row, spec, seed)
         return
     generator = np.random.default_rng([seed, 1, index])
-    # A matrix keeps its input's variance, so that activations stay moderate at any width.
+    # The values are uniform. A matrix preserves the variance of its input, so activations stay moderate at any size.
     centre, spread = (1.0, 0.5) if row.kind == "norm" else (0.0, math.sqrt(12 / row.shape[-1]))
     for start in range(0, row.elements, _CHUNK_ELEMENTS):
         values = generator.random(min(_CHUNK_ELEMENTS, row.elements - start), np.float32)
@@ -68,12 +73,12 @@ def _values(row: Row, tensor: StoredTensor, spec: DraftSpec, seed: int, index: i
 
 
 def _vocabulary_map(row: Row, spec: DraftSpec, seed: int) -> NDArray[Any]:
-    """Like a real map, it keeps the lowest ids and then thins out."""
+    """Return d2t or t2d. Like a real map, it keeps all the lowest token ids and only some of the higher ones."""
     generator = np.random.default_rng([seed, 0])
-    dense = spec.draft_vocab_size // 2
-    # Skipping one id keeps the result from ever being the identity, which reads as an unfilled map.
-    sparse = generator.choice(spec.vocab_size - dense - 1, spec.draft_vocab_size - dense, replace=False)
-    kept = np.concatenate([np.arange(dense), np.sort(sparse) + dense + 1])
+    low_count = spec.draft_vocab_size // 2
+    # One id is always skipped. Otherwise the map could be the identity, which `validate` treats as never filled in.
+    high_ids = generator.choice(spec.vocab_size - low_count - 1, spec.draft_vocab_size - low_count, replace=False)
+    kept = np.concatenate([np.arange(low_count), np.sort(high_ids) + low_count + 1])
     if row.kind == "offsets":
         return (kept - np.arange(len(kept))).astype("<i8")
     mask = np.zeros(spec.vocab_size, np.uint8)

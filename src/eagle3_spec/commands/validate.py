@@ -1,4 +1,4 @@
-"""`validate`: check a draft, and report what is wrong with it."""
+"""The `validate` command: check a draft, and report what is wrong with it."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -40,36 +40,47 @@ def validate_checkpoint(
     fail_on: FailOn = "error",
     progress: Progress | None = None,
 ) -> Report:
-    """Check an EAGLE-3 draft. A bad checkpoint gets a report, not an exception.
+    """Check an EAGLE-3 draft's config and weights, and predict whether each engine serves it as it was trained.
+
+    An invalid draft does not raise an exception. Read `ok` on the report, or call its `raise_for_errors()`.
 
     Args:
-        source: A folder, a weights file in one, a GGUF, a lone config, or a Hub repository
-            (`hf://org/name[/subfolder][@revision]`). Or the config itself: a mapping, or an object with `to_dict()`.
-        weights: A torch module or a state dict, on any device, to check in place of the weights files. Nothing is
-            written or changed. The prefixes of wrappers such as DDP and `torch.compile` are ignored.
-        depth: `config`, `structure`, `values` or `forward`. The default is `values` for a folder,
-            `structure` for the Hub and `config` for a lone config.
-        device: Where the forward pass runs: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. Naming a GPU makes
-            `forward` the default depth.
-        profile: The name of a built-in profile, or the path of your own.
-        expect_parameters: The total that the draft must have, vocabulary maps included.
-        target: The model that the draft is for: a folder, a Hub repository or a config file. With it, the draft
-            passes only if an engine serves it as it was trained. The report's `passed_for` names those engines.
-        engines: Engines whose verdicts gate the run, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
-        tp: The tensor-parallel size that the draft must split over.
-        command: Your own serving command. Its engine is judged under its flags, and gates the run.
-            `source`, `target` and `tp` default to those in it. Nothing in it is run.
-        contract: `v1` to demand a classic draft.
-        select: Count only these rules or families.
-        ignore: Do not count these rules or families, in the findings or in the verdicts. A dictionary gives a reason
-            for each.
-        fail_on: The lowest severity that makes the report fail.
-        progress: Called during long work with the task's name, the work done and the total work.
+        source: The draft: a checkpoint folder, a weights file in one, a GGUF file, a config file or a Hub repository
+            (`hf://org/name[/subfolder][@revision]`). It can also be the config itself, as a mapping or as an object
+            with a `to_dict()` method.
+        weights: A torch module or a state dict, on any device, to check instead of the weights files. Nothing is
+            written or changed. The name prefixes that wrappers such as DDP and `torch.compile` add are ignored.
+        depth: How much to check. `config` reads only the config, `structure` adds the tensor names, shapes and
+            vocabulary maps, `values` adds every weight, and `forward` adds a forward pass in torch. The default is
+            `values` for a local checkpoint, `structure` for the Hub and `config` for a config without weights.
+        device: Where the forward pass runs: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. If you name a GPU, the default
+            depth becomes `forward`.
+        profile: A profile that the draft must match: the name of a built-in one, or the path of your own.
+        expect_parameters: The exact number of parameters that the draft must have, including the vocabulary maps.
+        target: The model that the draft was trained for: a folder, a config file or a Hub repository. If it is given,
+            the draft passes only if at least one engine serves it as it was trained. The report's `passed_for` lists
+            those engines.
+        engines: The engines that must all serve the draft for it to pass, such as `sglang`, `vllm@0.26.0` or
+            `vllm@installed`.
+        tp: The tensor-parallel size. The draft must be able to split over this many GPUs.
+        command: The shell command that you serve with. The draft passes only if that command's engine serves it with
+            that command's flags. `source`, `target` and `tp` default to the values in the command. The command is
+            only parsed, and never run.
+        contract: The schema version that the config must meet. `v1` requires a plain one-layer Llama draft.
+        select: Count only the findings of these rules or families.
+        ignore: Do not count these rules or families, either in the findings or in the engines' verdicts. To record a
+            reason for each in the report, pass a dictionary from name to reason.
+        fail_on: The lowest severity that makes `ok` false: `error` or `warning`.
+        progress: A function that is called during long tasks, as `progress(task_name, done, total)`.
+
+    Returns:
+        The report. `ok` says whether the draft passed, `findings` lists each problem with a hint on how to fix it, and
+            `engines` has each engine's verdict.
 
     Raises:
-        UsageError: An argument is wrong, or the source does not exist.
-        CannotCheckError: Nothing failed, but a check could not be carried out. Its `report` says what was
-            and was not checked.
+        UsageError: An argument is invalid, or the source does not exist.
+        CannotCheckError: No rule failed, but a check could not be completed, for example because the Hub could not be
+            reached. The exception's `report` says what was and was not checked.
     """
     check_choice("depth", depth, (None, *DEPTHS))
     check_choice("contract", contract, (None, *get_args(Contract)))
@@ -77,30 +88,41 @@ def validate_checkpoint(
     check_device(device)
     check_positive("expect_parameters", expect_parameters)
     check_positive("tp", tp)
-    # With a name in its place, a config in memory outranks the draft that a command names.
+
+    # CONFIG stands in for a config in memory, so that the draft named in the serving command does not replace it.
     config, path = (source, CONFIG) if isinstance(source, Mapping | HasDict) else (None, source)
-    subject, selected = Subject(path, target, engine_keys(engines), tp), rule_names(select, "select")
-    subject = subject if command is None else with_command(subject, command, config)
-    source, target, named, tp = subject.source, subject.target, subject.engines, subject.tp
-    if source is None:
-        what = "its folder, or a command that names it" if weights is None else "its config as the first argument"
-        raise SourceError(f"No draft was given. Give {what}.")
+    subject = Subject(path, target, engine_keys(engines), tp)
+    selected = rule_names(select, "select")
+    if command is not None:
+        subject = with_command(subject, command, config)
+    if subject.source is None:
+        needed = "its folder, or a command that names it" if weights is None else "its config as the first argument"
+        raise SourceError(f"No draft was given. Give {needed}.")
+
     ignored = ignored_rules(ignore)
-    if selected:  # an option that asks for a check selects it
-        asked: dict[str, object] = {"target": target, "tensor-parallel": tp, "engine-verdict": named}
-        asked |= {"profile-mismatch": profile, "parameter-count": expect_parameters or profile}
-        asked |= {"contract-version": contract, "serving-command": command}
-        in_ignored_family = {slug for slug, rule in RULES.items() if rule.family.name in ignored}
-        selected += tuple(name for name, given in asked.items() if given and name not in in_ignored_family)
+    if selected:  # an argument that asks for a check also selects that check's rule or family
+        argument_of_rule: dict[str, object] = {
+            "target": subject.target,
+            "tensor-parallel": subject.tp,
+            "engine-verdict": subject.engines,
+            "profile-mismatch": profile,
+            "parameter-count": expect_parameters or profile,
+            "contract-version": contract,
+            "serving-command": command,
+        }
+        in_ignored_family = {name for name, rule in RULES.items() if rule.family.name in ignored}
+        selected += tuple(name for name, value in argument_of_rule.items() if value and name not in in_ignored_family)
+
     loaded_profile = None if profile is None else load_profile(profile)
-    if depth is None and str(device) not in ("auto", "cpu"):  # naming a GPU asks for it to be used
+    if depth is None and str(device) not in ("auto", "cpu"):  # only the forward pass uses a GPU
         depth = "forward"
-    location = locate_draft(source if config is None else config, weights, may_download=depth in ("values", "forward"))
+    may_download = depth in ("values", "forward")
+    location = locate_draft(subject.source if config is None else config, weights, may_download)
     options = Options(
         depth=depth or location.default_depth,
-        target=None if target is None else open_target(target),
-        engines=named,
-        tp=tp,
+        target=None if subject.target is None else open_target(subject.target),
+        engines=subject.engines,
+        tp=subject.tp,
         command=subject.command,
         contract=contract,
         profile=loaded_profile,
@@ -111,19 +133,20 @@ def validate_checkpoint(
         run_forward=partial(_run_forward, device),
         progress=progress or no_progress,
     )
-    checked = check(location, options)
+    result = check(location, options)
     if config is not None:
-        checked.report = without_lines(checked.report)
-    elif weights is None and any(item.fixable for item in checked.found):  # fix works on files
-        from eagle3_spec.commands.fix.advice import with_fix_advice  # a sound draft needs none of fix
+        result.report = without_lines(result.report)
+    elif weights is None and any(recorded.fixable for recorded in result.found):  # `fix` works only on files
+        from eagle3_spec.commands.fix.advice import with_fix_advice  # not imported for a valid draft
 
         with unchanged(location):
-            checked.report = with_fix_advice(checked)
-    checked.raise_if_undecided()
-    return checked.report
+            result.report = with_fix_advice(result)
+    result.raise_if_undecided()
+    return result.report
 
 
 def _run_forward(device: str, source: Source, layout: Layout) -> ForwardResult:
+    """Run the forward pass. torch is imported only if the validation gets this far."""
     from eagle3_spec.runtime.device import choose_device
     from eagle3_spec.runtime.forward import run_forward
 

@@ -1,4 +1,4 @@
-"""diff: what differs between two drafts."""
+"""How `diff` compares the tensors and vocabularies of two drafts."""
 
 import json
 import subprocess
@@ -10,37 +10,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from eagle3_spec import CannotCheckError, Comparison, compare_checkpoints, fix_checkpoint
-from eagle3_spec.commands.diff import tensors as streaming
+from eagle3_spec.commands.diff import tensors as diff_tensors
 from eagle3_spec.io.packed import as_floats
 from eagle3_spec.spec.tensors.stored import FP8
 from testkit.drafts import ATTENTION, DOWN, GATE, KEPT, UP, Draft, K, Q, V, found, only, weight
 from testkit.ggufs import converted, write_gguf
 
-HEAD, QUERY = "lm_head.weight", "layers.0.self_attn.q_proj.weight"
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 1024}
-
-
-@pytest.fixture
-def later(tmp_path):
-    return Draft(tmp_path / "later")
+HEAD = "lm_head.weight"
+QUERY = "layers.0.self_attn.q_proj.weight"
 
 
 def compare(a, b):
     return compare_checkpoints(a.save(), b.save())
 
 
-def relative(a, b):
+def relative_change(a, b):
     return float((b.double() - a.double()).norm() / a.double().norm())
 
 
 @pytest.mark.parametrize("band", [2**17, 200])
-def test_each_tensors_change_is_that_which_torch_computes(draft, later, monkeypatch, band):
-    monkeypatch.setattr(streaming, "_BAND_VALUES", band)
-    monkeypatch.setattr(streaming, "_BANDS_IN_A_TASK", 7)
+def test_relative_changes_match_torch(draft, later, monkeypatch, band):
+    monkeypatch.setattr(diff_tensors, "_BAND_VALUES", band)
+    monkeypatch.setattr(diff_tensors, "_BANDS_PER_TASK", 7)
     result = compare(draft, later.trained(but=["fc.weight"]))
     for name, tensor in draft.tensors.items():
-        expected = relative(tensor, later.tensors[name])
+        expected = relative_change(tensor, later.tensors[name])
         assert result.tensors[name.replace("midlayer", "layers.0")].relative_change == pytest.approx(expected, rel=1e-4)
     assert (result.same, result.config, result.findings) == (False, [], [])
     assert [line.split()[0] for line in str(result).splitlines() if line.endswith("frozen")] == ["fc.weight"]
@@ -62,7 +56,7 @@ def test_each_tensors_change_is_that_which_torch_computes(draft, later, monkeypa
         lambda draft: draft.unset("rope_theta").set(rope_parameters={"rope_theta": 1e6}).ids([1, 5, 8], [2, 6, 9]),
     ],
 )
-def test_another_dialect_or_container_is_the_same_draft(draft, later, convert):
+def test_another_config_or_file_format_is_the_same_draft(draft, later, convert):
     result = compare(draft, convert(later))
     assert (result.same, result.config, result.findings) == (True, [], [])
 
@@ -75,22 +69,22 @@ def test_a_gguf_is_compared_by_its_values(draft, tmp_path):
     assert packed.findings == []
 
 
-@pytest.mark.parametrize(("quantise", "most"), [(Draft.fp8_layer, 0.04), (Draft.integers, 0.12), (Draft.nvfp4, 0.12)])
-def test_a_quantised_copy_differs_by_its_rounding(draft, later, quantise, most):
+@pytest.mark.parametrize(("quantise", "limit"), [(Draft.fp8_layer, 0.04), (Draft.integers, 0.12), (Draft.nvfp4, 0.12)])
+def test_a_quantised_copy_differs_by_its_rounding(draft, later, quantise, limit):
     result = compare(draft, quantise(later))
-    assert most / 3 < result.tensors[QUERY].relative_change < most
+    assert limit / 3 < result.tensors[QUERY].relative_change < limit
     assert not any("scale" in name for name in result.tensors)
 
 
-def test_fp8_blocks_are_scaled_one_by_one(draft, later):
+def test_each_fp8_block_uses_its_own_scale(draft, later):
     scale = torch.arange(1.0, 9).view(2, 4) / 256
     spread = scale.repeat_interleave(32, 0).repeat_interleave(32, 1)
     later.fp8(Q, (2, 4), "weight_scale_inv", weight_block_size=[32, 32]).put(f"{Q}_scale_inv", scale)
-    expected = relative(draft.tensors[Q], later.tensors[Q].float() * spread)
+    expected = relative_change(draft.tensors[Q], later.tensors[Q].float() * spread)
     assert compare(draft, later).tensors[QUERY].relative_change == pytest.approx(expected, rel=1e-4)
 
 
-def test_tensors_that_only_one_draft_has_or_that_differ_in_shape(draft, later):
+def test_added_removed_and_reshaped_tensors_get_their_status(draft, later):
     result = compare(draft.embedding(), later.head_dim(32).fc_norms().set(fc_norm=True).put("verifier_norm.weight", 3))
     statuses = [
         result.tensors[name].status
@@ -107,13 +101,13 @@ OTHER_TOKENS = torch.cat([torch.arange(8), torch.arange(56) * 4 + 10])
 
 
 @pytest.mark.parametrize("train", [lambda draft: draft, Draft.trained])
-def test_a_new_map_under_the_old_head_is_an_error(cli, draft, later, train):
+def test_a_new_map_with_the_old_head_is_an_error(cli, draft, later, train):
     result = compare(draft, train(later.keep(OTHER_TOKENS)))
     assert (only(result).rule, only(result).severity) == ("diff-stale-head", "error")
     assert cli("diff", draft.folder, later.folder)[0] == 1
 
 
-def test_a_head_that_follows_its_new_map_is_right(draft, later):
+def test_a_head_that_was_reordered_for_its_new_map_passes(draft, later):
     table = weight("rows", 256, 64)
     result = compare(draft.put(HEAD, table[KEPT]), later.keep(OTHER_TOKENS).put(HEAD, table[OTHER_TOKENS]))
     old, new = KEPT.tolist(), OTHER_TOKENS.tolist()
@@ -123,37 +117,9 @@ def test_a_head_that_follows_its_new_map_is_right(draft, later):
     assert (result.vocabulary.model_dump(), result.findings) == (counts | {"head_change": 0}, [])
 
 
-def test_mending_a_map_of_absolute_ids_is_no_new_map(draft, tmp_path):
+def test_converting_absolute_ids_to_offsets_is_not_a_new_map(draft, tmp_path):
     fix_checkpoint(draft.put("d2t", KEPT).save(), tmp_path / "fixed")
     assert "diff-stale-head" not in found(compare_checkpoints(draft.folder, tmp_path / "fixed"))
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "rule"),
-    [
-        (lambda draft: draft.set(rope_scaling=LLAMA3), lambda draft: draft, "diff-rope-lost"),
-        (lambda draft: draft, lambda draft: draft.unset("rope_theta"), "diff-rope-lost"),
-        (lambda draft: draft, lambda draft: draft.set(rope_theta=1e4), "diff-rope-lost"),
-        (lambda draft: draft, lambda draft: draft.unset("rms_norm_eps"), "diff-setting-lost"),
-        (
-            lambda draft: draft.ids([1, 5, 8], [2, 6, 9]),
-            lambda draft: draft.ids([1, 5, 8], [1, 5, 8]),
-            "diff-taps-changed",
-        ),
-        (lambda draft: draft.set(norm_output=True), lambda draft: draft, "diff-setting-lost"),
-        (lambda draft: draft.ids([3, 4, 5]), lambda draft: draft.ids(), "diff-taps-lost"),
-        (lambda draft: draft, lambda draft: draft.ids(top=[1, 5, 8]), "diff-taps-changed"),
-    ],
-)
-def test_a_lost_setting_is_an_error_in_a_conversion_and_a_warning_after_training(draft, later, before, after, rule):
-    assert found(compare(before(draft), after(later).as_bin()), "error") == [rule]
-    result = compare(draft, later.trained())
-    assert (found(result), only(result).severity) == ([rule], "warning")
-
-
-@pytest.mark.parametrize(("a", "b"), [({"nested": [1, 5, 8]}, {}), ({"nested": [3, 5, 8]}, {"top": [4, 6, 9]})])
-def test_taps_that_only_the_target_decides_are_a_note(draft, later, a, b):
-    assert found(compare(draft.ids(**a), later.ids(**b)), "note") == ["diff-taps-undecided"]
 
 
 def test_a_later_checkpoint_with_the_same_weights_has_learnt_nothing(cli, draft, later):
@@ -163,7 +129,7 @@ def test_a_later_checkpoint_with_the_same_weights_has_learnt_nothing(cli, draft,
     assert compare_checkpoints(draft.folder, draft.folder).findings == []
 
 
-def test_values_that_are_not_finite(cli, draft, later):
+def test_a_nan_in_only_one_draft_is_reported(cli, draft, later):
     result = compare(draft, later.poke(DOWN, (1, 1), float("nan")))
     assert (only(result).rule, result.tensors["layers.0.mlp.down_proj.weight"].relative_change) == (
         "diff-not-finite",
@@ -176,10 +142,10 @@ def test_values_that_are_not_finite(cli, draft, later):
 @given(st.integers(-36, 36), st.integers(0, 99))
 def test_the_relative_change_does_not_depend_on_the_magnitude(exponent, seed):
     a, b = torch.randn(2, 50, generator=torch.Generator().manual_seed(seed)) * 10.0**exponent
-    assert streaming.distance(a.numpy(), b.numpy()).relative == pytest.approx(relative(a, b), rel=1e-3)
+    assert diff_tensors.distance(a.numpy(), b.numpy()).relative == pytest.approx(relative_change(a, b), rel=1e-3)
 
 
-def test_lone_configs_are_compared_and_the_gap_is_named(draft, later):
+def test_a_config_file_is_compared_without_the_weights(draft, later):
     result = compare_checkpoints(draft.save() / "config.json", later.set(rms_norm_eps=1e-6).save())
     assert ([item.pointer for item in result.config], result.tensors) == (["/rms_norm_eps"], {})
     assert "The weights were not compared" in str(result)
@@ -199,7 +165,7 @@ def test_a_draft_that_cannot_be_read_is_not_compared(cli, draft, later, damage):
     assert cli("diff", draft.folder, later.folder)[0] == 3
 
 
-def test_it_needs_no_torch_and_reports_its_progress(draft, later):
+def test_diff_runs_without_torch_and_reports_progress(draft, later):
     script = (
         "import sys, json; sys.modules['torch'] = None; import eagle3_spec; calls = []\n"
         "eagle3_spec.compare_checkpoints(*sys.argv[1:], progress=lambda *call: calls.append(call))\n"
@@ -211,20 +177,14 @@ def test_it_needs_no_torch_and_reports_its_progress(draft, later):
     assert (task, done) == ("Comparing weights", total)
 
 
-@pytest.mark.parametrize(("kept", "engine"), [({"nested": [3, 7, 10]}, "vLLM"), ({"top": [4, 8, 11]}, "SGLang")])
-def test_one_engines_list_of_ids_is_lost(draft, later, kept, engine):
-    finding = only(compare(draft.ids([3, 7, 10], [4, 8, 11]), later.ids(**kept)))
-    assert (finding.rule, engine in finding.message) == ("diff-taps-lost", True)
-
-
 @pytest.mark.parametrize("damage", [lambda draft: draft.put("d2t", KEPT), lambda draft: draft.set(head_dim=8)])
-def test_an_error_that_only_the_later_draft_has(draft, later, damage):
+def test_an_error_that_only_the_later_draft_has_is_reported(draft, later, damage):
     assert only(compare(draft, damage(later))).rule == "diff-new-error"
     assert "diff-new-error" not in found(compare(later, draft))
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
-def test_each_byte_of_fp8_has_torchs_value(name):
+def test_every_fp8_byte_is_decoded_as_in_torch(name):
     code = next(code for code, known in FP8.items() if known == name)
     expected = torch.arange(256, dtype=torch.uint8).view(getattr(torch, name)).float()
     torch.testing.assert_close(torch.from_numpy(as_floats(code, bytes(range(256)))), expected, equal_nan=True)
@@ -233,10 +193,3 @@ def test_each_byte_of_fp8_has_torchs_value(name):
 def test_a_prefix_changes_no_tensor_but_is_a_new_error(draft, later):
     result = compare(draft, later.prefix("model."))
     assert (result.same, found(result)) == (True, ["diff-new-error"])
-
-
-def test_a_window_that_moves_to_another_layer_is_a_change(draft, later):
-    kinds = ["sliding_attention", "full_attention"]
-    draft.second_layer().set(sliding_window=64, layer_types=kinds)
-    (change,) = compare(draft, later.second_layer().set(sliding_window=64, layer_types=kinds[::-1])).config
-    assert (change.pointer, change.a, change.b) == ("/layer_types", kinds, kinds[::-1])

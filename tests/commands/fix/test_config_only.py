@@ -1,4 +1,4 @@
-"""fix, for a config that has no weights yet."""
+"""`fix` for a config file without weights."""
 
 import json
 
@@ -9,7 +9,7 @@ from testkit.drafts import IDS, found, validate
 
 
 @pytest.mark.parametrize(("out", "written"), [("fixed.json", "fixed.json"), ("fixed", "fixed/config.json")])
-def test_a_lone_config_is_written_as_a_file_or_into_a_folder(draft, target, out, written):
+def test_a_config_is_written_as_a_file_or_into_a_folder(draft, target, out, written):
     config = draft.ids(top=[3, 5, 8]).set(tie_word_embeddings=True).save() / "config.json"
     before = config.read_bytes()
     result = fix_checkpoint(config, draft.folder / out, target)
@@ -21,11 +21,11 @@ def test_a_lone_config_is_written_as_a_file_or_into_a_folder(draft, target, out,
 
 def test_a_dry_run_writes_nothing(draft, tmp_path):
     result = fix_checkpoint(draft.speculators().save() / "config.json", tmp_path / "out.json", dry_run=True)
-    assert any("flat one" in change for change in result.changes)
+    assert any("speculators config → standard config" in change for change in result.changes)
     assert not (tmp_path / "out.json").exists()
 
 
-def test_validate_advises_fix_for_a_lone_config(draft, target):
+def test_validate_recommends_fix_for_a_config_file(draft, target):
     report = validate(draft.ids(top=[3, 5, 8]).save() / "config.json", target=target, engines=["sglang"])
     assert "`eagle3-spec fix --engine sglang`" in report.failures[0].hint
 
@@ -41,13 +41,13 @@ def test_changes_to_the_weights_need_the_weights(draft, tmp_path):
         fix_checkpoint(draft.save() / "config.json", tmp_path / "out.json", drop_embedding=True)
 
 
-def test_the_flat_copy_of_a_speculators_draft_holds_no_local_path(draft, tmp_path):
+def test_the_converted_speculators_config_has_no_local_path(draft, tmp_path):
     draft.speculators().config["speculators_config"]["verifier"]["name_or_path"] = "/data/models/target"
     assert "local-path" in found(draft.validate())
     assert "local-path" not in found(fix_checkpoint(draft.folder, tmp_path / "out").report)
 
 
-def test_the_context_can_be_raised_to_the_targets(draft, target, tmp_path):
+def test_max_position_embeddings_can_be_raised_to_match_the_target(draft, target, tmp_path):
     config = draft.set(max_position_embeddings=2048).save() / "config.json"
     result = fix_checkpoint(config, tmp_path / "out.json", target, settings={"max_position_embeddings": 8192})
     assert (found(validate(config, target=target)), found(result.report)) == (["target-context"], [])

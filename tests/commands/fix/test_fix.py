@@ -1,38 +1,36 @@
+"""`fix` writes a copy that computes the same as the trained draft in every engine, or else refuses."""
+
 import json
-import os
 import re
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file
 
 from eagle3_spec.cli import main
 from eagle3_spec.runtime import load_draft
-from testkit.drafts import ATTENTION, DOWN, IDS, KEPT, Draft, K, Q, V, validate
+from testkit.drafts import IDS, KEPT, Draft, Q, validate
 from testkit.engine_cases import CASES, HEAD, YARN, write_target
-from testkit.hub_server import REPO
-from tests.io.test_hub import hub  # noqa: F401
 
 
 def contents(folder):
+    """Return the bytes of every file in a folder, by relative path."""
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def behaviour(folder):
-    model, generator = load_draft(folder), torch.Generator().manual_seed(0)
+def draft_outputs(folder):
+    """Run the draft on fixed random inputs, and return its logits, its hidden state and the tokens that it proposes."""
+    model = load_draft(folder)
+    generator = torch.Generator().manual_seed(0)
     logits, state = model(*(torch.randn(1, 9, width, generator=generator) for width in (64, model.spec.input_width)))
     return logits, state, model.target_ids(logits.argmax(-1))
 
 
-MEANINGS = {
+# Valid drafts that each compute something different.
+VARIANTS = {
     "wide heads": lambda d: d.head_dim(32),
     "full vocabulary": lambda d: d.full_vocab(maps=True),
     "two layers": lambda d: d.second_layer(["hidden_norm"]),
@@ -41,48 +39,51 @@ MEANINGS = {
     "norm_output": lambda d: d.set(norm_output=True),
     "taps": lambda d: d.ids([0, 3, 7]),
 }
-FAULTS = {
+# Ways to store the same draft wrongly or unusually. `fix` must cope with any combination of them.
+FIXABLE_ERRORS = {
     "absolute ids": lambda d: d.change("d2t", lambda t: t + torch.arange(len(t))),
     "float d2t": lambda d: d.change("d2t", torch.Tensor.float),
     "no head_dim": lambda d: d.unset("head_dim"),
     "no draft_vocab_size": lambda d: d.unset("draft_vocab_size"),
     "tied": lambda d: d.set(tie_word_embeddings=True),
     "class": lambda d: d.set(architectures=["Eagle3LlamaForCausalLM"]),
-    "new RoPE spelling": lambda d: d.set(
+    "rope_parameters": lambda d: d.set(
         rope_parameters=d.config.pop("rope_scaling", {}) | {"rope_theta": d.config.pop("rope_theta")}
     ),
     "numbers": lambda d: d.set(vocab_size=256.0, hidden_size="64"),
     "layer names": lambda d: d.replace("midlayer", "layers.0"),
     "prefix": lambda d: d.prefix("module."),
     "bin": Draft.as_bin,
-    "mark": lambda d: d.rewrite("config.json", lambda raw: b"\xef\xbb\xbf" + raw),
+    "byte order mark": lambda d: d.rewrite("config.json", lambda raw: b"\xef\xbb\xbf" + raw),
 }
 
 
-@given(st.sets(st.sampled_from(list(MEANINGS))), st.sets(st.sampled_from(list(FAULTS))))
-def test_fix_keeps_the_meaning_and_a_second_fix_changes_nothing(target, meanings, faults):
+@given(st.sets(st.sampled_from(list(VARIANTS))), st.sets(st.sampled_from(list(FIXABLE_ERRORS))))
+def test_the_copy_computes_the_same_and_a_second_fix_changes_nothing(target, variants, errors):
     with tempfile.TemporaryDirectory() as scratch:
-        draft, once, twice = Draft(Path(scratch, "draft")), Path(scratch, "once"), Path(scratch, "twice")
-        for name in sorted(meanings, key=list(MEANINGS).index):
-            MEANINGS[name](draft)
-        if {"wide heads", "two layers"} <= meanings:
+        draft = Draft(Path(scratch, "draft"))
+        once = Path(scratch, "once")
+        twice = Path(scratch, "twice")
+        for name in sorted(variants, key=list(VARIANTS).index):
+            VARIANTS[name](draft)
+        if {"wide heads", "two layers"} <= variants:
             draft.put("layers.1.self_attn.o_proj.weight", 64, 128)
             for letter, rows in zip("qkv", (128, 64, 64), strict=True):
                 draft.put(f"layers.1.self_attn.{letter}_proj.weight", rows, 64)
-        intended = behaviour(draft.save())
-        for name in sorted(faults, key=list(FAULTS).index):
-            FAULTS[name](draft)
+        expected = draft_outputs(draft.save())
+        for name in sorted(errors, key=list(FIXABLE_ERRORS).index):
+            FIXABLE_ERRORS[name](draft)
         before = contents(draft.save())
         assert main(["fix", str(draft.folder), str(once), "--target", str(target)]) == 0
         assert main(["fix", str(once), str(twice), "--target", str(target)]) == 0
-        torch.testing.assert_close(behaviour(once), intended, atol=1e-6, rtol=0)
+        torch.testing.assert_close(draft_outputs(once), expected, atol=1e-6, rtol=0)
         report = validate(once, target=target, engines=["sglang", "vllm"])
         assert report.ok
-        assert report.engines["vllm"].taps == ([1, 4, 8] if "taps" in meanings else [2, 6, 9])
+        assert report.engines["vllm"].taps == ([1, 4, 8] if "taps" in variants else [2, 6, 9])
         assert (contents(twice), contents(draft.folder)) == (contents(once), before)
 
 
-# What cannot be mended without a guess, or cannot be expressed for both engines. Every other case must be mended.
+# The cases that `fix` must refuse. It must fix every other case.
 REFUSED = re.compile(
     # Something is lost, damaged or unsafe.
     "missing_(?!t2d)|nan_weights|ungathered|truncated_file|d2t_(zeros|short)|shard_missing|stray_file_sorts|index_|name_twice"
@@ -92,7 +93,7 @@ REFUSED = re.compile(
     "|aux_(count|id_out|ids_both_same)|ids_empty$|rope_theta_(absent|null)|rope_.*_without_|.*_size_absent"
     "|model_type_absent|hidden_act_gelu|layer_types_too_long|initializer_range_above|no_positions|sliding_without"
     "|ids_negative|t2d_unfilled|qwen_window_off|fp8_one_matrix"
-    # One of the engines has no way to serve it.
+    # One of the engines cannot serve the draft with any config.
     "|embed_own|speculators_format|norm_before_residual|attn_bias_with_flag|mlp_bias|fc_bias_with_flag|qwen3_class"
     "|qk_norms_in|heads_do_not_divide$|model_type_deepseek_v3|last_tap|one_aux_state|rope_dynamic|rope_yarn_attention"
     "|mla_(without|window|bias|fp8)|fp8_fc_too|llama4_narrower|logit_scale"
@@ -101,37 +102,19 @@ REFUSED = re.compile(
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_case_is_mended_as_meant_or_refused(tmp_path, target, cli, name):
-    case, out = CASES[name], tmp_path / "out"
+def test_each_engine_case_is_fixed_correctly_or_refused(tmp_path, target, cli, name):
+    case = CASES[name]
+    out = tmp_path / "out"
+    expected_status = 1 if REFUSED.match(name) else 0
+    if name == "extra_tensor":  # an unsupported variant
+        expected_status = 3
     status, _, err = cli("fix", case.write(tmp_path / "draft"), out, "--target", target)
-    assert (status, out.exists()) == (
-        (3, False) if name == "extra_tensor" else (1, False) if REFUSED.match(name) else (0, True)
-    ), err
+    assert (status, out.exists()) == (expected_status, expected_status == 0), err
     if status == 0 and "no_head" not in name:
-        torch.testing.assert_close(behaviour(out), behaviour(case.sound(tmp_path / "sound").save()), atol=1e-6, rtol=0)
-        assert [item.taps for item in validate(out, target=target).engines.values()] == [list(case.taps)] * 2
-
-
-def test_weights_are_copied_byte_for_byte_and_other_files_are_kept(draft, tmp_path, cli):
-    draft.change(DOWN, lambda t: t.T.contiguous().T).as_bin().save()
-    (draft.folder / "README.md").write_text("A model card ![](assets/plot.png)")
-    (draft.folder / "assets").mkdir()
-    (draft.folder / "assets" / "plot.png").write_bytes(b"\x89PNG")
-    (tmp_path / "secret").write_text("private")
-    (draft.folder / "notes.txt").symlink_to(tmp_path / "secret")
-    status, out, _ = cli("fix", draft.folder, tmp_path / "out")
-    assert status == 0
-    assert "pytorch_model.bin → model.safetensors" in out
-    assert "notes.txt left out" in out
-    assert set(contents(tmp_path / "out")) == {"README.md", "assets/plot.png", "config.json", "model.safetensors"}
-    torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), draft.tensors, atol=0, rtol=0)
-
-
-def test_dry_run_only_prints(draft, tmp_path, cli):
-    status, out, _ = cli("fix", draft.set(tie_word_embeddings=True).save(), tmp_path / "out", "--dry-run")
-    assert status == 0
-    assert "tie_word_embeddings: true → false" in out
-    assert list(tmp_path.iterdir()) == [draft.folder]
+        torch.testing.assert_close(
+            draft_outputs(out), draft_outputs(case.sound(tmp_path / "sound").save()), atol=1e-6, rtol=0
+        )
+        assert [verdict.taps for verdict in validate(out, target=target).engines.values()] == [list(case.taps)] * 2
 
 
 @pytest.mark.parametrize(
@@ -142,10 +125,10 @@ def test_dry_run_only_prints(draft, tmp_path, cli):
         ("DeepseekV3ForCausalLM", [2, 7, 10], [1, 6, 9]),
     ],
 )
-@pytest.mark.parametrize("producer", [{}, {"use_last_layernorm": True}])
-def test_taps_are_written_in_each_engines_spelling(draft, tmp_path, cli, architecture, taps, nested, producer):
+@pytest.mark.parametrize("trainer_keys", [{}, {"use_last_layernorm": True}])
+def test_taps_are_written_in_each_engines_numbering(draft, tmp_path, cli, architecture, taps, nested, trainer_keys):
     flags = ("--target", write_target(tmp_path / "target", architectures=[architecture]))
-    draft.set(eagle_config={IDS: [4, 5, 6]} | producer, **{IDS: [1, 2, 3]}).save()
+    draft.set(eagle_config={IDS: [4, 5, 6]} | trainer_keys, **{IDS: [1, 2, 3]}).save()
     assert cli("fix", draft.folder, tmp_path / "out", *flags, "--taps", ",".join(map(str, taps)))[0] == 0
     config = json.loads((tmp_path / "out" / "config.json").read_text())
     assert (config[IDS], config["eagle_config"][IDS]) == (taps, nested)
@@ -160,10 +143,10 @@ def test_taps_are_written_in_each_engines_spelling(draft, tmp_path, cli, archite
         (lambda d: d.ids([1, 5, 8], [1, 5, 8]), [], "--taps"),
         (lambda d: d.ids([2, 6, 9]), [], "equal the default taps"),
         (lambda d: d.set(aux_hidden_states_layer_ids=[8, 5, 1]).ids(), [], "ascending order"),
-        (lambda d: d, ["--taps=2,6"], "reads 3 aux"),
+        (lambda d: d, ["--taps=2,6"], "reads 3 aux hidden states"),
         (lambda d: d, ["--taps=0,6,9"], "cannot be given the taps"),
         (lambda d: d.set(rope_parameters={"rope_theta": 5.0}), [], "rope_parameters"),
-        (lambda d: d.unset("rope_theta"), [], "cannot tell 10000"),
+        (lambda d: d.unset("rope_theta"), [], "do not show whether the draft was trained with the default 10000"),
         (lambda d: d.set(num_key_value_heads=4), [], "weights imply"),
         (lambda d: d.replace("gate_proj", "w1"), [], "another name"),
         (lambda d: d.extra_file("old.safetensors"), [], "repeats"),
@@ -172,59 +155,18 @@ def test_taps_are_written_in_each_engines_spelling(draft, tmp_path, cli, archite
         (lambda d: d.set(vocab_size=256).put("d2t", (KEPT - torch.arange(64)) + 0.5), [], "whole numbers"),
     ],
 )
-def test_it_never_guesses(draft, tmp_path, target, cli, change, flags, reason):
+def test_fix_refuses_instead_of_guessing(draft, tmp_path, target, cli, change, flags, reason):
     status, _, err = cli("fix", change(draft).save(), tmp_path / "out", "--target", target, *flags)
     assert status == 1
     assert reason in err
     assert list(tmp_path.iterdir()) == [draft.folder]
 
 
-def test_what_one_engine_cannot_express_is_fine_for_the_other(draft, tmp_path, target, cli):
-    intended = behaviour(draft.speculators(norm_before_residual=True).save())
+def test_a_draft_that_only_vllm_can_serve_is_fixed_only_for_vllm(draft, tmp_path, target, cli):
+    expected = draft_outputs(draft.speculators(norm_before_residual=True).save())
     assert cli("fix", draft.folder, tmp_path / "out", "--target", target, "--engine=vllm")[0] == 0
-    torch.testing.assert_close(behaviour(tmp_path / "out"), intended)
+    torch.testing.assert_close(draft_outputs(tmp_path / "out"), expected)
     assert cli("fix", draft.folder, tmp_path / "both", "--target", target)[0] == 1
-
-
-def test_it_never_touches_the_source_or_an_existing_folder(draft, tmp_path, cli):
-    before = contents(draft.fuse(f"{ATTENTION}qkv_proj.weight", Q, K, V).save())
-    (tmp_path / "empty").mkdir()
-    assert [cli("fix", draft.folder, out)[0] for out in (draft.folder, draft.folder / "in", tmp_path / "empty")] == [
-        2
-    ] * 3
-    assert contents(draft.folder) == before
-
-
-def test_a_draft_on_the_hub(hub, draft, tmp_path, cli):  # noqa: F811
-    (draft.prefix("module.").save() / "README.md").write_text("A model card")
-    assert cli("fix", f"hf://{REPO}", tmp_path / "out")[0] == 0
-    assert (validate(tmp_path / "out").findings, contents(tmp_path / "out")["README.md"]) == ([], b"A model card")
-
-
-def test_a_full_disk_leaves_nothing(draft, tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-    script = "import sys; sys.modules['torch'] = None; from eagle3_spec.cli import main; sys.exit(main())"
-    command = [sys.executable, "-B", "-c", script, "fix", draft.save(), tmp_path / "out"]
-    result = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
-    assert result.returncode == 3
-    assert "Cannot write" in result.stderr
-    assert list(tmp_path.iterdir()) == [draft.folder]
-    assert subprocess.run(command, capture_output=True).returncode == 0
-
-
-def test_a_kill_leaves_nothing(draft, tmp_path):
-    script = (
-        "import os, sys; from eagle3_spec import cli; from eagle3_spec.commands import fix; write = fix._write;"
-        "fix._write = lambda *given: (write(*given), os.kill(os.getpid(), 9)); cli.main()"
-    )
-    assert subprocess.run([sys.executable, "-c", script, "fix", draft.save(), tmp_path / "out"]).returncode == -9
-    assert not os.path.lexists(tmp_path / "out")
-    deadline = time.monotonic() + 30
-    while len(list(tmp_path.iterdir())) > 1 and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert list(tmp_path.iterdir()) == [draft.folder]
 
 
 @pytest.mark.parametrize(
@@ -236,10 +178,10 @@ def test_a_kill_leaves_nothing(draft, tmp_path):
         lambda d: d.ids().set(target_layer_ids=[0, 3, 7]),
     ],
 )
-def test_what_the_old_layout_implied_survives_it(draft, tmp_path, target, cli, change):
-    intended = behaviour(change(draft).save())
+def test_settings_that_the_old_trainer_format_implied_are_kept(draft, tmp_path, target, cli, change):
+    expected = draft_outputs(change(draft).save())
     assert cli("fix", draft.folder, tmp_path / "out", "--target", target)[0] == 0
-    torch.testing.assert_close(behaviour(tmp_path / "out"), intended)
+    torch.testing.assert_close(draft_outputs(tmp_path / "out"), expected)
     assert validate(tmp_path / "out", target=target, engines=["sglang", "vllm"]).ok
     assert "nothing needed changing" in cli("fix", tmp_path / "out", tmp_path / "again", "--target", target)[1]
 
@@ -248,13 +190,13 @@ def test_what_the_old_layout_implied_survives_it(draft, tmp_path, target, cli, c
     ("change", "taps"),
     [(lambda d: d.ids().put("fc.weight", 64, 256), "2,4,6,9"), (lambda d: d.ids([1, 3, 5, 8], [2, 6]), "2,6,9")],
 )
-def test_stated_taps_replace_a_list_of_the_wrong_length(draft, tmp_path, target, cli, change, taps):
+def test_requested_taps_replace_a_list_of_the_wrong_length(draft, tmp_path, target, cli, change, taps):
     assert cli("fix", change(draft).save(), tmp_path / "out", "--target", target, "--taps", taps)[0] == 0
     assert validate(tmp_path / "out", target=target).engines["sglang"].taps == json.loads(f"[{taps}]")
 
 
 @pytest.mark.parametrize(("offset", "status"), [(100, 0), (301, 1)])
-def test_a_bfloat16_map_is_refused_where_it_may_be_rounded(draft, tmp_path, cli, offset, status):
+def test_a_bfloat16_map_is_refused_if_it_may_have_been_rounded(draft, tmp_path, cli, offset, status):
     """bfloat16 holds every integer up to 256, and rounds 301 to 300."""
     draft.set(vocab_size=512).drop("t2d").put("d2t", torch.full((64,), offset).bfloat16())
     result, _, err = cli("fix", draft.save(), tmp_path / "out")

@@ -1,4 +1,4 @@
-"""The EAGLE-3 trainers that `init` writes for, and how it chooses and numbers the taps for them."""
+"""The EAGLE-3 trainers that `init` supports: their config formats, and how taps are chosen and numbered for them."""
 
 from typing import TYPE_CHECKING
 
@@ -11,116 +11,151 @@ from eagle3_spec.facts.releases import known_versions, load_release
 from eagle3_spec.spec.config.formats import LAYER_KEY
 from eagle3_spec.spec.draft import Taps, ascending, shifted
 from eagle3_spec.spec.target import TargetSpec
-from eagle3_spec.wording import count, show
+from eagle3_spec.wording import count, listing, show
 
 if TYPE_CHECKING:
     from eagle3_spec.checkpoint.target import Target
 
+_LAYERS_AFTER_LAST_TAP = 3  # with the default taps
 
-def tap_choices(target: TargetSpec, asked: Taps | None, reference: Reference | None, trainer: Trainer) -> list[Choice]:
-    if asked:
-        taps, reason = asked, "as asked"
+
+def _choose_taps(
+    target: TargetSpec, requested: Taps | None, reference: Reference | None, trainer: Trainer
+) -> list[Choice]:
+    """Return two choices: the taps, and how they are passed to the engine that captures the hidden states."""
+    if requested:
+        taps, reason = requested, "as requested"
+    elif reference:
+        taps, reason = _taps_like(reference, target, trainer)
     else:
-        taps, reason = _like(reference, target, trainer) if reference else _usual(target)
-    _check(taps, target, trainer)
-    subject = f"taps {show(taps)} (the target's states after that many of its {target.layers} layers)"
-    choices = [Choice({IDS_KEY: list(taps)}, reason, subject)]
-    if trainer.sglang:
-        return [*choices, _for_sglang(taps, target, reference, trainer)]
-    launch = f"--target-layer-ids {' '.join(map(str, taps))}"
-    return [*choices, Choice({}, "give this to the speculators script that launches vLLM for the states", launch)]
+        taps, reason = _usual_taps(target)
+    _check_taps(taps, target, trainer)
+    explanation = f"the draft reads the target after {listing(taps, len(taps))} of its {target.layers} layers"
+    taps_choice = Choice({IDS_KEY: list(taps)}, reason, f"taps {show(taps)} ({explanation})")
+    if trainer.sglang_version:
+        return [taps_choice, _eagle_config_ids(taps, target, reference, trainer)]
+    flag = f"--target-layer-ids {' '.join(map(str, taps))}"
+    instruction = "pass this to the speculators script that launches vLLM to capture the hidden states"
+    return [taps_choice, Choice({}, instruction, flag)]
 
 
-def _lowest(target: TargetSpec) -> int:
+def _lowest_tap(target: TargetSpec) -> int:
+    """Return the first tap after the layers in which a vision model adds image features."""
     return target.early_vision_layers + 1
 
 
-def _fitted(wanted: Taps, target: TargetSpec) -> Taps:
-    """The nearest distinct taps that lie after any image features and before the last layer."""
-    low, high = _lowest(target), target.layers - 1
-    if high - low + 1 < len(wanted):
-        needs = f"{len(wanted)} taps need at least {low + len(wanted)}"
-        hint = "Give fewer with --taps and --trainer speculators."
-        raise UsageError(f"The target has {count(target.layers, 'layer')}, and {needs}. {hint}")
+def _nearest_valid_taps(preferred: Taps, target: TargetSpec) -> Taps:
+    """Return the closest taps that are distinct, and that lie after any image features and before the last layer."""
+    lowest = _lowest_tap(target)
+    if target.layers - lowest < len(preferred):
+        raise UsageError(
+            f"The target has {count(target.layers, 'layer')}, but {len(preferred)} taps need at least "
+            f"{lowest + len(preferred)}. Give fewer taps with --taps, and add --trainer speculators."
+        )
     taps: list[int] = []
-    for index, tap in enumerate(wanted):
-        taps.append(min(max(tap, taps[-1] + 1 if taps else low), high - (len(wanted) - 1 - index)))
+    for index, tap in enumerate(preferred):
+        highest = target.layers - (len(preferred) - index)  # leave room for the remaining taps
+        taps.append(min(max(tap, lowest), highest))
+        lowest = taps[-1] + 1
     return tuple(taps)
 
 
-def _usual(target: TargetSpec) -> tuple[Taps, str]:
-    taps = _fitted(default_taps(target), target)
-    if taps == default_taps(target):
+def _usual_taps(target: TargetSpec) -> tuple[Taps, str]:
+    """Return the engines' default taps, adjusted to this target if necessary, and the reason to show."""
+    default = default_taps(target)
+    taps = _nearest_valid_taps(default, target)
+    if taps == default:
         return taps, "the engines' default"
-    if taps[0] == _lowest(target) > default_taps(target)[0]:
+    if taps[0] == _lowest_tap(target) > default[0]:
         return taps, "the engines' default, but starting after the layers that add image features"
-    return taps, "the nearest to the engines' default that so few layers allow"
+    return taps, "as close to the engines' default as a target with so few layers allows"
 
 
-def _like(reference: Reference, target: TargetSpec, trainer: Trainer) -> tuple[Taps, str]:
-    """A draft's config does not say how many layers its own target has, so that is estimated."""
-    spec, name = reference.spec, reference.name
+def _taps_like(reference: Reference, target: TargetSpec, trainer: Trainer) -> tuple[Taps, str]:
+    """Return taps at the same relative depths as the reference's taps, and the reason to show."""
+    spec = reference.spec
+    name = reference.name
     ids = spec.ids.get(EAGLE_CONFIG_IDS, ())
-    readings = [ascending(spec.taps)] if spec.taps else [ascending(ids), ascending(shifted(ids))]
-    own = ascending(with_taps(as_eagle3(spec), target).taps or ())
-    if not own or spec.uses_default_taps or any(map(could_be_default, readings)):
-        taps, reason = _usual(target)
-        return taps, f"{reason}, as in {name}" if own else f"{reason}, since {name} has no taps"
-    if trainer.tap_count not in (None, len(own)):
-        taps, reason = _usual(target)
-        return taps, f"{reason}, since {trainer.title} cannot train the {count(len(own), 'tap')} of {name}"
-    is_same_size = (spec.target_hidden_size, spec.vocab_size) == (target.hidden_size, target.vocab_size)
-    if is_same_size and target.layers // 2 < own[-1] < target.layers and own[0] >= _lowest(target):
-        return own, f"as in {name}, whose target has the same width and vocabulary"
-    depth = own[-1] + 3  # as under the default
-    taps = _fitted(tuple(round(tap * target.layers / depth) for tap in own), target)
-    return taps, f"scaled from {show(own)} in {name}, whose target is taken to have {depth} layers"
+    possible_taps = [ascending(spec.taps)] if spec.taps else [ascending(ids), ascending(shifted(ids))]
+    reference_taps = ascending(with_taps(as_eagle3(spec), target).taps or ())
+
+    why_default = None
+    if not reference_taps:
+        why_default = f"{name} has no taps"
+    elif spec.uses_default_taps or any(map(could_be_default, possible_taps)):
+        why_default = f"{name} uses the default too"
+    elif trainer.tap_count not in (None, len(reference_taps)):
+        why_default = f"{name} has {count(len(reference_taps), 'tap')}, which {trainer.title} does not support"
+    if why_default:
+        taps, reason = _usual_taps(target)
+        return taps, f"{reason}, because {why_default}"
+
+    has_same_sizes = (spec.target_hidden_size, spec.vocab_size) == (target.hidden_size, target.vocab_size)
+    fits_target = reference_taps[0] >= _lowest_tap(target) and target.layers // 2 < reference_taps[-1] < target.layers
+    if has_same_sizes and fits_target:
+        return reference_taps, f"copied from {name}, whose target has the same hidden size and vocabulary size"
+    # A draft's config does not record its target's number of layers, so estimate that from the last tap.
+    assumed_layers = reference_taps[-1] + _LAYERS_AFTER_LAST_TAP
+    scaled = tuple(round(tap * target.layers / assumed_layers) for tap in reference_taps)
+    reason = f"scaled from {show(reference_taps)} in {name}, assuming that its target has {assumed_layers} layers"
+    return _nearest_valid_taps(scaled, target), reason
 
 
-def _check(taps: Taps, target: TargetSpec, trainer: Trainer) -> None:
-    """After the last layer, trainers and engines differ on whether the final norm has been applied."""
+def _check_taps(taps: Taps, target: TargetSpec, trainer: Trainer) -> None:
+    # A tap after the last layer is not allowed: trainers and engines disagree on whether it includes the final norm.
     if taps[0] < 1 or taps[-1] >= target.layers:
-        between = f"between 1 and {target.layers - 1}, for a target of {target.layers} layers"
-        raise UsageError(f"The taps must lie {between}, and {show(taps)} do not. Give other --taps.")
+        raise UsageError(
+            f"The taps must be between 1 and {target.layers - 1} for a target with {target.layers} layers, but they "
+            f"are {show(taps)}. Choose other taps with --taps."
+        )
     if trainer.tap_count not in (None, len(taps)):
-        raise UsageError(f"{trainer.title} needs {trainer.tap_count} taps. Give that many, or --trainer speculators.")
+        raise UsageError(
+            f"{trainer.title} needs exactly {trainer.tap_count} taps. Give that many, or use --trainer speculators."
+        )
 
 
-def _for_sglang(taps: Taps, target: TargetSpec, reference: Reference | None, trainer: Trainer) -> Choice:
-    """The ids must give the taps both in the SGLang that the trainer runs and in the newest."""
+def _eagle_config_ids(taps: Taps, target: TargetSpec, reference: Reference | None, trainer: Trainer) -> Choice:
+    """Choose the ids in eagle_config that give these taps, both in the trainer's SGLang release and in the newest."""
 
-    def misreading(ids: Taps) -> list[str]:
+    def versions_that_misread(ids: Taps) -> list[str]:
         releases = (load_release("sglang", version) for version in known_versions("sglang"))
-        having = (release for release in releases if target.architecture in release.targets)
-        return [release.version for release in having if eagle_config_taps(ids, target, release) != taps]
+        return [
+            release.version
+            for release in releases
+            if target.architecture in release.targets and eagle_config_taps(ids, target, release) != taps
+        ]
 
-    deciding = load_release("sglang", trainer.sglang), load_release("sglang")
-    candidates = shifted(taps, -1), taps
-    right = [ids for ids in candidates if all(eagle_config_taps(ids, target, release) == taps for release in deciding)]
-    if not right:
-        hint = "Give other --taps, or --trainer speculators."
-        raise UsageError(f"For this target, no ids give {trainer.title} and SGLang the taps {show(taps)}. {hint}")
-    # The reference's own spelling keeps the config within a profile that pins it.
-    own = reference.spec.ids.get(EAGLE_CONFIG_IDS) if reference else None
-    ids = own if own and own in right else min(right, key=lambda ids: len(misreading(ids)))
-    reason = f"the same taps, as {trainer.title} and SGLang number them for this target"
-    if wrong := misreading(ids):
-        reason += f". Releases of SGLang up to {wrong[-1]} may read them as other taps"
+    required_releases = load_release("sglang", trainer.sglang_version), load_release("sglang")
+    valid_ids = [
+        ids
+        for ids in (shifted(taps, -1), taps)
+        if all(eagle_config_taps(ids, target, release) == taps for release in required_releases)
+    ]
+    if not valid_ids:
+        raise UsageError(
+            f"For this target, no aux layer ids give the taps {show(taps)} in both {trainer.title} and SGLang. "
+            "Choose other taps with --taps, or use --trainer speculators."
+        )
+    # Prefer the reference's own ids, so that the new config still matches a profile that pins them.
+    reference_ids = reference.spec.ids.get(EAGLE_CONFIG_IDS) if reference else None
+    if reference_ids and reference_ids in valid_ids:
+        ids = reference_ids
+    else:
+        ids = min(valid_ids, key=lambda candidate: len(versions_that_misread(candidate)))
+    reason = f"the same taps, in the numbering that {trainer.title} and SGLang use for this target"
+    if misreading := versions_that_misread(ids):
+        reason += f". SGLang {misreading[-1]} and earlier may read these ids as other taps"
     values = {"eagle_config": {IDS_KEY: list(ids), "use_aux_hidden_state": True}}
     return Choice(values, reason, f"the ids {show(ids)} in eagle_config")
 
 
-def _flat(values: Config, target: "Target") -> Config:
+def _standard_config(values: Config, target: "Target") -> Config:
     return {"architectures": [PORTABLE_CLASSES["llama"]], "model_type": "llama"} | values
 
 
-def _nested(values: Config, target: "Target") -> Config:
-    layer = {key: value for key, value in values.items() if key not in TOP_LEVEL_KEYS}
-    # vLLM and speculators have different defaults for norm_before_residual, so it is always stated.
-    top = {"norm_before_residual": False} | {key: value for key, value in values.items() if key in TOP_LEVEL_KEYS}
+def _speculators_config(values: Config, target: "Target") -> Config:
     hub = target.location.hub
-    name = hub.repo if hub and not hub.file else None  # a subfolder has no Hub id
-    verifier = {"architectures": [target.spec.architecture], "name_or_path": name}
+    target_name = hub.repo if hub and not hub.file else None  # a subfolder has no Hub id
     return {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
@@ -128,24 +163,29 @@ def _nested(values: Config, target: "Target") -> Config:
             "algorithm": "eagle3",
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
-            "verifier": verifier,
+            "verifier": {"architectures": [target.spec.architecture], "name_or_path": target_name},
         },
-        **top,
+        "norm_before_residual": False,  # always written, because vLLM and speculators have different defaults
+        **{key: value for key, value in values.items() if key in TOP_LEVEL_KEYS},
         "tie_word_embeddings": False,
-        LAYER_KEY: {"model_type": "llama"} | layer,
+        LAYER_KEY: {"model_type": "llama"} | {key: value for key, value in values.items() if key not in TOP_LEVEL_KEYS},
     }
 
 
-# SpecForge's norm_output is another setting than the engines' one of that name.
 TRAINERS = {
-    "specforge": Trainer("SpecForge", ("fc_norm",), "0.5.14", 3, _flat, tap_choices),
+    "specforge": Trainer(
+        title="SpecForge",
+        build_config=_standard_config,
+        choose_taps=_choose_taps,
+        options=("fc_norm",),  # not norm_output, which means something else in SpecForge than in the engines
+        sglang_version="0.5.14",
+        tap_count=3,
+    ),
     "speculators": Trainer(
-        "speculators",
-        ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "num_hidden_layers"),
-        None,
-        None,
-        _nested,
-        tap_choices,
+        title="speculators",
+        build_config=_speculators_config,
+        choose_taps=_choose_taps,
+        options=("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "num_hidden_layers"),
         exclusive_options=("fc_norm", "norm_before_fc"),
     ),
 }

@@ -1,144 +1,184 @@
-"""Open two drafts, and put their comparison together."""
+"""Open two drafts, run each part of the comparison, and assemble the result."""
 
 from collections.abc import Iterator
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.commands.diff.damage import UNRELATED, Weights, damage_findings
-from eagle3_spec.commands.diff.findings import Pair, head_findings, new_errors, setting_findings, weight_findings
-from eagle3_spec.commands.diff.matrices import Matrix, matrices_of
-from eagle3_spec.commands.diff.settings import setting_changes
-from eagle3_spec.commands.diff.tensors import tensor_changes, tensor_distances
-from eagle3_spec.commands.diff.vocabulary import Vocabularies, map_change, meant_tokens
+from eagle3_spec.commands.diff.damage import Pair, damage_findings
+from eagle3_spec.commands.diff.settings import setting_changes, setting_findings
+from eagle3_spec.commands.diff.tensors import Matrix, matrices_of, tensor_changes, tensor_distances
+from eagle3_spec.commands.diff.vocabulary import compare_vocabularies, map_changes
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Progress
-from eagle3_spec.report.diff import Comparison, TensorChange, VocabularyChange
-from eagle3_spec.report.validation import SEVERITIES, FailOn
+from eagle3_spec.report.diff import Comparison
+from eagle3_spec.report.validation import SEVERITIES, FailOn, Finding
 from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.diff import NEW_ERROR, NOTHING_LEARNT
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.tensors.table import HEAD, MAPS
-from eagle3_spec.wording import are, clip, printable
+from eagle3_spec.wording import are, clip, listing, printable
+
+# A tensor whose relative change is below this has not been trained.
+_NEGLIGIBLE_CHANGE = 1e-5
 
 
-def compare(one: SourceLike, other: SourceLike, fail_on: FailOn, progress: Progress) -> Comparison:
-    locations = [locate(source, may_download=True) for source in (one, other)]
-    with unchanged(*locations):
+def compare(source_a: SourceLike, source_b: SourceLike, fail_on: FailOn, progress: Progress) -> Comparison:
+    """Do the work of `compare_checkpoints`."""
+    location_a = locate(source_a, may_download=True)
+    location_b = locate(source_b, may_download=True)
+    with unchanged(location_a, location_b):
         try:
-            return _compare(locations, fail_on, progress)
-        except FileFault as fault:  # such as a disk's error
+            return _compare(_open(location_a), _open(location_b), fail_on, progress)
+        except FileFault as fault:  # such as a disk error while the weights are read
             raise CannotCheckError(printable(f"{fault.message} {fault.hint}")) from None
 
 
-def _compare(locations: list[Location], fail_on: FailOn, progress: Progress) -> Comparison:
-    checked = [_open(location) for location in locations]
-    a, b = (item.draft for item in checked)
-    lone = any(location.is_config_only for location in locations)
-    weights = Weights({}, {}, {}) if lone else _measure(a, b, progress)
-    tensors, vocabularies = ({}, None) if lone else _compare_weights(a, b, weights)
-    vocabulary = vocabularies.change() if vocabularies else None
-    findings = list(head_findings(len(vocabularies.reassigned), vocabularies.staleness())) if vocabularies else []
+def _open(location: Location) -> CheckResult:
+    """Validate a draft's config and headers. Errors are allowed, as long as the config and all tensors can be read."""
+    result = check(location, Options(location.header_depth, report_verdicts=False))
+    draft = result.draft
+    is_intact = location.is_config_only or (
+        draft.complete_layout and all(map(draft.is_intact, draft.stored_tensors.values()))
+    )
+    if draft.parameters is None or not is_intact:
+        errors = (f"{error.finding.message} {error.finding.hint}" for error in result.draft_errors)
+        cause = draft.unsupported or next(errors, result.report.incomplete)
+        raise CannotCheckError(printable(f"{location.label} cannot be compared. {cause}"), result.report)
+    return result
+
+
+def _compare(result_a: CheckResult, result_b: CheckResult, fail_on: FailOn, progress: Progress) -> Comparison:
+    a = result_a.draft
+    b = result_b.draft
+    has_weights = not (a.location.is_config_only or b.location.is_config_only)
+    pair = _measure_weights(a, b, progress) if has_weights else Pair(a, b)
     settings = setting_changes(a.from_weights, b.from_weights)
-    pair = Pair(a, b, {change.setting: change for change in settings}, tensors, _head_follows_map(vocabulary))
-    findings += [*setting_findings(pair), *weight_findings(pair)]
-    if not lone:
-        findings += damage_findings(pair, weights)
-        reported = {name for finding in findings if finding.severity == "error" for name in finding.tensors}
-        findings += new_errors(*_with_values_checked(checked, pair, progress), reported)
-    if any(finding.severity == "error" for finding in findings):  # B is then a damaged copy, not a later step
-        findings = [finding for finding in findings if finding.rule != "diff-nothing-learnt"]
-    differing = [
-        name for name, item in tensors.items() if item.status != "same" and not _is_spare(name, pair, vocabulary)
-    ]
+
+    findings = list(pair.vocabularies.stale_head_findings()) if pair.vocabularies else []
+    findings += setting_findings(a.from_weights, b.from_weights, settings, same_weights=pair.is_conversion)
+    if has_weights:
+        findings += damage_findings(pair)
+        reported_tensors = {name for finding in findings if finding.severity == "error" for name in finding.tensors}
+        findings += _new_errors(result_a, result_b, pair, reported_tensors, progress)
+        # If there is an error, B is a damaged copy of A and not a later checkpoint of the same run.
+        if not settings and not any(finding.severity == "error" for finding in findings):
+            findings += _nothing_learnt(pair)
+
+    has_same_tensors = all(
+        change.status == "same" or _is_redundant_map(name, pair) for name, change in pair.tensors.items()
+    )
     return Comparison(
         a=a.location.label,
         b=b.location.label,
-        same=not settings and not differing,
+        same=not settings and has_same_tensors,
         ok=not any(finding.fails(fail_on) for finding in findings),
         fail_on=fail_on,
         config=settings,
-        tensors=tensors,
-        vocabulary=vocabulary,
+        tensors=pair.tensors,
+        vocabulary=pair.vocabulary,
         findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
-        not_compared=list(_gaps({"A": a, "B": b}, bool(tensors) and vocabulary is None)),
+        not_compared=list(_not_compared(pair)),
     )
 
 
-def _head_follows_map(change: VocabularyChange | None) -> bool:
-    """Whether the map changed, and each kept token still has a row that resembles its row in A."""
-    if change is None or not (change.moved or change.added or change.removed):
-        return False
-    return change.head_change is None or change.head_change < UNRELATED
+def _measure_weights(a: Checkpoint, b: Checkpoint, progress: Progress) -> Pair:
+    """Read all the weights of both drafts, and measure how each tensor and the vocabulary have changed."""
+    matrices_a = _readable_matrices(a)
+    matrices_b = _readable_matrices(b)
+    distances = tensor_distances(matrices_a, matrices_b, progress)
+    tensors = tensor_changes(matrices_a, matrices_b, distances) | map_changes(a, b)
+    vocabularies = compare_vocabularies(a, b, matrices_a.get(HEAD), matrices_b.get(HEAD))
+    return Pair(a, b, matrices_a, matrices_b, distances, tensors, vocabularies)
 
 
-def _with_values_checked(checked: list[CheckResult], pair: Pair, progress: Progress) -> tuple[CheckResult, CheckResult]:
-    """Validate B's values if any have changed, and A's too if that finds an error."""
-    a, b = checked
+def _readable_matrices(draft: Checkpoint) -> dict[str, Matrix]:
+    """Return the draft's weights, after checking that each has a supported dtype and that its file is available."""
+    matrices = matrices_of(draft)
+    for name, matrix in matrices.items():
+        if not matrix.is_readable:
+            message = (
+                f"{draft.location.label} stores {clip(name)} as {matrix.tensor.type_name}, which diff cannot read. "
+                "Convert the draft to another dtype, and compare that copy."
+            )
+            raise CannotCheckError(printable(message))
+        draft.source.path(matrix.tensor.file)  # download a Hub file once here, and not later in each thread
+    return matrices
+
+
+def _new_errors(
+    result_a: CheckResult, result_b: CheckResult, pair: Pair, reported_tensors: set[str], progress: Progress
+) -> Iterator[Finding]:
+    """Yield the errors that `validate` finds only in B, except those about tensors that `diff` has already reported."""
+    # Checking the values is slow. B needs it only if values have changed, and A only if B's values have an error.
     options = Options("values", report_verdicts=False, progress=progress)
-    if any(item.status in ("changed", "only_b") for item in pair.tensors.values()):
-        b = check(b.draft.location, options)
-        b.raise_if_undecided()
-    if any(item.depth == "values" for item in b.draft_errors):
-        a = check(a.draft.location, options)
-    return a, b
+    if any(change.status in ("changed", "only_b") for change in pair.tensors.values()):
+        result_b = check(pair.b.location, options)
+        result_b.raise_if_undecided()
+    if any(error.depth == "values" for error in result_b.draft_errors):
+        result_a = check(pair.a.location, options)
+
+    errors_in_a = {key for error in result_a.draft_errors for key in _error_keys(result_a.draft, error.finding)}
+    for error in result_b.draft_errors:
+        finding = error.finding
+        keys = _error_keys(result_b.draft, finding)
+        if not keys <= errors_in_a and not {tensor for _, tensor in keys} <= reported_tensors:
+            message = f"B fails the rule {finding.rule}, but A does not. {finding.message}"
+            yield finding.model_copy(update={"rule": NEW_ERROR.slug, "message": message})
 
 
-def _is_spare(name: str, pair: Pair, vocabulary: VocabularyChange | None) -> bool:
-    """One draft may lack a map that says nothing new: t2d, or d2t at the full vocabulary."""
-    has_same_tokens = vocabulary is not None and not (vocabulary.moved or vocabulary.added or vocabulary.removed)
+def _error_keys(draft: Checkpoint, finding: Finding) -> set[tuple[str, str]]:
+    """Return (rule name, canonical tensor name) for each tensor of a finding, to match errors between the drafts."""
+    canonical_names = draft.parsed.trainer_format.tensor_names if draft.has_config else {}
+    return {
+        (finding.rule, canonical_names.get(name) or draft.algorithm.names.split(name).canonical)
+        for name in finding.tensors or [""]
+    }
+
+
+def _nothing_learnt(pair: Pair) -> Iterator[Finding]:
+    """Yield a finding if B looks like a later checkpoint of A's training run, but no weight has changed."""
+    changes = [change.relative_change for change in pair.weights.values()]
+    is_unchanged = bool(changes) and all(change is not None and change < _NEGLIGIBLE_CHANGE for change in changes)
+    if is_unchanged and _could_be_later_checkpoint(pair):
+        yield NOTHING_LEARNT.finding(
+            "B has the same weights as A. If B is a later checkpoint of the same run, training changed nothing.",
+            NOTHING_LEARNT.fix,
+        )
+
+
+def _could_be_later_checkpoint(pair: Pair) -> bool:
+    """Return whether B is a separate checkpoint that is saved in exactly the same way as A.
+
+    A trainer saves every checkpoint in the same format. A conversion changes the format, and should keep the weights.
+    """
+
+    def saved_format(draft: Checkpoint) -> object:
+        tensors = {tensor.name: (tensor.dtype, tensor.shape, tensor.file) for tensor in draft.stored_tensors.values()}
+        return tensors, draft.from_weights.trainer_format, draft.from_weights.ids
+
+    a = pair.a.location
+    b = pair.b.location
+    is_same_checkpoint = a.label == b.label or (a.folder and a.folder == b.folder)
+    has_same_maps = all(change.status == "same" for name, change in pair.tensors.items() if name in MAPS)
+    return saved_format(pair.a) == saved_format(pair.b) and has_same_maps and not is_same_checkpoint
+
+
+def _is_redundant_map(name: str, pair: Pair) -> bool:
+    """Return whether only one draft stores this map, and the map adds nothing: t2d, or d2t at the full vocabulary."""
+    has_same_tokens = pair.vocabulary is not None and not pair.vocabulary.has_changed
     is_optional = name == "t2d" or (name == "d2t" and not pair.b.from_weights.reduced)
     return has_same_tokens and is_optional and pair.tensors[name].status in ("only_a", "only_b")
 
 
-def _gaps(drafts: dict[str, Checkpoint], lacks_map: bool) -> Iterator[str]:
-    if lone := [side for side, draft in drafts.items() if draft.location.is_config_only]:
-        yield f"The weights were not compared, since {are(lone)} only a config."
-    if lacks_map:
-        yield "The vocabularies were not compared, since a draft has no usable map."
+def _not_compared(pair: Pair) -> Iterator[str]:
+    """Yield a sentence for each part of the drafts that could not be compared."""
+    drafts = {"A": pair.a, "B": pair.b}
+    if config_only := [side for side, draft in drafts.items() if draft.location.is_config_only]:
+        yield f"The weights were not compared, because only a config file was given for {listing(config_only)}."
+    if pair.tensors and pair.vocabulary is None:
+        yield "The vocabularies were not compared, because one of the drafts has no usable vocabulary map (d2t)."
     for side, draft in drafts.items():
         if keys := sorted(draft.parsed.unreadable):
-            yield f"In {side}, {are(keys)} not valid, so the default was compared instead."
-
-
-def _open(location: Location) -> CheckResult:
-    """A draft with errors is compared too, if its config and all its tensors can be read."""
-    checked = check(location, Options(location.header_depth, report_verdicts=False))
-    draft = checked.draft
-    is_whole = location.is_config_only or (
-        draft.complete_layout and all(map(draft.is_intact, draft.stored_tensors.values()))
-    )
-    if draft.parameters is None or not is_whole:
-        causes = (f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors)
-        cause = draft.unsupported or next(causes, checked.report.incomplete)
-        raise CannotCheckError(printable(f"{location.label} cannot be compared. {cause}"), checked.report)
-    return checked
-
-
-def _measure(a: Checkpoint, b: Checkpoint, progress: Progress) -> Weights:
-    one, other = _matrices(a), _matrices(b)
-    return Weights(one, other, tensor_distances(one, other, progress))
-
-
-def _compare_weights(
-    a: Checkpoint, b: Checkpoint, weights: Weights
-) -> tuple[dict[str, TensorChange], Vocabularies | None]:
-    one, other = weights.a, weights.b
-    tensors = tensor_changes(one, other, weights.distances)
-    tensors |= {name: change for name in MAPS if (change := map_change(a, b, name))}
-    old, new = meant_tokens(a), meant_tokens(b)
-    if not old or not new:
-        return tensors, None
-    heads = (one[HEAD], other[HEAD]) if HEAD in one and HEAD in other else None
-    fit = heads and (heads[0].height, heads[1].height, heads[0].width) == (len(old), len(new), heads[1].width)
-    return tensors, Vocabularies(old, new, heads if fit else None)
-
-
-def _matrices(draft: Checkpoint) -> dict[str, Matrix]:
-    matrices = matrices_of(draft)
-    for name, matrix in matrices.items():
-        if not matrix.is_readable:
-            stored = f"stores {clip(name)} as {matrix.tensor.type_name}, which diff cannot read"
-            raise CannotCheckError(printable(f"{draft.location.label} {stored}. Compare a copy in another type."))
-        draft.source.path(matrix.tensor.file)  # any download happens here, once, and not in each thread
-    return matrices
+            yield f"In {side}'s config, {are(keys)} invalid, so the default value was compared instead."

@@ -1,176 +1,269 @@
-"""Find the tensors that a conversion has lost, zeroed, swapped or reordered."""
+"""Find the tensors that a conversion has lost, zeroed, swapped, reordered or replaced."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from eagle3_spec.commands.diff.findings import Pair
-from eagle3_spec.commands.diff.matrices import Matrix
-from eagle3_spec.commands.diff.tensors import Distance, checksum, distance
+from eagle3_spec.caching import cached_property
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.commands.diff.tensors import Distance, Matrix, checksum, distance, whole_head_rows
+from eagle3_spec.commands.diff.vocabulary import Vocabularies
+from eagle3_spec.report.diff import TensorChange, VocabularyChange
 from eagle3_spec.report.validation import Finding, Severity
+from eagle3_spec.rules.diff import (
+    NOT_FINITE,
+    TENSOR_LOST,
+    TENSOR_REORDERED,
+    TENSOR_REPLACED,
+    TENSOR_ZEROED,
+    TENSORS_SWAPPED,
+)
 from eagle3_spec.spec.draft import ascending
-from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
+from eagle3_spec.spec.tensors.stored import FLOATS
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
 from eagle3_spec.wording import are, listing
 
 _CONVERT_AGAIN = "Convert A again, and check how the converter names, splits and reshapes these tensors."
-# Unrelated tensors of equal norm have a relative distance of about 1.41. Treat anything above this as unrelated.
-UNRELATED = 0.5
-# A tensor was swapped if its distance to another tensor of A is below this share of that to the one of its own name.
-_SWAPPED_MATRIX, _SWAPPED_VECTOR = 0.35, 0.1
-_NORM_TOLERANCE, _NORM_TOLERANCE_AFTER_ROUNDING = 1e-5, 0.05
+
+# The largest relative change that a cast to another float dtype causes, and the largest that quantisation causes.
+_MAX_CAST_CHANGE = 0.01
+_MAX_QUANTISATION_CHANGE = 0.3
+# Unrelated tensors of equal norm have a relative change of about 1.41. Anything above this counts as unrelated.
+_UNRELATED_CHANGE = 0.5
+_UNRELATED_COSINE = 0.2
+# A tensor of B was swapped if its distance to another tensor of A is below this fraction of its distance to the
+# tensor of the same name.
+_SWAPPED_MATRIX_RATIO = 0.35
+_SWAPPED_VECTOR_RATIO = 0.1
+_NORM_TOLERANCE = 1e-5
+_NORM_TOLERANCE_AFTER_ROUNDING = 0.05
 _SAMPLED_VALUES = 2**16
-_CORNER = 128
-_UNCORRELATED = 0.2
+_CORNER_SIZE = 128
 
 
 @dataclass(frozen=True)
-class Weights:
-    a: dict[str, Matrix]
-    b: dict[str, Matrix]
-    distances: dict[str, Distance]
+class Pair:
+    """Two drafts, and the measured differences between their tensors. These are empty if a draft has no weights."""
+
+    a: Checkpoint
+    b: Checkpoint
+    matrices_a: dict[str, Matrix] = field(default_factory=dict)
+    matrices_b: dict[str, Matrix] = field(default_factory=dict)
+    distances: dict[str, Distance] = field(default_factory=dict)
+    """The distance for each weight that has the same shape in both drafts."""
+    tensors: dict[str, TensorChange] = field(default_factory=dict)
+    """The change of every tensor in either draft, including the vocabulary maps."""
+    vocabularies: Vocabularies | None = None
+
+    @cached_property
+    def vocabulary(self) -> VocabularyChange | None:
+        return self.vocabularies.change() if self.vocabularies else None
+
+    @cached_property
+    def weights(self) -> dict[str, TensorChange]:
+        """The changes of the tensors that both drafts have, without the vocabulary maps."""
+        return {
+            name: change
+            for name, change in self.tensors.items()
+            if change.dtype_a and change.dtype_b and name not in MAPS
+        }
+
+    @property
+    def is_conversion(self) -> bool:
+        """Whether B has A's weights, possibly in another dtype. lm_head and the embedding table may differ."""
+        names = [name for name in self.weights if name not in (HEAD, EMBEDDING)]
+        return bool(names) and all(map(self.keeps_values, names))
+
+    @cached_property
+    def is_made_from_a(self) -> bool:
+        """Whether at least half of B's matrices resemble A's, as they do after a conversion or a fine-tune."""
+        changes = [change.relative_change for change in self.weights.values() if _is_matrix(change)]
+        related = sum(change is not None and change < _UNRELATED_CHANGE for change in changes)
+        return 2 * related >= max(len(changes), 1)
+
+    def keeps_values(self, name: str) -> bool:
+        """Return whether B has A's values of this tensor, possibly rounded to another dtype."""
+        change = self.tensors[name]
+        if change.status == "same":
+            return True
+        dtypes = {change.dtype_a, change.dtype_b}
+        limit = _MAX_CAST_CHANGE if dtypes <= set(FLOATS.values()) else _MAX_QUANTISATION_CHANGE
+        return len(dtypes) > 1 and change.relative_change is not None and change.relative_change < limit
 
 
-def damage_findings(pair: Pair, weights: Weights) -> Iterator[Finding]:
-    """Yield one finding for each kind of damage. A tensor is reported under the first kind that fits it."""
-    yield from _lost(pair)
-    remaining = [
-        name for name, item in pair.weights.items() if item.status != "same" and not _moves_on_purpose(pair, name)
+def _is_matrix(change: TensorChange) -> bool:
+    return len(change.shape_a or ()) == 2
+
+
+def damage_findings(pair: Pair) -> Iterator[Finding]:
+    """Yield one finding for each kind of damage."""
+    yield from _not_finite(pair)
+    if pair.is_made_from_a:  # two drafts that were trained separately may have different tensors
+        yield from _lost(pair)
+
+    # From here on, a tensor is reported only under the first kind of damage that fits it.
+    suspects = [
+        name for name, change in pair.weights.items() if change.status != "same" and not _may_be_reordered(name, pair)
     ]
-    if zeroed := [
-        name for name in remaining if name in weights.distances and not weights.distances[name].squared_norm_b
-    ]:
-        yield _finding("diff-tensor-zeroed", f"{are(zeroed)} all zeros in B, but not in A.", zeroed)
-    remaining = [name for name in remaining if name not in zeroed]
-    if origins := {name: origin for name in remaining if (origin := _swapped_with(name, weights))}:
-        facts = (f"{name} holds A's {origin}" for name, origin in origins.items())
-        yield _finding("diff-tensors-swapped", f"In B, {listing(facts)}.", list(origins))
-    remaining = [name for name in remaining if name not in origins]
-    if reordered := [name for name in remaining if _has_same_values(name, weights) or _is_transposed(name, weights)]:
+    if zeroed := [name for name in suspects if name in pair.distances and not pair.distances[name].squared_norm_b]:
+        yield TENSOR_ZEROED.finding(f"{are(zeroed)} all zeros in B, but not in A.", _CONVERT_AGAIN, tensors=zeroed)
+
+    suspects = [name for name in suspects if name not in zeroed]
+    if origins := {name: origin for name in suspects if (origin := _swapped_with(name, pair))}:
+        swaps = listing(f"{name} has the values of A's {origin}" for name, origin in origins.items())
+        yield TENSORS_SWAPPED.finding(f"In B, {swaps}.", _CONVERT_AGAIN, tensors=origins)
+
+    suspects = [name for name in suspects if name not in origins]
+    if reordered := [name for name in suspects if _is_permuted(name, pair) or _is_transposed(name, pair)]:
         message = f"In B, {are(reordered)} transposed or permuted: the values match A's, but their order does not."
-        yield _finding("diff-tensor-reordered", message, reordered)
-    remaining = [name for name in remaining if name not in reordered]
-    changed = [name for name in remaining if not pair.is_kept(name)] if _is_made_from_a(pair) else []
-    if reset := [name for name in changed if _was_reset(name, weights)]:
-        yield _finding("diff-tensor-replaced", f"{are(reset)} all ones in B, as in a new norm, but not in A.", reset)
-    yield from _replaced(pair, [name for name in remaining if name not in reset], weights.distances)
+        yield TENSOR_REORDERED.finding(message, _CONVERT_AGAIN, tensors=reordered)
+
+    suspects = [name for name in suspects if name not in reordered]
+    if reset := [name for name in suspects if _was_reset(name, pair)]:
+        message = f"{are(reset)} all ones in B, like a newly initialised norm, but not in A."
+        yield TENSOR_REPLACED.finding(message, _CONVERT_AGAIN, tensors=reset)
+
+    suspects = [name for name in suspects if name not in reset and name in pair.distances]
+    if 2 * sum(map(pair.keeps_values, pair.weights)) > len(pair.weights):
+        yield from _replaced_in_conversion(suspects, pair)
+    elif pair.is_made_from_a:
+        yield from _replaced_in_fine_tune(suspects, pair)
 
 
-def _finding(
-    rule: str, message: str, names: list[str], severity: Severity = "error", hint: str = _CONVERT_AGAIN
-) -> Finding:
-    return Finding(rule=rule, severity=severity, message=message, hint=hint, tensors=names)
-
-
-def _is_made_from_a(pair: Pair) -> bool:
-    changes = [item.relative_change for item in pair.weights.values() if len(item.shape_a or ()) == 2]
-    return 2 * sum(change is not None and change < UNRELATED for change in changes) >= max(len(changes), 1)
+def _not_finite(pair: Pair) -> Iterator[Finding]:
+    changes = pair.weights.items()
+    if names := [name for name, change in changes if change.status == "changed" and change.relative_change is None]:
+        message = f"In {listing(names)}, one of the drafts has NaN or infinite values where the other does not."
+        yield NOT_FINITE.finding(message, NOT_FINITE.fix, tensors=names)
 
 
 def _lost(pair: Pair) -> Iterator[Finding]:
-    """Report the tensors that B lacks, but only if B was made from A. Separately trained drafts may differ in them."""
-    if not _is_made_from_a(pair):
-        return
-    extra = {tensor.name for tensor in pair.a.layout.unknown}
+    """Yield findings for the weights that A uses and B lacks."""
+    unused = {tensor.name for tensor in pair.a.layout.unknown}
     lost = [
-        name for name, item in pair.tensors.items() if item.status == "only_a" and "." in name and name not in extra
+        name
+        for name, change in pair.tensors.items()
+        if change.status == "only_a" and "." in name and name not in unused  # the maps have no dot
     ]
     if needed := [name for name in lost if name != EMBEDDING]:
-        yield _finding("diff-tensor-lost", f"{are(needed)} in A, but missing from B.", needed)
+        yield TENSOR_LOST.finding(f"{are(needed)} in A, but missing from B.", _CONVERT_AGAIN, tensors=needed)
     if EMBEDDING in lost:
-        message = f"{EMBEDDING} is in A, but missing from B, so the engines will use the target's table."
-        hint = (
-            "No change is needed if A's table is the target's, which `eagle3-spec validate A --target TARGET` checks."
+        yield TENSOR_LOST.finding(
+            f"{EMBEDDING} is in A, but missing from B, so the engines will use the target's embedding table.",
+            "Run `eagle3-spec validate A --target TARGET` to check that A's table is a copy of the target's. If it is, "
+            "no change is needed.",
+            severity="warning",
+            tensors=[EMBEDDING],
         )
-        yield _finding("diff-tensor-lost", message, [EMBEDDING], "warning", hint)
 
 
-def _moves_on_purpose(pair: Pair, name: str) -> bool:
-    """The head's rows move with the vocabulary map, and the blocks of fc with the order of the taps."""
+def _may_be_reordered(name: str, pair: Pair) -> bool:
+    """Return whether another change explains why this tensor's values have moved.
+
+    The rows of lm_head move with the vocabulary map. The blocks of fc, and its norms, move with the order of the taps.
+    """
     if name == HEAD:
-        return pair.head_follows_map
-    one, other = pair.a.from_weights.taps, pair.b.from_weights.taps
-    is_reordered = bool(one and other and one != other and ascending(one) == ascending(other))
+        vocabulary = pair.vocabulary
+        if vocabulary is None or not vocabulary.has_changed:
+            return False
+        return vocabulary.head_change is None or vocabulary.head_change < _UNRELATED_CHANGE
+    taps_a = pair.a.from_weights.taps
+    taps_b = pair.b.from_weights.taps
+    taps_are_reordered = bool(taps_a and taps_b and taps_a != taps_b and ascending(taps_a) == ascending(taps_b))
     row = pair.b.layout.table.get(name)
-    return is_reordered and row is not None and (row.has_tap_blocks or row.tap_index is not None)
+    return taps_are_reordered and row is not None and (row.has_tap_blocks or row.tap_index is not None)
 
 
-def _swapped_with(name: str, weights: Weights) -> str | None:
-    """Return the name in A of the tensor that B stores under `name`, if it was swapped. Compare only the first rows."""
-    stored = weights.b[name]
-    others = [other for other, matrix in weights.a.items() if matrix.shape == stored.shape and other != name]
-    if not others or not stored.width or not stored.height:
+def _swapped_with(name: str, pair: Pair) -> str | None:
+    """Return the name of the other tensor in A whose values B stores under `name`, or None if there is none."""
+    in_b = pair.matrices_b[name]
+    candidates = [other for other, matrix in pair.matrices_a.items() if matrix.shape == in_b.shape and other != name]
+    if not candidates or not in_b.width or not in_b.height:
         return None
 
-    def distance_to(matrix: Matrix) -> float:
-        unit = math.lcm(matrix.head_rows, stored.head_rows)
-        rows = min(max(_SAMPLED_VALUES // (stored.width * unit), 1) * unit, stored.height)
-        return distance(stored.rows(0, rows), matrix.rows(0, rows)).relative
+    def distance_to(name_in_a: str) -> float:
+        in_a = pair.matrices_a[name_in_a]
+        rows = min(whole_head_rows(_SAMPLED_VALUES // in_b.width, in_a, in_b), in_b.height)  # the first rows suffice
+        return distance(in_b.rows(0, rows), in_a.rows(0, rows)).relative
 
-    own = distance_to(weights.a[name]) if name in weights.distances else 1.0
-    closest, origin = min((distance_to(weights.a[other]), other) for other in others)
-    return origin if closest < min(own, 1) * (_SWAPPED_MATRIX if len(stored.shape) > 1 else _SWAPPED_VECTOR) else None
-
-
-def _has_same_values(name: str, weights: Weights) -> bool:
-    """Reading a tensor again is slow, so that is done only if the sums of its squares already agree."""
-    one, other, moved = weights.a[name], weights.b[name], weights.distances.get(name)
-    is_candidate = _has_same_norm(moved, _NORM_TOLERANCE) if moved else math.prod(one.shape) == math.prod(other.shape)
-    return is_candidate and checksum(one) == checksum(other)
+    same_name_distance = distance_to(name) if name in pair.distances else 1.0
+    closest_distance, closest_name = min((distance_to(candidate), candidate) for candidate in candidates)
+    ratio = _SWAPPED_MATRIX_RATIO if len(in_b.shape) > 1 else _SWAPPED_VECTOR_RATIO
+    return closest_name if closest_distance < min(same_name_distance, 1) * ratio else None
 
 
-def _is_transposed(name: str, weights: Weights) -> bool:
-    """Compare the top left corners, which finds a transpose even if the values have also been rounded or tuned."""
-    one, other, moved = weights.a[name], weights.b[name], weights.distances.get(name)
-    if len(one.shape) != 2 or one.shape != other.shape[::-1] or (moved and moved.relative <= UNRELATED):
+def _is_permuted(name: str, pair: Pair) -> bool:
+    """Return whether the tensor has exactly the same values in both drafts, in any order."""
+    in_a = pair.matrices_a[name]
+    in_b = pair.matrices_b[name]
+    # A checksum reads the whole tensor again, so first rule out what cannot be a permutation.
+    if name in pair.distances:
+        is_possible = pair.distances[name].has_same_norm(_NORM_TOLERANCE)
+    else:
+        is_possible = math.prod(in_a.shape) == math.prod(in_b.shape)
+    return is_possible and checksum(in_a) == checksum(in_b)
+
+
+def _is_transposed(name: str, pair: Pair) -> bool:
+    """Return whether B's matrix is the transpose of A's, even if its values were also rounded or fine-tuned."""
+    in_a = pair.matrices_a[name]
+    in_b = pair.matrices_b[name]
+    if len(in_a.shape) != 2 or in_a.shape != in_b.shape[::-1]:
         return False
-    unit = math.lcm(one.head_rows, other.head_rows)
-    side = min(max(_CORNER // unit, 1) * unit, *one.shape)
-    if side < 2 or side % unit:
+    if name in pair.distances and pair.distances[name].relative <= _UNRELATED_CHANGE:
         return False
-    return distance(one.rows(0, side)[:, :side].T, other.rows(0, side)[:, :side]).relative < UNRELATED
+    # Compare only the top left corners.
+    size = min(whole_head_rows(_CORNER_SIZE, in_a, in_b), *in_a.shape)
+    if size < 2 or size % in_a.head_rows or size % in_b.head_rows:
+        return False
+    return distance(in_a.rows(0, size)[:, :size].T, in_b.rows(0, size)[:, :size]).relative < _UNRELATED_CHANGE
 
 
-def _was_reset(name: str, weights: Weights) -> bool:
-    """A loader that does not find a norm's key leaves the norm as it was initialised."""
-    stored = weights.b[name]
-    return len(stored.shape) == 1 and name in weights.distances and bool((stored.rows(0, stored.height) == 1).all())
+def _was_reset(name: str, pair: Pair) -> bool:
+    """Return whether a norm has become all ones, which happens when a loader does not find the norm's name."""
+    in_b = pair.matrices_b[name]
+    if not pair.is_made_from_a or pair.keeps_values(name) or len(in_b.shape) != 1 or name not in pair.distances:
+        return False
+    return bool((in_b.rows(0, in_b.height) == 1).all())
 
 
-def _has_same_norm(moved: Distance, tolerance: float) -> bool:
-    return math.isfinite(moved.change) and math.isclose(moved.squared_norm, moved.squared_norm_b, rel_tol=tolerance)
-
-
-def _replaced(pair: Pair, names: list[str], distances: dict[str, Distance]) -> Iterator[Finding]:
-    """If most tensors are only rounded, B is a conversion, and any tensor that moved further was damaged by it."""
-    if 2 * sum(map(pair.is_kept, pair.weights)) <= len(pair.weights):
-        yield from _unrelated(pair, names, distances)
-        return
-    groups: dict[Severity, list[str]] = {"error": [], "warning": []}
-    for name in (name for name in names if name in distances and not pair.is_kept(name)):
-        change, moved = pair.weights[name], distances[name]
-        is_recast = change.dtype_a != change.dtype_b
-        if change.relative_change is None or not (is_recast or moved.relative > UNRELATED):
-            continue  # B may be a fine-tune in which the other tensors were frozen
-        is_sure = moved.relative > UNRELATED and (is_recast or _has_same_norm(moved, _NORM_TOLERANCE_AFTER_ROUNDING))
-        if name == HEAD and "d2t" in pair.tensors and pair.tensors["d2t"].status != "same":
-            is_sure = False  # a head may have been trained anew for the new map
-        groups["error" if is_sure else "warning"].append(name)
-    for severity, group in groups.items():
-        if group:
-            figure = f"{group[0]} differs by {distances[group[0]].relative:.0%}"
-            message = f"Most of B's weights match A's, but {listing(group)} changed by more than rounding: {figure}."
-            hint = (
-                _CONVERT_AGAIN
-                if severity == "error"
-                else "This is expected if you fine-tuned only these tensors. Otherwise convert A again."
+def _replaced_in_conversion(suspects: list[str], pair: Pair) -> Iterator[Finding]:
+    """Yield findings for the tensors that changed by more than rounding, although most tensors did not."""
+    hints: dict[Severity, str] = {
+        "error": _CONVERT_AGAIN,
+        "warning": "Convert A again, unless you fine-tuned only these tensors on purpose.",
+    }
+    severities = {name: _replacement_severity(name, pair) for name in suspects if not pair.keeps_values(name)}
+    for severity, hint in hints.items():
+        if names := [name for name in severities if severities[name] == severity]:
+            message = (
+                f"Most of B's weights match A's, but {listing(names)} changed by more than rounding: "
+                f"{names[0]} differs by {pair.distances[names[0]].relative:.0%}."
             )
-            yield _finding("diff-tensor-replaced", message, group, severity, hint)
+            yield TENSOR_REPLACED.finding(message, hint, severity=severity, tensors=names)
 
 
-def _unrelated(pair: Pair, names: list[str], distances: dict[str, Distance]) -> Iterator[Finding]:
-    """Tuning or pruning leaves a matrix correlated with what it was. Report those that no longer are."""
-    matrices = (name for name in names if name in distances and len(pair.weights[name].shape_a or ()) == 2)
-    if _is_made_from_a(pair) and (found := [name for name in matrices if distances[name].cosine < _UNCORRELATED]):
-        message = f"Most of B's weights are close to A's, but {are(found)} unrelated to A's values."
-        hint = "This is expected if you trained these tensors again from scratch. Otherwise convert A again."
-        yield _finding("diff-tensor-replaced", message, found, "warning", hint)
+def _replacement_severity(name: str, pair: Pair) -> Severity | None:
+    """Return "error" if a conversion damaged this tensor, "warning" if it may have, and None if there is no sign."""
+    change = pair.weights[name]
+    if change.relative_change is None:
+        return None  # diff-not-finite reports it
+    has_new_dtype = change.dtype_a != change.dtype_b
+    if pair.distances[name].relative <= _UNRELATED_CHANGE:
+        return "warning" if has_new_dtype else None  # B may be a fine-tune in which the other tensors were frozen
+    if name == HEAD and "d2t" in pair.tensors and pair.tensors["d2t"].status != "same":
+        return "warning"  # lm_head may have been trained from scratch for the new vocabulary map
+    is_damaged = has_new_dtype or pair.distances[name].has_same_norm(_NORM_TOLERANCE_AFTER_ROUNDING)
+    return "error" if is_damaged else "warning"
+
+
+def _replaced_in_fine_tune(suspects: list[str], pair: Pair) -> Iterator[Finding]:
+    """Yield a finding for the matrices that no longer correlate with A's. Fine-tuning and pruning do not cause that."""
+    matrices = (name for name in suspects if _is_matrix(pair.weights[name]))
+    if names := [name for name in matrices if pair.distances[name].cosine < _UNRELATED_COSINE]:
+        yield TENSOR_REPLACED.finding(
+            f"Most of B's weights are close to A's, but {are(names)} unrelated to A's values.",
+            "Convert A again, unless you trained these tensors from scratch on purpose.",
+            severity="warning",
+            tensors=names,
+        )

@@ -1,66 +1,89 @@
-"""Advise `fix` in a finding only after trying it, so that the advice is given exactly where it works."""
+"""Recommend `fix` in the hints of `validate`. Each recommendation is first tried in memory, so that it always works."""
 
 from functools import cache, partial
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.commands.fix.config import aux_states
+from eagle3_spec.commands.fix.config import tap_count_in_weights
 from eagle3_spec.commands.fix.overrides import Overrides
-from eagle3_spec.commands.fix.plan import try_fix
+from eagle3_spec.commands.fix.plan import Plan, try_fix
 from eagle3_spec.engines import DEFAULT_ENGINES
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.report.validation import Report
+from eagle3_spec.report.validation import Finding, Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.wording import listing
 
-_MAX_TRIED_TENSORS = 10_000  # each trial reads every header again, and no real draft has so many
+_MAX_TENSORS = 10_000  # each trial reads every header again, and no real draft has this many tensors
 
 
-def with_fix_advice(checked: CheckResult) -> Report:
-    """The report, with a sentence added to the hint of each finding that `fix` mends."""
-    report, options, location = checked.report, checked.options, checked.draft.location
-    fixable = [item for item in checked.found if item.fixable and item.finding in report.findings]
-    # The trials do not read the values again, and `fix` mends no fault in them.
-    bad_values = any(item.depth == "values" for item in checked.draft_errors)
-    is_read = checked.draft.has_layout or (location.is_config_only and checked.draft.has_config)
-    if not fixable or bad_values or not is_read or len(checked.draft.tensors) > _MAX_TRIED_TENSORS:
+def with_fix_advice(result: CheckResult) -> Report:
+    """Return the report, with a `fix` command added to the hint of each finding that `fix` can correct."""
+    report = result.report
+    options = result.options
+    location = result.draft.location
+    fixable = [recorded for recorded in result.found if recorded.fixable and recorded.finding in report.findings]
+    if not fixable or not _is_worth_trying(result):
         return report
-    try:  # `fix` takes none of validate's other options, so it sees the draft without them
-        source = check(
+    try:  # `fix` has none of validate's other options, so check the draft again as `fix` would see it
+        as_fix_sees_it = check(
             location, Options(location.header_depth, options.target, report_verdicts=False, ignore=options.ignore)
         )
     except CannotCheckError:
         return report
-    trial = cache(partial(try_fix, source))
-    error_needs_taps = any(item.fixable == "with --taps" for item in source.draft_errors)
+    trial = cache(partial(try_fix, as_fix_sees_it))
+    an_error_needs_taps = any(error.fixable == "with --taps" for error in as_fix_sees_it.draft_errors)
     findings = list(report.findings)
-    for item in fixable:
-        finding = item.finding
-        named = (finding.engine,) if finding.engine else options.engines
-        taps = _example_taps(checked.draft) if error_needs_taps or item.fixable == "with --taps" else None
-        for engines in [named] if named else [(), *((key,) for key in DEFAULT_ENGINES)]:
-            plan = trial(engines or DEFAULT_ENGINES, Overrides(taps))
-            if plan and finding.rule not in {left.rule for left in plan.report.findings if left.severity != "note"}:
-                hint = f"{finding.hint} {_advice(engines, taps is not None, checked)}"
+    for recorded in fixable:
+        finding = recorded.finding
+        needs_taps = an_error_needs_taps or recorded.fixable == "with --taps"
+        overrides = Overrides(_placeholder_taps(result.draft) if needs_taps else None)
+        for engines in _engine_flags_to_try(finding, options):
+            if _removes(trial(engines or DEFAULT_ENGINES, overrides), finding):
+                hint = f"{finding.hint} {_advice(engines, needs_taps, result)}"
                 findings[findings.index(finding)] = finding.model_copy(update={"hint": hint})
                 break
     return report.model_copy(update={"findings": findings})
 
 
-def _example_taps(draft: Checkpoint) -> Taps:
-    """Only the user knows the trained taps. These stand in for them, since every engine can be given them."""
-    return tuple(range(2, 2 + aux_states(draft)))
+def _is_worth_trying(result: CheckResult) -> bool:
+    draft = result.draft
+    is_readable = draft.has_layout or (draft.location.is_config_only and draft.has_config)
+    # `fix` refuses a draft with bad values. A trial does not read the values, so it would wrongly succeed.
+    has_bad_values = any(error.depth == "values" for error in result.draft_errors)
+    return is_readable and not has_bad_values and len(draft.tensors) <= _MAX_TENSORS
 
 
-def _advice(engines: tuple[str, ...], needs_taps: bool, checked: CheckResult) -> str:
-    flags = (f" --engine {','.join(engines)}" if engines else "") + (" --taps A,B,C" if needs_taps else "")
-    inputs = ["the trained taps"] if needs_taps else []
-    inputs += ["the same --target"] if checked.options.target else []
-    inputs += (
-        ["the same --ignore"]
-        if any(item.ignored and item.finding.severity == "error" for item in checked.found)
-        else []
+def _engine_flags_to_try(finding: Finding, options: Options) -> list[tuple[str, ...]]:
+    """Return the values of `fix --engine` to try, best first. An empty tuple means that the flag is omitted."""
+    if finding.engine:
+        return [(finding.engine,)]
+    if options.engines:
+        return [options.engines]
+    return [(), *((key,) for key in DEFAULT_ENGINES)]
+
+
+def _placeholder_taps(draft: Checkpoint) -> Taps:
+    """Return taps that every engine accepts. A trial uses them because only the user knows the trained taps."""
+    return tuple(range(2, 2 + tap_count_in_weights(draft)))
+
+
+def _removes(plan: Plan | None, finding: Finding) -> bool:
+    """Return whether the planned copy has no error or warning from this finding's rule."""
+    return plan is not None and not any(
+        remaining.rule == finding.rule and remaining.severity != "note" for remaining in plan.report.findings
     )
-    given = f", given {listing(inputs)}," if inputs else ""
-    return f"`eagle3-spec fix{flags}`{given} writes a copy without this fault."
+
+
+def _advice(engines: tuple[str, ...], needs_taps: bool, result: CheckResult) -> str:
+    command = f"eagle3-spec fix --engine {','.join(engines)}" if engines else "eagle3-spec fix"
+    inputs = []
+    if needs_taps:
+        command += " --taps A,B,C"
+        inputs.append("the taps that the draft was trained on")
+    if result.options.target:
+        inputs.append("the same --target")
+    if any(recorded.ignored and recorded.finding.severity == "error" for recorded in result.found):
+        inputs.append("the same --ignore")
+    with_inputs = f" with {listing(inputs)}" if inputs else ""
+    return f"To get a copy without this problem, run `{command}`{with_inputs}."

@@ -1,4 +1,8 @@
-"""Changes to config.json. Each one restates what the files already say, in a spelling that the engines read."""
+"""The changes that `fix` makes to config.json.
+
+None of them changes what the draft computes. Each one takes something that the files already show, and writes it in
+the keys that the engines read.
+"""
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.fix.rewrite import Refusal, Rewrite
@@ -15,154 +19,174 @@ from eagle3_spec.spec.paths import ABSENT, lookup, walk
 from eagle3_spec.spec.rope import UNSCALED_YARN, active_key, resolve_rope
 from eagle3_spec.wording import show
 
-ASK_FOR_TAPS = "State the trained taps with --taps, where tap t is the target's state after t layers."
-_REORDER = "Pass --reorder-fc to move its blocks."
+ASK_FOR_TAPS = (
+    "Give the taps that the draft was trained on with --taps. Tap t is the target's hidden state after t layers."
+)
+_CLASS_REASON = "the draft class that matches these tensors"
 _SPECULATORS_ONLY = (LAYER_KEY, "speculators_config", "speculators_model_type", "auto_map", "embed_requires_grad")
 
 
+def tap_count_in_weights(draft: Checkpoint) -> int:
+    """Return the number of aux hidden states that the weights read, even if the config lists another number of ids."""
+    spec = draft.from_weights
+    if not spec.uses_taps:
+        return 0
+    implied = draft.layout_or_assumed.weakly_implied
+    return next((size.value for size in implied if size.field == spec.tap_count_field), spec.tap_count)
+
+
+def taps_to_write(rewrite: Rewrite) -> Taps | None:
+    """Return the taps that the copy must have, or raise `Refusal` if they would have to be guessed.
+
+    The result is None if the taps depend on a target that was not given, but every engine already reads them correctly.
+    """
+    draft = rewrite.draft
+    spec = draft.from_weights
+    if requested := rewrite.requested_taps:
+        if len(requested) != (needed := tap_count_in_weights(draft)):
+            raise Refusal(f"--taps lists {len(requested)} layers, but the draft reads {needed} aux hidden states.")
+        return requested
+    if not spec.uses_taps or all(_reads_correct_taps(engine, draft) for engine in rewrite.engines):
+        return spec.taps
+    if spec.taps_doubt:
+        raise Refusal(f"{spec.taps_doubt} {ASK_FOR_TAPS}")
+    if spec.taps is None:
+        ids = show(spec.target_dependent_ids)
+        raise Refusal(f"Which layers the aux layer ids {ids} refer to depends on the target's class. Add --target.")
+    if spec.taps != ascending(spec.taps):
+        raise Refusal(
+            f"fc expects the taps in the order {show(spec.taps)}, but the engines concatenate them in ascending order. "
+            "Add --reorder-fc to reorder the columns of fc."
+        )
+    return spec.taps
+
+
+def _reads_correct_taps(engine: Engine, draft: Checkpoint) -> bool:
+    spec = draft.from_weights
+    can_be_compared = spec.taps is not None or spec.uses_default_taps or engine.ids_path in spec.ids
+    return can_be_compared and engine.launched_taps(draft) == spec.taps
+
+
 def fix_config(rewrite: Rewrite, taps: Taps | None) -> None:
-    draft, spec = rewrite.draft, rewrite.draft.from_weights
+    """Make every change to the config that the engines need in order to serve the draft with these taps."""
+    draft = rewrite.draft
     if draft.rope_theta_is_unknown and draft.target:
         raise Refusal(
-            f"There is no rope_theta, and the files cannot tell 10000 from the target's {draft.target.rope_theta:g}. "
-            "Add the base that the draft was trained with to its config."
+            "The config has no rope_theta, and the files do not show whether the draft was trained with the default "
+            f"10000 or with the target's {draft.target.rope_theta:g}. Add the trained rope_theta to the config."
         )
-    _repair(rewrite)
-    if spec.trainer_format.nested and not all(_reads_config(engine, draft, taps) for engine in rewrite.engines):
-        _flatten(rewrite)
-    if rewrite.stated_taps:
-        _restate_ids(rewrite, rewrite.stated_taps)
+    _fix_errors(rewrite)
+    is_speculators_config = draft.from_weights.trainer_format.nested
+    if is_speculators_config and not all(_builds_correct_model(engine, draft, taps) for engine in rewrite.engines):
+        _convert_to_standard_config(rewrite)
+    if rewrite.requested_taps:
+        _write_requested_taps(rewrite, rewrite.requested_taps)
     for engine in rewrite.engines:
         try:
-            for path, value, why in engine.required_config_edits(draft, taps):
-                rewrite.set(path, value, why)
-        except EngineFailure as raised:
-            raise Refusal(f"{engine.label} {raised.issue.reason}.") from None
-    _keep_meaning(rewrite, taps)
+            for path, value, reason in engine.required_config_edits(draft, taps):
+                rewrite.set(path, value, reason)
+        except EngineFailure as failure:
+            raise Refusal(f"{engine.label} {failure.issue.reason}.") from None
+    _write_implied_settings(rewrite, taps)
     _remove_local_paths(rewrite)
 
 
-def _repair(rewrite: Rewrite) -> None:
-    """Mend what is wrong for every engine."""
-    draft, spec = rewrite.draft, rewrite.draft.from_weights
+def _fix_errors(rewrite: Rewrite) -> None:
+    """Correct the values that are wrong for every engine."""
+    draft = rewrite.draft
+    spec = draft.from_weights
+    fields = draft.parsed.flat
+    trainer = spec.trainer_format.title
     if draft.document and draft.document.faults:
-        rewrite.changes.append("config.json is written as plain JSON in UTF-8, with the last of any repeated key")
+        rewrite.changes.append("config.json rewritten as plain UTF-8 JSON (a repeated key keeps its last value)")
     for path, _, value in draft.parsed.mistyped_values():
-        rewrite.set(path, value, "the same value, written as the engines need it")
-    for item in draft.layout_or_assumed.implied:
-        if item.field != spec.tap_count_field:  # that follows from the taps
-            rewrite.set(spec.path_of(item.field), item.value, "the weights imply it")
-    rewrite.set(spec.path_of("num_hidden_layers"), spec.num_hidden_layers, "the number of layers that are stored")
-    if len(kinds := draft.parsed.flat.layer_types or ()) > spec.num_hidden_layers:
-        rewrite.set(spec.path_of("layer_types"), list(kinds[: spec.num_hidden_layers]), "the layers that are stored")
-    if spec.trainer_format.ignores_window and stated_windows(draft.parsed.flat):
-        _drop_window(rewrite, f"{spec.trainer_format.title} trains without a window")
-    if spec.rope != resolve_rope(flat := draft.parsed.flat):
+        rewrite.set(path, value, "the same value, in the JSON type that the engines need")
+    for implied in draft.layout_or_assumed.implied:
+        if implied.field != spec.tap_count_field:  # that field is written together with the taps
+            rewrite.set(spec.path_of(implied.field), implied.value, "to match the weights")
+    rewrite.set(spec.path_of("num_hidden_layers"), spec.num_hidden_layers, "the number of layers in the weights")
+    if len(layer_types := fields.layer_types or ()) > spec.num_hidden_layers:
+        stored_types = list(layer_types[: spec.num_hidden_layers])
+        rewrite.set(spec.path_of("layer_types"), stored_types, "one entry for each layer in the weights")
+    if spec.trainer_format.ignores_window and stated_windows(fields):
+        _remove_sliding_window(rewrite, f"{trainer} trains without a sliding window")
+    if spec.rope != resolve_rope(fields):
         for key, value in UNSCALED_YARN.items():
-            rewrite.set((active_key(flat), key), value, f"{spec.trainer_format.title} does not scale the attention")
+            rewrite.set((active_key(fields), key), value, f"{trainer} trains without YaRN's attention scaling")
     if "class" in rewrite.error_topics or "architectures" in draft.parsed.unreadable:
-        rewrite.set(("architectures",), [spec.portable_class], "the draft class for these tensors")
+        rewrite.set(("architectures",), [spec.portable_class], _CLASS_REASON)
 
 
-def _drop_window(rewrite: Rewrite, why: str) -> None:
-    rewrite.set(("layer_types",), ["full_attention"] * rewrite.draft.from_weights.num_hidden_layers, why)
-    rewrite.set(("sliding_window",), None, why)
+def _remove_sliding_window(rewrite: Rewrite, reason: str) -> None:
+    rewrite.set(("layer_types",), ["full_attention"] * rewrite.draft.from_weights.num_hidden_layers, reason)
+    rewrite.set(("sliding_window",), None, reason)
     if rewrite.config.get("use_sliding_window"):
-        rewrite.set(("use_sliding_window",), False, why)
+        rewrite.set(("use_sliding_window",), False, reason)
 
 
-def _reads_config(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
-    """Whether the engine builds the right model from the config in its present layout."""
+def _builds_correct_model(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
+    """Return whether the engine builds the trained model from the config in its present format."""
     flags = engine.needed_flags(draft, Flags())
     try:
         in_engine = engine.build(draft, flags)
     except EngineFailure:
         return False
-    states = len(taps) if taps else draft.from_weights.tap_count
-    return in_engine.tap_count == states and not any(setting_issues(engine, draft, in_engine, flags))
+    tap_count = len(taps) if taps else draft.from_weights.tap_count
+    return in_engine.tap_count == tap_count and not any(setting_issues(engine, draft, in_engine, flags))
 
 
-def _flatten(rewrite: Rewrite) -> None:
-    """Convert the speculators layout to the flat one. Keys that it ignored are dropped, so that they gain no effect."""
-    config, spec = rewrite.config, rewrite.draft.from_weights
-    standard_keys = {*type(rewrite.draft.parsed.flat).model_fields}
-    flat_only = standard_keys - {*LayerConfig.model_fields}
-    layer = {key: value for key, value in config[LAYER_KEY].items() if key not in flat_only}
-    ignored_on_top = {*standard_keys, *_SPECULATORS_ONLY} - {*spec.trainer_format.top_level_keys}
-    top = {key: value for key, value in config.items() if key not in ignored_on_top and value is not None}
-    stated = {"model_type": spec.model_type, "draft_vocab_size": spec.draft_vocab_size}
-    # Without speculators_version, the config would be taken for SpecForge's, which gives some keys another meaning.
-    rewrite.config = {"speculators_version": "unknown"} | layer | top | stated
-    rewrite.changes.append(f"the speculators layout becomes the flat one: {LAYER_KEY} moves to the top level")
-    rewrite.set(("architectures",), [spec.portable_class], "the draft class for these tensors")
+def _convert_to_standard_config(rewrite: Rewrite) -> None:
+    """Convert a speculators config to a standard config, which has the layer's settings at the top level.
+
+    The keys that speculators ignores are dropped, because they would take effect in a standard config.
+    """
+    config = rewrite.config
+    spec = rewrite.draft.from_weights
+    standard_keys = set(type(rewrite.draft.parsed.flat).model_fields)
+    ignored_in_layer = standard_keys - set(LayerConfig.model_fields)
+    ignored_at_top_level = {*standard_keys, *_SPECULATORS_ONLY} - set(spec.trainer_format.top_level_keys)
+    rewrite.config = {
+        # Without speculators_version the config would look like SpecForge's, where some keys mean something else.
+        "speculators_version": "unknown",
+        **{key: value for key, value in config[LAYER_KEY].items() if key not in ignored_in_layer},
+        **{key: value for key, value in config.items() if key not in ignored_at_top_level and value is not None},
+        "model_type": spec.model_type,
+        "draft_vocab_size": spec.draft_vocab_size,
+    }
+    rewrite.changes.append(f"speculators config → standard config (the keys in {LAYER_KEY} move to the top level)")
+    rewrite.set(("architectures",), [spec.portable_class], _CLASS_REASON)
     for name in spec.algorithm.explicit_settings:
         rewrite.set((name,), getattr(spec, name), "so that every engine uses the trained value")
 
 
-def _keep_meaning(rewrite: Rewrite, taps: Taps | None) -> None:
-    """State what the source's dialect implied, if the changed config no longer implies it."""
-    old, new = rewrite.draft.from_weights, rewrite.draft.algorithm.parse(rewrite.config, rewrite.draft.target)
-    if (
-        old.trainer_format.ignores_rope_theta
-        and not new.trainer_format.ignores_rope_theta
-        and "rope_theta" in new.defaulted
-    ):
-        rewrite.set(("rope_theta",), old.rope.theta, f"{old.trainer_format.title} always trains with it")
+def _write_requested_taps(rewrite: Rewrite, taps: Taps) -> None:
+    """Write the user's taps into each list of ids that the config has. Remove a list that cannot express them."""
+    spec = rewrite.draft.from_weights
+    reason = f"to match the taps {show(taps)}"
+    if taps != spec.taps or spec.taps_doubt:
+        for path in spec.ids:
+            ids = spec.algorithm.restated_ids(spec, rewrite.draft.target, path, taps)
+            rewrite.set(path, ABSENT if ids is None else list(ids), reason)
+    if rewrite.config.get(spec.tap_count_field):
+        rewrite.set((spec.tap_count_field,), len(taps), reason)
+
+
+def _write_implied_settings(rewrite: Rewrite, taps: Taps | None) -> None:
+    """Write out the settings that the original trainer format implied, if the changed config no longer implies them."""
+    old = rewrite.draft.from_weights
+    new = rewrite.draft.algorithm.parse(rewrite.config, rewrite.draft.target)
+    base_was_implied = old.trainer_format.ignores_rope_theta and not new.trainer_format.ignores_rope_theta
+    if base_was_implied and "rope_theta" in new.defaulted:
+        rewrite.set(("rope_theta",), old.rope.theta, f"{old.trainer_format.title} always trains with this value")
     if taps and new.taps != taps:
-        rewrite.set(old.algorithm.taps_key, list(taps), "otherwise the config would stand for other taps")
+        rewrite.set(old.algorithm.taps_key, list(taps), "so that the config still gives the trained taps")
 
 
 def _remove_local_paths(rewrite: Rewrite) -> None:
-    """Trainers store a model's name as it was given, which is often a folder on the training machine."""
+    """Remove the paths of the training machine. Trainers store a model's name as it was given, often as a folder."""
     for path, value in list(walk(rewrite.config)):
         if path[-1:] == ("_name_or_path",) and is_local_path(value):
             rewrite.set(path, ABSENT, "a local path, which no engine reads")
     hub = rewrite.draft.target_files.location.hub if rewrite.draft.target_files else None
     if hub and not hub.file and is_local_path(lookup(rewrite.config, VERIFIER_NAME)):
-        rewrite.set(VERIFIER_NAME, hub.repo, "the target's name on the Hub, in place of a local path")
-
-
-def aux_states(draft: Checkpoint) -> int:
-    """The number of aux states that the weights read, even if the config lists another number of layers."""
-    spec = draft.from_weights
-    implied = (item.value for item in draft.layout_or_assumed.weakly_implied if item.field == spec.tap_count_field)
-    return next(implied, spec.tap_count) if spec.uses_taps else 0
-
-
-def taps_to_write(rewrite: Rewrite) -> Taps | None:
-    """None if the taps depend on a target that is not given, but every engine reads them rightly anyway."""
-    draft, spec = rewrite.draft, rewrite.draft.from_weights
-    if stated := rewrite.stated_taps:
-        if len(stated) != aux_states(draft):
-            raise Refusal(f"--taps names {len(stated)} layers, but the draft reads {aux_states(draft)} aux states.")
-        return stated
-    if not spec.uses_taps or all(_reads_taps(engine, draft) for engine in rewrite.engines):
-        return spec.taps
-    if spec.taps_doubt:
-        raise Refusal(f"{spec.taps_doubt} {ASK_FOR_TAPS}")
-    if spec.taps is None:
-        raise Refusal(
-            f"What the ids {show(spec.target_dependent_ids)} mean depends on the target's class. Give --target."
-        )
-    if spec.taps != ascending(spec.taps):
-        raise Refusal(
-            f"fc reads the taps as {show(spec.taps)}, but the engines join them in ascending order. {_REORDER}"
-        )
-    return spec.taps
-
-
-def _reads_taps(engine: Engine, draft: Checkpoint) -> bool:
-    spec = draft.from_weights
-    is_comparable = spec.taps is not None or spec.uses_default_taps or engine.ids_path in spec.ids
-    return is_comparable and engine.launched_taps(draft) == spec.taps
-
-
-def _restate_ids(rewrite: Rewrite, taps: Taps) -> None:
-    """Put the stated taps into each list that the config already has. A list that cannot express them is removed."""
-    spec, target = rewrite.draft.from_weights, rewrite.draft.target
-    why = f"the taps are {show(taps)}"
-    for path in spec.ids if taps != spec.taps or spec.taps_doubt else ():
-        ids = spec.algorithm.restated_ids(spec, target, path, taps)
-        rewrite.set(path, ABSENT if ids is None else list(ids), why)
-    if rewrite.config.get(spec.tap_count_field):
-        rewrite.set((spec.tap_count_field,), len(taps), why)
+        rewrite.set(VERIFIER_NAME, hub.repo, "the target's name on the Hub replaces a local path")

@@ -1,13 +1,12 @@
-"""Work out the fixed draft, and check it before a byte of it is written."""
+"""Plan the fixed copy of a draft in memory, and validate it before anything is written."""
 
 from dataclasses import dataclass
 
 from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, fix_config, taps_to_write
-from eagle3_spec.commands.fix.overrides import Overrides
-from eagle3_spec.commands.fix.planned import PlannedSource, plan_config, plan_files
+from eagle3_spec.commands.fix.files import PlannedFiles, plan_config_file, plan_folder
+from eagle3_spec.commands.fix.overrides import Overrides, drop_embedding, reorder_fc, taps_in_fc_order
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.commands.fix.tensors import fix_tensors
-from eagle3_spec.commands.fix.weights import drop_embedding, fc_order, reorder_fc
 from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
@@ -15,109 +14,130 @@ from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import CheckResult, check
-from eagle3_spec.spec.draft import ComputeSettings, ascending, differences
+from eagle3_spec.spec.draft import ComputeSettings, Taps, ascending, differences
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import listing, printable
 
 
 @dataclass(frozen=True)
 class Plan:
-    files: PlannedSource
+    """A fixed copy that has passed validation in memory, and is ready to be written."""
+
+    files: PlannedFiles
     changes: list[str]
     left_out: list[str]
     computation: ComputeSettings
-    """What the copy must compute."""
+    """The settings that the copy must have in order to compute the same as the trained draft."""
     report: Report
 
 
-def plan_fix(checked: CheckResult, engines: tuple[str, ...], stated: Overrides, label: str) -> Plan:
-    """It raises `Refusal` if there is no such draft."""
-    draft = checked.draft
-    _require_fixable(checked, stated)
-    order = fc_order(draft, stated)
-    trained = ascending(order) if order else stated.taps
-    outputs = {name: OutputTensor(tensor) for name, tensor in draft.stored_tensors.items()}
-    broken = {item.explains for item in checked.draft_errors if item.explains}
-    releases = [release for key in engines for release in engine_for(key).neighbours]
-    if titles := [engine.title for engine in releases if engine.algorithm != draft.algorithm.name]:
-        raise Refusal(f"It is not known how {titles[0]} loads {draft.algorithm.title} drafts.")
-    rewrite = Rewrite(draft, releases, trained, broken, draft.parsed.data, outputs)
+def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides, label: str) -> Plan:
+    """Plan a copy that these engines serve correctly, or raise `Refusal`. `label` names the copy in its report."""
+    draft = result.draft
+    is_config_only = draft.location.is_config_only
+    _require_fixable(result, overrides)
+    unsorted_taps = taps_in_fc_order(draft, overrides) if overrides.reorder_fc else None
+    rewrite = _start_rewrite(result, engines, ascending(unsorted_taps) if unsorted_taps else overrides.taps)
+
     taps = taps_to_write(rewrite)
     fix_config(rewrite, taps)
-    if order:
-        reorder_fc(rewrite, order)
-    if stated.drop_embedding:
+    if unsorted_taps:
+        reorder_fc(rewrite, unsorted_taps)
+    if overrides.drop_embedding:
         drop_embedding(rewrite)
-    is_config_only = draft.location.is_config_only
-    computation = draft.from_weights.computation() | {"taps": taps}
     if not is_config_only:
         fix_tensors(rewrite)
-    files = plan_config(rewrite) if is_config_only else plan_files(rewrite)
+    files = plan_config_file(rewrite) if is_config_only else plan_folder(rewrite)
+
+    computation = draft.from_weights.computation() | {"taps": taps}
     options = Options(
-        draft.location.header_depth,
-        checked.options.target,
-        engines,
-        report_verdicts=False,
-        ignore=checked.options.ignore,
+        draft.location.header_depth, result.options.target, engines, report_verdicts=False, ignore=result.options.ignore
     )
-    report = verify(Location(label, files, is_config_only=is_config_only), options, computation)
-    algorithm = draft.algorithm
-    if not stated.taps and algorithm.id_lists(algorithm.read_config(rewrite.config)) != algorithm.id_lists(
-        draft.parsed
-    ):
-        rewrite.changes.append("the taps were copied from the config (`eagle3-spec probe --diagnose` checks them)")
+    report = validate_copy(Location(label, files, is_config_only=is_config_only), options, computation)
+
+    if not overrides.taps and _id_lists_changed(rewrite):
+        rewrite.changes.append(
+            "the new aux layer ids assume that the original config had the right taps "
+            "(`eagle3-spec probe --diagnose` checks this)"
+        )
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
 
-def try_fix(checked: CheckResult, engines: tuple[str, ...], stated: Overrides) -> Plan | None:
-    """The plan, or None if `fix` would refuse."""
+def try_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides) -> Plan | None:
+    """Return the plan, or None if `fix` would refuse."""
     try:
-        return plan_fix(checked, engines, stated, checked.draft.location.label)
+        return plan_fix(result, engines, overrides, result.draft.location.label)
     except (Refusal, FileFault, CannotCheckError):
         return None
 
 
-def _require_fixable(checked: CheckResult, stated: Overrides) -> None:
-    """Rewriting a draft could hide an error that `fix` does not mend, so any such error is a refusal."""
-    draft = checked.draft
+def _require_fixable(result: CheckResult, overrides: Overrides) -> None:
+    """Refuse a draft that has an error which `fix` cannot correct, because rewriting the draft could hide the error."""
+    draft = result.draft
     if draft.unsupported:
-        raise CannotCheckError(printable(draft.unsupported), checked.report)
+        raise CannotCheckError(printable(draft.unsupported), result.report)
     if container := draft.location.config_container:
         command = f"fix --engine {','.join(default_engines(container))}"
-        raise Refusal(f"It writes no {container.title}. Run `{command}` on the checkpoint, and convert the copy.")
-    checked.raise_if_undecided()
+        raise Refusal(
+            f"fix cannot write a {container.title}. Run `{command}` on the original checkpoint, and convert the copy."
+        )
+    result.raise_if_undecided()
     if draft.location.is_config_only:
         is_readable = draft.has_config and not draft.parsed.unreadable
     else:
         is_readable = draft.has_layout and draft.parsed.unreadable <= {"architectures"}  # the tensors show the class
+    dropped_tensors = draft.layout.stored_names([EMBEDDING]) if is_readable and overrides.drop_embedding else None
     reasons = []
-    dropped = draft.layout.stored_names([EMBEDDING]) if is_readable and stated.drop_embedding else None
-    for item in checked.draft_errors:
-        if item.finding.tensors == dropped:
+    for error in result.draft_errors:
+        if error.finding.tensors == dropped_tensors:
             continue
-        if not (is_readable and item.fixable):
-            reasons.append(f"{item.finding.message} {item.finding.hint}")
-        elif item.fixable == "with --taps" and not stated.taps:
-            reasons.append(f"{item.finding.message} {ASK_FOR_TAPS}")
+        if not (is_readable and error.fixable):
+            reasons.append(f"{error.finding.message} {error.finding.hint}")
+        elif error.fixable == "with --taps" and not overrides.taps:
+            reasons.append(f"{error.finding.message} {ASK_FOR_TAPS}")
     if not is_readable and not reasons:
-        reasons.append("An error that is ignored keeps the draft from being read. Run it again without --ignore.")
+        reasons.append("The draft cannot be read because of an ignored error. Run fix without --ignore to see it.")
     if reasons:
         raise Refusal(*reasons)
 
 
-def verify(copy: Location, options: Options, computation: ComputeSettings) -> Report:
-    """Check the copy like any other draft, and refuse it unless it is right."""
-    checked = check(copy, options)
-    checked.raise_if_undecided()
-    reasons = [f"{item.finding.message} {item.finding.hint}" for item in checked.draft_errors] or [
-        f"{engine_for(key).label} would still not serve it as intended: it {issue.reason}."
-        for key in options.engines
-        for issue in checked.judgements[key].blocking_issues
-    ]
+def _start_rewrite(result: CheckResult, engines: tuple[str, ...], requested_taps: Taps | None) -> Rewrite:
+    """Return a `Rewrite` that still has the source's config and tensors."""
+    draft = result.draft
+    releases = [release for key in engines for release in engine_for(key).neighbours]
+    for release in releases:
+        if release.algorithm != draft.algorithm.name:
+            raise Refusal(f"eagle3-spec does not know how {release.title} loads {draft.algorithm.title} drafts.")
+    return Rewrite(
+        draft=draft,
+        engines=releases,
+        requested_taps=requested_taps,
+        error_topics={error.explains for error in result.draft_errors if error.explains},
+        config=draft.parsed.data,
+        tensors={name: OutputTensor(tensor) for name, tensor in draft.stored_tensors.items()},
+    )
+
+
+def _id_lists_changed(rewrite: Rewrite) -> bool:
+    algorithm = rewrite.draft.algorithm
+    return algorithm.id_lists(algorithm.read_config(rewrite.config)) != algorithm.id_lists(rewrite.draft.parsed)
+
+
+def validate_copy(copy: Location, options: Options, computation: ComputeSettings) -> Report:
+    """Return the copy's report. Refuse if the copy has an error, fails in an engine, or computes something else."""
+    result = check(copy, options)
+    result.raise_if_undecided()
+    reasons = [f"{error.finding.message} {error.finding.hint}" for error in result.draft_errors]
+    if not reasons:
+        reasons = [
+            f"{engine_for(key).label} would still not serve the copy as it was trained: it {issue.reason}."
+            for key in options.engines
+            for issue in result.judgements[key].blocking_issues
+        ]
     if reasons:
         raise Refusal(*reasons)
-    if changed := differences(computation, checked.draft.from_weights.computation()):
-        raise Refusal(f"The copy would differ from the draft in {listing(changed)}. Please report this.")
-    return checked.report
+    if changed := differences(computation, result.draft.from_weights.computation()):
+        raise Refusal(f"The copy would differ from the original in {listing(changed)}. Please report this as a bug.")
+    return result.report

@@ -1,4 +1,4 @@
-"""The draft that fix is rewriting: its config and tensors so far, and what has changed."""
+"""The state that the steps of `fix` share: the copy's config and tensors so far, and the list of changes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ from eagle3_spec.wording import show
 
 
 class Refusal(Exception):
-    """`fix` cannot express or cannot decide something. The arguments are the reasons, as sentences."""
+    """Raised if `fix` cannot write a correct copy, or would have to guess. Each argument is one reason."""
 
 
 @dataclass(frozen=True)
@@ -21,33 +21,44 @@ class OutputTensor:
     """A tensor of the copy."""
 
     tensor: StoredTensor
-    """The tensor in the source."""
+    """The source's tensor that it is copied from."""
     data: bytes | None = None
-    """Its new bytes, if they are not the source's."""
-    blocks: tuple[int, ...] | None = None
-    """If each row's equal blocks are reordered: for each new place, the block's old one."""
+    """New bytes that replace the source's."""
+    block_order: tuple[int, ...] | None = None
+    """A new order for the equal blocks in each row: block i of the copy is block `block_order[i]` of the source."""
 
 
 @dataclass
 class Rewrite:
+    """A copy of a draft while `fix` is changing it."""
+
     draft: Checkpoint
+    """The source, which never changes."""
     engines: list[Engine]
-    stated_taps: Taps | None
-    """The trained taps, if the user gave them."""
+    """The engine releases that must serve the copy."""
+    requested_taps: Taps | None
+    """The taps that --taps or --reorder-fc asks for, in ascending order."""
     error_topics: set[Topic]
-    """The topics of the draft's errors. These are mended even if every named engine would accept them."""
+    """The topics of the source's errors. These are fixed even if all the engines above would accept the draft."""
     config: dict[str, Any]
     tensors: dict[str, OutputTensor]
-    """By their names in the output."""
+    """The copy's tensors, by their names in the copy."""
     changes: list[str] = field(default_factory=list)
+    """One line for each change, with its reason in brackets."""
     left_out: list[str] = field(default_factory=list)
     """The source's files and folders that are not copied."""
 
-    def set(self, path: ConfigPath, value: Any, why: str) -> None:
-        """Change a config value, or with ABSENT remove it."""
+    def set(self, path: ConfigPath, value: Any, reason: str) -> None:
+        """Set a config value and record the change, unless it has that value already. `ABSENT` removes the key."""
         old = lookup(self.config, path)
         if old == value and type(old) is type(value):
             return
         self.config = replaced(self.config, path, value)
-        before, after = ("absent" if item is ABSENT else show(item) for item in (old, value))
-        self.changes.append(f"{dotted(path)}: {before} → {after} ({why})")
+        self.changes.append(describe_change(path, old, value, reason))
+
+
+def describe_change(path: ConfigPath, old: object, new: object, reason: str) -> str:
+    """Return a line for the list of changes, such as "head_dim: not set → 128 (to match the weights)"."""
+    before = "not set" if old is ABSENT else show(old)
+    after = "removed" if new is ABSENT else show(new)
+    return f"{dotted(path)}: {before} → {after} ({reason})"

@@ -1,6 +1,7 @@
-"""Changes to the tensors: their names and the vocabulary maps. No weight's bytes change."""
+"""The changes that `fix` makes to tensor names and to the vocabulary maps. The values of the weights never change."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Checkpoint
@@ -11,102 +12,131 @@ from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import MAPS
 from eagle3_spec.wording import count, listing
 
-# The magnitude below which each type holds every integer exactly.
+# Each float dtype stores every integer below this magnitude exactly.
 _EXACT_BELOW = {"BF16": 2**8, "F16": 2**11, "F32": 2**24, "F64": 2**53}
 
 
 def fix_tensors(rewrite: Rewrite) -> None:
+    """Make every change to the tensors that the engines need."""
     _copy_later_norms(rewrite)
-    _mend_offsets(rewrite)
-    _fetch_side_map(rewrite)
-    _mend_mask(rewrite)
+    _fix_d2t(rewrite)
+    _add_d2t_from_side_file(rewrite)
+    _fix_t2d(rewrite)
     _drop_identity_maps(rewrite)
-    names_load = all(_finds_tensors(engine, rewrite.draft) for engine in rewrite.engines)
-    if not names_load or "tensors" in rewrite.error_topics:
-        _rename(rewrite)
+    engines_find_tensors = all(_finds_tensors(engine, rewrite.draft) for engine in rewrite.engines)
+    if not engines_find_tensors or "tensors" in rewrite.error_topics:
+        _rename_tensors(rewrite)
 
 
 def _finds_tensors(engine: Engine, draft: Checkpoint) -> bool:
+    """Return whether the engine loads each stored tensor into the right parameter."""
     layout = draft.layout
     try:
-        found = {name: engine.parameter_for(t.name, layout.spec, layout.table) for name, t in layout.tensors.items()}
+        parameters = {
+            name: engine.parameter_for(tensor.name, layout.spec, layout.table)
+            for name, tensor in layout.tensors.items()
+        }
     except EngineFailure:
         return False
-    return all(parameter == name for name, parameter in found.items() if name != "t2d")
+    return all(parameter == name for name, parameter in parameters.items() if name != "t2d")
 
 
-def _rename(rewrite: Rewrite) -> None:
+def _rename_tensors(rewrite: Rewrite) -> None:
+    """Give each known tensor the name that the most engines load."""
     layout = rewrite.draft.layout
-    known = rewrite.tensors.keys() - {tensor.name for tensor in layout.unknown}
-    names = {old: layout.spec.names.split(old).canonical for old in rewrite.tensors if old in known}
-    if not rewrite.draft.algorithm.read_config(
-        rewrite.config
-    ).trainer_format.nested:  # speculators itself loads only layers.N
-        names = {old: layout.spec.names.portable(new, layout.spec.num_hidden_layers) for old, new in names.items()}
-    rewrite.tensors = {names.get(old, old): output for old, output in rewrite.tensors.items()}
-    if changed := [old for old, new in names.items() if old != new]:
-        example = f"such as {changed[0]} → {names[changed[0]]}"
-        rewrite.changes.append(f"{count(len(changed), 'tensor')} renamed, {example} (the names that the engines load)")
+    spec = layout.spec
+    unknown = {tensor.name for tensor in layout.unknown}
+    new_names = {old: spec.names.split(old).canonical for old in rewrite.tensors if old not in unknown}
+    # A speculators draft keeps the canonical names, because speculators itself loads only layers.N.
+    if not rewrite.draft.algorithm.read_config(rewrite.config).trainer_format.nested:
+        new_names = {old: spec.names.portable(new, spec.num_hidden_layers) for old, new in new_names.items()}
+    rewrite.tensors = {new_names.get(old, old): output for old, output in rewrite.tensors.items()}
+    if renamed := [old for old, new in new_names.items() if old != new]:
+        example = f"such as {renamed[0]} → {new_names[renamed[0]]}"
+        rewrite.changes.append(f"{count(len(renamed), 'tensor')} renamed, {example} (the names that the engines load)")
 
 
 def _copy_later_norms(rewrite: Rewrite) -> None:
-    """Store a later layer's first norm under its other name too, if an engine reads that one."""
-    layout, read = rewrite.draft.layout, tuple(f".{engine.later_norm}.weight" for engine in rewrite.engines)
+    """Store a norm under both of its names, if an engine reads the other one.
+
+    In the layers after the first, the engines use different names for the norm before attention.
+    """
+    layout = rewrite.draft.layout
+    suffixes_read = tuple(f".{engine.later_norm}.weight" for engine in rewrite.engines)
     for name, tensor in layout.tensors.items():
-        other_name = layout.table[name].other_name
-        if not (other_name and layout.table[name].used and other_name.endswith(read)):
+        alias = layout.table[name].other_name
+        if not (alias and layout.table[name].used and alias.endswith(suffixes_read)):
             continue
-        other = layout.tensors.get(other_name)
-        if other is None or not rewrite.draft.same_vector(tensor, other):
-            stored = other.name if other else f"{tensor.name.rsplit('.', 2)[0]}.{other_name.split('.', 2)[2]}"
-            rewrite.tensors[stored] = OutputTensor(tensor)
-            rewrite.changes.append(f"{other_name} becomes a copy of {name} (the engines differ on which they read)")
+        existing = layout.tensors.get(alias)
+        if existing is None or not rewrite.draft.same_vector(tensor, existing):
+            layer_prefix = tensor.name.rsplit(".", 2)[0]
+            stored_name = existing.name if existing else f"{layer_prefix}.{alias.split('.', 2)[2]}"
+            rewrite.tensors[stored_name] = OutputTensor(tensor)
+            rewrite.changes.append(f"{alias} set to a copy of {name} (engines read this norm under different names)")
 
 
-def _mend_offsets(rewrite: Rewrite) -> None:
-    if (tensor := rewrite.draft.layout.tensors.get("d2t")) is None:
+def _fix_d2t(rewrite: Rewrite) -> None:
+    """Store d2t as int64 offsets, if it has a float dtype or holds absolute token ids."""
+    tensor = rewrite.draft.layout.tensors.get("d2t")
+    if tensor is None:
         return
-    if (maps := rewrite.draft.maps).d2t is None:
-        raise Refusal("d2t does not hold whole numbers. Restore the original map.")
-    offsets = list(maps.d2t)
+    maps = rewrite.draft.maps
+    if maps.d2t is None:
+        raise Refusal("d2t has values that are not whole numbers. Restore the original vocabulary map.")
+    if tensor.dtype in INTEGERS and not maps.holds_absolute_ids:
+        return
     if tensor.dtype not in INTEGERS:
-        # With t2d, the check of the copy shows whether they were rounded.
-        if maps.t2d is None and max(map(abs, offsets)) >= _EXACT_BELOW.get(tensor.dtype, 0):
-            raise Refusal(f"d2t is {tensor.type_name}, which may have rounded its offsets. Restore the original map.")
-        rewrite.changes.append(f"d2t: {tensor.type_name} → int64 (the same values)")
-    elif not maps.holds_absolute_ids:
-        return
+        # If t2d exists, validating the copy will show whether the offsets were rounded.
+        if maps.t2d is None and max(map(abs, maps.d2t)) >= _EXACT_BELOW.get(tensor.dtype, 0):
+            raise Refusal(
+                f"d2t is stored as {tensor.type_name}, which may have rounded its offsets. "
+                "Restore the original vocabulary map."
+            )
+        rewrite.changes.append(f"d2t: {tensor.type_name} → int64 (the values are unchanged)")
+    offsets: Sequence[int] = maps.d2t
     if maps.holds_absolute_ids:
-        offsets = [token - index for index, token in enumerate(offsets)]
-        rewrite.changes.append("d2t: absolute token ids → offsets (the engines add the index)")
-    rewrite.tensors[tensor.name] = OutputTensor(
-        replace(tensor, dtype="I64"), struct.pack(f"<{len(offsets)}q", *offsets)
-    )
+        offsets = _as_offsets(maps.d2t)
+        rewrite.changes.append("d2t: absolute token ids → offsets (the engines add the row index to each entry)")
+    rewrite.tensors[tensor.name] = OutputTensor(replace(tensor, dtype="I64"), _int64_bytes(offsets))
 
 
-def _fetch_side_map(rewrite: Rewrite) -> None:
+def _add_d2t_from_side_file(rewrite: Rewrite) -> None:
+    """Add a missing d2t, if a separate file in the checkpoint lists the draft's tokens."""
     draft = rewrite.draft
     if any(row.name == "d2t" for row in draft.layout.missing) and draft.side_map:
         file, tokens = draft.side_map
-        data = struct.pack(f"<{len(tokens)}q", *(token - index for index, token in enumerate(tokens)))
-        rewrite.tensors["d2t"] = OutputTensor(StoredTensor("d2t", "I64", (len(tokens),), file, 0), data)
-        rewrite.changes.append(f"d2t added (the offsets of the tokens that {file} lists)")
+        tensor = StoredTensor("d2t", "I64", (len(tokens),), file, 0)
+        rewrite.tensors["d2t"] = OutputTensor(tensor, _int64_bytes(_as_offsets(tokens)))
+        rewrite.changes.append(f"d2t added (built from the token ids in {file})")
 
 
-def _mend_mask(rewrite: Rewrite) -> None:
+def _as_offsets(tokens: Sequence[int]) -> list[int]:
+    return [token - row for row, token in enumerate(tokens)]
+
+
+def _int64_bytes(values: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(values)}q", *values)
+
+
+def _fix_t2d(rewrite: Rewrite) -> None:
+    """Store t2d as bool, if it has a wider dtype."""
     tensor = rewrite.draft.layout.tensors.get("t2d")
     if tensor and tensor.dtype not in ("BOOL", "U8") and (mask := rewrite.draft.maps.t2d):
         rewrite.tensors[tensor.name] = OutputTensor(replace(tensor, dtype="BOOL"), bytes(map(bool, mask)))
-        rewrite.changes.append(f"t2d: {tensor.type_name} → bool (the same values)")
+        rewrite.changes.append(f"t2d: {tensor.type_name} → bool (the values are unchanged)")
 
 
 def _drop_identity_maps(rewrite: Rewrite) -> None:
-    draft, tensors = rewrite.draft, rewrite.draft.layout.tensors
-    if "d2t" not in tensors or any(rewrite.tensors[tensors["d2t"].name].data or draft.maps.d2t or ()):
+    """Remove the maps from a draft that has the target's full vocabulary, if an engine would crash on them."""
+    draft = rewrite.draft
+    tensors = draft.layout.tensors
+    if "d2t" not in tensors:
         return
-    if titles := [
-        engine.title for engine in rewrite.engines if "d2t" not in engine.parameters(draft, draft.from_weights)
-    ]:
+    new_or_stored_offsets = rewrite.tensors[tensors["d2t"].name].data or draft.maps.d2t or ()
+    if any(new_or_stored_offsets):
+        return
+    if failing := [engine for engine in rewrite.engines if "d2t" not in engine.parameters(draft, draft.from_weights)]:
         names = [tensors[name].name for name in MAPS if name in tensors]
         rewrite.tensors = {name: output for name, output in rewrite.tensors.items() if name not in names}
-        rewrite.changes.append(f"{listing(names)} removed (at the full vocabulary, {titles[0]} fails on d2t)")
+        reason = f"{failing[0].title} fails to load d2t if the draft has the target's full vocabulary"
+        rewrite.changes.append(f"{listing(names)} removed ({reason})")

@@ -1,4 +1,4 @@
-"""diff as the gate of a conversion."""
+"""`diff` finds the tensors that a conversion has damaged, and passes a correct conversion."""
 
 import pytest
 import torch
@@ -7,18 +7,21 @@ from eagle3_spec import UsageError, compare_checkpoints, fix_checkpoint
 from testkit.drafts import DOWN, GATE, KEPT, OUT, UP, Draft, K, Q, V, found
 from testkit.ggufs import converted, write_gguf
 
-HEAD, NORM, HIDDEN_NORM = "lm_head.weight", "midlayer.input_layernorm.weight", "midlayer.hidden_norm.weight"
+HEAD = "lm_head.weight"
+NORM = "midlayer.input_layernorm.weight"
+HIDDEN_NORM = "midlayer.hidden_norm.weight"
 
 
-def swap(draft, one, other):
-    first = draft.tensors[one]
-    return draft.put(one, draft.tensors[other]).put(other, first)
+def swap(draft, first, second):
+    first_tensor = draft.tensors[first]
+    return draft.put(first, draft.tensors[second]).put(second, first_tensor)
 
 
 def transposed(tensor):
     return tensor.T.contiguous()
 
 
+# Each case has a function that damages a draft, and the rule that must report it.
 DAMAGE = {
     "transposed square": (lambda d: d.change(OUT, transposed), "diff-tensor-reordered"),
     "transposed": (lambda d: d.change(DOWN, transposed), "diff-tensor-reordered"),
@@ -45,14 +48,9 @@ DAMAGE = {
 }
 
 
-@pytest.fixture
-def later(tmp_path):
-    return Draft(tmp_path / "later")
-
-
 @pytest.mark.parametrize("name", DAMAGE)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_damage_is_one_error(draft, later, cli, name, dtype):
+def test_each_kind_of_damage_gives_exactly_one_error(draft, later, cli, name, dtype):
     damage, rule = DAMAGE[name]
     result = compare_checkpoints(draft.save(), damage(later).cast(dtype).save())
     assert (found(result, "error"), result.ok, cli("diff", draft.folder, later.folder)[0]) == ([rule], False, 1)
@@ -61,7 +59,7 @@ def test_damage_is_one_error(draft, later, cli, name, dtype):
 @pytest.mark.parametrize(
     "name", ["transposed square", "rows permuted for RoPE", "shuffled head", "gate and up", "zeroed", "missing"]
 )
-def test_damage_shows_through_quantisation(draft, later, tmp_path, name):
+def test_damage_is_found_in_a_quantised_copy(draft, later, tmp_path, name):
     result = compare_checkpoints(draft.save(), write_gguf(tmp_path / "draft.gguf", converted(DAMAGE[name][0](later))))
     assert len(found(result, "error")) == 1
 
@@ -72,7 +70,7 @@ def test_a_lost_optional_tensor_is_an_error_although_the_config_fits(draft, late
 
 
 def with_moved_tokens(draft):
-    """Drop the first token and add another, with the rows of the head moved to match."""
+    """Drop the first token and add another, with the rows of lm_head moved to match."""
     head = torch.cat([draft.tensors[HEAD][1:], draft.tensors[HEAD][:1] / 2])
     return draft.keep(torch.cat([KEPT[1:], torch.tensor([255])])).put(HEAD, head)
 
@@ -94,11 +92,11 @@ def with_moved_tokens(draft):
         with_moved_tokens,
     ],
 )
-def test_a_sound_conversion_or_fine_tune_passes_the_strict_gate(draft, later, change):
+def test_a_correct_conversion_or_fine_tune_has_no_warnings(draft, later, change):
     assert compare_checkpoints(draft.save(), change(later).save(), fail_on="warning").ok
 
 
-def test_a_sound_gguf_passes_the_strict_gate(draft, tmp_path):
+def test_a_correct_gguf_conversion_passes(draft, tmp_path):
     assert compare_checkpoints(
         draft.ids([1, 5, 8], [2, 6, 9]).save(), write_gguf(tmp_path / "d.gguf", converted(draft))
     ).ok
@@ -121,7 +119,7 @@ def test_fail_on_warning_covers_a_changed_setting(draft, later, cli, setting, ch
     assert (cli("diff", *pair)[0], cli("diff", *pair, "--fail-on=warning")[0]) == (0, 1)
 
 
-def test_an_unknown_level_is_refused(draft):
+def test_an_invalid_fail_on_is_rejected(draft):
     with pytest.raises(UsageError, match="fail_on"):
         compare_checkpoints(draft.save(), draft.folder, fail_on="note")
 
