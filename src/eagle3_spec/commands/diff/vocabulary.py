@@ -82,7 +82,7 @@ class Vocabularies:
             yield STALE_HEAD.finding(
                 f"B's vocabulary map (d2t) assigns a different token to {count(len(reassigned_rows), 'row')} of "
                 f"lm_head, but B's lm_head {'still has' if is_certain else 'is still closest to'} A's rows in their "
-                "old order. Those rows can have been trained for only one of the two maps.",
+                "old order. The rows can match only one of the two maps.",
                 "Restore A's d2t and t2d if A is correct. To keep the new map instead, reorder the rows of lm_head to "
                 "match it, and train the rows of the new tokens.",
                 severity=None if is_certain else "warning",
