@@ -1,21 +1,32 @@
-"""`launch`: the command with which an engine serves a draft as intended."""
+"""`launch`: work out the command that makes an engine serve a draft as it was trained."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.engines import engine_key
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import DRAFT_TOKENS, Serving
-from eagle3_spec.engines.judge import Judgement
+from eagle3_spec.engines.verdicts import Judgement
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.rules.selection import ignored_rules
 from eagle3_spec.wording import show
+
+
+class _ModelArgument(NamedTuple):
+    """How the command refers to the draft or the target."""
+
+    path: str
+    """A folder, a file, a Hub id, or a placeholder that the user must replace."""
+    revision: str | None = None
+    note: str | None = None
+    """What the user must replace the placeholder with."""
 
 
 def launch_command(
@@ -27,99 +38,103 @@ def launch_command(
     *,
     ignore: Iterable[str] = (),
 ) -> Launch:
-    """Work out the command that serves a draft as intended. If there is none, the result's `obstacles` say why.
+    """Work out the command that serves a draft as it was trained. If there is none, the result's `obstacles` say why.
 
     Args:
-        source: The draft: a folder, a weights file in one, a lone config, or a Hub repository.
-        target: The model that it is for: a folder, a Hub repository or a lone config.
+        source: The draft: a folder, a weights file in a folder, a config file without weights, or a Hub repository.
+        target: The model that the draft was trained for: a folder, a Hub repository or a config file.
         engine: One engine, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
         tp: The tensor-parallel size.
         draft_tokens: The number of tokens to draft in each round.
-        ignore: Rules or families whose findings do not count, as in `validate_checkpoint`.
+        ignore: The rules or rule families whose findings are ignored, as in `validate_checkpoint`.
 
     Raises:
-        UsageError: An argument is wrong, or a source does not exist.
+        UsageError: An argument is wrong, or the draft or the target does not exist.
         CannotCheckError: The draft could not be checked.
     """
     check_positive("tp", tp)
     check_positive("draft_tokens", draft_tokens)
-    key, opened, location = engine_key(engine), open_target(target), locate(source)
-    tokens = draft_tokens or DRAFT_TOKENS
+    key = engine_key(engine)
+    target_files = open_target(target)
+    location = locate(source)
     options = Options(
         location.default_depth,
-        opened,
+        target_files,
         (key,),
         tp,
         report_verdicts=False,
-        draft_tokens=tokens,
+        draft_tokens=draft_tokens or DRAFT_TOKENS,
         ignore=ignored_rules(ignore),
     )
-    checked = check(location, options)
-    checked.raise_if_undecided()
-    return plan_launch(checked, key)
+    result = check(location, options)
+    result.raise_if_undecided()
+    return plan_launch(result, key)
 
 
-def plan_launch(checked: CheckResult, key: str, is_public: bool = False) -> Launch:
-    """There is a command exactly if the engine's verdict has no blocking issue. A public one has no local path."""
-    judgement, draft, errors = checked.judgements[key], checked.draft, checked.draft_errors
+def plan_launch(result: CheckResult, key: str, is_public: bool = False) -> Launch:
+    """Return the launch command for a checked draft, or the obstacles if the engine has a blocking issue.
+
+    With `is_public`, the command has placeholders instead of local paths, so that it can be published.
+    """
+    judgement = result.judgements[key]
     engine = judgement.engine
+    draft = result.draft
+    errors = [error.finding for error in result.draft_errors]
     launch = partial(Launch, engine=engine.name, version=engine.version)
     if blocking := judgement.blocking_issues:
-        own = [judgement.sentence(issue) for issue in blocking if not issue.from_finding]
-        obstacles = [item.finding.message.removesuffix(".") for item in errors] + own
-        later = [f"{engine.title} {judgement.works_from} is the first later release that serves it."]
+        obstacles = [error.message.removesuffix(".") for error in errors]
+        obstacles += [judgement.sentence(issue) for issue in blocking if not issue.from_finding]
         obstacles = obstacles or list(map(judgement.sentence, blocking))
-        return launch(command=None, obstacles=obstacles, notes=later if judgement.works_from else [])
+        later_release = f"{engine.title} {judgement.works_from} is the first later release that serves this draft."
+        return launch(command=None, obstacles=obstacles, notes=[later_release] if judgement.works_from else [])
     assert draft.target_files is not None
-    notes = [f"Not decided: {engine.label} {issue.reason}." for issue in judgement.issues_with_flags]
-    notes += [f"{engine.title} gets past this error: {item.finding.message} {item.finding.hint}" for item in errors]
-    models = ((draft.location, "DRAFT"), (draft.target_files.location, "TARGET"))
-    first, second = (
-        (_stand_in if is_public and not location.hub else _model)(location, placeholder, engine, notes)
-        for location, placeholder in models
-    )
-    serving = Serving(*first, *second)
-    notes += [*_notes(checked, judgement), *engine.notes(draft, serving, judgement.needed_flags)]
+    draft_argument = _model_argument(draft.location, "DRAFT", engine, is_public)
+    target_argument = _model_argument(draft.target_files.location, "TARGET", engine, is_public)
+    serving = Serving(draft_argument.path, draft_argument.revision, target_argument.path, target_argument.revision)
+    notes = [f"This command may not work: {engine.label} {issue.reason}." for issue in judgement.issues_with_flags]
+    notes += [f"{engine.title} tolerates this error: {error.message} {error.hint}" for error in errors]
+    notes += [argument.note for argument in (draft_argument, target_argument) if argument.note]
+    notes += [*_general_notes(result, judgement), *engine.notes(draft, serving, judgement.needed_flags)]
     return launch(command=engine.command(serving, judgement.needed_flags), obstacles=[], notes=notes)
 
 
-def _notes(checked: CheckResult, judgement: Judgement) -> Iterator[str]:
-    """What to know in any engine."""
-    draft, engine, flags = checked.draft, judgement.engine, judgement.needed_flags
+def _general_notes(result: CheckResult, judgement: Judgement) -> Iterator[str]:
+    """Yield the notes on a command that can apply to any engine."""
+    draft = result.draft
+    engine = judgement.engine
+    flags = judgement.needed_flags
     if doubt := draft.from_weights.taps_doubt:
-        yield f"{doubt} This command presumes {show(draft.from_weights.taps)}. Check that before you rely on it."
+        layers = show(draft.from_weights.taps)
+        yield f"{doubt} This command assumes that the draft was trained on layers {layers}. Check that first."
     if flags.remote_code:
-        yield "The target does not load without its own code, so this command trusts remote code. Read that code first."
+        yield "The target needs its custom code to load, so this command trusts remote code. Read that code first."
     elif draft.target and draft.target.remote_code and engine.native_container is None:
-        yield "The target has code of its own. If the engine asks for it and you trust it, allow remote code."
-    if flags.draft_tokens != checked.options.draft_tokens:
-        yield f"It drafts {flags.draft_tokens} tokens, since {engine.title} refuses the number that was asked for."
-    yield from (f"{limit}." for limit in judgement.limits())
+        yield "The target has custom code. If the engine asks to run that code and you trust it, allow remote code."
+    if flags.draft_tokens != result.options.draft_tokens:
+        yield f"This command drafts {flags.draft_tokens} tokens, because {engine.title} rejects the requested number."
+    yield from (f"{caveat}." for caveat in judgement.caveats())
     if engine.evidence == "source":
-        yield f"What {engine.title} {engine.release.version} does was worked out from source code, and not run."
+        yield f"This command is based on the source code of {engine.title} {engine.release.version}, and is untested."
 
 
-def _model(location: Location, placeholder: str, engine: Engine, notes: list[str]) -> tuple[str, str | None]:
-    """The path or Hub id that the engine is told to load, and the commit if the user chose a revision."""
+def _model_argument(location: Location, placeholder: str, engine: Engine, is_public: bool) -> _ModelArgument:
+    """Return the path or Hub id that the engine should load, with the commit if the user chose a revision."""
+    hide_path = is_public and not location.hub
     if location.config_container and engine.loads(location.config_container):
-        return str((Path() if location.hub else _folder(location)) / location.config_name), None
-    if location.hub and location.hub.file and engine.native_container is None:
-        notes.append(f"In place of {placeholder}, write the path of a downloaded copy of {location.label}.")
-        return placeholder, None
-    if location.config_name != CONFIG:
-        notes.append(f"In place of {placeholder}, write the folder or Hub id that {location.config_name} belongs to.")
-        return placeholder, None
-    if location.hub:
-        return location.hub.repo, None if location.hub.revision == "main" else location.source.revision
-    text = str(_folder(location))
-    return f"./{text}" if text.startswith("-") else text, None
-
-
-def _stand_in(location: Location, placeholder: str, engine: Engine, notes: list[str]) -> tuple[str, None]:
-    if location.config_container and engine.loads(location.config_container):
-        return location.config_name, None
-    notes.append(f"In place of {placeholder}, write the {placeholder.lower()}'s Hub id or folder.")
-    return placeholder, None
+        folder = Path() if location.hub or hide_path else _folder(location)
+        return _ModelArgument(str(folder / location.config_name))
+    if hide_path:
+        replacement = f"the {placeholder.lower()}'s Hub id or folder"
+    elif location.hub and location.hub.file and engine.native_container is None:
+        replacement = f"the path of a downloaded copy of {location.label}"
+    elif location.config_name != CONFIG:
+        replacement = f"the folder or Hub id that {location.config_name} belongs to"
+    elif location.hub:
+        return _ModelArgument(location.hub.repo, None if location.hub.revision == "main" else location.source.revision)
+    else:
+        path = str(_folder(location))
+        return _ModelArgument(f"./{path}" if path.startswith("-") else path)  # so that it is not parsed as a flag
+    return _ModelArgument(placeholder, note=f"Replace {placeholder} with {replacement}.")
 
 
 def _folder(location: Location) -> Path:

@@ -1,4 +1,7 @@
-"""How each engine reads a checkpoint, and how it is launched."""
+"""How each inference engine loads a draft, and how to launch it. This module looks up engines by name and version.
+
+An engine key is the engine's name for its newest known release, and name@version for any other version.
+"""
 
 from collections.abc import Iterable
 
@@ -9,52 +12,75 @@ from eagle3_spec.engines.tensorrt.eagle3 import TensorRTLLM
 from eagle3_spec.engines.vllm.eagle3 import VLLM
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.containers import Container
-from eagle3_spec.wording import listing, suggestion
+from eagle3_spec.wording import clip, listing, suggestion
 
 ENGINES: dict[str, type[Engine]] = {engine.name: engine for engine in (SGLang, VLLM, TensorRTLLM, LlamaCpp)}
 DEFAULT_ENGINES = ("sglang", "vllm")
-"""Every report on a checkpoint shows their verdicts."""
+"""The engines whose verdicts appear in every report on a checkpoint."""
 
 
 def default_engines(container: Container | None) -> tuple[str, ...]:
-    """Return the engines that are judged without being named, for a model in this container."""
+    """Return the engines to check when the user names none, for a model in this container."""
     native = tuple(name for name, engine in ENGINES.items() if container and engine.native_container is container)
     return native or DEFAULT_ENGINES
 
 
 def engine_for(key: str) -> Engine:
-    """A key is the bare name for an engine's newest release, and name@version for any other."""
+    """Return the engine for a key. An unknown version uses the facts of the known releases before and after it."""
     name, _, version = key.partition("@")
-    engine, known = ENGINES[name], ENGINES[name].known_versions()
+    engine = ENGINES[name]
+    known = engine.known_versions()
     if not version or version in known:
         return engine(engine.load(version or known[-1]))
-    from eagle3_spec.engines.versions import neighbours  # packaging is slow to import
+    from packaging.version import Version  # slow to import
 
-    earlier, later = (engine.load(found) if found else None for found in neighbours(version, known))
-    return engine(earlier or engine.load(known[0]), version, later)
+    earlier = [release for release in known if Version(release) < Version(version)]
+    later = known[len(earlier) :]
+    return engine(engine.load(earlier[-1] if earlier else known[0]), version, engine.load(later[0]) if later else None)
 
 
 def engine_key(given: object) -> str:
-    """The key that reports use for NAME, NAME@VERSION or NAME@installed."""
-    name, at, version = str(given).strip().lower().replace("_", "-").partition("@")
+    """Return the key for a user's NAME, NAME@VERSION or NAME@installed."""
+    name, has_version, version = str(given).strip().lower().replace("_", "-").partition("@")
     engine = next((engine for engine in ENGINES.values() if name in (engine.name, *engine.aliases)), None)
     if engine is None:
         raise UsageError(f"The engine {given!r} is not known.{suggestion(name, ENGINES)} Known: {listing(ENGINES)}.")
     known = engine.known_versions()
-    if at and version not in known:
-        from eagle3_spec.engines.versions import plain_version
+    if has_version and version not in known:
+        version = _normalise_version(engine.name, version, known)
+    return f"{engine.name}@{version}" if has_version and version != known[-1] else engine.name
 
-        version = plain_version(engine.name, version, known)
-    return f"{engine.name}@{version}" if at and version != known[-1] else engine.name
+
+def _normalise_version(engine: str, text: str, known: list[str]) -> str:
+    """Resolve `installed`, drop a build suffix such as +cu129, and write a known release the way the facts do."""
+    from importlib import metadata  # both are slow to import
+
+    from packaging.version import InvalidVersion, Version
+
+    newest = known[-1]
+    try:
+        known_names = {Version(name): name for name in known}
+    except InvalidVersion:
+        message = f"eagle3-spec knows only the commit {newest} of {engine}. Write {engine} without a version."
+        raise UsageError(message) from None
+    try:
+        version = Version(Version(metadata.version(engine) if text == "installed" else text).public)
+    except metadata.PackageNotFoundError:
+        problem = f"{engine} is not installed in the same environment as eagle3-spec."
+        raise UsageError(f"{problem} Give its version, as in {engine}@{newest}.") from None
+    except ValueError:
+        examples = f"{engine}@{newest} or {engine}@installed"
+        raise UsageError(f"{clip(repr(text))} is not a version of {engine}. Write, for example, {examples}.") from None
+    return known_names.get(version, str(version))
 
 
 def engine_keys(given: str | Iterable[str]) -> tuple[str, ...]:
-    """From strings that may each hold several engines, with commas between."""
-    items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
-    return tuple(dict.fromkeys(engine_key(name) for item in items for name in str(item).strip(",").split(",")))
+    """Return the distinct keys for one or more strings, each of which may be a comma-separated list of engines."""
+    texts = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+    return tuple(dict.fromkeys(engine_key(name) for text in texts for name in str(text).strip(",").split(",")))
 
 
 def engine_title(key: str) -> str:
-    """A stored report may name an engine that is not known here."""
+    """Return the engine's display name, or the key itself if a stored report names an engine that we do not know."""
     engine = ENGINES.get(key.partition("@")[0])
     return engine.title if engine else key

@@ -1,4 +1,4 @@
-"""What a serving command sets, in terms that all engines share."""
+"""What a serving command sets, in a form that is the same for all engines."""
 
 from dataclasses import dataclass
 
@@ -10,24 +10,32 @@ DRAFT_TOKENS = 3
 
 @dataclass(frozen=True)
 class Flags:
-    """The defaults are those of the plainest command that serves a chain of tokens. None leaves it to the engine."""
+    """The settings of a serving command. None means that the engine chooses the value.
+
+    The defaults describe the simplest command, which drafts a single chain of tokens.
+    """
 
     tp: int | None = None
+    """The tensor-parallel size."""
     stages: int = 1
     """The pipeline-parallel size."""
     draft_tokens: int | None = DRAFT_TOKENS
     branches: int | None = 1
-    """The candidates that are kept at each step. Above 1, the draft is a tree."""
+    """The number of candidate tokens kept at each step (top-k). Above 1, the engine drafts a tree."""
     context: int | None = None
+    """The server's context length."""
     allows_longer_context: bool | None = False
-    """None if a file or a variable may allow it."""
+    """Whether the context may exceed the models' own limit. None if an unread file or variable may allow that."""
     dtype: str | None = None
     window: int | None = None
+    """The draft's sliding window."""
     taps: Taps | None = None
     backend: str | None = None
+    """The target's attention backend."""
     prefill_backend: str | None = None
     draft_backend: str | None = None
     cache_type: str | None = None
+    """The dtype of the target's KV cache."""
     draft_cache_type: str | None = None
     quantisation: str | None = None
     """vLLM's --quantization, which only old releases apply to the draft."""
@@ -35,28 +43,28 @@ class Flags:
     runner: str | None = None
     """vLLM's model runner, V1 or V2, if the command chooses one."""
     remote_code: bool | None = None
-    """Whether the target's own code may run. None where that is not judged, since it does not depend on the draft."""
+    """Whether the command has --trust-remote-code. None skips that check, which does not depend on the draft."""
     own_target_class: bool = True
-    """False if the command chooses another implementation of the target than the engine's own."""
+    """False if the command replaces the engine's own implementation of the target, as --model-impl does."""
     is_complete: bool = True
-    """False if a file or a variable may set more flags, so that no absent flag is known to be absent."""
+    """False if an unread file or variable may set more flags, so that a flag which seems missing may be set."""
     is_refused: bool = False
-    """The engine stops while it parses the command, so the other fields may not be what the user means."""
+    """Whether the engine's parser rejects the command. The other fields may then differ from what the user meant."""
     faults: tuple[Issue, ...] = ()
-    """What is wrong in a user's command whatever the draft, or cannot be read from it."""
+    """The errors in a user's command that do not depend on the draft, and the parts that could not be read."""
     unsupported: tuple[Issue, ...] = ()
-    """The flags and values in it that this release refuses, and that another release may take."""
+    """The flags and values that this release rejects, but that another release may accept."""
     warnings: tuple[Issue, ...] = ()
-    """What the user has written that never reaches the engine, if the draft is served all the same."""
+    """The parts of the command that never reach the engine, but do not stop it from serving the draft."""
     remarks: tuple[str, ...] = ()
-    """What was assumed in reading it, as sentences without their full stop."""
+    """The assumptions made while reading the command, as sentences without a full stop."""
     unchecked: tuple[str, ...] = ()
-    """The names of the valid flags in it whose effect is not judged."""
+    """The names of the valid flags whose effect eagle3-spec does not check."""
 
 
 @dataclass(frozen=True)
 class Serving:
-    """What a command serves. A revision is set if the user pinned one."""
+    """The paths or Hub ids of the models that a command serves. A revision is set only if the user pinned one."""
 
     draft: str | None
     draft_revision: str | None

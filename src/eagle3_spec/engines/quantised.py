@@ -1,4 +1,7 @@
-"""Which matrices of a quantised draft an engine quantises, against those that are stored so."""
+"""Compare the matrices that an engine expects to be quantised with those that a draft stores quantised.
+
+Throughout, `settings` is the draft's quantization_config.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -14,22 +17,23 @@ from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
 from eagle3_spec.wording import clip, listing
 
-_MAX_PATTERN = 100
+_MAX_PATTERN_LENGTH = 100
 _PART_OF_A_LAYER = re.compile("layers|midlayer|proj|attn|mlp")
 
 
 def ignore_key(settings: dict[str, Any]) -> str:
-    """The key that lists the modules which are not quantised."""
+    """Return the key that lists the modules which are not quantised."""
     usual = "ignored_layers" if settings.get("quant_method") == "fp8" else "ignore"
     return next((key for key in (usual, "modules_to_not_convert", "exclude_modules") if settings.get(key)), usual)
 
 
 def ignored_modules(settings: dict[str, Any]) -> list[str]:
-    return _names(settings.get(ignore_key(settings)))
+    """Return the names or patterns of the modules that are not quantised."""
+    return _patterns(settings.get(ignore_key(settings)))
 
 
-def _names(listed: object) -> list[str]:
-    return [str(name) for name in listed if len(str(name)) < _MAX_PATTERN] if isinstance(listed, list) else []
+def _patterns(value: object) -> list[str]:
+    return [str(name) for name in value if len(str(name)) < _MAX_PATTERN_LENGTH] if isinstance(value, list) else []
 
 
 def _is_modelopt(settings: dict[str, Any]) -> bool:
@@ -37,10 +41,10 @@ def _is_modelopt(settings: dict[str, Any]) -> bool:
 
 
 def _targets(settings: dict[str, Any]) -> list[str]:
-    """Only compressed-tensors lists what it quantises. The others take every Linear."""
+    """Return the patterns of the modules to quantise. Every method but compressed-tensors quantises each Linear."""
     if settings.get("quant_method") != "compressed-tensors" or not schemes(settings):
         return ["Linear"]
-    return [name for group in schemes(settings) for name in _names(group.get("targets"))]
+    return [name for group in schemes(settings) for name in _patterns(group.get("targets"))]
 
 
 def _matches(pattern: str, module: str) -> bool:
@@ -49,14 +53,19 @@ def _matches(pattern: str, module: str) -> bool:
     return False
 
 
+def _mentions_layers(patterns: list[str]) -> bool:
+    return any(map(_PART_OF_A_LAYER.search, patterns))
+
+
 def is_ignored(settings: dict[str, Any], module: str) -> bool:
-    """As the engines match: exactly for fp8, by pattern for compressed-tensors, by wildcard for ModelOpt."""
+    """Return whether the ignore list matches a module: by exact name, by `re:` pattern, or by ModelOpt wildcard."""
     names = ignored_modules(settings)
     return any(_matches(name, module) or (_is_modelopt(settings) and fnmatchcase(module, name)) for name in names)
 
 
 def is_quantised(settings: dict[str, Any], module: str) -> bool:
-    """For ModelOpt, a part of the name is enough to ignore a module, and the head counts as a Linear."""
+    """Return whether the engines expect this module to be quantised."""
+    # For ModelOpt, a part of a module's name is enough to ignore it, and lm_head counts as a Linear.
     is_modelopt = _is_modelopt(settings)
     if is_ignored(settings, module) or (is_modelopt and any(name in module for name in ignored_modules(settings))):
         return False
@@ -64,79 +73,91 @@ def is_quantised(settings: dict[str, Any], module: str) -> bool:
     return any(_matches(name, module) or (name == "Linear" and is_linear) for name in _targets(settings))
 
 
+def covers_every_layer(settings: dict[str, Any]) -> bool:
+    """Return whether the config says that every matrix of the decoder layers is quantised."""
+    return "Linear" in _targets(settings) and not _mentions_layers(ignored_modules(settings))
+
+
+def omits_layers(settings: dict[str, Any]) -> bool:
+    """Return whether the decoder layers appear neither among the config's targets nor in its ignore list."""
+    patterns = [*_targets(settings), *ignored_modules(settings)]
+    return "Linear" not in patterns and not _mentions_layers(patterns)
+
+
 def matrices_if_quantised(draft: Checkpoint) -> dict[str, StoredTensor]:
-    """The matrices of a quantised draft, by their names in the table. Empty for any other draft."""
+    """Return all the matrices of a quantised draft by their standard names, or nothing for an unquantised draft."""
     if not (draft.quantisation and draft.has_layout and draft.layout.scales):
         return {}
     return {name: tensor for name, tensor in draft.layout.tensors.items() if len(tensor.shape) == 2}
 
 
 def quantisation_issues(draft: Checkpoint, modules: Mapping[str, str | None], is_strict: bool) -> Iterator[Issue]:
-    """`modules` has the engine's names for fc and the head, with None for one that it never quantises.
+    """Yield an issue wherever the engine's idea of what is quantised differs from the checkpoint.
 
-    A strict engine raises for a tensor that it has no parameter for.
+    Args:
+        draft: The draft to check.
+        modules: The engine's module names for fc and lm_head, with None for a matrix that it never quantises.
+        is_strict: Whether the engine crashes on a tensor that it has no parameter for.
     """
-    settings, stored = draft.quantisation, matrices_if_quantised(draft)
-    for name, module in ((name, module) for name, module in modules.items() if name in stored):
-        tensor, is_wanted = stored[name], module is not None and is_quantised(settings, module)
-        if is_wanted and not tensor.is_quantised:
-            reason = f"expects {tensor.name} to be quantised, because the config does not ignore {module}"
-            yield Issue(_effect(settings, is_strict and _is_packed(settings)), reason, path=("quantization_config",))
-        elif tensor.is_quantised and not is_wanted:
-            cause = f"the config does not cover {module}" if module else "it never quantises that matrix"
-            yield Issue(_effect(settings, is_strict), f"expects {tensor.name} to be plain, because {cause}")
-    if settings.get("quant_method") == "fp8" and stored:
-        yield from _fp8_method_issues(draft)
-    if EMBEDDING in stored and stored[EMBEDDING].is_quantised:
-        yield Issue("unknown", "cannot be judged on a quantised embedding table")
-    yield from _layer_issues(settings, [item for name, item in stored.items() if name.startswith("layers.")], is_strict)
+    settings = draft.quantisation
+    matrices = matrices_if_quantised(draft)
+    for name, module in modules.items():
+        if (tensor := matrices.get(name)) is None:
+            continue
+        is_expected = module is not None and is_quantised(settings, module)
+        if is_expected and not tensor.is_quantised:
+            reason = f"expects {tensor.name} to be quantised, because quantization_config does not ignore {module}"
+            yield Issue(_mismatch_effect(settings, tensor, is_strict), reason, path=("quantization_config",))
+        elif tensor.is_quantised and not is_expected:
+            cause = f"quantization_config does not apply to {module}" if module else "it never quantises that matrix"
+            reason = f"expects {tensor.name} to be unquantised, because {cause}"
+            yield Issue(_mismatch_effect(settings, tensor, is_strict), reason)
+    if settings.get("quant_method") == "fp8" and matrices:
+        yield from _fp8_issues(draft)
+    if EMBEDDING in matrices and matrices[EMBEDDING].is_quantised:
+        yield Issue("unknown", "cannot be checked, because the draft's embedding table is quantised")
+    layer_matrices = [tensor for name, tensor in matrices.items() if name.startswith("layers.")]
+    yield from _layer_issues(settings, layer_matrices, is_strict)
 
 
-def _fp8_method_issues(draft: Checkpoint) -> Iterator[Issue]:
-    """Under the method fp8, the engines load one weight_scale for each matrix, or a weight_scale_inv for each block."""
+def _mismatch_effect(settings: dict[str, Any], tensor: StoredTensor, is_strict: bool) -> Effect:
+    """Return what happens if the tensor is quantised and the engine expects it not to be, or the other way round."""
+    has_unknown_name = tensor.is_quantised or settings.get("format") == "pack-quantized"
+    # An NVFP4 matrix has the usual name but half the usual number of columns, which every loader rejects.
+    return "fails" if (is_strict and has_unknown_name) or is_nvfp4(settings) else "degrades"
+
+
+def _fp8_issues(draft: Checkpoint) -> Iterator[Issue]:
+    """Check the keys and the scale tensors that the engines need for the quant_method fp8."""
     settings = draft.quantisation
     if "activation_scheme" not in settings:
-        yield Issue("fails", "needs the key activation_scheme in quantization_config", path=("quantization_config",))
+        reason = "crashes because quantization_config has no activation_scheme"
+        yield Issue("fails", reason, path=("quantization_config",))
     has_blocks = bool(settings.get("weight_block_size"))
-    for scale in (scale for scale in draft.layout.scales.values() if scale.name.endswith(WEIGHT_SCALES)):
-        if scale.name.endswith("_inv") != has_blocks or not (has_blocks or scale.elements == 1):
-            form = "a weight_scale_inv for each block" if has_blocks else "one weight_scale for each matrix"
-            yield Issue("unknown", f"is not known to load {clip(scale.name)}, because this config calls for {form}")
+    expected = "a weight_scale_inv for each block" if has_blocks else "one weight_scale for each matrix"
+    for scale in draft.layout.scales.values():
+        fits = scale.name.endswith("_inv") == has_blocks and (has_blocks or scale.elements == 1)
+        if scale.name.endswith(WEIGHT_SCALES) and not fits:
+            yield Issue("unknown", f"may not load {clip(scale.name)}, because with this config it expects {expected}")
             return
 
 
-def omits_layers(draft: Checkpoint) -> bool:
-    """Whether the config lists what it quantises, and neither that list nor the ignored ones mention the layers."""
-    names = [*_targets(draft.quantisation), *ignored_modules(draft.quantisation)]
-    return "Linear" not in names and not any(map(_PART_OF_A_LAYER.search, names))
-
-
-def covers_every_layer(settings: dict[str, Any]) -> bool:
-    """Whether the config calls for every matrix of the decoder layers to be quantised."""
-    return "Linear" in _targets(settings) and not any(map(_PART_OF_A_LAYER.search, ignored_modules(settings)))
-
-
-def _is_packed(settings: dict[str, Any]) -> bool:
-    return settings.get("format") == "pack-quantized"
-
-
-def _effect(settings: dict[str, Any], raises: bool) -> Effect:
-    """An NVFP4 matrix has the plain one's name and half its width, which every loader notices."""
-    return "fails" if raises or is_nvfp4(settings) else "degrades"
-
-
-def _layer_issues(settings: dict[str, Any], stored: list[StoredTensor], is_strict: bool) -> Iterator[Issue]:
-    """Each engine has its own names for a draft's layers, so a list that mentions one decides nothing."""
-    targets, covers_all = _targets(settings), "Linear" in _targets(settings)
-    names_layers = not covers_all and any(map(_PART_OF_A_LAYER.search, targets))
-    if not (mismatched := [tensor.name for tensor in stored if tensor.is_quantised != covers_all or names_layers]):
+def _layer_issues(settings: dict[str, Any], matrices: list[StoredTensor], is_strict: bool) -> Iterator[Issue]:
+    """Check the matrices of the decoder layers."""
+    targets = _targets(settings)
+    targets_all = "Linear" in targets
+    targets_by_name = not targets_all and _mentions_layers(targets)
+    suspects = [tensor for tensor in matrices if targets_by_name or tensor.is_quantised != targets_all]
+    if not suspects:
         return
-    if names_layers or any(map(_PART_OF_A_LAYER.search, ignored_modules(settings))):
-        yield Issue("unknown", f"may not know {listing(mismatched, 1)} by the name that quantization_config uses")
-    elif covers_all:
-        reason = f"quantises every layer matrix, but {mismatched[0]} is stored plain"
-        yield Issue(_effect(settings, is_strict and _is_packed(settings)), reason)
+    first = suspects[0]
+    if covers_every_layer(settings):
+        reason = f"expects every matrix of the decoder layers to be quantised, but {first.name} is not"
+        yield Issue(_mismatch_effect(settings, first, is_strict), reason)
+    elif targets_by_name or _mentions_layers(ignored_modules(settings)):
+        # Each engine has its own names for a draft's layers, so we cannot tell what a list of names matches.
+        names = listing((tensor.name for tensor in suspects), 1)
+        yield Issue("unknown", f"may use other module names than quantization_config does for {names}")
     else:
-        yield Issue(
-            _effect(settings, is_strict), f"expects {mismatched[0]} to be plain, because the config does not cover it"
-        )
+        reason = f"expects {first.name} to be unquantised, because quantization_config does not apply to it"
+        yield Issue(_mismatch_effect(settings, first, is_strict), reason)

@@ -1,4 +1,4 @@
-"""The RoPE that an engine computes. It starts from the options that the engine is known to read, and no others."""
+"""Work out the RoPE that an engine computes, using only the options that the engine is known to read."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +12,7 @@ from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced
 from eagle3_spec.spec.rope import Rope, active_key, resolve_rope, yarn_mscale
 from eagle3_spec.spec.settings import DEFAULT_THETA
 
+# The options that every release of SGLang and vLLM reads, by RoPE type.
 _OPTIONS = {
     "default": {"mrope_section"},
     "linear": {"factor"},
@@ -20,8 +21,8 @@ _OPTIONS = {
     "yarn": {"factor", "beta_fast", "beta_slow", "mrope_section"},
     "longrope": {"short_factor", "long_factor"},
 }
-# The engines read these keys of the RoPE object, and with these values they change nothing on text.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
+# The engines also read these RoPE options, but with these values the options have no effect on text.
+_HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "attn_factor": (1,),
     "extrapolation_factor": (1,),
     "apply_yarn_scaling": (True,),
@@ -29,86 +30,99 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-def parsed_rope(release: Release, draft: Checkpoint, kind: str) -> Rope:
-    """The config's RoPE, as this release's transformers hands it to the draft class."""
+def parsed_rope(release: Release, draft: Checkpoint, layer_kind: str) -> Rope:
+    """Return the RoPE settings that this release's version of transformers passes to the draft class."""
     config = draft.parsed.flat
-    rope = resolve_rope(config) if release.transformers > 4 else _transformers_4_rope(release, draft, kind)
-    if release.reads(kind, "partial_rotary_factor"):  # such a class reads it at the top level only
+    rope = resolve_rope(config) if release.transformers > 4 else _transformers_4_rope(release, draft, layer_kind)
+    if release.reads(layer_kind, "partial_rotary_factor"):  # such a class reads only the top-level key
         return replace(rope, share=config.partial_rotary_factor or 1.0)
     return rope
 
 
-def _transformers_4_rope(release: Release, draft: Checkpoint, kind: str) -> Rope:
-    """transformers 4 fills in nothing in a RoPE object, and its Llama config always has a top-level base."""
+def _transformers_4_rope(release: Release, draft: Checkpoint, layer_kind: str) -> Rope:
+    """Return the RoPE settings under transformers 4, which adds no defaults to rope_scaling."""
     config = draft.parsed.flat
-    given = config.rope_scaling
+    scaling = config.rope_scaling
     path = draft.from_weights.path_of("rope_scaling")
-    if given and given.factor and not given.model_fields_set & {"rope_type", "type"}:
-        raise EngineFailure("needs a rope_type in rope_scaling", path=path)
-    if not release.reads(kind, "rope_parameters"):
+    if scaling and scaling.factor and not scaling.model_fields_set & {"rope_type", "type"}:
+        raise EngineFailure("crashes because rope_scaling has no rope_type", path=path)
+    if not release.reads(layer_kind, "rope_parameters"):
         config = config.model_copy(update={"rope_parameters": None})
     rope = resolve_rope(config)
-    if rope.kind in ("llama3", "yarn", "longrope") and not _sets_original_length(draft):
-        raise EngineFailure(f"needs original_max_position_embeddings for {rope.kind}", path=path)
-    has_default = not draft.from_weights.trainer_format.nested
-    return replace(rope, theta=config.rope_theta or (DEFAULT_THETA if has_default else rope.theta))
+    if _lacks_original_length(draft, rope):
+        raise EngineFailure(f"needs original_max_position_embeddings for the RoPE type {rope.kind}", path=path)
+    # Its Llama config class always has a top-level rope_theta, but a speculators config does not use that class.
+    default_theta = rope.theta if draft.from_weights.trainer_format.nested else DEFAULT_THETA
+    return replace(rope, theta=config.rope_theta or default_theta)
 
 
-def _sets_original_length(draft: Checkpoint) -> bool:
+def _lacks_original_length(draft: Checkpoint, rope: Rope) -> bool:
+    """Return whether this RoPE type needs original_max_position_embeddings, and the config does not set it."""
     config = draft.parsed.flat
-    return bool(
+    return rope.kind in ("llama3", "yarn", "longrope") and not (
         config.original_max_position_embeddings or resolve_rope(config).options.original_max_position_embeddings
     )
 
 
 def with_options(rope: Rope, names: set[str], **values: Any) -> Rope:
-    """The RoPE with only the named options, and with these values in addition."""
+    """Return the RoPE with only the options in `names`, plus `values`."""
     kept = {name: getattr(rope.options, name) for name in names}
     return replace(rope, options=RopeConfig().model_copy(update=kept | values))
 
 
-def llama_rope(release: Release, rope: Rope, width: int) -> Rope:
-    """What the Llama and Qwen3 classes of SGLang and vLLM compute."""
-    names = _OPTIONS[rope.kind]
+def llama_rope(release: Release, rope: Rope, rotary_width: int) -> Rope:
+    """Return the RoPE that the Llama and Qwen3 draft classes of SGLang and vLLM compute."""
+    names = set(_OPTIONS[rope.kind])
     if rope.kind == "yarn":
-        names = names | {name for name in ("truncate", "attention_factor") if name in release.rope_keys}
-        names |= {"mscale", "mscale_all_dim"} if "yarn-mscale" in release.features else set()
+        names |= {name for name in ("truncate", "attention_factor") if name in release.rope_keys}
+        if "yarn-mscale" in release.features:
+            names |= {"mscale", "mscale_all_dim"}
     if rope.kind == "dynamic" and not rope.options.alpha and "dynamic-rope" not in release.features:
-        # The engine computes the base for the longest context, and uses it at every length.
-        stretch = (rope.factor * (rope.factor - 1) + 1) ** (width / max(width - 2, 2))
+        # The engine computes the base for the longest context, and uses that base at every length.
+        stretch = (rope.factor * (rope.factor - 1) + 1) ** (rotary_width / max(rotary_width - 2, 2))
         rope = replace(rope, theta=rope.theta * stretch)
     return with_options(rope, names)
 
 
 def mla_rope(rope: Rope, scales_attention: bool = True) -> Rope:
-    """The MLA classes of SGLang and vLLM treat every RoPE scaling type as DeepSeek's form of YaRN."""
+    """Return the RoPE of the MLA classes in SGLang and vLLM, which treat every scaling type as DeepSeek's YaRN."""
     if rope.kind == "default":
         return with_options(rope, set())
-    options, rope = rope.options, replace(rope, kind="yarn")
+    rope = replace(rope, kind="yarn")
+    options = rope.options
     amplitude = yarn_mscale(rope, 1.0 if options.mscale is None else options.mscale)
     amplitude /= yarn_mscale(rope, options.mscale_all_dim or 0.0)
-    names = {"factor", "beta_fast", "beta_slow", *(["mscale_all_dim"] if scales_attention else [])}
+    names = {"factor", "beta_fast", "beta_slow"}
+    if scales_attention:
+        names.add("mscale_all_dim")
     return with_options(rope, names, attention_factor=amplitude)
 
 
 def unsupported_rope_keys(release: Release, draft: Checkpoint) -> Iterator[Issue]:
-    given = lookup(draft.parsed.data, path := draft.parsed.path_of(active_key(draft.parsed.flat)))
-    for key, value in given.items() if isinstance(given, dict) else ():
-        if key in release.rope_keys and key not in RopeConfig.model_fields and value not in _NEUTRAL.get(key, ()):
+    """Yield an issue for each RoPE option that the engine reads, but that eagle3-spec does not know."""
+    path = draft.parsed.path_of(active_key(draft.parsed.flat))
+    options = lookup(draft.parsed.data, path)
+    if not isinstance(options, dict):
+        return
+    for key, value in options.items():
+        is_harmless = value in _HARMLESS_VALUES.get(key, ())
+        if key in release.rope_keys and key not in RopeConfig.model_fields and not is_harmless:
             reason = f"reads {key} in {path[-1]}, whose effect eagle3-spec does not know"
             yield Issue("unknown", reason, path=(*path, key))
 
 
 def transformers_4_edits(draft: Checkpoint) -> Iterator[tuple[ConfigPath, Any, str]]:
-    """Yield the config edits that transformers 4 needs in order to compute the same RoPE."""
-    config, rope, why = draft.parsed.flat, draft.from_weights.rope, "transformers 4 reads it here"
+    """Yield the config edits that transformers 4 needs in order to compute the draft's RoPE."""
+    config = draft.parsed.flat
+    rope = draft.from_weights.rope
+    why = "transformers 4 reads the value from this key"
     if (config.rope_theta or DEFAULT_THETA) != rope.theta:
         yield ("rope_theta",), rope.theta, why
     if (config.partial_rotary_factor or 1) != rope.share:
         yield ("partial_rotary_factor",), rope.share, why
     if rope.kind != "default" and active_key(config) != "rope_scaling":
-        given = lookup(draft.parsed.data, draft.parsed.path_of("rope_parameters"))
-        yield ("rope_scaling",), {"rope_type": rope.kind} | replaced(given, ("rope_theta",), ABSENT), why
-    if rope.kind in ("llama3", "yarn", "longrope") and not _sets_original_length(draft):
+        options = lookup(draft.parsed.data, draft.parsed.path_of("rope_parameters"))
+        yield ("rope_scaling",), {"rope_type": rope.kind} | replaced(options, ("rope_theta",), ABSENT), why
+    if _lacks_original_length(draft, rope):
         path = draft.parsed.path_of("rope_scaling", "original_max_position_embeddings")
-        yield path, int(rope.original_length), "transformers 4 does not fill it in"
+        yield path, int(rope.original_length), "transformers 4 has no default for this key"

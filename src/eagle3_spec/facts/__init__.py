@@ -1,1 +1,1 @@
-"""Facts on the engines and on transformers, as data. `make engines` derives them from each release's own package."""
+"""Facts about the engines and transformers, stored as JSON. `make engines` derives them from each release's code."""

@@ -1,4 +1,4 @@
-"""What one release of an engine has and does."""
+"""The facts about one release of an engine: the classes that it has, the keys that it reads, and how it behaves."""
 
 import json
 from collections.abc import Mapping, Sequence, Set
@@ -10,110 +10,123 @@ from typing import Any, Literal
 from eagle3_spec.report.validation import Evidence
 
 Feature = Literal[
-    "several-layers",  # SGLang builds more than one layer
-    "yarn-mscale",  # YaRN's amplitude follows mscale and mscale_all_dim
-    "draft-quantisation",  # the draft need not be quantised as the target is
-    "zeroed-output-bias",  # in SGLang the bias of o_proj starts as zeros, so it need not be stored
-    "numbered-names",  # SGLang loads layers.0 as well as midlayer
+    "several-layers",  # SGLang can build a draft with more than one layer
+    "yarn-mscale",  # YaRN's amplitude depends on mscale and mscale_all_dim
+    "draft-quantisation",  # the draft's quantisation can differ from the target's
+    "zeroed-output-bias",  # SGLang initialises the bias of o_proj to zeros, so a checkpoint can leave it out
+    "numbered-names",  # SGLang loads tensors named layers.0 as well as midlayer
     "window-flag",  # SGLang has --speculative-draft-window-size
     "draft-backend-flag",  # SGLang has --speculative-draft-attention-backend
     "serve-command",  # SGLang has `sglang serve`
-    "aux-ids",  # vLLM reads the top-level ids
-    "other-drafters-ids",  # without those, vLLM reads target_layer_ids
-    "nested-ids-in-one-runner",  # without those, vLLM's V1 model runner reads the ids in eagle_config, and V2 does not
-    "own-embedding-and-head",  # vLLM keeps a stored embedding table and head
-    "dynamic-rope",  # vLLM leaves the base of dynamic RoPE as it is
+    "aux-ids",  # vLLM reads the top-level eagle_aux_hidden_state_layer_ids
+    "other-drafters-ids",  # without that key, vLLM reads target_layer_ids
+    "nested-ids-in-one-runner",  # without that key, vLLM's V1 model runner reads the ids in eagle_config, but not V2
+    "own-embedding-and-head",  # vLLM uses the draft's own embedding table and lm_head if the checkpoint has them
+    "dynamic-rope",  # vLLM does not rescale the base of dynamic RoPE
     "long-rope-throughout",  # on a server with a long context, vLLM uses longrope's long factors at every position
-    "unscaled-mla-yarn",  # an attention_factor of 1 keeps vLLM from scaling MLA's attention for YaRN
-    "extends-positions",  # vLLM raises the draft's max_position_embeddings to the server's context
-    "rope-limit",  # where it cannot raise them, vLLM shortens the server's context to the draft's
-    "yarn-limit",  # for YaRN, that limit is the length of the RoPE table
+    "unscaled-mla-yarn",  # an attention_factor of 1 stops vLLM from scaling MLA's attention for YaRN
+    "extends-positions",  # vLLM raises the draft's max_position_embeddings to the server's context length
+    "rope-limit",  # if the RoPE type does not allow that, vLLM lowers the server's context length to the draft's
+    "yarn-limit",  # for YaRN, vLLM lowers it to the length of the draft's RoPE table
     "v1-runner-unless-dense",  # vLLM may choose its V1 model runner for a target that is not dense
 ]
 LoaderFeature = Literal[
-    "no-map-at-full-vocabulary",  # it has no parameter for d2t if the draft has the whole vocabulary
+    "no-map-at-full-vocabulary",  # the class has no parameter for d2t if the draft has the target's whole vocabulary
     "skips-unused-biases",
     "skips-unused-input-norm",
-    "skips-unknown-tensors",  # it skips any tensor outside the stacked projections that it has no parameter for
+    "skips-unknown-tensors",  # the loader skips unexpected tensors, unless they are parts of a stacked projection
 ]
 
 
 @dataclass(frozen=True)
 class Capture:
-    """How a target class captures its aux hidden states."""
+    """How an engine's class for a target captures the aux hidden states that the draft reads."""
 
     numbering: Literal["as-given", "add-one", "first-id", "last-id"] = "add-one"
-    """first-id adds one only if the first id is 1. last-id adds one unless the largest id is the number of layers."""
+    """How the class turns the config's layer ids into taps.
+
+    first-id adds one only if the first id is 1. last-id adds one unless the largest id equals the number of layers.
+    """
     default_shift: int = 0
-    """What it adds to each of the usual default taps."""
+    """The number that the class adds to each of the usual default taps."""
     first_tap: bool = True
-    """It can capture tap 0, the embeddings."""
+    """Whether the class can capture tap 0, the embeddings."""
     last_tap: bool = True
-    """It can capture the state after its last layer."""
+    """Whether the class can capture the hidden state after its last layer."""
     whole_state: bool = True
-    """False if it captures only what the last layer added, without the residual stream."""
+    """False if the class captures only what the layer added, without the residual stream."""
     pipeline: bool = False
-    """It passes the states from one pipeline stage to the next."""
+    """Whether the class passes the aux hidden states from one pipeline stage to the next."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Release:
+    """One known release of an engine. Several fields are keyed by layer kind: llama, qwen3 or mla."""
+
     version: str
     evidence: Evidence
+    """`run` if the release's real loader was run on the test matrix, or `source` if only its code was analysed."""
     transformers: int = 5
-    """The major version of transformers that it runs on."""
+    """The major version of transformers that the release uses."""
     features: Set[Feature] = frozenset()
     draft_classes: Mapping[str, str] = field(default_factory=dict)
-    """The kind of layer that each class name builds: llama, qwen3 or mla. Empty if the name is ignored."""
+    """The layer kind that each draft class builds. Empty if the engine ignores the class name."""
     draft_keys: Mapping[str, Sequence[str]]
-    """The config keys that the draft class of each kind reads, and those that it copies from the speculators layout.
-    A dot separates the parts of a nested key."""
-    partly_traced: Sequence[str] = ()
-    """The kinds whose constructor was not traced to its end, so that they may read other keys too."""
-    keys_on_by_default: Sequence[str] = ()
-    """The keys that a draft class takes to be true if the config does not have them."""
-    biases: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
-    """For each kind, the modules that get a bias from each config key."""
-    loaders: Mapping[str, Sequence[LoaderFeature]] = field(default_factory=dict)
-    """What the weight loader of each kind of draft class does, in vLLM."""
-    rope_keys: Sequence[str] = ()
-    """The names that its code for RoPE mentions, among them every key of the RoPE object that it reads."""
-    targets: Mapping[str, Capture]
-    refused: Sequence[str] = ()
-    """The classes that it serves, but cannot capture from. Any other class gets the verdict unknown."""
-    undetermined: Sequence[str] = ()
-    """The classes that it serves, and of which the derivation could not tell whether they capture."""
-    model_types: Sequence[str] = ()
-    """If there are any, the target's model_type must contain one of them."""
-    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The names of each `attention-backend` in SGLang, and of each `tokenizer` and `pre-tokenizer` in llama.cpp."""
-    server_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """The attention `backends` by GPU and a forced `dtype`, for a class, a variant of it, or dense and mla."""
+    """The config keys that the draft class reads, by layer kind. A dot separates the parts of a nested key.
 
-    def reads(self, kind: str, key: str) -> bool | None:
-        """None if the facts do not tell."""
-        if key in self.draft_keys.get(kind, ()):
+    The entry `speculators` lists the top-level keys that the engine copies from a speculators config.
+    """
+    partly_traced: Sequence[str] = ()
+    """The layer kinds whose constructor could not be traced to the end, so that they may read other keys too."""
+    keys_on_by_default: Sequence[str] = ()
+    """The keys that a draft class treats as true if the config does not set them."""
+    biases: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
+    """The modules that get a bias, by layer kind and then by the config key that turns the bias on."""
+    loaders: Mapping[str, Sequence[LoaderFeature]] = field(default_factory=dict)
+    """The behaviour of vLLM's weight loader, by layer kind."""
+    rope_keys: Sequence[str] = ()
+    """The names that appear in the release's RoPE code, which include every RoPE option that it reads."""
+    targets: Mapping[str, Capture]
+    """The target classes that can capture aux hidden states."""
+    refused: Sequence[str] = ()
+    """The target classes that cannot. A class that is in neither list gets the verdict unknown."""
+    undetermined: Sequence[str] = ()
+    """The target classes for which `make engines` could not tell."""
+    model_types: Sequence[str] = ()
+    """Words of which the target's model_type must contain one. Empty if the release accepts any model_type."""
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The valid values of `attention-backend` in SGLang, and of `tokenizer` and `pre-tokenizer` in llama.cpp."""
+    server_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """SGLang's attention `backends` by GPU, and any `dtype` that it forces.
+
+    A key is a target class, a class and its variant, or `dense` or `mla` for the general defaults.
+    """
+
+    def reads(self, layer_kind: str, key: str) -> bool | None:
+        """Return whether the draft class reads a config key, or None if the facts do not say."""
+        if key in self.draft_keys.get(layer_kind, ()):
             return True
-        return None if kind in self.partly_traced else False
+        return None if layer_kind in self.partly_traced else False
 
     def capture(self, architecture: str) -> Capture:
-        """A class that is not known is taken to be an ordinary one."""
+        """Return how a target class captures aux hidden states, assuming the usual way for an unknown class."""
         return self.targets.get(architecture, Capture())
 
 
 @cache
 def read_facts(name: str) -> Any:
+    """Return the contents of the file `name`.json in this package."""
     return json.loads((Path(__file__).parent / f"{name}.json").read_bytes())
 
 
 def known_versions(engine: str) -> list[str]:
-    """From the oldest to the newest."""
+    """Return the versions of the engine's known releases, oldest first."""
     return list(read_facts("releases")[engine]["known"])
 
 
 @cache
 def load_release(engine: str, version: str | None = None) -> Release:
-    """By default the newest."""
+    """Return a known release, by default the newest."""
     version = version or known_versions(engine)[-1]
     facts = read_facts(f"{engine}/{version}")
     targets: dict[str, Capture] = {}

@@ -1,1 +1,1 @@
-"""How llama.cpp loads a draft, and how it is launched."""
+"""How llama.cpp loads a draft, and how to launch it."""

@@ -1,4 +1,7 @@
-"""How llama.cpp converts a draft and runs it: conversion/llama.py, src/models/eagle3.cpp and common/speculative.cpp."""
+"""How llama.cpp converts an EAGLE-3 draft to GGUF and loads it.
+
+Based on llama.cpp's conversion/llama.py, src/models/eagle3.cpp and common/speculative.cpp.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,11 +10,11 @@ from dataclasses import replace
 from eagle3_spec.algorithms.eagle3.config import standard_config
 from eagle3_spec.algorithms.eagle3.spec import TOP_LEVEL_IDS, as_eagle3
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines.base import ConfigEdit, Engine, Fit
+from eagle3_spec.engines.base import ConfigEdit, WrongShapeAction
 from eagle3_spec.engines.config import spec_in_engine
-from eagle3_spec.engines.flags import Flags, Serving
+from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
-from eagle3_spec.engines.llamacpp import command
+from eagle3_spec.engines.llamacpp.server import LlamaCppServer
 from eagle3_spec.engines.quantised import matrices_if_quantised
 from eagle3_spec.engines.rope import with_options
 from eagle3_spec.io.containers import GGUF
@@ -25,16 +28,16 @@ from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row, tensor_table
 from eagle3_spec.wording import clip, listing, show
 
+# The weights files that the converter reads when there is no index file.
 _CONVERTED_FILE = re.compile(r"model.*\.safetensors|pytorch_model.*\.bin")
+# A speculators config must set these keys, because no config class fills in the Llama defaults for it.
 _NO_DEFAULTS = ("rms_norm_eps", "max_position_embeddings")
-_PLAIN_ROPE = ("default", "linear", "llama3", "yarn")
+_SUPPORTED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ROPE_OPTIONS = {"factor", "low_freq_factor", "high_freq_factor"}
 
 
-class LlamaCpp(Engine):
+class LlamaCpp(LlamaCppServer):
     algorithm = "eagle3"
-    name, title, aliases = "llama.cpp", "llama.cpp", ("llamacpp", "llama-cpp")
-    native_container = GGUF
     sorts_taps = False
     missing_weight = "fails"
 
@@ -43,45 +46,37 @@ class LlamaCpp(Engine):
         return TOP_LEVEL_IDS
 
     def effect_of(self, finding: Issue, draft: Checkpoint) -> Issue:
-        """Where transformers refuses a config, the converter takes the raw JSON, and may or may not get on with it."""
+        # If transformers rejects a config, the converter falls back to the raw JSON, which may or may not work.
         if finding.effect != "fails" or finding.path is None or _is_gguf(draft):
             return finding
-        return replace(finding, effect="unreadable", reason=f"may get past the error in {dotted(finding.path)}")
+        return replace(
+            finding, effect="unreadable", reason=f"may or may not tolerate the error in {dotted(finding.path)}"
+        )
 
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
-        if self.layer_kind(name := draft.from_config.architecture) is None:
-            raise EngineFailure(f"has no converter for the class {clip(name)}", "class", ("architectures",))
+        architecture = draft.from_config.architecture
+        if self.layer_kind(architecture) is None:
+            raise EngineFailure(f"has no converter for the class {clip(architecture)}", "class", ("architectures",))
         if not draft.parsed.has_key("draft_vocab_size"):
             raise EngineFailure("converts a draft only if it has the key draft_vocab_size", path=("draft_vocab_size",))
-        if draft.from_weights.trainer_format.nested and (
-            absent := [key for key in _NO_DEFAULTS if not draft.parsed.has_key(key)]
-        ):
-            raise EngineFailure(
-                f"needs {absent[0]} in transformer_layer_config", path=draft.from_weights.path_of(absent[0])
-            )
-        rope = draft.from_config.rope
-        if (
-            draft.from_weights.trainer_format.nested
-            and rope.kind == "yarn"
-            and not rope.options.original_max_position_embeddings
-        ):
-            reason = "needs original_max_position_embeddings for YaRN in transformer_layer_config"
-            raise EngineFailure(reason, path=draft.from_weights.path_of("rope_scaling"))
+        if draft.from_weights.trainer_format.nested:
+            _check_speculators_config(draft)
         spec = spec_in_engine(self.release, draft, "llama", _rope(draft))
         if spec.num_hidden_layers != 1:
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", spec.path_of("num_hidden_layers"))
-        stated, d2t = draft.parsed.data.get, draft.layout_or_assumed.tensors.get("d2t")
-        if draft.target and stated("target_hidden_size") is None:
+        if draft.target and draft.parsed.data.get("target_hidden_size") is None:
             spec = replace(spec, target_hidden_size=draft.target.hidden_size)
-        drafted = d2t.elements if d2t else spec.vocab_size  # the config's size is not read
-        return replace(as_eagle3(spec), draft_vocab_size=drafted, num_aux_hidden_states=3)
+        d2t = draft.layout_or_assumed.tensors.get("d2t")
+        draft_vocab_size = d2t.elements if d2t else spec.vocab_size  # llama.cpp ignores the value in the config
+        return replace(as_eagle3(spec), draft_vocab_size=draft_vocab_size, num_aux_hidden_states=3)
 
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
         return {name: row for name, row in tensor_table(in_engine).items() if name != "t2d"}
 
     def opens(self, file: str, draft: Checkpoint) -> bool:
-        is_chosen = _is_gguf(draft) or not draft.has_layout or bool(draft.weights and draft.weights.index)
-        return is_chosen or bool(_CONVERTED_FILE.fullmatch(file))
+        if _is_gguf(draft) or not draft.has_layout or (draft.weights and draft.weights.index):
+            return True
+        return bool(_CONVERTED_FILE.fullmatch(file))
 
     def parameter_for(self, stored: str, in_engine: DraftSpec, parameters: dict[str, Row]) -> str | None:
         if in_engine.trainer_format.tensor_names:
@@ -91,75 +86,77 @@ class LlamaCpp(Engine):
         else:
             name = _converted_name(stored)
         if name not in parameters:
-            raise EngineFailure(f"has no place for {clip(stored)}")
+            raise EngineFailure(f"rejects the unexpected tensor {clip(stored)}")
         return name
 
-    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> Fit:
-        return "refused"
+    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> WrongShapeAction:
+        return "rejects"
 
     def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
         return None if is_stored else name
 
     def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
-        listed = (
-            draft.from_weights.taps
-            if _is_gguf(draft)
-            else standard_config(draft.parsed).eagle_aux_hidden_state_layer_ids
-        )
+        if _is_gguf(draft):
+            return draft.from_weights.taps or super().taps(draft, flags)
+        listed = standard_config(draft.parsed).eagle_aux_hidden_state_layer_ids
         return tuple(listed) if listed else super().taps(draft, flags)
 
     def other_issues(self, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
-        tensors, target, tokens = draft.layout_or_assumed.tensors, draft.target, draft.proposed_tokens
+        tensors = draft.layout_or_assumed.tensors
+        target = draft.target
+        tokens = draft.proposed_tokens
         if tokens and not 0 <= min(tokens) <= max(tokens) < (target or in_engine).vocab_size:
-            yield Issue("fails", "refuses a d2t that points beyond the vocabulary")
+            yield Issue("fails", "rejects a vocabulary map (d2t) that points beyond the vocabulary")
         if _is_gguf(draft) and "d2t" in tensors and tensors["d2t"].dtype != "I64":
             yield Issue("fails", "needs d2t to be stored as I64")
         yield from self._tokenizer_issues(draft) if _is_gguf(draft) else _converter_issues(draft)
         if not draft.from_config.uses_taps:
-            yield Issue("fails", "cannot run a draft without aux states")
+            yield Issue("fails", "cannot run a draft that uses no aux hidden states")
         if in_engine.reduced and HEAD not in tensors:
-            yield Issue("fails", "takes the target's head, which does not fit d2t", "tensors")
+            yield Issue("fails", "uses the target's lm_head, which does not fit the vocabulary map (d2t)", "tensors")
         if in_engine.target_hidden_size != in_engine.hidden_size and {EMBEDDING, HEAD} - {*tensors}:
-            yield Issue("fails", "borrows the target's embedding table or head, whose width is not hidden_size")
-        takes_last = target and target.layers in (self.taps(draft, flags) or ())
-        if target and takes_last and self.release.capture(target.architecture).last_tap:
-            yield Issue("unknown", "may give the last tap after the target's final norm")
+            yield Issue("fails", "uses the target's embedding table or lm_head, whose hidden size is not the draft's")
+        reads_last_layer = target and target.layers in (self.taps(draft, flags) or ())
+        if target and reads_last_layer and self.release.capture(target.architecture).last_tap:
+            yield Issue(
+                "unknown",
+                "may apply the target's final norm to the last layer's hidden state before the draft reads it",
+            )
 
     def _tokenizer_issues(self, draft: Checkpoint) -> Iterator[Issue]:
-        """A file from a later converter may name a tokenizer that this release does not have."""
+        """Check that this release has the GGUF's tokenizer, which a newer converter may have written."""
         model, pre_tokenizer = (draft.parsed.data.get(key) for key in (TOKENIZER, PRE_TOKENIZER))
         if model not in self.release.choices["tokenizer"]:
             yield Issue("fails", f"does not know the tokenizer {show(model)}")
         elif model in BPE_TOKENIZERS and pre_tokenizer and pre_tokenizer not in self.release.choices["pre-tokenizer"]:
             yield Issue("fails", f"does not know the pre-tokenizer {show(pre_tokenizer)}")
 
-    def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
-        return {}
-
     def required_config_edits(self, draft: Checkpoint, taps: Taps | None) -> Iterator[ConfigEdit]:
         yield from super().required_config_edits(draft, taps)
-        spec = draft.from_weights
         if not draft.parsed.has_key("draft_vocab_size"):
-            yield ("draft_vocab_size",), spec.draft_vocab_size, "llama.cpp's converter knows a draft by this key"
+            why = "llama.cpp's converter recognises a draft by this key"
+            yield ("draft_vocab_size",), draft.from_weights.draft_vocab_size, why
         if taps and self.taps(draft, Flags()) != taps:
-            yield TOP_LEVEL_IDS, list(taps), f"taps {list(taps)}, as llama.cpp reads them"
-
-    def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
-        return replace(super().needed_flags(draft, asked), remote_code=None, dtype=draft.from_weights.dtype)
-
-    def command(self, serving: Serving, flags: Flags) -> str:
-        return command.write(serving, flags)
-
-    def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
-        return command.notes(draft, serving, flags)
+            yield TOP_LEVEL_IDS, list(taps), f"makes llama.cpp read the target after layers {list(taps)}"
 
 
 def _is_gguf(draft: Checkpoint) -> bool:
     return draft.location.config_container is GGUF
 
 
+def _check_speculators_config(draft: Checkpoint) -> None:
+    """Raise `EngineFailure` if a speculators config lacks a key that the converter needs."""
+    spec = draft.from_weights
+    if missing := [key for key in _NO_DEFAULTS if not draft.parsed.has_key(key)]:
+        raise EngineFailure(f"needs {missing[0]} in transformer_layer_config", path=spec.path_of(missing[0]))
+    rope = draft.from_config.rope
+    if rope.kind == "yarn" and not rope.options.original_max_position_embeddings:
+        reason = "needs original_max_position_embeddings for YaRN in transformer_layer_config"
+        raise EngineFailure(reason, path=spec.path_of("rope_scaling"))
+
+
 def _converted_name(stored: str) -> str:
-    """The converter takes the prefix `model.` on some names only."""
+    """Return the standard name that the converter gives a tensor. It accepts the prefix `model.` on most names."""
     if stored.startswith("midlayer."):
         return stored.replace("midlayer.", "layers.0.", 1)
     name = stored.removeprefix("model.")
@@ -167,36 +164,40 @@ def _converted_name(stored: str) -> str:
 
 
 def _rope(draft: Checkpoint) -> Rope:
-    """It rotates the whole head, and of YaRN's options reads only the factor and the original context."""
+    """Return llama.cpp's RoPE. It ignores partial_rotary_factor, and for YaRN reads only the factor and the length."""
     rope = draft.from_config.rope
-    if _is_gguf(draft) and rope.kind == "longrope":  # the divisors that the converter made of Llama 3's scaling
+    if _is_gguf(draft) and rope.kind == "longrope":  # a GGUF stores Llama 3's scaling as one divisor per frequency
         return rope
-    return with_options(
-        replace(rope, kind=rope.kind if rope.kind in _PLAIN_ROPE else "default", share=1.0), _ROPE_OPTIONS
-    )
+    rope_type = rope.kind if rope.kind in _SUPPORTED_ROPE_TYPES else "default"
+    return with_options(replace(rope, kind=rope_type, share=1.0), _ROPE_OPTIONS)
 
 
 def _converter_issues(draft: Checkpoint) -> Iterator[Issue]:
+    """Yield the problems in converting a checkpoint to GGUF."""
     if len(set(draft.proposed_tokens)) < len(draft.proposed_tokens):
-        yield Issue("fails", "refuses a d2t that names a token twice")
-    if (weights := draft.weights) and weights.listed and weights.listed != weights.tensors.keys():
-        yield Issue("fails", f"refuses shards that do not hold exactly what {weights.index} lists")
+        yield Issue("fails", "rejects a vocabulary map (d2t) that lists a token twice")
+    weights = draft.weights
+    if weights and weights.listed and weights.listed != weights.tensors.keys():
+        yield Issue("fails", f"rejects shards that do not contain exactly the tensors that {weights.index} lists")
     elif weights and not weights.index:
         files = {tensor.file for tensor in weights.tensors.values()}
         if unread := sorted(name for name in files if not _CONVERTED_FILE.fullmatch(name)):
             yield Issue("fails", f"converts only model*.safetensors or pytorch_model*.bin, and not {listing(unread)}")
+    yield from _quantisation_issues(draft)
+
+
+def _quantisation_issues(draft: Checkpoint) -> Iterator[Issue]:
+    """Check that the converter can read the draft's quantised weights."""
+    matrices = matrices_if_quantised(draft).values()
     is_fp8 = draft.quantisation.get("quant_method") == "fp8"
     if is_fp8 and (scales := [name for name in draft.tensors if name.endswith(".weight_scale")]):
-        yield Issue("fails", f"has no place for {clip(scales[0])}: it converts FP8 weights only with weight_scale_inv")
-    elif any(item.dtype in PACKED_INTEGERS for item in matrices_if_quantised(draft).values()) and not _has_one_grouping(
-        draft
-    ):
-        yield Issue("fails", "converts packed integers only if they have one config group, with the strategy group")
-    elif other := {item.type_name for item in matrices_if_quantised(draft).values() if item.is_quantised} - {
-        *PACKED_INTEGERS
-    }:
-        yield Issue("unknown", f"is not known to convert a draft with {listing(sorted(other))} weights")
+        yield Issue("fails", f"rejects {clip(scales[0])}, because it converts FP8 weights only with weight_scale_inv")
+    elif any(matrix.dtype in PACKED_INTEGERS for matrix in matrices) and _strategies(draft) != ["group"]:
+        reason = 'converts packed integer weights only if they have one config group, with the strategy "group"'
+        yield Issue("fails", reason)
+    elif other_types := {matrix.type_name for matrix in matrices if matrix.is_quantised} - {*PACKED_INTEGERS}:
+        yield Issue("unknown", f"is not known to convert a draft with {listing(sorted(other_types))} weights")
 
 
-def _has_one_grouping(draft: Checkpoint) -> bool:
-    return [group["weights"].get("strategy") for group in schemes(draft.quantisation)] == ["group"]
+def _strategies(draft: Checkpoint) -> list[object]:
+    return [group["weights"].get("strategy") for group in schemes(draft.quantisation)]

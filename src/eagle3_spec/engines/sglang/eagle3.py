@@ -1,4 +1,4 @@
-"""How SGLang reads a draft: srt/models/llama_eagle3.py and kimi_k25_eagle3.py."""
+"""How SGLang loads an EAGLE-3 draft. Based on SGLang's srt/models/llama_eagle3.py and kimi_k25_eagle3.py."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,8 +7,8 @@ from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LE
 from eagle3_spec.algorithms.eagle3.taps import aux_count_in_engine, eagle_config_ids, eagle_config_taps
 from eagle3_spec.algorithms.eagle3.tensors import LEGACY_NORMS
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.engines.base import ConfigEdit, Fit
-from eagle3_spec.engines.config import nulls, parsed_spec, refuse_nested, refuse_null
+from eagle3_spec.engines.base import ConfigEdit, WrongShapeAction
+from eagle3_spec.engines.config import null_keys, reject_null, reject_speculators_config, spec_through_transformers
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.quantised import matrices_if_quantised, omits_layers, quantisation_issues
@@ -31,41 +31,41 @@ class SGLang(SGLangServer):
         return EAGLE_CONFIG_IDS
 
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
-        refuse_nested(draft)
-        if (kind := self.layer_kind(name := draft.from_config.architecture)) is None:
-            raise EngineFailure(f"has no EAGLE-3 draft class {clip(name)}", "class", ("architectures",))
-        spec = self._mla(draft) if kind == "mla" else self._llama(draft)
+        reject_speculators_config(draft)
+        architecture = draft.from_config.architecture
+        if (layer_kind := self.layer_kind(architecture)) is None:
+            raise EngineFailure(f"has no EAGLE-3 draft class {clip(architecture)}", "class", ("architectures",))
+        spec = self._build_mla(draft) if layer_kind == "mla" else self._build_llama(draft)
         if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))
         window = None if spec.mla else flags.window
-        # The flag leaves out a position's own place. Users pass the config's window, and one position more is harmless.
+        # The flag does not count the current position, so the real window is one larger. Users often pass the
+        # config's window unchanged, and we accept that, because one extra position is harmless.
         if window and window != draft.from_config.windows.get(0):
             window += 1
         return replace(
             as_eagle3(spec),
             windows=dict.fromkeys(range(spec.num_hidden_layers), window) if window else {},
-            # It applies fc only to a state whose width is not the draft's own.
+            # SGLang skips fc if its input already has the draft's hidden size.
             use_aux_hidden_state=spec.uses_taps and spec.input_width != spec.hidden_size,
         )
 
-    def _llama(self, draft: Checkpoint) -> DraftSpec:
+    def _build_llama(self, draft: Checkpoint) -> DraftSpec:
         if not draft.parsed.has_key("draft_vocab_size"):
-            raise EngineFailure("needs the key draft_vocab_size", path=("draft_vocab_size",))
-        refuse_null(draft, "target_hidden_size")
+            raise EngineFailure("crashes because the config has no draft_vocab_size", path=("draft_vocab_size",))
+        reject_null(draft, "target_hidden_size")
         rope = parsed_rope(self.release, draft, "llama")
-        rope = replace(rope, kind="default") if rope.options.mrope_section else rope
-        spec = parsed_spec(
-            self.release, draft, "llama", llama_rope(self.release, rope, draft.from_weights.rotary_width)
-        )
-        return replace(
-            as_eagle3(spec), num_aux_hidden_states=aux_count_in_engine(self.release, draft, "llama", EAGLE_CONFIG_IDS)
-        )
+        if rope.options.mrope_section:
+            rope = replace(rope, kind="default")
+        rope = llama_rope(self.release, rope, draft.from_weights.rotary_width)
+        spec = spec_through_transformers(self.release, draft, "llama", rope)
+        return spec.with_tap_count(aux_count_in_engine(self.release, draft, "llama", EAGLE_CONFIG_IDS))
 
-    def _mla(self, draft: Checkpoint) -> DraftSpec:
-        refuse_null(draft, "q_lora_rank")
-        spec = parsed_spec(self.release, draft, "mla", mla_rope(parsed_rope(self.release, draft, "mla")))
-        states = len(spec.ids.get(EAGLE_CONFIG_IDS) or spec.ids.get(TOP_LEVEL_IDS) or range(3))
-        return replace(as_eagle3(spec), num_aux_hidden_states=states if self.release.reads("mla", IDS_KEY) else 3)
+    def _build_mla(self, draft: Checkpoint) -> DraftSpec:
+        reject_null(draft, "q_lora_rank")
+        spec = spec_through_transformers(self.release, draft, "mla", mla_rope(parsed_rope(self.release, draft, "mla")))
+        ids = spec.ids.get(EAGLE_CONFIG_IDS) or spec.ids.get(TOP_LEVEL_IDS)
+        return spec.with_tap_count(len(ids) if ids and self.release.reads("mla", IDS_KEY) else 3)
 
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
         table = super().parameters(draft, in_engine)
@@ -87,11 +87,11 @@ class SGLang(SGLangServer):
             name = name if "lm_head" in name else name.removeprefix("model.")
         return name if name in parameters else None
 
-    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> Fit:
+    def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> WrongShapeAction:
         if row.role == "map":
-            return "unchecked"
+            return "loads as is"
         if row.excess(tensor.shape) < 0 and row.role in ("mlp", "output"):
-            return "padded"
+            return "pads"
         return super().on_wrong_shape(row, tensor)
 
     def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
@@ -107,39 +107,44 @@ class SGLang(SGLangServer):
     def other_issues(self, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
         yield from super().other_issues(draft, in_engine, flags)
         tensors = draft.layout_or_assumed.tensors
-        if in_engine.mla and is_nvfp4(draft.quantisation) and matrices_if_quantised(draft):
-            yield Issue("fails", "builds an MLA draft unquantised if its config says NVFP4")
-        elif in_engine.mla and (latent := tensors.get("layers.0.self_attn.kv_b_proj.weight")) and latent.is_quantised:
-            yield Issue("fails", "raises for a quantised kv_b_proj")
-        if matrices_if_quantised(draft) and omits_layers(draft):
-            reason = "raises for a layer that quantization_config neither lists among its targets nor ignores"
+        is_quantised = bool(matrices_if_quantised(draft))
+        kv_b_proj = tensors.get("layers.0.self_attn.kv_b_proj.weight")
+        if in_engine.mla and is_quantised and is_nvfp4(draft.quantisation):
+            yield Issue("fails", "cannot load an MLA draft in NVFP4, because it builds such a draft unquantised")
+        elif in_engine.mla and kv_b_proj and kv_b_proj.is_quantised:
+            yield Issue("fails", "crashes on a quantised kv_b_proj")
+        if is_quantised and omits_layers(draft.quantisation):
+            reason = "crashes because quantization_config lists the decoder layers neither as targets nor as ignored"
             yield Issue("fails", reason, path=("quantization_config",))
         if "d2t" in tensors and tensors["d2t"].dtype not in INTEGERS:
-            yield Issue("degrades", "does not convert d2t to integers, so its token ids are floats")
-        yield from quantisation_issues(
-            draft, {FC: "model.fc" if in_engine.mla else None, HEAD: "lm_head"}, is_strict=False
-        )
+            yield Issue("degrades", "does not convert d2t to integers, so the drafted token ids are floats")
+        modules = {FC: "model.fc" if in_engine.mla else None, HEAD: "lm_head"}
+        yield from quantisation_issues(draft, modules, is_strict=False)
 
     def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
-        """SGLang pads a vocabulary until it splits evenly, so the vocabulary sizes never fail."""
-        return {name: fits for name, fits in super().splits(spec, tp).items() if "vocab" not in name}
+        # SGLang pads a vocabulary until it splits evenly, so the vocabulary sizes never fail.
+        return {name: is_even for name, is_even in super().splits(spec, tp).items() if "vocab" not in name}
 
     def required_config_edits(self, draft: Checkpoint, taps: Taps | None) -> Iterator[ConfigEdit]:
         yield from super().required_config_edits(draft, taps)
-        spec, config = draft.from_weights, draft.parsed.flat
+        spec = draft.from_weights
         has_head = HEAD in draft.layout_or_assumed.tensors
         if has_head and spec.tie_word_embeddings:
-            yield ("tie_word_embeddings",), False, "otherwise SGLang uses the embedding table as the head"
+            yield ("tie_word_embeddings",), False, "otherwise SGLang uses the embedding table as lm_head"
         if has_head or (spec.tie_word_embeddings and not draft.parsed.has_key("draft_vocab_size")):
-            yield ("draft_vocab_size",), spec.draft_vocab_size, "SGLang needs it to build the draft's own head"
+            yield ("draft_vocab_size",), spec.draft_vocab_size, "SGLang needs this key to build the draft's own lm_head"
         elif not spec.tie_word_embeddings:
-            yield ("draft_vocab_size",), None, "null makes SGLang borrow the target's head"
-        if nulls(draft, "target_hidden_size") and not spec.mla:
-            yield ("target_hidden_size",), ABSENT, "SGLang raises on null"
-        if (config.partial_rotary_factor or 1) != spec.rope.share and not spec.mla:
-            yield ("partial_rotary_factor",), spec.rope.share, "SGLang reads it here"
+            yield ("draft_vocab_size",), None, "null makes SGLang use the target's lm_head"
+        if null_keys(draft, "target_hidden_size") and not spec.mla:
+            yield ("target_hidden_size",), ABSENT, "SGLang crashes on null"
+        if (draft.parsed.flat.partial_rotary_factor or 1) != spec.rope.share and not spec.mla:
+            yield ("partial_rotary_factor",), spec.rope.share, "SGLang reads the value from this key"
         if taps and self.launched_taps(draft) != taps:
-            if (ids := eagle_config_ids(taps, draft.target, self.release)) is None:
-                cause = "with this target" if draft.target else "without --target, whose class decides their numbering"
-                raise EngineFailure(f"cannot be given the taps {show(taps)} {cause}")
-            yield EAGLE_CONFIG_IDS, list(ids), f"taps {show(taps)}, as SGLang reads them"
+            layers = f"after layers {show(taps)}"
+            if (ids := eagle_config_ids(taps, draft.target, self.release)) is not None:
+                yield EAGLE_CONFIG_IDS, list(ids), f"makes SGLang read the target {layers}"
+            elif draft.target:
+                raise EngineFailure(f"cannot be configured to read this target {layers}")
+            else:
+                cause = "because the target's class decides how it numbers the layers"
+                raise EngineFailure(f"cannot be configured to read the target {layers} without --target, {cause}")

@@ -1,1 +1,1 @@
-"""How TensorRT-LLM loads a draft, and how it is launched."""
+"""How TensorRT-LLM loads a draft, and how to launch it."""

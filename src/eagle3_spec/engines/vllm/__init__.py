@@ -1,4 +1,6 @@
-"""How vLLM loads a draft, and how it is launched. This module holds the names of its flags and variables."""
+"""How vLLM loads a draft, and how to launch it. This module has the names of its flags and environment variables."""
 
-CONFIG, TP = "--speculative-config", "--tensor-parallel-size"
-LONGER_CONTEXT, RUNNER = "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "VLLM_USE_V2_MODEL_RUNNER"
+CONFIG = "--speculative-config"
+TP = "--tensor-parallel-size"
+LONGER_CONTEXT = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
+RUNNER = "VLLM_USE_V2_MODEL_RUNNER"

@@ -1,6 +1,6 @@
-"""The attention backend and the cache type that a draft inherits from the target's flags in vLLM.
+"""Check the attention backend and the KV cache dtype that a draft inherits from the target's flags in vLLM.
 
-From v1/attention/backend.py, v1/spec_decode/ and v1/worker/gpu/spec_decode/.
+Based on vLLM's v1/attention/backend.py, v1/spec_decode/ and v1/worker/gpu/spec_decode/.
 """
 
 from collections.abc import Iterator
@@ -13,40 +13,43 @@ from eagle3_spec.engines.vllm import CONFIG, RUNNER
 from eagle3_spec.facts.parsers import Backend, Parser, load_parser
 from eagle3_spec.spec.target import TargetSpec
 
-_KINDS = {"plain": "non-MLA attention", "mla": "MLA", "sparse": "sparse attention"}
+_TITLES = {"plain": "non-MLA attention", "mla": "MLA", "sparse": "sparse attention"}
 _PORTABLE_BACKENDS = {"plain": "TRITON_ATTN", "mla": "TRITON_MLA"}
 
 
-def attention_issues(release: str, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
-    parser, kind = load_parser("vllm", release), "mla" if draft.from_weights.mla else "plain"
+def attention_issues(version: str, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
+    """Yield the problems with these flags. A problem is certain only if every possible model runner has it."""
+    parser = load_parser("vllm", version)
+    attention = "mla" if draft.from_weights.mla else "plain"
     by_runner = {
-        runner: _backend_issue(parser, backend, kind, flags) or _cache_issue(parser, backend, kind, flags)
+        runner: _backend_issue(parser, backend, attention, flags) or _cache_issue(parser, backend, attention, flags)
         for runner, backend in _draft_backends(parser, draft.target, flags).items()
     }
-    failing = [(runner, issue) for runner, issue in by_runner.items() if issue]
-    if len(failing) == len(by_runner):
-        yield failing[-1][1]
-    elif failing:
-        runner, issue = failing[0]
-        fix = f"Choose the other runner with {RUNNER}={int(runner == 'V1')}, or drop the flag."
-        reason = f"may choose its {runner} model runner, and then {issue.reason}"
-        yield replace(issue, effect="unknown", reason=reason, fix=fix)
+    failing = {runner: issue for runner, issue in by_runner.items() if issue}
+    if failing:
+        runner, issue = failing.popitem()
+        if not all(by_runner.values()):
+            fix = f"Set {RUNNER}={int(runner == 'V1')} to choose the other model runner, or remove the flag."
+            reason = f"may choose its {runner} model runner, and then {issue.reason}"
+            issue = replace(issue, effect="unknown", reason=reason, fix=fix)
+        yield issue
     elif draft.target:
         yield from _target_issues(parser, draft.target, flags)
 
 
 def _target_issues(parser: Parser, target: TargetSpec, flags: Flags) -> Iterator[Issue]:
-    backend, other = parser.backends.get(flags.backend or ""), "plain" if target.mla else "mla"
-    if backend and backend.attention == other:
-        reason = f"may refuse {backend.name} for the target, because that backend supports only {_KINDS[other]}"
-        yield Issue("unknown", reason, fix="Drop the target's attention backend.")
+    backend = parser.backends.get(flags.backend or "")
+    wrong_attention = "plain" if target.mla else "mla"
+    if backend and backend.attention == wrong_attention:
+        reason = f"may reject {backend.name} for the target, because that backend supports only"
+        yield Issue("unknown", f"{reason} {_TITLES[wrong_attention]}", fix="Remove the target's attention backend.")
     if target.sparse_attention and "fp8" in (flags.cache_type or "") and not flags.draft_cache_type:
         reason = "may switch this target's KV cache dtype to fp8_ds_mla, which the draft inherits but does not support"
         yield Issue("unknown", reason, fix=_cache_fix(parser))
 
 
 def _draft_backends(parser: Parser, target: TargetSpec | None, flags: Flags) -> dict[str, Backend | None]:
-    """The draft's backend under each model runner that may be used. None if vLLM picks one that fits the draft."""
+    """Return the draft's backend for each model runner that vLLM may use. None means that vLLM picks a suitable one."""
     names = {
         "V1": flags.draft_backend if "v1-separate-backend" in parser.behaviours else flags.backend,
         "V2": (flags.draft_backend if "v2-backend-key" in parser.behaviours else None) or flags.backend,
@@ -56,38 +59,43 @@ def _draft_backends(parser: Parser, target: TargetSpec | None, flags: Flags) -> 
     elif flags.runner:
         runners = [flags.runner]
     elif target and target.mla and target.architecture not in parser.lists.get("v2-targets", [target.architecture]):
-        runners = ["V1"]  # the MLA targets that EAGLE-3 runs on all have experts
+        runners = ["V1"]  # all the MLA targets that support EAGLE-3 are MoE models, for which vLLM uses V1
     else:
         runners = ["V1", "V2"] if "runner-choice" in parser.behaviours else ["V1"]
     return {runner: parser.backends.get(names[runner] or "") for runner in runners}
 
 
-def _backend_issue(parser: Parser, backend: Backend | None, kind: str, flags: Flags) -> Issue | None:
-    if backend is None or backend.attention == kind:
+def _backend_issue(parser: Parser, backend: Backend | None, attention: str, flags: Flags) -> Issue | None:
+    """Check that the backend supports the draft's kind of attention."""
+    if backend is None or backend.attention == attention:
         return None
     is_inherited = backend.name != flags.draft_backend
     whose = "the target's" if is_inherited else "the"
-    given = f"gives the draft {whose} attention backend {backend.name}"
-    fix = "Drop the target's attention backend, so that vLLM chooses one for each model."
+    reason = f"gives the draft {whose} attention backend {backend.name}"
     if "v2-backend-key" in parser.behaviours or not is_inherited:
-        fix = f'Set "attention_backend" in {CONFIG} to one for {_KINDS[kind]}, such as {_PORTABLE_BACKENDS[kind]}.'
+        choice = f"a backend for {_TITLES[attention]}, such as {_PORTABLE_BACKENDS[attention]}"
+        fix = f'Set "attention_backend" in {CONFIG} to {choice}.'
+    else:
+        fix = "Remove the target's attention backend, so that vLLM chooses one for each model."
     if backend.attention is None:
-        return Issue("unknown", f"{given}, which may not support {_KINDS[kind]}", fix=fix)
-    return Issue("fails", f"{given}, which supports only {_KINDS[backend.attention]}", "attention", fix=fix)
+        return Issue("unknown", f"{reason}, which may not support {_TITLES[attention]}", fix=fix)
+    return Issue("fails", f"{reason}, which supports only {_TITLES[backend.attention]}", "attention", fix=fix)
 
 
-def _cache_issue(parser: Parser, backend: Backend | None, kind: str, flags: Flags) -> Issue | None:
-    if (cache_type := flags.draft_cache_type or flags.cache_type or "auto") == "auto":
+def _cache_issue(parser: Parser, backend: Backend | None, attention: str, flags: Flags) -> Issue | None:
+    """Check that the draft's attention supports its KV cache dtype."""
+    cache_type = flags.draft_cache_type or flags.cache_type or "auto"
+    if cache_type == "auto":
         return None
-    takers = {item.attention for item in parser.backends.values() if cache_type in item.cache_types}
-    if takers and kind not in takers and cache_type not in ("float16", "bfloat16"):
-        refusal = f"no backend for {_KINDS[kind]} supports"
+    supporting = {known.attention for known in parser.backends.values() if cache_type in known.cache_types}
+    if supporting and attention not in supporting and cache_type not in ("float16", "bfloat16"):
+        problem = f"no backend for {_TITLES[attention]} supports"
     elif backend and not backend.has_other_cache_types and cache_type not in backend.cache_types:
-        refusal = f"its attention backend {backend.name} does not support"
+        problem = f"the draft's attention backend {backend.name} does not support"
     else:
         return None
     whose = "the" if flags.draft_cache_type else "the target's"
-    reason = f"gives the draft {whose} KV cache dtype {cache_type}, which {refusal}"
+    reason = f"gives the draft {whose} KV cache dtype {cache_type}, which {problem}"
     return Issue("fails", reason, "attention", fix=_cache_fix(parser))
 
 

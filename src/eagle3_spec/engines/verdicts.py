@@ -1,0 +1,214 @@
+"""Turn the issues that `checks` finds into an engine's verdict, including for versions between the known releases."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from eagle3_spec.checkpoint.draft import Checkpoint
+from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.checks import captured_taps, find_issues
+from eagle3_spec.engines.commandline import Command
+from eagle3_spec.engines.flags import Flags
+from eagle3_spec.engines.issues import Effect, Issue
+from eagle3_spec.report.validation import Verdict, VerdictName
+from eagle3_spec.spec.draft import Taps
+
+_WORST_FIRST: tuple[Effect, ...] = ("fails", "unreadable", "degrades", "unknown")
+
+
+@dataclass(frozen=True)
+class Case:
+    """The draft and the flags that every engine is checked with."""
+
+    draft: Checkpoint
+    rule_issues: tuple[Issue, ...]
+    """The effects of the rules' findings, which apply to every engine."""
+    has_errors: bool
+    flags: Flags
+    command: Command | None = None
+    """The user's serving command. For the engine that it starts, its flags replace `flags`."""
+    serves: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """A cache, by engine and version, of whether the release serves the draft with the flags that `launch` prints."""
+
+    def flags_for(self, engine: Engine, requested: Engine) -> Flags:
+        """Return the flags as the known release `engine` parses them. `requested` is the version the user named."""
+        if self.command is None or self.command.engine != engine.name:
+            return self.flags
+        flags = self.command.flags_in(engine.release.version)
+        rejected = list(_rejected_flags(self.command, requested) if requested.other_version else flags.unsupported)
+        return replace(
+            flags,
+            tp=self.flags.tp,
+            faults=(*rejected, *flags.faults),
+            is_refused=flags.is_refused or any(issue.is_decided for issue in rejected),
+            is_complete=flags.is_complete and not rejected,
+        )
+
+
+def _rejected_flags(command: Command, requested: Engine) -> Iterator[Issue]:
+    """Yield the flags that an unknown version may reject. That is certain only if both neighbouring releases do."""
+    by_version = {engine.version: command.flags_in(engine.version).unsupported for engine in requested.neighbours}
+    by_reason = {issue.reason: issue for issues in by_version.values() for issue in issues}
+    for reason, issue in by_reason.items():
+        versions = [version for version, issues in by_version.items() if reason in (each.reason for each in issues)]
+        if len(versions) > 1:
+            yield issue
+        else:
+            doubt = f"cannot be checked, because the flags of this version are not known, and {versions[0]} {reason}"
+            yield replace(issue, effect="unknown", reason=doubt)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The full result of checking a draft against one engine. `verdict` returns the part that goes into a report."""
+
+    engine: Engine
+    issues: list[Issue]
+    """The issues with the engine's default flags, or with the flags of the user's command."""
+    issues_with_flags: list[Issue]
+    """The issues that remain with the flags that `launch` prints."""
+    taps: Taps | None = None
+    draft_has_errors: bool = False
+    needed_flags: Flags = field(default_factory=Flags)
+    """The flags that `launch` prints."""
+    gpu_issues: list[Issue] = field(default_factory=list)
+    """The issues that occur only on some kinds of GPU."""
+    remarks: list[str] = field(default_factory=list)
+    works_from: str | None = None
+    """The first later release that serves the draft, if this version does not."""
+    flags: Flags = field(default_factory=Flags)
+    """The flags that `issues` were found with."""
+
+    @property
+    def outcome(self) -> VerdictName:
+        effects = {issue.effect for issue in self.issues}
+        if any(issue.is_decided for issue in self.issues):
+            return "fails" if "fails" in effects else "degrades"
+        return "unknown" if effects else "ok"
+
+    @property
+    def serves_with_flags(self) -> bool:
+        """Whether the engine is known to serve the draft as it was trained, with or without the flags of `launch`."""
+        return not self.issues or not self.issues_with_flags
+
+    @property
+    def blocking_issues(self) -> list[Issue]:
+        """The issues that stop `launch` from printing a command. If the draft has an error, uncertain ones count."""
+        return [issue for issue in self.issues_with_flags if issue.is_decided or self.draft_has_errors]
+
+    def sentence(self, issue: Issue) -> str:
+        return f"{self.engine.title} {issue.reason}"
+
+    def caveats(self) -> Iterator[str]:
+        """Yield the limits of the verdict that no flag changes, as sentences without a full stop."""
+        engine = self.engine
+        yield from self.remarks
+        if engine.other_version and not engine.next_release:
+            yield f"{engine.label} is newer than any known release, so this is the verdict for {engine.release.version}"
+
+    def verdict(self) -> Verdict:
+        issues = sorted(self.issues, key=lambda issue: _WORST_FIRST.index(issue.effect))
+        return Verdict(
+            version=self.engine.version,
+            evidence=self.engine.evidence,
+            verdict=self.outcome,
+            taps=None if self.taps is None else list(self.taps),
+            reasons=[self.sentence(issue) for issue in issues if issue.is_decided],
+            undecided=[self.sentence(issue) for issue in issues if not issue.is_decided],
+            flags_mend=self.outcome in ("fails", "degrades") and not self.blocking_issues,
+            caveats=[*map(self.sentence, self.gpu_issues), *self.caveats()],
+            works_from=self.works_from,
+            unchecked_flags=list(self.flags.unchecked),
+        )
+
+
+def judge(engine: Engine, case: Case) -> Judgement:
+    """Check the draft against any version of an engine, known or not."""
+    if engine.release is engine.next_release:
+        issues = [Issue("unknown", f"is older than the oldest known release, {engine.release.version}")]
+        judgement = _check_release(engine, case, engine)
+        return replace(judgement, issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
+    earlier, *later = (_check_release(neighbour, case, engine) for neighbour in engine.neighbours)
+    judgement = replace(_combine(earlier, later[0]) if later else earlier, engine=engine)
+    if any(issue.is_decided and not issue.from_finding for issue in judgement.issues_with_flags):
+        return replace(judgement, works_from=_first_working_version(engine, case))
+    return judgement
+
+
+def _check_release(engine: Engine, case: Case, requested: Engine) -> Judgement:
+    """Check the draft against one known release. `requested` is the version that the user named."""
+    draft = case.draft
+    flags = case.flags_for(engine, requested)
+    rule_issues = [engine.effect_of(issue, draft) for issue in case.rule_issues]
+    # If a finding stops every engine, the first such finding is the only reason given.
+    fatal = [issue for effect in ("fails", "unreadable") for issue in rule_issues if issue.effect == effect][:1]
+    if draft.other_model_kind:  # the engine may serve this model with another method, which we do not check
+        fatal = []
+    if not draft.has_config or draft.unsupported or (draft.weights and not draft.has_layout):
+        issues = fatal or [Issue("unknown", f"cannot be checked, because {draft.blocked()}")]
+        # A command that the engine's parser rejects fails with any draft.
+        parse_errors = [issue for issue in flags.faults if issue.effect == "fails" and flags.is_refused]
+        return Judgement(engine, [*parse_errors, *issues], issues, draft_has_errors=case.has_errors)
+    if engine.algorithm != draft.algorithm.name:
+        reason = f"cannot be checked, because eagle3-spec does not know how it handles {draft.algorithm.title} drafts"
+        issues = [Issue("unknown", reason)]
+        return Judgement(engine, issues, issues, draft_has_errors=case.has_errors)
+    needed_flags = engine.needed_flags(draft, flags)
+    issues = fatal or [*find_issues(engine, draft, flags), *rule_issues]
+    has_readable_taps = draft.algorithm.taps_key[-1] not in draft.parsed.unreadable
+    return Judgement(
+        engine,
+        issues=_allow_for_unread_flags(issues, flags),
+        issues_with_flags=fatal or [*find_issues(engine, draft, needed_flags), *rule_issues],
+        taps=captured_taps(engine, draft, flags) if has_readable_taps else None,
+        draft_has_errors=case.has_errors,
+        needed_flags=needed_flags,
+        gpu_issues=list(engine.gpu_issues(draft, flags)),
+        remarks=list(_remarks(engine, draft, flags)),
+        flags=flags,
+    )
+
+
+def _allow_for_unread_flags(issues: list[Issue], flags: Flags) -> list[Issue]:
+    """Drop or soften the issues that a flag would fix, if the user's command could not be read completely."""
+    depends_on_flags = [issue for issue in issues if issue.fix and issue not in flags.faults]
+    if flags.is_refused:
+        return [issue for issue in issues if issue not in depends_on_flags]
+    if not flags.is_complete:  # a variable or a file may set the missing flag
+        return [replace(issue, effect="unknown") if issue in depends_on_flags else issue for issue in issues]
+    return issues
+
+
+def _remarks(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[str]:
+    cap = engine.context_cap(draft)
+    if cap and (flags.context is None or flags.context > cap):
+        yield f"{engine.title} limits the server to {cap:,} positions, the longest context the draft's RoPE supports"
+    yield from flags.remarks
+    if draft.target and draft.target.rotated:
+        yield "The target is quantised in a rotated basis, so a draft works only if it was trained on this same target"
+
+
+def _combine(earlier: Judgement, later: Judgement) -> Judgement:
+    """Return the result for a version between two known releases: what they agree on, and otherwise unknown."""
+    before, after = (f"{result.engine.version} (verdict: {result.outcome})" for result in (earlier, later))
+    doubt = [Issue("unknown", f"is an unknown version between {before} and {after}")]
+    agree_with_flags = bool(earlier.blocking_issues) == bool(later.blocking_issues)
+    return replace(
+        earlier,
+        issues=earlier.issues if earlier.outcome == later.outcome else doubt,
+        issues_with_flags=earlier.issues_with_flags if agree_with_flags else doubt,
+        taps=earlier.taps if earlier.taps == later.taps else None,
+    )
+
+
+def _first_working_version(engine: Engine, case: Case) -> str | None:
+    """Return the first later release that serves the draft, with the flags that `launch` prints for that release."""
+    for version in engine.later_versions():
+        key = (engine.name, version)
+        if key not in case.serves:
+            later = type(engine)(engine.load(version))
+            issues = _check_release(later, case, later).issues_with_flags
+            # Without a target, every release has an uncertain issue, so only the certain issues count.
+            case.serves[key] = not any(issue.is_decided or case.draft.target for issue in issues)
+        if case.serves[key]:
+            return version
+    return None
