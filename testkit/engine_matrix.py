@@ -1,6 +1,7 @@
-"""Every draft class crossed with every setting in the table, and with the pairs of settings that interact.
+"""A matrix of drafts: every draft class with every setting, and with the pairs of settings that interact.
 
-`make matrix` runs these drafts in the real loaders, and stores their answers in data/loaders/.
+`make matrix` loads these drafts in the real engines, and stores the results in tests/data/loaders/. The drafts' names
+are keys in those files, so do not rename them.
 """
 
 from functools import reduce
@@ -9,14 +10,15 @@ from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.facts.releases import known_versions
 from eagle3_spec.spec.paths import replaced
 from testkit.drafts import IDS, Draft
-from testkit.engine_cases import Case, same, targets_embedding
+from testkit.engine_cases import Case, targets_embedding, unchanged
 
 ENGINES = ("sglang", "vllm", "llama.cpp")
 TAPS = (2, 6, 9)
+# The keys that stay at the top level of a speculators config.
 _TOP_LEVEL = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual", IDS, "quantization_config")
 
 
-def _then(*changes):
+def _chain(*changes):
     return lambda draft: reduce(lambda result, change: change(result), changes, draft)
 
 
@@ -25,7 +27,7 @@ def _set(**values):
 
 
 def _biases(*modules):
-    """Give these modules biases that are large enough to show in the logits."""
+    """Return a change that gives these modules biases which are large enough to affect the logits."""
 
     def add(draft):
         for name in [name for name in draft.tensors if name.split(".")[-2:] in ([m, "weight"] for m in modules)]:
@@ -45,13 +47,13 @@ def _two_layers(draft):
     return draft.replace("midlayer", "layers.0").set(num_hidden_layers=2)
 
 
-def _states(*taps):
+def _with_taps(*taps):
     return lambda draft: draft.ids([tap - 1 for tap in taps], list(taps)).put("fc.weight", 64, 64 * len(taps))
 
 
 def _window(*layer_types):
-    kinds = {"layer_types": [f"{kind}_attention" for kind in layer_types]} if layer_types else {}
-    return _set(use_sliding_window=True, max_window_layers=0, sliding_window=16, **kinds)
+    keys = {"layer_types": [f"{name}_attention" for name in layer_types]} if layer_types else {}
+    return _set(use_sliding_window=True, max_window_layers=0, sliding_window=16, **keys)
 
 
 def _longrope(draft):
@@ -61,13 +63,13 @@ def _longrope(draft):
 
 
 def _rope(key, options):
-    """A small base, so that every frequency shows within the 128 positions of a run."""
+    """Return a change that sets RoPE under `key`. A small base makes every frequency matter in 128 positions."""
 
     def change(draft):
-        chosen = options(draft) if callable(options) else options
+        values = options(draft) if callable(options) else options
         if key == "rope_scaling":
-            return draft.set(rope_theta=100.0, rope_scaling=chosen)
-        return draft.unset("rope_theta").set(rope_parameters={"rope_theta": 100.0, "rope_type": "default"} | chosen)
+            return draft.set(rope_theta=100.0, rope_scaling=values)
+        return draft.unset("rope_theta").set(rope_parameters={"rope_theta": 100.0, "rope_type": "default"} | values)
 
     return change
 
@@ -95,7 +97,9 @@ _ROPE_TYPES = {
     "mrope": {"rope_type": "default", "mrope_section": [2, 3, 3]},
     "yarn under the key type": {"type": "yarn", "factor": 64.0, "original_max_position_embeddings": 128},
 }
+# An example value for each setting that is not a boolean.
 _VALUES = {"rms_norm_eps": 0.3, "logit_scale": 0.5, "hidden_act": "relu"}
+# The change to the tensors that each setting needs.
 _TENSORS = {
     "fc_norm": Draft.fc_norms,
     "norm_before_fc": lambda draft: draft.put("input_norm.weight", 192),
@@ -108,10 +112,12 @@ _TENSORS = {
 
 
 def _turned_on(row, key):
+    """Return a change that gives a setting a non-default value under `key`, with the tensors that it needs."""
+
     def change(draft):
         value = not row.default if isinstance(row.default, bool) else _VALUES[row.name]
         draft.config = replaced(draft.config, key, value)
-        return (same if row.changes == "computation" else _TENSORS[row.name])(draft)
+        return (unchanged if row.changes == "computation" else _TENSORS[row.name])(draft)
 
     return change
 
@@ -134,9 +140,9 @@ VARIANTS |= {
     "sliding_window": _window("sliding"),
     "sliding_window without layer_types": _window(),
     "original length at the top level": _set(original_max_position_embeddings=2048),
-    "no setting": same,
+    "no setting": unchanged,
     "two layers": _two_layers,
-    "four states": _states(1, 4, 7, 9),
+    "four states": _with_taps(1, 4, 7, 9),
     "own embedding table": Draft.embedding,
     "full vocabulary": Draft.full_vocab,
     "full vocabulary with maps": lambda draft: draft.full_vocab(maps=True),
@@ -155,16 +161,16 @@ _PAIRS = [
     ("rope_scaling linear", "max_position_embeddings"),
     ("rope_scaling llama3", "max_position_embeddings"),
 ]
-VARIANTS |= {f"{one} and {other}": _then(VARIANTS[one], VARIANTS[other]) for one, other in _PAIRS}
+VARIANTS |= {f"{first} and {second}": _chain(VARIANTS[first], VARIANTS[second]) for first, second in _PAIRS}
 VARIANTS |= {
-    "sliding_window in the second of two layers": _then(_two_layers, _window("full", "sliding")),
-    "sliding_window in the first of two layers": _then(_two_layers, _window("sliding", "full")),
-    "fc_norm and two states": _then(
-        _states(1, 4), _set(fc_norm=True), lambda draft: draft.fc_norms(("fc_norm.0", "fc_norm.1"))
+    "sliding_window in the second of two layers": _chain(_two_layers, _window("full", "sliding")),
+    "sliding_window in the first of two layers": _chain(_two_layers, _window("sliding", "full")),
+    "fc_norm and two states": _chain(
+        _with_taps(1, 4), _set(fc_norm=True), lambda draft: draft.fc_norms(("fc_norm.0", "fc_norm.1"))
     ),
     "quantised to FP8": Draft.fp8_layer,
     "quantised to INT8": lambda draft: draft.integers(bits=8, group=None),
-    "bias on o_proj too": _then(VARIANTS["bias"], _biases("o_proj")),
+    "bias on o_proj too": _chain(VARIANTS["bias"], _biases("o_proj")),
 }
 
 
@@ -173,34 +179,34 @@ def _qwen3(draft):
 
 
 def _speculators(draft):
-    top = {key: draft.config.pop(key) for key in _TOP_LEVEL if key in draft.config}
+    top_level = {key: draft.config.pop(key) for key in _TOP_LEVEL if key in draft.config}
     activation = draft.config.get("hidden_act", "silu")
-    draft.speculators(**{"norm_before_residual": False} | top).config["transformer_layer_config"]["hidden_act"] = (
-        activation
-    )
+    draft.speculators(**{"norm_before_residual": False} | top_level)
+    draft.config["transformer_layer_config"]["hidden_act"] = activation
     return draft
 
 
-# For each class, what is done to the draft before the variant is applied and after it.
+# For each draft class: (the change before the variant is applied, the change after it).
 CLASSES = {
-    "llama": (same, same),
-    "qwen3": (_qwen3, same),
-    "mla": (Draft.mla, same),
+    "llama": (unchanged, unchanged),
+    "qwen3": (_qwen3, unchanged),
+    "mla": (Draft.mla, unchanged),
     # Some releases crash on an MLA draft without YaRN, which would hide what they do with the other settings.
-    "mla with yarn": (_then(Draft.mla, VARIANTS["rope_scaling yarn with equal mscales"]), same),
-    "speculators llama": (same, _speculators),
+    "mla with yarn": (_chain(Draft.mla, VARIANTS["rope_scaling yarn with equal mscales"]), unchanged),
+    "speculators llama": (unchanged, _speculators),
     "speculators qwen3": (_qwen3, _speculators),
 }
 
 
 def _sharper_attention(draft):
-    return (
-        draft.change("midlayer.self_attn.q_b_proj.weight", lambda t: t * 4) if "q_lora_rank" in draft.config else draft
-    )
+    """Scale up an MLA draft's queries, so that a wrong RoPE shows in the logits."""
+    if "q_lora_rank" in draft.config:
+        return draft.change("midlayer.self_attn.q_b_proj.weight", lambda t: t * 4)
+    return draft
 
 
-def _exists(class_name, variant):
-    if class_name.startswith("speculators"):  # that layout has no eagle_config, no use_aux_norm and no bias
+def _is_valid_combination(class_name, variant):
+    if class_name.startswith("speculators"):  # that format has no eagle_config, no use_aux_norm and no bias
         return " as " not in variant and "bias" not in variant.split()
     if class_name == "mla with yarn":
         return "rope_" not in variant and "original length" not in variant
@@ -210,21 +216,22 @@ def _exists(class_name, variant):
 def _case(class_name, variant):
     before, after = CLASSES[class_name]
     taps = {"four states": (1, 4, 7, 9), "fc_norm and two states": (1, 4)}.get(variant, TAPS)
-    return Case(same, _then(before, _sharper_attention, VARIANTS[variant], after), taps)
+    return Case(unchanged, _chain(before, _sharper_attention, VARIANTS[variant], after), taps)
 
 
 MATRIX = {
     f"{class_name}: {variant}": _case(class_name, variant)
     for class_name in CLASSES
     for variant in VARIANTS
-    if _exists(class_name, variant)
+    if _is_valid_combination(class_name, variant)
 }
 
 
 def drafts_for(engine, release):
-    """The drafts of every class that this release has. Of any other class, one draft is enough."""
-    kinds = {*release.draft_classes.values(), *(["speculators"] if engine != "sglang" else [])}
-    classes = [name for name in CLASSES if kinds >= {*name.removesuffix(" with yarn").split()}]
+    """Return the names of the drafts to run: all for a class that the release has, and one for any other class."""
+    layer_kinds = {*release.draft_classes.values(), *(["speculators"] if engine != "sglang" else [])}
+    classes = [name for name in CLASSES if layer_kinds >= {*name.removesuffix(" with yarn").split()}]
     names = [name for name in MATRIX if name.partition(":")[0] in classes or name.endswith("no setting")]
-    is_newest = release.version == known_versions(engine)[-1]  # only these have stand-ins for the quantised kernels
+    # We have CPU replacements for the quantised kernels only in the newest releases.
+    is_newest = release.version == known_versions(engine)[-1]
     return [name for name in names if is_newest or "quantised" not in name]

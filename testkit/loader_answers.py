@@ -1,6 +1,6 @@
-"""What the real loaders did with each draft of the matrix, by release.
+"""Read and write what the engines' real loaders did with each draft of the matrix, by release.
 
-In the files, each answer holds from the release beside it until the next answer.
+To keep the files short, a draft lists a release only if the answer differs from that of the release before.
 """
 
 import json
@@ -13,18 +13,22 @@ NOT_RUN = "not run"
 
 
 def read_answers(engine):
-    """The verdict by draft and release. A release that was not run is left out."""
-    path, answers = FOLDER / f"{engine}.json", {}
+    """Return the verdicts by draft name and then by version, leaving out the releases that were not run."""
+    path = FOLDER / f"{engine}.json"
+    answers = {}
     stored = json.loads(path.read_text()) if path.exists() else {"releases": [], "drafts": {}}
     for name, changes in stored["drafts"].items():
-        answer, answers[name] = NOT_RUN, {}
+        answer = NOT_RUN
+        answers[name] = {}
         for version in stored["releases"]:
             answer = changes.get(version, answer)
-            answers[name] |= {} if answer == NOT_RUN else {version: answer}
+            if answer != NOT_RUN:
+                answers[name][version] = answer
     return answers
 
 
 def write_answers(engine, answers):
+    """Store verdicts in the form that `read_answers` returns, with one line for each draft."""
     versions = [version for version in known_versions(engine) if any(version in row for row in answers.values())]
     lines = []
     for name, row in answers.items():

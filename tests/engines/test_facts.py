@@ -1,4 +1,4 @@
-"""A verdict rests on what a release is known to read, and is `unknown` where the facts do not tell."""
+"""A verdict follows from the keys that a release is known to read, and is `unknown` if the facts do not say."""
 
 from dataclasses import replace
 
@@ -13,6 +13,8 @@ from testkit.engine_cases import WINDOW, YARN, write_target
 
 @pytest.fixture
 def change_facts(monkeypatch):
+    """Return a function that overrides fields of vLLM's releases, given by version."""
+
     def change(**by_version):
         def load(version):
             return replace(load_release("vllm", version), **by_version.get(version, {}))
@@ -26,7 +28,7 @@ def verdict(draft, target, key):
     return draft.validate(target=target, engines=[key]).engines[key]
 
 
-def test_a_key_that_a_broken_trace_did_not_reach_is_undetermined(draft, target, change_facts):
+def test_an_incomplete_trace_makes_a_setting_unknown(draft, target, change_facts):
     draft.ids().set(norm_output=True)
     assert verdict(draft, target, "vllm@0.20.0").verdict == "degrades"
     change_facts(**{"0.20.0": {"partly_traced": ["llama"]}})
@@ -34,12 +36,14 @@ def test_a_key_that_a_broken_trace_did_not_reach_is_undetermined(draft, target, 
     assert verdict(draft.unset("norm_output"), target, "vllm@0.20.0").verdict == "ok"
 
 
-def test_a_release_that_was_never_run_is_not_ok_where_its_neighbours_disagree(draft, target, change_facts):
+def test_an_untested_release_is_unknown_if_a_tested_neighbour_has_a_problem(draft, target, change_facts):
     """0.22.0 is the first release that reads norm_output."""
     change_facts(**{"0.21.0": {"evidence": "run"}, "0.22.0": {"evidence": "source"}, "0.23.0": {"evidence": "run"}})
     assert verdict(draft.ids(), target, "vllm@0.22.0").verdict == "ok"
-    judged = verdict(draft.set(norm_output=True), target, "vllm@0.22.0")
-    assert judged.undecided == ["vLLM has not been run in this release, and 0.21.0 ignores norm_output"]
+    result = verdict(draft.set(norm_output=True), target, "vllm@0.22.0")
+    assert result.undecided == [
+        "vLLM has not been tested in this release, and the nearby release 0.21.0 ignores norm_output"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +58,7 @@ def test_a_release_that_was_never_run_is_not_ok_where_its_neighbours_disagree(dr
         (lambda d: d.set(rope_scaling=YARN | {"finetuned": True}), "ok"),
     ],
 )
-def test_a_key_that_the_engine_reads_and_we_do_not_know_leaves_it_open(draft, target, change, expected):
+def test_an_unsupported_key_that_the_engine_reads_gives_unknown(draft, target, change, expected):
     assert verdict(change(draft.ids()), target, "vllm").verdict == expected
 
 
@@ -85,21 +89,6 @@ def test_an_unknown_class_is_unsupported_whatever_its_keys(draft, cli, keys):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [
-        lambda d: d.mla(),
-        lambda d: d.set(rope_scaling={"rope_type": "dynamic", "factor": 4.0}),
-        lambda d: d.set(partial_rotary_factor=0.5),
-        lambda d: d.set(fc_norm=True).fc_norms(),
-        lambda d: d.fp8_layer(),
-    ],
-)
-def test_tensorrt_llm_is_ok_only_for_a_plain_llama_draft(draft, target, change):
-    assert verdict(draft.ids(), target, "tensorrt-llm").verdict == "ok"
-    assert verdict(change(draft), target, "tensorrt-llm").verdict == "unknown"
-
-
-@pytest.mark.parametrize(
     "settings",
     [WINDOW, {"norm_output": True}, {"logit_scale": 0.5}, {"partial_rotary_factor": 0.5}, {"rope_scaling": YARN}],
 )
@@ -109,14 +98,14 @@ def test_diff_fails_on_a_lost_setting(draft, tmp_path, settings):
     assert rule in ("diff-setting-lost", "diff-rope-lost")
 
 
-def test_fix_writes_the_spelling_that_an_older_release_reads(draft, target, tmp_path):
+def test_fix_writes_the_key_that_an_older_release_reads(draft, target, tmp_path):
     draft.ids().set(eagle_config={"norm_before_fc": True}).put("input_norm.weight", 192)
     assert verdict(draft, target, "vllm@0.20.0").verdict == "degrades"
     fixed = fix_checkpoint(draft.folder, tmp_path / "fixed", target, ["vllm@0.20.0"])
     assert fixed.report.engines["vllm@0.20.0"].verdict == "ok"
 
 
-def test_the_advice_for_older_vllm_is_not_a_flag_of_sglang(draft, target):
+def test_the_hint_for_a_short_context_names_the_older_vllm_release(draft, target):
     report = draft.ids().set(max_position_embeddings=2048).validate(target=target, engines=["vllm@0.26.0"])
     (error,) = (finding for finding in report.findings if finding.severity == "error")
     assert "launch --engine vllm@0.26.0" in error.hint

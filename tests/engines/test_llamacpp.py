@@ -1,4 +1,4 @@
-"""llama.cpp's verdicts on checkpoints. The expected ones are what its converter did, or what its source says."""
+"""llama.cpp's verdicts and commands. The expected verdicts come from running its converter or reading its code."""
 
 import pytest
 
@@ -17,23 +17,23 @@ def verdict(folder, target):
     [
         *((name, "ok", "") for name in ("good", "speculators_format", "embed_own", "norm_before_fc", "rope_llama3")),
         ("aux_ids_eagle_config", "degrades", "reads only the top-level"),
-        ("ids_unsorted", "degrades", "captures the taps [8, 1, 4]"),
+        ("ids_unsorted", "degrades", "reads the target after layers [8, 1, 4]"),
         ("norm_output", "degrades", "ignores norm_output"),
         ("window", "degrades", "ignores sliding_window"),
         ("hidden_act_gelu", "degrades", "ignores hidden_act"),
         ("rope_partial_top_level", "degrades", "does not compute RoPE"),
-        ("fc_norm", "fails", "has no place for fc_norm"),
+        ("fc_norm", "fails", "rejects the unexpected tensor fc_norm"),
         ("two_layers", "fails", "num_hidden_layers to be 1"),
         ("draft_vocab_absent_full", "fails", "the key draft_vocab_size"),
-        ("missing_input_layernorm", "fails", "refuses a draft without"),
+        ("missing_input_layernorm", "fails", "rejects a draft without"),
         ("d2t_absolute", "fails", "beyond the vocabulary"),
-        ("last_tap", "fails", "gives no tap 12"),
+        ("last_tap", "fails", "cannot read this target after layer 12"),
         ("mla", "fails", "no converter for the class"),
     ],
 )
 def test_verdicts(tmp_path, target, case, expected, words):
-    found = verdict(CASES[case].write(tmp_path / "draft"), target)
-    assert (found.verdict, words in " ".join(found.reasons)) == (expected, True)
+    result = verdict(CASES[case].write(tmp_path / "draft"), target)
+    assert (result.verdict, words in " ".join(result.reasons)) == (expected, True)
 
 
 @pytest.mark.parametrize(
@@ -44,11 +44,11 @@ def test_verdicts(tmp_path, target, case, expected, words):
         ("MyOwnForCausalLM", "unknown"),
     ],
 )
-def test_not_every_target_records_its_states(draft, tmp_path, name, expected):
+def test_only_some_targets_provide_aux_hidden_states(draft, tmp_path, name, expected):
     assert verdict(draft.save(), write_target(tmp_path / "target", architectures=[name])).verdict == expected
 
 
-def test_fix_prepares_the_folder(draft, tmp_path, target):
+def test_fix_makes_a_checkpoint_convertible(draft, tmp_path, target):
     draft.ids([0, 3, 7]).full_vocab().unset("draft_vocab_size")
     draft.then(lambda folder: (folder / "model.safetensors").rename(folder / "draft.safetensors"))
     assert verdict(draft.save(), target).verdict == "fails"
@@ -68,7 +68,7 @@ def test_launch_prints_the_conversions_and_the_server(draft, tmp_path):
 
 
 def test_two_ggufs_need_only_the_server(draft, tmp_path):
-    own = write_gguf(tmp_path / "d.gguf", converted(draft))
+    draft_file = write_gguf(tmp_path / "d.gguf", converted(draft))
     target = write_gguf(tmp_path / "t.gguf", {}, architecture="qwen3", block_count=12)
-    expected = f"llama-server -m {target} -md {own} --spec-type draft-eagle3 --spec-draft-n-max 3"
-    assert launch_command(own, target, "llama_cpp").command == expected
+    expected = f"llama-server -m {target} -md {draft_file} --spec-type draft-eagle3 --spec-draft-n-max 3"
+    assert launch_command(draft_file, target, "llama_cpp").command == expected

@@ -1,4 +1,4 @@
-"""Every verdict on the generated matrix, against what the real loaders did. `make matrix` stores their answers."""
+"""Compare our verdicts on the draft matrix with what the real loaders did, as recorded by `make matrix`."""
 
 import pytest
 
@@ -18,8 +18,8 @@ def test_no_verdict_disagrees_with_a_loader(tmp_path, target, name):
         for engine, answers in ANSWERS.items()
         for version, answer in answers.get(name, {}).items()
     }
-    verdicts = validate(MATRIX[name].write(tmp_path / "draft"), target=target, engines=expected, ignore=["engines"])
-    assert {key: verdicts.engines[key].verdict for key in expected} == expected
+    report = validate(MATRIX[name].write(tmp_path / "draft"), target=target, engines=expected, ignore=["engines"])
+    assert {key: report.engines[key].verdict for key in expected} == expected
 
 
 def test_the_matrix_crosses_every_class_with_every_setting():

@@ -1,8 +1,9 @@
-"""Verdicts, against what the engines did and what their source says."""
+"""The engines' verdicts on many kinds of draft, compared with what the engines did or what their source code says."""
 
 import json
 
 import pytest
+import torch
 
 from eagle3_spec import inspect_checkpoint
 from testkit import DATA
@@ -11,29 +12,31 @@ from testkit.engine_cases import CASES, ENGINES, YARN, write_target
 from testkit.kimi import KIMI, KIMI_TARGET
 
 OBSERVED = json.loads((DATA / "engine-verdicts.json").read_text())
-OLD_SGLANG, OLD_VLLM, TENSORRT = "sglang@0.5.4", "vllm@0.11.0", "tensorrt-llm"
 
 
 def verdicts(report):
-    return {key: item.verdict for key, item in report.engines.items()}
+    return {key: verdict.verdict for key, verdict in report.engines.items()}
 
 
 @pytest.mark.parametrize("name", OBSERVED)
 def test_verdicts_equal_what_the_loaders_did(tmp_path, target, name):
     report = validate(CASES[name].write(tmp_path / "draft"), target=target)
-    undecidable = name in ("rope_theta_absent", "extra_tensor")  # the draft may compute with a weight that is unknown
+    # For these two, the files do not show which RoPE base or which weights the draft was trained with.
+    undecidable = name in ("rope_theta_absent", "extra_tensor")
     assert verdicts(report) == (dict.fromkeys(OBSERVED[name], "unknown") if undecidable else OBSERVED[name])
     if set(verdicts(report).values()) != {"ok"}:
         assert found(report, "error") or found(report, "warning") or report.incomplete
-    assert all(item.verdict == "ok" or item.reasons or item.undecided for item in report.engines.values())
+    assert all(verdict.verdict == "ok" or verdict.reasons or verdict.undecided for verdict in report.engines.values())
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_without_a_target_nothing_is_ok_and_no_alarm_is_false(tmp_path, target, name):
+def test_without_a_target_there_is_no_ok_and_no_false_alarm(tmp_path, target, name):
     folder = CASES[name].write(tmp_path / "draft")
-    alone, known = (verdicts(validate(folder, target=given, engines=ENGINES)) for given in (None, target))
-    assert "ok" not in alone.values()
-    assert [key for key in ENGINES if alone[key] != "unknown" and known[key] == "ok"] == []
+    without_target, with_target = (
+        verdicts(validate(folder, target=model, engines=ENGINES)) for model in (None, target)
+    )
+    assert "ok" not in without_target.values()
+    assert [key for key in ENGINES if without_target[key] != "unknown" and with_target[key] == "ok"] == []
 
 
 @pytest.mark.parametrize(
@@ -47,28 +50,12 @@ def test_without_a_target_nothing_is_ok_and_no_alarm_is_false(tmp_path, target, 
         ([3, 31, 59], None, [3, 31, 59], [2, 30, 58]),
     ],
 )
-def test_the_kimi_table(tmp_path, nested, top, in_sglang, in_vllm):
+def test_the_taps_that_each_engine_reads_for_kimi_k2(tmp_path, nested, top, in_sglang, in_vllm):
     (tmp_path / "draft.json").write_text(json.dumps(KIMI | {"eagle_config": {IDS: nested}, IDS: top}))
     (tmp_path / "target.json").write_text(json.dumps(KIMI_TARGET))
     report = validate(tmp_path / "draft.json", target=tmp_path / "target.json")
-    assert [item.taps for item in report.engines.values()] == [in_sglang, in_vllm]
+    assert [verdict.taps for verdict in report.engines.values()] == [in_sglang, in_vllm]
     assert verdicts(report) == {"sglang": "ok", "vllm": "ok" if in_sglang == in_vllm else "degrades"}
-
-
-@pytest.mark.parametrize(
-    ("architecture", "ids", "taps"),
-    [
-        ("Qwen3ForCausalLM", [2, 6, 9], [3, 7, 10]),
-        ("DeepseekV3ForCausalLM", [2, 6, 12], [2, 6, 12]),
-        ("GptOssForCausalLM", [2, 6, 12], [2, 6, 12]),
-        ("GptOssForCausalLM", [2, 6, 11], [3, 7, 12]),
-        ("LlamaForCausalLM", [2, 6, 11], [3, 7]),
-        ("MiniMaxM3SparseForConditionalGeneration", None, [3, 7, 10]),
-    ],
-)
-def test_sglang_numbers_layers_by_the_targets_class(draft, tmp_path, architecture, ids, taps):
-    target = write_target(tmp_path / "target", architectures=[architecture])
-    assert draft.ids(ids).validate(target=target).engines["sglang"].taps == taps
 
 
 @pytest.mark.parametrize(
@@ -92,10 +79,10 @@ def test_sglang_numbers_layers_by_the_targets_class(draft, tmp_path, architectur
     ],
 )
 def test_the_oldest_releases_and_tensorrt_llm(tmp_path, target, case, expected):
-    keys = (OLD_SGLANG, OLD_VLLM, TENSORRT)
+    keys = ("sglang@0.5.4", "vllm@0.11.0", "tensorrt-llm")
     engines = validate(CASES[case].write(tmp_path / "draft"), target=target, engines=keys).engines
     assert [engines[key].verdict for key in keys] == expected
-    assert [item.evidence for item in engines.values()] == ["run", "run", "run", "run", "source"]
+    assert [verdict.evidence for verdict in engines.values()] == ["run", "run", "run", "run", "source"]
 
 
 @pytest.mark.parametrize(
@@ -113,20 +100,11 @@ def test_the_oldest_releases_and_tensorrt_llm(tmp_path, target, case, expected):
         (lambda d: d.put("mask_hidden", 1), {"sglang": "unknown", "vllm": "unknown"}),
     ],
 )
-def test_further_forms(draft, target, change, expected):
+def test_mla_fp8_windows_and_unsupported_keys(draft, target, change, expected):
     assert verdicts(change(draft).validate(target=target)).items() >= expected.items()
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"), [("Glm4MoeForCausalLM", ["ok", "fails"]), ("NewForCausalLM", ["unknown"] * 2)]
-)
-def test_the_targets_class_must_hand_over_its_states(draft, tmp_path, name, expected):
-    assert (
-        list(verdicts(draft.validate(target=write_target(tmp_path / "t", architectures=[name]))).values()) == expected
-    )
-
-
-def test_a_named_engine_gates_the_run(draft, target, cli):
+def test_a_named_engine_decides_the_exit_status(draft, target, cli):
     command = ("validate", draft.full_vocab(maps=True).save(), "--target", target)
     assert [cli(*command, *flags)[0] for flags in ([], ["--engine=sglang"], ["--engine=vllm"])] == [0, 0, 1]
     status, _, err = cli("validate", draft.folder, "--engine=sglang")
@@ -137,10 +115,74 @@ def test_a_named_engine_gates_the_run(draft, target, cli):
     assert " or vllm@installed" in err
 
 
-@pytest.mark.parametrize(("producer", "taps"), [({}, [3, 7, 10]), ({"use_last_layernorm": True}, [4, 8, 11])])
-def test_modelopt_counts_the_layers_outputs_whatever_the_target(draft, tmp_path, producer, taps):
-    """For a DeepSeek target, SGLang takes these ids as they are."""
+@pytest.mark.parametrize(("trainer_keys", "taps"), [({}, [3, 7, 10]), ({"use_last_layernorm": True}, [4, 8, 11])])
+def test_modelopt_counts_the_layers_outputs_whatever_the_target(draft, tmp_path, trainer_keys, taps):
+    """For a DeepSeek target, SGLang uses these ids without adding one."""
     target = write_target(tmp_path / "target", architectures=["DeepseekV3ForCausalLM"])
-    sglang = draft.set(eagle_config={IDS: [3, 7, 10]} | producer).validate(target=target).engines["sglang"]
+    sglang = draft.set(eagle_config={IDS: [3, 7, 10]} | trainer_keys).validate(target=target).engines["sglang"]
     assert inspect_checkpoint(draft.folder, target).taps == taps
-    assert (sglang.taps, sglang.verdict) == ([3, 7, 10], "degrades" if producer else "ok")
+    assert (sglang.taps, sglang.verdict) == ([3, 7, 10], "degrades" if trainer_keys else "ok")
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("mla_fp8", ["fails", "ok"]),
+        ("mla_without_query_rank", ["fails", "fails"]),
+        ("mla_window", ["degrades", "degrades"]),
+        ("mla_bias", ["degrades", "degrades"]),
+        ("fp8", ["ok", "ok"]),
+        ("fp8_fc_by_its_short_name", ["ok", "degrades"]),
+        ("qwen_window_off", ["unknown", "unknown"]),
+        ("post_norm", ["degrades", "degrades"]),
+        ("llama4_narrower_mlp", ["degrades", "ok"]),
+        ("n_predict", ["ok", "fails"]),
+        ("logit_scale", ["degrades", "ok"]),
+    ],
+)
+def test_drafts_that_sglang_and_vllm_load_differently(tmp_path, target, case, expected):
+    report = validate(CASES[case].write(tmp_path / "draft"), target=target)
+    assert list(verdicts(report).values()) == expected
+
+
+def test_only_vllms_qwen3_class_sizes_fc_by_num_aux_layers(draft, target):
+    assert draft.set(num_aux_layers=4).validate(target=target).engines["vllm"].verdict == "ok"
+    draft.set(architectures=["Eagle3Qwen3ForCausalLM"], model_type="qwen3").qk_norms()
+    assert draft.validate(target=target).engines["vllm"].verdict == "fails"
+
+
+def test_a_drafts_quantisation_is_read_from_hf_quant_config(draft, target):
+    settings = json.dumps({"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head", "fc"]}})
+    draft.fp8_layer().unset("quantization_config").then(
+        lambda folder: (folder / "hf_quant_config.json").write_text(settings)
+    )
+    for name in draft.layer_matrices():
+        draft.put(name.replace("weight", "input_scale"), torch.ones(()))
+    assert draft.validate(target=target).engines["vllm"].verdict == "ok"
+
+
+def test_tensorrt_llm_is_unknown_for_mlp_bias_and_for_custom_code(draft, tmp_path, target):
+    biased = CASES["mlp_bias"].write(tmp_path / "biased")
+    remote = draft.set(auto_map={"AutoConfig": "a.B"}).save()
+    reports = (validate(folder, target=target, engines=["tensorrt-llm"]) for folder in (biased, remote))
+    assert [report.engines["tensorrt-llm"].verdict for report in reports] == ["unknown", "unknown"]
+
+
+def test_the_hint_for_wrong_ids_says_that_the_configs_taps_are_unverified(draft, target):
+    (finding,) = draft.ids([3, 7, 9]).validate(target=target).findings
+    assert "taken on trust: `eagle3-spec probe --diagnose` checks them" in finding.hint
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda d: d.mla(),
+        lambda d: d.set(rope_scaling={"rope_type": "dynamic", "factor": 4.0}),
+        lambda d: d.set(partial_rotary_factor=0.5),
+        lambda d: d.set(fc_norm=True).fc_norms(),
+        lambda d: d.fp8_layer(),
+    ],
+)
+def test_tensorrt_llm_is_ok_only_for_a_plain_llama_draft(draft, target, change):
+    assert verdicts(draft.ids().validate(target=target, engines=["tensorrt-llm"]))["tensorrt-llm"] == "ok"
+    assert verdicts(change(draft).validate(target=target, engines=["tensorrt-llm"]))["tensorrt-llm"] == "unknown"

@@ -1,7 +1,7 @@
-"""An engine in one file. It reads its taps from `toy_taps`, has no norm_output, and splits only the query heads."""
+"""A minimal example engine. It reads its taps from `toy_taps`, ignores norm_output, and splits only the query heads."""
 
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.config import parsed_spec, refuse_nested
+from eagle3_spec.engines.config import reject_speculators_config, spec_through_transformers
 from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.facts.releases import Capture, Release
 from eagle3_spec.spec.tensors.table import EMBEDDING
@@ -17,12 +17,14 @@ RELEASES = {
 
 class Toy(Engine):
     algorithm = "eagle3"
-    name, title = "toy", "Toy"
-    known_versions, load = staticmethod(lambda: list(RELEASES)), staticmethod(RELEASES.get)
+    name = "toy"
+    title = "Toy"
+    known_versions = staticmethod(lambda: list(RELEASES))
+    load = staticmethod(RELEASES.get)
 
     def build(self, draft, flags):
-        refuse_nested(draft)
-        return parsed_spec(self.release, draft, "llama", draft.from_config.rope)
+        reject_speculators_config(draft)
+        return spec_through_transformers(self.release, draft, "llama", draft.from_config.rope)
 
     def parameter_for(self, stored, in_engine, parameters):
         name = stored.replace("midlayer.", "layers.0.")
