@@ -1,1 +1,1 @@
-"""The rules, and `runner.check`, the one pipeline through which every command reads a draft."""
+"""The validation rules, and `runner.check`, which every command calls to read and check a draft."""

@@ -12,11 +12,11 @@ _SHARED = [rule for name in _MODULES for rule in rules_in(vars(import_module(f"{
 
 
 def rules_for(*algorithms: Algorithm) -> dict[str, Rule]:
-    """Return the shared rules together with those of these algorithms, by slug."""
+    """Return the shared rules and the given algorithms' own rules, by slug."""
     rules = list(_SHARED)
     for rule in (rule for algorithm in algorithms for rule in algorithm.rules):
         slugs = [other.slug for other in rules]
-        if rule.slug in slugs:  # it extends a shared rule
+        if rule.slug in slugs:  # the algorithm's extended copy replaces the shared rule
             rules[slugs.index(rule.slug)] = rule
         else:
             family_end = max(index for index, other in enumerate(rules) if other.family is rule.family) + 1

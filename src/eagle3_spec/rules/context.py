@@ -1,4 +1,8 @@
-"""What a rule can ask for. If an input is not there, asking for it turns the rule into a recorded skip."""
+"""The inputs of a rule: the draft, the user's options, and the findings so far.
+
+If a rule asks for an input that is not available, `Skipped` or `Blocked` is raised, and the runner records the rule as
+skipped. So a rule does not have to test for missing inputs itself.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -28,54 +32,64 @@ if TYPE_CHECKING:
     from eagle3_spec.rules.registry import Family
 
 Fixable = bool | Literal["with --taps"]
-"""Whether `fix` mends a problem, or does so only if the user states the trained taps."""
+"""Whether `eagle3-spec fix` can fix a problem. "with --taps" means only if the user gives the trained taps."""
+
+StepFault = Literal["not finite", "token", "input"] | None
+"""What is wrong with one step's logits: they are not finite, or are the same for every token, or for every input."""
+ForwardResult = tuple[Forward, list[StepFault]]
 
 
 class Skipped(Exception):
-    """The rule gives no result, for a reason that does not keep the run from passing."""
+    """Raised when a rule has no result. Unlike with `Blocked`, the draft can still pass.
+
+    The reason is printed after the rule's name, as in "target-rope: no target was given".
+    """
 
     def __init__(self, kind: SkipKind, reason: str) -> None:
         super().__init__(reason)
         self.kind = kind
 
 
-StepFault = Literal["not finite", "token", "input"] | None
-"""What is wrong with the logits of a step: they are not finite, or are the same for every token or every input."""
-ForwardResult = tuple[Forward, list[StepFault]]
+def blocked_by_key(key: str) -> Blocked:
+    """Return the exception for a rule that needs a config value which another rule reports as wrong."""
+    return Blocked(f"{key} must be corrected first")
 
 
 @dataclass(frozen=True)
 class Options:
+    """What the caller wants checked. Most fields are options of `eagle3-spec validate`."""
+
     depth: Depth
     target: Target | None = None
     engines: tuple[str, ...] = ()
-    """The keys of the engines that the caller named."""
+    """The engines that the caller named, such as "vllm@0.11.0"."""
     tp: int | None = None
     report_verdicts: bool = True
-    """False for a command that acts on the verdicts itself, and does not want them as findings."""
+    """Whether the rule engine-verdict runs. A command that acts on the verdicts itself turns this off."""
     draft_tokens: int = DRAFT_TOKENS
     command: Command | None = None
-    """The user's own serving command. Its engine is among those named."""
+    """The user's own serving command. Its engine must also be in `engines`."""
     contract: Contract | None = None
     profile: Profile | None = None
     expect_parameters: int | None = None
     select: tuple[str, ...] = ()
     ignore: Mapping[str, str] = field(default_factory=dict)
-    """Each rule or family with its reason, which may be empty."""
+    """The ignored rules and families, each with the user's reason, which may be empty."""
     fail_on: FailOn = "error"
     run_forward: Callable[[Source, Layout], ForwardResult] | None = None
-    """The caller provides it, because the rules do not import torch."""
+    """The function that runs the forward pass. The caller provides it, because the rules must not import torch."""
     progress: Progress = no_progress
 
 
 @dataclass(frozen=True)
 class RecordedFinding:
-    """A finding, with what its rule declares about it."""
+    """A finding, with the details that later rules and the commands need but the report does not show."""
 
     finding: Finding
     family: "Family"
     depth: Depth
     effect: Issue | None
+    """The issue that this finding causes in every engine."""
     explains: Topic | None
     fixable: Fixable
     unselected: bool
@@ -84,95 +98,115 @@ class RecordedFinding:
 
 @dataclass
 class Run:
+    """One check of one draft while it is in progress. Every rule receives it as its only argument."""
+
     draft: Checkpoint
     options: Options
     found: list[RecordedFinding] = field(default_factory=list)
-    """Everything found so far, whether or not it counts."""
+    """All findings so far, including ignored and unselected ones."""
     judgements: dict[str, Judgement] = field(default_factory=dict)
-    """For the default engines and the named ones. Empty until they have read the draft."""
+    """The results for the default and the named engines. Only a family with `needs_verdicts` can rely on them."""
     forward: Forward | None = None
     head_evidence: float | None = None
     restated: list[Finding] = field(default_factory=list)
-    """The warnings that a later error has repeated. The report leaves them out, so that one cause gives one finding."""
+    """Warnings that engine-verdict has repeated in an error. The report omits them, so one cause gives one finding."""
 
     @property
     def gating_engines(self) -> tuple[str, ...]:
-        """The engines that the caller named, or else all that were judged."""
+        """The engines that decide whether the draft passes: the named ones, or else the default ones."""
         return self.options.engines or tuple(self.judgements)
 
     @property
     def errors(self) -> list[RecordedFinding]:
         """The errors that the user has not chosen to ignore."""
-        return [item for item in self.found if item.finding.severity == "error" and not item.ignored]
+        return [record for record in self.found if record.finding.severity == "error" and not record.ignored]
 
     def errors_from(self, *names: str) -> list[str]:
-        """The rules among these slugs and families that have found an error which keeps later checks from running.
+        """Return the slugs of the rules that have found a blocking error, among the named rules and families.
 
-        An ignored error in the values keeps nothing from running. Other errors do, whether they are ignored or not.
+        An error blocks later rules even if it is ignored. The exception is an ignored error at depth values.
         """
-        errors = (item for item in self.found if item.finding.severity == "error")
-        blocking = (item for item in errors if not (item.ignored and item.depth == "values"))
-        slugs = (item.finding.rule for item in blocking if item.finding.rule in names or item.family.name in names)
+        errors = (record for record in self.found if record.finding.severity == "error")
+        blocking = (error for error in errors if not (error.ignored and error.depth == "values"))
+        slugs = (error.finding.rule for error in blocking if error.finding.rule in names or error.family.name in names)
         return list(dict.fromkeys(slugs))
 
     def spec_from_config(self, *fields: str) -> DraftSpec:
-        """The config's own spec. The rule is blocked if another finds one of these fields wrong."""
-        layout = self.draft.layout if self.draft.has_layout else None
-        items = [*layout.implied, *layout.weakly_implied] if layout else []
-        wrong = self.draft.parsed.unreadable | {other.field for item in items for other in (item, *item.alternatives)}
-        if names := [name for name in fields if name in wrong]:
-            raise until_corrected(names[0])
+        """Return the draft as its config describes it.
+
+        Block the rule if one of the given fields is invalid, or if the weights imply another value for it.
+        """
+        wrong_fields = set(self.draft.parsed.unreadable)
+        if self.draft.has_layout:
+            for implied in (*self.draft.layout.implied, *self.draft.layout.weakly_implied):
+                wrong_fields.update(candidate.field for candidate in (implied, *implied.alternatives))
+        for name in fields:
+            if name in wrong_fields:
+                raise blocked_by_key(name)
         return self.draft.from_config
 
     def spec_from_weights(self, *fields: str) -> DraftSpec:
-        """The spec as the weights correct it. The rule is blocked if one of these fields is still uncertain."""
-        implied = self.draft.layout.implied if self.draft.has_layout else []
-        corrected = {item.field for item in implied if not item.alternatives}
+        """Return the draft with any wrong sizes corrected from its weights.
+
+        Block the rule if one of the given fields is wrong, and the weights do not show the right value.
+        """
+        implied_values = self.draft.layout.implied if self.draft.has_layout else []
+        corrected = {implied.field for implied in implied_values if not implied.alternatives}
         self.spec_from_config(*(name for name in fields if name not in corrected))
         return self.draft.from_weights
 
     @property
     def target(self) -> TargetSpec:
+        """The target model. Using this property skips the rule if no target was given."""
         if self.draft.target is None:
             raise Skipped("target", "no target was given")
         return self.draft.target
 
     def misspelling(self, path: ConfigPath) -> ConfigPath | None:
-        """The unknown key that was probably meant to stand at this place."""
+        """Return the unknown config key that looks like a typo of the given key, if there is one."""
         misses = near_misses(self.draft.parsed.model, self.draft.parsed.data)
         return next((miss.path for miss in misses if (*miss.path[:-1], miss.intended) == path), None)
 
     @property
     def complete_layout(self) -> Layout:
-        """For rules that conclude something from a tensor's absence."""
-        self.need_every_file()
+        """The tensor layout, for a rule that reports missing tensors. It blocks the rule if a file was not read."""
+        self.require_all_files()
         return self.draft.layout
 
-    def need_every_file(self) -> None:
+    def require_all_files(self) -> None:
+        """Block the rule unless the header of every weights file was read."""
         if self.draft.weights is None or not self.draft.weights.complete or self.draft.other_model_kind:
             raise self.draft.blocked()
 
-    def need_every_byte(self) -> None:
-        """A rule calls this last, so that it reports on what could be read but does not count as passed."""
-        self.need_every_file()
-        if len(self._intact) < len(self.draft.tensors):
-            raise Blocked("a file is damaged")
+    def require_intact_files(self) -> None:
+        """Block the rule unless every tensor's values can be read.
+
+        Call this at the end of a rule. The rule then reports on the readable tensors, but does not count as passed.
+        """
+        self.require_all_files()
+        if len(self._intact_tensors) < len(self.draft.tensors):
+            raise Blocked("a weights file is damaged")
+
+    def require_json_config(self) -> None:
+        """Skip a rule about how SGLang, vLLM or transformers read config.json, if the draft has no such file."""
+        if container := self.draft.location.config_container:
+            raise Skipped("explained", f"does not apply to a {container.title}")
 
     @cached_property
-    def _intact(self) -> list[StoredTensor]:
+    def _intact_tensors(self) -> list[StoredTensor]:
         return list(filter(self.draft.is_intact, self.draft.tensors.values()))
 
     @cached_property
     def scans(self) -> dict[str, "Scan"]:
-        """What each intact tensor's values hold, by stored name."""
+        """The result of scanning all the values of each intact tensor, by stored name."""
         from eagle3_spec.io.scan import scan_tensors  # numpy is slow to import
 
         if self.draft.weights is None or self.draft.other_model_kind:
             raise self.draft.blocked()
-        return scan_tensors(self.draft.source, self._intact, self.options.progress)
+        return scan_tensors(self.draft.source, self._intact_tensors, self.options.progress)
 
     def weights_of_kind(self, *kinds: Kind) -> list[StoredTensor]:
-        """The float and packed tensors that the draft computes with, if they are intact and have the right shape."""
+        """Return the weights of these kinds that the draft uses, leaving out any that are damaged or misshapen."""
         layout = self.draft.layout
         names = (name for name, row in layout.table.items() if row.used and row.kind in kinds and layout.fits(name))
         return [layout.tensors[name] for name in names if layout.tensors[name].name in self.scans]
@@ -182,20 +216,11 @@ class Run:
         """Statistics of each matrix and norm that is not FP8 and has no NaN or infinity, by stored name."""
         from eagle3_spec.io.samples import sample_of  # numpy is slow to import
 
-        tensors = filter(self._has_values, self.weights_of_kind("matrix", "norm"))
-        return {item.name: sample_of(self.draft.source, item) for item in tensors}
+        tensors = filter(self._can_sample, self.weights_of_kind("matrix", "norm"))
+        return {tensor.name: sample_of(self.draft.source, tensor) for tensor in tensors}
 
-    def _has_values(self, tensor: StoredTensor) -> bool:
-        parts = (part for part in (tensor, *tensor.scales) if part.dtype not in INTEGERS)
-        is_finite = all(part.name in self.scans and self.scans[part.name].is_finite for part in parts)
-        is_whole = bool(tensor.scales) and all(map(self.draft.is_intact, tensor.scales))
-        return is_finite and (tensor.dtype in FLOATS or tensor.dtype in GGUF_SCALES or is_whole)
-
-    def need_json_config(self) -> None:
-        """Skip a rule about how SGLang, vLLM or transformers read config.json, if the draft has no such file."""
-        if container := self.draft.location.config_container:
-            raise Skipped("explained", f"it does not concern a {container.title}")
-
-
-def until_corrected(key: str) -> Blocked:
-    return Blocked(f"skipped until {key} is corrected")
+    def _can_sample(self, tensor: StoredTensor) -> bool:
+        float_parts = (part for part in (tensor, *tensor.scales) if part.dtype not in INTEGERS)
+        is_finite = all(part.name in self.scans and self.scans[part.name].is_finite for part in float_parts)
+        has_intact_scales = bool(tensor.scales) and all(map(self.draft.is_intact, tensor.scales))
+        return is_finite and (tensor.dtype in FLOATS or tensor.dtype in GGUF_SCALES or has_intact_scales)

@@ -1,4 +1,4 @@
-"""A profile is a JSON Schema that pins one model's config, with its parameter count beside it."""
+"""Load and apply profiles. A profile is a JSON Schema that pins one model's config values and parameter counts."""
 
 import os
 from contextlib import suppress
@@ -13,7 +13,7 @@ from eagle3_spec.io.locate import Location, SourceLike, config_in_memory
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup, walk
-from eagle3_spec.wording import clip, suggestion
+from eagle3_spec.wording import clip, listing, suggestion
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -25,42 +25,50 @@ _MAX_EXAMPLE_DEPTH = 4
 
 @dataclass(frozen=True)
 class Deviation:
+    """A config value that the profile does not allow."""
+
     path: ConfigPath
     expected: Any
-    """ABSENT unless the profile pins one value."""
+    """The value that the profile requires, or ABSENT if it allows more than one."""
     actual: Any
     reason: str
 
 
 @dataclass(frozen=True)
 class Profile:
+    """A loaded profile. `name` is a built-in profile's name, or the path that the user gave."""
+
     name: str
     schema: dict[str, Any]
 
     @property
     def counts(self) -> dict[str, int]:
+        """The parameter counts that the profile pins."""
         return dict(self.schema.get(COUNTS_KEY, {}))
 
     def deviations(self, config: dict[str, Any]) -> list[Deviation]:
+        """Return the config's deviations from the profile, at most one for each key."""
         from jsonschema import Draft202012Validator
         from referencing import Registry
         from referencing.exceptions import Unresolvable
 
-        # An empty registry: no $ref is ever fetched.
+        # The empty registry keeps jsonschema from downloading a $ref.
         validator = Draft202012Validator(self.schema, registry=Registry())
         try:
-            found = [item for error in validator.iter_errors(config) for item in _deviations(error)]
+            deviations = [deviation for error in validator.iter_errors(config) for deviation in _deviations(error)]
         except (Unresolvable, RecursionError):
-            raise UsageError(f"The profile {self.name} has a $ref that leads nowhere, or in a circle.") from None
-        by_place = {item.path: item for item in sorted(found, key=lambda item: item.expected is not ABSENT)}
-        return list(by_place.values())
+            raise UsageError(f"The profile {self.name} has a $ref that cannot be resolved, or is circular.") from None
+        # If a key has several deviations, prefer one that names the expected value.
+        deviations.sort(key=lambda deviation: deviation.expected is not ABSENT)
+        return list({deviation.path: deviation for deviation in deviations}.values())
 
     def example(self) -> dict[str, Any]:
-        """A config made of the profile's pinned values and defaults."""
+        """Build a config from the profile's pinned values and defaults."""
         config = self._example(self.schema, _MAX_EXAMPLE_DEPTH)
         return config if isinstance(config, dict) else {}
 
     def as_config_file(self) -> Location:
+        """Return the example config as a file in memory, which can be checked like any other config."""
         return config_in_memory(f"The config made from the profile {self.name}", self.example())
 
     def _example(self, schema: Any, depth: int) -> Any:
@@ -85,14 +93,14 @@ def _deviations(error: "ValidationError") -> list[Deviation]:
         return [Deviation(path, pinned, error.instance, clip(error.message))]
     absent = [key for key in schema["required"] if lookup(error.instance, (key,)) is ABSENT]
     values = {key: lookup(schema, ("properties", key, "const")) for key in absent}
-    return [Deviation((*path, key), value, ABSENT, "it is required") for key, value in values.items()]
+    return [Deviation((*path, key), value, ABSENT, "the key is required") for key, value in values.items()]
 
 
-def is_profile(given: object) -> bool:
-    """Whether this names a profile, and not a draft or its config."""
-    if not isinstance(given, str | os.PathLike):
+def is_profile(source: object) -> bool:
+    """Return whether the argument names a profile, rather than a draft or a draft's config."""
+    if not isinstance(source, str | os.PathLike):
         return False
-    if (name := os.fsdecode(given)) in schemas.PROFILES:
+    if (name := os.fsdecode(source)) in schemas.PROFILES:
         return True
     with suppress(FileFault):
         if name.endswith(".json") and os.path.isfile(name):  # noqa: PTH113
@@ -104,10 +112,11 @@ def _read(name: str) -> dict[str, Any]:
     return read_json(LocalSource(Path(name).parent), Path(name).name).data
 
 
-def load_profile(given: SourceLike) -> Profile:
-    if not isinstance(given, str | os.PathLike):
-        raise UsageError(f"A profile is a name or the path of a JSON Schema file, not {clip(repr(given))}.")
-    name = os.fsdecode(given)
+def load_profile(source: SourceLike) -> Profile:
+    """Load a built-in profile by name, or a JSON Schema file by path. Raise UsageError if it is not valid."""
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"A profile must be a name or the path of a JSON Schema file, not {clip(repr(source))}.")
+    name = os.fsdecode(source)
     if name in schemas.PROFILES:
         return Profile(name, schemas.schema(name))
     if not os.path.isfile(name):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
@@ -118,25 +127,27 @@ def load_profile(given: SourceLike) -> Profile:
         schema = _read(name)
     except FileFault as fault:
         raise UsageError(f"The profile cannot be read: {fault.message} {fault.hint}") from None
-    _check(name, schema)
+    _check_schema(name, schema)
     return Profile(name, schema)
 
 
-def _check(name: str, schema: dict[str, Any]) -> None:
+def _check_schema(name: str, schema: dict[str, Any]) -> None:
     from jsonschema import Draft202012Validator, SchemaError
 
     try:
         Draft202012Validator.check_schema(schema)
     except SchemaError as error:
         where = dotted(tuple(error.absolute_path))
-        raise UsageError(f"The profile {name} is not a JSON Schema, at {where}: {clip(error.message)}") from None
+        raise UsageError(f"The profile {name} is not a valid JSON Schema at {where}: {clip(error.message)}") from None
     if schema.get("x-profile-version", 1) != 1:
         raise UsageError(f"The profile {name} has an x-profile-version other than 1. Upgrade eagle3-spec.")
     counts = schema.get(COUNTS_KEY, {})
     if not isinstance(counts, dict) or not all(key in _COUNTS and type(n) is int for key, n in counts.items()):
-        raise UsageError(f"In the profile {name}, {COUNTS_KEY} takes whole numbers under {', '.join(_COUNTS)}.")
-    if not counts and not set(schema) & set(Draft202012Validator.VALIDATORS) - {"type", "format"}:
-        raise UsageError(f"The profile {name} pins nothing. See `eagle3-spec schema {schemas.PROFILES[0]}`.")
+        raise UsageError(f"In the profile {name}, {COUNTS_KEY} may only have integers for {listing(_COUNTS)}.")
+    constraints = set(Draft202012Validator.VALIDATORS) - {"type", "format"}
+    if not counts and constraints.isdisjoint(schema):
+        example = f"`eagle3-spec schema {schemas.PROFILES[0]}`"
+        raise UsageError(f"The profile {name} does not require any value. Run {example} to see an example.")
     for path, value in walk(schema):
         if path[-1:] in (("$ref",), ("$dynamicRef",)) and isinstance(value, str):
             _check_reference(name, schema, value)
@@ -149,11 +160,13 @@ def _check_reference(name: str, schema: dict[str, Any], reference: str) -> None:
     from referencing.jsonschema import DRAFT202012
 
     if not reference.startswith("#"):
-        raise UsageError(f"The profile {name} refers to {clip(reference)}. Nothing is fetched: put it under $defs.")
+        hint = "Copy that schema under $defs, because external references are never fetched."
+        raise UsageError(f"The profile {name} has a $ref to {clip(reference)}. {hint}")
     try:
-        with suppress(Unresolvable):  # it may be relative to an inner $id; if not, validation reports it
+        # A reference that does not resolve here may be relative to an inner $id. If not, `deviations` reports it.
+        with suppress(Unresolvable):
             resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
             Draft202012Validator.check_schema(resolver.lookup(reference).contents)
     except (SchemaError, AttributeError, TypeError, ValueError):
         hint = "Point it at a schema under $defs."
-        raise UsageError(f"In the profile {name}, the $ref {clip(reference)} leads to no schema. {hint}") from None
+        raise UsageError(f"In the profile {name}, the $ref {clip(reference)} points at no schema. {hint}") from None

@@ -1,4 +1,8 @@
-"""A rule is a small generator with a slug, a severity, and a docstring that is its documentation."""
+"""The classes that rules are written with.
+
+A rule is a small generator of `Problem`s under a `Rule` decorator. Its docstring is its reference documentation: a
+short first sentence that starts with "Checks that", then any detail, then "Why:" and "Fix:".
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -16,18 +20,20 @@ EXPORT_AGAIN = "Export the draft again, from the training checkpoint that belong
 
 @dataclass(frozen=True)
 class Problem:
-    """A finding, before the runner adds the rule and the line."""
+    """Something that a rule has found. The runner adds the rule's name, the file and the line to make a `Finding`."""
 
     message: str
+    """What is wrong."""
     hint: str
+    """What the user should do, starting with the action. It is printed under the message."""
     path: ConfigPath | None = None
-    """In the config. Without one, the finding is placed at the file of its first tensor."""
+    """The config key that is wrong. Without a path, the finding points at the file that holds its first tensor."""
     _: KW_ONLY
     tensors: Sequence[str] = ()
     expected: object = None
     actual: object = None
     engine: str | None = None
-    # If one of these is set, it replaces the value that the rule declares.
+    # Set any of these three to override the value that the rule declares.
     severity: Severity | None = None
     effect: Effect | Literal["none"] | None = None
     fixable: Fixable | None = None
@@ -38,33 +44,36 @@ Check = Callable[[Run], Iterable[Problem | FileFault]]
 
 @dataclass(frozen=True)
 class Family:
+    """A group of related rules. --select and --ignore accept its name."""
+
     name: str
     part_of: tuple[str, ...] = ()
-    """Wider families, which cover all these rules when they are selected."""
+    """Wider families. Selecting one of them also selects all of this family's rules."""
     keys: tuple[str, ...] = ()
-    """Config keys. If the family is selected, any rule's finding at one of them counts."""
+    """Config keys. Selecting this family also selects the findings that any other rule reports at these keys."""
     needs_verdicts: bool = False
-    """Its rules run after the engines have read the draft."""
+    """Whether the rules use the engines' verdicts, and so must run last."""
 
 
 @dataclass(eq=False)
 class Rule:
-    """A rule's declaration. It is used as a decorator on the function that does the check."""
+    """A rule's declaration. Use it as a decorator on the function that does the check."""
 
     slug: str
+    """The rule's name, such as "tensor-missing"."""
     family: Family
     severity: Severity
     depth: Depth
     _: KW_ONLY
     after: tuple[str, ...] = ()
-    """Rules or families whose errors make this rule's result meaningless."""
+    """Other rules or families. If one of them finds an error, this rule is skipped."""
     effect: Effect | None = None
-    """What a problem of the rule's own severity does to every engine. None leaves it to each engine's reader."""
+    """What a problem with the rule's declared severity does in every engine. With None, each engine's code decides."""
     explains: Topic | None = None
-    """The engines' issues on this topic have the same cause, so they are not reported again."""
+    """The topic of the engine issues that have the same cause as this rule's findings, and are not reported again."""
     fixable: Fixable = False
     also_in: tuple[str, ...] = ()
-    """Other families that cover this rule when they are selected."""
+    """Other families. Selecting one of them also selects this rule."""
     before: str | None = None
     """For an algorithm's own rule, the shared rule that it runs before. By default it runs last in its family."""
 
@@ -84,12 +93,12 @@ class Rule:
 
     @property
     def selected_with(self) -> tuple[str, ...]:
-        """The other families that include this rule when they are selected."""
+        """The families, apart from the rule's own, whose selection also selects this rule."""
         return *self.family.part_of, *self.also_in
 
     @property
     def sections(self) -> tuple[str, str, str]:
-        """What it checks, why that matters, and the mend."""
+        """The three parts of the docstring: what the rule checks, why that matters, and how to fix a finding."""
         text = " ".join((self.check.__doc__ or "").split())
         what, _, rest = text.partition(" Why: ")
         why, _, fix = rest.partition(" Fix: ")

@@ -1,12 +1,13 @@
-"""The one pipeline: the rules check the draft, the engines read it, and the last rules report their verdicts."""
+"""Check a draft: run the rules, get each engine's verdict, run the rules that need those, and build the report."""
 
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Any
 
 from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
 from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.engines.flags import Flags
-from eagle3_spec.engines.issues import Issue
+from eagle3_spec.engines.issues import Effect, Issue
 from eagle3_spec.engines.judge import Case, Judgement, judge
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.changes import unchanged
@@ -16,120 +17,184 @@ from eagle3_spec.report.validation import SEVERITIES, Finding, Report, Skip, rea
 from eagle3_spec.rules.catalog import rules_for
 from eagle3_spec.rules.context import Options, RecordedFinding, Run, Skipped
 from eagle3_spec.rules.families.engines import engine_verdict
-from eagle3_spec.rules.findings import record
-from eagle3_spec.rules.registry import Rule
-from eagle3_spec.rules.selection import exclusion
-from eagle3_spec.wording import count, listing, printable
+from eagle3_spec.rules.registry import Problem, Rule
+from eagle3_spec.rules.selection import exclusion, is_ignored, is_unselected
+from eagle3_spec.spec.paths import dotted, pointer
+from eagle3_spec.wording import clip, count, listing, printable
 
-_MAX_FINDINGS = 100
+_MAX_FINDINGS_PER_RULE = 100
+_MAX_TENSORS_PER_FINDING = 1000
+# How a verdict describes a finding's effect. Each phrase follows the engine's name.
+_EFFECT_REASONS: dict[Effect, str] = {
+    "fails": "crashes on the error in {}",
+    "degrades": "does not notice the error in {}",
+    "unknown": "cannot be checked because of a problem in {}",
+    "unreadable": "cannot be checked because of a problem in {}",
+}
 
 
 @dataclass(kw_only=True)
 class CheckResult(Run):
-    """A finished run. The commands build their results from it."""
+    """A finished run and its report. The commands build their own results from it."""
 
     report: Report
 
     @property
     def draft_errors(self) -> list[RecordedFinding]:
-        """The errors in the draft itself, which do not depend on the engines that were named."""
-        return [item for item in self.errors if not item.family.needs_verdicts]
+        """The errors in the draft itself, which do not depend on the choice of engines."""
+        return [error for error in self.errors if not error.family.needs_verdicts]
 
     def raise_if_undecided(self) -> None:
+        """Raise CannotCheckError if the draft has not failed, but the check could not be completed."""
         if self.report.incomplete and not self.report.failures:
             raise CannotCheckError(printable(self.report.incomplete), self.report)
 
 
 @dataclass
 class _Outcome:
+    """One rule's part of the report. The rule passed if it has no findings and no skip."""
+
     findings: list[Finding] = field(default_factory=list)
     skip: Skip | None = None
     blocked: bool = False
+    """Whether an error from another rule kept this rule from finishing."""
     failure: str | None = None
-    """Why the rule could not be carried out, such as a lost connection."""
+    """Any other cause that kept the rule from finishing, such as a lost connection."""
 
 
 def check(location: Location, options: Options) -> CheckResult:
+    """Run every rule of the draft's algorithm on the draft at this location."""
     with unchanged(location, options.target.location if options.target else None):
-        return _check(location, options)
+        draft = Checkpoint(location, reaches(options.depth, "structure"), options.target)
+        _ = draft.faults  # read the headers now, so that a network failure is raised once, at the start
+        run = Run(draft, options)
+        rules = list(rules_for(draft.algorithm).values())
+        if not options.report_verdicts:
+            rules = [rule for rule in rules if rule is not engine_verdict]
+        outcomes = {rule.slug: _run_rule(rule, run) for rule in rules if not rule.family.needs_verdicts}
+        read_failure = _check_engines(run)
+        outcomes |= {rule.slug: _run_rule(rule, run) for rule in rules if rule.family.needs_verdicts}
+        if options.report_verdicts and exclusion(engine_verdict, options) is None:
+            outcomes = {slug: _without_restated(outcome, run.restated) for slug, outcome in outcomes.items()}
+        report = _build_report(run, outcomes, read_failure)
+        return CheckResult(draft, options, run.found, run.judgements, report=report)
 
 
-def _check(location: Location, options: Options) -> CheckResult:
-    draft = Checkpoint(location, reaches(options.depth, "structure"), options.target)
-    _ = draft.faults  # read the headers now, so that a network failure is raised once and at the start
-    run = Run(draft, options)
-    rules = [
-        rule for rule in rules_for(draft.algorithm).values() if options.report_verdicts or rule is not engine_verdict
-    ]
-    outcomes = {rule.slug: _apply(rule, run) for rule in rules if not rule.family.needs_verdicts}
-    failure = _judge(run)
-    outcomes |= {rule.slug: _apply(rule, run) for rule in rules if rule.family.needs_verdicts}
-    if options.report_verdicts and exclusion(engine_verdict, options) is None:
-        outcomes = {slug: _without(run.restated, outcome) for slug, outcome in outcomes.items()}
-    return CheckResult(draft, options, run.found, run.judgements, report=_report(run, outcomes, failure))
-
-
-def _apply(rule: Rule, run: Run) -> _Outcome:
-    outcome, excluded, skipped = _Outcome(), exclusion(rule, run.options), None
-    found: list[RecordedFinding] = []
+def _run_rule(rule: Rule, run: Run) -> _Outcome:
+    """Run one rule, add all its findings to the run, and return what the report should show."""
+    outcome = _Outcome()
+    skipped = None
+    records: list[RecordedFinding] = []
     try:
         if not reaches(run.options.depth, rule.depth):
-            raise Skipped("depth", f"needs depth {rule.depth}")
-        if causes := run.errors_from(*rule.after):
-            raise Blocked(f"{listing(causes)} failed")
-        for problem in islice(rule.check(run), _MAX_FINDINGS):
-            found.append(record(rule, problem, run))
-        if len(found) == _MAX_FINDINGS:
-            raise Skipped("cut-short", f"stopped after {_MAX_FINDINGS} findings")
+            raise Skipped("depth", f"needs --depth {rule.depth}")
+        if failed_rules := run.errors_from(*rule.after):
+            raise Blocked(f"{listing(failed_rules)} failed")
+        for problem in islice(rule.check(run), _MAX_FINDINGS_PER_RULE):
+            records.append(_record(rule, problem, run))
+        if len(records) == _MAX_FINDINGS_PER_RULE:
+            raise Skipped("cut-short", f"stopped after {_MAX_FINDINGS_PER_RULE} findings")
     except Skipped as reason:
         skipped = reason
     except Blocked as reason:
-        skipped, outcome.blocked = Skipped("blocked", str(reason)), True
-    except (CannotCheckError, FileFault) as error:  # a FileFault at this point means that a file changed meanwhile
-        skipped, outcome.failure = Skipped("failed", "could not be carried out"), str(error)
-    run.found += found
+        skipped = Skipped("blocked", str(reason))
+        outcome.blocked = True
+    except (CannotCheckError, FileFault) as error:  # a FileFault here means that a file changed during the check
+        skipped = Skipped("failed", "could not be completed")
+        outcome.failure = str(error)
+    run.found += records
+
+    excluded = exclusion(rule, run.options)
     if excluded is None:
-        outcome.findings = [item.finding for item in found]
+        outcome.findings = [record.finding for record in records]
         outcome.skip = Skip(rule=rule.slug, reason=str(skipped), kind=skipped.kind) if skipped else None
         return outcome
-    if excluded.kind == "unselected" and (counted := [item.finding for item in found if not item.unselected]):
-        return _Outcome(counted)
-    hidden = f", with {count(len(found), 'finding')}" if found else ""
+    at_selected_keys = [record.finding for record in records if not record.unselected]
+    if excluded.kind == "unselected" and at_selected_keys:
+        return _Outcome(at_selected_keys)
+    hidden = f", with {count(len(records), 'finding')}" if records else ""
     skip = Skip(rule=rule.slug, reason=f"{excluded}{hidden}", kind=excluded.kind)
     # If the forward pass could not run, the report is incomplete even when its rule is ignored.
     return replace(outcome, skip=skip) if rule.depth == "forward" else _Outcome(skip=skip)
 
 
-def _without(restated: list[Finding], outcome: _Outcome) -> _Outcome:
-    left = [finding for finding in outcome.findings if finding not in restated]
-    if outcome.findings and not left:
-        return _Outcome(skip=Skip(rule=outcome.findings[0].rule, reason="engine-verdict reports it", kind="explained"))
-    return replace(outcome, findings=left)
+def _record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFinding:
+    """Turn a problem into a finding with its file and line, and work out its effect on the engines."""
+    hint = problem.hint
+    if isinstance(problem, FileFault):
+        fields = {"file": problem.file, "line": problem.line, "pointer": problem.pointer}
+        # `fix` rewrites the weights and does not copy stray files, which removes most warnings about files.
+        fixable = rule.fixable or problem.severity == "warning"
+        effect = rule.effect if problem.fatal else None
+        subject = problem.file or "the weights files"
+    else:
+        fields = _finding_fields(problem, run.draft)
+        fixable = rule.fixable if problem.fixable is None else problem.fixable
+        default_effect = rule.effect if problem.severity in (None, rule.severity) else None
+        effect = None if problem.effect == "none" else problem.effect or default_effect
+        subject = dotted(problem.path) if problem.path else next(iter(problem.tensors), "the weights")
+        container = run.draft.location.config_container
+        if container and rule.family.name not in ("files", "target"):
+            hint += f" To change a {container.title}, correct the original checkpoint and convert it again."
+    tensors = [clip(name, 500) for name in problem.tensors[:_MAX_TENSORS_PER_FINDING]]
+    fields |= {"rule": rule.slug, "severity": problem.severity or rule.severity}
+    finding = Finding.model_validate(fields | {"message": problem.message, "hint": hint, "tensors": tensors})
+
+    ignored = is_ignored(rule, run.options)
+    issue = None
+    # Ignoring a rule says that the draft is intentionally like this. That does not help an engine that cannot load it.
+    if effect and not (ignored and effect in ("degrades", "unknown")):
+        reason = f"{_EFFECT_REASONS[effect].format(clip(subject))} (see {rule.slug})"
+        issue = Issue(effect, reason, None, getattr(problem, "path", None), from_finding=True)
+    unselected = is_unselected(rule, finding, run.options)
+    return RecordedFinding(finding, rule.family, rule.depth, issue, rule.explains, fixable, unselected, ignored)
 
 
-def _judge(run: Run) -> str | None:
-    """Let each engine read the draft, independently of the others. Return the reason if a file could not be read."""
+def _finding_fields(problem: Problem, draft: Checkpoint) -> dict[str, Any]:
+    """Return the fields of a finding that say where the problem is, and which values are involved."""
+    values = {key: str(value) for key in ("expected", "actual") if (value := getattr(problem, key)) is not None}
+    fields = values | {"engine": problem.engine, "file": draft.location.config_name}
+    if problem.path is not None and draft.document:
+        return fields | {"line": draft.document.line(problem.path), "pointer": pointer(problem.path)}
+    if draft.weights and draft.weights.files and problem.tensors:
+        stored = draft.tensors.get(problem.tensors[0])
+        return fields | {"file": stored.file if stored else draft.weights.index or draft.weights.files[0]}
+    return fields
+
+
+def _without_restated(outcome: _Outcome, restated: list[Finding]) -> _Outcome:
+    """Remove the warnings that engine-verdict has repeated in an error."""
+    remaining = [finding for finding in outcome.findings if finding not in restated]
+    if outcome.findings and not remaining:
+        return _Outcome(skip=Skip(rule=outcome.findings[0].rule, reason="reported by engine-verdict", kind="explained"))
+    return replace(outcome, findings=remaining)
+
+
+def _check_engines(run: Run) -> str | None:
+    """Store each engine's verdict in `run.judgements`. Return an error message if a file could not be read."""
     container = run.draft.location.config_container
-    keys = (*default_engines(container), *default_engines(run.draft.target_container or container))
-    engines = {key: engine_for(key) for key in (*keys, *run.options.engines)}
-    effects, has_errors = tuple(item.effect for item in run.found if item.effect), bool(run.errors)
+    default_keys = (*default_engines(container), *default_engines(run.draft.target_container or container))
+    engines = {key: engine_for(key) for key in (*default_keys, *run.options.engines)}
+    effects = tuple(record.effect for record in run.found if record.effect)
+    has_errors = bool(run.errors)
     flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens)
     case = Case(run.draft, effects, has_errors, flags, run.options.command)
     try:
         for key, engine in engines.items():
             run.judgements[key] = judge(engine, case)
     except (CannotCheckError, FileFault) as error:
-        issues = [Issue("unknown", "cannot be judged, because a file could not be read")]
+        issues = [Issue("unknown", "cannot be checked, because a file could not be read")]
         run.judgements = {key: Judgement(engine, issues, issues, None, has_errors) for key, engine in engines.items()}
         return str(error)
     return None
 
 
-def _report(run: Run, outcomes: dict[str, _Outcome], failure: str | None) -> Report:
-    draft, options = run.draft, run.options
+def _build_report(run: Run, outcomes: dict[str, _Outcome], read_failure: str | None) -> Report:
+    draft = run.draft
+    options = run.options
     findings = [finding for outcome in outcomes.values() for finding in outcome.findings]
     failed = any(finding.fails(options.fail_on) for finding in findings)
-    incomplete = draft.unsupported or failure or _incomplete(run, outcomes, failed)
+    incomplete = draft.unsupported or read_failure or _why_incomplete(run, outcomes, failed)
     ok = not failed and not incomplete
     return Report(
         source=draft.location.label,
@@ -153,15 +218,16 @@ def _report(run: Run, outcomes: dict[str, _Outcome], failure: str | None) -> Rep
     )
 
 
-def _incomplete(run: Run, outcomes: dict[str, _Outcome], failed: bool) -> str | None:
+def _why_incomplete(run: Run, outcomes: dict[str, _Outcome], failed: bool) -> str | None:
+    """Return why the check could not be completed, or None if its result stands."""
     if run.draft.location.is_config_only and run.options.depth != "config":
-        return f"Depth {run.options.depth} needs weights, and this is a lone config. Give the draft's folder."
+        return f"--depth {run.options.depth} needs weights, but this is only a config file. Give the draft's folder."
     if failure := next((outcome.failure for outcome in outcomes.values() if outcome.failure), None):
         return failure
     if failed:
         return None
     if blocked := [slug for slug, outcome in outcomes.items() if outcome.blocked]:
-        return f"{listing(blocked)} could not run because of an error that is ignored or not selected. Mend that error."
+        return f"{listing(blocked)} could not run because of an error that is ignored or not selected. Fix that error."
     if all(outcome.skip for outcome in outcomes.values()):
-        return "None of the selected rules could run in full. Give the --depth or --target that they need."
+        return "None of the selected rules could be completed. Add the --depth or --target that they need."
     return None

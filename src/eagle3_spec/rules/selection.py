@@ -1,4 +1,7 @@
-"""Which findings count. Every rule runs regardless, so that what depends on it knows its result."""
+"""Apply --select and --ignore.
+
+These options only decide which findings are reported. Every rule still runs, because later rules depend on its result.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -11,42 +14,52 @@ from eagle3_spec.wording import suggestion
 
 
 def is_ignored(rule: Rule, options: Options) -> bool:
-    # `also_in` only widens a selection. To ignore a family must never hide more than the rules listed under it.
+    # `also_in` is left out on purpose: ignoring a family must hide only the rules that are listed under it.
     return rule.slug in options.ignore or (rule.family.name in options.ignore and rule.slug not in options.select)
 
 
 def exclusion(rule: Rule, options: Options) -> Skipped | None:
-    """Why the rule does not count. A slug outranks a family, and ignoring outranks selecting."""
-    select, ignore = options.select, options.ignore
+    """Return why the rule's findings are left out of the report, or None if they are reported.
+
+    Naming a rule takes priority over naming its family. Apart from that, --ignore takes priority over --select.
+    """
     if is_ignored(rule, options):
-        reason = ignore.get(rule.slug) or ignore.get(rule.family.name)
+        reason = options.ignore.get(rule.slug) or options.ignore.get(rule.family.name)
         return Skipped("ignored", f"ignored ({reason})" if reason else "ignored")
-    covering = {rule.slug, rule.family.name, *(name for name in rule.selected_with if name not in ignore)}
-    return Skipped("unselected", "not selected") if select and covering.isdisjoint(select) else None
+    other_families = (name for name in rule.selected_with if name not in options.ignore)
+    if options.select and {rule.slug, rule.family.name, *other_families}.isdisjoint(options.select):
+        return Skipped("unselected", "not selected")
+    return None
 
 
 def is_unselected(rule: Rule, finding: Finding, options: Options) -> bool:
-    """Whether neither the finding's rule nor its config key belongs to a selected family."""
-    excluded, families = exclusion(rule, options), {*options.select} - {*options.ignore}
-    keys = {key for other in RULES.values() if other.family.name in families for key in other.family.keys}
-    return excluded is not None and excluded.kind == "unselected" and keys.isdisjoint(str(finding.pointer).split("/"))
+    """Return whether --select covers neither the finding's rule nor its config key."""
+    excluded = exclusion(rule, options)
+    if excluded is None or excluded.kind != "unselected":
+        return False
+    selected = set(options.select) - set(options.ignore)
+    selected_keys = {key for other in RULES.values() if other.family.name in selected for key in other.family.keys}
+    return selected_keys.isdisjoint(str(finding.pointer).split("/"))
 
 
 def rule_names(given: str | Iterable[str], option: str) -> tuple[str, ...]:
-    """Slugs and families, from strings that may each hold several with commas between."""
-    items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    if not all(isinstance(item, str) for item in items):
-        raise UsageError(f"{option} takes the names of rules or families, not {given!r}.")
-    names = tuple(name.strip() for item in items for name in str(item).split(",") if name.strip())
+    """Parse comma-separated names of rules and families. Raise UsageError for an unknown name."""
+    values = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(value, str) for value in values):
+        raise UsageError(f"{option} accepts the names of rules or families, not {given!r}.")
+    names = tuple(name.strip() for value in values for name in str(value).split(",") if name.strip())
     known = {*RULES, *(rule.family.name for rule in RULES.values())}
     for name in names:
         if name not in known:
-            advice = "`eagle3-spec rules` lists them."
+            advice = "Run `eagle3-spec rules` to list them."
             raise UsageError(f"{option}: there is no rule or family {name!r}.{suggestion(name, known)} {advice}")
     return names
 
 
 def ignored_rules(given: Iterable[str]) -> dict[str, str]:
-    """Check an `ignore` argument, and return each rule or family with its reason. Only a mapping gives reasons."""
+    """Check an `ignore` argument, and return each rule or family with the user's reason for ignoring it.
+
+    The reasons are empty unless the argument is a mapping.
+    """
     reasons = given if isinstance(given, Mapping) else {}
     return {name: str(reasons.get(name, "")) for name in rule_names(given, "ignore")}

@@ -1,4 +1,4 @@
-"""The rules that apply only to EAGLE-3, and its additions to shared rules."""
+"""The rules that apply only to EAGLE-3, and its additions to the shared rules."""
 
 from collections.abc import Iterator
 
@@ -16,159 +16,177 @@ from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup
 from eagle3_spec.spec.tensors.table import FC
 from eagle3_spec.wording import listing, show
 
-# Keys that the engines read in one of the two places only.
+# The engines read these keys only at the top level of the config, and ignore them inside eagle_config.
 _TOP_LEVEL_ONLY = ("fc_norm", "norm_output", "norm_before_residual", "draft_vocab_size")
-
 _ID_RULES = ("aux-ids", "config-conflict", "target-taps")
+_LIST_LAYERS = "List the target layers that the draft was trained on"
 
 
 @Rule("contract-version", fields.FAMILY, "error", "config", before="near-miss-key")
 def contract_version(run: Run) -> Iterator[Problem]:
-    """The draft meets the contract named with `--contract`. v1 allows one plain Llama layer, with or without biases.
+    """Checks that the draft meets the contract given with `--contract`.
 
-    Why: Older engines load only the classic form, v1, and silently skip what v2 adds.
-    Fix: Train a classic draft, or ask for v2.
+    Contract v1 allows only a plain one-layer Llama draft, with or without biases. Contract v2 allows every supported
+    draft.
+
+    Why: Older engine releases support only v1, and silently ignore the features that v2 adds.
+    Fix: Train a plain one-layer Llama draft, or use `--contract v2`.
     """
     if run.options.contract is None:
-        raise Skipped("option", "no contract was named")
+        raise Skipped("option", "no contract was given")
     if run.options.contract == "v2":
         return
-    parsed, hint = run.draft.parsed, "Pass --contract v2, unless the draft was meant to be a classic one."
+    parsed = run.draft.parsed
+    hint = "Use --contract v2, unless you need a plain one-layer Llama draft."
     if parsed.trainer_format.nested:
-        yield Problem(
-            f"The {parsed.trainer_format.title} layout is outside contract v1.", hint, ("speculators_config",)
-        )
+        message = f"Contract v1 does not allow the {parsed.trainer_format.title} config format."
+        yield Problem(message, hint, ("speculators_config",))
         return
-    invalid = {violation.path[0] for violation in parsed.violations}  # config-field reports these
-    violations = [item for item in violations_of(ConfigV1, parsed.data) if item.path[0] not in invalid]
-    for item in violations:
-        message = f"{dotted(item.path)} is {show(item.value)}, but under contract v1 should be {item.requirement}."
-        yield Problem(message, hint, item.path, expected=item.requirement, actual=show(item.value))
+    invalid_keys = {violation.path[0] for violation in parsed.violations}  # config-field reports these
+    violations = [v1_only for v1_only in violations_of(ConfigV1, parsed.data) if v1_only.path[0] not in invalid_keys]
+    for violation in violations:
+        actual = show(violation.value)
+        message = f"{dotted(violation.path)} is {actual}, but contract v1 requires it to be {violation.requirement}."
+        yield Problem(message, hint, violation.path, expected=violation.requirement, actual=actual)
     if not violations and (features := features_beyond_v1(run.draft)):
         yield Problem(f"The draft has {listing(features)}, which contract v1 does not allow.", hint, ("architectures",))
 
 
 @fields.near_miss_key.extend
 def misplaced_keys(run: Run) -> Iterator[Problem]:
-    parsed = run.draft.parsed
-    right_paths: dict[ConfigPath, ConfigPath] = {("eagle_config", key): (key,) for key in _TOP_LEVEL_ONLY}
-    right_paths[("use_aux_hidden_state",)] = ("eagle_config", "use_aux_hidden_state")
-    for path, right_path in right_paths.items():
-        given = lookup(parsed.data, path)
-        if given not in (ABSENT, None, getattr(run.draft.from_config, str(path[-1]))):
-            hint = f"If the draft was trained with this value, move it to {dotted(right_path)}. If not, remove it."
-            yield Problem(f"No engine reads {dotted(path)}.", hint, path)
+    """Report keys that are inside eagle_config but belong at the top level, or the reverse."""
+    correct_paths: dict[ConfigPath, ConfigPath] = {("eagle_config", key): (key,) for key in _TOP_LEVEL_ONLY}
+    correct_paths[("use_aux_hidden_state",)] = ("eagle_config", "use_aux_hidden_state")
+    for path, correct_path in correct_paths.items():
+        value = lookup(run.draft.parsed.data, path)
+        value_in_effect = getattr(run.draft.from_config, str(path[-1]))
+        if value not in (ABSENT, None, value_in_effect):
+            correct_level = "into eagle_config" if len(correct_path) > 1 else "to the top level of the config"
+            hint = f"Move the key {correct_level} if the draft was trained with this value. Otherwise remove it."
+            yield Problem(f"{dotted(path)} has no effect, because the engines read {dotted(correct_path)}.", hint, path)
 
 
 @Rule("aux-ids", config.FAMILY, "error", "config", before="config-conflict", fixable="with --taps")
 def aux_ids(run: Run) -> Iterator[Problem]:
-    """The aux layer ids in each list are distinct, and the list is not empty where aux states are used.
+    """Checks that the lists of aux layer ids are valid and have no duplicates.
 
-    Why: The engines capture a repeated layer once, and fc then gets too few states.
-    Fix: List the layers that the draft was trained on.
+    These ids say which target layers the draft reads. The list in eagle_config must not be empty if the draft uses aux
+    hidden states.
+
+    Why: The engines capture a repeated layer only once, so fc receives too few hidden states.
+    Fix: List each target layer that the draft was trained on once.
     """
     parsed = run.draft.parsed
-    for path in trainer_id_offsets(format_of(parsed.data)):  # config-field checks the keys that the schema has
-        given = lookup(parsed.data, path)
-        is_valid = given in (ABSENT, None) or (path in id_lists(parsed) and min(given, default=0) >= 0)
-        if not is_valid and path[0] not in ConfigV2.model_fields:
-            message = f"{dotted(path)} is {show(given)}, but should be a list of integers of 0 or more."
-            yield Problem(message, "List the layers that the draft was trained on.", path, effect="unknown")
+    for path in trainer_id_offsets(format_of(parsed.data)):
+        value = lookup(parsed.data, path)
+        is_valid = value in (ABSENT, None) or (path in id_lists(parsed) and min(value, default=0) >= 0)
+        if not is_valid and path[0] not in ConfigV2.model_fields:  # config-field checks the keys in the schema
+            message = f"{dotted(path)} is {show(value)}, but should be a list of non-negative integers."
+            yield Problem(message, f"{_LIST_LAYERS}.", path, effect="unknown")
     for path, ids in id_lists(parsed).items():
         if not ids and path == EAGLE_CONFIG_IDS and run.draft.from_config.uses_taps:
-            hint = "List the layers that the draft was trained on, or remove the key to get the default ones."
-            yield Problem(f"{dotted(path)} is empty, so SGLang captures no layer.", hint, path)
+            message = f"{dotted(path)} is empty, so SGLang captures no hidden states from the target."
+            yield Problem(message, f"{_LIST_LAYERS}, or remove the key to use the default layers.", path)
         if len(set(ids)) < len(ids):
-            message = f"{dotted(path)} is {show(ids)}, with a duplicate: the aux layers must be distinct."
-            hint = "List the layers that the draft was trained on, each once."
-            yield Problem(message, hint, path, expected="distinct ids", actual=show(ids))
+            message = f"{dotted(path)} is {show(ids)}, but the layer ids must be distinct."
+            yield Problem(message, f"{_LIST_LAYERS}, each only once.", path, expected="distinct ids", actual=show(ids))
 
 
 @config.config_conflict.extend
 def eagle_config_conflicts(run: Run) -> Iterator[Problem]:
+    """Report settings that have different values at the top level and inside eagle_config."""
     parsed = run.draft.parsed
-    top = standard_config(parsed)
-    nested = top.eagle_config or EagleConfig()
-    flags: dict[ConfigPath, object] = {
+    top_level = standard_config(parsed)
+    nested = top_level.eagle_config or EagleConfig()
+    norm_flags: dict[ConfigPath, object] = {
         ("eagle_config", "norm_before_fc"): nested.norm_before_fc,
-        ("norm_before_fc",): top.norm_before_fc if parsed.has_key("norm_before_fc") else None,
+        ("norm_before_fc",): top_level.norm_before_fc if parsed.has_key("norm_before_fc") else None,
     }
-    widths: dict[ConfigPath, object] = {
+    target_sizes: dict[ConfigPath, object] = {
         ("target_hidden_size",): run.draft.from_config.target_hidden_size,
         ("eagle_config", "target_hidden_size"): nested.target_hidden_size,
     }
-    yield from config.conflict_problems(run, "number of aux states", aux_counts(parsed))
-    yield from config.conflict_problems(run, "flag", flags)
-    yield from config.conflict_problems(run, "width", widths)
+    yield from config.conflict_problems(run, "number of aux hidden states", aux_counts(parsed))
+    yield from config.conflict_problems(run, "flag", norm_flags)
+    yield from config.conflict_problems(run, "target's hidden size", target_sizes)
 
 
 @Rule("norm-output", config.FAMILY, "warning", "config")
 def norm_output(run: Run) -> Iterator[Problem]:
-    """A config that SpecForge may have written does not state norm_output.
+    """Checks that a config that may come from SpecForge does not set norm_output.
 
-    Why: In SpecForge 0.2.0 the key switches the norm before the head. In the engines it chooses the state for
-    the next step. They agree only when it is absent.
-    Fix: If SpecForge trained the draft with true, remove the key. With false, train again without it.
+    Why: In SpecForge 0.2.0, the key turns the norm before lm_head on or off. In the engines, it decides whether the
+    next draft step receives the normalised hidden state. The two agree only when the key is absent.
+    Fix: If SpecForge trained the draft with true, remove the key. If it trained with false, train again without the
+    key.
     """
     spec = as_eagle3(run.draft.from_config)
-    is_another_trainers = "speculators_version" in run.draft.parsed.data or spec.layer_kind != "llama"
-    if (
-        not spec.trainer_format.redefines_norm_output
-        or is_another_trainers
-        or run.draft.parsed.data.get("norm_output") is None
-    ):
+    data = run.draft.parsed.data
+    is_from_other_trainer = "speculators_version" in data or spec.layer_kind != "llama"
+    if not spec.trainer_format.redefines_norm_output or is_from_other_trainer or data.get("norm_output") is None:
         return
     if spec.norm_output:
-        effect = "the engines feed the normed state to the next step, which SpecForge 0.2.0 never trains on"
-        hint = "If SpecForge 0.2.0 trained this draft, remove the key. Otherwise ignore this rule."
+        effect = "the engines pass the normalised hidden state to the next step, but SpecForge 0.2.0 does not"
+        hint = "Remove the key if SpecForge 0.2.0 trained this draft. Otherwise add --ignore norm-output."
     else:
-        effect = "SpecForge 0.2.0 trains without the final norm, which the engines always apply"
-        hint = "If SpecForge 0.2.0 trained this draft, train it again without the key. Otherwise remove the key."
-    yield Problem(f"With norm_output {show(spec.norm_output)}, {effect}.", hint, ("norm_output",))
+        effect = "SpecForge 0.2.0 trains without the final norm, but the engines always apply it"
+        hint = "Train the draft again without the key if SpecForge 0.2.0 trained it. Otherwise just remove the key."
+    yield Problem(f"With norm_output set to {show(spec.norm_output)}, {effect}.", hint, ("norm_output",))
 
 
 @tensors.tensor_name.extend
 def numbered_midlayers(run: Run) -> Iterator[Problem]:
+    """Report layers that are named midlayer.0, midlayer.1 and so on."""
     layout = run.complete_layout
-    if numbered := [tensor.name for tensor in layout.tensors.values() if is_numbered_midlayer(tensor.name)]:
-        several = layout.spec.num_hidden_layers > 1
-        effect = "Only TensorRT-LLM loads that" if several else "No engine loads that for one layer"
-        message = f"The layers are named midlayer.N. {effect}: SGLang silently drops them, and vLLM fails."
+    if names := [tensor.name for tensor in layout.tensors.values() if is_numbered_midlayer(tensor.name)]:
+        is_multilayer = layout.spec.num_hidden_layers > 1
+        support = "only TensorRT-LLM can load" if is_multilayer else "no engine can load for a one-layer draft"
+        message = f"The layers are named midlayer.N, which {support}. SGLang silently skips them, and vLLM crashes."
         hint = "Rename midlayer.N to layers.N."
-        yield Problem(message, hint, tensors=numbered, severity="warning" if several else None, fixable=True)
+        yield Problem(message, hint, tensors=names, severity="warning" if is_multilayer else None, fixable=True)
 
 
 @Rule("unused-fc", tensors.FAMILY, "warning", "structure")
 def unused_fc(run: Run) -> Iterator[Problem]:
-    """A draft that reads no aux states stores no fc.
+    """Checks that fc is stored only if the draft uses aux hidden states.
 
-    Why: The engines then capture no aux states. If fc was trained, the draft gets an input that it never saw.
-    Fix: Set use_aux_hidden_state to true if it was trained so. Otherwise remove fc.
+    Why: With use_aux_hidden_state set to false, the engines capture no aux hidden states and skip fc. If the draft was
+    trained with fc, it then gets an input that it never saw in training.
+    Fix: Set use_aux_hidden_state to true if the draft was trained on aux hidden states. Otherwise remove fc.weight.
     """
     layout = run.draft.layout
     if FC in layout.tensors and not layout.spec.uses_taps:
         message = "use_aux_hidden_state is false, so the stored fc.weight is never used."
-        hint = "Set it to true if the draft was trained on aux states. Otherwise remove fc.weight."
+        hint = "Set the key to true if the draft was trained on aux hidden states. Otherwise remove fc.weight."
         yield Problem(message, hint, layout.spec.path_of("use_aux_hidden_state"), tensors=layout.stored_names([FC]))
 
 
 @Rule("taps-ambiguous", target.FAMILY, "warning", "config", after=_ID_RULES, explains="taps", before="target-context")
 def taps_ambiguous(run: Run) -> Iterator[Problem]:
-    """The aux ids have one reading. A config without any is only a note.
+    """Checks that the config says unambiguously which target layers the draft reads.
 
-    Why: SGLang reads the ids in eagle_config and mostly adds one. vLLM reads the top-level ids as they are. The
-    weights do not show which taps were trained.
-    Fix: List the trained layers in each engine's numbering. `eagle3-spec fix --taps` does that for a folder.
+    These layers are the draft's taps. A config that lists no layer ids at all gives only a note.
+
+    Why: SGLang reads the ids in eagle_config, and for most targets adds one to each. vLLM reads the top-level ids, and
+    uses them unchanged. The weights do not show which layers the draft was trained on.
+    Fix: List the trained layers in each engine's numbering. For a folder, `eagle3-spec fix --taps` does that.
     """
     spec = run.draft.from_config
     path = spec.path_of("num_aux_hidden_states")
-    hint = f"List the trained taps in the top-level {IDS_KEY}, where tap t is the target's state after t layers."
     if spec.taps_doubt:
-        yield Problem(spec.taps_doubt, f"{hint} Make the ids in eagle_config agree.", path, fixable="with --taps")
+        hint = (
+            f"List the trained taps in the top-level {IDS_KEY}, where tap t is the target's hidden state after t "
+            "layers. Then make the ids in eagle_config select the same layers."
+        )
+        yield Problem(spec.taps_doubt, hint, path, fixable="with --taps")
     elif spec.uses_default_taps and not run.errors:
-        taps = show(spec.taps) if spec.taps else "2, N // 2 and N − 3"
-        message = f"The config has no {spec.trainer_format.ids_path[-1]}, so the engines use the default taps {taps}."
-        yield Problem(message, "If the draft was trained on others, list them in the config.", path, severity="note")
+        layers = listing(spec.taps) if spec.taps else "2, N // 2 and N − 3, where N is its number of layers"
+        message = (
+            f"The config has no {spec.trainer_format.ids_path[-1]}, so the engines use their default: "
+            f"the draft reads the target after layers {layers}."
+        )
+        hint = "List the layers in the config if the draft was trained on different ones."
+        yield Problem(message, hint, path, severity="note")
 
 
 RULES = rules_in(globals())

@@ -1,1 +1,1 @@
-"""The rules that all algorithms share. Each module holds one family, or a part of the family `values`."""
+"""The rules that all algorithms share, one module for each family. The large family `values` has four modules."""

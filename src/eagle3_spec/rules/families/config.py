@@ -1,4 +1,4 @@
-"""Config fields that must agree with each other."""
+"""Rules about config fields that must agree with each other, or with what the engines support."""
 
 from collections.abc import Iterator, Mapping
 
@@ -18,202 +18,227 @@ FAMILY = Family("config")
 
 @Rule("architecture", FAMILY, "error", "config", explains="class", fixable=True)
 def architecture(run: Run) -> Iterator[Problem]:
-    """An engine has a draft class of this name. A trainer's former name, or wrong letter case, is only a warning.
+    """Checks that `architectures` names a draft class that an engine knows.
 
-    A draft of an unknown class is not checked at all, because that class may compute anything.
+    A trainer's former class name, or wrong letter case, is only a warning. A draft with a completely unknown class is
+    reported as unsupported, because that class could compute anything.
 
-    Why: Under the target's class name, an engine builds a full model and fails on the draft's tensors.
-    Fix: Write the class that the tensors show. The finding names that class.
+    Why: With the target's class name, an engine builds a full model and crashes on the draft's tensors.
+    Fix: Set `architectures` to the class that matches the draft's tensors. The finding names that class.
     """
     spec = run.spec_from_config("architectures")
-    readers = (name for name, engine in ENGINES.items() if engine.algorithm == spec.algorithm.name)
-    loaders = [name for name in readers if ENGINES[name].native_container is None]
-    if not loaders:
+    engines = (name for name, engine in ENGINES.items() if engine.algorithm == spec.algorithm.name)
+    json_engines = [name for name in engines if ENGINES[name].native_container is None]
+    if not json_engines:
         raise Skipped("unavailable", f"the engines' classes for {spec.algorithm.title} are not known")
-    is_known = any(engine_for(name).layer_kind(spec.architecture) for name in loaders)
+    is_known = any(engine_for(name).layer_kind(spec.architecture) for name in json_engines)
     if spec.trainer_format.class_key != "architectures" or is_known:
         return
-    if run.draft.unsupported:  # another name would make an engine build a layer that was not trained
+    if run.draft.unsupported:  # renaming the class would make an engine build a different layer than was trained
         raise run.draft.blocked()
-    best = run.draft.from_weights.portable_class
-    message = f"architectures names {clip(spec.architecture)}, which no known engine has as an EAGLE-3 draft class."
-    hint = f'Write ["{best}"], unless your engine registers this name.'
-    path = ("architectures",)
+    actual = clip(spec.architecture)
+    expected = run.draft.from_weights.portable_class
+    message = f"architectures names {actual}, which is not an EAGLE-3 draft class in any known engine."
+    hint = f'Set architectures to ["{expected}"], unless your engine registers the current name.'
     severity: Severity | None = "warning" if spec.algorithm.name in spec.architecture.lower() else None
-    yield Problem(message, hint, path, expected=best, actual=clip(spec.architecture), severity=severity)
+    yield Problem(message, hint, ("architectures",), expected=expected, actual=actual, severity=severity)
 
 
 @Rule("model-type", FAMILY, "warning", "config", effect="unknown")
 def model_type(run: Run) -> Iterator[Problem]:
-    """model_type is one that drafts are known to load under.
+    """Checks that drafts are known to load with this model_type.
 
-    Why: transformers refuses a type that it does not know, and another model's class brings other defaults.
-    Fix: If the layer is Llama's, write `llama`, and put the target's type in target_model_type.
+    Why: transformers rejects a model_type that it does not know, and another model's type changes the config's
+    defaults.
+    Fix: If the draft's layer is a Llama layer, set model_type to `llama`.
     """
     spec = run.spec_from_config("model_type")
     if spec.model_type not in DRAFT_MODEL_TYPES and not run.draft.unsupported:
-        message = f"model_type is {show(spec.model_type)}, under which no draft is known to load."
-        hint = 'If its layer computes what a Llama layer does, write "llama", and state every size in the config.'
+        message = f"model_type is {show(spec.model_type)}, and no draft is known to load with that type."
+        hint = 'Set model_type to "llama" if the draft\'s layer is a Llama layer, and set every size in the config.'
         yield Problem(message, hint, spec.path_of("model_type"), expected="llama", actual=clip(spec.model_type))
 
 
 @Rule("activation", FAMILY, "warning", "config", explains="activation")
 def activation(run: Run) -> Iterator[Problem]:
-    """The MLP's activation is silu. A draft that was trained with another is sound, but no engine serves it.
+    """Checks that the MLP's activation function is silu.
 
-    Why: SGLang and vLLM refuse any other, and llama.cpp and TensorRT-LLM silently compute silu.
-    Fix: Train the draft with silu. Changing only the key would run the weights through the wrong function.
+    A draft that was trained with another activation is valid, but no engine can serve it.
+
+    Why: SGLang and vLLM reject any other activation. llama.cpp and TensorRT-LLM silently compute silu instead.
+    Fix: Train the draft with silu. Changing only hidden_act would run the weights through the wrong function.
     """
     spec = run.spec_from_config("hidden_act")
     if spec.hidden_act != "silu":
-        message = f"The draft's activation is {spec.hidden_act}. That is no fault in it, but no engine can serve it."
-        hint = "Leave the key as it is, since the weights were trained for it. To serve a draft, train one with silu."
+        message = f"The draft's activation is {spec.hidden_act}. That is valid, but the engines only support silu."
+        hint = "Train the draft again with silu. Do not just change hidden_act, because the weights depend on it."
         yield Problem(message, hint, spec.path_of("hidden_act"), actual=spec.hidden_act)
 
 
 @Rule("head-counts", FAMILY, "error", "config", effect="fails")
 def head_counts(run: Run) -> Iterator[Problem]:
-    """The key/value heads divide the query heads.
+    """Checks that num_attention_heads is a multiple of num_key_value_heads.
 
-    Why: Each key/value head serves a whole group of query heads. transformers does not check this.
-    Fix: Give both counts the values that they had in training.
+    Why: Each key/value head serves an equal group of query heads. transformers does not check this.
+    Fix: Set both counts to the values that were used in training.
     """
     spec = run.spec_from_config("num_attention_heads", "num_key_value_heads")
-    heads, groups = spec.num_attention_heads, spec.num_key_value_heads
-    if heads % groups and not spec.mla:
-        message = f"num_key_value_heads {groups} does not divide num_attention_heads {heads}."
-        hint = "Set both as they were in training."
-        yield Problem(
-            message, hint, spec.path_of("num_key_value_heads"), expected=f"a divisor of {heads}", actual=groups
-        )
+    heads = spec.num_attention_heads
+    kv_heads = spec.num_key_value_heads
+    if heads % kv_heads and not spec.mla:
+        message = f"num_key_value_heads {kv_heads} does not divide num_attention_heads {heads}."
+        hint = "Set both to the values that were used in training."
+        path = spec.path_of("num_key_value_heads")
+        yield Problem(message, hint, path, expected=f"a divisor of {heads}", actual=kv_heads)
 
 
 @Rule("head-size", FAMILY, "error", "config", explains="heads")
 def head_size(run: Run) -> Iterator[Problem]:
-    """The heads divide hidden_size. With an explicit head_dim, the failure is only a warning.
+    """Checks that hidden_size is a multiple of num_attention_heads.
 
-    Why: Otherwise the default head_dim is rounded down, and transformers 5 refuses such a llama config.
-    Fix: State head_dim. For transformers 5, train with a head count that divides hidden_size.
+    If the config sets head_dim, a mismatch is only a warning.
+
+    Why: Otherwise the default head_dim is rounded down. transformers 5 also rejects such a llama config.
+    Fix: Set head_dim. For transformers 5, train with a number of heads that divides hidden_size.
     """
     spec = run.spec_from_config("hidden_size", "num_attention_heads", "head_dim")
-    heads, stated = spec.num_attention_heads, "head_dim" not in spec.defaulted
-    run.need_json_config()
-    if spec.mla or spec.hidden_size % heads == 0 or (stated and spec.model_type != "llama"):
+    run.require_json_config()
+    heads = spec.num_attention_heads
+    has_head_dim = "head_dim" not in spec.defaulted
+    if spec.mla or spec.hidden_size % heads == 0 or (has_head_dim and spec.model_type != "llama"):
         return
-    fact = f"hidden_size {spec.hidden_size} is not a multiple of num_attention_heads {heads}"
-    message, hint = f"{fact}, and there is no head_dim.", "Check both values, or state head_dim."
-    if stated:
-        message = f"{fact}. The shapes follow head_dim, but transformers 5 refuses such a llama config."
-        hint = "Serve it on transformers 4, or train with a head count that divides hidden_size."
-    path, expected = spec.path_of("num_attention_heads"), f"a divisor of {spec.hidden_size}"
-    yield Problem(message, hint, path, expected=expected, actual=heads, severity="warning" if stated else None)
+    mismatch = f"hidden_size {spec.hidden_size} is not a multiple of num_attention_heads {heads}"
+    if has_head_dim:
+        message = f"{mismatch}. transformers 5 rejects such a llama config, even though head_dim is set."
+        hint = "Serve the draft with transformers 4, or train it with a number of heads that divides hidden_size."
+    else:
+        message = f"{mismatch}, and the config has no head_dim."
+        hint = "Check both values, or set head_dim."
+    path = spec.path_of("num_attention_heads")
+    severity: Severity | None = "warning" if has_head_dim else None
+    yield Problem(message, hint, path, expected=f"a divisor of {spec.hidden_size}", actual=heads, severity=severity)
 
 
 @Rule("draft-vocab-size", FAMILY, "error", "config", also_in=("vocab",))
 def draft_vocab_size(run: Run) -> Iterator[Problem]:
-    """draft_vocab_size is at most vocab_size.
+    """Checks that draft_vocab_size is not larger than vocab_size.
 
-    Why: Each draft token stands for a different target token.
-    Fix: vocab_size is the target's vocabulary, and draft_vocab_size the rows of the head.
+    Why: The draft's vocabulary is a subset of the target's.
+    Fix: Set vocab_size to the target's vocabulary size, and draft_vocab_size to the number of rows in lm_head.
     """
     spec = run.spec_from_config("vocab_size", "draft_vocab_size")
     if spec.draft_vocab_size > spec.vocab_size:
         message = f"draft_vocab_size {spec.draft_vocab_size} is larger than vocab_size {spec.vocab_size}."
-        hint = "Set vocab_size to the target's vocabulary, and draft_vocab_size to the rows of lm_head."
+        hint = "Set vocab_size to the target's vocabulary size, and draft_vocab_size to the number of rows in lm_head."
         path = spec.path_of("draft_vocab_size")
         yield Problem(message, hint, path, expected=f"at most {spec.vocab_size}", actual=spec.draft_vocab_size)
 
 
 @Rule("config-conflict", FAMILY, "error", "config")
 def config_conflict(run: Run) -> Iterator[Problem]:
-    """A setting that is given in two places has one value: the dtype, the aux count, a flag or a width.
+    """Checks that two config keys for the same setting have the same value.
 
-    Why: Engines and their versions read different places, and so build different drafts.
-    Fix: Put the value that was used in training in both places.
+    This covers the dtype, the number of aux hidden states, the target's hidden size, and flags.
+
+    Why: Different engines and releases read different keys, so they would build different drafts.
+    Fix: Set both keys to the value that was used in training.
     """
     parsed = run.draft.parsed
     dtypes = {parsed.path_of(key): getattr(parsed.flat, key) for key in ("dtype", "torch_dtype")}
     yield from conflict_problems(run, "dtype", {path: DTYPE_ALIASES.get(name, name) for path, name in dtypes.items()})
 
 
-def conflict_problems(run: Run, what: str, values: Mapping[ConfigPath, object]) -> Iterator[Problem]:
-    """Yield a problem if these keys, which all set the same thing, do not have the same value."""
+def conflict_problems(run: Run, setting: str, values: Mapping[ConfigPath, object]) -> Iterator[Problem]:
+    """Yield a problem if these keys, which all control the same setting, do not have the same value."""
     if conflict := first_conflict(values):
-        (first, winner), (path, value) = conflict
-        message = f"{dotted(path)} gives the {what} {show(value)}, but {dotted(first)} gives {show(winner)}."
+        (first_path, first_value), (path, value) = conflict
+        expected = show(first_value)
+        message = f"{dotted(path)} sets the {setting} to {show(value)}, but {dotted(first_path)} sets it to {expected}."
+        hint = "Set both keys to the value that was used in training."
         fixable: Fixable = "with --taps" if path in run.draft.from_config.ids else False
-        hint = "Put the trained value in both."
-        yield Problem(message, hint, path, expected=show(winner), actual=show(value), fixable=fixable)
+        yield Problem(message, hint, path, expected=expected, actual=show(value), fixable=fixable)
 
 
 @Rule("layer-settings", FAMILY, "error", "config", effect="fails")
 def layer_settings(run: Run) -> Iterator[Problem]:
-    """layer_types has one entry for each layer, and a sliding layer has a window.
+    """Checks that layer_types has one entry per layer, and that sliding layers have a window.
 
-    Why: transformers refuses a list of another length, which is usually the target's.
-    Fix: List the draft's own layers, and state sliding_window.
+    Why: transformers rejects a list of any other length. Such a list was usually copied from the target.
+    Fix: List only the draft's own layers in layer_types, and set sliding_window if a layer needs it.
     """
-    kinds, layers = run.draft.parsed.flat.layer_types, run.draft.parsed.flat.num_hidden_layers
-    spec = run.spec_from_config("num_hidden_layers", "sliding_window")
-    if kinds is not None and len(kinds) != layers:
-        message = f"layer_types has {len(kinds)} entries, but num_hidden_layers is {layers}."
-        hint = "List the draft's own layers."
-        yield Problem(message, hint, spec.path_of("layer_types"), expected=layers, actual=len(kinds))
-    elif kinds and "sliding_attention" in kinds and not stated_windows(run.draft.parsed.flat):
-        is_off = run.draft.parsed.flat.sliding_window
-        cause = (
-            "transformers drops sliding_window without use_sliding_window" if is_off else "there is no sliding_window"
-        )
-        message = f"layer_types has a sliding_attention layer, but {cause}."
-        hint = "Make these keys agree on the window that it was trained with."
-        yield Problem(message, hint, spec.path_of("layer_types"), effect="unknown")
+    config = run.draft.parsed.flat
+    path = run.spec_from_config("num_hidden_layers", "sliding_window").path_of("layer_types")
+    if config.layer_types is None:
+        return
+    if (entries := len(config.layer_types)) != config.num_hidden_layers:
+        message = f"layer_types has {entries} entries, but num_hidden_layers is {config.num_hidden_layers}."
+        hint = "List only the draft's own layers in layer_types."
+        yield Problem(message, hint, path, expected=config.num_hidden_layers, actual=entries)
+    elif "sliding_attention" in config.layer_types and not stated_windows(config):
+        if config.sliding_window:
+            cause = "transformers ignores sliding_window unless use_sliding_window is true"
+        else:
+            cause = "the config has no sliding_window"
+        hint = "Set layer_types and the sliding window keys to match the window that was used in training."
+        yield Problem(f"layer_types has a sliding_attention layer, but {cause}.", hint, path, effect="unknown")
 
 
 @Rule("ignored-layer-count", FAMILY, "warning", "config", explains="tensors", fixable=True)
 def ignored_layer_count(run: Run) -> Iterator[Problem]:
-    """In the layouts of the original EAGLE and of NeMo Automodel, num_hidden_layers is the number of layers stored.
+    """Checks that num_hidden_layers is 1 if the trainer always builds one layer.
 
-    Why: Their code builds one layer whatever the config says. The engines build as many as it says.
-    Fix: Write 1.
+    This applies to drafts from the original EAGLE code and from NeMo Automodel.
+
+    Why: Those trainers ignore num_hidden_layers, but the engines build as many layers as it says.
+    Fix: Set num_hidden_layers to 1.
     """
-    stated = run.draft.parsed.flat.num_hidden_layers
-    if stated != (spec := run.draft.from_config).num_hidden_layers:
+    in_config = run.draft.parsed.flat.num_hidden_layers
+    spec = run.draft.from_config
+    if in_config != spec.num_hidden_layers:
         message = (
-            f"num_hidden_layers is {stated}. {spec.trainer_format.title}'s code ignores that, but the engines do not."
+            f"num_hidden_layers is {in_config}. {spec.trainer_format.title} ignores that value and trains one layer, "
+            f"but the engines build {in_config}."
         )
-        yield Problem(message, "Set num_hidden_layers to 1.", ("num_hidden_layers",), expected=1, actual=stated)
+        yield Problem(message, "Set num_hidden_layers to 1.", ("num_hidden_layers",), expected=1, actual=in_config)
 
 
 @Rule("tied-head", FAMILY, "warning", "config", explains="tied head", fixable=True)
 def tied_head(run: Run) -> Iterator[Problem]:
-    """tie_word_embeddings is false if the draft has a head of its own, as every reduced vocabulary has.
+    """Checks that tie_word_embeddings is false if the draft has its own lm_head.
 
-    Why: With the flag set, SGLang silently uses the embedding table as the head.
-    Fix: Set it to false. It was probably copied from the target.
+    Every draft with a reduced vocabulary has its own lm_head.
+
+    Why: If the flag is true, SGLang silently uses the embedding table instead of lm_head.
+    Fix: Set tie_word_embeddings to false. The value was probably copied from the target.
     """
     spec = run.draft.from_config
     if spec.tie_word_embeddings and (spec.reduced or (run.draft.has_layout and HEAD in run.draft.layout.tensors)):
-        reason = "the vocabulary is reduced" if spec.reduced else "lm_head is stored"
-        message = f"tie_word_embeddings is true, but {reason}. SGLang would use the embedding table as the head."
+        reason = "has a reduced vocabulary" if spec.reduced else "stores its own lm_head"
+        message = (
+            f"tie_word_embeddings is true, but the draft {reason}. "
+            "SGLang would use the embedding table instead of lm_head."
+        )
         hint = "Set tie_word_embeddings to false."
         yield Problem(message, hint, spec.path_of("tie_word_embeddings"), expected="false", actual="true")
 
 
 @Rule("token-ids", FAMILY, "warning", "config", also_in=("vocab",))
 def token_ids(run: Run) -> Iterator[Problem]:
-    """The special token ids lie within the vocabulary.
+    """Checks that the special token ids are inside the vocabulary.
 
-    Why: They change no shape, but show that the config was copied from another model's.
-    Fix: Copy them from the target, and check the other fields too.
+    Why: These ids do not affect any tensor's shape, but wrong ids show that the config was copied from another model.
+    Fix: Copy the ids from the target's config, and check the other fields too.
     """
     spec = run.spec_from_config("vocab_size")
     outside = {}
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         value = getattr(run.draft.parsed.flat, key)
-        if any(token >= spec.vocab_size for token in (value if isinstance(value, list) else [value or 0])):
+        tokens = value if isinstance(value, list) else [value or 0]
+        if any(token >= spec.vocab_size for token in tokens):
             outside[key] = value
     if outside:
-        given = " and ".join(f"{key} {show(value)}" for key, value in outside.items())
-        message = f"The vocabulary of {spec.vocab_size} tokens does not hold {given}."
-        hint, path = "Copy the ids from the target's config.", spec.path_of(next(iter(outside)))
-        yield Problem(message, hint, path, expected=f"below {spec.vocab_size}", actual=given)
+        actual = " and ".join(f"{key} {show(value)}" for key, value in outside.items())
+        message = f"The config has {actual}, but the vocabulary has only {spec.vocab_size} tokens."
+        hint = "Copy the token ids from the target's config."
+        path = spec.path_of(next(iter(outside)))
+        yield Problem(message, hint, path, expected=f"below {spec.vocab_size}", actual=actual)

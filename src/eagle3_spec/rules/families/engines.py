@@ -1,4 +1,4 @@
-"""The engines' verdicts, as findings."""
+"""Rules that report the engines' verdicts as findings."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,170 +9,203 @@ from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.engines.reading import uneven_sizes
 from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.wording import listing
 
 FAMILY = Family("engines", needs_verdicts=True)
-_EXPLAINED = "other findings give the cause"
+_ALREADY_REPORTED = "other findings already report the cause"
 
 
 @Rule("tensor-parallel", FAMILY, "error", "config", explains="split")
 def tensor_parallel(run: Run) -> Iterator[Problem]:
-    """The draft splits over the GPUs given with `--tp`, in the engines named, or else in both SGLang and vLLM.
+    """Checks that the draft can be split over the number of GPUs given with `--tp`.
 
-    Why: The engines raise at start-up, after they have loaded the target.
-    Fix: Choose another size. vLLM's draft_tensor_parallel_size does not help: the draft is split all the same.
+    The rule applies to the engines named with `--engine`, or else to both SGLang and vLLM.
+
+    Why: Otherwise the engine crashes at start-up, after it has loaded the target.
+    Fix: Choose another tensor-parallel size. vLLM's draft_tensor_parallel_size does not help, because vLLM splits the
+    draft anyway.
     """
     if (tp := run.options.tp) is None:
         raise Skipped("option", "no tensor-parallel size was given")
-    engines = {
-        key: engine_for(key) for key in run.options.engines or default_engines(run.draft.location.config_container)
-    }
-    spec = run.spec_from_weights(
-        *(name for engine in engines.values() for name in engine.splits(run.draft.from_weights, tp))
+    keys = run.options.engines or default_engines(run.draft.location.config_container)
+    engines = {key: engine_for(key) for key in keys}
+    split_fields = [name for engine in engines.values() for name in engine.splits(run.draft.from_weights, tp)]
+    spec = run.spec_from_weights(*split_fields)
+    sizes_by_engine = {key: uneven_sizes(engine, spec, run.draft.target, tp) for key, engine in engines.items()}
+    failing = {key: sizes for key, sizes in sizes_by_engine.items() if sizes}
+    if not failing:
+        return
+    titles_by_sizes: dict[str, list[str]] = {}  # engines that fail on the same sizes share a sentence
+    for key, sizes in failing.items():
+        titles_by_sizes.setdefault(listing(sizes.values(), 6), []).append(engines[key].title)
+    message = " ".join(
+        f"{listing(dict.fromkeys(titles))} cannot split {sizes} over {tp} GPUs."
+        for sizes, titles in titles_by_sizes.items()
     )
-    by_engine = {key: uneven_sizes(engine, spec, run.draft.target, tp) for key, engine in engines.items()}
-    if uneven := {key: sizes for key, sizes in by_engine.items() if sizes}:
-        titles: dict[str, dict[str, None]] = {}  # the engines that fail on the same sizes share a sentence
-        for key, sizes in uneven.items():
-            titles.setdefault(listing(sizes.values(), 6), {})[engines[key].title] = None
-        message = " ".join(f"{listing(names)} cannot split {words} over {tp} GPUs." for words, names in titles.items())
-        first = next(name for sizes in uneven.values() for name in sizes)
-        only_one = next(iter(uneven)) if len(uneven) == 1 and len(engines) > 1 else None
-        yield Problem(message, "Choose another --tp.", spec.path_of(first) if first else None, engine=only_one)
+    first_field = next(name for sizes in failing.values() for name in sizes)
+    path = spec.path_of(first_field) if first_field else None
+    only_engine = next(iter(failing)) if len(failing) == 1 and len(engines) > 1 else None
+    yield Problem(message, "Choose another tensor-parallel size (--tp).", path, engine=only_engine)
 
 
 @Rule("serving-command", FAMILY, "error", "config")
 def serving_command(run: Run) -> Iterator[Problem]:
-    """The command given with `--command` is one that the release takes, and has the flags that the draft needs.
+    """Checks that the command given with `--command` is valid and has the flags that the draft needs.
 
-    A fault on some GPUs only is a warning. So is a flag that never reaches the engine, if the draft does not need it.
+    A problem that affects only some GPUs is a warning. So is a flag that never reaches the engine, if the draft does
+    not need that flag.
 
-    Why: With a wrong or missing flag, the engine crashes after it has loaded the target, or drafts badly in silence.
+    Why: With a wrong or missing flag, the engine crashes after it has loaded the target, or silently accepts fewer
+    draft tokens.
     Fix: Set the flag that the finding names, or use the command that `eagle3-spec launch` prints.
     """
     if run.options.command is None:
-        raise Skipped("option", "no command was given")
+        raise Skipped("option", "no serving command was given")
     for key in run.options.engines:
         judgement = run.judgements[key]
         uncertain = [*judgement.gpu_issues, *judgement.flags.warnings]
         for issue in [*judgement.issues, *uncertain]:
-            if _is_in_command(run, judgement, issue):
-                is_certain = issue.is_decided and issue not in uncertain
+            if _is_caused_by_command(run, judgement, issue):
+                severity: Severity | None = None if issue.is_decided and issue not in uncertain else "warning"
                 message = f"With this command, {judgement.engine.label} {issue.reason}."
-                yield Problem(
-                    message, str(issue.fix), issue.path, engine=key, severity=None if is_certain else "warning"
-                )
+                yield Problem(message, str(issue.fix), issue.path, engine=key, severity=severity)
 
 
-def _is_in_command(run: Run, judgement: Judgement, issue: Issue) -> bool:
+def _is_caused_by_command(run: Run, judgement: Judgement, issue: Issue) -> bool:
     return bool(issue.fix and run.options.command and run.options.command.engine == judgement.engine.name)
 
 
 @Rule("engine-verdict", FAMILY, "warning", "config")
 def engine_verdict(run: Run) -> Iterator[Problem]:
-    """SGLang and vLLM, or llama.cpp for a GGUF, serve the draft as it was trained.
+    """Checks that the engines serve the draft as it was trained.
 
-    With a target, it is an error if none of them does, even with the flags that `launch` prints. With `--engine`, it
-    is an error if any named engine does not.
+    By default the engines are SGLang and vLLM, or llama.cpp for a GGUF, and a problem in one of them is a warning. If
+    you give a target and none of them serves the draft, even with the flags that `eagle3-spec launch` prints, that is
+    an error. If you name engines with `--engine`, a problem in any of them is an error.
 
-    Why: A draft can meet the contract and still be wrong in one engine, which mostly gives no warning.
-    Fix: The finding says whether `eagle3-spec launch` has a flag for it, or `eagle3-spec fix` can rewrite the draft.
+    Why: A valid draft can still run incorrectly in one engine, and the engine usually prints no warning.
+    Fix: Follow the finding. It says whether a later release of the engine, a flag from `eagle3-spec launch`, or
+    `eagle3-spec fix` solves the problem.
     """
-    yield from _check_named_engines(run) if run.options.engines else _check_default_engines(run)
+    if run.options.engines:
+        yield from _check_named_engines(run)
+    else:
+        yield from _check_default_engines(run)
 
 
 def _check_named_engines(run: Run) -> Iterator[Problem]:
-    named = {key: run.judgements[key] for key in run.options.engines}
-    reported = {item.explains for item in run.errors if item.explains == "split" and not item.unselected}
-    for key, judgement in named.items():
-        decided = (issue for issue in judgement.issues if issue.is_decided and issue.topic not in reported)
-        if issues := [issue for issue in decided if not _is_in_command(run, judgement, issue)]:
-            problem = _error(run, key, issues)
+    """Yield an error for each named engine that does not serve the draft. Raise if a verdict is unknown."""
+    judgements = {key: run.judgements[key] for key in run.options.engines}
+    is_tp_reported = any(error.explains == "split" and not error.unselected for error in run.errors)
+    for key, judgement in judgements.items():
+        tp_issues = [issue for issue in judgement.issues if is_tp_reported and issue.topic == "split"]
+        unreported = [
+            issue
+            for issue in _decided(judgement.issues)
+            if issue not in tp_issues and not _is_caused_by_command(run, judgement, issue)
+        ]
+        if unreported:
+            problem = _engine_error(run, key, unreported)
             # `fix` cannot help while the tensor-parallel size is wrong too.
-            yield (
-                replace(problem, fixable=False)
-                if any(issue.topic in reported for issue in judgement.issues)
-                else problem
-            )
-    for judgement in named.values():
+            yield replace(problem, fixable=False) if tp_issues else problem
+    for judgement in judgements.values():
         if judgement.outcome == "unknown":
-            reasons = "; ".join(f"it {issue.reason}" for issue in judgement.issues)
-            raise CannotCheckError(f"The verdict of {judgement.engine.label} is unknown: {reasons}.")
+            reasons = _reasons(judgement, judgement.issues)
+            raise CannotCheckError(f"The verdict is unknown for {judgement.engine.label}, which {reasons}")
 
 
 def _check_default_engines(run: Run) -> Iterator[Problem]:
+    """Yield errors if no default engine serves the draft. Otherwise yield a warning for each one that does not."""
     if run.errors:
-        if all(item.unselected for item in run.errors):
+        if all(error.unselected for error in run.errors):
             raise Blocked(f"{run.errors[0].finding.rule} failed")
-        raise Skipped("explained", _EXPLAINED)
+        raise Skipped("explained", _ALREADY_REPORTED)
     if run.draft.target is None:
-        yield from _unexplained_problems(run)
+        yield from _unexplained_warnings(run)
         raise Skipped("target", "no target was given")
     judgements = run.judgements.values()
-    if all(any(issue.is_decided for issue in judgement.issues_with_flags) for judgement in judgements):
+    if all(_decided(judgement.issues_with_flags) for judgement in judgements):
         for key, judgement in run.judgements.items():
-            issues = [issue for issue in judgement.issues_with_flags if issue.is_decided]
-            yield _error(run, key, issues)
+            yield _engine_error(run, key, _decided(judgement.issues_with_flags))
         return
-    problems = list(_unexplained_problems(run))
-    yield from problems
+    warnings = list(_unexplained_warnings(run))
+    yield from warnings
     if not any(judgement.serves_with_flags for judgement in judgements):
-        raise CannotCheckError(_why_undecided(run))
-    if len(problems) < sum(judgement.outcome in ("fails", "degrades") for judgement in judgements):
-        raise Skipped("explained", _EXPLAINED)
+        reasons = " ".join(f"{judgement.sentence(judgement.issues_with_flags[0])}." for judgement in judgements)
+        advice = "Fix the cause if you can. If you have tested the draft in your engine, add --ignore engine-verdict."
+        raise CannotCheckError(f"No engine is known to serve this draft with this target. {reasons} {advice}")
+    if len(warnings) < sum(judgement.outcome in ("fails", "degrades") for judgement in judgements):
+        raise Skipped("explained", _ALREADY_REPORTED)
 
 
-def _error(run: Run, key: str, issues: list[Issue]) -> Problem:
-    """Report an engine's issues as an error. If warnings already give every cause, the error takes their place."""
-    problem = replace(_problem(key, run.judgements[key], issues, bool(run.options.engines)), severity="error")
+def _decided(issues: list[Issue]) -> list[Issue]:
+    return [issue for issue in issues if issue.is_decided]
+
+
+def _unexplained_warnings(run: Run) -> Iterator[Problem]:
+    """Yield a warning for each engine that has an issue which no other finding explains."""
+    explained = {record.explains for record in run.found if record.explains and not record.unselected}
+    for key, judgement in run.judgements.items():
+        decided = _decided(judgement.issues)
+        if issues := [issue for issue in decided if not issue.from_finding and issue.topic not in explained]:
+            yield _engine_problem(key, judgement, issues, suggest_other_engine=True)
+
+
+def _engine_error(run: Run, key: str, issues: list[Issue]) -> Problem:
+    """Return an engine's issues as an error. If warnings already report every cause, the error replaces them."""
+    judgement = run.judgements[key]
+    # Without --engine, an error means that every default engine has a problem.
+    problem = _engine_problem(key, judgement, issues, suggest_other_engine=bool(run.options.engines))
+    problem = replace(problem, severity="error")
     topics = {issue.topic for issue in issues}
-    warnings = [item for item in run.found if item.finding.severity == "warning" and item.explains]
-    causes = [item for item in warnings if item.explains in topics and not (item.ignored or item.unselected)]
-    if {item.explains for item in causes} != topics:
+    warnings = [record for record in run.found if record.finding.severity == "warning" and record.explains]
+    causes = [record for record in warnings if record.explains in topics and not (record.ignored or record.unselected)]
+    if {cause.explains for cause in causes} != topics:
         return problem
-    run.restated += [item.finding for item in causes]
-    message = " ".join([problem.message, *(item.finding.message for item in causes)])
-    hint = " ".join([*(item.finding.hint for item in causes), *_later_release(run.judgements[key])])
+    run.restated += [cause.finding for cause in causes]
+    message = " ".join([problem.message, *(cause.finding.message for cause in causes)])
+    hint = _upgrade_first(judgement, " ".join(cause.finding.hint for cause in causes))
     return replace(problem, message=message, hint=hint, fixable=causes[0].fixable or problem.fixable)
 
 
-def _later_release(judgement: Judgement) -> Iterator[str]:
-    if judgement.works_from:
-        release = f"{judgement.engine.title} {judgement.works_from}"
-        yield f"{release} is the first later release that serves it, with the flags that `launch` prints."
-
-
-def _unexplained_problems(run: Run) -> Iterator[Problem]:
-    """Yield a warning for each engine that has an issue which no other finding explains."""
-    topics = {item.explains for item in run.found if item.explains and not item.unselected}
-    for key, judgement in run.judgements.items():
-        decided = (issue for issue in judgement.issues if issue.is_decided)
-        if issues := [issue for issue in decided if not issue.from_finding and issue.topic not in topics]:
-            yield _problem(key, judgement, issues)
-
-
-def _why_undecided(run: Run) -> str:
-    reasons = " ".join(f"{item.sentence(item.issues_with_flags[0])}." for item in run.judgements.values())
-    advice = "Fix the cause if you can. If you have tried the draft in your engine, add --ignore engine-verdict."
-    return f"No engine is known to serve this draft for this target. {reasons} {advice}"
-
-
-def _problem(key: str, judgement: Judgement, issues: list[Issue], others_may_serve: bool = True) -> Problem:
-    effect = "fails on" if judgement.outcome == "fails" else "silently degrades"
-    message = f"{judgement.engine.label} {effect} this draft: {'; '.join(f'it {item.reason}' for item in issues)}."
-    path, blocked = next((issue.path for issue in issues if issue.path), None), bool(judgement.blocking_issues)
-    hint = f"Launch it with the flags that `eagle3-spec launch --engine {key}` prints."
-    if blocked:
-        change = "Choose another target" if any(issue.topic == "target" for issue in issues) else "Change the draft"
-        hint = f"{change}, or serve it with another engine: no launch flag mends this."
-        if not others_may_serve:
-            hint = f"{change}: no launch flag fixes this. To check it for another engine or release, add --engine."
-    if all(issue.topic == "split" for issue in issues):
+def _engine_problem(key: str, judgement: Judgement, issues: list[Issue], *, suggest_other_engine: bool) -> Problem:
+    """Describe one engine's issues, and what the user can do about them."""
+    effect = "fails" if judgement.outcome == "fails" else "silently runs incorrectly"
+    message = f"This draft {effect} in {judgement.engine.label}, which {_reasons(judgement, issues)}"
+    topics = {issue.topic for issue in issues}
+    change = "Choose another target" if "target" in topics else "Change the draft"
+    if topics == {"split"}:
         hint = "Choose another tensor-parallel size."
-    hint = " ".join([hint, *_later_release(judgement)])
+    elif not judgement.blocking_issues:
+        hint = f"Start the engine with the flags that `eagle3-spec launch --engine {key}` prints."
+    elif suggest_other_engine:
+        hint = f"{change}, or use another engine. No launch flag fixes this."
+    else:
+        hint = f"{change}. No launch flag fixes this. To check another engine or release, add --engine."
+    hint = _upgrade_first(judgement, hint)
     if any(issue.trusts_taps for issue in issues):
-        hint += " The config's taps are taken on trust: `eagle3-spec probe --diagnose` checks them."
-    fixable = blocked and not any(issue.topic in ("split", "target") for issue in issues)
+        hint += (
+            " This assumes that the config lists the target layers that the draft was trained on."
+            " To test that, run `eagle3-spec probe --diagnose`."
+        )
+    path = next((issue.path for issue in issues if issue.path), None)
+    fixable = bool(judgement.blocking_issues) and topics.isdisjoint({"split", "target"})
     return Problem(message, hint, path, expected="ok", actual=judgement.outcome, engine=key, fixable=fixable)
+
+
+def _reasons(judgement: Judgement, issues: list[Issue]) -> str:
+    """Join reasons to follow "SGLang 0.5.9, which". Each reason after the first gets its own sentence."""
+    return f". {judgement.engine.title} also ".join(issue.reason for issue in issues) + "."
+
+
+def _upgrade_first(judgement: Judgement, hint: str) -> str:
+    """Put an upgrade before the hint, if a later release of the engine serves the draft."""
+    if not judgement.works_from:
+        return hint
+    return (
+        f"Upgrade to {judgement.engine.title} {judgement.works_from}, the first later release that serves this draft, "
+        f"and use the flags that `eagle3-spec launch` prints. If you cannot upgrade, {hint[:1].lower()}{hint[1:]}"
+    )

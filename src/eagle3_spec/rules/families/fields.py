@@ -1,4 +1,4 @@
-"""Each config field on its own: its name, its type and its range."""
+"""Rules about single config fields: their names, types and ranges."""
 
 import re
 from collections.abc import Iterator
@@ -16,107 +16,138 @@ from eagle3_spec.wording import clip, listing, show
 
 FAMILY = Family("fields", part_of=("config",))
 _LOCAL_PATH = re.compile(r"(/|~/|\.{1,2}[/\\]|[A-Za-z]:[/\\]|\\\\|file://)[^\s/\\]")
-# A value of the wrong type in one of these makes transformers or the engine raise.
-_TYPE_CHECKED = (
+_MAX_LOCAL_PATHS = 10
+# transformers or the engine crashes if one of these keys has a value of the wrong type.
+_TYPE_CHECKED_KEYS = (
     *("architectures", "model_type", "dtype", "torch_dtype", "hidden_act", "rms_norm_eps", "initializer_range"),
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
     *("head_dim", "vocab_size", "draft_vocab_size", "target_hidden_size", "max_position_embeddings", "use_cache"),
     *("attention_bias", "mlp_bias", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
     *("rope_theta", "rope_scaling", "rope_parameters", "layer_types", "attention_dropout", "pretraining_tp"),
 )
-_NAMED_FUNCTIONS = ("hidden_act", "rope_type", "type")
-
-
-def _effect(run: Run, path: ConfigPath, is_checked: bool) -> Effect | Literal["none"]:
-    """The engines fail on a value that they or transformers check. For other invalid values the effect is unknown."""
-    if path[0] in run.draft.algorithm.record_keys:
-        return "none"
-    key = path[1] if path[0] == LAYER_KEY and len(path) > 1 else path[0]
-    return "fails" if is_checked and key in _TYPE_CHECKED else "unreadable"
-
-
-def _field_problem(run: Run, violation: Violation) -> Problem:
-    name, key, path = dotted(violation.path), violation.path[-1], violation.path
-    sizes = run.draft.algorithm.spec_class.size_fields()
-    candidates = run.draft.layout.implied if run.draft.has_layout else []
-    implied = next((item.value for item in candidates if item.field == key), None)
-    evidence = "" if implied is None else f" The weights imply {key} {implied}."
-    if path == ("architectures",) and violation.value in (ABSENT, None, []) and run.draft.complete_layout:
-        name = show([run.draft.from_weights.portable_class])
-        hint = f"Set architectures to {name}, the class that the tensors show."
-        return Problem("architectures names no class.", hint, path, expected=name, effect="fails", fixable=True)
-    if violation.value is ABSENT:
-        typo = run.misspelling(path)
-        hint = f"Rename {dotted(typo)} to {key}." if typo else f"Add {name} as it was in training."
-        has_default = key in sizes and path == (key,) and run.draft.parsed.flat.model_type == "llama"
-        effect = "none" if has_default else _effect(run, path, is_checked=key in ("architectures", "model_type"))
-        message = f"{name} is missing.{evidence}"
-        return Problem(message, hint, typo or path, expected=implied, actual="absent", effect=effect)
-    fixable, actual = violation.correction is not ABSENT, show(violation.value)
-    quoted = "the string " if isinstance(violation.value, str) else ""
-    message = f"{name} is {quoted}{actual}, but should be {violation.requirement}.{evidence}"
-    hint = f"Write the value that the draft was trained with. `eagle3-spec schema config/v2` describes {name}."
-    if isinstance(violation.value, str) and key in _NAMED_FUNCTIONS:
-        hint = (
-            f"If the draft was trained with {actual}, leave it: no known engine serves it. If not, write what was used."
-        )
-    expected = violation.requirement
-    if (right := violation.correction if fixable else implied) is not None:
-        hint, expected = f"Write {show(right)} instead.", show(right)
-    effect = _effect(run, path, violation.wrong_type or key in (*sizes, "max_position_embeddings", "initializer_range"))
-    return Problem(message, hint, path, expected=expected, actual=actual, effect=effect, fixable=fixable)
+# These keys name a function. An unknown name may be a typo, or a function that the engines do not have.
+_FUNCTION_KEYS = ("hidden_act", "rope_type", "type")
 
 
 @Rule("config-field", FAMILY, "error", "config", effect="unreadable")
 def config_field(run: Run) -> Iterator[Problem]:
-    """Required fields are present, and each field has the type and range that the schema gives.
+    """Checks that required config fields are present, and that every field has a valid type and value.
 
-    Why: transformers refuses a wrong type, and fills a missing size with that of a 7B Llama.
-    Fix: Write the value that was used in training, as the config reference describes the field.
+    Why: transformers rejects a value of the wrong type, and replaces a missing size with the size of a 7B Llama.
+    Fix: Set the field to the value that was used in training. The config reference describes each field.
     """
     violations = run.draft.parsed.violations
-    if len(absent := [item.path for item in violations if item.value is ABSENT]) > 2:
-        message = f"{listing(map(dotted, absent), 8)} are missing."
-        yield Problem(message, "Check that this is the draft's own, whole config.", absent[0], actual="absent")
-        violations = [item for item in violations if item.value is not ABSENT]
+    missing = [violation.path for violation in violations if violation.value is ABSENT]
+    if len(missing) > 2:
+        message = f"{listing(map(dotted, missing), 8)} are missing."
+        hint = "Check that this file is the draft's config, and that it is complete."
+        yield Problem(message, hint, missing[0], actual="absent")
+        violations = [violation for violation in violations if violation.value is not ABSENT]
     for violation in violations:
-        yield _field_problem(run, violation)
+        if violation.path == ("architectures",) and violation.value in (ABSENT, None, []) and run.draft.complete_layout:
+            expected = show([run.draft.from_weights.portable_class])
+            message = "architectures is missing or empty."
+            hint = f"Set architectures to {expected}, the class that matches the draft's tensors."
+            yield Problem(message, hint, violation.path, expected=expected, effect="fails", fixable=True)
+        elif violation.value is ABSENT:
+            yield _missing_field(run, violation.path)
+        else:
+            yield _invalid_field(run, violation)
+
+
+def _missing_field(run: Run, path: ConfigPath) -> Problem:
+    key = path[-1]
+    implied, evidence = _value_from_weights(run, key)
+    typo = run.misspelling(path)
+    hint = f"Rename {dotted(typo)} to {key}." if typo else f"Add {dotted(path)} with the value used in training."
+    is_size = key in run.draft.algorithm.spec_class.size_fields()
+    has_default = is_size and path == (key,) and run.draft.parsed.flat.model_type == "llama"
+    effect = "none" if has_default else _effect(run, path, is_rejected=key in ("architectures", "model_type"))
+    message = f"{dotted(path)} is missing.{evidence}"
+    return Problem(message, hint, typo or path, expected=implied, actual="absent", effect=effect)
+
+
+def _invalid_field(run: Run, violation: Violation) -> Problem:
+    name = dotted(violation.path)
+    key = violation.path[-1]
+    actual = show(violation.value)
+    is_string = isinstance(violation.value, str)
+    described = f"the string {actual}" if is_string else actual
+    implied, evidence = _value_from_weights(run, key)
+    message = f"{name} is {described}, but should be {violation.requirement}.{evidence}"
+
+    fixable = violation.correction is not ABSENT
+    correct_value = violation.correction if fixable else implied
+    expected = violation.requirement if correct_value is None else show(correct_value)
+    if correct_value is not None:
+        hint = f"Set {name} to {expected}."
+    elif is_string and key in _FUNCTION_KEYS:
+        hint = f"Set {name} to the value that was used in training. If that was {actual}, no known engine can serve it."
+    else:
+        hint = f"Set {name} to the value that was used in training. `eagle3-spec schema config/v2` describes the field."
+    range_checked_keys = (*run.draft.algorithm.spec_class.size_fields(), "max_position_embeddings", "initializer_range")
+    effect = _effect(run, violation.path, is_rejected=violation.wrong_type or key in range_checked_keys)
+    return Problem(message, hint, violation.path, expected=expected, actual=actual, effect=effect, fixable=fixable)
+
+
+def _value_from_weights(run: Run, key: str | int) -> tuple[int | None, str]:
+    """Return the value that the tensors' shapes imply for a key, if any, and a sentence that says so."""
+    implied_values = run.draft.layout.implied if run.draft.has_layout else []
+    for implied in implied_values:
+        if implied.field == key:
+            return implied.value, f" The weights imply {key} {implied.value}."
+    return None, ""
+
+
+def _effect(run: Run, path: ConfigPath, is_rejected: bool) -> Effect | Literal["none"]:
+    """Return what an invalid value does in the engines.
+
+    `is_rejected` says whether transformers and the engines notice this kind of mistake in the keys that they check.
+    """
+    if path[0] in run.draft.algorithm.record_keys:  # these only record how the draft was trained
+        return "none"
+    key = path[1] if path[0] == LAYER_KEY and len(path) > 1 else path[0]
+    return "fails" if is_rejected and key in _TYPE_CHECKED_KEYS else "unreadable"
 
 
 @Rule("number-type", FAMILY, "error", "config", fixable=True)
 def number_type(run: Run) -> Iterator[Problem]:
-    """Integers are written without a decimal point, and rms_norm_eps and initializer_range with one.
+    """Checks that integers are written without a decimal point, and floats with one.
 
-    Why: To JSON Schema 4096.0 is an integer. transformers and the engines refuse it.
-    Fix: Write 4096 for an integer, and 0.0 for a float.
+    The floats that need a decimal point are rms_norm_eps and initializer_range.
+
+    Why: JSON Schema accepts 4096.0 as an integer, but transformers and the engines reject it.
+    Fix: Write an integer as 4096, and a float as 0.0.
     """
     reported = {violation.path for violation in run.draft.parsed.violations}
-    for path, given, value in run.draft.parsed.mistyped_values():
-        field = tuple(step for step in path if isinstance(step, str))
+    for path, written, correct in run.draft.parsed.mistyped_values():
+        field = tuple(step for step in path if isinstance(step, str))  # without list indices, to report a list once
         if path in reported or field in reported:
             continue
         reported.add(field)
-        kinds = "a float where an integer" if isinstance(given, float) else "an integer where a float"
-        message = f"{dotted(path)} is {show(given)}: {kinds} is needed."
-        hint = f"Write {show(value)}" + (", and the other items likewise." if field != path else ".")
+        needed = "an integer" if isinstance(written, float) else "a float"
+        message = f"{dotted(path)} is {show(written)}, but must be written as {needed}."
+        hint = f"Write {show(correct)}" + ("." if field == path else ", and do the same for the list's other items.")
         severity: Severity | None = "warning" if path[0] in run.draft.algorithm.record_keys else None
-        effect = _effect(run, path, is_checked=True)
-        yield Problem(message, hint, path, expected=show(value), actual=show(given), severity=severity, effect=effect)
+        effect = _effect(run, path, is_rejected=True)
+        yield Problem(
+            message, hint, path, expected=show(correct), actual=show(written), severity=severity, effect=effect
+        )
 
 
 @Rule("near-miss-key", FAMILY, "warning", "config")
 def near_miss_key(run: Run) -> Iterator[Problem]:
-    """No unknown key looks like a misspelt or misplaced known one.
+    """Checks that no config key looks misspelt or misplaced.
 
-    Why: Unknown keys are ignored, so a typing error silently leaves the default in force.
-    Fix: If training used its value, rename or move the key. If it is meant as it stands, ignore this rule.
+    Why: The engines ignore unknown keys, so after a typo they silently use the default value.
+    Fix: If the draft was trained with this value, rename or move the key. If the key is intended, ignore this rule.
     """
     parsed = run.draft.parsed
     missing = {violation.path for violation in parsed.violations if violation.value is ABSENT}
     for miss in near_misses(parsed.model, parsed.data):
-        if (*miss.path[:-1], miss.intended) not in missing:
-            message = f"{dotted(miss.path)} is not a known key, and nothing reads it. Did you mean {miss.intended}?"
-            hint = f"If the draft was trained with this value, rename it to {miss.intended}. If not, remove it."
+        if (*miss.path[:-1], miss.intended) not in missing:  # otherwise config-field reports the typo
+            message = f"{dotted(miss.path)} is not a known key, so it has no effect. Did you mean {miss.intended}?"
+            hint = f"Rename the key to {miss.intended} if the draft was trained with this value. Otherwise remove it."
             yield Problem(message, hint, miss.path, expected=miss.intended, actual=miss.path[-1])
 
 
@@ -126,20 +157,17 @@ def is_local_path(value: object) -> bool:
 
 @Rule("local-path", FAMILY, "warning", "config")
 def local_path(run: Run) -> Iterator[Problem]:
-    """No value is a path on the machine that trained the draft.
+    """Checks that the config contains no paths from the training machine.
 
-    Why: It publishes names of people and systems, and speculators fails to load if its verifier path is gone.
-    Fix: Put the Hub id there, or remove the key. `eagle3-spec fix --target hf://org/name` does that for a verifier.
+    Why: A published path reveals the names of users and systems. The speculators library also fails to load a draft
+    whose verifier path does not exist.
+    Fix: Replace the path with the model's Hub id, or remove the key. For a verifier path, you can run
+    `eagle3-spec fix --target hf://org/name`.
     """
     values = walk(run.draft.parsed.data)
     # $schema points an editor at a local file, and no engine reads it.
-    paths = ((path, value) for path, value in values if is_local_path(value) and path != ("$schema",))
-    for path, value in islice(paths, 10):
-        message = f"{clip(dotted(path))} holds a local path, {show(value)}."
-        yield Problem(
-            message,
-            "Put the model's Hub id there, or remove the key.",
-            path,
-            actual=show(value),
-            fixable=path[-1] == "_name_or_path",
-        )
+    local_paths = ((path, value) for path, value in values if is_local_path(value) and path != ("$schema",))
+    for path, value in islice(local_paths, _MAX_LOCAL_PATHS):
+        message = f"{clip(dotted(path))} is a local path: {show(value)}."
+        hint = "Replace the path with the model's Hub id, or remove the key."
+        yield Problem(message, hint, path, actual=show(value), fixable=path[-1] == "_name_or_path")

@@ -1,4 +1,4 @@
-"""The forward pass."""
+"""The rule that runs the draft in torch."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensors.table import MAPS
 
 FAMILY = Family("forward")
+# A draft can be loaded and run only if these rules and families have found no error.
 LOADABLE = (
     *("config-field", "head-counts", "head-size", "draft-vocab-size", "rope-settings"),
     *("tensors", "shapes", "quantisation", "vocab", "values", "file-truncated", "file-corrupt"),
@@ -15,27 +16,30 @@ LOADABLE = (
 
 @Rule("forward-pass", FAMILY, "error", "forward", after=LOADABLE, effect="degrades")
 def forward_pass(run: Run) -> Iterator[Problem]:
-    """The weights load strictly into a torch model, and a prefill and three draft steps give usable logits.
+    """Checks that the draft runs in torch and produces usable logits.
 
-    Why: Finite weights can still overflow or cancel. The module's own count also checks the tensor table.
-    Fix: Export an earlier checkpoint, or a wider dtype if the activations overflow.
+    The rule loads the weights strictly, and runs a prefill and three draft steps. It also compares the torch model's
+    parameter count with the count derived from the config.
+
+    Why: Even if every weight is finite, the activations can overflow or cancel out.
+    Fix: Export an earlier checkpoint. If the activations overflow, export in a dtype with a larger range.
     """
     layout = run.complete_layout
     assert run.options.run_forward is not None
-    summary, steps = run.options.run_forward(run.draft.source, layout)
+    summary, step_faults = run.options.run_forward(run.draft.source, layout)
     run.forward = summary
     hint = "Check the training run, and export a checkpoint from before it went wrong."
-    index, fault = next(((index, fault) for index, fault in enumerate(steps) if fault), (0, None))
-    where = f"draft step {index}" if index else "the prefill"
+    index, fault = next(((index, fault) for index, fault in enumerate(step_faults) if fault), (0, None))
+    step = f"draft step {index}" if index else "the prefill"
     if fault == "not finite":
-        message = f"The logits or states of {where} are not finite in {summary.dtype}."
+        message = f"The logits or hidden states of {step} are not finite in {summary.dtype}."
         yield Problem(message, hint, expected="finite logits", actual="NaN or infinity")
     elif fault:
-        message = f"The logits of {where} are constant: the same for every {fault}."
+        message = f"The logits of {step} are the same for every {fault}."
         yield Problem(message, hint, expected="varied logits", actual="constant logits")
     rows = [layout.table[name] for name in layout.tensors if name not in MAPS]
-    derived = sum(row.elements for row in rows if row.used)
-    if summary.weights != derived:
-        message = f"The torch module has {summary.weights:,} weights, but the tensor table gives {derived:,}."
-        hint = "Report this as a fault of eagle3-spec."
-        yield Problem(message, hint, expected=derived, actual=summary.weights, effect="none")
+    expected = sum(row.elements for row in rows if row.used)
+    if summary.weights != expected:
+        message = f"The torch model has {summary.weights:,} weights, but the config gives {expected:,}."
+        hint = "Report this as a bug in eagle3-spec."
+        yield Problem(message, hint, expected=expected, actual=summary.weights, effect="none")

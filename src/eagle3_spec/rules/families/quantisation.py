@@ -1,8 +1,9 @@
-"""Quantised weights, their scales, and the settings that describe them."""
+"""Rules about quantised weights, their scales, and the config that describes them."""
 
 import math
 from collections.abc import Iterator
 
+from eagle3_spec.engines.issues import Effect
 from eagle3_spec.engines.quantised import covers_every_layer, ignore_key, ignored_modules, is_ignored
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run
@@ -17,159 +18,175 @@ from eagle3_spec.wording import are, count, listing, show
 
 FAMILY = Family("quantisation", keys=("quantization_config",))
 _QUANTISE_AGAIN = "Quantise and export the draft again."
-_PLACE = ("quantization_config",)
-# Trained weights stay far below this.
-_SUSPECT_WEIGHT = 256
+_CONFIG_PATH = ("quantization_config",)
+_MAX_PLAUSIBLE_WEIGHT = 256  # trained weights stay far below this
 
 
-def _quantised(layout: Layout) -> dict[str, StoredTensor]:
+def _fp8_matrices(layout: Layout) -> dict[str, StoredTensor]:
     return {name: tensor for name, tensor in layout.tensors.items() if tensor.dtype in FP8 and len(tensor.shape) == 2}
 
 
-def _packed(run: Run) -> list[StoredTensor]:
-    """A GGUF's blocks hold their own scales, and need no settings."""
-    return [tensor for tensor in run.draft.layout.tensors.values() if tensor.block and tensor.dtype not in GGUF_SCALES]
+def _packed_matrices(layout: Layout) -> list[StoredTensor]:
+    """Return the NVFP4, INT4 and INT8 matrices. GGUF types are left out, because their blocks include the scales."""
+    return [tensor for tensor in layout.tensors.values() if tensor.block and tensor.dtype not in GGUF_SCALES]
 
 
-def _packed_scales(run: Run) -> list[StoredTensor | None]:
-    return [run.draft.tensors.get(f"{tensor.name}_scale") for tensor in _packed(run)]
-
-
-def _config_faults(run: Run, where: str) -> Iterator[tuple[StoredTensor, str]]:
-    """Yield each quantised matrix that the config does not describe, with the rest of a sentence about it."""
-    settings, layout = run.draft.quantisation, run.draft.layout
-    stored = {tensor.name: tensor for tensor in layout.scales.values()}
-    plain = {f"{layout.spec.names.split(name).canonical}.weight" for name in ignored_modules(settings)}
-    for tensor in (*_quantised(layout).values(), *_packed(run)):
-        name = layout.spec.names.split(tensor.name).canonical
-        # The engines' names for fc and the head differ, so the verdicts say whether those two are ignored.
-        if layer_of(name) is not None and (name in plain or is_ignored(settings, tensor.name.removesuffix(".weight"))):
-            yield tensor, f"is quantised, but {where} lists it under {ignore_key(settings)}"
-        elif layout.fits(name) and (fault := scheme_fault(tensor, stored, settings, where)):
-            yield tensor, fault
+def _packed_scales(run: Run) -> set[StoredTensor | None]:
+    return {run.draft.tensors.get(f"{matrix.name}_scale") for matrix in _packed_matrices(run.draft.layout)}
 
 
 @Rule("quantisation-config", FAMILY, "error", "structure", effect="degrades", also_in=("config",))
 def quantisation_config(run: Run) -> Iterator[Problem]:
-    """The quantization_config describes the stored weights, and each scale and zero point that it needs is stored.
+    """Checks that quantization_config matches the stored weights.
 
-    Why: The engines build their layers from the config. They silently cast what they load, and run on scales that
-    they never loaded.
-    Fix: Keep the quantiser's settings with a quantised draft, and remove the target's from a plain one.
+    Every scale and zero point that the quantisation scheme needs must be stored too.
+
+    Why: The engines build their layers from the config. They silently cast the stored weights to fit, and leave any
+    missing scales uninitialised.
+    Fix: For a quantised draft, keep the settings that the quantiser wrote. For an unquantised draft, remove any
+    settings that were copied from the target.
     """
     layout = run.complete_layout
-    where = "quantization_config" if run.draft.parsed.flat.quantization_config else "hf_quant_config.json"
-    if run.draft.quantisation and not _quantised(layout) and not _packed(run):
-        method = run.draft.quantisation.get("quant_method", "modelopt")
-        message = f"{where} names {show(method)}, but no weight is quantised."
-        hint = f"Remove {where}. It was probably copied from the target, or left in a dequantised draft."
-        yield Problem(message, hint, _PLACE)
-    elif run.draft.quantisation and covers_every_layer(run.draft.quantisation):
+    settings = run.draft.quantisation
+    config_name = "quantization_config" if run.draft.parsed.flat.quantization_config else "hf_quant_config.json"
+    if settings and not _fp8_matrices(layout) and not _packed_matrices(layout):
+        method = settings.get("quant_method", "modelopt")
+        message = f"{config_name} sets the method {show(method)}, but no weight is quantised."
+        hint = f"Remove {config_name}. It was probably copied from the target, or left behind after dequantising."
+        yield Problem(message, hint, _CONFIG_PATH)
+    elif settings and covers_every_layer(settings):
         in_layers = (tensor for name, tensor in layout.tensors.items() if layer_of(name) is not None)
-        if plain := [tensor.name for tensor in in_layers if len(tensor.shape) == 2 and not tensor.is_quantised]:
-            message = f"{where} covers every matrix of the layers, but {are(plain)} not quantised."
-            yield Problem(message, _QUANTISE_AGAIN, _PLACE, tensors=plain, effect="none")
-    if faults := list(_config_faults(run, where)):
-        tensor, fault = faults[0]
-        more = f" The config does not describe {count(len(faults) - 1, 'other weight')} either." if faults[1:] else ""
-        hint = f"Restore the settings that the quantiser wrote. If these are its own, {_QUANTISE_AGAIN.lower()}"
-        names = [tensor.name for tensor, _ in faults]
-        # Whether an engine crashes on a packed matrix or misreads it depends on the fault.
-        yield Problem(
-            f"{tensor.name} {fault}.{more}", hint, _PLACE, tensors=names, effect="unknown" if tensor.block else None
-        )
+        if unquantised := [tensor.name for tensor in in_layers if len(tensor.shape) == 2 and not tensor.is_quantised]:
+            message = f"{config_name} applies to every matrix in the layers, but {are(unquantised)} not quantised."
+            yield Problem(message, _QUANTISE_AGAIN, _CONFIG_PATH, tensors=unquantised, effect="none")
+    if mismatches := list(_config_mismatches(run, config_name)):
+        (first, description), *others = mismatches
+        more = f" The config does not match {count(len(others), 'other weight')} either." if others else ""
+        hint = "Restore the settings that the quantiser wrote. If they are unchanged, quantise the draft again."
+        names = [tensor.name for tensor, _ in mismatches]
+        # Depending on the mismatch, an engine may crash on a packed matrix or misread it.
+        effect: Effect | None = "unknown" if first.block else None
+        yield Problem(f"{first.name} {description}.{more}", hint, _CONFIG_PATH, tensors=names, effect=effect)
+
+
+def _config_mismatches(run: Run, config_name: str) -> Iterator[tuple[StoredTensor, str]]:
+    """Yield each quantised matrix that does not match the config, with a clause to follow the matrix's name."""
+    settings = run.draft.quantisation
+    layout = run.draft.layout
+    scales = {tensor.name: tensor for tensor in layout.scales.values()}
+    ignored_names = {f"{layout.spec.names.split(name).canonical}.weight" for name in ignored_modules(settings)}
+    for tensor in (*_fp8_matrices(layout).values(), *_packed_matrices(layout)):
+        name = layout.spec.names.split(tensor.name).canonical
+        # Each engine has its own names for fc and lm_head, so its verdict says whether the ignore list covers them.
+        is_in_layer = layer_of(name) is not None
+        if is_in_layer and (name in ignored_names or is_ignored(settings, tensor.name.removesuffix(".weight"))):
+            yield tensor, f"is quantised, but {config_name} lists it under {ignore_key(settings)}"
+        elif layout.fits(name) and (description := scheme_fault(tensor, scales, settings, config_name)):
+            yield tensor, description
 
 
 @Rule("fp8-scales", FAMILY, "error", "structure", effect="degrades", also_in=("tensors",))
 def fp8_scales(run: Run) -> Iterator[Problem]:
-    """Each FP8 matrix has a float scale for the whole, for each row, or for each block.
+    """Checks that each FP8 matrix has a floating-point scale of the right shape.
 
-    Why: An FP8 weight that is loaded without its scale is off by orders of magnitude, silently.
+    The scale can be per tensor, per row or per block.
+
+    Why: An FP8 weight that is loaded without its scale is wrong by orders of magnitude, and no error is raised.
     Fix: Quantise and export the draft again.
     """
     layout = run.complete_layout
-    scales = {name: scale_of(layout, name) for name in _quantised(layout)}
-    if bare := layout.stored_names(name for name, scale in scales.items() if scale is None):
-        yield Problem(f"{are(bare)} stored in an FP8 dtype, with no weight_scale.", _QUANTISE_AGAIN, tensors=bare)
-    misfits = {
+    scales = {name: scale_of(layout, name) for name in _fp8_matrices(layout)}
+    if unscaled := layout.stored_names(name for name, scale in scales.items() if scale is None):
+        yield Problem(f"{are(unscaled)} stored as FP8, with no weight_scale.", _QUANTISE_AGAIN, tensors=unscaled)
+    misshapen = {
         scale: layout.table[name].shape
         for name, scale in scales.items()
         if scale and layout.fits(name) and block_shape(layout.spec, layout.table[name].shape, scale.shape) is None
     }
-    if misfits:
-        (scale, weight), block = next(iter(misfits.items())), layout.spec.scale_block
-        expected = show(block_grid(block, weight)) if block else f"one value, or {weight[0]}"
-        message = f"{scale.name} has the shape {show(scale.shape)}, which does not fit a {show(weight)} weight."
-        hint = f"{_QUANTISE_AGAIN} For block scales, first check weight_block_size in quantization_config."
-        tensors = [scale.name for scale in misfits]
-        yield Problem(message, hint, tensors=tensors, expected=expected, actual=show(scale.shape))
-    own = [item for item in layout.scales.values() if is_float_scale(item.name) and item not in _packed_scales(run)]
-    if invalid := [scale.name for scale in own if scale.dtype not in (*FLOATS, "F8_E8M0")]:
-        message = f"{listing(invalid)} must be floating point, as every scale is."
-        yield Problem(message, _QUANTISE_AGAIN, tensors=invalid)
-    if invalid := [item.name for item in layout.scales.values() if "input_scale" in item.name and item.elements != 1]:
-        yield Problem(f"{listing(invalid)} must hold one value.", _QUANTISE_AGAIN, tensors=invalid)
+    if misshapen:
+        first, weight_shape = next(iter(misshapen.items()))
+        block = layout.spec.scale_block
+        expected = show(block_grid(block, weight_shape)) if block else f"one value, or {weight_shape[0]}"
+        message = f"{first.name} has the shape {show(first.shape)}, which does not fit a {show(weight_shape)} weight."
+        hint = f"{_QUANTISE_AGAIN} If the scales are per block, first check weight_block_size in quantization_config."
+        names = [scale.name for scale in misshapen]
+        yield Problem(message, hint, tensors=names, expected=expected, actual=show(first.shape))
+    packed = _packed_scales(run)
+    float_scales = [scale for scale in layout.scales.values() if is_float_scale(scale.name) and scale not in packed]
+    if names := [scale.name for scale in float_scales if scale.dtype not in (*FLOATS, "F8_E8M0")]:
+        yield Problem(f"{listing(names)} must have a floating-point dtype.", _QUANTISE_AGAIN, tensors=names)
+    if names := [scale.name for scale in layout.scales.values() if "input_scale" in scale.name and scale.elements != 1]:
+        yield Problem(f"{listing(names)} must contain exactly one value.", _QUANTISE_AGAIN, tensors=names)
 
 
 @Rule("packed-scales", FAMILY, "error", "structure", effect="unknown", also_in=("tensors",))
 def packed_scales(run: Run) -> Iterator[Problem]:
-    """Each NVFP4, INT4 or INT8 matrix has its scales, and any zero points and weight_shape fit it.
+    """Checks that each NVFP4, INT4 or INT8 matrix has the scales that it needs.
 
-    Why: Without them its values mean nothing, and an engine may run on scales that it never loaded.
+    Any zero points and weight_shape must match the matrix too.
+
+    Why: Packed values cannot be decoded without their scales, and an engine may silently use uninitialised ones.
     Fix: Quantise and export the draft again.
     """
-    run.need_every_file()
+    matrices = _packed_matrices(run.complete_layout)
     tensors = run.draft.tensors
-    faults = [fault for matrix in _packed(run) for fault in scale_faults(matrix, tensors)]
-    for matrix in _packed(run):
-        if (stated := tensors.get(f"{matrix.name}_shape")) and run.draft.stated_shape(stated) != matrix.shape:
-            faults.append((stated.name, f"does not hold the packed matrix's shape, {show(matrix.shape)}"))
-        elif not stated and matrix.dtype in PACKED_INTEGERS:
-            faults.append((f"{matrix.name}_shape", "is missing"))
-    if faults:
-        more = f" The same rule fails for {count(len(faults) - 1, 'more tensor')}." if faults[1:] else ""
-        yield Problem(f"{' '.join(faults[0])}.{more}", _QUANTISE_AGAIN, tensors=[name for name, _ in faults])
+    problems = [problem for matrix in matrices for problem in scale_faults(matrix, tensors)]
+    for matrix in matrices:
+        shape_tensor = tensors.get(f"{matrix.name}_shape")
+        if shape_tensor and run.draft.stated_shape(shape_tensor) != matrix.shape:
+            problems.append((shape_tensor.name, f"does not match the packed matrix's shape, {show(matrix.shape)}"))
+        elif not shape_tensor and matrix.dtype in PACKED_INTEGERS:
+            problems.append((f"{matrix.name}_shape", "is missing"))
+    if problems:
+        (first, description), *others = problems
+        more = f" This rule also fails for {count(len(others), 'more tensor')}." if others else ""
+        yield Problem(f"{first} {description}.{more}", _QUANTISE_AGAIN, tensors=[name for name, _ in problems])
 
 
 @Rule("unused-scales", FAMILY, "warning", "structure", also_in=("tensors",))
 def unused_scales(run: Run) -> Iterator[Problem]:
-    """Each weight scale belongs to a quantised matrix.
+    """Checks that each weight scale belongs to a quantised matrix.
 
-    Why: Beside a wider weight, it cannot be told whether the scale has been applied already.
-    Fix: Remove the scales of a dequantised draft.
+    Why: If an unquantised weight has a scale, there is no way to tell whether the scale has already been applied.
+    Fix: Remove the scales when you dequantise a draft.
     """
     layout = run.complete_layout
-    used = {scale_of(layout, name) for name in _quantised(layout)} | {*_packed_scales(run)}
-    if spare := [t.name for t in layout.scales.values() if t.name.endswith(WEIGHT_SCALES) and t not in used]:
-        message = f"{are(spare)} stored beside no quantised weight, and was not applied."
-        yield Problem(message, "Remove the scales if the weights are dequantised already.", tensors=spare)
+    used = {scale_of(layout, name) for name in _fp8_matrices(layout)} | _packed_scales(run)
+    weight_scales = (scale for scale in layout.scales.values() if scale.name.endswith(WEIGHT_SCALES))
+    if unused := [scale.name for scale in weight_scales if scale not in used]:
+        message = f"{are(unused)} not used, because there is no quantised weight to scale."
+        yield Problem(message, "Remove the scales if the weights are already dequantised.", tensors=unused)
 
 
 @Rule("scale-values", FAMILY, "error", "values", effect="degrades", also_in=("values",))
 def scale_values(run: Run) -> Iterator[Problem]:
-    """Scales are not negative, and keep the weights within float16. Weights above 256 are a warning.
+    """Checks that quantisation scales are not negative, and give weights of a plausible size.
 
-    Such weights are an error if their scale is exactly 1.
+    Scaled weights above 256 are a warning. They are an error if they overflow float16, or if their scale is exactly 1.
 
-    Why: An inverted scale, or one that was never calibrated, makes every weight wrong by the same factor.
-    Fix: Quantise and export the draft again. The stored weight times its scale must give the original.
+    Why: A scale that is inverted, or was never calibrated, makes every weight wrong by the same factor.
+    Fix: Quantise and export the draft again. The stored weight times its scale must give the original weight.
     """
-    layout, scans = run.draft.layout, run.scans
-    run.need_every_byte()
-    if negative := [t.name for t in layout.scales.values() if t.name in scans and scans[t.name].any_negative]:
+    layout = run.draft.layout
+    scans = run.scans
+    run.require_intact_files()
+    scale_names = [scale.name for scale in layout.scales.values() if scale.name in scans]
+    if negative := [name for name in scale_names if scans[name].any_negative]:
         yield Problem(f"There are negative values in {listing(negative)}.", _QUANTISE_AGAIN, tensors=negative)
+    # The largest weight that each scale can produce, by the scale's name.
     peaks = {
         scale.name: scans[tensor.name].peak * scans[scale.name].peak
-        for name, tensor in _quantised(layout).items()
+        for name, tensor in _fp8_matrices(layout).items()
         if (scale := scale_of(layout, name)) and scale.name in scans
     }
-    for tensor in (tensor for tensor in _packed(run) if tensor.scales):
-        factors = [scans[scale.name].peak for scale in tensor.scales if scale.name in scans]
-        peaks[tensor.scales[len(factors) - 1].name] = math.prod(factors) * LARGEST_LEVEL[tensor.dtype]
-    if large := {name: peak for name, peak in peaks.items() if peak > _SUSPECT_WEIGHT}:
-        worst = max(large.values())
-        is_unset = any(scans[name].peak == 1 for name in large if name in scans)
-        cause = "A scale of exactly 1 was never calibrated, or was lost." if is_unset else "The scale may be inverted."
-        message = f"With {listing(large)}, the weights reach up to {worst:.3g}. {cause}"
-        severity: Severity | None = None if is_unset or worst > FLOAT16_MAX else "warning"
-        yield Problem(message, _QUANTISE_AGAIN, tensors=list(large), severity=severity)
+    for matrix in _packed_matrices(layout):
+        if matrix.scales:
+            factors = [scans[scale.name].peak for scale in matrix.scales if scale.name in scans]
+            peaks[matrix.scales[len(factors) - 1].name] = math.prod(factors) * LARGEST_LEVEL[matrix.dtype]
+    if too_large := {name: peak for name, peak in peaks.items() if peak > _MAX_PLAUSIBLE_WEIGHT}:
+        largest = max(too_large.values())
+        is_one = any(scans[name].peak == 1 for name in too_large if name in scans)
+        cause = "A scale of exactly 1 was never calibrated, or was lost" if is_one else "The scale may be inverted"
+        message = f"Scaling by {listing(too_large)} gives weights of up to {largest:.3g}, which is too large. {cause}."
+        severity: Severity | None = None if is_one or largest > FLOAT16_MAX else "warning"
+        yield Problem(message, _QUANTISE_AGAIN, tensors=list(too_large), severity=severity)

@@ -1,248 +1,298 @@
-"""The draft against its target."""
+"""Rules that compare the draft with its target model. They are skipped if no target is given."""
 
 from collections.abc import Iterator
 
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
-from eagle3_spec.engines.base import Engine
 from eagle3_spec.rules.context import Run, Skipped
+from eagle3_spec.rules.families.rope import SET_ROPE_THETA
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.target import auto_dtype, context_length, token_set
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import clip, show
 
 FAMILY = Family("target")
-_RIGHT_PAIR = "Check that this is the target that the draft was trained for."
+_CHECK_TARGET = "Check that the draft was trained for this target."
+_USE_LAUNCH_FLAGS = "Use the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
 _SIZE_RULES = ("target-hidden-size", "target-vocab")
-_UNQUANTISED = "Launch SGLang with --speculative-draft-model-quantization unquant"
-_LLAMA_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
-_UNRELATED_BELOW_COSINE = 0.2
+_LLAMA_DEFAULT_IDS = {"bos_token_id": 1, "eos_token_id": 2}
+_MIN_RELATED_COSINE = 0.2
+
+
+def _require_json_configs(run: Run) -> None:
+    """Skip a rule about SGLang or vLLM if the draft or the target has no config.json."""
+    run.require_json_config()
+    if container := run.draft.target_container:
+        raise Skipped("explained", f"does not apply to a {container.title} target")
+
+
+def _skip_if_command_given(run: Run) -> None:
+    """Skip a rule that recommends an SGLang flag, if the user's own serving command is being checked."""
+    if run.options.command:
+        raise Skipped("explained", "the rule serving-command checks the flags instead")
 
 
 @Rule("target-hidden-size", FAMILY, "error", "config")
 def target_hidden_size(run: Run) -> Iterator[Problem]:
-    """The draft reads states of the target's width.
+    """Checks that the draft expects hidden states of the target's hidden size.
 
-    Why: The engines load the pair, and fail at the first request.
-    Fix: Use the target that the draft was trained for, or state target_hidden_size.
+    Why: Otherwise the engines load both models, and crash on the first request.
+    Fix: Use the target that the draft was trained for, or set target_hidden_size in the draft's config.
     """
-    target, spec = run.target, run.spec_from_weights("hidden_size", "target_hidden_size")
+    target = run.target
+    spec = run.spec_from_weights("hidden_size", "target_hidden_size")
     field = spec.state_width_key
-    if (width := getattr(spec, field)) != target.hidden_size:
-        message = f"The draft's {field} is {width}, but the target's hidden_size is {target.hidden_size}."
-        yield Problem(message, _RIGHT_PAIR, spec.path_of(field), expected=target.hidden_size, actual=width)
+    if (size := getattr(spec, field)) != target.hidden_size:
+        message = f"The draft's {field} is {size}, but the target's hidden_size is {target.hidden_size}."
+        yield Problem(message, _CHECK_TARGET, spec.path_of(field), expected=target.hidden_size, actual=size)
 
 
 @Rule("target-vocab", FAMILY, "error", "config", also_in=("vocab",))
 def target_vocab(run: Run) -> Iterator[Problem]:
-    """vocab_size is the target's.
+    """Checks that the draft has the same vocab_size as the target.
 
-    Why: The draft reads and proposes the target's token ids. No engine checks that they mean the same.
-    Fix: Use the target that the draft was trained for, or copy its vocab_size.
+    Why: The draft reads and proposes the target's token ids, and no engine checks that both use the same vocabulary.
+    Fix: Use the target that the draft was trained for, or copy the target's vocab_size into the draft's config.
     """
-    target, spec = run.target, run.spec_from_weights("vocab_size")
+    target = run.target
+    spec = run.spec_from_weights("vocab_size")
     if spec.vocab_size != target.vocab_size:
-        message = f"vocab_size is {spec.vocab_size}, but the target's is {target.vocab_size}."
+        message = f"The draft's vocab_size is {spec.vocab_size}, but the target's is {target.vocab_size}."
         path = spec.path_of("vocab_size")
-        yield Problem(message, _RIGHT_PAIR, path, expected=target.vocab_size, actual=spec.vocab_size)
+        yield Problem(message, _CHECK_TARGET, path, expected=target.vocab_size, actual=spec.vocab_size)
 
 
 @Rule("target-token-ids", FAMILY, "warning", "config", after=("target-vocab",))
 def target_token_ids(run: Run) -> Iterator[Problem]:
-    """The start and end tokens are the target's. Llama's defaults, 1 and 2, are only a note.
+    """Checks that bos_token_id and eos_token_id match the target's.
 
-    Why: The engines use the target's, but other ids suggest a config made for another tokenizer.
-    Fix: Copy them from the target.
+    If the draft only has Llama's default ids, 1 and 2, the finding is a note.
+
+    Why: The engines use the target's ids, but different ids suggest that the config was made for another tokenizer.
+    Fix: Copy the ids from the target's config.
     """
-    target, config = run.target, run.draft.parsed.flat
-    own = {key: token_set(getattr(config, key)) for key in target.token_ids}
-    wrong = {key: sorted(ids) for key, ids in target.token_ids.items() if ids and own[key] and not ids & own[key]}
-    if wrong and not any(item.finding.rule == "token-ids" for item in run.found):
-        facts = (f"{key} is {show(getattr(config, key))}, but the target's is {show(wrong[key])}." for key in wrong)
-        defaults = all(getattr(config, key) == _LLAMA_TOKENS[key] for key in wrong)
-        hint, path = f"Copy the ids from the target. {_RIGHT_PAIR}", run.draft.from_config.path_of(next(iter(wrong)))
-        yield Problem(" ".join(facts), hint, path, severity="note" if defaults else None)
+    target = run.target
+    config = run.draft.parsed.flat
+    mismatches = {}
+    for key, target_ids in target.token_ids.items():
+        draft_ids = token_set(getattr(config, key))
+        if target_ids and draft_ids and not target_ids & draft_ids:
+            mismatches[key] = f"{key} is {show(getattr(config, key))}, but the target's is {show(sorted(target_ids))}."
+    if mismatches and not any(record.finding.rule == "token-ids" for record in run.found):
+        are_defaults = all(getattr(config, key) == _LLAMA_DEFAULT_IDS[key] for key in mismatches)
+        hint = f"Copy the ids from the target's config. {_CHECK_TARGET}"
+        path = run.draft.from_config.path_of(next(iter(mismatches)))
+        yield Problem(" ".join(mismatches.values()), hint, path, severity="note" if are_defaults else None)
 
 
 @Rule("target-taps", FAMILY, "error", "config", after=("aux-ids",), fixable="with --taps")
 def target_taps(run: Run) -> Iterator[Problem]:
-    """The target has every aux layer.
+    """Checks that the target has every layer that the draft reads.
 
-    Why: The engines skip an id that matches no layer, and fc then gets too few states.
-    Fix: List the layers that the draft was trained on, or use the target that has them.
+    These layers are the draft's taps. Tap t is the target's hidden state after t layers.
+
+    Why: The engines skip a layer id that does not exist, so fc receives too few hidden states.
+    Fix: List the layers that the draft was trained on, or use the target that it was trained for.
     """
-    target, spec = run.target, run.draft.from_config
-    taps, path = spec.taps or (), spec.taps_path
-    # If the ids are ambiguous, object only if even the lowest reading, with each id as a tap, is out of range.
-    stated = [index for ids in spec.ids.values() for index in ids] if spec.taps_doubt else taps
-    if spec.uses_default_taps and (len(set(taps)) < len(taps) or min(taps) < 0 or max(taps) > target.layers):
-        message = f"No aux layers are listed, and the default {show(taps)} does not work for {target.layers} layers."
-        yield Problem(message, "List the layers that the draft was trained on.", path)
-    elif stated and max(stated) > target.layers:
-        message = f"The aux layer ids reach tap {max(stated)}, out of range for a target of {target.layers} layers."
-        yield Problem(message, _RIGHT_PAIR, path, expected=f"taps up to {target.layers}", actual=show(taps))
+    layers = run.target.layers
+    spec = run.draft.from_config
+    taps = spec.taps or ()
+    # If the ids are ambiguous, use the interpretation that gives the lowest taps, where each id is itself a tap.
+    lowest_taps = [layer_id for ids in spec.ids.values() for layer_id in ids] if spec.taps_doubt else taps
+    if spec.uses_default_taps and (len(set(taps)) < len(taps) or min(taps) < 0 or max(taps) > layers):
+        message = (
+            "The config does not list which target layers the draft reads, and the engines' default, "
+            f"{show(taps)}, does not work for a target with {layers} layers."
+        )
+        yield Problem(message, "List the target layers that the draft was trained on in the config.", spec.taps_path)
+    elif lowest_taps and max(lowest_taps) > layers:
+        message = f"The draft reads the target after layer {max(lowest_taps)}, but the target has only {layers} layers."
+        yield Problem(message, _CHECK_TARGET, spec.taps_path, expected=f"taps up to {layers}", actual=show(taps))
 
 
 @Rule("target-context", FAMILY, "warning", "config", explains="context")
 def target_context(run: Run) -> Iterator[Problem]:
-    """The draft's context is as long as the target's.
+    """Checks that the draft's context length is at least the target's.
 
-    Why: SGLang refuses to start otherwise, and acceptance may fall beyond the length that was trained.
-    Fix: Launch with the flag that `eagle3-spec launch` prints.
+    Why: Otherwise SGLang refuses to start. Acceptance may also drop beyond the length that the draft was trained on.
+    Fix: Start the engine with the context length flag that `eagle3-spec launch` prints.
     """
-    target, spec = run.target, run.spec_from_config("max_position_embeddings")
-    _need_json_configs(run)
-    own = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
-    engines = {key: engine_for(key) for key in run.options.engines if run.options.command} or _default_engines()
-    caps = {key: limit for key, engine in engines.items() if (limit := engine.context_cap(run.draft))}
-    limits = [f"{engines[key].title} serves no more than {caps[key]:,}, the reach of its RoPE." for key in caps]
-    if own < target.context and not run.options.command:
-        message = f"The draft's context is {own:,} positions, but the target's is {target.context:,}."
-        hint = f"Launch SGLang with --context-length {own}."
-        if spec.rope.kind in ("default", "linear"):  # under the other types, the frequencies may depend on that key
-            hint = f"{hint[:-1]}, or raise max_position_embeddings and check acceptance."
+    target = run.target
+    spec = run.spec_from_config("max_position_embeddings")
+    _require_json_configs(run)
+    command = run.options.command
+    draft_context = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
+    engine_keys = run.options.engines if command and run.options.engines else DEFAULT_ENGINES
+    rope_limits = {key: limit for key in engine_keys if (limit := engine_for(key).context_cap(run.draft))}
+    if draft_context < target.context and not command:
+        message = f"The draft's context length is {draft_context:,}, but the target's is {target.context:,}."
+        message += "".join(f" {_describe_rope_limit(key, limit)}" for key, limit in rope_limits.items())
+        hint = f"Launch SGLang with --context-length {draft_context}"
+        # With other RoPE types, changing max_position_embeddings may change the frequencies.
+        if spec.rope.kind in ("default", "linear"):
+            hint += ", or increase the draft's max_position_embeddings and check the acceptance rate"
         path = spec.path_of("max_position_embeddings")
-        yield Problem(" ".join([message, *limits]), hint, path, expected=target.context, actual=own)
+        yield Problem(message, f"{hint}.", path, expected=target.context, actual=draft_context)
         return
-    asked = run.options.command.flags.context if run.options.command else None
-    for key, limit in caps.items():
-        if limit < (wanted := asked or target.context):
-            message = f"The draft's RoPE reaches {limit:,} positions, so {engines[key].title} serves no more."
-            hint = f"To serve {wanted:,}, train the draft with a larger factor."
-            yield Problem(message, hint, spec.path_of("rope_scaling"), expected=wanted, actual=limit, engine=key)
+    needed = (command.flags.context if command else None) or target.context
+    for key, limit in rope_limits.items():
+        if limit < needed:
+            hint = f"Train the draft with a larger RoPE scaling factor if you need a context length of {needed:,}."
+            path = spec.path_of("rope_scaling")
+            yield Problem(_describe_rope_limit(key, limit), hint, path, expected=needed, actual=limit, engine=key)
 
 
-def _default_engines() -> dict[str, Engine]:
-    return {key: engine_for(key) for key in DEFAULT_ENGINES}
-
-
-def _need_json_configs(run: Run) -> None:
-    run.need_json_config()
-    if container := run.draft.target_container:
-        raise Skipped("explained", f"it does not concern a target in {container.title}")
-
-
-def _leave_flags_to_command(run: Run) -> None:
-    """For a rule whose mend is one of SGLang's flags."""
-    _need_json_configs(run)
-    if run.options.command:
-        raise Skipped("explained", "serving-command checks the flags")
+def _describe_rope_limit(engine_key: str, limit: int) -> str:
+    title = engine_for(engine_key).title
+    return f"The draft's RoPE scaling covers {limit:,} positions, so {title} limits the context length to that."
 
 
 @Rule("target-dtype", FAMILY, "warning", "config", explains="dtype")
 def target_dtype(run: Run) -> Iterator[Problem]:
-    """The draft's dtype is the target's.
+    """Checks that the draft has the same dtype as the target.
 
-    Why: SGLang runs each in its own type, and fails at the first request. vLLM casts the draft.
-    Fix: Launch SGLang with `--dtype`, as `eagle3-spec launch` prints it.
+    Why: SGLang runs each model in its own dtype, and crashes on the first request if they differ. vLLM casts the draft
+    to the target's dtype.
+    Fix: Launch SGLang with the `--dtype` that `eagle3-spec launch` prints.
     """
-    target, spec = run.target, run.spec_from_config("dtype", "torch_dtype")
-    _leave_flags_to_command(run)
-    wanted = auto_dtype(target.dtype, target.model_type)
-    is_forced = any(engine.forced_dtype(target) for engine in _default_engines().values())
-    if target.dtype and not is_forced and auto_dtype(spec.dtype, spec.model_type) != wanted:
-        message = f"The draft's dtype is {spec.dtype or 'not stated'}, but the target's is {target.dtype}."
-        hint = f"Launch SGLang with --dtype {wanted}."
+    target = run.target
+    spec = run.spec_from_config("dtype", "torch_dtype")
+    _require_json_configs(run)
+    _skip_if_command_given(run)
+    served_dtype = auto_dtype(target.dtype, target.model_type)
+    is_forced = any(engine_for(key).forced_dtype(target) for key in DEFAULT_ENGINES)
+    if target.dtype and not is_forced and auto_dtype(spec.dtype, spec.model_type) != served_dtype:
+        message = f"The draft's dtype is {spec.dtype or 'not set'}, but the target's is {target.dtype}."
+        hint = f"Launch SGLang with --dtype {served_dtype}."
         yield Problem(message, hint, spec.path_of("dtype"), expected=target.dtype, actual=spec.dtype)
 
 
 @Rule("target-rope", FAMILY, "warning", "config", also_in=("rope",))
 def target_rope(run: Run) -> Iterator[Problem]:
-    """The draft does not leave its RoPE base to a default that differs from the target's. Other differences are notes.
+    """Checks that the draft's RoPE settings match the target's.
 
-    Why: A draft that was trained with the target's base is silently served with 10000. Some good drafts are trained
-    with a base of their own.
-    Fix: State the base that the draft was trained with.
+    It is a warning if the draft has no rope_theta, and the default differs from the target's value. Other differences
+    are only notes, because some good drafts are trained with their own RoPE settings.
+
+    Why: If a draft was trained with the target's rope_theta but its config omits the key, the engines silently use
+    10000.
+    Fix: Set rope_theta to the value that the draft was trained with.
     """
-    target, spec = run.target, run.spec_from_config("rope_theta")
-    if target.mla and not spec.mla and "rope_theta" not in spec.defaulted:
-        return  # MLA rotates only a small part of each head, so a draft with plain attention seldom copies its RoPE
-    if target.rope_theta in (None, spec.rope.theta):
+    target = run.target
+    spec = run.spec_from_config("rope_theta")
+    has_theta = "rope_theta" not in spec.defaulted
+    if target.mla and not spec.mla and has_theta:
+        return  # MLA rotates only a small part of each head, so a draft with standard attention rarely copies its RoPE
+    theta = spec.rope.theta
+    path = spec.path_of("rope_theta")
+    if target.rope_theta in (None, theta):
         if target.rope_scaling and spec.rope.kind == "default":
-            message = f"The target has RoPE scaling of type {clip(target.rope_scaling)}, and the draft has none."
-            hint = "No change is needed if the draft was trained that way. A converter may have dropped rope_scaling."
+            message = f"The target has RoPE scaling of type {clip(target.rope_scaling)}, but the draft has none."
+            hint = "Check that no converter dropped rope_scaling. If the draft was trained without it, change nothing."
             yield Problem(message, hint, spec.path_of("rope_scaling"), severity="note")
-        return
-    ours, theirs, path = spec.rope.theta, target.rope_theta, spec.path_of("rope_theta")
-    if "rope_theta" in spec.defaulted:
-        message = f"There is no rope_theta, so the engines use {ours:g}. The target's is {theirs:,.0f}."
-        yield Problem(message, "State the base that the draft was trained with.", path, expected=theirs, actual=ours)
+    elif has_theta:
+        message = f"The draft's rope_theta is {theta:,.0f}, but the target's is {target.rope_theta:,.0f}."
+        hint = "Check that the draft was trained with this value. If it was, change nothing."
+        yield Problem(message, hint, path, expected=target.rope_theta, actual=theta, severity="note")
     else:
-        message = f"rope_theta is {ours:,.0f}, but the target's is {theirs:,.0f}."
-        hint = "No change is needed if the draft was trained that way."
-        yield Problem(message, hint, path, expected=theirs, actual=ours, severity="note")
+        message = f"rope_theta is not set, so the engines use {theta:g}. The target's is {target.rope_theta:,.0f}."
+        yield Problem(message, SET_ROPE_THETA, path, expected=target.rope_theta, actual=theta)
 
 
 @Rule("target-embedding", FAMILY, "warning", "structure", after=_SIZE_RULES, explains="embedding")
 def target_embedding(run: Run) -> Iterator[Problem]:
-    """A stored embedding table of the target's width equals the target's, in a sample of 16 rows.
+    """Checks that the draft's embedding table, if it stores one, equals the target's.
 
-    Why: SGLang replaces it with the target's and vLLM keeps it, so one of them serves what was never trained.
-    Fix: If the table was not trained, remove it. If it was, use an engine that keeps it, such as vLLM.
+    The rule compares a sample of 16 rows. It applies only if both models have the same hidden size.
+
+    Why: SGLang replaces the draft's table with the target's, but vLLM keeps it. If the tables differ, one of the two
+    engines uses a table that the draft was not trained with.
+    Fix: If the table was not trained, remove it. If it was trained, use an engine that keeps it, such as vLLM.
     """
-    target, layout = run.target, run.draft.layout
-    _need_json_configs(run)
+    target = run.target
+    layout = run.draft.layout
+    _require_json_configs(run)
     if EMBEDDING not in layout.tensors or layout.spec.hidden_size != target.hidden_size:
         return
     if (similarity := run.draft.similarity(EMBEDDING)) is None:
-        raise Skipped("unavailable", "the target's embedding table is not at hand")
+        raise Skipped("unavailable", "the target's embedding table is not available")
     if not similarity.same:
-        message = f"{EMBEDDING} differs from the target's table, by {similarity.distance:.0%} in a sample."
-        if similarity.cosine < _UNRELATED_BELOW_COSINE:
-            message += " The two are unrelated, so it may be freshly initialised."
+        message = f"{EMBEDDING} differs from the target's embedding table by {similarity.distance:.0%} in sampled rows."
+        if similarity.cosine < _MIN_RELATED_COSINE:
+            message += " The two tables are unrelated, so the draft's may be randomly initialised."
         hint = (
-            "If it was not trained, remove it with `fix --drop-embedding`. If it was, avoid SGLang, which replaces it."
+            "Remove the table with `eagle3-spec fix --drop-embedding` if it was not trained. "
+            "If it was trained, avoid SGLang, which replaces it with the target's."
         )
         yield Problem(message, hint, tensors=layout.stored_names([EMBEDDING]))
 
 
 @Rule("target-quantised", FAMILY, "note", "config", also_in=("quantisation",))
 def target_quantised(run: Run) -> Iterator[Problem]:
-    """The target is not quantised, or the draft is too. A target in a rotated basis is a warning.
+    """Checks that the target's quantisation does not affect the draft.
 
-    Why: A draft can inherit the target's quantisation and fail to load. Rotation changes the states that it reads.
-    Fix: Launch with the flags that `eagle3-spec launch` prints. For a rotated target, train on that target.
+    A quantised target with an unquantised draft gives a note. A target whose quantisation rotates the hidden states,
+    as QuaRot does, gives a warning.
+
+    Why: An engine can apply the target's quantisation settings to the draft, which then fails to load. Rotation
+    changes the hidden states that the draft reads.
+    Fix: Use the flags that `eagle3-spec launch` prints. For a rotated target, train the draft on that target.
     """
     if run.target.rotated:
-        message = "The target is quantised in a rotated basis, so its states differ from the original model's."
+        message = "The target's quantisation has rotated its hidden states, so they differ from the original model's."
         yield Problem(message, "Use a draft that was trained on this quantised target.", severity="warning")
     elif run.target.quantised and not run.draft.from_config.quantised:
-        _leave_flags_to_command(run)
-        if run.target.mla and not run.draft.from_weights.mla:  # as for every Kimi and DeepSeek, so one note covers both
-            message = "The target is quantised and has MLA attention, and SGLang can pass both on to the draft."
-            yield Problem(message, f"{_UNQUANTISED} and the attention backend that `eagle3-spec launch` prints.")
+        _require_json_configs(run)
+        _skip_if_command_given(run)
+        hint = "Launch SGLang with --speculative-draft-model-quantization unquant"
+        # Every Kimi and DeepSeek target is both quantised and MLA, so one note also covers target-attention.
+        if run.target.mla and not run.draft.from_weights.mla:
+            message = (
+                "The target is quantised and uses MLA attention. "
+                "SGLang may apply both settings to the draft, which uses neither."
+            )
+            yield Problem(message, f"{hint} and the attention backend that `eagle3-spec launch` prints.")
         else:
-            yield Problem("The target is quantised and the draft is not.", f"{_UNQUANTISED}.")
+            yield Problem("The target is quantised and the draft is not.", f"{hint}.")
 
 
 @Rule("target-attention", FAMILY, "note", "config", after=("target-hidden-size",))
 def target_attention(run: Run) -> Iterator[Problem]:
-    """The draft has the target's kind of attention and its head size.
+    """Checks that the draft has the same attention type and head_dim as the target.
 
-    Why: SGLang gives the draft the target's attention backend, and some engine versions its cache pages too.
-    Fix: Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
+    Why: SGLang uses the target's attention backend for the draft. Some engine releases also use the target's KV cache
+    page layout.
+    Fix: Use the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
     """
-    target, spec = run.target, run.spec_from_weights("head_dim")
-    _need_json_configs(run)
-    hint = "Launch with the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
+    target = run.target
+    spec = run.spec_from_weights("head_dim")
+    _require_json_configs(run)
     if target.mla != spec.mla:
-        _leave_flags_to_command(run)
-        notes = (item.finding for item in run.found if item.finding.severity == "note" and not item.unselected)
+        _skip_if_command_given(run)
+        notes = (record.finding for record in run.found if record.finding.severity == "note" and not record.unselected)
         if target.mla and any(note.rule == "target-quantised" for note in notes):
-            raise Skipped("explained", "target-quantised covers it")
-        yield Problem(f"Only the {'target' if target.mla else 'draft'} has MLA attention.", hint)
+            raise Skipped("explained", "reported by target-quantised")
+        with_mla, without_mla = ("target", "draft") if target.mla else ("draft", "target")
+        yield Problem(f"The {with_mla} uses MLA attention, but the {without_mla} does not.", _USE_LAUNCH_FLAGS)
     elif not spec.mla and target.head_dim not in (None, spec.head_dim):
-        message = f"The draft's head_dim is {spec.head_dim}, and the target's is {target.head_dim}."
-        yield Problem(message, hint, spec.path_of("head_dim"), expected=target.head_dim, actual=spec.head_dim)
+        message = f"The draft's head_dim is {spec.head_dim}, but the target's is {target.head_dim}."
+        path = spec.path_of("head_dim")
+        yield Problem(message, _USE_LAUNCH_FLAGS, path, expected=target.head_dim, actual=spec.head_dim)
 
 
 @Rule("target-vision", FAMILY, "warning", "config")
 def target_vision(run: Run) -> Iterator[Problem]:
-    """No tap lies where the target still adds image features.
+    """Checks that the draft does not read a target layer that adds image features.
 
-    Why: Trainer and engine may capture on opposite sides of that addition, and see different states for images.
-    Fix: Train with a first tap after those layers.
+    Why: The trainer may capture the hidden state before the features are added and the engine after, or the reverse.
+    For image inputs, the draft then gets different hidden states than in training.
+    Fix: Train the draft to read only later layers of the target.
     """
-    early, spec = run.target.early_vision_layers, run.draft.from_config
-    if taps := [tap for tap in spec.taps or () if 0 < tap <= early]:
-        message = f"The target adds image features after its first {early} layers, and the draft has the tap {taps[0]}."
-        yield Problem(message, f"For image inputs, train with taps above {early}.", spec.taps_path)
+    vision_layers = run.target.early_vision_layers
+    spec = run.draft.from_config
+    if early_taps := [tap for tap in spec.taps or () if 0 < tap <= vision_layers]:
+        message = (
+            f"The target adds image features after each of its first {vision_layers} layers, "
+            f"and the draft reads the target after layer {early_taps[0]}."
+        )
+        hint = f"Train the draft to read only layers above {vision_layers} if you serve image inputs."
+        yield Problem(message, hint, spec.taps_path)

@@ -1,10 +1,11 @@
-"""Which tensors are stored, and under what names."""
+"""Rules about which tensors are stored, and under what names."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from eagle3_spec.rules.context import Run, until_corrected
+from eagle3_spec.rules.context import Run, blocked_by_key
 from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
 from eagle3_spec.spec.paths import dotted
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
@@ -12,131 +13,156 @@ from eagle3_spec.spec.tensors.unsupported import is_bookkeeping
 from eagle3_spec.wording import are, clip, count, listing, show
 
 FAMILY = Family("tensors")
-_MISSING_REASONS = {
-    HEAD: " The target's head cannot stand in for it, since the vocabulary or the width differs.",
-    EMBEDDING: " The target's table cannot stand in for it, since target_hidden_size differs from hidden_size.",
+# A draft can usually use the target's copy of these two tensors. The sentences say why this draft cannot.
+_WHY_NEEDED = {
+    HEAD: " The draft cannot use the target's lm_head, because its vocabulary size or hidden size differs.",
+    EMBEDDING: " The draft cannot use the target's table, because target_hidden_size differs from hidden_size.",
 }
-# For each flag that the class selects: its description, its layer kind, and its model_type.
-_STRUCTURES = {
-    "qk_norm": ("Qwen3-style query and key norms", "qwen3", "qwen3"),
-    "mla": ("MLA attention", "mla", "deepseek_v2"),
+
+
+class _LayerVariant(NamedTuple):
+    """A feature of the layer that the config selects by its class name or model_type, instead of by a boolean key."""
+
+    description: str
+    layer_kind: str
+    model_type: str
+
+
+_LAYER_VARIANTS = {
+    "qk_norm": _LayerVariant("Qwen3-style query and key norms", "qwen3", "qwen3"),
+    "mla": _LayerVariant("MLA attention", "mla", "deepseek_v2"),
 }
 
 
 @Rule("tensor-prefix", FAMILY, "error", "structure", explains="tensors", fixable=True)
 def tensor_prefix(run: Run) -> Iterator[Problem]:
-    """No tensor name has a wrapper's prefix. `model.` on all but the head and the maps is only a warning.
+    """Checks that tensor names have no prefix from a wrapper module.
 
-    Why: SGLang silently drops what it cannot name, and serves uninitialised weights. vLLM refuses any prefix.
-    Fix: Save the draft's own state dict, not that of a module around it.
+    The prefix `model.` is only a warning, as long as it is not on lm_head or the vocabulary maps.
+
+    Why: SGLang silently skips tensors whose names it does not know, and serves uninitialised weights instead. vLLM
+    rejects any prefix.
+    Fix: Save the state dict of the draft itself, not of a module that wraps it.
     """
     layout = run.draft.layout
-    groups = defaultdict(list)
+    names_by_prefix = defaultdict(list)
     for name, tensor in layout.tensors.items():
         if name not in layout.misnamed and (prefix := layout.spec.names.split(tensor.name).prefix):
-            groups[prefix].append(name)
-    for prefix, names in groups.items():
-        first = clip(layout.tensors[names[0]].name)
-        tolerated = prefix == "model." and not {HEAD, *MAPS} & set(names)
-        effect = "SGLang strips it, but vLLM fails" if tolerated else "Neither SGLang nor vLLM loads such a draft whole"
-        message = f"The prefix {show(prefix)} is on {count(len(names), 'tensor name')}, such as {first}. {effect}."
-        hint, stored = f"Strip {show(prefix)} from the names.", layout.stored_names(names)
-        problem = Problem(message, hint, tensors=stored, expected=stored[0].removeprefix(prefix), actual=first)
-        yield replace(problem, severity="warning") if tolerated else problem
+            names_by_prefix[prefix].append(name)
+    for prefix, names in names_by_prefix.items():
+        stored = layout.stored_names(names)
+        example = clip(stored[0])
+        sglang_accepts = prefix == "model." and {HEAD, *MAPS}.isdisjoint(names)
+        if sglang_accepts:
+            effect = "SGLang removes this prefix, but vLLM crashes."
+        else:
+            effect = "Neither SGLang nor vLLM loads such a draft correctly."
+        message = f"The prefix {show(prefix)} is on {count(len(names), 'tensor name')}, such as {example}. {effect}"
+        hint = f"Remove {show(prefix)} from the tensor names."
+        problem = Problem(message, hint, tensors=stored, expected=stored[0].removeprefix(prefix), actual=example)
+        yield replace(problem, severity="warning") if sglang_accepts else problem
 
 
 @Rule("tensor-name", FAMILY, "error", "structure", explains="tensors")
 def tensor_name(run: Run) -> Iterator[Problem]:
-    """Each tensor is stored once, under a name that the engines know.
+    """Checks that each tensor is stored once, under a name that the engines know.
 
-    Why: SGLang silently drops a misnamed tensor, and serves an uninitialised one in its place.
-    Fix: Rename it.
+    Why: SGLang silently skips a misnamed tensor, and serves uninitialised weights instead.
+    Fix: Rename the tensor, or remove the duplicate.
     """
     layout = run.complete_layout
     if layout.misnamed:
-        pairs = {layout.tensors[name].name: layout.proper_name(name) for name in layout.misnamed}
-        first, meant = next(iter(pairs.items()))
-        message = f"{are(list(pairs.values()))} missing, but seemingly stored under another name: {listing(pairs)}."
-        others = ", and the others likewise" if len(pairs) > 1 else ""
-        hint = f"If it is that tensor, rename {clip(first)} to {meant}{others}."
-        yield Problem(message, hint, tensors=[*pairs, *pairs.values()], expected=meant, actual=clip(first))
+        renames = {layout.tensors[name].name: layout.proper_name(name) for name in layout.misnamed}
+        stored, correct = next(iter(renames.items()))
+        message = f"{are(list(renames.values()))} missing, but probably stored as {listing(renames)}."
+        hint = f"Rename {clip(stored)} to {correct}, if it is that tensor."
+        if len(renames) > 1:
+            hint += " Rename the others in the same way."
+        yield Problem(message, hint, tensors=[*renames, *renames.values()], expected=correct, actual=clip(stored))
     if layout.duplicates:
-        one, other = layout.duplicates[0]
-        message = f"One tensor is stored twice, as {one.name} and as {clip(other.name)}."
-        names = [tensor.name for pair in layout.duplicates for tensor in pair]
-        yield Problem(message, "Keep one of each duplicate: the last one loaded silently wins.", tensors=names)
+        first, second = layout.duplicates[0]
+        message = f"The same tensor is stored twice, as {first.name} and as {clip(second.name)}."
+        hint = "Keep only one copy of each tensor. The engines silently use whichever they load last."
+        yield Problem(message, hint, tensors=[tensor.name for pair in layout.duplicates for tensor in pair])
 
 
 @Rule("flag-mismatch", FAMILY, "error", "structure", also_in=("config",))
 def flag_mismatch(run: Run) -> Iterator[Problem]:
-    """Each norm or bias flag has its tensors, and each such tensor has its flag.
+    """Checks that optional norms and biases are stored exactly when the config enables them.
 
-    Why: Without the flag an engine silently drops the tensor. Without the tensor it leaves it untrained.
-    Fix: Set the flag as it was in training.
+    Why: If the config does not enable a stored tensor, the engines silently skip it. If the config enables a tensor
+    that is not stored, they use untrained values.
+    Fix: Set the config flag to the value that was used in training.
     """
-    layout, spec = run.complete_layout, run.draft.from_config
+    layout = run.complete_layout
+    spec = run.draft.from_config
     for flag, names in layout.flags.items():
-        if run.draft.parsed.unreadable & {flag, *map(str, spec.path_of(flag))}:
+        path = spec.path_of(flag)
+        if run.draft.parsed.unreadable & {flag, *map(str, path)}:  # config-field reports it
             continue
-        stored, is_on, path = layout.stored_names(names), getattr(spec, flag), spec.path_of(flag)
-        key, evidence = dotted(path), f"{are(stored)} {'missing' if is_on else 'stored'}"
-        if flag in _STRUCTURES:
-            what, kind, model_type = _STRUCTURES[flag]
-            right = "llama" if is_on else model_type
+        key = dotted(path)
+        is_on = getattr(spec, flag)
+        stored = layout.stored_names(names)
+        evidence = f"{are(stored)} {'missing' if is_on else 'stored'}"
+        if variant := _LAYER_VARIANTS.get(flag):
             if spec.trainer_format.class_key == "architectures":
-                right = spec.algorithm.classes["llama" if is_on else kind]
-            message = f"{key} {'selects' if is_on else 'does not select'} {what}, but {evidence}."
-            hint = f"If the stored tensors are all that was trained, write {right} in {key}."
-            yield Problem(message, hint, path, tensors=stored, expected=right)
+                expected = spec.algorithm.classes["llama" if is_on else variant.layer_kind]
+            else:
+                expected = "llama" if is_on else variant.model_type
+            message = f"{key} {'selects' if is_on else 'does not select'} {variant.description}, but {evidence}."
+            hint = f"Use {expected} in {key}, if the stored tensors are exactly the ones that were trained."
+            yield Problem(message, hint, path, tensors=stored, expected=expected)
         else:
+            expected = show(not is_on)
             message = f"{key} is {'true' if is_on else 'not set'}, but {evidence}."
-            hint = f"Set {key} to {show(not is_on)} if the draft was trained {'without' if is_on else 'with'} those."
-            yield Problem(message, hint, path, tensors=stored, expected=show(not is_on), actual=show(is_on))
+            hint = f"Set {key} to {expected} if the draft was trained {'without' if is_on else 'with'} these tensors."
+            yield Problem(message, hint, path, tensors=stored, expected=expected, actual=show(is_on))
 
 
 @Rule("tensor-missing", FAMILY, "error", "structure")
 def tensor_missing(run: Run) -> Iterator[Problem]:
-    """Every weight that the config calls for is stored.
+    """Checks that every weight that the config calls for is stored.
 
-    Why: SGLang and vLLM both load such a draft without a word, and serve uninitialised weights.
+    Why: SGLang and vLLM both load an incomplete draft without an error, and serve uninitialised weights.
     Fix: Export the draft again.
     """
     layout = run.complete_layout
+    # map-missing reports the maps, and flag-mismatch reports the tensors of a flag that seems wrong.
     rows = [row for row in layout.missing if row.name not in MAPS and row.when not in layout.flags]
-    # These sizes decide whether the head and the embedding table are needed.
-    if invalid := run.draft.parsed.unreadable & {"vocab_size", "draft_vocab_size", "hidden_size", "target_hidden_size"}:
-        rows = [row for row in rows if row.name not in _MISSING_REASONS]
+    # These sizes decide whether the draft needs its own lm_head and embedding table.
+    invalid = run.draft.parsed.unreadable & {"vocab_size", "draft_vocab_size", "hidden_size", "target_hidden_size"}
+    if invalid:
+        rows = [row for row in rows if row.name not in (HEAD, EMBEDDING)]
     if rows:
         names = [layout.proper_name(row.name) for row in rows]
         shape = f"{rows[0].formula} = {show(rows[0].shape)}"
-        detail = f" Its shape should be {shape}.{_MISSING_REASONS.get(rows[0].name, '')}" if len(rows) == 1 else ""
+        detail = f" Its shape should be {shape}.{_WHY_NEEDED.get(rows[0].name, '')}" if len(rows) == 1 else ""
         only_biases = all(row.kind == "bias" for row in rows)
-        hint = "If it was trained without these biases, store zeros for them." if only_biases else EXPORT_AGAIN
+        hint = "Store zeros for these biases if the draft was trained without them." if only_biases else EXPORT_AGAIN
         yield Problem(f"{are(names)} missing.{detail}", hint, tensors=names, expected=shape, actual="absent")
     elif invalid:
-        raise until_corrected(min(invalid))
+        raise blocked_by_key(min(invalid))
 
 
 @Rule("tensor-unexpected", FAMILY, "warning", "structure", explains="tensors")
 def tensor_unexpected(run: Run) -> Iterator[Problem]:
-    """No tensor is stored beyond the table. A surplus tensor of a known module, such as a bias, is an error.
+    """Checks that the files contain no tensors beyond those that the config calls for.
 
-    A tensor that only training uses is a warning. A weight of an unknown module makes the draft unsupported instead.
+    A tensor that only training uses is a warning. An extra tensor of a known module, such as a bias, is an error. If a
+    weight belongs to an unknown module, the draft is reported as unsupported instead.
 
-    Why: vLLM fails on an unknown tensor. SGLang drops it, and serves another function than was trained.
-    Fix: Remove it if the draft does not need it.
+    Why: vLLM crashes on an unknown tensor. SGLang skips it, and may then compute something other than what was trained.
+    Fix: Remove the tensor if the draft does not need it.
     """
-    layout = run.complete_layout
-    needed: list[str] = []
-    extra: list[str] = []
-    for tensor in layout.unknown:
-        (extra if is_bookkeeping(tensor) else needed).append(tensor.name)
-    if needed:
-        message = f"{are(needed)} stored as part of the draft, but this config gives no engine a place for it."
-        hint = "If it was trained, the config is wrong or the engines cannot serve this draft. If not, remove it."
-        yield Problem(message, hint, tensors=needed, severity="error", effect="degrades")
-    if extra:
-        message = (
-            f"{are(extra)} not part of an {run.draft.algorithm.title} draft. vLLM fails on most unexpected tensors."
+    unknown = run.complete_layout.unknown
+    if weights := [tensor.name for tensor in unknown if not is_bookkeeping(tensor)]:
+        message = f"{are(weights)} stored, but the model that this config describes has no such weight."
+        hint = (
+            "Remove any such tensor that was not trained. "
+            "If it was trained, either the config is wrong or the engines cannot serve this draft."
         )
-        yield Problem(message, "Export the draft without it.", tensors=extra)
+        yield Problem(message, hint, tensors=weights, severity="error", effect="degrades")
+    if leftovers := [tensor.name for tensor in unknown if is_bookkeeping(tensor)]:
+        title = run.draft.algorithm.title
+        message = f"{are(leftovers)} not part of an {title} draft. vLLM crashes on most unexpected tensors."
+        yield Problem(message, "Export the draft without the extra tensors.", tensors=leftovers)

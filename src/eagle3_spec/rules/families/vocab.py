@@ -1,153 +1,190 @@
-"""The vocabulary maps. The rules go from the most specific cause to the least, and stop at the first."""
+"""Rules about the vocabulary maps.
+
+A draft with a reduced vocabulary predicts only some of the target's tokens. Draft token i is the target's token
+i + d2t[i], and t2d is a mask over the target's vocabulary that marks those tokens. The rules are ordered from the most
+specific cause to the least, and an error skips the later rules that it would also trigger.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from eagle3_spec.checkpoint.draft import Blocked
-from eagle3_spec.rules.context import Run, until_corrected
+from eagle3_spec.rules.context import Run, blocked_by_key
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensors.stored import INTEGERS
 from eagle3_spec.spec.vocab import MAP_IN_FILE, VocabMaps
 from eagle3_spec.wording import count
 
 FAMILY = Family("vocab", keys=("vocab_size", "draft_vocab_size"))
-_RESTORE = "Restore the map that the head was trained with. A newly built map would not match its rows."
-_SIZES = ("draft-vocab-size",)
+_RESTORE_MAP = "Restore the map that lm_head was trained with. A newly built map would not match the rows of lm_head."
+_SIZE_RULES = ("draft-vocab-size",)
 
 
-def _maps(run: Run) -> VocabMaps:
+def _usable_maps(run: Run) -> VocabMaps:
+    """Return the maps' values. Block the rule if d2t or vocab_size has an error that another rule reports."""
     layout = run.draft.layout
     if run.draft.maps.d2t is None and ("d2t" in layout.tensors or layout.spec.reduced):
-        raise Blocked("there is no usable d2t")
-    if "vocab_size" in run.draft.parsed.unreadable - {item.field for item in layout.implied}:
-        raise until_corrected("vocab_size")
+        raise Blocked("d2t is missing or invalid")
+    if "vocab_size" in run.draft.parsed.unreadable - {implied.field for implied in layout.implied}:
+        raise blocked_by_key("vocab_size")
     return run.draft.maps
 
 
-def _names(run: Run, *maps: str) -> list[str]:
+def _stored_names(run: Run, *maps: str) -> list[str]:
     return [run.draft.layout.tensors[name].name for name in maps if name in run.draft.layout.tensors]
 
 
 @Rule("map-missing", FAMILY, "error", "structure", also_in=("tensors",))
 def map_missing(run: Run) -> Iterator[Problem]:
-    """A draft with a reduced vocabulary stores d2t. t2d is optional, since no engine uses it.
+    """Checks that a draft with a reduced vocabulary stores its vocabulary map (d2t).
 
-    Why: Both engines silently take draft ids for target ids, and almost nothing is accepted.
-    Fix: Store the map that the head was trained with.
+    t2d is optional, because no engine uses it.
+
+    Why: Without d2t, SGLang and vLLM silently treat draft token ids as target token ids, and almost no token is
+    accepted.
+    Fix: Store the map that lm_head was trained with.
     """
     layout = run.complete_layout
     spec = layout.spec
     if "vocab_size" in run.draft.parsed.unreadable:
-        raise until_corrected("vocab_size")
-    if any(row.name == "d2t" for row in layout.missing):
-        message = f"d2t is missing, though the draft has only {spec.draft_vocab_size} of {spec.vocab_size} tokens."
-        rebuild = " It may follow from the stored mask: d2t = t2d.nonzero().flatten() − arange(draft_vocab_size)."
-        hint = "Store the map that the head was trained with." + (rebuild if "t2d" in layout.tensors else "")
-        if side := run.draft.side_map:
-            message += f" The map is in {side[0]}, where no engine looks."
-            hint = f"Store it with the weights: d2t = {MAP_IN_FILE} − arange(draft_vocab_size)."
-        expected = f"int64 [{spec.draft_vocab_size}]"
-        yield Problem(message, hint, tensors=["d2t"], expected=expected, actual="absent", fixable=bool(side))
+        raise blocked_by_key("vocab_size")
+    if not any(row.name == "d2t" for row in layout.missing):
+        return
+    message = (
+        "The vocabulary map (d2t) is missing. The draft needs it, because it predicts only "
+        f"{spec.draft_vocab_size} of {spec.vocab_size} tokens."
+    )
+    hint = "Store the map that lm_head was trained with."
+    if side_map := run.draft.side_map:
+        message += f" The map is in {side_map[0]}, but no engine reads that file."
+        hint = f"Store the map with the weights, as d2t = {MAP_IN_FILE} − arange(draft_vocab_size)."
+    elif "t2d" in layout.tensors:
+        hint += " You may be able to rebuild it from t2d: d2t = t2d.nonzero().flatten() − arange(draft_vocab_size)."
+    expected = f"int64 [{spec.draft_vocab_size}]"
+    yield Problem(message, hint, tensors=["d2t"], expected=expected, actual="absent", fixable=bool(side_map))
 
 
 @Rule("map-dtype", FAMILY, "error", "structure", fixable=True, also_in=("tensors",))
 def map_dtype(run: Run) -> Iterator[Problem]:
-    """d2t holds integers, and t2d is a boolean mask.
+    """Checks that d2t contains integers, and that t2d is a boolean mask.
 
-    Why: A map that was cast with the weights gives float token ids, and in 16 bits it loses their values.
-    Fix: Store d2t as int64 and t2d as bool, from the original map.
+    Why: If d2t is cast along with the weights, the token ids become floats. A 16-bit float also rounds them.
+    Fix: Export the original maps again, with d2t as int64 and t2d as bool.
     """
-    d2t, t2d = (run.draft.layout.tensors.get(name) for name in ("d2t", "t2d"))
-    wrong = {}
+    layout = run.draft.layout
+    d2t = layout.tensors.get("d2t")
+    t2d = layout.tensors.get("t2d")
+    invalid = []  # pairs of a map and what it should be
     if d2t and d2t.dtype not in INTEGERS:
-        wrong["an integer dtype"] = d2t
-    if t2d and (t2d.dtype not in ("BOOL", "U8") or (run.draft.layout.fits("t2d") and run.draft.maps.t2d is None)):
-        wrong["a boolean mask"] = t2d
-    if wrong:
-        facts = [f"{tensor.name} holds {tensor.type_name} values, but needs {need}." for need, tensor in wrong.items()]
+        invalid.append((d2t, "an integer dtype"))
+    if t2d and (t2d.dtype not in ("BOOL", "U8") or (layout.fits("t2d") and run.draft.maps.t2d is None)):
+        invalid.append((t2d, "a boolean mask"))
+    if invalid:
+        sentences = (f"{tensor.name} contains {tensor.type_name} values, but needs {need}." for tensor, need in invalid)
         hint = "Store d2t as int64 and t2d as bool." if t2d else "Store d2t as int64."
         if d2t and d2t.dtype in ("BF16", "F16"):
-            hint += " Take d2t from the original map, because 16 bits round its offsets."
-        (need, first), names = next(iter(wrong.items())), [tensor.name for tensor in wrong.values()]
-        yield Problem(" ".join(facts), hint, tensors=names, expected=need, actual=first.type_name)
+            hint += " Start from the original d2t, because the cast to 16 bits may have rounded its values."
+        first, expected = invalid[0]
+        names = [tensor.name for tensor, _ in invalid]
+        yield Problem(" ".join(sentences), hint, tensors=names, expected=expected, actual=first.type_name)
 
 
-@Rule("map-placeholder", FAMILY, "error", "structure", after=_SIZES, effect="degrades")
+@Rule("map-placeholder", FAMILY, "error", "structure", after=_SIZE_RULES, effect="degrades")
 def map_placeholder(run: Run) -> Iterator[Problem]:
-    """With a reduced vocabulary, the maps are not the placeholders that trainers start with.
+    """Checks that the maps of a reduced vocabulary were filled in.
 
-    Why: An all-zero d2t lets the draft propose only the lowest token ids, while training metrics look fine.
-    Fix: Load the vocabulary mapping before the export.
+    Trainers start with placeholder maps: a d2t of all zeros, and a t2d that is all true or all false.
+
+    Why: With an all-zero d2t, the draft can propose only the lowest token ids. The training metrics still look normal.
+    Fix: Load the vocabulary mapping before you export the draft.
     """
-    maps = _maps(run)
+    maps = _usable_maps(run)
     if not run.draft.layout.spec.reduced or maps.d2t is None:
         return
     if not any(maps.d2t):
-        found = "only counts up from 0" if run.draft.from_weights.trainer_format.absolute_d2t else "is all zeros"
-        message = f"d2t {found}, a placeholder that was never filled: only ids below {len(maps.d2t)} are drafted."
-        names = _names(run, "d2t", *(["t2d"] if maps.mask_is_uniform else []))
-        yield Problem(message, _RESTORE, tensors=names, expected="offsets to the kept tokens", actual="all zeros")
+        contents = "only counts up from 0" if run.draft.from_weights.trainer_format.absolute_d2t else "is all zeros"
+        message = (
+            f"The vocabulary map (d2t) {contents}, so it is a placeholder that was never filled in. "
+            f"The draft can only propose token ids below {len(maps.d2t)}."
+        )
+        names = _stored_names(run, "d2t", "t2d") if maps.mask_is_uniform else _stored_names(run, "d2t")
+        yield Problem(message, _RESTORE_MAP, tensors=names, expected="offsets to the kept tokens", actual="all zeros")
     elif maps.mask_is_uniform:
-        found = "all true" if maps.kept else "all false"
-        hint = "Set t2d true at i + d2t[i] for every i, or leave t2d out."
-        message = f"t2d is {found}, a placeholder that was never filled."
-        tensors = _names(run, "t2d")
-        yield Problem(message, hint, tensors=tensors, effect="none", expected=f"{len(maps.d2t)} true", actual=found)
+        contents = "all true" if maps.kept else "all false"
+        message = f"t2d is {contents}, so it is a placeholder that was never filled in."
+        hint = "Set t2d to true at index i + d2t[i] for every i, and to false elsewhere. You can also remove t2d."
+        names = _stored_names(run, "t2d")
+        yield Problem(message, hint, tensors=names, effect="none", expected=f"{len(maps.d2t)} true", actual=contents)
 
 
-@Rule("map-absolute", FAMILY, "error", "structure", after=_SIZES, effect="degrades", fixable=True)
+@Rule("map-absolute", FAMILY, "error", "structure", after=_SIZE_RULES, effect="degrades", fixable=True)
 def map_absolute(run: Run) -> Iterator[Problem]:
-    """d2t holds offsets, not absolute token ids. A map that makes sense both ways is only a warning.
+    """Checks that d2t contains offsets, not absolute token ids.
 
-    Why: The engines draft token i + d2t[i], so with absolute ids nearly every token is wrong.
-    Fix: Subtract the index: d2t − arange(draft_vocab_size). Only in a GGUF must the ids be absolute.
+    A map that is plausible either way is only a warning. In a GGUF the rule is reversed: d2t must contain absolute ids.
+
+    Why: The engines turn draft token i into target token i + d2t[i]. With absolute ids, nearly every token is wrong.
+    Fix: Subtract each entry's index: d2t − arange(draft_vocab_size). For a GGUF, use llama.cpp's own converter.
     """
-    maps, hint = _maps(run), "Subtract each entry's index: d2t − arange(draft_vocab_size)."
+    maps = _usable_maps(run)
+    hint = "Subtract each entry's index: d2t − arange(draft_vocab_size)."
     if run.draft.from_weights.trainer_format.absolute_d2t:
-        if (stored := maps.targets) == sorted(stored) and len({*stored}) < 0.9 * len(stored):
-            message = "d2t seems to hold offsets, as a checkpoint's does, but a GGUF's holds the token ids themselves."
+        # Offsets never decrease and often repeat, whereas absolute ids never repeat.
+        values = maps.targets
+        if values == sorted(values) and len(set(values)) < 0.9 * len(values):
+            message = "d2t seems to contain offsets, but a GGUF needs absolute token ids."
             hint = "Use llama.cpp's own converter, which adds each entry's index."
             yield Problem(message, hint, tensors=["d2t"], expected="absolute ids", actual="offsets", fixable=False)
     elif maps.holds_absolute_ids:
-        message = "d2t holds absolute token ids, but the engines read offsets: draft token i is i + d2t[i]."
-        yield Problem(message, hint, tensors=_names(run, "d2t"), expected="offsets", actual="absolute ids")
+        message = "d2t contains absolute token ids, but the engines expect offsets: draft token i becomes i + d2t[i]."
+        yield Problem(message, hint, tensors=_stored_names(run, "d2t"), expected="offsets", actual="absolute ids")
     elif maps.is_ambiguous:
-        message = "d2t may hold absolute token ids: read as offsets, it keeps no two neighbouring tokens."
-        hint = f"{hint} If the entries are offsets after all, store t2d too, which settles it."
-        yield Problem(message, hint, tensors=_names(run, "d2t"), severity="warning", fixable=False)
+        message = (
+            "d2t may contain absolute token ids instead of offsets. "
+            "As offsets, its values would select no two consecutive tokens, which is unusual."
+        )
+        hint += " If the values really are offsets, store t2d as well to confirm that."
+        yield Problem(message, hint, tensors=_stored_names(run, "d2t"), severity="warning", fixable=False)
 
 
-@Rule("map-range", FAMILY, "error", "structure", after=(*_SIZES, "map-absolute"), effect="degrades")
+@Rule("map-range", FAMILY, "error", "structure", after=(*_SIZE_RULES, "map-absolute"), effect="degrades")
 def map_range(run: Run) -> Iterator[Problem]:
-    """Every draft token maps into the target's vocabulary.
+    """Checks that d2t maps every draft token to a token in the target's vocabulary.
 
-    Why: vLLM fails at the first step, and SGLang proposes tokens that do not exist.
-    Fix: Restore the map, or correct vocab_size.
+    Why: Otherwise vLLM crashes at the first step, and SGLang proposes tokens that do not exist.
+    Fix: Restore the map that lm_head was trained with, or correct vocab_size.
     """
-    maps = _maps(run)
+    maps = _usable_maps(run)
     if outside := [index for index, token in enumerate(maps.targets) if not 0 <= token < maps.vocab_size]:
-        first, limit = outside[0], f"0 to {maps.vocab_size - 1}"
-        example = f"The first is {first}, which becomes {maps.targets[first]}."
-        message = f"d2t maps {count(len(outside), 'draft token')} out of the range {limit}. {example}"
-        hint = _RESTORE if maps.t2d else f"Check first that vocab_size is the target's. {_RESTORE}"
-        yield Problem(message, hint, tensors=_names(run, "d2t"), expected=limit, actual=maps.targets[first])
+        valid_range = f"0 to {maps.vocab_size - 1}"
+        token = maps.targets[outside[0]]
+        message = (
+            f"d2t maps {count(len(outside), 'draft token')} to ids outside the target's vocabulary ({valid_range}). "
+            f"The first is draft token {outside[0]}, which becomes {token}."
+        )
+        hint = _RESTORE_MAP if maps.t2d else f"Check first that vocab_size matches the target's. {_RESTORE_MAP}"
+        yield Problem(message, hint, tensors=_stored_names(run, "d2t"), expected=valid_range, actual=token)
 
 
-@Rule("map-duplicates", FAMILY, "error", "structure", after=(*_SIZES, "map-absolute", "map-range"), effect="degrades")
+@Rule(
+    "map-duplicates", FAMILY, "error", "structure", after=(*_SIZE_RULES, "map-absolute", "map-range"), effect="degrades"
+)
 def map_duplicates(run: Run) -> Iterator[Problem]:
-    """No two draft tokens map to the same target token.
+    """Checks that d2t does not map two draft tokens to the same target token.
 
-    Why: vLLM scatters the logits by target token, so one silently overwrites the other.
-    Fix: Restore the map.
+    Why: vLLM writes each draft logit to its target token's position, so one logit silently overwrites the other.
+    Fix: Restore the map that lm_head was trained with.
     """
-    targets = _maps(run).targets
-    if surplus := len(targets) - len(set(targets)):
+    targets = _usable_maps(run).targets
+    distinct = len(set(targets))
+    if distinct < len(targets):
         token = next(token for token, times in Counter(targets).items() if times > 1)
         first = targets.index(token)
-        pair = f"draft tokens {first} and {targets.index(token, first + 1)}"
-        message = f"d2t has {count(surplus, 'duplicate')}: {pair} both become target token {token}."
-        tensors = _names(run, "d2t")
-        yield Problem(message, _RESTORE, tensors=tensors, expected=f"{len(targets)} distinct", actual=len({*targets}))
+        second = targets.index(token, first + 1)
+        duplicates = count(len(targets) - distinct, "duplicate")
+        message = f"d2t has {duplicates}: draft tokens {first} and {second} both become target token {token}."
+        names = _stored_names(run, "d2t")
+        yield Problem(message, _RESTORE_MAP, tensors=names, expected=f"{len(targets)} distinct", actual=distinct)
 
 
 @Rule(
@@ -155,30 +192,37 @@ def map_duplicates(run: Run) -> Iterator[Problem]:
     FAMILY,
     "error",
     "structure",
-    after=(*_SIZES, "map-placeholder", "map-absolute", "map-range", "map-duplicates"),
+    after=(*_SIZE_RULES, "map-placeholder", "map-absolute", "map-range", "map-duplicates"),
     effect="unknown",
 )
 def map_agreement(run: Run) -> Iterator[Problem]:
-    """Where t2d is stored, it marks exactly the tokens that d2t maps to, in the same order.
+    """Checks that t2d and d2t select the same tokens, in the same order.
 
-    Why: Trainers pick the head's rows with t2d, and engines read them with d2t.
-    Fix: Take both maps from the run that trained the head.
+    The rule applies only if t2d is stored.
+
+    Why: Trainers use t2d to choose the rows of lm_head, but the engines use d2t to interpret those rows.
+    Fix: Export both maps from the run that trained lm_head.
     """
-    maps, spec = _maps(run), run.draft.layout.spec
+    maps = _usable_maps(run)
+    spec = run.draft.layout.spec
     if maps.t2d is None and "t2d" in run.draft.layout.tensors:
-        raise Blocked("there is no usable t2d")
+        raise Blocked("t2d is invalid")
     targets = list(range(spec.vocab_size)) if maps.d2t is None and maps.t2d else maps.targets
-    # At the full vocabulary, some trainers never fill the mask.
+    # With the full vocabulary, some trainers leave t2d all false.
     if maps.t2d is None or maps.kept == targets or not (maps.kept or spec.reduced):
         return
-    hint, names = "Take both maps from the run that trained the head.", _names(run, "d2t", "t2d")
+    hint = "Export both maps from the run that trained lm_head."
+    names = _stored_names(run, "d2t", "t2d")
     if len(maps.kept) != len(targets):
         message = f"t2d and d2t disagree: t2d marks {len(maps.kept)} tokens, but the draft has {len(targets)}."
         yield Problem(message, hint, tensors=names, expected=len(targets), actual=len(maps.kept))
         return
     index = next(index for index, token in enumerate(targets) if token != maps.kept[index])
-    message = f"t2d and d2t disagree: draft token {index} is {maps.kept[index]} by t2d, and {targets[index]} by d2t."
+    message = (
+        f"t2d and d2t disagree: t2d maps draft token {index} to target token {maps.kept[index]}, "
+        f"but d2t maps it to {targets[index]}."
+    )
     if sorted(targets) == maps.kept:
-        message += " They keep the same tokens in another order."
-        hint = "If the head's rows follow the order of d2t, remove t2d."
+        message += " They select the same tokens, but in a different order."
+        hint = "Remove t2d if the rows of lm_head are in the order of d2t."
     yield Problem(message, hint, tensors=names, expected=maps.kept[index], actual=targets[index])
