@@ -1,4 +1,7 @@
-"""Small drafts for the tests. Their shapes are written out here, and owe nothing to the tensor table."""
+"""Build small drafts for the tests.
+
+The shapes are written out here instead of taken from the package, so that the tests check the package's tensor table.
+"""
 
 import copy
 import json
@@ -53,12 +56,13 @@ SHAPES = {
     "norm.weight": (64,),
     "lm_head.weight": (64, 64),
 }
-# The lowest ids, then every fifth.
+# The target tokens in the draft's reduced vocabulary: the lowest ids, then every fifth id.
 KEPT = torch.cat([torch.arange(24), torch.arange(40) * 5 + 30])
 MLA = {"q_lora_rank": 24, "kv_lora_rank": 20, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
 
 
 def weight(name, *shape):
+    """Return random bfloat16 values of a realistic size. The same name always gives the same values."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
     return (1 + values / 4 if "norm" in name else values / shape[-1] ** 0.5).bfloat16()
 
@@ -70,7 +74,10 @@ def two_of_four(tensor):
 
 
 class Draft:
-    """A sound draft. Each method changes it and returns it."""
+    """A builder that starts as a valid one-layer draft.
+
+    The methods change the draft and return it, so calls can be chained. `save` and `validate` write it to the folder.
+    """
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -89,24 +96,28 @@ class Draft:
         return self
 
     def ids(self, nested=None, top=None):
+        """Replace the aux layer ids in eagle_config and at the top level. Without arguments, remove both."""
         self.unset("eagle_config", IDS)
         return self.set(**({"eagle_config": {IDS: nested}} if nested else {}), **({IDS: top} if top else {}))
 
     def put(self, name, *value):
-        """A tensor, or a shape to fill with seeded values."""
+        """Store a tensor. Give either the tensor, or a shape to fill with seeded random values."""
         self.tensors[name] = value[0] if torch.is_tensor(value[0]) else weight(name, *value)
         return self
 
     def change(self, name, function):
+        """Replace a tensor with the result of calling the function on it."""
         return self.put(name, function(self.tensors[name].clone()))
 
     def trained(self, but=()):
+        """Add a small update to every weight except those in `but`, as further training would."""
         for name, tensor in self.tensors.items():
             if tensor.is_floating_point() and name not in but:
                 self.put(name, tensor + len(name) / 500 * weight(f"step {name}", *tensor.shape))
         return self
 
     def poke(self, name, index, value):
+        """Overwrite part of a tensor."""
         self.tensors[name][index] = value
         return self
 
@@ -120,6 +131,7 @@ class Draft:
         return self
 
     def replace(self, old, new):
+        """Replace a substring in every tensor name."""
         return self.rename(lambda name: name.replace(old, new))
 
     def prefix(self, text, but=()):
@@ -130,6 +142,7 @@ class Draft:
         return self.set(torch_dtype=str(dtype).removeprefix("torch."))
 
     def keep(self, tokens):
+        """Store the d2t and t2d that select these target tokens."""
         mask = torch.zeros(256, dtype=torch.bool).index_fill(0, tokens, True)
         return self.put("d2t", tokens - torch.arange(len(tokens))).put("t2d", mask)
 
@@ -145,6 +158,7 @@ class Draft:
         return self.set(head_dim=width)
 
     def narrow(self):
+        """Make the draft's hidden size smaller than the target's, which becomes 80."""
         return self.set(target_hidden_size=80).put("fc.weight", 64, 240).embedding()
 
     def fc_norms(self, names=("fc_norm.0", "fc_norm.1", "fc_norm.2")):
@@ -161,15 +175,18 @@ class Draft:
         return self.put(f"{ATTENTION}q_norm.weight", 16).put(f"{ATTENTION}k_norm.weight", 16)
 
     def fuse(self, name, *parts):
+        """Replace several matrices with their concatenation."""
         return self.put(name, torch.cat([self.tensors[part] for part in parts])).drop(*parts)
 
     def second_layer(self, norms=("input_layernorm",)):
+        """Add a second decoder layer, with these input norms."""
         for name, shape in SHAPES.items():
             if name.startswith("midlayer") and (len(shape) == 2 or "post" in name or name.split(".")[1] in norms):
                 self.put(name.replace("midlayer", "layers.1"), *((shape[0], 64) if name in (Q, K, V) else shape))
         return self.replace("midlayer", "layers.0").set(num_hidden_layers=2)
 
     def mla(self, query_rank=24):
+        """Replace the attention with MLA."""
         self.drop(Q, K, V).unset("head_dim").put(OUT, 64, 40)
         shapes = {"kv_a_proj_with_mqa": (28, 128), "kv_a_layernorm": (20,), "kv_b_proj": (88, 20)}
         ranked = {"q_a_proj": (24, 128), "q_a_layernorm": (24,), "q_b_proj": (80, 24)}
@@ -179,21 +196,22 @@ class Draft:
         return self.set(architectures=["Eagle3DeepseekV2ForCausalLM"], model_type="kimi_k2", **settings)
 
     def fp8(self, name=Q, scale_shape=(), suffix="weight_scale", **settings):
+        """Quantise one matrix to FP8, and list the layer's unquantised matrices under ignored_layers."""
         self.change(name, lambda tensor: (tensor.float() * 64).to(torch.float8_e4m3fn))
         self.put(name.replace("weight", suffix), torch.full(scale_shape, 1 / 64))
-        plain = [item for item in self.layer_matrices() if self.tensors[item].dtype != torch.float8_e4m3fn]
+        plain = [matrix for matrix in self.layer_matrices() if self.tensors[matrix].dtype != torch.float8_e4m3fn]
         config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-        ignored = {"ignored_layers": [item.removesuffix(".weight") for item in plain]}
+        ignored = {"ignored_layers": [matrix.removesuffix(".weight") for matrix in plain]}
         return self.set(quantization_config=config | ignored | settings)
 
     def fp8_layer(self, ignored=("model.fc", "lm_head")):
-        """Quantise every matrix of the layer, as quantisers do."""
+        """Quantise every matrix in the layer to FP8, as real quantisers do."""
         for name in self.layer_matrices():
             self.fp8(name, activation_scheme="dynamic", ignored_layers=list(ignored))
         return self
 
     def integers(self, *names, bits=4, group=16, **settings):
-        """As compressed-tensors packs them: the lowest bits first, with half the range added."""
+        """Quantise to INT4 or INT8, packed as in compressed-tensors: lowest bits first, offset by half the range."""
         for name in names or self.layer_matrices():
             matrix = self.tensors.pop(name)
             groups = matrix.float().unflatten(1, (-1, group or matrix.shape[1]))
@@ -208,15 +226,16 @@ class Draft:
         return self.set(quantization_config=config | {"ignore": ["model.fc", "lm_head"]} | settings)
 
     def nvfp4(self, *names, ignore=("fc", "lm_head")):
-        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        """Quantise to NVFP4, in ModelOpt's format."""
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
         for name in names or self.layer_matrices():
             groups = self.tensors[name].float().unflatten(1, (-1, 16))
-            second = groups.abs().max() / (6 * 448)
-            scale = (groups.abs().amax(2) / 6 / second).clamp_min(2**-9).to(torch.float8_e4m3fn)
-            wanted = (groups / (scale.float() * second)[..., None]).flatten(1)
-            codes = ((wanted.abs()[..., None] - sizes).abs().argmin(2) + 8 * (wanted < 0)).to(torch.uint8)
+            tensor_scale = groups.abs().max() / (6 * 448)
+            scale = (groups.abs().amax(2) / 6 / tensor_scale).clamp_min(2**-9).to(torch.float8_e4m3fn)
+            scaled = (groups / (scale.float() * tensor_scale)[..., None]).flatten(1)
+            codes = ((scaled.abs()[..., None] - magnitudes).abs().argmin(2) + 8 * (scaled < 0)).to(torch.uint8)
             self.put(name, codes[:, ::2] | codes[:, 1::2] << 4).put(f"{name}_scale", scale)
-            self.put(f"{name}_scale_2", second).put(name.replace("weight", "input_scale"), torch.tensor(1.0))
+            self.put(f"{name}_scale_2", tensor_scale).put(name.replace("weight", "input_scale"), torch.tensor(1.0))
         settings = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": list(ignore)}
         return self.set(quantization_config=settings)
 
@@ -224,17 +243,19 @@ class Draft:
         return [name for name, tensor in self.tensors.items() if "midlayer" in name and tensor.ndim == 2]
 
     def automodel(self, **changes):
-        """As NeMo Automodel saves it: with the target's layer count, and all but the head under `model.`."""
+        """Use NeMo Automodel's format: the target's layer count, and `model.` before every weight but lm_head."""
         keys = {"attn_implementation": "eager", "parallel_drafting": False, "fc_norm": False, "norm_output": False}
         self.ids().set(architectures=["LlamaEagle3DraftModel"], num_hidden_layers=12, **keys | changes)
         return self.replace("midlayer", "layers.0").prefix("model.", but=("lm_head.weight", "d2t", "t2d"))
 
     def deepspec(self):
+        """Use DeepSpec's format: a Qwen3 layer, five taps and the full vocabulary."""
         self.ids().full_vocab().embedding().qk_norms().put("fc.weight", 64, 320).unset("draft_vocab_size")
         self.set(architectures=["Qwen3Eagle3Model"], model_type="qwen3", target_layer_ids=[1, 3, 5, 7, 9], ttt_length=7)
         return self.replace("midlayer", "layers.0")
 
     def speculators(self, **settings):
+        """Use the speculators config format."""
         layer = self.unset("architectures", "eagle_config").set(hidden_act="silu").config
         self.config = {
             "architectures": ["Eagle3Speculator"],
@@ -258,20 +279,21 @@ class Draft:
 
     def sharded(self):
         def save(folder, tensors):
-            where = {name: f"model-0000{2 - ('layer' in name)}-of-00002.safetensors" for name in tensors}
-            for file in set(where.values()):
-                save_file({name: tensor for name, tensor in tensors.items() if where[name] == file}, folder / file)
-            (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": where}))
+            file_of = {name: f"model-0000{2 - ('layer' in name)}-of-00002.safetensors" for name in tensors}
+            for file in set(file_of.values()):
+                save_file({name: tensor for name, tensor in tensors.items() if file_of[name] == file}, folder / file)
+            (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": file_of}))
 
         self.saver = save
         return self
 
     def then(self, edit):
-        """Change the folder after it is written."""
+        """Call `edit(folder)` after the draft has been saved."""
         self.edits.append(edit)
         return self
 
     def rewrite(self, file, function):
+        """After saving, replace a file's bytes with the result of calling the function on them."""
         return self.then(lambda folder: (folder / file).write_bytes(function((folder / file).read_bytes())))
 
     def remove(self, file):
@@ -294,7 +316,7 @@ class Draft:
 
 
 def validate(source, **options):
-    """The report, also where the check could not be completed."""
+    """Return the validation report, even if the check could not be completed."""
     try:
         return validate_checkpoint(source, **{"device": "cpu"} | options)
     except CannotCheckError as error:
@@ -304,16 +326,18 @@ def validate(source, **options):
 
 
 def found(report, severity=None):
+    """Return the rule name of each finding, or of each finding with this severity."""
     return [finding.rule for finding in report.findings if severity in (None, finding.severity)]
 
 
 def only(report):
+    """Assert that the report has exactly one finding, and return it."""
     assert len(report.findings) == 1, report.findings
     return report.findings[0]
 
 
 class Trap:
-    """Unpickling it creates a file."""
+    """An object that creates a file when it is unpickled, so that a test can tell whether pickled code was run."""
 
     def __init__(self, path):
         self.path = str(path)

@@ -1,3 +1,5 @@
+"""Profiles and expected parameter counts, including the profiles that `eagle3-spec profile` writes."""
+
 import json
 
 import pytest
@@ -35,14 +37,14 @@ def test_a_pinned_field_that_is_absent_is_named(write):
     assert "head_dim is absent" in only(validate(write("kimi.json", config), profile="kimi-k2-instruct")).message
 
 
-def test_own_profile_pins_values_and_counts(draft, write):
+def test_a_custom_profile_pins_values_and_counts(draft, write):
     profile = {"properties": {"head_dim": {"$ref": "#/$defs/wide"}}, "$defs": {"wide": {"minimum": 32}}}
     assert only(draft.validate(profile=write("p.json", profile))).pointer == "/head_dim"
     assert found(draft.validate(profile=write("p.json", {"x-parameters": {"vocab_maps": 320}}))) == []
     assert found(draft.validate(profile=write("p.json", {"x-parameters": {"weights": 1}}))) == ["parameter-count"]
 
 
-def test_the_expected_count_is_held_against_the_file(draft):
+def test_the_expected_count_is_compared_with_the_stored_tensors(draft):
     total = sum(tensor.numel() for tensor in draft.tensors.values())
     assert found(draft.put("verifier_norm.weight", 25).validate(expect_parameters=total), "error") == [
         "parameter-count"
@@ -52,33 +54,35 @@ def test_the_expected_count_is_held_against_the_file(draft):
 @pytest.mark.parametrize(
     ("profile", "words"),
     [
-        ({"properties": {"a": {"$ref": "other.json"}}}, "Nothing is fetched"),
-        ({"$ref": "#/$defs/absent"}, "leads nowhere"),
-        ({"$ref": "#"}, "in a circle"),
-        ({"properties": 3}, "not a JSON Schema"),
-        ({"hidden_size": 64}, "pins nothing"),
-        ({"x-parameters": 5}, "whole numbers"),
+        ({"properties": {"a": {"$ref": "other.json"}}}, "never fetched"),
+        ({"$ref": "#/$defs/absent"}, "cannot be resolved"),
+        ({"$ref": "#"}, "is circular"),
+        ({"properties": 3}, "not a valid JSON Schema"),
+        ({"hidden_size": 64}, "does not require any value"),
+        ({"x-parameters": 5}, "only have integers"),
         ([], "not a JSON object"),
     ],
 )
-def test_bad_profile_is_a_wrong_call(draft, write, profile, words):
+def test_an_invalid_profile_is_a_usage_error(draft, write, profile, words):
     with pytest.raises(UsageError, match=words):
         draft.validate(profile=write("p.json", profile))
 
 
 @pytest.mark.parametrize("form", [lambda draft: draft, lambda draft: draft.speculators(), lambda draft: draft.mla()])
-def test_a_profile_from_a_good_draft_holds_later_drafts_to_it(cli, draft, tmp_path, form):
+def test_a_profile_written_from_one_draft_rejects_a_changed_draft(cli, draft, tmp_path, form):
     profile = tmp_path / "profile.json"
     assert cli("profile", form(draft).save(), "--output", profile)[0] == 0
     assert draft.validate(profile=profile).ok
     assert cli("synth", tmp_path / "made", "--profile", profile)[0] == 0
     assert cli("validate", tmp_path / "made", "--profile", profile)[0] == 0
     draft.config.get("transformer_layer_config", draft.config)["rope_theta"] = 5e5
-    pointers = [item.pointer.split("/")[-1] for item in draft.set(norm_output=True).validate(profile=profile).failures]
+    pointers = [
+        finding.pointer.split("/")[-1] for finding in draft.set(norm_output=True).validate(profile=profile).failures
+    ]
     assert sorted(pointers) == ["norm_output", "rope_theta"]
 
 
-def test_a_written_profile_pins_the_count_and_serves_init(cli, draft, target, tmp_path):
+def test_a_written_profile_pins_the_count_and_works_with_init(cli, draft, target, tmp_path):
     cli("profile", draft.ids([2, 4, 7]).save(), "--output", tmp_path / "profile.json")
     assert draft.embedding().validate(profile=tmp_path / "profile.json").failures[0].rule == "parameter-count"
     made = json.loads(cli("init", "--target", target, "--like", tmp_path / "profile.json")[1])
@@ -103,10 +107,10 @@ def test_no_profile_is_written_from_a_broken_draft(cli, draft, tmp_path):
 def test_a_written_profile_pins_the_defaults_too(cli, draft, tmp_path, change):
     cli("profile", draft.ids().save(), "--output", profile := tmp_path / "profile.json")
     assert draft.set(use_cache=False, attention_bias=False, bos_token_id=3).validate(profile=profile).ok
-    assert {item.rule for item in draft.set(**change).validate(profile=profile).failures} == {"profile-mismatch"}
+    assert {finding.rule for finding in draft.set(**change).validate(profile=profile).failures} == {"profile-mismatch"}
 
 
-def test_a_config_cannot_show_the_embedding_table_that_a_profile_counts(cli, draft, tmp_path):
+def test_depth_config_passes_if_the_profile_counts_an_embedding_table(cli, draft, tmp_path):
     cli("profile", draft.embedding().save(), "--output", profile := tmp_path / "profile.json")
     assert draft.validate(profile=profile, depth="config").ok
     assert not draft.drop("embed_tokens.weight").validate(profile=profile).ok

@@ -1,4 +1,4 @@
-"""The quantisation config against the tensors. compressed-tensors itself quantises the drafts."""
+"""The rules that compare the quantisation config with the tensors, on drafts quantised by compressed-tensors."""
 
 import json
 
@@ -13,7 +13,8 @@ from eagle3_spec.runtime import load_draft
 from testkit.drafts import DOWN, GATE, OUT, UP, Draft, K, Q, V, found, only, validate
 from testkit.engine_cases import write_target
 
-HEAD, INPUT_SCALE = "lm_head.weight", DOWN.replace("weight", "input_scale")
+HEAD = "lm_head.weight"
+INPUT_SCALE = DOWN.replace("weight", "input_scale")
 SUPPORTED = ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "INT8", "W4A16", "W4A16_ASYM", "W8A16"]
 
 
@@ -28,13 +29,15 @@ def wide_draft(folder):
 
 
 def calibrate(linear):
-    scheme, weight = linear.quantization_scheme, linear.weight.data
+    """Set a module's scales and zero points from the range of its weights."""
+    scheme = linear.quantization_scheme
+    weight = linear.weight.data
     rows, columns = linear.weight_scale.shape if linear.weight_scale.dim() == 2 else (1, 1)
     blocks = weight.view(rows, len(weight) // rows, columns, -1)
-    shared = getattr(linear, "weight_global_scale", None)
-    if shared is not None:
-        shared.data.fill_(448 * 6 / weight.abs().max())
-    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights, shared)
+    global_scale = getattr(linear, "weight_global_scale", None)
+    if global_scale is not None:
+        global_scale.data.fill_(448 * 6 / weight.abs().max())
+    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights, global_scale)
     for name, parameter in linear.named_parameters():
         if name in ("weight_scale", "weight_zero_point"):
             parameter.data.copy_((scale if name == "weight_scale" else zero).view(parameter.shape))
@@ -43,7 +46,9 @@ def calibrate(linear):
 
 
 def quantised(folder, preset, **activations):
-    draft, model = wide_draft(folder), torch.nn.Module()
+    """Return a draft whose layer is quantised with one of compressed-tensors' presets."""
+    draft = wide_draft(folder)
+    model = torch.nn.Module()
     for name in draft.layer_matrices():
         parent = model
         for part in name.split(".")[:-2]:
@@ -76,14 +81,14 @@ def wide_target(tmp_path_factory):
 
 
 @pytest.mark.parametrize("preset", SUPPORTED)
-def test_a_supported_preset_passes_and_computes_nearly_the_plain_logits(tmp_path, wide_target, preset):
+def test_a_supported_preset_passes_and_nearly_matches_the_unquantised_logits(tmp_path, wide_target, preset):
     draft = quantised(tmp_path / "draft", preset)
     report = draft.validate(target=wide_target, depth="forward")
     assert (found(report), report.passed_for) == ([], ["sglang", "vllm"])
     assert validate(draft.folder / "config.json").ok
     inputs = [torch.randn(1, 8, width, generator=torch.Generator().manual_seed(0)) for width in (128, 384)]
-    ours, plain = (load_draft(folder)(*inputs)[0] for folder in (draft.folder, wide_draft(tmp_path / "plain").save()))
-    assert 0 < (ours - plain).norm() / plain.norm() < (0.25 if preset.startswith("W4") else 0.06)
+    logits, plain = (load_draft(folder)(*inputs)[0] for folder in (draft.folder, wide_draft(tmp_path / "plain").save()))
+    assert 0 < (logits - plain).norm() / plain.norm() < (0.25 if preset.startswith("W4") else 0.06)
 
 
 @pytest.mark.parametrize("preset", sorted({*PRESET_SCHEMES} - {*SUPPORTED, "UNQUANTIZED"}))
@@ -91,7 +96,7 @@ def test_any_other_preset_is_unsupported_and_neither_an_error_nor_ok(tmp_path, w
     draft = quantised(tmp_path / "draft", preset)
     for report in (draft.validate(target=wide_target), validate(draft.folder / "config.json", target=wide_target)):
         assert (found(report, "error"), "not supported" in report.incomplete) == ([], True)
-        assert {item.verdict for item in report.engines.values()} == {"unknown"}
+        assert {verdict.verdict for verdict in report.engines.values()} == {"unknown"}
 
 
 STATIC = {"dynamic": False, "strategy": "tensor"}
@@ -120,12 +125,9 @@ def test_a_config_and_tensors_that_disagree_are_an_error(tmp_path, wide_target, 
     assert draft.validate().ok
     change(draft)
     report = draft.validate(target=wide_target)
-    assert (only(report).rule, only(report).severity, words in only(report).message) == (
-        "quantisation-config",
-        "error",
-        True,
-    )
-    assert "ok" not in {item.verdict for item in report.engines.values()}
+    assert (only(report).rule, only(report).severity) == ("quantisation-config", "error")
+    assert words in only(report).message
+    assert "ok" not in {verdict.verdict for verdict in report.engines.values()}
 
 
 @pytest.mark.parametrize(
@@ -141,10 +143,14 @@ def test_a_config_and_tensors_that_disagree_are_an_error(tmp_path, wide_target, 
         lambda d: d.set(quantization_config={"quant_method": "fp8", "activation_scheme": "sometimes"}),
     ],
 )
-def test_a_scheme_that_is_not_known_is_unsupported(tmp_path, wide_target, change):
+def test_an_unknown_scheme_is_unsupported(tmp_path, wide_target, change):
     change(draft := quantised(tmp_path / "draft", "FP8"))
     report = draft.validate(target=wide_target)
-    assert (report.failures, report.ok, {item.verdict for item in report.engines.values()}) == ([], False, {"unknown"})
+    assert (report.failures, report.ok, {verdict.verdict for verdict in report.engines.values()}) == (
+        [],
+        False,
+        {"unknown"},
+    )
 
 
 @pytest.mark.parametrize("preset", ["FP8", "W4A16", "NVFP4"])
@@ -187,7 +193,7 @@ def test_a_packed_head_of_the_wrong_width_is_an_error(draft, change):
 
 def test_the_fp8_method_needs_its_activation_scheme_in_the_engines(draft, target):
     del draft.fp8_layer().config["quantization_config"]["activation_scheme"]
-    assert {item.verdict for item in draft.validate(target=target).engines.values()} == {"fails"}
+    assert {verdict.verdict for verdict in draft.validate(target=target).engines.values()} == {"fails"}
 
 
 def test_a_plain_matrix_in_a_layer_that_the_config_covers_is_an_error(draft):

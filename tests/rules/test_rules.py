@@ -1,4 +1,4 @@
-"""Each rule passes on a sound draft, and each fault gives exactly one finding that names its cause."""
+"""Every rule passes on a valid draft, and each problem gives exactly one finding that names its cause."""
 
 import pytest
 import torch
@@ -19,6 +19,7 @@ def broken_link(folder):
 
 
 def case(rule, severity, words, change, **options):
+    """After `change`, a draft must get one finding from `rule`, with `words` in its message or hint."""
     return pytest.param(rule, severity, words, change, options, id=f"{rule}: {words}")
 
 
@@ -31,7 +32,7 @@ def warning(rule, words, change, **options):
 
 
 def wide_mlp(draft):
-    """The MLP's matrices become large enough to judge."""
+    """Make the MLP's matrices large enough for the rule untrained to check them."""
     draft.set(hidden_size=128, intermediate_size=1024).put(GATE, 1024, 128).put(UP, 1024, 128).put(DOWN, 128, 1024)
     shapes = {"fc.weight": (128, 384), Q: (64, 256), K: (32, 256), V: (32, 256), OUT: (128, 64), HEAD: (64, 128)}
     for name, shape in (shapes | {name: (128,) for name in draft.tensors if "norm" in name}).items():
@@ -61,13 +62,13 @@ CASES = [
     error("config-field", f"{IDS}[0] is -1", lambda d: d.ids([-1, 5, 8])),
     error("config-field", "bfloat16", lambda d: d.set(torch_dtype="bf16")),
     error("config-field", "silu", lambda d: d.set(hidden_act="sliu")),
-    warning("activation", "Leave the key", lambda d: d.set(hidden_act="gelu")),
+    warning("activation", "Do not just change hidden_act", lambda d: d.set(hidden_act="gelu")),
     error("config-field", "256", lambda d: d.set(num_hidden_layers=10**9)),
     error("config-field", "NaN", lambda d: d.set(rms_norm_eps=float("nan"))),
     error("config-field", "boolean", lambda d: d.set(fc_norm="yes").fc_norms()),
     error("config-field", "an object", lambda d: d.set(eagle_config=[])),
     error("number-type", "Write 64.", lambda d: d.set(hidden_size=64.0)),
-    error("number-type", "likewise", lambda d: d.ids([1.0, 5.0, 8.0])),
+    error("number-type", "do the same for the list's other items", lambda d: d.ids([1.0, 5.0, 8.0])),
     error("number-type", "Write 0.0", lambda d: d.set(initializer_range=0)),
     error("contract-version", "fc_norm", lambda d: d.set(fc_norm=True).fc_norms(), contract="v1"),
     warning("near-miss-key", "mean draft_vocab_size", lambda d: d.set(draft_vocab_sze=64)),
@@ -77,7 +78,11 @@ CASES = [
         lambda d: d.set(eagle_config={IDS: [1, 5, 8], "use_aux_hidden_states": True}),
     ),
     warning("near-miss-key", "mean head_dim", lambda d: d.set(haed_dim=16)),
-    warning("near-miss-key", "move it", lambda d: d.set(eagle_config={IDS: [1, 5, 8], "norm_output": True})),
+    warning(
+        "near-miss-key",
+        "Move the key to the top level",
+        lambda d: d.set(eagle_config={IDS: [1, 5, 8], "norm_output": True}),
+    ),
     warning("local-path", "/data/run", lambda d: d.set(_name_or_path="/data/run")),
     warning("local-path", "C:", lambda d: d.set(_name_or_path="C:\\runs\\1")),
     error("architecture", "MistralForCausalLM", lambda d: d.set(architectures=["MistralForCausalLM"])),
@@ -89,7 +94,7 @@ CASES = [
     error("draft-vocab-size", "larger", lambda d: d.set(draft_vocab_size=300), depth="config"),
     error("aux-ids", "distinct", lambda d: d.ids([1, 1, 8])),
     error("config-conflict", "float16", lambda d: d.set(dtype="bfloat16", torch_dtype="float16")),
-    error("config-conflict", "number of aux states", lambda d: d.ids([1, 5, 8], [2, 6])),
+    error("config-conflict", "number of aux hidden states", lambda d: d.ids([1, 5, 8], [2, 6])),
     error("layer-settings", "2 entries", lambda d: d.set(layer_types=["full_attention"] * 2)),
     error("layer-settings", "no sliding_window", lambda d: d.set(layer_types=["sliding_attention"])),
     warning("ignored-layer-count", "40", lambda d: d.set(architectures=["LlamaForCausalLM"], num_hidden_layers=40)),
@@ -110,9 +115,9 @@ CASES = [
     case("rope-default", "note", "10000", lambda d: d.unset("rope_theta")),
     error("tensor-prefix", "15 tensor names", lambda d: d.prefix("module._orig_mod.")),
     error("tensor-prefix", '"model."', lambda d: d.prefix("model.")),
-    warning("tensor-prefix", "vLLM fails", lambda d: d.prefix("model.", but=(HEAD, "d2t", "t2d"))),
+    warning("tensor-prefix", "vLLM crashes", lambda d: d.prefix("model.", but=(HEAD, "d2t", "t2d"))),
     error("tensor-name", f"to {GATE}", lambda d: d.replace("gate_proj", "w1")),
-    error("tensor-name", "likewise", lambda d: d.replace("midlayer", "decoder")),
+    error("tensor-name", "Rename the others", lambda d: d.replace("midlayer", "decoder")),
     error("tensor-name", "midlayer.N", lambda d: d.replace("midlayer", "midlayer.0")),
     error("tensor-name", "twice", lambda d: d.put("layers.0.hidden_norm.weight", 64)),
     error("weights-imply", "the weights imply head_dim 32", lambda d: d.head_dim(32).unset("head_dim")),
@@ -130,7 +135,11 @@ CASES = [
     error("flag-mismatch", "attention_bias is not set", lambda d: d.biases(Q, K, V)),
     error("flag-mismatch", "mlp_bias is true", lambda d: d.set(mlp_bias=True)),
     error("flag-mismatch", "does not select Qwen3", lambda d: d.qk_norms()),
-    error("flag-mismatch", "write LlamaForCausalLMEagle3", lambda d: d.set(architectures=["Qwen3ForCausalLM"])),
+    error(
+        "flag-mismatch",
+        "Use LlamaForCausalLMEagle3 in architectures",
+        lambda d: d.set(architectures=["Qwen3ForCausalLM"]),
+    ),
     error("flag-mismatch", "selects MLA", lambda d: d.set(architectures=["Eagle3DeepseekV2ForCausalLM"])),
     error("tensor-missing", f"{Q} and {UP} are missing", lambda d: d.drop(Q, UP)),
     error("tensor-missing", "fc_norm.1.weight", lambda d: d.set(fc_norm=True).fc_norms().drop("fc_norm.1.weight")),
@@ -160,22 +169,22 @@ CASES = [
     error("map-placeholder", "all false", lambda d: d.poke("t2d", ..., False)),
     error("map-absolute", "absolute", lambda d: d.put("d2t", KEPT.clone())),
     error("map-absolute", "offsets", lambda d: d.put("d2t", KEPT.clone()).drop("t2d")),
-    warning("map-absolute", "may hold", lambda d: d.put("d2t", torch.arange(64) * 2).drop("t2d")),
+    warning("map-absolute", "may contain", lambda d: d.put("d2t", torch.arange(64) * 2).drop("t2d")),
     error("map-range", "63, which becomes 256", lambda d: d.poke("d2t", 63, 193)),
     error("map-range", "becomes -1", lambda d: d.poke("d2t", 0, -1)),
     error("map-duplicates", "tokens 3 and 4", lambda d: d.poke("d2t", 3, 1)),
     error("map-agreement", "marks 65", lambda d: d.poke("t2d", 255, True)),
-    error("map-agreement", "another order", lambda d: d.keep(KEPT.flip(0))),
+    error("map-agreement", "a different order", lambda d: d.keep(KEPT.flip(0))),
     error(
         "non-finite",
-        "2 NaN values among 12,288, the first at index [3, 5]",
+        "2 NaN values out of 12,288. The first is at index [3, 5]",
         lambda d: d.poke("fc.weight", (slice(3, 5), 5), torch.nan),
     ),
     error("non-finite", "1 infinite value", lambda d: d.poke("norm.weight", 0, -torch.inf)),
     error("all-zero", HEAD, lambda d: d.poke(HEAD, ..., -0.0)),
     warning("float16-overflow", "[0, 1]", lambda d: d.poke(HEAD, (0, 1), -65536)),
     error("scale-values", "negative", lambda d: d.fp8().poke(f"{Q}_scale", ..., -1)),
-    error("parameter-count", "size of t2d", lambda d: d.drop("t2d"), expect_parameters=55_872),
+    error("parameter-count", "both counts include t2d", lambda d: d.drop("t2d"), expect_parameters=55_872),
     error("tensor-name", f"to {HEAD}", lambda d: d.full_vocab().replace("lm_head", "output")),
     warning("unused-fc", "never used", lambda d: d.set(eagle_config={"use_aux_hidden_state": False})),
     error(
@@ -186,8 +195,8 @@ CASES = [
     error("weights-imply", "imply num_attention_heads 4.", lambda d: d.unset("head_dim").set(num_attention_heads=3)),
     error("config-field", "imply num_attention_heads 4", lambda d: d.unset("head_dim", "num_attention_heads")),
     error("config-field", "imply num_hidden_layers 1", lambda d: d.unset("num_hidden_layers")),
-    error("config-field", 'Write ["LlamaFor', lambda d: d.set(architectures="LlamaForCausalLMEagle3")),
-    error("weights-imply", "not stated and defaults to 128", lambda d: d.unset("head_dim").set(model_type="qwen3")),
+    error("config-field", 'Set architectures to ["LlamaFor', lambda d: d.set(architectures="LlamaForCausalLMEagle3")),
+    error("weights-imply", "not set and defaults to 128", lambda d: d.unset("head_dim").set(model_type="qwen3")),
     error(
         "weights-imply",
         "num_aux_hidden_states 4",
@@ -208,11 +217,11 @@ CASES = [
     error(
         "rope-conflict", "linear", lambda d: d.set(rope_parameters={"type": "linear", "factor": 2}, rope_scaling=YARN)
     ),
-    error("map-dtype", "t2d holds", lambda d: d.change("d2t", torch.Tensor.half).change("t2d", torch.Tensor.half)),
+    error("map-dtype", "t2d contains", lambda d: d.change("d2t", torch.Tensor.half).change("t2d", torch.Tensor.half)),
     error(
         "non-finite", "5 more tensors", lambda d: [d.poke(name, ..., torch.nan) for name in (Q, K, V, GATE, UP, DOWN)]
     ),
-    warning("untrained", f"Part of the draft looks untrained: {GATE}, {UP} and {DOWN} are within", wide_mlp),
+    warning("untrained", f"Part of the draft looks untrained: {GATE}, {UP} and {DOWN} are indistinguishable", wide_mlp),
     error("weight-scale", "float16 bytes", lambda d: d.change(UP, lambda t: (t / 8).half().view(t.dtype))),
     warning("weight-scale", UP, lambda d: d.change(UP, lambda t: t * 2000)),
     error("norm-values", "norm.weight", lambda d: d.change("norm.weight", lambda t: t - 1)),
@@ -251,7 +260,7 @@ CASES = [
     error(
         "config-field", "are missing", lambda d: setattr(d, "config", {"error": "Invalid credentials", "rope_theta": 5})
     ),
-    error("tensor-missing", "store zeros", lambda d: d.set(attention_bias=True).biases(Q, K, V)),
+    error("tensor-missing", "Store zeros", lambda d: d.set(attention_bias=True).biases(Q, K, V)),
     error(
         "forward-pass", "every token", lambda d: d.poke(HEAD, ..., d.tensors[HEAD][0].clone()), ignore=["weight-scale"]
     ),
@@ -277,8 +286,8 @@ def test_one_cause_gives_one_finding(draft, rule, severity, words, change, optio
 
 
 @pytest.fixture(scope="module")
-def sound_report(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sound")
+def valid_report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("valid")
     (folder / "profile.json").write_text('{"properties": {"hidden_size": {"const": 64}}}')
     draft = Draft(folder / "draft")
     total = sum(tensor.numel() for tensor in draft.tensors.values())
@@ -286,37 +295,57 @@ def sound_report(tmp_path_factory):
     return draft.validate(depth="forward", target=write_target(folder / "target"), tp=2, **pins)
 
 
-# Two need larger matrices, and pass in test_plausibility.py. The others pass in test_command.py and test_gguf.py.
-@pytest.mark.parametrize("rule", sorted({*RULES} - {"untrained", "head-mismatch", "serving-command", "gguf-tokenizer"}))
-def test_rule_passes_on_a_sound_draft(sound_report, rule):
-    assert rule in sound_report.passed
+# These rules need larger matrices, a serving command or a GGUF. The tests of those subjects show that they pass.
+NEED_OTHER_INPUTS = {"untrained", "head-mismatch", "serving-command", "gguf-tokenizer"}
+
+
+@pytest.mark.parametrize("rule", sorted({*RULES} - NEED_OTHER_INPUTS))
+def test_rule_passes_on_a_valid_draft(valid_report, rule):
+    assert rule in valid_report.passed
 
 
 def test_every_rule_has_a_failing_case():
-    elsewhere = {
+    tested_elsewhere = {
         "profile-mismatch",
         "head-mismatch",
         "serving-command",
         "gguf-tokenizer",
-        *(item[0] for item in TARGET_CASES),
+        *(rule for rule, *_ in TARGET_CASES),
     }
-    assert {item.values[0] for item in CASES} | elsewhere == set(RULES)
+    assert {case.values[0] for case in CASES} | tested_elsewhere == set(RULES)
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
-def test_rule_says_what_why_and_how_to_mend(rule):
+def test_rule_documents_what_it_checks_why_and_how_to_fix_it(rule):
     assert all(rule.sections)
+    summary = rule.sections[0].split(". ")[0]
+    assert summary.startswith("Checks that ")
+    assert len(summary) <= 100  # it must fit in the table of rules
     assert set(rule.after) <= {*RULES, *(other.family.name for other in RULES.values())}
 
 
-def test_one_run_reports_everything(draft):
+def test_hint_leads_with_an_upgrade_if_a_later_release_serves_the_draft(draft, target):
+    report = draft.set(fc_norm=True).fc_norms().validate(target=target, engines=["vllm@0.11.0"])
+    upgrade, _, alternative = only(report).hint.partition("If you cannot upgrade, ")
+    assert upgrade.startswith(f"Upgrade to vLLM {report.engines['vllm@0.11.0'].works_from},")
+    assert alternative.startswith("change the draft")
+
+
+def test_each_of_an_engines_reasons_gets_its_own_sentence(draft, target):
+    draft.set(norm_before_residual=True, norm_output=True, speculators_version="0.1")
+    report = draft.validate(target=target, engines=["sglang@0.5.4"])
+    first, second = (reason.removeprefix("SGLang ") for reason in report.engines["sglang@0.5.4"].reasons)
+    assert only(report).message.endswith(f" in SGLang 0.5.4, which {first}. SGLang also {second}.")
+
+
+def test_one_run_reports_every_independent_problem(draft):
     draft.set(rms_norm_eps="small", intermediate_size=128, num_key_value_heads=4, rope_parameters={"rope_theta": 5.0})
     draft.drop("norm.weight").poke("d2t", 9, 999).poke(Q, (0, 0), torch.nan).prefix("module.")
     expected = ["config-field", "rope-conflict", "tensor-prefix", "tensor-missing", "weights-imply"]
     assert found(draft.validate()) == [*expected, "weights-imply", "map-range", "non-finite"]
 
 
-def test_finding_has_its_place_and_values(draft):
+def test_finding_has_its_location_and_values(draft):
     finding = only(draft.set(head_dim=8).validate())
     lines = (draft.folder / "config.json").read_text().splitlines()
     assert lines[finding.line - 1] == '  "head_dim": 8,'
@@ -324,11 +353,11 @@ def test_finding_has_its_place_and_values(draft):
     assert finding.tensors == [Q, K, V, OUT]
 
 
-def test_overflow_is_an_error_where_the_config_says_float16(draft):
+def test_overflow_is_an_error_if_the_config_says_float16(draft):
     assert found(draft.set(torch_dtype="float16").poke(HEAD, (0, 0), 1e5).validate(), "error") == ["float16-overflow"]
 
 
-def test_a_broken_draft_records_that_it_was_not_run(draft):
+def test_forward_pass_is_skipped_for_a_broken_draft(draft):
     report = draft.drop(Q).validate(depth="forward")
     assert report.forward is None
     assert {skip.rule: skip.reason for skip in report.skipped}["forward-pass"] == "tensor-missing failed"

@@ -1,4 +1,4 @@
-"""The draft against its target."""
+"""The rules that compare a draft with its target."""
 
 import json
 
@@ -13,32 +13,53 @@ from testkit.hub_server import REPO
 from tests.io.test_hub import hub  # noqa: F401
 
 
-def same(draft):
+def unchanged(draft):
     return draft
 
 
-# The rule, its severity, words of its message, a change to the draft, one to the target's config, and options.
+# Each case has a rule, a severity, words from the message, changes to the draft and the target's config, and options.
 TARGET_CASES = [
-    ("target-hidden-size", "error", "hidden_size is 128", same, {"hidden_size": 128}, {}),
-    ("target-vocab", "error", "the target's is 300", same, {"vocab_size": 300}, {}),
+    ("target-hidden-size", "error", "hidden_size is 128", unchanged, {"hidden_size": 128}, {}),
+    ("target-vocab", "error", "the target's is 300", unchanged, {"vocab_size": 300}, {}),
     ("target-token-ids", "warning", "eos_token_id is 9", lambda d: d.set(eos_token_id=9), {}, {}),
-    ("target-token-ids", "note", "bos_token_id is 1", same, {"bos_token_id": 7}, {}),
-    ("target-taps", "error", "tap 41", lambda d: d.ids([1, 5, 40]), {}, {}),
-    ("target-taps", "error", "does not work for 5 layers", lambda d: d.ids(), {"num_hidden_layers": 5}, {}),
+    ("target-token-ids", "note", "bos_token_id is 1", unchanged, {"bos_token_id": 7}, {}),
+    ("target-taps", "error", "after layer 41", lambda d: d.ids([1, 5, 40]), {}, {}),
+    (
+        "target-taps",
+        "error",
+        "does not work for a target with 5 layers",
+        lambda d: d.ids(),
+        {"num_hidden_layers": 5},
+        {},
+    ),
     ("taps-ambiguous", "warning", "top level give [1, 5, 8]", lambda d: d.ids([1, 5, 8], [1, 5, 8]), {}, {}),
     ("target-context", "warning", "2,048", lambda d: d.set(max_position_embeddings=2048), {}, {}),
     ("target-dtype", "warning", "float16", lambda d: d.cast(torch.float16), {}, {}),
-    ("target-rope", "warning", "no rope_theta", lambda d: d.unset("rope_theta"), {}, {}),
+    ("target-rope", "warning", "rope_theta is not set", lambda d: d.unset("rope_theta"), {}, {}),
     ("target-rope", "note", "10,000", lambda d: d.set(rope_theta=1e4), {}, {}),
-    ("target-embedding", "warning", "freshly initialised", Draft.embedding, {}, {}),
-    ("target-quantised", "note", "is quantised", same, {"quantization_config": {"quant_method": "fp8"}}, {}),
-    ("target-quantised", "warning", "rotated", same, {"quantization_config": {"method": "QuaRot"}}, {}),
-    ("target-attention", "note", "MLA", same, {"kv_lora_rank": 16}, {}),
-    ("target-attention", "note", "the target's is 32", same, {"head_dim": 32}, {}),
-    ("target-vision", "warning", "tap 2", same, {"vision_config": {"deepstack_visual_indexes": [8, 16, 24]}}, {}),
-    ("target-context", "warning", "RoPE reaches 1,024", lambda d: d.set(rope_scaling=YARN | {"factor": 2.0}), {}, {}),
-    ("tensor-parallel", "error", "the target's 2 heads", same, {"num_attention_heads": 2}, {"tp": 4}),
-    ("tensor-parallel", "error", "num_attention_heads 4", same, {}, {"tp": 8}),
+    ("target-embedding", "warning", "randomly initialised", Draft.embedding, {}, {}),
+    ("target-quantised", "note", "is quantised", unchanged, {"quantization_config": {"quant_method": "fp8"}}, {}),
+    ("target-quantised", "warning", "rotated", unchanged, {"quantization_config": {"method": "QuaRot"}}, {}),
+    ("target-attention", "note", "MLA", unchanged, {"kv_lora_rank": 16}, {}),
+    ("target-attention", "note", "the target's is 32", unchanged, {"head_dim": 32}, {}),
+    (
+        "target-vision",
+        "warning",
+        "after layer 2",
+        unchanged,
+        {"vision_config": {"deepstack_visual_indexes": [8, 16, 24]}},
+        {},
+    ),
+    (
+        "target-context",
+        "warning",
+        "RoPE scaling covers 1,024",
+        lambda d: d.set(rope_scaling=YARN | {"factor": 2.0}),
+        {},
+        {},
+    ),
+    ("tensor-parallel", "error", "the target's 2 heads", unchanged, {"num_attention_heads": 2}, {"tp": 4}),
+    ("tensor-parallel", "error", "num_attention_heads 4", unchanged, {}, {"tp": 8}),
     ("engine-verdict", "warning", "ignores norm_before_residual", lambda d: d.set(norm_before_residual=True), {}, {}),
     ("engine-verdict", "error", "d2t", lambda d: d.full_vocab(maps=True), {}, {"engines": ["vllm"]}),
 ]
@@ -51,7 +72,7 @@ def test_one_cause_gives_one_finding(draft, tmp_path, rule, severity, words, cha
     assert words in finding.message
 
 
-def test_a_nested_text_config_in_a_lone_file(draft, tmp_path):
+def test_the_target_can_be_a_config_file_with_a_text_config(draft, tmp_path):
     text = {key: value for key, value in TARGET.items() if key not in ("architectures", "torch_dtype")}
     config = {"architectures": ["Llama4ForConditionalGeneration"], "dtype": "bfloat16", "text_config": text}
     (tmp_path / "model.json").write_text(json.dumps(config | {"vision_config": {"hidden_size": 7}}))
@@ -64,11 +85,11 @@ def test_fewer_key_value_heads_than_gpus_are_fine(draft, tp, ok):
     assert draft.validate(tp=tp).ok == ok
 
 
-def test_a_cast_copy_of_the_targets_embedding_is_the_same(draft, target):
+def test_a_cast_copy_of_the_targets_embedding_passes(draft, target):
     assert found(targets_embedding(draft).change(EMBEDDING, torch.Tensor.half).validate(target=target)) == []
 
 
-def test_without_the_targets_weights_the_embedding_is_undecided(draft, target):
+def test_the_embedding_check_is_skipped_without_the_targets_weights(draft, target):
     report = draft.embedding().validate(target=target / "config.json")
     assert "target-embedding" in {skip.rule for skip in report.skipped}
     assert [verdict.verdict for verdict in report.engines.values()] == ["unknown", "ok"]
@@ -93,7 +114,7 @@ def test_a_target_on_the_hub_is_sampled_by_byte_range(hub, tmp_path):  # noqa: F
     ("content", "words"),
     [("{}", "must state"), ("{", "not valid JSON"), (json.dumps({"draft_vocab_size": 1}), "itself a draft")],
 )
-def test_a_bad_target_is_a_wrong_call(draft, tmp_path, content, words):
+def test_an_invalid_target_is_a_usage_error(draft, tmp_path, content, words):
     (tmp_path / "target.json").write_text(content)
     with pytest.raises(UsageError, match=words):
         validate(draft.save(), target=tmp_path / "target.json")

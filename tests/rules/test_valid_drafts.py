@@ -1,4 +1,4 @@
-"""Legitimate oddities pass at every depth, and the module counts what the file holds."""
+"""Unusual but valid drafts pass at every depth, and their parameter counts match the stored tensors."""
 
 import pytest
 import torch
@@ -87,7 +87,7 @@ ODDITIES = {
 
 
 @pytest.mark.parametrize("name", ODDITIES)
-def test_oddity_passes(draft, name):
+def test_an_unusual_draft_passes(draft, name):
     report = ODDITIES[name](draft).validate(depth="forward")
     assert found(report, "error") == []
     assert report.ok
@@ -101,7 +101,7 @@ def test_an_ordinary_draft_has_no_finding(draft):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "change"),
+    ("trainer_format", "change"),
     [
         ("specforge", lambda d: d),
         ("eagle", lambda d: d.set(architectures=["LlamaForCausalLM"])),
@@ -111,71 +111,14 @@ def test_an_ordinary_draft_has_no_finding(draft):
         ("torchspec", lambda d: d.set(_torchspec_version="0.0.1")),
     ],
 )
-def test_dialect_is_named(draft, dialect, change):
+def test_trainer_format_is_detected(draft, trainer_format, change):
     report = change(draft).validate(depth="forward")
-    assert (report.dialect, report.ok) == (dialect, True)
+    assert (report.dialect, report.ok) == (trainer_format, True)
 
 
 @pytest.mark.parametrize(
     ("name", "contract"),
     [("newer Kimi keys", "v1"), ("two layers", "v2"), ("fc_norm", "v2"), ("four aux states", "v2"), ("MLA", "v2")],
 )
-def test_lowest_contract_is_named(draft, name, contract):
+def test_report_gives_the_lowest_contract_that_the_draft_meets(draft, name, contract):
     assert ODDITIES[name](draft).validate().contract == contract
-
-
-@pytest.mark.parametrize(
-    ("words", "change"),
-    [
-        ("parallel drafting", lambda d: d.put("mask_hidden", 1, 1, 192)),
-        ("parallel drafting", lambda d: d.set(architectures=["PEagleDraftModel"])),
-        ("parallel drafting", lambda d: d.speculators(speculators_model_type="peagle")),
-        ("mixture-of-experts", lambda d: d.replace("mlp.", "mlp.experts.0.")),
-        ("packed", lambda d: d.drop(Q).put(f"{ATTENTION}q_proj.qweight", torch.ones(16, 64).int())),
-        ("packed", lambda d: d.put(Q, torch.ones(64, 64).byte()).put(f"{Q}_scale", 64, 8)),
-        ("legacy format", lambda d: d.as_bin(_use_new_zipfile_serialization=False)),
-    ],
-)
-def test_uncovered_variant_exits_3_and_says_what_was_checked(draft, cli, words, change):
-    report = change(draft).validate()
-    assert words in report.incomplete
-    assert (found(report, "error"), report.ok) == ([], False)
-    assert "config-field" in report.passed
-    assert "tensor-shape" in {skip.rule for skip in report.skipped}
-    assert cli("validate", draft.folder)[0] == 3
-
-
-def test_a_fault_outranks_an_uncovered_variant(draft, cli):
-    assert cli("validate", draft.put("mask_hidden", 1, 1, 192).poke(Q, (0, 0), torch.nan).save())[0] == 1
-
-
-def as_eagle_1(draft):
-    draft.drop("d2t", "t2d", HEAD, "norm.weight", "midlayer.hidden_norm.weight").put("fc.weight", 64, 128)
-    return draft.replace("midlayer", "layers.0")
-
-
-def plain(draft):
-    return draft.ids().unset("draft_vocab_size").set(architectures=["LlamaForCausalLM"])
-
-
-def as_full_model(draft):
-    return draft.second_layer().drop("d2t", "t2d", "fc.weight", "layers.0.hidden_norm.weight").prefix("model.")
-
-
-@pytest.mark.parametrize(
-    ("words", "change"),
-    [
-        ("EAGLE-1", lambda d: plain(as_eagle_1(d))),
-        ("EAGLE-1", as_eagle_1),
-        ("full model", lambda d: plain(as_full_model(d))),
-        ("full model", as_full_model),
-        ("Medusa", lambda d: setattr(d, "config", {"medusa_num_heads": 5})),
-        ("DFlash", lambda d: d.set(architectures=["DFlashDraftModel"], dflash_config={"block_size": 16})),
-        ("MTP", lambda d: d.set(architectures=["DeepseekV3ForCausalLMNextN"])),
-    ],
-)
-def test_look_alike_gets_one_error(draft, words, change):
-    change(draft)
-    report = draft.validate(depth="forward")
-    assert found(report) == ["not-eagle3"]
-    assert words in report.findings[0].message

@@ -1,4 +1,4 @@
-"""Zeros that are damage, and zeros that are not."""
+"""The rule zero-stretch reports zeros that come from damage, and accepts those from padding or pruning."""
 
 import tempfile
 
@@ -12,11 +12,12 @@ from testkit.drafts import DOWN, GATE, OUT, UP, Draft, Q, found, only, two_of_fo
 from testkit.engine_cases import write_target
 from testkit.ggufs import converted, write_gguf
 
-HEAD, EMBEDDING = "lm_head.weight", "embed_tokens.weight"
+HEAD = "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
 
 
 def wide(draft, rows=2100):
-    """down_proj has long rows and up_proj short ones. In bfloat16, each spans more than one chunk from 4,097 on."""
+    """Widen the MLP. With over 4,096 rows, each of its bfloat16 matrices is scanned in more than one chunk."""
     return draft.set(intermediate_size=rows).put(GATE, rows, 64).put(UP, rows, 64).put(DOWN, 64, rows)
 
 
@@ -28,20 +29,26 @@ def zero_run(draft, name, start, stop, zero=0.0):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda d: d.poke(OUT, slice(8, None), 0), f"{OUT} has 56 zero rows (87.5% of it): 8 to 63."),
-        (lambda d: d.poke(Q, 5, 0), "has 1 zero row (1.56% of it): 5."),
-        (lambda d: d.poke("fc.weight", (..., slice(64, None)), 0), "has 128 zero columns (66.7% of it): 64 to 191."),
-        (lambda d: d.poke(OUT, (..., [3, 60]), -0.0), "has 2 zero columns (3.12% of it): 3 and 60."),
-        (lambda d: zero_run(d, Q, 200, 400), "has 200 zeros (2.44% of it) in 1 long run, starting at index [1, 72]."),
+        (lambda d: d.poke(OUT, slice(8, None), 0), f"{OUT} has 56 zero rows (87.5% of the tensor): rows 8 to 63."),
+        (lambda d: d.poke(Q, 5, 0), "has 1 zero row (1.56% of the tensor): row 5."),
+        (
+            lambda d: d.poke("fc.weight", (..., slice(64, None)), 0),
+            "has 128 zero columns (66.7% of the tensor): columns 64 to 191.",
+        ),
+        (lambda d: d.poke(OUT, (..., [3, 60]), -0.0), "has 2 zero columns (3.12% of the tensor): columns 3 and 60."),
+        (
+            lambda d: zero_run(d, Q, 200, 400),
+            "has 200 zeros (2.44% of the tensor) in 1 long run, starting at index [1, 72].",
+        ),
         (lambda d: zero_run(d, HEAD, 64 * 60 + 20, None), "starting at index [60, 20]."),
         (lambda d: d.poke(HEAD, slice(10, 12), 0), "has 2 zero rows"),
         (lambda d: d.poke(HEAD, slice(22, None), 0), "has 42 zero rows"),
         (lambda d: d.put(EMBEDDING, 256, 64).poke(EMBEDDING, slice(100, 110), 0), "has 10 zero rows"),
-        (lambda d: d.fp8().poke(Q, 7, 0), "has 1 zero row (1.56% of it): 7."),
+        (lambda d: d.fp8().poke(Q, 7, 0), "has 1 zero row (1.56% of the tensor): row 7."),
         (lambda d: d.poke(Q, 5, 0).change(Q, lambda t: t.T.contiguous().T).as_bin(), "1 zero row"),
     ],
 )
-def test_damage_is_an_error_with_its_tensor_place_and_share(draft, target, change, words):
+def test_damage_is_an_error_that_gives_the_tensor_position_and_share(draft, target, change, words):
     report = change(draft).validate(target=target)
     (finding,) = [finding for finding in report.findings if finding.severity == "error"]
     assert finding.rule == "zero-stretch"
@@ -80,7 +87,7 @@ def test_a_run_is_found_at_any_alignment(name, dtype, start, length, zero):
         lambda d: d.poke(Q, (..., 9), 1e-6).change(Q, two_of_four),
     ],
 )
-def test_sound_zeros_are_quiet(draft, change):
+def test_harmless_zeros_give_no_finding(draft, change):
     assert found(change(draft).validate()) == []
 
 
@@ -127,21 +134,26 @@ def test_padding_and_pruning_pass(draft, target, change):
         (lambda d: d.change(Q, two_of_four).poke(Q, 5, 0), "error"),
     ],
 )
-def test_zeros_that_pruning_does_not_fully_explain(draft, change, severity):
-    assert {(item.rule, item.severity) for item in change(draft).validate().findings} == {("zero-stretch", severity)}
+def test_zeros_that_pruning_does_not_fully_explain_are_reported(draft, change, severity):
+    assert {(finding.rule, finding.severity) for finding in change(draft).validate().findings} == {
+        ("zero-stretch", severity)
+    }
 
 
 @pytest.mark.parametrize("as_gguf", [False, True])
 def test_embedding_rows_that_underflow_pass_if_the_targets_are_as_small(draft, tmp_path, as_gguf):
-    table, unused = weight("table", 256, 64), [3, 100, 101, 102]
-    sound, other = (write_target(tmp_path / name) for name in ("sound", "other"))
+    table = weight("table", 256, 64)
+    unused = [3, 100, 101, 102]
+    matching, other = (write_target(tmp_path / name) for name in ("matching", "other"))
     save_file({"model.embed_tokens.weight": table}, other / "model.safetensors")
     table[unused] *= 1e-36
-    save_file({"model.embed_tokens.weight": table}, sound / "model.safetensors")
+    save_file({"model.embed_tokens.weight": table}, matching / "model.safetensors")
     draft.put(EMBEDDING, table).cast(torch.float16)
     source = write_gguf(tmp_path / "draft.gguf", converted(draft)) if as_gguf else draft.save()
-    reports = (validate(source, target=target, select=["values"]) for target in (sound, None, other))
-    severities = [[item.severity for item in report.findings if item.rule == "zero-stretch"] for report in reports]
+    reports = (validate(source, target=target, select=["values"]) for target in (matching, None, other))
+    severities = [
+        [finding.severity for finding in report.findings if finding.rule == "zero-stretch"] for report in reports
+    ]
     assert severities == [[], ["warning"], ["error"]]
 
 
