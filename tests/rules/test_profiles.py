@@ -76,9 +76,8 @@ def test_a_profile_written_from_one_draft_rejects_a_changed_draft(cli, draft, tm
     assert cli("synth", tmp_path / "made", "--profile", profile)[0] == 0
     assert cli("validate", tmp_path / "made", "--profile", profile)[0] == 0
     draft.config.get("transformer_layer_config", draft.config)["rope_theta"] = 5e5
-    pointers = [
-        finding.pointer.split("/")[-1] for finding in draft.set(norm_output=True).validate(profile=profile).failures
-    ]
+    failures = draft.set(norm_output=True).validate(profile=profile).failures
+    pointers = [finding.pointer.split("/")[-1] for finding in failures]
     assert sorted(pointers) == ["norm_output", "rope_theta"]
 
 

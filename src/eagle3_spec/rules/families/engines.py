@@ -166,7 +166,8 @@ def _engine_error(run: Run, key: str, issues: list[Issue]) -> Problem:
     if {cause.explains for cause in causes} != topics:
         return problem
     run.restated += [cause.finding for cause in causes]
-    message = " ".join([problem.message, *(cause.finding.message for cause in causes)])
+    details = [cause.finding.message for cause in causes if cause.finding.message not in problem.message]
+    message = " ".join([problem.message, *details])
     hint = _upgrade_first(judgement, " ".join(cause.finding.hint for cause in causes))
     return replace(problem, message=message, hint=hint, fixable=causes[0].fixable or problem.fixable)
 
@@ -182,13 +183,13 @@ def _engine_problem(key: str, judgement: Judgement, issues: list[Issue], *, sugg
     elif not judgement.blocking_issues:
         hint = f"Start the engine with the flags that `eagle3-spec launch --engine {key}` prints."
     elif suggest_other_engine:
-        hint = f"{change}, or use another engine. No launch flag fixes this."
+        hint = f"{change}, or use another engine. Launch flags alone cannot fix this."
     else:
-        hint = f"{change}. No launch flag fixes this. To check another engine or release, add --engine."
+        hint = f"{change}. Launch flags alone cannot fix this. To check another engine or release, add --engine."
     hint = _upgrade_first(judgement, hint)
     if any(issue.trusts_taps for issue in issues):
         hint += (
-            " This assumes that the config lists the target layers that the draft was trained on."
+            " This finding assumes that the config lists the target layers that the draft was trained on."
             " To test that, run `eagle3-spec probe --diagnose`."
         )
     path = next((issue.path for issue in issues if issue.path), None)
