@@ -1,4 +1,4 @@
-"""A file that changes during a run gives exit 3. Each case has its own process, which a bus error would end."""
+"""A file that changes during a run gives exit 3. Each case runs in a subprocess, in case it causes a bus error."""
 
 import shutil
 import subprocess
@@ -8,7 +8,7 @@ import pytest
 
 from testkit.drafts import DOWN
 
-# It changes the file just before the named function first runs, and then runs the command.
+# This script runs a command, and changes the file just before the named function is first called.
 SCRIPT = """
 import importlib, os, sys
 from eagle3_spec.cli import main
@@ -17,14 +17,19 @@ function, how, path, *arguments = sys.argv[1:]
 module, _, name = function.rpartition(".")
 module = importlib.import_module("eagle3_spec." + module)
 importlib.import_module("eagle3_spec.runtime.streaming").BAND_BYTES = 3000
-original, done = getattr(module, name), []
+original = getattr(module, name)
+done = []
 
-def change_first(*given):
+def change_first(*values):
     if not done:
         done.append(True)
         with open(path, "r+b") as file:
-            file.truncate(100) if how == "truncate" else (file.seek(9000), file.write(bytes(90000)))
-    return original(*given)
+            if how == "truncate":
+                file.truncate(100)
+            else:
+                file.seek(9000)
+                file.write(bytes(90000))
+    return original(*values)
 
 setattr(module, name, change_first)
 sys.exit(main(arguments))
@@ -38,13 +43,13 @@ def run_and_change(function, how, path, *arguments):
 
 
 @pytest.mark.parametrize("function", ["runtime.forward._chain", "runtime.state._as_trained"])
-def test_a_draft_that_is_cut_short_during_the_forward_pass(draft, function):
+def test_a_draft_that_is_truncated_during_the_forward_pass(draft, function):
     weights = draft.save() / "model.safetensors"
     arguments = ("validate", draft.folder, "--depth=forward", "--device=cpu")
     assert run_and_change(function, "truncate", weights, *arguments) == (3, True)
 
 
-def test_a_transposed_tensor_that_is_cut_short_while_it_is_scanned(draft):
+def test_a_transposed_tensor_that_is_truncated_during_the_scan(draft):
     weights = draft.change(DOWN, lambda tensor: tensor.T.contiguous().T).as_bin().save() / "pytorch_model.bin"
     assert run_and_change("io.samples.sample_of", "truncate", weights, "validate", draft.folder) == (3, True)
 
@@ -52,7 +57,7 @@ def test_a_transposed_tensor_that_is_cut_short_while_it_is_scanned(draft):
 @pytest.mark.parametrize(("model", "how"), [("draft", "truncate"), ("target", "truncate"), ("target", "overwrite")])
 def test_weights_that_change_during_a_probe(tiny, tmp_path, model, how):
     draft, target = (shutil.copytree(folder, tmp_path / folder.name) for folder in (tiny.draft, tiny.target))
-    # Only transformers reads this shard, since it holds neither the embedding table nor the head.
+    # Only transformers reads this shard, because it holds neither the embedding table nor the head.
     (target / "model.safetensors").unlink()
     tiny.model.save_pretrained(target, max_shard_size="300KB")
     weights = draft / "model.safetensors" if model == "draft" else sorted(target.glob("model-*"))[1]

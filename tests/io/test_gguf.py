@@ -1,4 +1,4 @@
-"""GGUF as a container. The files in data/gguf are from llama.cpp's own converter."""
+"""Reading GGUF files. The files in data/gguf were written by llama.cpp's own converter."""
 
 import json
 import struct
@@ -15,7 +15,7 @@ from eagle3_spec import inspect_checkpoint
 from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.io.containers.gguf import read_gguf
 from eagle3_spec.io.faults import FileFault, UnsupportedFile
-from eagle3_spec.io.sources.memory import MemorySource
+from eagle3_spec.io.sources.virtual import MemorySource
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.spec.tensors.stored import GGUF_SCALES
 from testkit.drafts import GOLDEN, found, only, validate
@@ -39,12 +39,14 @@ def path(tmp_path):
 @pytest.mark.parametrize("file", CONVERTED, ids=lambda file: file.name)
 def test_a_converted_draft_passes_and_gives_its_trainers_logits(file):
     name, kind, _ = file.name.split(".")
-    report, source = validate(file, depth="forward"), validate(GOLDEN / name)
+    report = validate(file, depth="forward")
+    source = validate(GOLDEN / name)
     # llama.cpp stores this draft's own beta_fast and beta_slow, and then runs with the defaults.
     warnings = ["engine-verdict"] if name == "specforge-rope-yarn" else []
     assert (report.ok, found(report, "warning"), report.dialect) == (True, warnings, "gguf")
     assert report.forward.weights == report.parameters.weights == source.parameters.weights
-    recorded, model = load_file(GOLDEN / f"{name}.io.safetensors"), load_draft(file)
+    recorded = load_file(GOLDEN / f"{name}.io.safetensors")
+    model = load_draft(file)
     logits, _ = model(recorded["input_embeds"], recorded["aux_hidden_states"])
     assert (logits - recorded["logits"]).norm() / logits.norm() < (0.03 if kind == "q8_0" else 1e-4)
     rows = torch.arange(logits.shape[-1])
@@ -56,19 +58,19 @@ def test_each_type_passes_as_a_file_and_as_a_folder(tensors, path, target, kind)
     for source in (write_gguf(path, tensors, kind, tokens=256), path.parent):
         report = validate(source, target=target, depth="forward")
         assert (report.ok, found(report), report.parameters.total) == (True, [], 55_616)
-        assert {key: (item.verdict, item.taps) for key, item in report.engines.items()} == {
+        assert {key: (engine.verdict, engine.taps) for key, engine in report.engines.items()} == {
             "llama.cpp": ("ok", [2, 6, 9])
         }
 
 
 @pytest.mark.parametrize("kind", GGUF_SCALES)
-def test_the_scales_lie_where_the_gguf_package_reads_them(kind):
-    """A NaN at any other place of a block is only a pattern of small integers."""
+def test_the_scale_positions_agree_with_the_gguf_package(kind):
+    """The bits of a NaN give a NaN only at the position of a scale. Elsewhere they are just small integers."""
     quantised = gguf.GGMLQuantizationType[kind]
     words = gguf.GGML_QUANT_SIZES[quantised][1] // 2
     blocks = np.where(np.eye(words, dtype=bool), 0x7E00, 0x1111).astype("<u2")
     is_scale = np.isnan(gguf.dequantize(blocks.view(np.uint8), quantised)).any(1)
-    assert np.flatnonzero(is_scale).tolist() == sorted(place % words for place in GGUF_SCALES[kind])
+    assert np.flatnonzero(is_scale).tolist() == sorted(position % words for position in GGUF_SCALES[kind])
 
 
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0"])
@@ -82,7 +84,7 @@ def test_the_scales_lie_where_the_gguf_package_reads_them(kind):
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_damage_is_found_under_ggufs_own_name(tensors, path, kind, index, value, rule, words):
+def test_damage_is_reported_with_the_gguf_tensor_name(tensors, path, kind, index, value, rule, words):
     tensors["blk.0.ffn_down.weight"][index] = value
     finding = only(validate(write_gguf(path, tensors, kind)))
     assert (finding.rule, finding.tensors, finding.file) == (rule, ["blk.0.ffn_down.weight"], "draft.gguf")
@@ -116,13 +118,13 @@ def test_the_values_of_blocks_are_sampled_too(tensors, path):
         (len, {"target_layers": None}, "config-missing", "fails"),
     ],
 )
-def test_faults_of_the_draft(tensors, path, target, change, metadata, rule, verdict):
+def test_each_problem_gives_its_rule_and_verdict(tensors, path, target, change, metadata, rule, verdict):
     change(tensors)
     report = validate(write_gguf(path, tensors, **metadata), target=target, engines=["llama.cpp"])
     assert (report.ok, report.findings[0].rule, report.engines["llama.cpp"].verdict) == (False, rule, verdict)
 
 
-def test_the_taps_are_joined_as_listed(tensors, path, target):
+def test_the_taps_keep_their_listed_order(tensors, path, target):
     verdict = validate(write_gguf(path, tensors, target_layers=[9, 2, 6]), target=target).engines["llama.cpp"]
     assert (verdict.verdict, verdict.taps) == ("ok", [9, 2, 6])
 
@@ -142,14 +144,14 @@ def test_another_kind_of_gguf_gets_one_error(tensors, path, architecture, words)
         (lambda raw: raw[:200], "file-truncated", "at least"),
         (lambda raw: b"", "file-placeholder", "is empty"),
         (lambda raw: b"version https://git-lfs.github.com/spec/v1", "file-placeholder", "Git LFS"),
-        (lambda raw: b"PK" + raw[2:], "file-corrupt", "does not start as a GGUF"),
+        (lambda raw: b"PK" + raw[2:], "file-corrupt", "does not start with the GGUF magic bytes"),
         (lambda raw: raw[:4] + struct.pack("<I", 1) + raw[8:], "file-corrupt", "version 1"),
         (lambda raw: raw[:8] + struct.pack("<Q", 2**60) + raw[16:], "limit-exceeded", "too many tensors"),
         (lambda raw: raw[:24] + struct.pack("<Q", 2**60) + raw[32:], "file-corrupt", "far beyond the end"),
         (lambda raw: raw.replace(b"blk.0.attn_k", b"blk.0.attn_v"), "file-corrupt", "twice"),
     ],
 )
-def test_a_broken_file_gets_its_cause(tensors, path, damage, rule, words):
+def test_a_broken_file_is_reported_with_its_cause(tensors, path, damage, rule, words):
     path.write_bytes(damage(write_gguf(path, tensors).read_bytes()))
     finding = only(validate(path))
     assert (finding.rule, words in finding.message) == (rule, True)
@@ -161,7 +163,7 @@ def test_at_depth_config_a_broken_header_still_fails(tensors, path):
     assert "truncated" in only(validate(path, depth="config")).message
 
 
-def test_what_cannot_be_read_exits_3(tensors, path, cli):
+def test_an_unsupported_file_exits_3(tensors, path, cli):
     path.write_bytes(b"GGUF" + struct.pack(">I", 3) + write_gguf(path, tensors).read_bytes()[8:])
     status, _, err = cli("validate", path)
     assert (status, "big-endian" in err) == (3, True)
@@ -172,17 +174,17 @@ def test_what_cannot_be_read_exits_3(tensors, path, cli):
 
 
 @given(st.lists(st.tuples(st.integers(0, 1800), st.binary(min_size=1, max_size=8)), min_size=1, max_size=3))
-def test_any_change_to_a_header_is_read_or_named(edits):
+def test_a_changed_header_is_read_or_reported_and_never_crashes(edits):
     raw = bytearray(CONVERTED[1].read_bytes())
-    for place, new in edits:
-        raw[place : place + len(new)] = new
+    for position, new in edits:
+        raw[position : position + len(new)] = new
     try:
         assert EAGLE3.read_config(read_gguf(MemorySource({"f": bytes(raw)}), "f").config).flat
     except (FileFault, UnsupportedFile) as fault:
         assert str(fault).startswith(("f ", "In f,"))
 
 
-def test_a_folder_stands_for_its_draft_and_names_the_rest(draft, tensors, path):
+def test_the_draft_in_a_folder_is_checked_and_other_files_are_listed(draft, tensors, path):
     write_gguf(path.with_name("a-target.gguf"), {}, architecture="llama")
     report = validate(write_gguf(path, tensors).parent)
     assert (report.ok, only(report).severity, only(report).file) == (True, "note", "a-target.gguf")
@@ -196,7 +198,7 @@ def test_a_gguf_may_be_the_target_too(tensors, path):
         assert validate(write_gguf(path, tensors), target=target).engines["llama.cpp"].verdict == verdict
 
 
-def test_the_other_engines_and_fix_refuse_it(tensors, path, target, cli):
+def test_other_engines_and_fix_reject_a_gguf(tensors, path, target, cli):
     report = validate(write_gguf(path, tensors), target=target, engines=["vllm"])
     assert "loads no EAGLE-3 draft from a GGUF" in report.engines["vllm"].reasons[0]
     status, _, err = cli("fix", path, path.parent.parent / "out", "--set", "rope_theta=5")
@@ -204,9 +206,9 @@ def test_the_other_engines_and_fix_refuse_it(tensors, path, target, cli):
 
 
 def test_inspect(tensors, path, target, cli):
-    sheet = inspect_checkpoint(write_gguf(path, tensors), target)
-    assert (sheet.taps, sheet.draft_vocab_size, list(sheet.launch)) == ([2, 6, 9], 64, ["llama.cpp"])
-    assert sheet.weights_bytes == 55_296 * 34 // 32 + 4 * 64 * 4 + 64 * 8
+    inspection = inspect_checkpoint(write_gguf(path, tensors), target)
+    assert (inspection.taps, inspection.draft_vocab_size, list(inspection.launch)) == ([2, 6, 9], 64, ["llama.cpp"])
+    assert inspection.weights_bytes == 55_296 * 34 // 32 + 4 * 64 * 4 + 64 * 8
     assert all(words in cli("inspect", path)[1] for words in ("GGUF metadata", "Q8_0", "  draft.gguf"))
 
 
@@ -233,7 +235,7 @@ def test_a_checkpoint_in_a_subfolder_of_a_repository(hub, draft, target, cli):  
     assert validate(None, command=f"vllm serve {REPO} --speculative-config '{settings}'", target=target).ok
 
 
-def test_ids_that_would_also_make_sense_as_offsets_are_sound(tensors, path):
+def test_token_ids_that_could_also_be_offsets_are_valid(tensors, path):
     assert found(validate(write_gguf(path, tensors | {"d2t": torch.arange(20, 148, 2)}))) == []
 
 
@@ -257,11 +259,11 @@ def test_one_folder_may_hold_the_draft_and_the_target(draft, tensors, path):
     folder = write_gguf(path, tensors).parent
     assert validate(folder, target=folder).engines["llama.cpp"].verdict == "ok"
     report = draft.validate(target=folder)
-    assert [item.verdict for item in report.engines.values()] == ["unknown", "unknown", "ok"]
+    assert [engine.verdict for engine in report.engines.values()] == ["unknown", "unknown", "ok"]
     assert (report.passed_for, found(report)) == (["llama.cpp"], [])
 
 
-def test_a_gguf_under_another_name_is_told_to_take_the_suffix(tensors, path, cli):
+def test_a_gguf_without_the_suffix_gets_a_hint_to_rename_it(tensors, path, cli):
     status, _, err = cli("validate", write_gguf(path, tensors).rename(path.with_name("blob")))
     assert (status, "a name that ends in .gguf" in err) == (2, True)
 
@@ -271,7 +273,7 @@ def test_annotations_point_at_the_file(tensors, path, cli):
 
 
 ARRAY, INT32, INT64, STRING = (gguf.GGUFValueType[name] for name in ("ARRAY", "INT32", "INT64", "STRING"))
-WORDS = [f"t{index}" for index in range(256)]
+TOKENS = [f"t{index}" for index in range(256)]
 
 
 @pytest.mark.parametrize(
@@ -279,7 +281,7 @@ WORDS = [f"t{index}" for index in range(256)]
     [
         ({"tokenizer.ggml.tokens": None}, "gguf-tokenizer", "tokenizer.ggml.tokens is missing"),
         ({"tokenizer.ggml.merges": None}, "gguf-tokenizer", "tokenizer.ggml.merges is missing"),
-        ({"tokenizer.ggml.tokens": [*WORDS[:-1], "t7"]}, "gguf-tokenizer", 'lists "t7" twice'),
+        ({"tokenizer.ggml.tokens": [*TOKENS[:-1], "t7"]}, "gguf-tokenizer", 'lists "t7" twice'),
         ({"tokenizer.ggml.token_type": (ARRAY, INT32, [1] * 255)}, "gguf-tokenizer", "255 entries for 256 tokens"),
         ({"tokenizer.ggml.token_type": (ARRAY, INT64, [1] * 256)}, "gguf-tokenizer", "not array of int32"),
         ({"tokenizer.ggml.scores": [0.5] * 8}, "gguf-tokenizer", "8 entries for 256 tokens"),
@@ -288,7 +290,7 @@ WORDS = [f"t{index}" for index in range(256)]
         ({"eagle3.target_layers": (ARRAY, INT64, [2, 6, 9])}, "config-syntax", "needs array of int32"),
     ],
 )
-def test_what_llama_cpps_loader_refuses_fails(tensors, path, target, keys, rule, words):
+def test_metadata_that_llama_cpp_rejects_is_an_error(tensors, path, target, keys, rule, words):
     report = validate(write_gguf(path, tensors, tokens=256, tokenizer_keys=keys), target=target)
     assert (report.ok, only(report).rule, report.engines["llama.cpp"].verdict) == (False, rule, "fails")
     assert words in only(report).message
@@ -300,7 +302,7 @@ def test_what_llama_cpps_loader_refuses_fails(tensors, path, target, keys, rule,
         {"tokenizer.ggml.pre": "llama-bpe", "tokenizer.ggml.token_type": (ARRAY, INT32, [1] * 256)},
         {"tokenizer.ggml.pre": "kimi-k2", "tokenizer.ggml.merges": None},
         {"tokenizer.ggml.model": "llama", "tokenizer.ggml.merges": None, "tokenizer.ggml.scores": [0.5] * 256},
-        {"tokenizer.ggml.tokens": [*WORDS[:-2], "\0", "\0"]},
+        {"tokenizer.ggml.tokens": [*TOKENS[:-2], "\0", "\0"]},
     ],
 )
 def test_a_tokenizer_that_llama_cpp_loads_passes(tensors, path, target, keys):

@@ -1,4 +1,4 @@
-"""The Hub source, through the real client, against a real HTTP server on loopback."""
+"""Reading from the Hub, with the real huggingface_hub client and a local HTTP server."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from huggingface_hub import constants, parse_hf_uri
 
 from eagle3_spec import CannotCheckError, UsageError, draft_config, fix_checkpoint
 from eagle3_spec.io.sources import hubcalls
-from eagle3_spec.io.sources.hubname import parse_hub_name
+from eagle3_spec.io.sources.hubname import HubName, parse_hub_name
 from testkit.drafts import Draft, Q, found, only, validate
 from testkit.engine_cases import write_target
 from testkit.hub_server import COMMIT, REPO, Hub
@@ -36,7 +36,7 @@ def hub(draft, tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(hubcalls, "_FIRST_WAIT", 0)
+        monkeypatch.setattr(hubcalls, "_FIRST_RETRY_DELAY", 0)
         yield server
 
 
@@ -73,12 +73,13 @@ def test_each_way_of_naming_a_repository(hub, tmp_path, source):
         lambda d: d.rewrite("model.safetensors", lambda raw: b""),
     ],
 )
-def test_the_hub_gives_the_findings_that_a_folder_does(hub, draft, change, sizes):
-    local, hub.sizes = change(draft).validate(depth="structure"), sizes
+def test_the_hub_gives_the_same_findings_as_a_folder(hub, draft, change, sizes):
+    local = change(draft).validate(depth="structure")
+    hub.sizes = sizes
     assert validate(SOURCE).findings == local.findings != []
 
 
-def test_structure_of_the_full_size_draft_moves_under_1_mb(hub, draft):
+def test_depth_structure_transfers_under_1_mb_for_a_full_size_draft(hub, draft):
     write_hollow_kimi(draft.folder)
     report = validate(SOURCE, profile="kimi-k2-instruct")
     assert (report.ok, report.parameters.stored) == (True, 1_191_144_704)
@@ -86,7 +87,7 @@ def test_structure_of_the_full_size_draft_moves_under_1_mb(hub, draft):
     print(f"The server sent {hub.sent:,} bytes in {len(hub.requests)} requests.")
 
 
-def test_deeper_checks_use_the_cache_which_then_serves_offline(hub, draft, tmp_path, monkeypatch):
+def test_deeper_checks_fill_the_cache_which_then_works_offline(hub, draft, tmp_path, monkeypatch):
     draft.sharded().save()
     assert validate(SOURCE, depth="forward").ok
     assert len(cached_weights(tmp_path)) == 2
@@ -126,46 +127,46 @@ def test_a_gated_repository_needs_the_login(hub, cli, monkeypatch):
         ("hf://org/absent", "not found"),
         ("org/absent", "does not exist as a path"),
         (f"{SOURCE}@v9", "no revision v9"),
-        ("hf://org", "names no Hub repository"),
-        (f"{SOURCE}@../x", "names no"),
+        ("hf://org", "is not the address of a model repository"),
+        (f"{SOURCE}@../x", "is not the address of a model repository"),
     ],
 )
-def test_a_missing_repository_is_a_wrong_call(hub, source, words):
+def test_a_missing_repository_is_a_usage_error(hub, source, words):
     with pytest.raises(UsageError, match=words):
         validate(source)
 
 
-@pytest.mark.parametrize("where", ["/api/", "model.safetensors"])
+@pytest.mark.parametrize("path_part", ["/api/", "model.safetensors"])
 @pytest.mark.parametrize(
-    ("mishap", "words"), [(429, "HTTP 429"), (503, "HTTP 503"), ("cut", "was cut"), ("hang", "timed out")]
+    ("error", "words"), [(429, "HTTP 429"), (503, "HTTP 503"), ("cut", "was cut"), ("hang", "timed out")]
 )
-def test_retries_are_bounded_and_end_in_a_clear_message(hub, monkeypatch, where, mishap, words):
-    if mishap == "hang":
+def test_retries_are_bounded_and_end_in_a_clear_message(hub, monkeypatch, path_part, error, words):
+    if error == "hang":
         monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.4)
-    hub.mishaps[where] = [mishap]
+    hub.errors[path_part] = [error]
     assert validate(SOURCE).ok
-    hub.mishaps[where] = [mishap] * 10
+    hub.errors[path_part] = [error] * 10
     with pytest.raises(CannotCheckError, match=words):
         validate(SOURCE)
-    assert len(hub.mishaps[where]) == 10 - hubcalls.ATTEMPTS
+    assert len(hub.errors[path_part]) == 10 - hubcalls.ATTEMPTS
 
 
 def test_a_login_page_in_place_of_the_listing(hub):
-    hub.mishaps["/api/"] = ["html"] * 10
+    hub.errors["/api/"] = ["html"] * 10
     with pytest.raises(CannotCheckError, match="not a repository listing"):
         validate(SOURCE)
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
-@pytest.mark.parametrize(("mishap", "words"), [("html", "HTML page"), (404, "does not serve")])
-def test_a_bad_answer_for_a_listed_file_is_not_blamed_on_the_draft(hub, file, mishap, words):
-    hub.mishaps[file] = [mishap] * 10
+@pytest.mark.parametrize(("error", "words"), [("html", "HTML page"), (404, "does not serve")])
+def test_a_bad_response_for_a_listed_file_is_not_blamed_on_the_draft(hub, file, error, words):
+    hub.errors[file] = [error] * 10
     with pytest.raises(CannotCheckError, match=words):
         validate(SOURCE)
 
 
 def test_a_failed_download_leaves_the_run_incomplete(hub):
-    hub.mishaps["model.safetensors"] = [None] * 3 + [403] * 10
+    hub.errors["model.safetensors"] = [None] * 3 + [403] * 10
     report = validate(SOURCE, depth="forward")
     assert not report.ok
     assert found(report) == []
@@ -173,7 +174,7 @@ def test_a_failed_download_leaves_the_run_incomplete(hub):
     assert "non-finite" not in report.passed
 
 
-def test_a_full_model_is_named_without_a_download(hub, draft, tmp_path):
+def test_a_full_model_is_recognised_without_a_download(hub, draft, tmp_path):
     draft.tensors = {f"model.layers.{index}.mlp.up_proj.weight": torch.ones(2, 2) for index in range(3)}
     draft.ids().unset("draft_vocab_size").set(architectures=["LlamaForCausalLM"], num_hidden_layers=3).save()
     assert "full model" in only(validate(SOURCE, depth="forward")).message
@@ -205,7 +206,7 @@ def test_the_url_of_another_file_checks_that_file(hub, draft):
         assert (report.depth, report.ok) == ("structure", True)
 
 
-def test_trying_fix_for_the_advice_reads_no_range_twice(hub, draft):
+def test_the_trial_run_of_fix_reads_no_range_twice(hub, draft):
     write_hollow_kimi(draft.folder, KIMI | {"tie_word_embeddings": True, "eagle_config": None})
     assert "`eagle3-spec fix`" in validate(SOURCE).findings[0].hint
     assert hub.sent < 500_000
@@ -214,7 +215,8 @@ def test_trying_fix_for_the_advice_reads_no_range_twice(hub, draft):
 @pytest.mark.parametrize(("subfolder", "name"), [("", REPO), ("inner", None)])
 def test_only_a_whole_repository_is_named_as_the_verifier(hub, draft, tmp_path, subfolder, name):
     write_target(draft.folder / subfolder)
-    target, local = f"{SOURCE}/{subfolder}", Draft(tmp_path / "local").speculators(norm_before_residual=False)
+    target = f"{SOURCE}/{subfolder}"
+    local = Draft(tmp_path / "local").speculators(norm_before_residual=False)
     assert draft_config(target, trainer="speculators")["speculators_config"]["verifier"]["name_or_path"] == name
     local.config["speculators_config"]["verifier"]["name_or_path"] = "/data/target"
     fix_checkpoint(local.save(), tmp_path / "out", target, ["vllm"])
@@ -233,11 +235,41 @@ def test_only_a_whole_repository_is_named_as_the_verifier(hub, draft, tmp_path, 
         "hf://org/name/sub",
     ],
 )
-def test_a_hub_uri_means_what_it_means_to_huggingface_hub(uri):
-    ours, theirs = parse_hub_name(uri), parse_hf_uri(uri)
-    assert (ours.repo, ours.revision, ours.file or "") == (theirs.id, theirs.revision or "main", theirs.path_in_repo)
+def test_a_uri_has_the_same_meaning_as_in_huggingface_hub(uri):
+    name = parse_hub_name(uri)
+    parsed = parse_hf_uri(uri)
+    assert (name.repo, name.revision, name.file or "") == (parsed.id, parsed.revision or "main", parsed.path_in_repo)
 
 
-def test_the_uri_of_a_dataset_names_no_model():
-    with pytest.raises(UsageError, match="no Hub repository of a model"):
-        parse_hub_name("hf://datasets/org/name")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("org/name@feature/x", HubName("org/name", "feature/x", bare=True)),
+        ("models/name", HubName("models/name", bare=True)),
+        ("hf://org/name/sub/dir@feature/x", HubName("org/name", "feature/x", "sub/dir")),
+        ("hf://org/name/@feature%2Fx", HubName("org/name", "feature/x")),
+        ("https://www.huggingface.co/org/name/commit/abc", HubName("org/name", "abc")),
+        ("https://hf.co/org/name/tree/refs%2Fpr%2F1/commit/x", HubName("org/name", "refs/pr/1", "commit/x")),
+        ("../name", None),
+        ("org/a--b", None),
+        ("org/name/sub", None),
+    ],
+)
+def test_forms_beyond_the_uri_syntax_of_huggingface_hub(text, expected):
+    assert parse_hub_name(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hf://datasets/org/name",
+        "hf://org/name@%2Fx",
+        "hf://org/name/../x",
+        "https://example.com/org/name?token=secret",
+        "https://user:secret@huggingface.co/org/name",
+    ],
+)
+def test_an_address_that_is_not_a_model_is_rejected_without_its_credentials(text):
+    with pytest.raises(UsageError, match="is not the address of a model repository") as raised:
+        parse_hub_name(text)
+    assert "secret" not in str(raised.value)

@@ -1,4 +1,4 @@
-"""A Hub that sends damage, nonsense or a trickle is never blamed on the draft, and never gives a pass."""
+"""If the Hub sends damaged data, invalid responses or data very slowly, the draft neither passes nor fails."""
 
 import os
 import threading
@@ -8,7 +8,8 @@ import pytest
 from huggingface_hub import constants
 
 from eagle3_spec import CannotCheckError
-from eagle3_spec.io.sources import hubcache, hubcalls
+from eagle3_spec.io.sources import hub as hub_module
+from eagle3_spec.io.sources import hubcalls
 from eagle3_spec.io.sources.hub import HubSource
 from testkit.drafts import Draft, found, validate
 from testkit.hub_server import COMMIT, REPO
@@ -24,18 +25,18 @@ def server(hub):  # noqa: F811
 @pytest.mark.parametrize("command", ["validate --depth=values {0}", "fix {0} {1}", "diff {0} {0}"])
 def test_a_damaged_download_gives_no_result_and_does_not_stay_in_the_cache(server, cli, tmp_path, command):
     arguments = command.format(SOURCE, tmp_path / "out").split()
-    server.mishaps["model.safetensors"] = ["flip"] * 99
+    server.errors["model.safetensors"] = ["flip"] * 99
     status, _, err = cli(*arguments)
     assert (status, cached_weights(tmp_path), (tmp_path / "out").exists()) == (3, [], False)
     assert "model.safetensors arrived damaged" in err
-    server.mishaps.clear()
+    server.errors.clear()
     assert cli(*arguments)[0] == 0
 
 
-def test_a_damaged_config_has_no_checksum_but_does_not_stay_either(server):
-    server.mishaps["config.json"] = ["flip"] * 99
+def test_a_damaged_config_is_removed_from_the_cache_although_it_has_no_checksum(server):
+    server.errors["config.json"] = ["flip"] * 99
     assert "config.json arrived damaged" in validate(SOURCE, depth="values").incomplete
-    server.mishaps.clear()
+    server.errors.clear()
     assert validate(SOURCE, depth="values").ok
 
 
@@ -55,7 +56,7 @@ def test_a_token_file_in_utf_16(server, tmp_path):
         validate(SOURCE)
 
 
-def test_a_damaged_file_in_the_cache_is_named_and_left_alone(server, tmp_path):
+def test_a_damaged_file_in_the_cache_is_reported_and_not_deleted(server, tmp_path):
     assert validate(SOURCE, depth="values").ok
     (path,) = cached_weights(tmp_path)
     path.write_bytes(damaged := path.read_bytes()[:-999] + b"?" + path.read_bytes()[-998:])
@@ -64,14 +65,15 @@ def test_a_damaged_file_in_the_cache_is_named_and_left_alone(server, tmp_path):
     assert path.read_bytes() == damaged
 
 
-def test_a_failure_in_hf_xet_is_tried_again(server, monkeypatch, cli):
+def test_a_failure_in_hf_xet_is_retried(server, monkeypatch, cli):
     def download(*arguments, **options):
         if failures:
             raise RuntimeError(f"CAS service error: HTTP status {failures.pop()} for url (https://cas/x?sig=secret)")
         return real(*arguments, **options)
 
-    real, failures = hubcache.hf_hub_download, [503] * 9
-    monkeypatch.setattr(hubcache, "hf_hub_download", download)
+    real = hub_module.hf_hub_download
+    failures = [503] * 9
+    monkeypatch.setattr(hub_module, "hf_hub_download", download)
     status, _, err = cli("validate", SOURCE, "--depth=values")
     assert (status, "503" in err, "secret" in err, "report it" in err) == (3, True, False, False)
     failures[:] = [503]
@@ -92,20 +94,20 @@ def test_a_failure_in_hf_xet_is_tried_again(server, monkeypatch, cli):
         None,
     ],
 )
-def test_a_listing_of_wrong_types(server, change):
+def test_a_listing_with_wrong_types_is_retried_and_then_reported(server, change):
     listing = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": "config.json"}]} | change if change else [1]
-    server.mishaps["/api/"] = [listing]
+    server.errors["/api/"] = [listing]
     assert validate(SOURCE).ok
-    server.mishaps["/api/"] = [listing] * 9
+    server.errors["/api/"] = [listing] * 9
     with pytest.raises(CannotCheckError, match="Check HF_ENDPOINT"):
         validate(SOURCE)
 
 
-@pytest.mark.parametrize("where", ["/api/", "config.json"])
-def test_an_answer_that_drips_meets_a_deadline(server, monkeypatch, where):
+@pytest.mark.parametrize("path_part", ["/api/", "config.json"])
+def test_a_very_slow_response_stops_at_the_deadline(server, monkeypatch, path_part):
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.5)
-    monkeypatch.setattr(hubcalls, "_SLOWEST_BYTES_A_SECOND", 10**9)
-    server.mishaps[where] = ["drip"]
+    monkeypatch.setattr(hubcalls, "_MIN_BYTES_PER_SECOND", 10**9)
+    server.errors[path_part] = ["drip"]
     with pytest.raises(CannotCheckError, match="still not complete"):
         validate(SOURCE)
 
@@ -116,33 +118,35 @@ def test_a_long_download_says_that_it_is_waiting(server, monkeypatch, caplog):
             time.sleep(0 if caplog.text else 0.01)
         return real(*arguments, **options)
 
-    real = hubcache.hf_hub_download
-    monkeypatch.setattr(hubcache, "hf_hub_download", download)
+    real = hub_module.hf_hub_download
+    monkeypatch.setattr(hub_module, "hf_hub_download", download)
     source = HubSource(hubcalls.HubName(REPO), may_download=True)
     monkeypatch.setattr(hubcalls, "_FIRST_NOTICE", 0.01)
     source.path("model.safetensors")
     assert f"Still waiting for {REPO} from the Hub" in caplog.text
 
 
-@pytest.mark.parametrize("inside", ["\x0b", "\x01", "\x7f", "é", "\u200b"])
-def test_a_faulty_token_is_never_printed(server, cli, monkeypatch, inside):
-    monkeypatch.setenv("HF_TOKEN", f"hf_secret{inside}secret")
+@pytest.mark.parametrize("character", ["\x0b", "\x01", "\x7f", "é", "\u200b"])
+def test_a_malformed_token_is_never_printed(server, cli, monkeypatch, character):
+    monkeypatch.setenv("HF_TOKEN", f"hf_secret{character}secret")
     status, out, err = cli("validate", SOURCE, "--format=json")
     assert (status, "secret" in out + err, "Hub token" in err) == (3, False, True)
 
 
-def test_a_thread_that_waits_on_the_hub_holds_up_no_other(server, tmp_path, monkeypatch):
+def test_a_thread_that_waits_for_the_hub_does_not_block_other_threads(server, tmp_path, monkeypatch):
     def stalled(*arguments):
-        has_begun.set()
-        waits.append(may_go_on.wait(20))
+        has_started.set()
+        waits.append(may_continue.wait(20))
         return real(*arguments)
 
-    real, has_begun, may_go_on, waits = HubSource._fetch, threading.Event(), threading.Event(), []
+    real = HubSource._fetch
+    has_started, may_continue = threading.Event(), threading.Event()
+    waits = []
     monkeypatch.setattr(HubSource, "_fetch", stalled)
     thread = threading.Thread(target=validate, args=(SOURCE,))
     thread.start()
-    assert has_begun.wait(20)
+    assert has_started.wait(20)
     assert found(Draft(tmp_path / "local").validate()) == []
-    may_go_on.set()
+    may_continue.set()
     thread.join()
     assert all(waits)

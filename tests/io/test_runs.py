@@ -1,4 +1,4 @@
-"""validate, for the folder of a training run."""
+"""Validating the output folder of a training run."""
 
 import json
 
@@ -26,7 +26,7 @@ def sources(cli, *arguments):
         ["step_9/model/consolidated", "step_10/model/consolidated"],
     ],
 )
-def test_the_checkpoints_are_taken_in_natural_order(cli, tmp_path, names):
+def test_the_checkpoints_are_validated_in_natural_order(cli, tmp_path, names):
     for name in reversed(names):
         Draft(tmp_path / name).save()
     (tmp_path / "logs").mkdir()
@@ -35,7 +35,7 @@ def test_the_checkpoints_are_taken_in_natural_order(cli, tmp_path, names):
     assert sources(cli, tmp_path) == [str(tmp_path / name) for name in names]
 
 
-def test_the_last_table_names_those_that_failed(cli, tmp_path):
+def test_the_summary_table_lists_the_failed_checkpoints(cli, tmp_path):
     Draft(tmp_path / "epoch_1").save()
     Draft(tmp_path / "epoch_2").poke(Q, (0, 0), float("nan")).save()
     (tmp_path / "epoch_3").mkdir()
@@ -79,7 +79,7 @@ def test_a_half_written_checkpoint_of_any_name_fails(cli, tmp_path, name, lost):
 
 @pytest.mark.parametrize(("name", "status"), [("epoch_2", 1), ("latest", 1), ("run-step2", 1), ("data", 0)])
 @pytest.mark.parametrize("loops", [False, True])
-def test_a_link_that_leads_nowhere_fails_or_is_named(cli, tmp_path, name, status, loops):
+def test_a_broken_link_fails_or_is_listed_as_skipped(cli, tmp_path, name, status, loops):
     Draft(tmp_path / "run-step1").save()
     (tmp_path / name).symlink_to(tmp_path / (name if loops else "gone"))
     result, out, err = cli("validate", tmp_path)
@@ -96,13 +96,13 @@ def test_evaluations_and_the_vocabulary_map_do_not_fail_a_run(cli, tmp_path):
     assert (status, out.splitlines()[-1].startswith("2 of 2 passed"), "eval_step_100" in err) == (0, True, True)
 
 
-def test_drafts_that_lie_deeper_are_named(cli, tmp_path):
+def test_drafts_in_deeper_folders_are_listed_as_skipped(cli, tmp_path):
     for name in ("epoch_1", "exports/a", "exports/b"):
         Draft(tmp_path / name).save()
     assert "exports did not look like" in cli("validate", tmp_path)[2]
 
 
-def test_python_takes_one_checkpoint(tmp_path):
+def test_the_python_api_does_not_search_a_run_folder(tmp_path):
     Draft(tmp_path / "epoch_1").save()
     report = validate(tmp_path)
     assert found(report)[0] == "config-missing"
@@ -123,14 +123,14 @@ def test_half_a_draft_at_the_top_still_fails(cli, draft, lost):
     assert cli("validate", draft.folder)[0] == 1
 
 
-def test_a_run_folder_does_not_choose_its_checks(cli, tmp_path, monkeypatch):
+def test_settings_in_a_run_folder_cannot_turn_off_checks(cli, tmp_path, monkeypatch):
     Draft(tmp_path / "epoch_1").poke(Q, (0, 0), float("nan")).save()
     (tmp_path / "pyproject.toml").write_text('[tool.eagle3-spec]\ndepth = "config"')
     monkeypatch.chdir(tmp_path)
     assert cli("validate", ".")[0] == 2
 
 
-def test_the_optimisers_state_is_no_stray_and_stays_out_of_a_release(cli, draft, tmp_path):
+def test_optimiser_state_is_not_reported_and_fix_leaves_it_out(cli, draft, tmp_path):
     draft.then(lambda folder: torch.save({"step": torch.ones(1)}, folder / "optimizer_state_dict.pt"))
     assert found(draft.validate()) == []
     assert "optimizer_state_dict.pt left out" in cli("fix", draft.folder, tmp_path / "release")[1]
@@ -144,7 +144,7 @@ def test_an_export_inside_a_checkpoint_gets_its_own_report(cli, tmp_path):
     assert (status, "1 of 2 passed" in out) == (1, True)
 
 
-def test_settings_in_a_checkpoint_are_named_as_unread(cli, draft):
+def test_settings_in_a_checkpoint_are_reported_as_not_read(cli, draft):
     (file := draft.save() / "pyproject.toml").write_text('[tool.eagle3-spec]\nfail-on = "warning"')
     assert "pyproject.toml were not read" in cli("validate", draft.folder)[2]
     assert cli("validate", draft.folder, "--settings", file)[2] == ""

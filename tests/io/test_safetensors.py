@@ -1,4 +1,4 @@
-"""The header reader against the safetensors library."""
+"""Compare the safetensors header reader with the safetensors library."""
 
 import json
 
@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from eagle3_spec.io.containers.safetensors import read_safetensors
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.sources.memory import MemorySource
+from eagle3_spec.io.sources.virtual import MemorySource
 from eagle3_spec.spec.paths import ABSENT, replaced, walk
 from eagle3_spec.spec.tensors.stored import BITS
 from tests.strategies import JSON
@@ -22,17 +22,17 @@ def pack(header, payload=b"x"):
     return len(raw).to_bytes(8, "little") + raw + payload
 
 
-def ours(raw):
+def read_with_our_reader(raw):
     try:
-        container = read_safetensors(MemorySource({"f": raw}), "f")
+        contents = read_safetensors(MemorySource({"f": raw}), "f")
     except FileFault:
         return None
-    if any("duplicate" not in fault.message for fault in container.faults):
+    if any("duplicate" not in fault.message for fault in contents.faults):
         return None
-    return {t.name: (t.dtype, list(t.shape), raw[t.offset : t.offset + t.nbytes]) for t in container.tensors}
+    return {t.name: (t.dtype, list(t.shape), raw[t.offset : t.offset + t.nbytes]) for t in contents.tensors}
 
 
-def theirs(raw):
+def read_with_library(raw):
     try:
         return {name: (t["dtype"], t["shape"], bytes(t["data"])) for name, t in safetensors.deserialize(raw)}
     except safetensors.SafetensorError:
@@ -41,9 +41,11 @@ def theirs(raw):
 
 @st.composite
 def files(draw):
-    header, position = {"__metadata__": {"a": "b"}} if draw(st.booleans()) else {}, 0
+    header = {"__metadata__": {"a": "b"}} if draw(st.booleans()) else {}
+    position = 0
     for name in draw(st.lists(st.text(max_size=3), max_size=4, unique=True)):
-        dtype, shape = draw(st.sampled_from(sorted(BITS))), draw(st.lists(st.sampled_from([0, 1, 2, 4]), max_size=3))
+        dtype = draw(st.sampled_from(sorted(BITS)))
+        shape = draw(st.lists(st.sampled_from([0, 1, 2, 4]), max_size=3))
         nbytes = BITS[dtype]
         for length in shape:
             nbytes *= length
@@ -56,10 +58,10 @@ def files(draw):
 @given(files(), st.data())
 def test_same_verdict_on_changed_headers(file, data):
     header, payload = file
-    assert ours(pack(header, payload)) == theirs(pack(header, payload))
+    assert read_with_our_reader(pack(header, payload)) == read_with_library(pack(header, payload))
     path = data.draw(st.sampled_from([path for path, _ in walk(header)]))
     raw = pack(replaced(header, path, data.draw(JSON | st.just(ABSENT) if path else JSON)), payload)
-    assert ours(raw) == theirs(raw)
+    assert read_with_our_reader(raw) == read_with_library(raw)
 
 
 @settings(max_examples=400)
@@ -68,7 +70,7 @@ def test_same_verdict_on_changed_bytes(file, data):
     raw = bytearray(pack(*file))
     start = data.draw(st.integers(0, len(raw)))
     raw[start : start + data.draw(st.sampled_from([0, 1, 1, 9999]))] = data.draw(st.binary(max_size=1))
-    assert ours(bytes(raw)) == theirs(bytes(raw))
+    assert read_with_our_reader(bytes(raw)) == read_with_library(bytes(raw))
 
 
 @pytest.mark.parametrize(
@@ -98,9 +100,9 @@ def test_same_verdict_on_changed_bytes(file, data):
     ids=lambda header: header[-60:].encode("unicode_escape").decode(),
 )
 def test_same_verdict_on_corner_cases(header):
-    assert ours(pack(header)) == theirs(pack(header))
+    assert read_with_our_reader(pack(header)) == read_with_library(pack(header))
 
 
 def test_a_duplicate_name_is_reported_though_the_library_accepts_it():
-    container = read_safetensors(MemorySource({"f": pack(f'{{"a": {ENTRY}, "a": {ENTRY}}}')}), "f")
-    assert [fault.tensors for fault in container.faults] == [["a"]]
+    contents = read_safetensors(MemorySource({"f": pack(f'{{"a": {ENTRY}, "a": {ENTRY}}}')}), "f")
+    assert [fault.tensors for fault in contents.faults] == [["a"]]

@@ -1,4 +1,4 @@
-"""The bitwise scan against torch's own view of each float type."""
+"""Compare the bitwise scan with torch's results for each float dtype."""
 
 import pytest
 import torch
@@ -33,10 +33,15 @@ def test_scan_agrees_with_torch(tmp_path, monkeypatch, dtype, transposed):
         torch.save({"x": values}, tmp_path / "pytorch_model.bin")
     else:
         save_file({"x": values}, tmp_path / "model.safetensors")
-    source, wide = LocalSource(tmp_path), values.double().flatten()
+    source = LocalSource(tmp_path)
+    as_float64 = values.double().flatten()
     result = scan.scan_tensors(source, list(read_weights(source).tensors.values()), no_progress)["x"]
-    overflows = wide.isfinite() & wide.float().half().isinf()
-    for tally, mask in ((result.nan, wide.isnan()), (result.infinite, wide.isinf()), (result.large, overflows)):
+    overflows = as_float64.isfinite() & as_float64.float().half().isinf()
+    for tally, mask in (
+        (result.nan, as_float64.isnan()),
+        (result.infinite, as_float64.isinf()),
+        (result.large, overflows),
+    ):
         assert (tally.count, tally.first) == (mask.sum(), next(iter(mask.nonzero().flatten().tolist()), None))
     assert not result.all_zero
 

@@ -11,12 +11,11 @@ from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.sidefiles import side_map, side_quantisation
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.io.arrays import has_numbers, read_vector
+from eagle3_spec.io.arrays import has_numbers, read_maps, read_vector
 from eagle3_spec.io.containers import Container
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.jsondoc import JsonDocument, read_json
-from eagle3_spec.io.locate import Location
-from eagle3_spec.io.maps import read_maps
+from eagle3_spec.io.jsondoc import JsonDocument
+from eagle3_spec.io.locate import Location, read_config_file
 from eagle3_spec.io.runs import nested_checkpoints
 from eagle3_spec.io.weights import Weights, not_checked, not_covered_by_report, read_weights, unsafe_pickles
 from eagle3_spec.report.validation import Contract, Parameters
@@ -33,31 +32,36 @@ from eagle3_spec.wording import listing
 
 
 class Blocked(Exception):
-    """The files do not give what a check needs. A run with a blocked rule never passes."""
+    """The reason why a rule cannot run: the files lack something that it needs. Such a run never passes."""
 
 
 class Checkpoint:
-    """Properties raise `Blocked` if the files lack what they need. Ask `has_config` or `has_layout` to avoid that."""
+    """A draft's config and tensors, which are read on first use.
+
+    A property raises `Blocked` if the files lack what it needs. To avoid that, check `has_config` or `has_layout`.
+    """
 
     def __init__(self, location: Location, with_weights: bool, target: Target | None) -> None:
-        self.location, self.source = location, location.source
+        self.location = location
+        self.source = location.source
         self._config_is_in_weights = location.config_container is not None
         # If the config is in the weights file, reading its header gives the list of tensors too.
         self.with_weights = (with_weights or self._config_is_in_weights) and not location.is_config_only
-        self.target_files, self.target = target, target.spec if target else None
+        self.target_files = target
+        self.target = target.spec if target else None
         self._stops_at_config = not with_weights
         self.similarity = cache(self._similarity)
 
     @cached_property
     def _config(self) -> JsonDocument | FileFault | None:
-        """None if it lies in a GGUF that cannot be read, whose own faults then say why."""
+        """The config, or the reason why it cannot be read. None if the config is in an unreadable weights file."""
         if self._config_is_in_weights:
             data = self._files.config
             return None if data is None else JsonDocument(self.location.config_name, "{}", data, [])
         if not self.location.is_config_only and self.location.config_name not in self.source.names:
             return _missing_config(self.location)
         try:
-            return read_json(self.source, self.location.config_name)
+            return read_config_file(self.location)
         except FileFault as fault:
             return fault
 
@@ -75,48 +79,51 @@ class Checkpoint:
 
     @property
     def stored_tensors(self) -> dict[str, StoredTensor]:
-        """As the files list them. Empty without weights."""
+        """The tensors exactly as the files list them. Empty if the weights are not read."""
         return self.weights.tensors if self.weights else {}
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        """By their stored names, but with each packed one as its matrix."""
+        """The tensors by stored name, with each packed tensor described as the matrix that it unpacks to."""
         stored = self.stored_tensors
         return as_matrices(stored, self.quantisation, self.stated_shape) if self.document else stored
 
     def stated_shape(self, tensor: StoredTensor) -> tuple[int, ...] | None:
-        """What a packed matrix's weight_shape holds."""
+        """Return the shape that a packed matrix's weight_shape tensor holds, or None if it cannot be read."""
         is_readable = tensor.shape == (2,) and tensor.dtype in INTEGERS and not tensor.strides
-        is_there = is_readable and tensor.offset + tensor.span <= self.source.size(tensor.file)
-        return read_vector(self.source, tensor) if is_there else None
+        is_within_file = is_readable and tensor.offset + tensor.span <= self.source.size(tensor.file)
+        return read_vector(self.source, tensor) if is_within_file else None
 
     @cached_property
     def faults(self) -> list[FileFault]:
-        if self._config is None:  # below depth structure, only the faults of a config are reported
-            in_header = ("file-corrupt", "file-truncated") if self._stops_at_config else ()
-            return [
-                replace(item, kind="config-syntax") if item.kind in in_header else item for item in self._files.faults
-            ]
+        """All problems with the draft's files."""
+        if self._config is None:
+            # At depth config, only config problems are reported, so a damaged header must count as one.
+            damage = ("file-corrupt", "file-truncated") if self._stops_at_config else ()
+            faults = self._files.faults
+            return [replace(fault, kind="config-syntax") if fault.kind in damage else fault for fault in faults]
         faults = list(self._config.faults) if isinstance(self._config, JsonDocument) else [self._config]
         weights = None if self.other_model_kind else self.weights
-        faults += weights.faults if weights else []
+        if weights:
+            faults += weights.faults
         if self.location.passed_over:
             faults.append(not_checked(self.location.passed_over))
-        if weights and weights.files and self.location.folder and not self.location.is_one_file:
-            nested = nested_checkpoints(self.location.folder)
-            faults += [not_covered_by_report(nested)] if nested else []
-        if not self.location.is_one_file:
-            faults += unsafe_pickles(self.source, self.location.chosen, weights.files if weights else [])
-        return faults
+        if self.location.is_one_file:
+            return faults
+        read_files = weights.files if weights else []
+        if read_files and self.location.folder and (nested := nested_checkpoints(self.location.folder)):
+            faults.append(not_covered_by_report(nested))
+        return faults + unsafe_pickles(self.source, self.location.chosen, read_files)
 
     @cached_property
     def other_model_kind(self) -> str | None:
+        """A description of what the files seem to be, if they are not a draft of any known algorithm."""
         return describe_other_model(self.document.data, self.tensors) if self.document else None
 
     @cached_property
     def algorithm(self) -> Algorithm:
-        found = find_algorithm(self.document.data, self.tensors) if self.document else None
-        return found or DEFAULT_ALGORITHM
+        algorithm = find_algorithm(self.document.data, self.tensors) if self.document else None
+        return algorithm or DEFAULT_ALGORITHM
 
     @property
     def has_config(self) -> bool:
@@ -128,7 +135,7 @@ class Checkpoint:
 
     @cached_property
     def unsupported(self) -> str | None:
-        """Why the tensors of this draft cannot be checked, although nothing may be wrong with them."""
+        """The reason why this draft's tensors cannot be checked, although they may be valid."""
         if not self.has_config:
             return self._files.unsupported if self._config_is_in_weights else None
         if self.tensors:
@@ -140,7 +147,7 @@ class Checkpoint:
         if not variant and self.tensors:
             variant = unknown_weights(self._matched)
         if variant:
-            return f"This is an {self.algorithm.title} variant with {variant}. eagle3-spec does not cover its tensors."
+            return f"This is an {self.algorithm.title} variant with {variant}. eagle3-spec cannot check its tensors."
         return self.weights.unsupported if self.weights else None
 
     @property
@@ -150,14 +157,14 @@ class Checkpoint:
         return bool(self.tensors) or self.weights.complete
 
     def blocked(self) -> Blocked:
-        """Why there is no config or no layout."""
+        """Return the exception that explains why the config or the tensor layout is not available."""
         if not self.has_config and not self.unsupported:
             return Blocked("this is not an EAGLE-3 draft" if self.other_model_kind else "the config could not be read")
         if self.unsupported:
-            return Blocked("this variant is not covered")
-        return Blocked(
-            "a lone config has no weights" if self.location.is_config_only else "the weights could not be read"
-        )
+            return Blocked("this variant is unsupported")
+        if self.location.is_config_only:
+            return Blocked("only a config file was given, without weights")
+        return Blocked("the weights could not be read")
 
     @cached_property
     def parsed(self) -> ParsedConfig:
@@ -168,23 +175,20 @@ class Checkpoint:
     @cached_property
     def quantisation(self) -> dict[str, Any]:
         """The quantiser's settings, from the config or else from hf_quant_config.json."""
-        stated = self.document.data.get("quantization_config") if self.document else None
-        stated = stated if isinstance(stated, dict) else {}
-        side = (
-            {}
-            if self.location.is_one_file or stated.get("quant_algo")
-            else side_quantisation(self.location, "modelopt")
-        )
-        return side | stated
+        in_config = self.document.data.get("quantization_config") if self.document else None
+        in_config = in_config if isinstance(in_config, dict) else {}
+        if self.location.is_one_file or in_config.get("quant_algo"):
+            return dict(in_config)
+        return side_quantisation(self.location, "modelopt") | in_config
 
     @cached_property
     def side_map(self) -> tuple[str, list[int]] | None:
-        """The file beside the weights that holds the token of each row of the head, and those tokens."""
+        """The vocabulary map that the trainer saved in a separate file, as (file name, token of each lm_head row)."""
         return side_map(self.source, self.from_weights.draft_vocab_size, self.from_weights.vocab_size)
 
     @cached_property
     def from_config(self) -> DraftSpec:
-        """The draft that the config describes, as its trainer reads it."""
+        """The draft that the config describes, interpreted in the same way as its trainer does."""
         spec = replace(self.algorithm.build_spec(self.parsed, self.target), quantised=bool(self.quantisation))
         if spec.trainer_format.ignores_layer_count and not any("layers.1." in name for name in self.tensors):
             return spec.with_value("num_hidden_layers", 1)
@@ -192,7 +196,7 @@ class Checkpoint:
 
     @cached_property
     def layout(self) -> Layout:
-        """The stored tensors, matched with the tensor table."""
+        """The stored tensors, matched with the tensors that the algorithm expects."""
         if self.weights is None or not self.has_layout:
             raise self.blocked()
         return self._matched
@@ -203,32 +207,33 @@ class Checkpoint:
 
     @property
     def complete_layout(self) -> Layout | None:
-        """The layout, if every weights file could be read, so that a tensor which is not in it is really missing."""
+        """The layout if every weights file was readable, in which case a tensor that it lacks is really missing."""
         return self.layout if self.has_layout and self.weights and self.weights.complete else None
 
     @property
     def from_weights(self) -> DraftSpec:
-        """The draft as its tensors show it, or as its config does if there are none."""
+        """The draft that the stored tensors describe. Without tensors, this is the same as `from_config`."""
         return self.layout.spec if self.has_layout else self.from_config
 
     @cached_property
     def tensors_to_load(self) -> list[StoredTensor]:
-        """What an engine loads, in its order. Without weights, the tensors that the config implies."""
+        """The tensors that an engine loads, in loading order. Without weights, those that the config implies."""
         if self.weights and self.has_layout:
             return sorted([*self.tensors.values(), *self.weights.shadowed], key=lambda tensor: tensor.file)
         spec = self.from_config
-        # At the full vocabulary, the tie flag or a null draft_vocab_size says that no head is stored.
-        no_head = not spec.reduced and (spec.tie_word_embeddings or self.parsed.data.get("draft_vocab_size", 0) is None)
-        return [tensor for tensor in usual_tensors(spec) if not (no_head and tensor.name == HEAD)]
+        # With the full vocabulary, tie_word_embeddings or a null draft_vocab_size means that no lm_head is stored.
+        has_no_lm_head = not spec.reduced and (
+            spec.tie_word_embeddings or self.parsed.data.get("draft_vocab_size", 0) is None
+        )
+        return [tensor for tensor in usual_tensors(spec) if not (has_no_lm_head and tensor.name == HEAD)]
 
     @cached_property
     def layout_or_assumed(self) -> Layout:
-        """The layout, or without weights that of the tensors which the config implies."""
+        """The layout of the stored tensors or, without weights, of the tensors that the config implies."""
         if self.has_layout:
             return self.layout
-        return match_tensors(
-            self.from_config, {tensor.name: tensor for tensor in self.tensors_to_load}, frozenset(), True
-        )
+        assumed = {tensor.name: tensor for tensor in self.tensors_to_load}
+        return match_tensors(self.from_config, assumed, frozenset(), True)
 
     @cached_property
     def contract(self) -> Contract | None:
@@ -239,21 +244,21 @@ class Checkpoint:
 
     @property
     def unsupported_settings(self) -> list[str]:
-        """Keys that change the attention in one engine only, and that no contract describes."""
+        """The settings that change the attention in only one engine, and that no contract describes."""
         keys = ("rope_interleave" if self.from_config.mla else "rope_is_neox_style", "is_causal")
-        return [f"a false {key}" for key in keys if self.parsed.data.get(key) is False]
+        return [f"{key} set to false" for key in keys if self.parsed.data.get(key) is False]
 
     @cached_property
     def parameters(self) -> Parameters | None:
-        if (
-            not self.has_config
-            or self.unsupported
-            or self.parsed.unreadable & {*self.from_config.size_fields(), "num_hidden_layers"}
-        ):
+        """The parameter counts. None if the sizes in the config cannot be read."""
+        if not self.has_config or self.unsupported:
+            return None
+        if self.parsed.unreadable & {*self.from_config.size_fields(), "num_hidden_layers"}:
             return None
         spec = self.from_config
-        for flag in spec.optional_flags if self.complete_layout else ():
-            spec = spec.with_value(flag, getattr(self.from_weights, flag))
+        if self.complete_layout:  # the stored tensors show which optional parts the draft really has
+            for flag in spec.optional_flags:
+                spec = spec.with_value(flag, getattr(self.from_weights, flag))
         return count_parameters(spec, self.complete_layout)
 
     @property
@@ -263,22 +268,23 @@ class Checkpoint:
 
     @property
     def rope_theta_is_unknown(self) -> bool:
-        """The config states no RoPE base, and the trainer may have used either the default or the target's."""
+        """Whether the config sets no rope_theta, and the trainer may have used either the default or the target's."""
         spec = self.from_config
         differs = self.target is not None and self.target.rope_theta not in (None, spec.rope.theta)
         return differs and "rope_theta" in spec.defaulted and not spec.trainer_format.ignores_rope_theta
 
     def is_intact(self, tensor: StoredTensor) -> bool:
-        """False if a truncated file has lost part of the tensor, or its bytes may have shifted."""
-        return tensor.file not in self._damaged and tensor.offset + tensor.span <= self.source.size(tensor.file)
+        """Return False if the tensor is cut off, or if its file is so damaged that its bytes may have shifted."""
+        return tensor.file not in self._damaged_files and tensor.offset + tensor.span <= self.source.size(tensor.file)
 
     @cached_property
-    def _damaged(self) -> set[str | None]:
+    def _damaged_files(self) -> set[str | None]:
         errors = (fault for fault in self.faults if fault.severity == "error" and fault.fatal)
         return {fault.file for fault in errors if fault.kind == "file-corrupt"}
 
     @cached_property
     def maps(self) -> VocabMaps:
+        """The vocabulary maps d2t and t2d."""
         if not all(self.is_intact(self.layout.tensors[name]) for name in MAPS if name in self.layout.tensors):
             raise Blocked("a file is damaged")
         return read_maps(self.source, self.layout)
@@ -291,26 +297,31 @@ class Checkpoint:
         return []
 
     def _similarity(self, name: str) -> Similarity | None:
-        """How the draft's own embedding table or head compares with the target's. None if that cannot be told."""
-        own = self.layout.tensors[name] if self.has_layout and self.layout.fits(name) else None
-        is_at_hand = own and self.is_intact(own)
-        return self.target_files.compare(name, self.source, own) if self.target_files and own and is_at_hand else None
+        """Compare the draft's embedding table or lm_head with the target's. Return None if that is not possible."""
+        if not (self.has_layout and self.layout.fits(name)):
+            return None
+        tensor = self.layout.tensors[name]
+        if not (self.target_files and self.is_intact(tensor)):
+            return None
+        return self.target_files.compare(name, self.source, tensor)
 
-    def same_vector(self, one: StoredTensor, other: StoredTensor) -> bool:
-        """Whether two norm weights hold the same values."""
-        comparable = (one.shape, one.dtype) == (other.shape, other.dtype) and len(one.shape) == 1 and has_numbers(one)
-        return self.has_layout and comparable and read_vector(self.source, one) == read_vector(self.source, other)
+    def same_vector(self, first: StoredTensor, second: StoredTensor) -> bool:
+        """Return whether two norm weights hold the same values."""
+        if (first.shape, first.dtype) != (second.shape, second.dtype) or len(first.shape) != 1:
+            return False
+        is_readable = has_numbers(first) and self.has_layout
+        return is_readable and read_vector(self.source, first) == read_vector(self.source, second)
 
 
 def _missing_config(location: Location) -> FileFault:
     name = location.config_name
-    others = [other for other in location.source.names if "config" in other.lower()]
+    similar_files = [file for file in location.source.names if "config" in file.lower()]
     if folder := location.folder:  # it may be a training run's folder, or a repository in the Hub's cache
         nested = (path for level in ("*", "snapshots/*") for path in sorted(folder.glob(f"{level}/{name}")))
-        others += [str(path.relative_to(folder)) for path in nested]
-    found = f" The folder has {listing(others)}." if others else ""
+        similar_files += [str(path.relative_to(folder)) for path in nested]
+    listed = f" The folder has {listing(similar_files)}." if similar_files else ""
     hint = f"Give the folder that holds {name} and the weights, or add the draft's {name} to this one."
     if "training_state.pt" in location.source.names:
         export = "specforge export --to sglang --checkpoint FOLDER --draft-config CONFIG --output-dir NEW"
-        hint = f"This is SpecForge's training state. Make a draft of it with `{export}`."
-    return FileFault("config-missing", name, f"There is no {name}.{found}", hint)
+        hint = f"Export the draft with `{export}`. This folder holds only SpecForge's training state."
+    return FileFault("config-missing", name, f"There is no {name}.{listed}", hint)

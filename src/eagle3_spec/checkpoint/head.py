@@ -1,4 +1,4 @@
-"""Measure whether a draft's head belongs to its vocabulary map and its target, from a sample of their rows."""
+"""Measure whether a draft's lm_head matches its vocabulary map and the target's lm_head, from a sample of rows."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -7,32 +7,39 @@ import numpy as np
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.io.arrays import spread
-from eagle3_spec.io.samples import Values, read_rows
+from eagle3_spec.io.packed import Values
+from eagle3_spec.io.samples import read_rows
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
 from eagle3_spec.spec.tensors.table import FC, FINAL_NORM, HEAD
 
+# The sample consists of this many pairs of adjacent rows.
 PAIRS = 128
 # docs/weights.md gives the measurements behind these thresholds.
 _MIN_MISPLACED = 4
-_SAME_ROW, _OTHER_ROW = 0.8, 0.55
-_FC_COLUMNS, _SEARCHED_COLUMNS, _SEARCHED_TOKENS, _BAND_ROWS = 768, 512, 64, 1024
+_SAME_ROW_COSINE = 0.8
+_OTHER_ROW_COSINE = 0.55
 _MIN_NONZERO_ROWS = 0.9
+# These limit how much is read.
+_FC_COLUMNS = 768
+_SEARCHED_COLUMNS = 512
+_SEARCHED_TOKENS = 64
+_BAND_ROWS = 1024
 
 
 @dataclass(frozen=True)
 class Match:
-    """How like the target's rows the head's rows are, under one statistic."""
+    """One measure of how similar the rows of the draft's lm_head are to the target's rows."""
 
     excess: float
-    """The typical similarity under the draft's map, less that under the map shifted by one."""
+    """The typical similarity with the draft's vocabulary map, minus the similarity with the map shifted by one."""
     evidence: float
-    """That excess, in standard errors."""
+    """The excess in standard errors."""
 
 
 @dataclass(frozen=True)
 class Misplaced:
-    """A row of the head that is the target's row for one token, although the map gives it another."""
+    """A row of lm_head that matches the target's row for `true_token`, although the map assigns it another token."""
 
     row: int
     true_token: int
@@ -40,12 +47,14 @@ class Misplaced:
 
 @dataclass(frozen=True)
 class HeadMatch:
+    """All the measures of how well lm_head matches the vocabulary map and the target."""
+
     direct: list[Match]
-    """The rows' cosine, which shows a copied head, and their Gram matrices, which also show a head from scratch."""
+    """Comparisons of the Gram matrices, then of the rows. Only the first works for an lm_head trained from scratch."""
     through_fc: list[Match]
-    """For each aux state, the cosine after pulling the rows back through the final norm and that block of fc."""
+    """For each aux hidden state, the comparison after projecting the rows back through the final norm and fc."""
     misplaced: list[Misplaced]
-    """Those that were found for the sampled tokens."""
+    """The misplaced rows that were found for the sampled tokens."""
 
     @property
     def has_misplaced_rows(self) -> bool:
@@ -59,64 +68,76 @@ class HeadMatch:
 def match_head(
     draft: Checkpoint, tokens: list[int], target: Source, table: StoredTensor, sure_evidence: float
 ) -> HeadMatch | None:
-    """`tokens` holds the target's token for each row, and `table` is the target's head. None if that is damaged."""
+    """Compare the draft's lm_head with the target's, which is `table`. Return None if the target's rows are damaged.
+
+    `tokens` holds the target token of each draft row. `sure_evidence` is the evidence that proves a match.
+    """
     rows = [2 * pair + side for pair in spread(len(tokens) // 2, PAIRS) for side in (0, 1)]
-    own = read_rows(draft.source, draft.layout.tensors[HEAD], rows)
-    theirs = read_rows(target, table, [tokens[row] for row in rows])
-    if not np.isfinite(theirs).all() or theirs.any(1).mean() < _MIN_NONZERO_ROWS:
+    draft_rows = read_rows(draft.source, draft.layout.tensors[HEAD], rows)
+    target_rows = read_rows(target, table, [tokens[row] for row in rows])
+    if not np.isfinite(target_rows).all() or target_rows.any(1).mean() < _MIN_NONZERO_ROWS:
         return None
-    direct = [_match(_gram(own), _gram(theirs))]
-    if own.shape == theirs.shape:
-        direct.append(_match(own, theirs))
-    match = HeadMatch(direct, _through_fc(draft, own, theirs), [])
-    if own.shape != theirs.shape:
+    direct = [_match(_gram(draft_rows), _gram(target_rows))]
+    if draft_rows.shape == target_rows.shape:
+        direct.append(_match(draft_rows, target_rows))
+    match = HeadMatch(direct, _through_fc(draft, draft_rows, target_rows), [])
+    if draft_rows.shape != target_rows.shape:
         return match
-    cosines = (_unit(own) * _unit(theirs)).sum(1)
-    # A head that fits its map without resembling the target's was trained from scratch, and has no such rows.
-    if match.evidence >= sure_evidence and np.count_nonzero(cosines > _SAME_ROW) < _MIN_MISPLACED:
+    cosines = (_centred_unit(draft_rows) * _centred_unit(target_rows)).sum(1)
+    # If lm_head matches the map but its rows differ from the target's, it was trained from scratch. It then has no
+    # copied rows that could be misplaced.
+    if match.evidence >= sure_evidence and np.count_nonzero(cosines > _SAME_ROW_COSINE) < _MIN_MISPLACED:
         return match
-    lost = [rows[index] for index in np.flatnonzero(cosines < _OTHER_ROW)]
-    return replace(match, misplaced=_find_misplaced(draft, tokens, target, table, lost, theirs.mean(0)))
+    dissimilar = [rows[index] for index in np.flatnonzero(cosines < _OTHER_ROW_COSINE)]
+    return replace(match, misplaced=_find_misplaced(draft, tokens, target, table, dissimilar, target_rows.mean(0)))
 
 
 def _find_misplaced(
-    draft: Checkpoint, tokens: list[int], target: Source, table: StoredTensor, lost: list[int], centre: Values
+    draft: Checkpoint, tokens: list[int], target: Source, table: StoredTensor, dissimilar: list[int], centre: Values
 ) -> list[Misplaced]:
-    """Search the whole head for the target's rows of the tokens whose own rows, `lost`, do not resemble them."""
-    if len(lost) < _MIN_MISPLACED:
+    """For draft rows that do not resemble their token's target row, search all of lm_head for a row that does."""
+    if len(dissimilar) < _MIN_MISPLACED:
         return []
-    head, columns = draft.layout.tensors[HEAD], np.array(spread(table.shape[1], _SEARCHED_COLUMNS))
+    head = draft.layout.tensors[HEAD]
+    columns = np.array(spread(table.shape[1], _SEARCHED_COLUMNS))
 
     def directions(source: Source, tensor: StoredTensor, rows: Iterable[int]) -> Values:
         return _normalised(read_rows(source, tensor, rows, columns) - centre[columns])
 
-    wanted = [tokens[lost[index]] for index in spread(len(lost), _SEARCHED_TOKENS)]
-    theirs = directions(target, table, wanted)
+    searched_tokens = [tokens[dissimilar[index]] for index in spread(len(dissimilar), _SEARCHED_TOKENS)]
+    target_rows = directions(target, table, searched_tokens)
     bands = (range(start, min(start + _BAND_ROWS, len(tokens))) for start in range(0, len(tokens), _BAND_ROWS))
-    cosines = np.concatenate([directions(draft.source, head, band) @ theirs.T for band in bands])
-    best_rows, best = cosines.argmax(0).tolist(), cosines.max(0)
-    # Similar tokens have similar rows, so the row must also be clearly further from the token that the map gives it.
-    as_mapped = directions(draft.source, head, best_rows) * directions(
-        target, table, [tokens[row] for row in best_rows]
-    )
-    is_misplaced = (best > _SAME_ROW) & (best - as_mapped.sum(1) > _SAME_ROW - _OTHER_ROW)
-    return [Misplaced(best_rows[index], wanted[index]) for index in np.flatnonzero(is_misplaced)]
+    cosines = np.concatenate([directions(draft.source, head, band) @ target_rows.T for band in bands])
+    best_rows = cosines.argmax(0).tolist()
+    best_cosines = cosines.max(0)
+    # Similar tokens have similar rows, so the row must also be clearly less similar to the token that it is mapped to.
+    mapped_tokens = [tokens[row] for row in best_rows]
+    as_mapped = (directions(draft.source, head, best_rows) * directions(target, table, mapped_tokens)).sum(1)
+    is_misplaced = (best_cosines > _SAME_ROW_COSINE) & (best_cosines - as_mapped > _SAME_ROW_COSINE - _OTHER_ROW_COSINE)
+    return [Misplaced(best_rows[index], searched_tokens[index]) for index in np.flatnonzero(is_misplaced)]
 
 
-def _through_fc(draft: Checkpoint, own: Values, theirs: Values) -> list[Match]:
-    """The residual stream carries fc's output to the head, and the late states lie close to the target's head."""
-    layout, width = draft.layout, theirs.shape[1]
+def _through_fc(draft: Checkpoint, draft_rows: Values, target_rows: Values) -> list[Match]:
+    """Project the draft's rows back through the final norm and each block of fc, and compare them with the target's.
+
+    This works because the residual stream carries fc's output to lm_head, and the target's late hidden states are
+    close to the input of the target's own lm_head.
+    """
+    layout = draft.layout
+    hidden_size = target_rows.shape[1]
     if not all(layout.fits(name) and layout.tensors[name].dtype in FLOATS for name in (FC, FINAL_NORM)):
         return []
-    fc, norm = layout.tensors[FC], read_rows(draft.source, layout.tensors[FINAL_NORM], [0])
+    fc = layout.tensors[FC]
+    norm = read_rows(draft.source, layout.tensors[FINAL_NORM], [0])
     columns = np.array(spread(fc.shape[1], _FC_COLUMNS))
-    pulled = (own * norm) @ read_rows(draft.source, fc, range(fc.shape[0]), columns)
-    blocks = (columns // width == block for block in range(fc.shape[1] // width if layout.table[FC].used else 0))
-    return [_match(pulled[:, inside], theirs[:, columns[inside] % width]) for inside in blocks]
+    projected = (draft_rows * norm) @ read_rows(draft.source, fc, range(fc.shape[0]), columns)
+    block_count = fc.shape[1] // hidden_size if layout.table[FC].used else 0
+    blocks = (columns // hidden_size == block for block in range(block_count))
+    return [_match(projected[:, in_block], target_rows[:, columns[in_block] % hidden_size]) for in_block in blocks]
 
 
-def _unit(rows: Values) -> Values:
-    """Centre the rows, since all rows of a head share a direction, and give each the length one."""
+def _centred_unit(rows: Values) -> Values:
+    """Subtract the mean row, because all rows of an lm_head share one direction, and scale each row to length 1."""
     return _normalised(rows - rows.mean(0))
 
 
@@ -126,18 +147,22 @@ def _normalised(rows: Values) -> Values:
 
 
 def _gram(rows: Values) -> Values:
-    """Each row's cosines with the rows of the other pairs."""
-    unit, pair = _unit(rows), np.arange(len(rows)) // 2
+    """Return the cosine between every two rows, with 0 for rows of the same pair."""
+    unit = _centred_unit(rows)
+    pair = np.arange(len(rows)) // 2
     gram: Values = (unit @ unit.T) * (pair[:, None] != pair)
     return gram
 
 
-def _match(own: Values, theirs: Values) -> Match:
-    """Neighbouring tokens resemble each other, so the null gives each row the token of its neighbour in the map."""
-    own, theirs = _unit(own), _unit(theirs)
-    neighbours = theirs[np.arange(len(theirs)) ^ 1]
-    by_pair = np.sort((own * (theirs - neighbours)).sum(1).reshape(-1, 2).mean(1))
-    # A stale map is still right for some rows. A trimmed mean, with Yuen's standard error, is not swayed by them.
+def _match(draft_rows: Values, target_rows: Values) -> Match:
+    """Measure how much more each draft row resembles its own token's target row than its neighbour's.
+
+    The neighbour in the map is the baseline, because neighbouring tokens have similar rows even under a wrong map.
+    """
+    draft_rows, target_rows = _centred_unit(draft_rows), _centred_unit(target_rows)
+    neighbours = target_rows[np.arange(len(target_rows)) ^ 1]
+    by_pair = np.sort((draft_rows * (target_rows - neighbours)).sum(1).reshape(-1, 2).mean(1))
+    # An outdated map is still right for some rows. A trimmed mean, with Yuen's standard error, ignores those rows.
     kept = by_pair[len(by_pair) // 5 : -(len(by_pair) // 5)]
     error = float(by_pair.clip(kept[0], kept[-1]).std(ddof=1)) * len(by_pair) ** 0.5 / len(kept)
     return Match(float(kept.mean()), float(kept.mean()) / error if error > 0 else 0.0)

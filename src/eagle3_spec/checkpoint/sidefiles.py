@@ -1,4 +1,4 @@
-"""The files beside config.json that say how a model is quantised, that it brings code, or what its head's rows are."""
+"""Read the optional files next to config.json: quantisation settings, tokenizer settings and vocabulary maps."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,7 +12,7 @@ from eagle3_spec.io.weights import MAX_INDEX_BYTES
 from eagle3_spec.spec.tensors.stored import INTEGERS
 from eagle3_spec.spec.vocab import MAP_FILES, MAP_IN_FILE
 
-# The method that each file stands for. The engines read only ModelOpt's without being told to.
+# The quantisation method that writes each file. The engines read only ModelOpt's file by default.
 _QUANTISER_FILES = {
     "hf_quant_config.json": "modelopt",
     "quant_model_description.json": "modelslim",
@@ -21,8 +21,8 @@ _QUANTISER_FILES = {
 }
 
 
-def _read(location: Location, name: str) -> dict[str, Any] | None:
-    """None if it is absent, and empty if it cannot be read."""
+def _read_optional_json(location: Location, name: str) -> dict[str, Any] | None:
+    """Return a JSON file's content: None if the file is missing, and an empty dict if it cannot be read."""
     if location.is_config_only or name not in location.source.names:
         return None
     try:
@@ -32,21 +32,23 @@ def _read(location: Location, name: str) -> dict[str, Any] | None:
 
 
 def side_quantisation(location: Location, only: str | None = None) -> dict[str, Any]:
-    """The settings in the first quantiser's file that is there, as a quantization_config. `only` names a method."""
+    """Return the first quantiser file's settings as a quantization_config. `only` limits the search to one method."""
     for name, method in _QUANTISER_FILES.items():
-        if only in (None, method) and (found := _read(location, name)) is not None:
-            settings = inner if isinstance(inner := found.get("quantization"), dict) else found
-            is_cache_only = "quant_algo" in settings and not settings["quant_algo"]
-            return {} if is_cache_only else settings | {"quant_method": method}
+        if only in (None, method) and (content := _read_optional_json(location, name)) is not None:
+            nested = content.get("quantization")
+            settings = nested if isinstance(nested, dict) else content
+            is_kv_cache_only = "quant_algo" in settings and not settings["quant_algo"]
+            return {} if is_kv_cache_only else settings | {"quant_method": method}
     return {}
 
 
 def has_tokenizer_code(location: Location) -> bool:
-    return bool((_read(location, "tokenizer_config.json") or {}).get("auto_map"))
+    """Return whether the tokenizer has custom code, which needs trust_remote_code."""
+    return bool((_read_optional_json(location, "tokenizer_config.json") or {}).get("auto_map"))
 
 
 def side_map(source: Source, rows: int, vocab_size: int) -> tuple[str, list[int]] | None:
-    """The file in which a trainer has left the token of each of the head's rows, and those tokens."""
+    """Return (file name, target token of each lm_head row) if the trainer saved the map in a separate file."""
     from eagle3_spec.io.containers.torchzip import read_torch_file  # zipfile is slow to import
 
     for name in (name for name in MAP_FILES if name in source.names):

@@ -1,1 +1,1 @@
-"""Reading untrusted files: sources, containers and JSON with positions. Nothing here is executed."""
+"""Readers for untrusted files: sources, weight containers and JSON. No code in a file is ever executed."""

@@ -1,44 +1,48 @@
-"""Turn what the user typed into a Source."""
+"""Find the model that the user named by a path or a Hub address, and notice if its files change during a run."""
 
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from eagle3_spec.errors import CannotCheckError, SourceError
-from eagle3_spec.io.containers import Container, container_of, holds_config
+from eagle3_spec.io.containers import CONTAINERS, Container, container_of, holds_config
+from eagle3_spec.io.jsondoc import JsonDocument, read_json
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.sources.hubname import HubName, parse_hub_name, without_credentials
 from eagle3_spec.io.sources.local import LocalSource
-from eagle3_spec.io.sources.memory import MemorySource
-from eagle3_spec.io.sources.subfolder import Subfolder
+from eagle3_spec.io.sources.virtual import MemorySource, Subfolder
 from eagle3_spec.io.weights import is_weight_file, single_file_models
 from eagle3_spec.report.validation import Depth
-from eagle3_spec.wording import clip
+from eagle3_spec.wording import clip, listing, printable
 
 SourceLike = str | os.PathLike[str]
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
 class Location:
+    """A model's source, and the files in it that the user means."""
+
     label: str
-    """The source as it was given."""
+    """The path or address as the user wrote it, for messages."""
     source: Source
     config_name: str = CONFIG
     chosen: str | None = None
-    """The weights file that was named, if one was."""
+    """The weights file that the user named, if any."""
     is_config_only: bool = False
     hub: HubName | None = None
-    """Its `file` is the subfolder that holds the draft, if one does."""
+    """The Hub repository, if any. Its `file` is the subfolder that holds the model."""
     passed_over: tuple[str, ...] = ()
-    """For a folder that stands for one GGUF, its other GGUFs and any config.json."""
+    """If a single-file model was picked from a folder: the other single-file models there, and any config.json."""
 
     @property
     def folder(self) -> Path | None:
-        """None unless the source is a local folder."""
+        """The absolute path of the folder. None unless the source is a local folder."""
         if isinstance(self.source, LocalSource) and not self.source.revision:
             return self.source.folder.resolve()
         return None
@@ -55,44 +59,81 @@ class Location:
 
     @property
     def header_depth(self) -> Depth:
-        """The greatest depth that reads no values of the weights."""
+        """The deepest check that reads no weight values."""
         return "config" if self.is_config_only else "structure"
 
     @property
     def default_depth(self) -> Depth:
-        """The greatest depth that needs neither torch nor a download of the weights."""
+        """The deepest check that needs neither torch nor a download of the weights."""
         if self.is_config_only:
             return "config"
         return "structure" if self.source.revision else "values"
 
 
-def locate(given: SourceLike, may_download: bool = False, is_draft: bool = True) -> Location:
-    """`may_download` lets a Hub source fetch a whole file from a server that has no byte ranges."""
-    if not isinstance(given, str | os.PathLike) or not (label := os.fsdecode(given)) or "\0" in label:
-        raise SourceError(f"A source is the path of a folder or a file, or a Hub repository, not {clip(repr(given))}.")
+def locate(reference: SourceLike, may_download: bool = False, is_draft: bool = True) -> Location:
+    """Return the location of a folder, a file or a Hub repository.
+
+    With `may_download`, a whole file is downloaded if the server ignores Range requests. `is_draft` says whether to
+    pick the draft or the target from a folder of single-file models.
+    """
+    if not isinstance(reference, str | os.PathLike) or not (label := os.fsdecode(reference)) or "\0" in label:
+        raise SourceError(f"A source must be a folder, a file or a Hub repository, not {clip(repr(reference))}.")
     path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
-        return _of_folder(Location(label, LocalSource(path)), is_draft)
+        return _locate_in_folder(Location(label, LocalSource(path)), is_draft)
     if os.path.lexists(path):
-        # The parent as given: in the Hub's cache, the file itself is a link into a folder of blobs.
-        return _of_file(Location(label, LocalSource(path.parent)), path.name)
-    is_file_name = "://" not in label and _is_draft_file(label)
-    if isinstance(given, str) and not is_file_name and (name := parse_hub_name(label)):
-        return _on_hub(without_credentials(label), name, may_download, is_draft)
-    raise SourceError(f"{label} does not exist. Give a folder, a weights file, a config or hf://org/name.")
+        # Do not resolve the path: in the Hub's cache, the file is a link into a folder of blobs.
+        return _locate_file(Location(label, LocalSource(path.parent)), path.name)
+    is_file_name = "://" not in label and _is_config_or_weights(label)
+    if isinstance(reference, str) and not is_file_name and (name := parse_hub_name(label)):
+        return _locate_on_hub(without_credentials(label), name, may_download, is_draft)
+    raise SourceError(f"{label} does not exist. Give a folder, a weights file, a config file or hf://org/name.")
+
+
+def read_config_file(location: Location) -> JsonDocument:
+    """Read the location's JSON config. Raise SourceError if the file is really a model with the wrong suffix."""
+    source, name = location.source, location.config_name
+    if not name.endswith(".json"):
+        for container in CONTAINERS:
+            magic = container.magic
+            if magic and source.size(name) > len(magic) and source.read(name, 0, len(magic)) == magic:
+                hint = f"Give the file, or a link to it, a name that ends in {container.suffix}."
+                raise SourceError(f"{name} is a {container.title} file. {hint}")
+    return read_json(source, name)
+
+
+@contextmanager
+def unchanged(*locations: Location | None) -> Iterator[None]:
+    """Raise CannotCheckError if a file changes while the block runs, for example because a trainer overwrites it.
+
+    That error replaces any error from the block, because the change may have caused it.
+    """
+    try:
+        yield
+    except Exception:
+        _raise_if_changed(locations)
+        raise
+    _raise_if_changed(locations)
+
+
+def _raise_if_changed(locations: tuple[Location | None, ...]) -> None:
+    for location in filter(None, locations):
+        if names := location.source.changed_files():
+            problem = f"{location.label} changed while it was read ({listing(names)}), so there is no result."
+            raise CannotCheckError(printable(f"{problem} Run again when nothing is writing to it.")) from None
 
 
 def config_in_memory(label: str, config: dict[str, Any]) -> Location:
     return Location(label, MemorySource({CONFIG: json.dumps(config, indent=2).encode()}), is_config_only=True)
 
 
-def local_checkpoint(given: str) -> Path | None:
-    """What a local source covers: its folder, or the file alone for a config that has no weights beside it."""
-    if not os.path.lexists(path := os.path.expanduser(given)):  # noqa: PTH111
+def local_checkpoint(reference: str) -> Path | None:
+    """Return the folder of a local source, or the file itself for a config file with no weights next to it."""
+    if not os.path.lexists(path := os.path.expanduser(reference)):  # noqa: PTH111
         return None
-    if os.path.isdir(path):  # noqa: PTH112 (locating a folder may read the header of each GGUF in it)
+    if os.path.isdir(path):  # noqa: PTH112 (`locate` might read the header of every weights file in it)
         return Path(path).resolve()
-    location = locate(given)
+    location = locate(reference)
     assert location.folder is not None
     with suppress(CannotCheckError):
         if location.is_config_only and not any(map(is_weight_file, location.source.names)):
@@ -100,40 +141,50 @@ def local_checkpoint(given: str) -> Path | None:
     return location.folder
 
 
-def is_config_only(given: str) -> bool:
-    """For a local source. It asks no server."""
-    return os.path.isfile(os.path.expanduser(given)) and locate(given).is_config_only  # noqa: PTH111, PTH113
+def is_config_only(reference: str) -> bool:
+    """Return whether the source is a local config file. This never contacts the Hub."""
+    return os.path.isfile(os.path.expanduser(reference)) and locate(reference).is_config_only  # noqa: PTH111, PTH113
 
 
-def _is_draft_file(name: str) -> bool:
+def _is_config_or_weights(name: str) -> bool:
     return name.endswith(".json") or container_of(name) is not None
 
 
-def _on_hub(label: str, name: HubName, may_download: bool, is_draft: bool) -> Location:
+def _locate_on_hub(label: str, name: HubName, may_download: bool, is_draft: bool) -> Location:
     from eagle3_spec.io.sources.hub import open_hub  # huggingface_hub is slow to import
 
-    source, path = open_hub(name, may_download), name.file or ""
+    source = open_hub(name, may_download)
+    path = name.file or ""
     files = source.tree()[0] if path else []
-    folder, _, file = path.rpartition("/") if path in files else (path, "", "")
-    if path and not any(other == path or other.startswith(f"{path}/") for other in files):
+    folder = file = ""
+    if path in files:
+        folder, _, file = path.rpartition("/")
+    elif any(listed.startswith(f"{path}/") for listed in files):
+        folder = path
+    elif path:
         raise SourceError(f"{name.repo} has no file or folder {path}.")
-    repository = Location(
-        label, Subfolder(source, folder) if folder else source, hub=replace(name, file=folder or None)
+    location = Location(label, Subfolder(source, folder) if folder else source, hub=replace(name, file=folder or None))
+    # People often link to the page of config.json or of the README when they mean the whole repository.
+    return (
+        _locate_file(location, file)
+        if file != CONFIG and _is_config_or_weights(file)
+        else _locate_in_folder(location, is_draft)
     )
-    # People often link to a repository by the page of its config.json or its README.
-    return _of_file(repository, file) if file != CONFIG and _is_draft_file(file) else _of_folder(repository, is_draft)
 
 
-def _of_folder(folder: Location, is_draft: bool) -> Location:
+def _locate_in_folder(folder: Location, is_draft: bool) -> Location:
+    """Return the folder itself or, if its only weights are single-file models, the best match among them."""
     with suppress(CannotCheckError):  # a folder that cannot be listed is reported later
         if names := single_file_models(folder.source, is_draft):
-            others = (*names[1:], *(name for name in folder.source.names if name == CONFIG))
-            return replace(_of_file(folder, names[0]), passed_over=others)
+            picked, *others = names
+            if CONFIG in folder.source.names:
+                others.append(CONFIG)
+            return replace(_locate_file(folder, picked), passed_over=tuple(others))
     return folder
 
 
-def _of_file(folder: Location, name: str) -> Location:
-    """A weights file or a shard index stands for its draft. Any other file is read as a lone config."""
+def _locate_file(folder: Location, name: str) -> Location:
+    """Treat a weights file or a shard index as the model that it belongs to, and any other file as a config file."""
     if container_of(name):
         return replace(folder, chosen=name, config_name=name if holds_config(name) else CONFIG)
     return folder if name.endswith(".index.json") else replace(folder, config_name=name, is_config_only=True)

@@ -1,4 +1,9 @@
-"""The checkpoints in the folder of a training run."""
+"""Find the checkpoints in the output folder of a training run.
+
+This module uses os.path where the Path method would raise: for an unknown user, a name that is too long, or a link
+that loops or may not be followed.
+"""
+# ruff: noqa: PTH110, PTH111, PTH112
 
 import os
 import re
@@ -17,102 +22,123 @@ _STEP = r"(?:epoch|checkpoint|ckpt|(?:global[-_]?)?step|iter|iteration)[-_=]?[0-
 _HAS_STEP = re.compile(rf"(?:^|[-_.]){_STEP}", re.IGNORECASE)
 _NAMED_SAVE = r"(?:(?:checkpoint|ckpt|model)[-_])?(?:final|best|last|latest)(?:[-_](?:checkpoint|ckpt|model))?"
 _CHECKPOINT_NAME = re.compile(rf"{_STEP}(?:[-_]{_STEP})*|{_NAMED_SAVE}", re.IGNORECASE)
-# A run also holds other tensor files, such as its vocabulary map, so only these names stand for a draft's weights.
+# A run also saves other tensor files, such as its vocabulary map, so only these names count as a draft's weights.
 _DRAFT_WEIGHTS = re.compile(r"(?:pytorch_)?model(?:-[0-9]+-of-[0-9]+)?\.(?:safetensors|bin|pt)(?:\.index\.json)?")
-_LEVELS = ("*", "*/*", "*/*/*")
 
 
 @dataclass(frozen=True)
 class RunFolder:
     checkpoints: list[str] = field(default_factory=list)
-    """The sources to validate, in natural order. Empty if the folder is no run folder."""
+    """The paths to validate, in natural order. Empty if the folder is not the output of a training run."""
     skipped: list[str] = field(default_factory=list)
-    """The names of the entries that look like checkpoints, but are not validated."""
+    """The names of the files and subfolders that might be checkpoints, but are not validated."""
 
 
-def read_run_folder(given: str) -> RunFolder:
-    run = Path(os.path.expanduser(given))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if not given or not os.path.isdir(run):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+def read_run_folder(path: str) -> RunFolder:
+    run = Path(os.path.expanduser(path))
+    if not path or not os.path.isdir(run):
         return RunFolder()
     try:
-        return _read(given, run)
+        return _find_checkpoints(run, label=path)
     except OSError as error:
-        fact = f"Cannot look for checkpoints in {error.filename or given}: {error.strerror}."
-        raise CannotCheckError(printable(f"{fact} Check its permissions.")) from None
+        problem = f"Cannot look for checkpoints in {error.filename or path}: {error.strerror}."
+        raise CannotCheckError(printable(f"{problem} Check its permissions.")) from None
 
 
 def nested_checkpoints(folder: Path) -> list[str]:
-    """The checkpoints in the subfolders of a draft's folder, by their relative paths."""
+    """Return the relative paths of the checkpoints in the subfolders of a draft's folder."""
     with suppress(OSError):
-        return [str(path.relative_to(folder)) for path in _checkpoint_folders(_entries(folder), folder)]
+        subfolders = _subfolders(list(folder.iterdir()))
+        return [str(path.relative_to(folder)) for path in _draft_folders(subfolders, folder)]
     return []
 
 
-def _read(given: str, run: Path) -> RunFolder:
-    entries = _entries(run)
-    folders = _checkpoint_folders(entries, run)
-    single_files = [path for path in sorted(run.iterdir()) if is_weight_file(path.name) and holds_config(path.name)]
-    # An incomplete top-level draft may be a failed final save, so it is checked too.
-    has_own_draft = _holds_part_of_draft(run) and (_has_other_weights(run) or not single_files)
-    if not folders or not (has_own_draft or single_files or any(map(_has_checkpoint_name, entries))):
+def _find_checkpoints(run: Path, label: str) -> RunFolder:
+    children = sorted(run.iterdir())
+    subfolders = _subfolders(children)
+    draft_folders = _draft_folders(subfolders, run)
+    weights = [path for path in children if is_weight_file(path.name)]
+    single_files = [path for path in weights if holds_config(path.name)]
+    has_only_single_files = bool(single_files) and single_files == weights
+    # An incomplete draft at the top level may be a failed final save, so it is validated too.
+    has_top_draft = not has_only_single_files and _has_draft_files(run)
+    is_run = has_top_draft or single_files or any(map(_has_checkpoint_name, subfolders))
+    if not (draft_folders and is_run):
         return RunFolder()
-    folders = [path for folder in folders for path in (folder, *(folder / name for name in nested_checkpoints(folder)))]
-    drafts = [path for path in single_files if is_single_file_draft(LocalSource(run), path.name)]
-    checkpoints = [str(Path(given, path.relative_to(run))) for path in (*folders, *drafts)]
-    checked = [_resolved(path) for path in folders]
-    others = [path for path in entries if not any(place.is_relative_to(_resolved(path)) for place in checked)]
-    skipped = [*filter(_could_be_checkpoint, others), *(path for path in single_files if path not in drafts)]
-    names = [str(path.relative_to(run)) for path in skipped]
-    return RunFolder([*checkpoints, given] if has_own_draft else checkpoints, names)
+
+    folders = []
+    for folder in draft_folders:
+        folders += [folder, *(folder / name for name in nested_checkpoints(folder))]
+    single_file_drafts = [path for path in single_files if is_single_file_draft(LocalSource(run), path.name)]
+    checkpoints = [str(Path(label, path.relative_to(run))) for path in (*folders, *single_file_drafts)]
+    if has_top_draft:
+        checkpoints.append(label)
+
+    validated = {parent for path in map(_real_path, folders) for parent in (path, *path.parents)}
+    skipped = [path for path in subfolders if _real_path(path) not in validated and _might_be_checkpoint(path)]
+    skipped += [path for path in single_files if path not in single_file_drafts]
+    return RunFolder(checkpoints, [str(path.relative_to(run)) for path in skipped])
 
 
-def _entries(run: Path) -> list[Path]:
-    """The subfolders that may be checkpoints, and the links that lead nowhere."""
-    paths, parent = list(run.iterdir()), run / "checkpoints"
-    if parent.is_dir():
-        paths += parent.iterdir()
-        if not _holds_part_of_draft(parent):
-            paths.remove(parent)
+def _subfolders(children: list[Path]) -> list[Path]:
+    """Return the visible folders and broken links among `children` and in "checkpoints", in natural order."""
+    paths = []
+    for child in children:
+        is_collection = child.name == "checkpoints" and child.is_dir()
+        if not is_collection or _has_draft_files(child):
+            paths.append(child)
+        if is_collection:
+            paths += child.iterdir()
     visible = (path for path in paths if not path.name.startswith("."))
-    # Unlike the methods of Path, these functions do not raise for a link that loops or may not be followed.
-    return sorted((path for path in visible if os.path.isdir(path) or not os.path.exists(path)), key=_order)  # noqa: PTH110, PTH112
+    return sorted((path for path in visible if os.path.isdir(path) or not os.path.exists(path)), key=_natural_order)
 
 
-def _checkpoint_folders(entries: list[Path], run: Path) -> list[Path]:
-    """A folder that is named like a checkpoint counts even if it is empty, so that a failed save fails the run."""
-    with_files = [path for path in entries if _holds_part_of_draft(_draft_in(path))]
-    patterns = {_without_numbers(path) for path in with_files if not path.name.isdecimal()}
-    found = [
+def _draft_folders(subfolders: list[Path], run: Path) -> list[Path]:
+    """Return the folder of the draft for each subfolder that is a checkpoint.
+
+    A subfolder that is named like a checkpoint counts even if it is empty, so that a failed save fails the run.
+    """
+    draft_in = {path: _find_draft_folder(path) for path in subfolders}
+    with_files = {path for path in subfolders if _has_draft_files(draft_in[path])}
+    name_patterns = {_name_pattern(path) for path in with_files if not path.name.isdecimal()}
+    checkpoints = [
         path
-        for path in entries
-        if path in with_files or _CHECKPOINT_NAME.fullmatch(path.name) or _without_numbers(path) in patterns
+        for path in subfolders
+        if path in with_files or _CHECKPOINT_NAME.fullmatch(path.name) or _name_pattern(path) in name_patterns
     ]
-    # A link such as "latest" is left out if the folder that it leads to is there too.
-    ranked = sorted(found, key=lambda path: (not path.is_symlink(), _is_numbered(path)))
-    once = {_resolved(_draft_in(path)): path for path in ranked}
-    once.pop(run.resolve(), None)
-    return [_draft_in(path) for path in sorted(once.values(), key=_order)]
+    # If several names lead to one draft, the last wins: a real folder beats a link such as "latest".
+    checkpoints.sort(key=lambda path: (not path.is_symlink(), _is_numbered(path)))
+    unique = {_real_path(draft_in[path]): path for path in checkpoints}
+    unique.pop(run.resolve(), None)
+    return [draft_in[path] for path in sorted(unique.values(), key=_natural_order)]
 
 
-def _holds_part_of_draft(folder: Path) -> bool:
+def _find_draft_folder(checkpoint: Path) -> Path:
+    """Return the folder that holds the draft. Some trainers save it one or two levels below the optimiser's state."""
+    for levels in ("", "*/", "*/*/"):
+        if configs := list(checkpoint.glob(levels + CONFIG)):
+            return configs[0].parent if len(configs) == 1 else checkpoint
+    return checkpoint
+
+
+def _has_draft_files(folder: Path) -> bool:
+    """Return whether the folder has a draft's weights or a draft's config."""
     names = [path.name for path in folder.glob("*")]
     if any(map(_DRAFT_WEIGHTS.fullmatch, names)) or (_is_numbered(folder) and any(map(is_training_state, names))):
         return True
     try:
-        config = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else None
+        if not (folder / CONFIG).is_file():
+            return False
+        config = (folder / CONFIG).read_bytes()
     except OSError:
-        return True  # so that validating the folder reports why the file cannot be read
-    # A run's own settings, or those of an evaluation, may also be called config.json.
-    return config is not None and (not config or b'"architectures"' in config or b'"hidden_size"' in config)
+        return True  # validating the folder then reports why the file cannot be read
+    # The settings of the run, or of an evaluation, may also be called config.json.
+    return not config or b'"architectures"' in config or b'"hidden_size"' in config
 
 
-def _has_other_weights(folder: Path) -> bool:
-    return any(is_weight_file(path.name) and not holds_config(path.name) for path in folder.iterdir())
-
-
-def _could_be_checkpoint(path: Path) -> bool:
-    files = (file.name for level in _LEVELS for file in path.glob(level))
-    return _is_numbered(path) or not path.exists() or any(name == CONFIG or is_weight_file(name) for name in files)
+def _might_be_checkpoint(path: Path) -> bool:
+    names = (file.name for levels in ("*", "*/*", "*/*/*") for file in path.glob(levels))
+    return _is_numbered(path) or not path.exists() or any(name == CONFIG or is_weight_file(name) for name in names)
 
 
 def _has_checkpoint_name(path: Path) -> bool:
@@ -123,21 +149,16 @@ def _is_numbered(path: Path) -> bool:
     return path.name.isdecimal() or _HAS_STEP.search(path.name) is not None
 
 
-def _resolved(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # Path.resolve raises for a link that loops
-
-
-def _without_numbers(path: Path) -> str:
+def _name_pattern(path: Path) -> str:
+    """Return the name with every number set to 0, so that run-step20 and run-step100 compare equal."""
     return re.sub("[0-9]+", "0", path.name)
 
 
-def _draft_in(checkpoint: Path) -> Path:
-    """Some trainers keep the draft a level or two down, beside the optimiser's state."""
-    found = (list(checkpoint.glob(f"{levels}{CONFIG}")) for levels in ("", "*/", "*/*/"))
-    configs = next(filter(None, found), [])
-    return configs[0].parent if len(configs) == 1 else checkpoint
+def _real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
-def _order(path: Path) -> tuple[bool, list[int | str]]:
+def _natural_order(path: Path) -> tuple[bool, list[int | str]]:
+    """Return a sort key that puts numbered checkpoints first, and epoch_2 before epoch_10."""
     parts = re.split(r"([0-9]+)", path.name)
     return not _is_numbered(path), [int(part) if index % 2 else part for index, part in enumerate(parts)]

@@ -1,19 +1,24 @@
-"""Threads for reading weights and working on them. Reads and numpy's arithmetic both release the GIL."""
+"""Read and process weights in several threads. This helps because file reads and numpy both release the GIL."""
 
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
+
+from eagle3_spec.io.faults import unreadable
 
 T = TypeVar("T")
 R = TypeVar("R")
-_MAX_THREADS, _MIN_THREAD_BYTES = 8, 2**16
+_MAX_THREADS = 8
+_MIN_THREAD_BYTES = 2**16
+_BYTES_PER_READ = 4 * 2**20
 
 
 @contextmanager
 def thread_pool(threads: int | None = None) -> Iterator[ThreadPoolExecutor]:
-    """By default one for each core. After an error or an interrupt, the tasks that have not begun are dropped."""
+    """Yield a pool, by default with one thread per core. An error or an interrupt cancels the waiting tasks."""
     pool = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, _MAX_THREADS))
     try:
         yield pool
@@ -24,6 +29,23 @@ def thread_pool(threads: int | None = None) -> Iterator[ThreadPoolExecutor]:
 def map_large(
     pool: ThreadPoolExecutor, work: Callable[[T], R], tasks: list[T], nbytes: Callable[[T], int]
 ) -> Iterator[R]:
-    """As `pool.map`, but a small task is done in this thread, since handing it over would take longer."""
+    """Work like `pool.map`, but run small tasks in this thread, because passing them to the pool takes longer."""
     futures = [pool.submit(work, task) if nbytes(task) > _MIN_THREAD_BYTES else None for task in tasks]
     return (future.result() if future else work(task) for task, future in zip(tasks, futures, strict=True))
+
+
+def read_in_parallel(path: Path, name: str, start: int, buffer: memoryview) -> None:
+    """Fill the buffer from a local file, beginning at `start`, on every core."""
+
+    def fill(offset: int) -> None:
+        part = buffer[offset : offset + _BYTES_PER_READ]
+        with path.open("rb") as file:
+            file.seek(start + offset)
+            if file.readinto(part) < len(part):
+                raise unreadable(name, "it became shorter while it was being read")
+
+    try:
+        with thread_pool() as pool:
+            list(map_large(pool, fill, list(range(0, len(buffer), _BYTES_PER_READ)), lambda _: len(buffer)))
+    except OSError as error:
+        raise unreadable(name, error.strerror) from None

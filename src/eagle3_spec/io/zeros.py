@@ -1,4 +1,4 @@
-"""Find the zeros that damage leaves in a weight: whole rows, whole columns and long runs."""
+"""Find the patterns of zeros that suggest a damaged weight: whole rows, whole columns and long runs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,82 +7,92 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eagle3_spec.io.arrays import tensor_bytes
-from eagle3_spec.io.packed import dead_units, unit_of
+from eagle3_spec.io.packed import unit_of, zero_units
 from eagle3_spec.io.scan import MIN_ZERO_RUN, Scan, Span, value_mask
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
 from eagle3_spec.spec.tensors.packed import PACKED_INTEGERS
 from eagle3_spec.spec.tensors.stored import BITS, StoredTensor
 
 # With fewer values than this, a row or a column of a sparse matrix can be all zeros by chance.
-_MIN_LINE = 32
-_SPARSE_SHARE, _MIN_SPARSE_COLUMNS = 0.4, 8
+_MIN_LENGTH = 32
+# In a matrix with at least this share of zeros, only this many adjacent zero columns count as damage.
+_SPARSE_SHARE = 0.4
+_MIN_SPARSE_COLUMNS = 8
 
 
 @dataclass(frozen=True)
 class Zeros:
-    """Each list holds spans in ascending order."""
+    """The zero rows, zero columns and runs of zeros in one tensor. Each list is in ascending order."""
 
     rows: list[Span]
     columns: list[Span]
     runs: list[Span]
-    """By flat index: the long runs that begin or end within a row, and that are not made of zero columns."""
+    """The flat indices of long runs that begin or end within a row, and that zero columns do not explain."""
 
     def __bool__(self) -> bool:
         return bool(self.rows or self.columns or self.runs)
 
 
 def find_zeros(source: Source, tensor: StoredTensor, scan: Scan, is_scale: bool = False) -> Zeros:
-    """Read again only the rows in which the scan saw zeros. A vector counts as one row.
+    """Find the zeros in a tensor, by rereading only the rows in which the scan saw zeros.
 
-    A row of scales stands for a whole row of weights, however short it is.
+    A vector counts as one row. With `is_scale`, even a very short row counts, because it scales a whole row of weights.
     """
     width = tensor.shape[-1]
     height = tensor.elements // width
-    columns = _zero_columns(source, tensor, height) if height >= _MIN_LINE else np.zeros(width, bool)
-    rows, runs = np.zeros(height, bool), []
-    for first, zero in _zero_masks(source, tensor, _suspect_rows(scan, width, height)):
-        whole: NDArray[np.bool_] = np.asarray(zero.all(1) & (is_scale or width >= _MIN_LINE))
-        rows[first : first + len(zero)] = whole
-        found = _spans((zero & (~columns | whole[:, None])).ravel(), min(width, MIN_ZERO_RUN), keep_ends=True)
-        runs += [(first * width + start, first * width + stop) for start, stop in found]
-    ragged = [run for run in _joined(runs) if _overhang(run, width) > _MIN_LINE and run[1] - run[0] >= MIN_ZERO_RUN]
-    return Zeros(_spans(rows), _spans(columns), [run for run in ragged if not _is_rounded(source, tensor, run)])
+    columns = _zero_columns(source, tensor, height) if height >= _MIN_LENGTH else np.zeros(width, bool)
+    rows = np.zeros(height, bool)
+    runs = []
+    for first_row, is_zero in _zero_masks(source, tensor, _suspect_rows(scan, width, height)):
+        is_zero_row: NDArray[np.bool_] = np.asarray(is_zero.all(1) & (is_scale or width >= _MIN_LENGTH))
+        rows[first_row : first_row + len(is_zero)] = is_zero_row
+        outside_zero_columns = is_zero & (~columns | is_zero_row[:, None])
+        spans = _spans(outside_zero_columns.ravel(), min(width, MIN_ZERO_RUN), keep_ends=True)
+        runs += [(first_row * width + start, first_row * width + stop) for start, stop in spans]
+    runs = [
+        run for run in _merge_spans(runs) if _overhang(run, width) > _MIN_LENGTH and run[1] - run[0] >= MIN_ZERO_RUN
+    ]
+    return Zeros(_spans(rows), _spans(columns), [run for run in runs if not _is_rounded(source, tensor, run)])
 
 
 def zero_shares(source: Source, tensor: StoredTensor, zeros: Zeros) -> NDArray[np.float64]:
-    """For each row that is not all zeros, the share of zeros among its values outside the zero columns."""
+    """Return the share of zeros in each row, leaving out the zero rows and the zero columns."""
     width = tensor.shape[-1]
-    lost = sum(stop - start for start, stop in zeros.columns)
+    zero_columns = sum(stop - start for start, stop in zeros.columns)
     masks = _zero_masks(source, tensor, [(0, tensor.elements // width)])
-    counts = np.concatenate([np.count_nonzero(zero, axis=1) for _, zero in masks])
-    return np.asarray((counts[counts < width] - lost) / max(width - lost, 1))
+    counts = np.concatenate([np.count_nonzero(is_zero, axis=1) for _, is_zero in masks])
+    return np.asarray((counts[counts < width] - zero_columns) / max(width - zero_columns, 1))
 
 
 def _is_rounded(source: Source, tensor: StoredTensor, run: Span) -> bool:
-    """Beside an outlier, most of a row may round to the integer zero. Unlike damage, that leaves no zero bytes."""
+    """Return whether quantisation caused the run.
+
+    One outlier can make the rest of its row round to the integer 0. Unlike damage, that is not stored as zero bytes.
+    """
     middle = sum(run) // 2 * tensor.nbytes // tensor.elements
     return tensor.dtype in PACKED_INTEGERS and any(tensor_bytes(source, tensor, middle, middle + 1))
 
 
 def _overhang(run: Span, width: int) -> int:
-    """The part of a run that lies outside whole rows. In a sparse matrix, a few zeros border any zero row."""
+    """Return how many of a run's zeros are outside whole rows. In a sparse matrix, a few are there by chance."""
     start, stop = run
     whole_rows = max(stop // width + (-start // width), 0)
     return stop - start - whole_rows * width
 
 
 def _suspect_rows(scan: Scan, width: int, height: int) -> list[Span]:
-    """A run may reach a little beyond the chunk in which the scan noticed it."""
+    """Return the rows to reread. They include a margin, because a run may extend beyond the chunk that showed it."""
     widened = ((start - MIN_ZERO_RUN, stop + MIN_ZERO_RUN) for start, stop in scan.chunks_with_zeros)
-    return _joined([(max(start // width, 0), min(stop // width + 1, height)) for start, stop in widened])
+    return _merge_spans([(max(start // width, 0), min(stop // width + 1, height)) for start, stop in widened])
 
 
 def _zero_columns(source: Source, tensor: StoredTensor, height: int) -> NDArray[np.bool_]:
-    """A sound matrix shows a value in every column within its first rows, so little of it is read."""
-    columns, zeros = np.ones(tensor.shape[-1], bool), 0
-    for _, zero in _zero_masks(source, tensor, [(0, height)]):
-        columns &= zero.all(0)
-        zeros += int(np.count_nonzero(zero))
+    """Return a mask of the zero columns. For an intact matrix, this stops after the first few rows."""
+    columns = np.ones(tensor.shape[-1], bool)
+    zeros = 0
+    for _, is_zero in _zero_masks(source, tensor, [(0, height)]):
+        columns &= is_zero.all(0)
+        zeros += int(np.count_nonzero(is_zero))
         if not columns.any():
             return columns
     if zeros >= _SPARSE_SHARE * tensor.elements:  # pruning can remove a weak column from every row
@@ -92,31 +102,33 @@ def _zero_columns(source: Source, tensor: StoredTensor, height: int) -> NDArray[
 
 
 def _zero_masks(source: Source, tensor: StoredTensor, rows: list[Span]) -> Iterator[tuple[int, NDArray[np.bool_]]]:
-    """Blocks of these rows: the index of the first, and where the block is zero."""
+    """Read these rows in blocks, and yield (index of the first row, mask of the zeros) for each block."""
     width = tensor.shape[-1]
-    length, step = tensor.nbytes * width // tensor.elements, max(CHUNK_BYTES // (2 * width), 1)
+    row_size = tensor.nbytes * width // tensor.elements
+    step = max(CHUNK_BYTES // (2 * width), 1)
     for start, stop in rows:
-        for first in range(start, stop, step):
-            raw = tensor_bytes(source, tensor, first * length, min(first + step, stop) * length)
+        for first_row in range(start, stop, step):
+            raw = tensor_bytes(source, tensor, first_row * row_size, min(first_row + step, stop) * row_size)
             if tensor.block:
-                zero = np.repeat(dead_units(tensor, raw), unit_of(tensor)[0])
+                is_zero = np.repeat(zero_units(tensor, raw), unit_of(tensor)[0])
             else:
-                zero = np.frombuffer(raw, f"<u{BITS[tensor.dtype] // 8}") & value_mask(tensor.dtype) == 0
-            yield first, zero.reshape(-1, width)
+                is_zero = np.frombuffer(raw, f"<u{BITS[tensor.dtype] // 8}") & value_mask(tensor.dtype) == 0
+            yield first_row, is_zero.reshape(-1, width)
 
 
 def _spans(mask: NDArray[np.bool_], shortest: int = 1, keep_ends: bool = False) -> list[Span]:
-    """The runs of true values. With `keep_ends`, a short one stays if it may go on in the next or the last block."""
+    """Return the runs of true values. `keep_ends` keeps short runs at either end, which may continue elsewhere."""
     starts, stops = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2).T
     kept = (stops - starts >= shortest) | (keep_ends & ((starts == 0) | (stops == len(mask))))
     return list(zip(starts[kept].tolist(), stops[kept].tolist(), strict=True))
 
 
-def _joined(spans: list[Span]) -> list[Span]:
-    joined: list[Span] = []
+def _merge_spans(spans: list[Span]) -> list[Span]:
+    """Merge the sorted spans that touch or overlap."""
+    merged: list[Span] = []
     for start, stop in spans:
-        if joined and start <= joined[-1][1]:
-            joined[-1] = joined[-1][0], stop
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], stop
         else:
-            joined.append((start, stop))
-    return joined
+            merged.append((start, stop))
+    return merged

@@ -10,18 +10,22 @@ from eagle3_spec.io.sources.base import Source
 
 @dataclass(frozen=True)
 class Container:
+    """A file format that holds tensors."""
+
     suffix: str
     read: Callable[[Source, str], Contents]
-    """Lists the tensors of the named file, without reading their values. It raises FileFault for a broken file."""
+    """The function that lists a file's tensors without reading their values. It raises FileFault for a broken file."""
     usual_name: str | None = None
     """The name of an unsharded file. The name of the shard index is derived from it."""
     pickled: bool = False
-    """Loading such a file can run code, so it is checked at every depth."""
+    """Whether loading such a file can run code. If so, the file is checked at every depth."""
 
     holds_config: bool = False
-    """Each file is a whole model with its own config, so it is never loaded together with another file."""
+    """Whether each file is a whole model with its own config, and so is never loaded together with another file."""
     title: str = ""
     """The format's name in messages, for a container that holds the config."""
+    magic: bytes = b""
+    """The first bytes of every file, for a container that holds the config. They identify a misnamed file."""
 
     @property
     def index_name(self) -> str | None:
@@ -40,9 +44,9 @@ def _read_gguf(source: Source, name: str) -> Contents:
     return read_gguf(source, name)
 
 
-GGUF = Container(".gguf", _read_gguf, holds_config=True, title="GGUF")
+GGUF = Container(".gguf", _read_gguf, holds_config=True, title="GGUF", magic=b"GGUF")
 SAFETENSORS = Container(".safetensors", read_safetensors, "model.safetensors")
-# In the order in which the engines prefer them.
+# If a folder has several containers, the engines load the first one in this list.
 CONTAINERS = [
     SAFETENSORS,
     Container(".bin", _read_torch_file, "pytorch_model.bin", pickled=True),

@@ -1,4 +1,4 @@
-"""What a container's reader returns."""
+"""The types that every container's reader returns."""
 
 import zlib
 from dataclasses import dataclass, field
@@ -12,8 +12,10 @@ from eagle3_spec.spec.tensors.stored import StoredTensor
 
 @dataclass(frozen=True)
 class Checksum:
+    """A CRC-32 checksum that a file stores for some of its bytes."""
+
     storage: StoredTensor
-    """The bytes that it covers, under the name of a tensor that lies in them."""
+    """The bytes that the checksum covers, named after a tensor that is stored in them."""
     crc: int
 
     def matches(self, source: Source) -> bool:
@@ -29,8 +31,12 @@ class Contents:
 
     tensors: list[StoredTensor]
     faults: list[FileFault] = field(default_factory=list)
-    """Faults that do not keep the tensors from being listed."""
+    """The problems that did not prevent listing the tensors."""
     metadata: dict[str, str] = field(default_factory=dict)
     checksums: list[Checksum] = field(default_factory=list)
     config: dict[str, Any] | None = None
-    """From a file that holds the config too."""
+    """The config. This field and the next two are set only by a container that holds the config."""
+    is_draft: bool = False
+    """Whether the config describes a draft, and not a target or another model."""
+    standard_names: dict[str, str] = field(default_factory=dict)
+    """A map from the container's own names for a target's tensors to the names that transformers uses."""

@@ -1,6 +1,8 @@
-"""GGUF, llama.cpp's format. One file holds the tensors, and the config as its metadata."""
+"""Read GGUF, llama.cpp's format. One file holds the tensors, and its metadata holds the config and the tokenizer."""
 
 import math
+from collections import Counter
+from collections.abc import Iterator, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -9,16 +11,41 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from eagle3_spec.algorithms import gguf_architecture
 from eagle3_spec.io.arrays import read_vector
 from eagle3_spec.io.containers.base import Contents
-from eagle3_spec.io.containers.ggufheader import Entry, Header, LongList, read_header
-from eagle3_spec.io.containers.gguftokenizer import tokenizer_fault
+from eagle3_spec.io.containers.ggufheader import Entry, Header, LongList, read_header, read_strings
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, corrupt, truncated
 from eagle3_spec.io.sources.base import Source
-from eagle3_spec.spec.config.gguf import ARCHITECTURE, TOKENS, Architecture, config_of, lacking_keys, metadata_faults
+from eagle3_spec.spec.config.gguf import (
+    ARCHITECTURE,
+    BPE_TOKENIZERS,
+    PRE_TOKENIZER,
+    TARGET_MODULES,
+    TOKENIZER,
+    TOKENS,
+    Architecture,
+    config_of,
+    lacking_keys,
+    metadata_faults,
+)
 from eagle3_spec.spec.tensors.stored import BITS, GGUF_SCALES, StoredTensor
-from eagle3_spec.wording import clip, listing
+from eagle3_spec.wording import clip, listing, show
 
-CONVERT_AGAIN = "Convert the draft again, with a current convert_hf_to_gguf.py."
-_ROPE_DIVISORS, _MAX_ROPE_DIVISORS = "rope_freqs.weight", 2048
+_CONVERT_AGAIN = "Convert the draft again, with a current convert_hf_to_gguf.py."
+_ROPE_DIVISORS = "rope_freqs.weight"
+_MAX_ROPE_DIVISORS = 2048
+_STANDARD_NAMES = {f"{module}.weight": f"{standard}.weight" for module, standard in TARGET_MODULES.items()}
+
+_MERGES, _SCORES, _TOKEN_TYPES = (f"tokenizer.ggml.{name}" for name in ("merges", "scores", "token_type"))
+_WITHOUT_TOKENS = ("none", "no_vocab")
+_TOKENIZER_KEY_TYPES = {
+    TOKENIZER: ("string",),
+    PRE_TOKENIZER: ("string",),
+    TOKENS: ("array of string",),
+    _MERGES: ("array of string",),
+    _SCORES: ("array of float32", "array of int32"),
+    _TOKEN_TYPES: ("array of int32",),
+    **{f"tokenizer.ggml.{name}_token_id": ("uint32",) for name in ("bos", "eos", "eot", "unknown", "padding")},
+    **{f"tokenizer.ggml.add_{name}_token": ("bool",) for name in ("bos", "eos")},
+}
 
 
 def read_gguf(source: Source, name: str) -> Contents:
@@ -26,45 +53,50 @@ def read_gguf(source: Source, name: str) -> Contents:
     metadata = {key: value for key, value in header.metadata.items() if not isinstance(value, LongList)}
     if isinstance(tokens := header.metadata.get(TOKENS), LongList):
         metadata[TOKENS] = tokens.length
-    start = _data_start(name, header)
+    data_start = _data_start(name, header)
     if (draft := gguf_architecture(metadata)) is None:
-        return Contents([_listed(name, entry, start) for entry in header.entries], config=config_of(metadata))
+        tensors = [_listed_tensor(name, entry, data_start) for entry in header.entries]
+        return Contents(tensors, config=config_of(metadata), standard_names=_STANDARD_NAMES)
     _check_metadata(name, metadata, header, draft)
-    tensors = [_tensor(name, entry, start) for entry in header.entries]
-    faults = _layout_faults(name, source.size(name), tensors, start, _alignment(header))
+    tensors = [_draft_tensor(name, entry, data_start) for entry in header.entries]
+    faults = _layout_faults(name, source.size(name), tensors, data_start, _alignment(header))
     stored = {tensor.name: tensor for tensor in tensors}
-    divisors, shapes = stored.pop(_ROPE_DIVISORS, None), {key: tensor.shape for key, tensor in stored.items()}
-    values = _rope_divisors(source, divisors, metadata) if divisors and not faults else None
-    if fault := tokenizer_fault(source, name, header):
-        hint = "Convert the draft again, with the target's tokenizer files in the folder that --target-model-dir names."
-        faults.append(
-            FileFault("gguf-tokenizer", name, f"llama.cpp cannot load the tokenizer in {name}: {fault}.", hint)
-        )
-    return Contents(list(stored.values()), faults, config=config_of(metadata, draft, shapes, values))
+    rope_tensor = stored.pop(_ROPE_DIVISORS, None)
+    rope_divisors = _rope_divisors(source, rope_tensor, metadata) if rope_tensor and not faults else None
+    if problem := next(_tokenizer_problems(source, name, header), None):
+        message = f"llama.cpp cannot load the tokenizer in {name}: {problem}."
+        hint = "Convert the draft again, with the target's tokenizer files in the --target-model-dir folder."
+        faults.append(FileFault("gguf-tokenizer", name, message, hint))
+    shapes = {tensor.name: tensor.shape for tensor in stored.values()}
+    config = config_of(metadata, draft, shapes, rope_divisors)
+    return Contents(list(stored.values()), faults, config=config, is_draft=True)
 
 
 def _check_metadata(name: str, metadata: dict[str, Any], header: Header, draft: Architecture) -> None:
     if metadata.get("split.count", 1) not in (0, 1):
         raise UnsupportedFile(f"{name} is one part of a split GGUF. Join the parts with `llama-gguf-split --merge`.")
-    if lacking := lacking_keys(metadata, draft):
-        empty = "" if header.entries else " It holds no tensors either."
-        message = f"{name} is an EAGLE-3 GGUF, but its metadata lacks {listing(lacking, 8)}.{empty}"
-        raise FileFault("config-missing", name, message, CONVERT_AGAIN)
+    if missing_keys := lacking_keys(metadata, draft):
+        empty = "" if header.entries else " The file has no tensors either."
+        keys = listing(missing_keys, 8)
+        message = f"{name} is a GGUF of the architecture {draft.name}, but its metadata lacks {keys}.{empty}"
+        raise FileFault("config-missing", name, message, _CONVERT_AGAIN)
     if fault := next(metadata_faults(metadata, header.types, draft), None):
-        raise FileFault("config-syntax", name, f"In {name}, {fault}.", CONVERT_AGAIN)
+        raise FileFault("config-syntax", name, f"In {name}, {fault}.", _CONVERT_AGAIN)
 
 
 def _rope_divisors(source: Source, tensor: StoredTensor, metadata: dict[str, Any]) -> tuple[float, ...]:
+    """Read the numbers by which llama.cpp divides the RoPE frequencies."""
     is_vector = tensor.dtype == "F32" and len(tensor.shape) == 1 and 0 < tensor.elements <= _MAX_ROPE_DIVISORS
     values = read_vector(source, tensor) if is_vector else ()
-    rotated = metadata.get(f"{metadata[ARCHITECTURE]}.rope.dimension_count", 2 * len(values))
-    if not values or rotated != 2 * len(values) or not all(0 < value < math.inf for value in values):
+    rotary_dim = metadata.get(f"{metadata[ARCHITECTURE]}.rope.dimension_count", 2 * len(values))
+    if not values or rotary_dim != 2 * len(values) or not all(0 < value < math.inf for value in values):
         message = f"In {tensor.file}, {tensor.name} does not hold one positive float32 for each RoPE frequency."
-        raise FileFault("config-syntax", tensor.file, message, CONVERT_AGAIN)
+        raise FileFault("config-syntax", tensor.file, message, _CONVERT_AGAIN)
     return values
 
 
 def _alignment(header: Header) -> int:
+    """Return the alignment of the tensors in bytes, or 0 if the metadata's value is invalid."""
     value = header.metadata.get("general.alignment", 32)
     return value if type(value) is int and value > 0 and value.bit_count() == 1 else 0
 
@@ -76,29 +108,33 @@ def _data_start(name: str, header: Header) -> int:
 
 
 def _type_name(entry: Entry) -> str:
-    return next((kind.name for kind in GGMLQuantizationType if kind == entry.type_id), f"number {entry.type_id}")
+    return next((dtype.name for dtype in GGMLQuantizationType if dtype == entry.type_id), f"number {entry.type_id}")
 
 
-def _listed(file: str, entry: Entry, start: int) -> StoredTensor:
-    """A target's tensors need no sizes unless they are plain."""
-    return StoredTensor(entry.name, _type_name(entry), entry.shape, file, start + entry.offset)
+def _listed_tensor(file: str, entry: Entry, data_start: int) -> StoredTensor:
+    """Describe a tensor without its block size. That is enough for a target, whose quantised tensors are not read."""
+    return StoredTensor(entry.name, _type_name(entry), entry.shape, file, data_start + entry.offset)
 
 
-def _tensor(file: str, entry: Entry, start: int) -> StoredTensor:
-    tensor = _listed(file, entry, start)
-    if (kind := tensor.dtype) in BITS:
+def _draft_tensor(file: str, entry: Entry, data_start: int) -> StoredTensor:
+    """Describe a draft's tensor, including the block size if it is quantised."""
+    tensor = _listed_tensor(file, entry, data_start)
+    if (dtype := tensor.dtype) in BITS:
         return tensor
-    if kind not in GGUF_SCALES:
-        raise UnsupportedFile(f"In {file}, {clip(entry.name)} has the type {kind}, which eagle3-spec does not cover.")
-    block = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    if dtype not in GGUF_SCALES:
+        raise UnsupportedFile(f"In {file}, {clip(entry.name)} has the type {dtype}, which is unsupported.")
+    block = GGML_QUANT_SIZES[GGMLQuantizationType[dtype]]
     if not entry.shape or not tensor.elements or entry.shape[-1] % block[0]:
-        raise corrupt(file, f"the rows of {clip(entry.name)} do not consist of whole {kind} blocks")
+        raise corrupt(file, f"the rows of {clip(entry.name)} do not consist of whole {dtype} blocks")
     return replace(tensor, block=block)
 
 
-def _layout_faults(file: str, size: int, tensors: list[StoredTensor], start: int, alignment: int) -> list[FileFault]:
-    """llama.cpp needs the tensors in their listed order, each at the next aligned place."""
-    seen, end = set(), start
+def _layout_faults(
+    file: str, size: int, tensors: list[StoredTensor], data_start: int, alignment: int
+) -> list[FileFault]:
+    """Check that the tensors follow each other in the listed order and are aligned, as llama.cpp requires."""
+    seen = set()
+    end = data_start
     for tensor in tensors:
         if tensor.name in seen:
             raise corrupt(file, f"it lists {clip(tensor.name)} twice")
@@ -107,3 +143,35 @@ def _layout_faults(file: str, size: int, tensors: list[StoredTensor], start: int
         seen.add(tensor.name)
         end = tensor.offset + tensor.nbytes
     return [truncated(file, size, end)] if tensors and size < end else []
+
+
+def _tokenizer_problems(source: Source, name: str, header: Header) -> Iterator[str]:
+    """Yield the reasons why llama.cpp (src/llama-vocab.cpp) would reject the tokenizer. Take only the first."""
+    metadata = header.metadata
+    if (model := metadata.get(TOKENIZER)) in _WITHOUT_TOKENS:
+        return
+    for key, allowed in _TOKENIZER_KEY_TYPES.items():
+        if (actual := header.types.get(key, allowed[0])) not in allowed:
+            yield f"{key} has the type {actual}, not {allowed[0]}"
+    needs_merges = model == "gemma4" or (model in BPE_TOKENIZERS and metadata.get(PRE_TOKENIZER) != "kimi-k2")
+    for key in (TOKENIZER, TOKENS, *([_MERGES] if needs_merges else [])):
+        if key not in metadata:
+            yield f"{key} is missing"
+    tokens: LongList = metadata[TOKENS]
+    for key in (_SCORES, _TOKEN_TYPES):
+        if (length := _length(metadata.get(key, tokens))) < tokens.length:
+            yield f"{key} has {length:,} entries for {tokens.length:,} tokens"
+    if duplicate := _duplicate_token(source, name, tokens):
+        yield f"{TOKENS} lists {show(duplicate.decode(errors='replace'))} twice"
+
+
+def _duplicate_token(source: Source, name: str, tokens: LongList) -> bytes | None:
+    # llama.cpp reads each token as a C string. It renames each empty token, so empty tokens may repeat.
+    texts = Counter(token.partition(b"\0")[0] for token in read_strings(source, name, tokens))
+    if len(texts) == tokens.length:
+        return None
+    return next((text for text, times in texts.items() if text and times > 1), None)
+
+
+def _length(items: Sized | LongList) -> int:
+    return items.length if isinstance(items, LongList) else len(items)

@@ -1,4 +1,4 @@
-"""Read the pickle of a torch.save file by following its opcodes. Nothing is imported and nothing is called."""
+"""Read the pickle of a torch.save file by interpreting its opcodes, without importing or calling anything."""
 
 import pickletools
 import re
@@ -16,24 +16,34 @@ _MAX_RANK = 16
 
 _STORAGES = {"BFloat16": "BF16", "Half": "F16", "Float": "F32", "Double": "F64", "ComplexFloat": "C64"}
 _STORAGES |= {"Long": "I64", "Int": "I32", "Short": "I16", "Char": "I8", "Byte": "U8", "Bool": "BOOL"}
-_TYPES = {
+_DTYPES = {
     **{f"torch.{name}Storage": dtype for name, dtype in _STORAGES.items()},
     **{f"torch.{name}": dtype for dtype, name in TORCH_NAMES.items()},
     "torch.storage.UntypedStorage": "U8",
 }
 _ORDERED_DICT = "collections.OrderedDict"
 _TENSOR_V1, _TENSOR_V2, _TENSOR_V3 = (f"torch._utils._rebuild_tensor{suffix}" for suffix in ("", "_v2", "_v3"))
-# Each gives the tensor that is its first argument.
+# Each of these functions returns the tensor that is its first argument.
 _WRAPPERS = tuple(
     f"torch._utils._rebuild_{name}" for name in ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
 )
 _WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
 _META = "torch._utils._rebuild_meta_tensor_no_storage"
-# Training checkpoints hold these beside the weights.
+# Training checkpoints store these harmless objects next to the weights.
 _BUILT_IN = (f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "bytearray", "complex"))
 _HARMLESS = ("torch.Size", "torch.device", "_codecs.encode", "collections.Counter", *_BUILT_IN)
-_ALLOWED = {*_TYPES, _ORDERED_DICT, _TENSOR_V1, _TENSOR_V2, _TENSOR_V3, *_WRAPPERS, _WITH_ATTRIBUTES, _META, *_HARMLESS}
-# The rest of what torch.load(weights_only=True) allows. It is safe, but a tensor that is made of it is not read.
+_ALLOWED = {
+    *_DTYPES,
+    _ORDERED_DICT,
+    _TENSOR_V1,
+    _TENSOR_V2,
+    _TENSOR_V3,
+    *_WRAPPERS,
+    _WITH_ATTRIBUTES,
+    _META,
+    *_HARMLESS,
+}
+# Everything else that torch.load(weights_only=True) allows. These names are safe, but their tensors are unsupported.
 _SAFE_BUT_UNREAD = re.compile(
     rf"torch\.((cuda\.)?(sparse\.)?({'|'.join(_STORAGES)}|ComplexDouble|QU?Int(8|32|[24]x[24]))(Tensor|Storage)|Tensor"
     r"|nn\.parameter\.Parameter|storage\.TypedStorage|serialization\._get_layout|u?int[1-7]|float4_e2m1fn_x2"
@@ -49,15 +59,15 @@ _STORAGE_REFERENCE = re.compile(rb"t(?:q.|r....|\x94)Q", re.S)
 
 
 class BadPickle(Exception):
-    """Not a well-formed pickle of tensors."""
+    """A file that is not a well-formed pickle of tensors."""
 
 
 class UnsafePickle(Exception):
-    """Loading it would import or call the thing named."""
+    """A pickle that would import or call something unsafe. The message is the name of that object."""
 
 
 class HugePickle(Exception):
-    """More objects than a draft within the limits has."""
+    """A pickle with more objects than a draft of MAX_TENSORS tensors needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,14 +83,18 @@ class _Storage:
 
 
 class OtherTensor(Enum):
+    """A tensor whose values cannot be read."""
+
     META = auto()
-    """It has no values."""
+    """A tensor that was saved from the meta device, and so has no values."""
     UNREAD = auto()
-    """It is sparse, nested, quantised by torch itself, or of a rare type."""
+    """A tensor that is sparse, nested, quantised by torch itself, or of a rare dtype."""
 
 
 @dataclass(frozen=True, slots=True)
 class TensorView:
+    """A tensor as the pickle describes it: a view of a storage. The offset and the strides count elements."""
+
     storage: str
     storage_bytes: int
     dtype: str
@@ -90,20 +104,20 @@ class TensorView:
 
 
 def check_tensor_count(raw: bytes) -> None:
-    """Count the tensors quickly, because following every opcode of an oversized pickle takes seconds."""
+    """Reject a pickle with too many tensors early, because interpreting all of its opcodes would take seconds."""
     if raw.count(b"Q") > MAX_TENSORS and _STORAGE_REFERENCE.subn(b"", raw)[1] > MAX_TENSORS:
         raise HugePickle
 
 
 def read_pickle(stream: BinaryIO) -> Any:
-    """The next pickle as plain containers, with a TensorView for each tensor."""
+    """Read the next pickle as plain dicts, lists and tuples, with a TensorView in place of each tensor."""
     machine = _Machine()
     try:
         for name, argument in _opcodes(stream):
             machine.run(name, argument)
         return machine.stack.pop()
     except (IndexError, KeyError, ValueError, TypeError, OverflowError, DeprecationWarning) as error:
-        raise BadPickle(str(error) if type(error) is ValueError else "its opcodes do not fit together") from None
+        raise BadPickle(str(error) if type(error) is ValueError else "its sequence of opcodes is invalid") from None
 
 
 def _opcodes(stream: BinaryIO) -> Iterator[tuple[str, Any]]:
@@ -135,11 +149,11 @@ class _Machine:
         if len(self.stack) + len(self.marks) > _MAX_STACK or len(self.memo) > 3 * _MAX_STACK:
             raise HugePickle
 
-    def take(self, number: int) -> list[Any]:
+    def pop(self, number: int) -> list[Any]:
         return [self.stack.pop() for _ in range(number)][::-1]
 
-    def take_marked(self) -> list[Any]:
-        return self.take(len(self.stack) - self.marks.pop())
+    def pop_to_mark(self) -> list[Any]:
+        return self.pop(len(self.stack) - self.marks.pop())
 
     def push_global(self, module: Any, name: Any) -> None:
         if not isinstance(module, str) or not isinstance(name, str):
@@ -149,7 +163,7 @@ class _Machine:
         self.stack.append(_Global(f"{module}.{name}"))
 
     def set_items(self, items: list[Any]) -> None:
-        # Only plain keys: hashing a deeply nested tuple can take for ever.
+        # Allow only strings and integers as keys, because hashing a deeply nested tuple can take forever.
         if not isinstance(self.stack[-1], dict) or not all(isinstance(key, str | int) for key in items[::2]):
             raise TypeError
         self.stack[-1].update(zip(items[::2], items[1::2], strict=True))
@@ -159,8 +173,8 @@ class _Machine:
         self.set_items(items)
 
     def build(self) -> None:
-        """It sets a state dict's _metadata, which holds no tensor. On a tensor it would replace the values."""
-        if not isinstance(self.take(1)[0], dict) or not isinstance(self.stack[-1], dict):
+        """Allow BUILD only on a dict, where it sets _metadata. On a tensor, it would replace the values."""
+        if not isinstance(self.pop(1)[0], dict) or not isinstance(self.stack[-1], dict):
             raise TypeError
 
     def append(self, items: list[Any]) -> None:
@@ -171,15 +185,15 @@ class _Machine:
 
 def _storage(reference: Any) -> _Storage | OtherTensor:
     match reference:
-        case ("storage", _Global(kind), str(key), str(), int(count), *_):
-            return (
-                _Storage(key, _TYPES[kind], count * BITS[_TYPES[kind]] // 8) if kind in _TYPES else OtherTensor.UNREAD
-            )
+        case ("storage", _Global(type_name), str(key), str(), int(count), *_):
+            if type_name not in _DTYPES:
+                return OtherTensor.UNREAD
+            return _Storage(key, _DTYPES[type_name], count * BITS[_DTYPES[type_name]] // 8)
     raise TypeError
 
 
-def _result(function: Any, arguments: Any) -> Any:
-    """A description of what the call would have returned."""
+def _describe_call(function: Any, arguments: Any) -> Any:
+    """Return a description of what the call would return, without making the call."""
     if not isinstance(function, _Global) or not isinstance(arguments, tuple):
         raise TypeError
     if function.name == _ORDERED_DICT and not arguments:
@@ -187,7 +201,7 @@ def _result(function: Any, arguments: Any) -> Any:
     if function.name in _WRAPPERS:
         return arguments[0]
     if function.name == _WITH_ATTRIBUTES and arguments[0] != function:
-        return _result(arguments[0], arguments[2])
+        return _describe_call(arguments[0], arguments[2])
     if function.name in (_TENSOR_V1, _TENSOR_V2, _TENSOR_V3):
         return _view(arguments, arguments[6] if function.name == _TENSOR_V3 else None)
     if function.name in _HARMLESS:
@@ -201,7 +215,7 @@ def _result(function: Any, arguments: Any) -> Any:
 
 def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView | OtherTensor:
     storage, offset, shape, strides = arguments[:4]
-    if storage is OtherTensor.UNREAD or (isinstance(dtype, _Global) and dtype.name not in _TYPES):
+    if storage is OtherTensor.UNREAD or (isinstance(dtype, _Global) and dtype.name not in _DTYPES):
         return OtherTensor.UNREAD
     if not (isinstance(storage, _Storage) and isinstance(shape, tuple) and isinstance(strides, tuple)):
         raise TypeError
@@ -209,10 +223,11 @@ def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView | OtherTensor:
         raise TypeError
     if not all(type(number) is int and 0 <= number < 2**63 for number in (offset, *shape, *strides)):
         raise ValueError("a tensor has a negative or oversized shape, stride or offset")
-    kind = _TYPES[dtype.name] if dtype else storage.dtype
-    if arguments[4:5] == (True,) and kind in (*INTEGERS, "BOOL"):
+    type_name = _DTYPES[dtype.name] if dtype else storage.dtype
+    requires_grad = arguments[4:5] == (True,)
+    if requires_grad and type_name in (*INTEGERS, "BOOL"):
         raise ValueError("an integer tensor has requires_grad set")
-    return TensorView(storage.key, storage.nbytes, kind, offset, shape, strides)
+    return TensorView(storage.key, storage.nbytes, type_name, offset, shape, strides)
 
 
 _Action = Callable[[_Machine, Any], object]
@@ -224,19 +239,19 @@ _ACTIONS: dict[str, _Action] = {
     "MARK": lambda m, _: m.marks.append(len(m.stack)),
     "EMPTY_DICT": lambda m, _: m.stack.append({}),
     "EMPTY_LIST": lambda m, _: m.stack.append([]),
-    "DICT": lambda m, _: m.new_dict(m.take_marked()),
-    "LIST": lambda m, _: m.stack.append(m.take_marked()),
-    "TUPLE": lambda m, _: m.stack.append(tuple(m.take_marked())),
-    "TUPLE1": lambda m, _: m.stack.append(tuple(m.take(1))),
-    "TUPLE2": lambda m, _: m.stack.append(tuple(m.take(2))),
-    "TUPLE3": lambda m, _: m.stack.append(tuple(m.take(3))),
-    "SETITEM": lambda m, _: m.set_items(m.take(2)),
-    "SETITEMS": lambda m, _: m.set_items(m.take_marked()),
-    "APPEND": lambda m, _: m.append(m.take(1)),
-    "APPENDS": lambda m, _: m.append(m.take_marked()),
+    "DICT": lambda m, _: m.new_dict(m.pop_to_mark()),
+    "LIST": lambda m, _: m.stack.append(m.pop_to_mark()),
+    "TUPLE": lambda m, _: m.stack.append(tuple(m.pop_to_mark())),
+    "TUPLE1": lambda m, _: m.stack.append(tuple(m.pop(1))),
+    "TUPLE2": lambda m, _: m.stack.append(tuple(m.pop(2))),
+    "TUPLE3": lambda m, _: m.stack.append(tuple(m.pop(3))),
+    "SETITEM": lambda m, _: m.set_items(m.pop(2)),
+    "SETITEMS": lambda m, _: m.set_items(m.pop_to_mark()),
+    "APPEND": lambda m, _: m.append(m.pop(1)),
+    "APPENDS": lambda m, _: m.append(m.pop_to_mark()),
     "GLOBAL": lambda m, name: m.push_global(*name.split(" ", 1)),
-    "STACK_GLOBAL": lambda m, _: m.push_global(*m.take(2)),
+    "STACK_GLOBAL": lambda m, _: m.push_global(*m.pop(2)),
     "BINPERSID": lambda m, _: m.stack.append(_storage(m.stack.pop())),
-    "REDUCE": lambda m, _: m.stack.append(_result(*m.take(2))),
+    "REDUCE": lambda m, _: m.stack.append(_describe_call(*m.pop(2))),
     "BUILD": lambda m, _: m.build(),
 }

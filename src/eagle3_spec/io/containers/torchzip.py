@@ -1,4 +1,4 @@
-"""The tensors of a torch.save file: an uncompressed zip of one pickle and the raw storages."""
+"""List the tensors of a torch.save file, which is an uncompressed zip archive of one pickle and the raw storages."""
 
 import io
 import re
@@ -18,9 +18,10 @@ from eagle3_spec.spec.tensors.stored import BITS, MAX_TENSORS, StoredTensor
 from eagle3_spec.wording import clip, listing
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_PICKLE_GUESS_BYTES = 256 * 1024
+_TRUNCATED_PICKLE_BYTES = 256 * 1024
 _LEGACY_PICKLES = 5
 _NEWEST_VERSION = 10
+# The small entries that torch reads before the pickle, and the content that it accepts in each.
 _RECORDS = {
     **dict.fromkeys(("version", ".data/version"), rb"[1-9]\d{0,3}\s*"),
     **{"byteorder": rb"little|big", ".storage_alignment": rb"\d+\s*"},
@@ -29,39 +30,41 @@ _RECORDS = {
 
 
 def read_torch_file(source: Source, name: str, skip_others: bool = False) -> Contents:
-    """With `skip_others`, entries that are no tensors are left out, and are no fault."""
+    """List the tensors of a .bin or .pt file. With `skip_others`, values that are not tensors are ignored."""
     nbytes = source.size(name)
-    head = source.read(name, 0, min(nbytes, faults.SNIFF_BYTES))
-    faults.check_placeholder(name, head)
+    first_bytes = source.read(name, 0, min(nbytes, faults.SNIFF_BYTES))
+    faults.check_placeholder(name, first_bytes)
     with _pickle_faults(name):
-        if not head.startswith(MAGIC):
-            raise _not_a_zip(source, name, head)
-        archive = _open(source, name)
+        if not first_bytes.startswith(MAGIC):
+            raise _not_a_zip(source, name, first_bytes)
+        archive = _open_archive(source, name)
         raw = archive.read("data.pkl")
         pickles.check_tensor_count(raw)
         state = pickles.read_pickle(io.BytesIO(raw))
         if skip_others and isinstance(state, dict):
             state = {key: value for key, value in state.items() if isinstance(value, TensorView)}
-    # torch ignores the checksums, so an unsafe pickle is named as that before any damage is.
+    # Check for damage only after reading the pickle: torch ignores checksums, so it would still run an unsafe one.
     archive.verified("data.pkl", raw)
     archive.check_directory()
     _check_records(archive)
-    views = _views(name, state)
-    tensors = [_located(archive, key, view) for key, view in views.items()]
+    views = _tensor_views(name, state)
+    tensors = [_locate_tensor(archive, key, view) for key, view in views.items()]
     contents = Contents(tensors, checksums=list(_checksums(archive, views)))
     if raw.startswith((b"\x80\x04", b"\x80\x05")):
-        message = f"{name} uses pickle protocol {raw[1]}, which torch.load refuses with weights_only."
-        contents.faults.append(FileFault("file-corrupt", name, message, "Save it as safetensors.", severity="warning"))
+        message = f"{name} uses pickle protocol {raw[1]}, which torch.load(weights_only=True) rejects."
+        hint = "Save the weights as safetensors."
+        contents.faults.append(FileFault("file-corrupt", name, message, hint, severity="warning"))
     return contents
 
 
 @contextmanager
 def _pickle_faults(name: str) -> Iterator[None]:
+    """Turn the pickle reader's exceptions into a FileFault for this file."""
     try:
         yield
     except pickles.UnsafePickle as error:
-        effect = f"loading it would import {clip(str(error))}, which is no part of a tensor"
-        message = f"{name} is an unsafe pickle: {effect}. None of it was run."
+        effect = f"loading it would import {clip(str(error))}, which no tensor needs"
+        message = f"{name} is an unsafe pickle: {effect}. eagle3-spec did not run any of it."
         hint = "Do not load this file unless you made it. If you did, export only its tensors, as safetensors."
         raise FileFault("unsafe-pickle", name, message, hint) from None
     except pickles.HugePickle:
@@ -70,42 +73,48 @@ def _pickle_faults(name: str) -> Iterator[None]:
         raise corrupt(name, f"it is not a torch.save file of tensors ({clip(str(error))})") from None
 
 
-def _not_a_zip(source: Source, name: str, head: bytes) -> Exception:
-    if head[8:10] == b'{"':
-        message = f"{name} is a safetensors file under another name."
-        return FileFault("file-corrupt", name, message, "Name it model.safetensors.")
+def _not_a_zip(source: Source, name: str, first_bytes: bytes) -> Exception:
+    """Work out what the file is instead of a zip archive, and return the error to raise."""
+    if first_bytes[8:10] == b'{"':
+        message = f"{name} is a safetensors file with the wrong suffix."
+        return FileFault("file-corrupt", name, message, "Rename it to model.safetensors.")
     stream = io.BytesIO(source.read(name, 0, min(source.size(name), MAX_PICKLE_BYTES)))
     first = pickles.read_pickle(stream)
     if not isinstance(first, int) or first != _LEGACY_MAGIC:
         return corrupt(name, "it is a plain pickle, not a torch.save file")
-    for _ in range(_LEGACY_PICKLES - 1):  # any of them could be unsafe
+    for _ in range(_LEGACY_PICKLES - 1):  # a legacy file has several pickles, and any of them could be unsafe
         pickles.read_pickle(stream)
     return UnsupportedFile(f"{name} is in the legacy format of torch before 1.6. {RESAVE}")
 
 
-def _views(name: str, state: Any) -> dict[str, TensorView]:
+def _tensor_views(name: str, state: Any) -> dict[str, TensorView]:
+    """Check that the unpickled object is a state dict of readable tensors, and return it."""
     if not isinstance(state, dict):
         raise corrupt(name, "it does not hold a dictionary of tensors")
     if len(state) > MAX_TENSORS:
         raise _too_many(name)
-    if empty := [key for key, value in state.items() if value is OtherTensor.META]:
-        message = f"{name} holds no values for {listing(empty)}: they were saved from the meta device."
+    if meta_tensors := [key for key, value in state.items() if value is OtherTensor.META]:
+        message = (
+            f"{name} has no values for {listing(meta_tensors)}, because the weights were saved from the meta device."
+        )
         raise FileFault("weights-missing", name, message, "Load or gather the weights, and save them again.")
     if unread := [key for key, value in state.items() if value is OtherTensor.UNREAD]:
-        message = f"{name} holds {listing(unread)} in a form that eagle3-spec does not read, such as a sparse one."
+        message = f"{name} stores {listing(unread)} in an unsupported form, such as a sparse tensor."
         raise UnsupportedFile(f"{message} Save plain dense tensors.")
-    if others := [key for key, value in state.items() if not (isinstance(key, str) and isinstance(value, TensorView))]:
-        shown = listing(key if isinstance(key, str) else "a number" for key in others)
-        message = f"{name} is a raw training checkpoint, not an export: it holds {shown} where tensors belong."
+    if non_tensors := [
+        key for key, value in state.items() if not (isinstance(key, str) and isinstance(value, TensorView))
+    ]:
+        shown = listing(key if isinstance(key, str) else "a number" for key in non_tensors)
+        message = f"{name} is a raw training checkpoint, not an export: it has {shown} where tensors are expected."
         raise FileFault("weights-missing", name, message, faults.EXPORT_HINT)
     return state
 
 
 def _too_many(name: str) -> FileFault:
-    return faults.over_limit(name, "holds too many objects", f"{MAX_TENSORS:,} tensors")
+    return faults.over_limit(name, "contains too many objects", f"{MAX_TENSORS:,} tensors")
 
 
-def _open(source: Source, name: str) -> Archive:
+def _open_archive(source: Source, name: str) -> Archive:
     try:
         return Archive(source, name)
     except NoDirectory:
@@ -114,11 +123,11 @@ def _open(source: Source, name: str) -> Archive:
 
 
 def _minimum_size(source: Source, name: str) -> int:
-    """A cut zip has lost its directory, but the pickle at its start still lists the storages that should follow."""
-    head = source.read(name, 0, min(source.size(name), _PICKLE_GUESS_BYTES))
+    """Return a lower bound on a truncated file's full size, from the storages that the pickle at its start lists."""
+    first_bytes = source.read(name, 0, min(source.size(name), _TRUNCATED_PICKLE_BYTES))
     try:
-        start: int = LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(head)[2:])
-        state = pickles.read_pickle(io.BytesIO(head[start:]))
+        start: int = LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(first_bytes)[2:])
+        state = pickles.read_pickle(io.BytesIO(first_bytes[start:]))
     except (struct.error, pickles.BadPickle):
         return 0
     views = [view for view in state.values() if isinstance(view, TensorView)] if isinstance(state, dict) else []
@@ -126,35 +135,36 @@ def _minimum_size(source: Source, name: str) -> int:
 
 
 def _check_records(archive: Archive) -> None:
-    """The small entries that torch reads before the pickle."""
+    """Check the small entries that torch reads before the pickle."""
     records = {key: archive.verified(key, archive.read(key)) for key in _RECORDS if key in archive.entries}
     if not records.keys() & {"version", ".data/version"}:
-        raise corrupt(archive.name, "its zip archive has no version")
-    if wrong := [key for key, data in records.items() if not re.fullmatch(_RECORDS[key], data)]:
-        raise corrupt(archive.name, f"torch cannot read its {wrong[0]}")
+        raise corrupt(archive.name, "its zip archive has no version entry")
+    if invalid := [key for key, data in records.items() if not re.fullmatch(_RECORDS[key], data)]:
+        raise corrupt(archive.name, f"torch cannot read its entry {invalid[0]}")
     if (version := int(records.get(".data/version") or records["version"])) > _NEWEST_VERSION:
         raise UnsupportedFile(f"{archive.name} is in version {version} of torch's format, which is too new. {RESAVE}")
     if records.get("byteorder") == b"big":
         raise UnsupportedFile(f"{archive.name} was saved on a big-endian machine. {RESAVE}")
 
 
-def _located(archive: Archive, key: str, view: TensorView) -> StoredTensor:
+def _locate_tensor(archive: Archive, key: str, view: TensorView) -> StoredTensor:
+    """Find the tensor's bytes in the file, and check that they fit in its storage."""
     entry = f"data/{view.storage}"
-    skipped = view.offset * BITS[view.dtype] // 8
+    offset_bytes = view.offset * BITS[view.dtype] // 8
     strides = None if _is_contiguous(view) else view.strides
-    tensor = StoredTensor(key, view.dtype, view.shape, archive.name, archive.start(entry) + skipped, strides)
+    tensor = StoredTensor(key, view.dtype, view.shape, archive.name, archive.start(entry) + offset_bytes, strides)
     capacity = archive.entries[entry].file_size
-    # A stride of 0 could make a few bytes into a tensor of any size.
-    if skipped + tensor.span > capacity or tensor.nbytes > capacity:
+    # A stride of 0 could turn a few bytes into a tensor of any size.
+    if offset_bytes + tensor.span > capacity or tensor.nbytes > capacity:
         raise corrupt(archive.name, f"{clip(key)} is larger than its storage")
     if view.storage_bytes != capacity:
-        raise corrupt(archive.name, f"the storage of {clip(key)} does not have the size that the pickle states")
+        raise corrupt(archive.name, f"the storage of {clip(key)} does not have the size that the pickle declares")
     return tensor
 
 
 def _checksums(archive: Archive, views: dict[str, TensorView]) -> Iterator[Checksum]:
     for entry, key in {f"data/{view.storage}": key for key, view in views.items()}.items():
-        if (info := archive.entries[entry]).CRC:  # torch can be told to write none
+        if (info := archive.entries[entry]).CRC:  # 0 means that checksums were turned off in torch
             yield Checksum(StoredTensor(key, "U8", (info.file_size,), archive.name, archive.start(entry)), info.CRC)
 
 

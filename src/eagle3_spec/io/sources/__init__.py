@@ -1,1 +1,1 @@
-"""Where the files come from: a local folder, memory or the Hub."""
+"""The places that files come from: a local folder, memory or the Hugging Face Hub."""

@@ -1,7 +1,5 @@
-"""A Source lists files, gives their sizes and reads byte ranges. Its readers do not know where the files are."""
+"""The Source interface, which lets a reader list and read files without knowing where they are stored."""
 
-import io
-import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,109 +8,87 @@ from pathlib import Path
 
 from eagle3_spec.caching import cached_property
 
-# Small enough to stay in the processor's cache between the read and the work on it.
+# A chunk is small enough to stay in the CPU cache between being read and being processed.
 CHUNK_BYTES = 512 * 1024
 _SHARED_BUFFERS = 4
 
 Range = tuple[int, int]
-"""The first byte, and the one after the last."""
+"""A byte range as (start, stop). The byte at `stop` is not included."""
 
 Progress = Callable[[str, int, int], None]
-"""Called with the task's name, the work done and the total work."""
+"""A callback that receives the name of a task, the work done so far and the total work."""
 
 
 def no_progress(task: str, done: int, total: int) -> None:
-    """The default for callers that show no progress."""
+    """Ignore a progress update. This is the default for callers that show no progress."""
 
 
 class Source(ABC):
+    """A folder of files that can be read by byte range."""
+
     revision: str | None = None
-    """The commit that every read is pinned to, on the Hub."""
+    """The Hub commit that every read is pinned to. None if the files do not come from the Hub."""
     partial: bool = False
-    """True for the Hub's cache, where a file may be absent because it was never downloaded."""
+    """Whether files may be missing only because they were never downloaded, as in the Hub's cache."""
 
     @property
     @abstractmethod
     def names(self) -> list[str]:
-        """The files at the top level, sorted. Engines look no deeper."""
+        """The sorted names of the top-level files. The engines do not look in subfolders."""
 
     @abstractmethod
     def size(self, name: str) -> int: ...
 
     @abstractmethod
     def read(self, name: str, start: int, length: int) -> bytes:
-        """Exactly these bytes. The caller has checked the range against the file's size."""
+        """Return exactly `length` bytes. The caller must first check that the range lies within the file."""
 
     def read_ranges(self, name: str, ranges: list[Range]) -> Iterator[bytes]:
-        """Many short ranges, in the order given."""
+        """Yield the bytes of many short ranges, in the order of `ranges`."""
         return (self.read(name, start, stop - start) for start, stop in ranges)
 
     def chunks(self, name: str, start: int, stop: int) -> Iterator[bytes | memoryview]:
-        """A long range, in pieces of CHUNK_BYTES. Each piece is valid only until the next is asked for."""
+        """Yield a long range in chunks of CHUNK_BYTES. Each chunk may be overwritten by the next one."""
         for position in range(start, stop, CHUNK_BYTES):
             yield self.read(name, position, min(CHUNK_BYTES, stop - position))
 
     def buffer(self, name: str, start: int, length: int) -> memoryview:
-        """A range as memory that torch can wrap. It may be the source's own, so nothing may write to it.
+        """Return a range as memory that torch can wrap. Do not write to it, because the source may still use it.
 
-        A file is read and never mapped: if a mapped file is cut short, the system ends the process with a bus error.
+        Files are never memory-mapped: if a mapped file is truncated, the process dies with a bus error.
         """
-        import numpy as np  # it asks the system for large pages, which are much quicker to fill
+        import numpy as np  # numpy allocates huge pages, which are much faster to fill
 
         buffer = np.empty(length, np.uint8).data
         self.read_into(name, start, buffer)
         return buffer
 
     def read_into(self, name: str, start: int, buffer: memoryview) -> None:
-        """Fill the buffer with the bytes from `start` on."""
+        """Fill the buffer with the file's bytes, beginning at `start`."""
         if (path := self.path(name)) is None:
             buffer[:] = self.read(name, start, len(buffer))
             return
-        from eagle3_spec.io.sources.parallel import read_in_parallel  # kept off the usual path, for start-up time
+        from eagle3_spec.io.threads import read_in_parallel  # concurrent.futures would slow down start-up
 
         read_in_parallel(path, name, start, buffer)
 
     @cached_property
     def shared_buffer(self) -> Callable[[str, int, int], memoryview]:
-        """Like `buffer`, but it keeps the last few ranges, for a tensor whose rows are spread over all its bytes."""
-        source = weakref.proxy(self)  # without a cycle, the memory is freed as soon as the source is
+        """A version of `buffer` that caches the last few ranges.
+
+        Reading one row of a transposed tensor needs all of the tensor's bytes, so they should be read only once.
+        """
+        source = weakref.proxy(self)  # avoids a reference cycle, so the memory is freed together with the source
         return lru_cache(_SHARED_BUFFERS)(lambda name, start, length: source.buffer(name, start, length))
 
     def path(self, name: str) -> Path | None:
-        """The file on this machine, downloaded if need be. None for a source without files."""
+        """Return the file's local path, downloading the file if necessary. Return None for an in-memory source."""
         return None
 
     def changed_files(self) -> list[str]:
-        """The files that have been written to, replaced or removed since they were first used."""
+        """Return the files that were modified, replaced or removed after they were first used."""
         return []
 
     def tree(self) -> tuple[list[str], list[str]]:
-        """The files at any depth that a copy should take, and those that it must leave out."""
+        """Return (files to copy, files that a copy must leave out), including the files in subfolders."""
         return self.names, []
-
-
-class RangeFile(io.RawIOBase):
-    """A seekable view of one file, for readers such as zipfile. `guard` sees each read's length first."""
-
-    def __init__(self, source: Source, name: str, guard: Callable[[int], None]) -> None:
-        self._source, self._name, self._guard = source, name, guard
-        self._size = source.size(name)
-        self._position = 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        if position < 0:
-            raise OSError("a position before the file's start")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1, /) -> bytes:
-        left = max(self._size - self._position, 0)
-        length = left if size < 0 else min(size, left)
-        self._guard(length)
-        data = self._source.read(self._name, self._position, length) if length else b""
-        self._position += length
-        return data

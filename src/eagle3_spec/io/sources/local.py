@@ -1,4 +1,4 @@
-"""A folder on this machine as a Source."""
+"""The Source for a folder on this machine."""
 
 import os
 import stat
@@ -11,6 +11,9 @@ from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import truncated, unreadable
 from eagle3_spec.io.sources.base import CHUNK_BYTES, Source
 
+_CONTENT_FIELDS = attrgetter("st_ino", "st_size", "st_mtime_ns")
+_ATTRIBUTE_FIELDS = attrgetter("st_nlink", "st_mode", "st_uid", "st_gid")
+
 
 def _status(path: Path) -> os.stat_result | None:
     try:
@@ -19,24 +22,21 @@ def _status(path: Path) -> os.stat_result | None:
         return None
 
 
-def _has_changed(then: os.stat_result | None, now: os.stat_result | None) -> bool:
-    if then is None or now is None:
-        return then is not now
-    content, attributes = (
-        attrgetter("st_ino", "st_size", "st_mtime_ns"),
-        attrgetter("st_nlink", "st_mode", "st_uid", "st_gid"),
-    )
-    # A copy can restore the mtime, but not the ctime. That also moves with a new hard link, mode or owner.
-    return content(then) != content(now) or (
-        then.st_ctime_ns != now.st_ctime_ns and attributes(then) == attributes(now)
-    )
+def _has_changed(before: os.stat_result | None, now: os.stat_result | None) -> bool:
+    if before is None or now is None:
+        return before is not now
+    if _CONTENT_FIELDS(before) != _CONTENT_FIELDS(now):
+        return True
+    # A copy over the file can restore the mtime, but not the ctime. However, a new hard link, mode or owner also
+    # changes the ctime, and those are harmless.
+    return before.st_ctime_ns != now.st_ctime_ns and _ATTRIBUTE_FIELDS(before) == _ATTRIBUTE_FIELDS(now)
 
 
 class LocalSource(Source):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._sizes: dict[str, int] = {}
-        self._seen: dict[str, os.stat_result | None] = {}
+        self._first_status: dict[str, os.stat_result | None] = {}
 
     @cached_property
     def names(self) -> list[str]:
@@ -46,18 +46,18 @@ class LocalSource(Source):
             raise CannotCheckError(f"Cannot list {self.folder}: {error.strerror}. Check its permissions.") from None
 
     def size(self, name: str) -> int:
-        """As it was at first. If it changes, `changed_files` says so."""
+        """Return the size that the file had on the first call. `changed_files` reports any later change."""
         if name not in self._sizes:
-            self._sizes[name] = self._measure(name)
+            self._sizes[name] = self._current_size(name)
         return self._sizes[name]
 
-    def _measure(self, name: str) -> int:
+    def _current_size(self, name: str) -> int:
         try:
             status = self.path(name).stat()
         except OSError as error:
-            broken = self.path(name).is_symlink() and isinstance(error, FileNotFoundError)
-            raise unreadable(name, "it is a symbolic link to nothing" if broken else error.strerror) from None
-        if not stat.S_ISREG(status.st_mode):  # opening a pipe would block for ever
+            is_broken_link = self.path(name).is_symlink() and isinstance(error, FileNotFoundError)
+            raise unreadable(name, "it is a broken symbolic link" if is_broken_link else error.strerror) from None
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would block forever
             raise unreadable(name, "it is not a regular file")
         return status.st_size
 
@@ -69,7 +69,7 @@ class LocalSource(Source):
         except OSError as error:
             raise unreadable(name, error.strerror) from None
         if len(data) < length:
-            raise truncated(name, self._measure(name), start + length, exact=False)
+            raise truncated(name, self._current_size(name), start + length, exact=False)
         return data
 
     def chunks(self, name: str, start: int, stop: int) -> Iterator[memoryview]:
@@ -80,26 +80,31 @@ class LocalSource(Source):
                 for position in range(start, stop, CHUNK_BYTES):
                     chunk = buffer[: stop - position]
                     if file.readinto(chunk) < len(chunk):
-                        raise truncated(name, self._measure(name), stop, exact=False)
+                        raise truncated(name, self._current_size(name), stop, exact=False)
                     yield chunk
         except OSError as error:
             raise unreadable(name, error.strerror) from None
 
     def path(self, name: str) -> Path:
-        if name not in self._seen:
-            self._seen.setdefault(name, _status(self.folder / name))
+        if name not in self._first_status:
+            self._first_status.setdefault(name, _status(self.folder / name))
         return self.folder / name
 
     def changed_files(self) -> list[str]:
-        return [name for name, then in self._seen.items() if _has_changed(then, _status(self.folder / name))]
+        return [
+            name for name, before in self._first_status.items() if _has_changed(before, _status(self.folder / name))
+        ]
 
     def tree(self) -> tuple[list[str], list[str]]:
-        """Links that lead out of the folder are left out, because they could publish a private file.
+        """Return (files to copy, files that a copy must leave out), including the files in subfolders.
 
-        The folders .git and .cache are listed by their names, with a slash at the end, and are not searched.
+        Links that point outside the folder are left out, because copying them could publish a private file.
+        The folders .git and .cache are not searched. They are listed by name, with a trailing slash.
         """
         root = self.folder.resolve()
-        roots = [root, *([root.parent.parent] if root.parent.name == "snapshots" else [])]  # the Hub's cache
+        allowed_roots = [root]
+        if root.parent.name == "snapshots":  # in the Hub's cache, every file is a link to ../../blobs
+            allowed_roots.append(root.parent.parent)
         inside: list[str] = []
         outside: list[str] = []
         for parent, folders, files in os.walk(root):
@@ -108,6 +113,6 @@ class LocalSource(Source):
             inside += [f"{Path(parent, name).relative_to(root).as_posix()}/" for name in hidden]
             folders[:] = [name for name in folders if name not in hidden]
             for path in (Path(parent, name) for name in (*files, *links)):
-                is_own = path.is_file() and any(path.resolve().is_relative_to(allowed) for allowed in roots)
-                (inside if is_own else outside).append(path.relative_to(root).as_posix())
+                is_inside = path.is_file() and any(map(path.resolve().is_relative_to, allowed_roots))
+                (inside if is_inside else outside).append(path.relative_to(root).as_posix())
         return sorted(inside), sorted(outside)
