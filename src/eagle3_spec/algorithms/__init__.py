@@ -1,4 +1,4 @@
-"""The drafting algorithms, each in a package of its own."""
+"""The drafting algorithms that eagle3-spec supports. Each one has its own package."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from eagle3_spec.spec.tensors.packed import Tensors
 
 ALGORITHMS: list[Algorithm] = [EAGLE3]
 DEFAULT_ALGORITHM: Algorithm = EAGLE3
-"""The algorithm that `init` writes for, and whose rules report on files that no algorithm matches."""
+"""The algorithm that `init` writes configs for. Its rules also check files that match no algorithm."""
 
 
 def find_algorithm(config: dict[str, Any], tensors: Tensors) -> Algorithm | None:
@@ -19,12 +19,12 @@ def find_algorithm(config: dict[str, Any], tensors: Tensors) -> Algorithm | None
 
 
 def describe_other_model(config: dict[str, Any], tensors: Tensors) -> str | None:
-    """Say what the files seem to be, if no algorithm matches them."""
+    """Describe the kind of model that the files seem to be, or return None if they are a supported draft."""
     return None if find_algorithm(config, tensors) else other_model_kind(config, tensors)
 
 
 def is_draft_name(stored: str) -> bool:
-    """Return whether a draft of any algorithm could have a tensor of this name."""
+    """Return whether a draft of any algorithm could have a tensor with this name."""
     return any(algorithm.names.is_known(stored) for algorithm in ALGORITHMS)
 
 
@@ -35,6 +35,9 @@ def gguf_architecture(metadata: Mapping[str, Any]) -> Architecture | None:
 
 
 def format_label(name: str) -> str:
-    """Return the words for a report's `dialect`."""
-    formats = (item for algorithm in ALGORITHMS for item in algorithm.formats)
-    return next((item.label for item in formats if item.name == name and item.label), f"{name} dialect")
+    """Return the words that a report prints for its `dialect`, such as "TorchSpec config"."""
+    for algorithm in ALGORITHMS:
+        for trainer_format in algorithm.formats:
+            if trainer_format.name == name:
+                return f"{trainer_format.title} {trainer_format.config_noun}"
+    return f"{name} config"

@@ -1,4 +1,4 @@
-"""The interface of a drafting algorithm. Code outside `algorithms/` knows an algorithm only through it."""
+"""The interface of a drafting algorithm. Code outside `algorithms/` uses an algorithm only through this interface."""
 
 from __future__ import annotations
 
@@ -26,27 +26,32 @@ if TYPE_CHECKING:
 
 
 class Algorithm(ABC):
-    """A subclass must give `matches`, `read_config`, `build_spec`, `tensors` and `model`. The rest has defaults."""
+    """A drafting algorithm, such as EAGLE-3.
+
+    A subclass sets the attributes, and implements `matches`, `read_config`, `build_spec`, `tensors` and `model`. The
+    other methods have defaults.
+    """
 
     name: str
     """The algorithm's name in the engines' flags and in speculators' configs."""
     title: str
+    """The algorithm's name in messages."""
     how_to_recognise: str
     """A sentence that tells a user what the files of such a draft look like."""
     spec_class: type[DraftSpec]
-    """`DraftSpec` with the algorithm's own settings added."""
+    """The subclass of `DraftSpec` that adds the algorithm's own settings."""
     formats: Sequence[TrainerFormat]
     names: TensorNames
     classes: Mapping[str, str]
-    """For each kind of layer, the class name that the most engines accept."""
+    """For each kind of layer (`DraftSpec.layer_kind`), the class name that the most engines accept."""
     taps_key: ConfigPath
-    """The key in which `fix` lists the taps, if no engine needs them elsewhere."""
+    """The config key in which `fix` lists the taps, unless an engine needs them in another key."""
     record_keys: tuple[str, ...] = ()
-    """The config keys that trainers write for the record, and that no engine reads."""
+    """The config keys that trainers write for information only. No engine reads them."""
     explicit_settings: tuple[str, ...] = ()
-    """The settings whose default depends on the trainer format. `fix` writes them out when it changes the format."""
+    """The settings whose default depends on the trainer format. `fix` sets them when it converts a config."""
     gguf: Architecture | None = None
-    """How llama.cpp stores such a draft, if it can."""
+    """The way in which llama.cpp stores such a draft. None if llama.cpp does not support the algorithm."""
 
     @property
     def settings(self) -> dict[str, Setting]:
@@ -67,7 +72,7 @@ class Algorithm(ABC):
         """Return whether the files are a draft of this algorithm. `tensors` is empty if only the config is read."""
 
     def unsupported_structure(self, config: dict[str, Any], tensors: Tensors) -> str | None:
-        """Describe the part of the draft that `tensors` has no rows for, if there is one."""
+        """Describe a part of the draft that the tensor table has no rows for, if there is one."""
         return None
 
     @abstractmethod
@@ -82,29 +87,32 @@ class Algorithm(ABC):
         return self.build_spec(self.read_config(config), target)
 
     def contract(self, draft: Checkpoint) -> Contract | None:
-        """Return the lowest schema version that a draft with a valid config meets."""
+        """Return the lowest contract that the draft meets. The draft's config must be valid."""
         return None
 
     @abstractmethod
     def tensors(self, spec: DraftSpec, stored: Collection[str]) -> Iterable[Row]:
-        """Yield each tensor that the draft must or may hold. The stored names choose between equivalent forms."""
+        """Yield the row of each tensor that the draft must or may have.
+
+        The names in `stored` select between equivalent forms, such as fused and separate projections.
+        """
 
     @abstractmethod
     def model(self, spec: DraftSpec, stored: Collection[str]) -> Proposer:
-        """Build the torch model, without weights. Import torch inside this method."""
+        """Build the torch model, without loading weights. torch is optional, so import it inside this method."""
 
     def default_taps(self, target: TargetSpec) -> Taps:
         """Return the taps that the engines use if the config lists none. Empty if there is no such default."""
         return ()
 
     def could_be_default_taps(self, taps: Taps) -> bool:
-        """Return whether these are the default taps for a target of some depth."""
+        """Return whether these are the default taps for a target with some number of layers."""
         return False
 
     def id_lists(self, parsed: ParsedConfig) -> Mapping[ConfigPath, Sequence[int]]:
-        """Return the lists of target layer ids as the config has them."""
+        """Return the config's lists of target layer ids, unchanged, by their paths."""
         return self.build_spec(parsed, None).ids
 
     def restated_ids(self, spec: DraftSpec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
-        """Return the ids that give these taps in the list at `path`, or None if that list cannot express them."""
+        """Return the layer ids that mean these taps in the config key `path`, or None if there are no such ids."""
         return taps

@@ -1,1 +1,1 @@
-"""The contract itself: config models, the normalised spec and the tensor table. No I/O."""
+"""What a valid draft is: the config models, the `DraftSpec` that a config describes, and the tensor table."""

@@ -1,4 +1,4 @@
-"""The one normalised description of a draft, whatever dialect its config is in."""
+"""`DraftSpec`, the description of a draft that the rest of the code works with, whatever format its config has."""
 
 import math
 from collections.abc import Mapping
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from eagle3_spec.algorithms.base import Algorithm
 
 Taps = tuple[int, ...]
-"""Tap t is the target's hidden state after t layers."""
+"""The points at which a draft reads its target. Tap t is the target's hidden state after t layers."""
 
-# A config may state any head size, and the frequencies of a wider head would only cost time.
+# A config can set any head size. This limit keeps an absurd one from making `computation` slow.
 _MAX_ROTARY_WIDTH = 4096
 
 
@@ -26,35 +26,35 @@ def shifted(ids: Taps, by: int = 1) -> Taps:
 
 
 def ascending(ids: Taps) -> Taps:
-    """The engines collect states as the layers run, whatever the list's order."""
+    """Sort layer ids. The engines collect hidden states in layer order, whatever order the config lists them in."""
     return tuple(sorted(ids))
 
 
 ComputeSettings = dict[str, Any]
-"""What decides a draft's results although no tensor's shape shows it, by name."""
+"""The settings, by name, that change a draft's output but that no tensor's shape shows."""
 
 
-def differences(one: ComputeSettings, other: ComputeSettings) -> list[str]:
-    """The names of the values that differ by more than rounding."""
-    # Configs state the amplitude to a few digits only.
-    return [name for name in one if not _same(one[name], other[name], 1e-3 if name == "rope_amplitude" else 1e-6)]
+def differences(first: ComputeSettings, second: ComputeSettings) -> list[str]:
+    """Return the names of the settings that differ by more than rounding."""
+    tolerances = {"rope_amplitude": 1e-3}  # configs give attention_factor to only a few digits
+    return [name for name in first if not _is_close(first[name], second[name], tolerances.get(name, 1e-6))]
 
 
-def _same(one: Any, other: Any, tolerance: float) -> bool:
-    if isinstance(one, tuple) and isinstance(other, tuple):
-        return len(one) == len(other) and all(_same(a, b, tolerance) for a, b in zip(one, other, strict=True))
-    return math.isclose(one, other, rel_tol=tolerance) if isinstance(one, float) else bool(one == other)
+def _is_close(first: Any, second: Any, tolerance: float) -> bool:
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(_is_close(a, b, tolerance) for a, b in zip(first, second, strict=True))
+    return math.isclose(first, second, rel_tol=tolerance) if isinstance(first, float) else bool(first == second)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftSpec(DecoderSettings):
-    """The decoder that all algorithms share. Each algorithm adds its own options in a subclass.
+    """The sizes and settings of a draft's decoder. Each algorithm adds its own options in a subclass.
 
     A field that comes from one config key has the name of that key.
     """
 
     tap_count_field: ClassVar[str]
-    """The name of the subclass's field that holds the number of target states which the draft reads."""
+    """The name of the subclass's field that holds the number of taps."""
 
     algorithm: "Algorithm"
     trainer_format: TrainerFormat
@@ -80,30 +80,33 @@ class DraftSpec(DecoderSettings):
 
     rope: Rope
     windows: Mapping[int, int]
-    """The window of each sliding layer, by the layer's index."""
+    """The window size of each sliding-window layer, by layer index."""
 
     quantised: bool
     scale_block: tuple[int, int] | None
-    """The rows and columns that one FP8 scale covers, in block quantisation."""
+    """For FP8 block quantisation, the number of rows and columns that one scale covers."""
 
     ids: Mapping[ConfigPath, tuple[int, ...]]
-    """The lists of aux layer ids that are in use, by their place in the flat layout."""
+    """The config's lists of target layer ids, by their path in the standard config."""
 
     optional_flags: frozenset[str]
-    """Flags that the config allows but does not demand, so that the tensors decide."""
+    """The flags that the config leaves open. Each is on if the checkpoint has its tensors."""
     paths: Mapping[str, ConfigPath]
-    """Where each field stands in config.json, or would stand."""
+    """The path at which config.json has, or would have, each field."""
     defaulted: frozenset[str]
-    """The fields that the config does not state."""
+    """The fields that the config does not set."""
 
     taps: Taps | None = None
-    """The presumed taps, in the order of fc's columns. None if they depend on a target that is not given."""
+    """The taps that the draft was probably trained on, in the order of fc's columns.
+
+    None if they depend on the target and no target was given.
+    """
     taps_doubt: str | None = None
-    """Why the ids could also stand for other taps."""
+    """If the layer ids could also mean other taps, a sentence that explains why."""
 
     @classmethod
     def size_fields(cls) -> tuple[str, ...]:
-        """Return the fields that tensor shapes depend on. The earlier a field comes, the more often it is wrong."""
+        """Return the fields that tensor shapes depend on, starting with those that are most often wrong."""
         return (
             *("head_dim", "num_key_value_heads", "num_attention_heads", "intermediate_size", "draft_vocab_size"),
             *("vocab_size", "hidden_size", cls.tap_count_field, "target_hidden_size"),
@@ -112,7 +115,7 @@ class DraftSpec(DecoderSettings):
 
     @property
     def uses_taps(self) -> bool:
-        """False for a draft that reads only the target's final state."""
+        """Whether the draft has taps. False if it reads only the target's final hidden state."""
         return True
 
     @property
@@ -130,7 +133,7 @@ class DraftSpec(DecoderSettings):
 
     @property
     def target_dependent_ids(self) -> Taps:
-        """The layer ids that stand for different taps, depending on the target's class. Empty if there are none."""
+        """The layer ids whose taps depend on the target's class. Empty if there are none."""
         return ()
 
     @property
@@ -139,18 +142,20 @@ class DraftSpec(DecoderSettings):
 
     @property
     def portable_class(self) -> str:
-        """The class name for this kind of layer that the most engines accept."""
+        """The class name that the most engines accept for this kind of layer."""
         return self.algorithm.classes[self.layer_kind]
 
     @property
     def layer_kind(self) -> str:
-        return "mla" if self.mla else "qwen3" if self.qk_norm else "llama"
+        if self.mla:
+            return "mla"
+        return "qwen3" if self.qk_norm else "llama"
 
     @property
     def attention_sizes(self) -> tuple[str, ...]:
-        """The fields, beside num_attention_heads, that size its kind of attention."""
-        latent = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        return latent if self.mla else ("num_key_value_heads", "head_dim")
+        """The fields that set the sizes of this draft's attention, apart from num_attention_heads."""
+        mla_sizes = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+        return mla_sizes if self.mla else ("num_key_value_heads", "head_dim")
 
     @property
     def uses_default_taps(self) -> bool:
@@ -158,33 +163,38 @@ class DraftSpec(DecoderSettings):
 
     @property
     def reduced(self) -> bool:
+        """Whether the draft can propose only part of the target's vocabulary."""
         return self.draft_vocab_size < self.vocab_size
 
     @property
     def rotary_width(self) -> int:
+        """The number of channels in each attention head that RoPE rotates."""
         return self.qk_rope_head_dim if self.mla else int(self.head_dim * self.rope.share)
 
     @property
     def attention_scale(self) -> float:
-        """The factor that a scaled RoPE puts on MLA's attention scores."""
+        """The extra factor on MLA's attention scores if RoPE is scaled. Otherwise 1."""
         is_scaled = self.mla and self.rope.kind != "default"
         return yarn_mscale(self.rope, self.rope.options.mscale_all_dim or 0) ** 2 if is_scaled else 1.0
 
     @property
     def state_width_key(self) -> str:
-        """The key that gives the width of one of the target's states."""
-        is_stated = self.uses_taps and "target_hidden_size" not in self.defaulted
-        return "target_hidden_size" if is_stated else "hidden_size"
+        """The config key that sets the size of one hidden state from the target."""
+        has_own_key = self.uses_taps and "target_hidden_size" not in self.defaulted
+        return "target_hidden_size" if has_own_key else "hidden_size"
 
     @property
     def input_width(self) -> int:
-        """The width of what the target hands to the first step."""
+        """The total size of the hidden states that the target passes to the draft for one token."""
         if not self.uses_taps:
             return self.hidden_size
         return self.tap_count * self.target_hidden_size
 
     def computation(self, context: float = math.inf) -> ComputeSettings:
-        """A sliding window that covers the whole `context` has no effect, and is left out."""
+        """Return the settings that change the draft's output but that no tensor's shape shows.
+
+        A sliding window that covers the whole `context` has no effect, and is left out.
+        """
         return {
             "taps": self.taps,
             "rope_theta": self.rope.theta,
@@ -197,10 +207,11 @@ class DraftSpec(DecoderSettings):
         }
 
     def path_of(self, field: str) -> ConfigPath:
+        """Return the path at which config.json has, or would have, this field."""
         return self.paths.get(field, (field,))
 
     def with_value(self, field: str, value: Any) -> Self:
-        """The spec as if the config stated this value. Defaults that derive from it are derived again."""
+        """Return the spec as if the config set this value. Defaults that depend on the value are computed again."""
         spec = replace(self, defaulted=self.defaulted - {field}, **{field: value})
         derived: dict[str, Any] = {
             "num_key_value_heads": spec.num_attention_heads,

@@ -1,4 +1,4 @@
-"""Map a parsed config of any dialect to the one DraftSpec."""
+"""Compute the fields of a `DraftSpec` from a parsed config, in any trainer format."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -15,19 +15,19 @@ from eagle3_spec.spec.settings import Setting
 
 _COPIED = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _DERIVED_SIZES = ("num_key_value_heads", "head_dim", "draft_vocab_size", "target_hidden_size")
-# Their config classes drop the window unless use_sliding_window is true, and then derive layer_types from it.
+# Qwen's config classes ignore sliding_window unless use_sliding_window is true.
 QWEN_TYPES = ("qwen2", "qwen3")
 
 
 def decoder_fields(parsed: ParsedConfig, spec_class: type[DraftSpec], *, qk_norm: bool, mla: bool) -> dict[str, Any]:
-    """Return the values of the fields that all algorithms read alike. The algorithm decides on the kind of layer."""
+    """Return the `DraftSpec` fields that all algorithms share. The caller selects the layer with the two flags."""
     config = parsed.flat
     dtype = config.dtype or config.torch_dtype
-    sizes = _stated_sizes(parsed, mla)
-    allowed = {"qk_norm": config.model_type == "qwen3" or config.use_qk_norm, "mla": config.kv_lora_rank}
-    required = {"qk_norm": qk_norm, "mla": mla}
+    sizes = _configured_sizes(parsed, mla)
+    allowed_flags = {"qk_norm": config.model_type == "qwen3" or config.use_qk_norm, "mla": config.kv_lora_rank}
+    required_flags = {"qk_norm": qk_norm, "mla": mla}
     copied: dict[str, Any] = {key: getattr(config, key) for key in _COPIED}
-    copied |= read_settings(parsed, spec_class) | required
+    copied |= read_settings(parsed, spec_class) | required_flags
     return dict(
         **copied,
         trainer_format=parsed.trainer_format,
@@ -46,44 +46,50 @@ def decoder_fields(parsed: ParsedConfig, spec_class: type[DraftSpec], *, qk_norm
         windows={} if parsed.trainer_format.ignores_window else stated_windows(config),
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
-        optional_flags=frozenset(flag for flag, on in allowed.items() if on and not required[flag]),
-        paths=_paths(parsed, spec_class),
-        defaulted=_defaulted(parsed, sizes),
+        optional_flags=frozenset(flag for flag in allowed_flags if allowed_flags[flag] and not required_flags[flag]),
+        paths=_field_paths(parsed, spec_class),
+        defaulted=_defaulted_fields(parsed, sizes),
     )
 
 
 def read_settings(
     parsed: ParsedConfig, spec_class: type[DraftSpec], is_read: Callable[[ConfigPath], bool] = lambda _: True
 ) -> dict[str, Any]:
-    """The value of each plain setting, for a reader that looks only at the keys for which `is_read` is true."""
-    found = {row: _deciding_key(parsed, row, filter(is_read, row.keys)) for row in spec_class.plain_settings()}
-    return {row.name: _stated_value(parsed, row, key) if key else row.default for row, key in found.items()}
+    """Return the value of each plain setting. To imitate an engine that ignores some keys, pass `is_read`."""
+    values = {}
+    for row in spec_class.plain_settings():
+        key = _deciding_key(parsed, row, filter(is_read, row.keys))
+        values[row.name] = _value_at(parsed, row, key) if key else row.default
+    return values
 
 
 def _deciding_key(parsed: ParsedConfig, row: Setting, keys: Iterable[ConfigPath]) -> ConfigPath | None:
-    skipped = (None,) if row.first_key_decides else (None, row.default)
-    return next((key for key in keys if _stated_value(parsed, row, key) not in skipped), None)
+    """Return the first of the keys that sets this setting, or None if the default applies."""
+    ignored_values = (None,) if row.first_key_decides else (None, row.default)
+    return next((key for key in keys if _value_at(parsed, row, key) not in ignored_values), None)
 
 
-def _stated_value(parsed: ParsedConfig, row: Setting, key: ConfigPath) -> Any:
-    """A key that no config model has yet is taken from the file, if it has the right type."""
+def _value_at(parsed: ParsedConfig, row: Setting, key: ConfigPath) -> Any:
+    """Return the config's value for a key, or None if the key is missing or its value has the wrong type."""
     value: Any = parsed.flat
     for step in key:
         value = getattr(value, str(step), ABSENT)
     if value is ABSENT and key[0] not in parsed.unreadable:
-        value = lookup(parsed.data, parsed.path_of(*key))
-        value = float(value) if type(value) is int and type(row.default) is float and abs(value) < 2**53 else value
+        value = lookup(parsed.data, parsed.path_of(*key))  # the config model has no field for this key
+        if type(value) is int and type(row.default) is float and abs(value) < 2**53:
+            value = float(value)
     return value if type(value) is type(row.default) else None
 
 
-def _stated_sizes(parsed: ParsedConfig, mla: bool) -> dict[str, Any]:
-    """Some config classes fix a size that Llama's derives from another. MLA has no use for those sizes."""
+def _configured_sizes(parsed: ParsedConfig, mla: bool) -> dict[str, Any]:
+    """Return each size that can be derived from another size. The value is None if it must be derived."""
     config = parsed.flat
-    fixed = {} if mla else class_defaults(config.model_type)
-    return {key: getattr(config, key) or (None if parsed.has_key(key) else fixed.get(key)) for key in _DERIVED_SIZES}
+    # The config classes of some model types have a fixed default where Llama computes one. MLA uses neither.
+    defaults = {} if mla else class_defaults(config.model_type)
+    return {key: getattr(config, key) or (None if parsed.has_key(key) else defaults.get(key)) for key in _DERIVED_SIZES}
 
 
-def _defaulted(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
+def _defaulted_fields(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
     config = parsed.flat
     unset = {key for key, value in sizes.items() if value is None}
     unset |= set(type(config).model_fields) - config.model_fields_set - {*_DERIVED_SIZES, "rope_theta"}
@@ -93,6 +99,7 @@ def _defaulted(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
 
 
 def _trained_rope(parsed: ParsedConfig, mla: bool) -> Rope:
+    """Return the config's RoPE settings, without YaRN's attention scaling if the trainer does not apply it."""
     rope = resolve_rope(parsed.flat)
     if parsed.trainer_format.ignores_yarn_scale and rope.kind == "yarn" and mla:
         return replace(rope, options=rope.options.model_copy(update=UNSCALED_YARN))
@@ -100,21 +107,24 @@ def _trained_rope(parsed: ParsedConfig, mla: bool) -> Rope:
 
 
 def stated_windows(config: DraftConfig) -> dict[int, int]:
+    """Return the window size that the config gives each sliding-window layer, by layer index."""
     is_qwen = config.model_type in QWEN_TYPES
     if not config.sliding_window or (is_qwen and not config.use_sliding_window):
         return {}
     if config.layer_types:
-        sliding = [index for index, kind in enumerate(config.layer_types) if kind == "sliding_attention"]
+        sliding = [index for index, name in enumerate(config.layer_types) if name == "sliding_attention"]
     else:
-        first = (config.max_window_layers or 0) if is_qwen else 0
-        sliding = list(range(first, config.num_hidden_layers)) if config.use_sliding_window else []
+        first_sliding = (config.max_window_layers or 0) if is_qwen else 0
+        sliding = list(range(first_sliding, config.num_hidden_layers)) if config.use_sliding_window else []
     return dict.fromkeys(sliding, config.sliding_window)
 
 
 def _scale_block(config: DraftConfig) -> tuple[int, int] | None:
+    """Return the number of rows and columns that one scale covers, if quantization_config sets it."""
     for path, value in walk(config.quantization_config):
-        named = path[-1:] in (("weight_block_size",), ("block_structure",))
-        if named and isinstance(value, list) and len(value) == 2 and all(type(n) is int and n > 0 for n in value):
+        is_block_key = path[-1:] in (("weight_block_size",), ("block_structure",))
+        is_pair = isinstance(value, list) and len(value) == 2
+        if is_block_key and is_pair and all(type(size) is int and size > 0 for size in value):
             return value[0], value[1]
         if path[-1:] == ("weights",) and isinstance(value, dict) and value.get("strategy") == "group":
             size = value.get("group_size")
@@ -122,13 +132,16 @@ def _scale_block(config: DraftConfig) -> tuple[int, int] | None:
     return None
 
 
-def _paths(parsed: ParsedConfig, spec_class: type[DraftSpec]) -> dict[str, ConfigPath]:
+def _field_paths(parsed: ParsedConfig, spec_class: type[DraftSpec]) -> dict[str, ConfigPath]:
+    """Return the path at which the config has, or would have, each field of the spec."""
     config = parsed.flat
     paths = {key: parsed.path_of(key) for key in type(config).model_fields}
     paths["mla"] = paths["qk_norm"] = parsed.path_of(parsed.trainer_format.class_key)
-    for row in (row for row in spec_class.plain_settings() if row.keys):
-        usual = (row.name,) if (row.name,) in row.keys else row.keys[0]
-        paths[row.name] = parsed.path_of(*_deciding_key(parsed, row, row.keys) or usual)
+    for row in spec_class.plain_settings():
+        if row.keys:
+            usual_key = (row.name,) if (row.name,) in row.keys else row.keys[0]
+            key = _deciding_key(parsed, row, row.keys) or usual_key
+            paths[row.name] = parsed.path_of(*key)
     if config.torch_dtype and not config.dtype:
         paths["dtype"] = paths["torch_dtype"]
     if resolve_rope(config).options.rope_theta:

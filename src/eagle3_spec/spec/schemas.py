@@ -1,4 +1,4 @@
-"""The shipped schema files. `make generate` writes them, so they do not depend on the installed pydantic."""
+"""Read the shipped schema files. `make generate` writes them, so they do not vary with the installed pydantic."""
 
 import json
 from pathlib import Path
@@ -19,12 +19,12 @@ NAMES = (
 def schema_text(name: str) -> str:
     key = f"profiles/{name}" if name in PROFILES else name.removesuffix(".json")
     if key not in NAMES:
-        raise UsageError(f"There is no schema {name!r}.{suggestion(name, NAMES)} Known: {', '.join(NAMES)}.")
+        raise UsageError(f"There is no schema {name!r}.{suggestion(name, NAMES)} The schemas are: {', '.join(NAMES)}.")
     package = Path(__file__).parents[1]
-    root = package if (package / "schemas").is_dir() else package.parents[1]  # a wheel, or else a checkout
+    root = package if (package / "schemas").is_dir() else package.parents[1]  # in a wheel or in a checkout
     return (root / "schemas" / f"{key}.json").read_text("utf-8")
 
 
 def schema(name: str) -> dict[str, Any]:
-    found: dict[str, Any] = json.loads(schema_text(name))
-    return found
+    document: dict[str, Any] = json.loads(schema_text(name))
+    return document

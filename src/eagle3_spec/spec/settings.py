@@ -1,9 +1,9 @@
-"""The table of settings: everything, apart from its sizes, that changes what a draft computes.
+"""The table of settings: everything that changes what a draft computes, apart from its sizes.
 
 This module has the settings of the decoder layer. Each algorithm adds its own in a subclass of `DecoderSettings`.
-The config models take their defaults from the table. The engine readers, `fix`, `diff` and the probe loop over it.
-A new setting therefore needs only one field, and its effect in the torch model. An engine is assumed to ignore a
-setting until the facts about a release show that it reads the key.
+The config models take their defaults from this table, and the engine checks, `fix`, `diff` and `probe` loop over it.
+To add a setting, add one field and implement its effect in the torch model. An engine is assumed to ignore the
+setting unless a release's file in facts/ shows that the engine reads the key.
 """
 
 from dataclasses import dataclass, field, fields, replace
@@ -13,29 +13,35 @@ from typing import Any, Literal, get_args
 from eagle3_spec.spec.paths import ConfigPath
 
 Changes = Literal["tensors", "inputs", "computation"]
-DEFAULT_THETA, DEFAULT_CONTEXT = 10000.0, 2048
+DEFAULT_THETA = 10000.0
+DEFAULT_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One row of the table."""
+
     name: str
     default: Any
-    """Its default: the value that it has if the config does not set it, or if an engine does not read it."""
+    """The value that applies if the config does not set one, or if an engine does not read the key."""
     keys: tuple[ConfigPath, ...] = ()
-    """Its keys in the standard config, in order of priority. The first with a value other than the default wins."""
+    """The keys in the standard config, in order of priority. The first with a value other than the default wins."""
     changes: Changes = "computation"
-    """`tensors` means that the setting adds tensors, so the weights show whether it is on. `inputs` means that it
-    decides what the draft takes from its target."""
+    """What the setting affects.
+
+    `tensors` means that it adds tensors, so the weights show whether it is on. `inputs` means that it changes what the
+    draft gets from its target. `computation` means that it changes only the output.
+    """
     in_contract_v1: bool = False
-    """Contract v1 allows it."""
+    """Whether contract v1 allows a value other than the default."""
     can_be_set: bool = False
-    """`fix --set` takes it."""
+    """Whether `fix --set` accepts the setting."""
     affects_first_step: bool = True
-    """False if the setting changes only the later steps of a chain of draft tokens."""
+    """Whether the setting affects the first draft token. If false, it affects only the later ones."""
     bias_of: str | None = None
-    """For a setting that adds biases, one module that gets a bias. The engines' facts list biases by module."""
+    """For a setting that adds biases, one of the modules that get a bias. The files in facts/ list biases by module."""
     first_key_decides: bool = False
-    """The first key that is present wins, even if its value is the default."""
+    """Whether the first key that is present wins, even if its value is the default."""
 
 
 def setting(default: Any, *keys: str, **columns: Any) -> Any:
@@ -49,7 +55,7 @@ def _row(name: str, default: Any, *keys: str, **columns: Any) -> Setting:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSettings:
-    """The settings that have one value each. `mla` and `qk_norm` have no key, because the model class selects them."""
+    """The settings of the decoder layer. `mla` and `qk_norm` have no key, because the model class selects them."""
 
     mla: bool = setting(False, changes="tensors")
     qk_norm: bool = setting(False, changes="tensors")
@@ -64,7 +70,7 @@ class DecoderSettings:
     @cache
     def plain_settings(cls) -> tuple[Setting, ...]:
         """Return the settings that are fields of this class. RoPE and the sliding window are not among them."""
-        rows = (replace(item.metadata["row"], name=item.name) for item in fields(cls) if item.metadata)
+        rows = (replace(declared.metadata["row"], name=declared.name) for declared in fields(cls) if declared.metadata)
         # Reports list the settings in this order: by what they change, and flags before other values.
         return tuple(
             sorted(rows, key=lambda row: (get_args(Changes).index(row.changes), type(row.default) is not bool))
@@ -72,6 +78,7 @@ class DecoderSettings:
 
     @classmethod
     def all_settings(cls) -> dict[str, Setting]:
+        """Return every setting by name, including RoPE and the sliding window."""
         return {row.name: row for row in (*cls.plain_settings(), *_POSITION_SETTINGS)}
 
     @classmethod
@@ -93,7 +100,7 @@ def _rope_keys(name: str) -> tuple[str, ...]:
     return name, f"rope_parameters.{name}", f"rope_scaling.{name}"
 
 
-# These keys depend on each other, so a draft holds them together, as its `rope` and its `windows`.
+# These settings depend on each other, so they are not separate fields. `DraftSpec.rope` and `.windows` hold them.
 _POSITION_SETTINGS = (
     _row("rope_theta", DEFAULT_THETA, *_rope_keys("rope_theta"), in_contract_v1=True, can_be_set=True),
     _row("rope_scaling", None, "rope_scaling", "rope_parameters", in_contract_v1=True),

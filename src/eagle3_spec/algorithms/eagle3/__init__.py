@@ -1,1 +1,1 @@
-"""Everything that is particular to EAGLE-3. `algorithm.py` is the entry point."""
+"""Everything that is specific to EAGLE-3. Start reading at `algorithm.py`."""

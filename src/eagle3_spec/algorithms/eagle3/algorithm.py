@@ -1,4 +1,4 @@
-"""EAGLE-3 behind the `Algorithm` interface."""
+"""EAGLE-3's implementation of the `Algorithm` interface. The other modules in this package do the work."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Eagle3(Algorithm):
     name = "eagle3"
     title = "EAGLE-3"
     how_to_recognise = (
-        "Its config names LlamaForCausalLMEagle3 or has draft_vocab_size, and its weights include hidden_norm."
+        "An EAGLE-3 draft has LlamaForCausalLMEagle3 or draft_vocab_size in its config, and hidden_norm in its weights."
     )
     spec_class = Eagle3Spec
     formats = FORMATS
@@ -51,13 +51,13 @@ class Eagle3(Algorithm):
 
     @property
     def rules(self) -> Sequence[Rule]:
-        from eagle3_spec.algorithms.eagle3.rules import RULES  # the rules import the engines, which import this module
+        from eagle3_spec.algorithms.eagle3.rules import RULES  # imported late to avoid an import cycle
 
         return RULES
 
     @property
     def trainers(self) -> Mapping[str, Trainer]:
-        from eagle3_spec.algorithms.eagle3.training import TRAINERS  # only `init` needs them
+        from eagle3_spec.algorithms.eagle3.training import TRAINERS  # imported late, because only `init` needs it
 
         return TRAINERS
 

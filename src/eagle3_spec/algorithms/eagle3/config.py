@@ -1,4 +1,4 @@
-"""The models of an EAGLE-3 config: the standard one (schema v2), and the nested one that speculators writes."""
+"""The models of an EAGLE-3 config: the standard config (schema v2), and the nested config that speculators writes."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,7 +6,7 @@ from pydantic import Field
 
 from eagle3_spec.algorithms.eagle3.spec import Eagle3Settings
 from eagle3_spec.spec.config import fields as f
-from eagle3_spec.spec.config.fields import ConfigModel, optional, required
+from eagle3_spec.spec.config.fields import ConfigModel, description_of, optional, required
 from eagle3_spec.spec.config.models import DraftConfig, DraftFields, LayerConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
 
@@ -15,75 +15,99 @@ PORTABLE_CLASSES = {
     "qwen3": "Eagle3Qwen3ForCausalLM",
     "mla": "Eagle3DeepseekV2ForCausalLM",
 }
+"""For each kind of layer, the class name that the most engines accept."""
 
 
 class EagleConfig(ConfigModel):
     """The `eagle_config` object."""
 
     eagle_aux_hidden_state_layer_ids: f.LayerIds | None = optional(
-        "The target layers whose states feed the draft, as SGLang reads them: mostly by a layer's output."
+        "The target layers whose hidden states the draft reads, in SGLang's numbering. For most targets, id i means "
+        "the output of layer i, counting from 0."
     )
     use_aux_hidden_state: bool = optional(
-        "False: the draft reads one final state, and has no fc.", Eagle3Settings.use_aux_hidden_state
+        "Whether the draft reads aux hidden states, which come from several layers of the target. If false, the draft "
+        "reads only the target's final hidden state and has no fc.",
+        Eagle3Settings.use_aux_hidden_state,
     )
-    norm_before_fc: bool | None = optional("As the top-level flag, over which it wins.")
-    num_aux_hidden_states: f.AuxCount | None = optional("A copy of the top-level field. No engine reads it.")
-    target_hidden_size: f.Size | None = optional("A copy of the top-level field. No engine reads it.")
-    parallel_draft_step: f.Count | None = optional("ModelOpt: above 1, the draft is a parallel drafter.")
+    norm_before_fc: bool | None = optional("The same setting as the top-level norm_before_fc, which it overrides.")
+    num_aux_hidden_states: f.AuxCount | None = optional(
+        "A copy of the top-level num_aux_hidden_states. No engine reads it."
+    )
+    target_hidden_size: f.Size | None = optional("A copy of the top-level target_hidden_size. No engine reads it.")
+    parallel_draft_step: f.Count | None = optional(
+        "The number of tokens that a ModelOpt draft proposes in one step. Above 1, the draft uses parallel drafting."
+    )
 
 
 class Eagle3Fields(DraftFields):
-    """The EAGLE-3 fields that stand at the top level in every layout."""
+    """The EAGLE-3 fields that are at the top level of both a standard config and a speculators config."""
 
     eagle_aux_hidden_state_layer_ids: f.LayerIds | None = optional(
-        "The target layers whose states feed the draft, as vLLM reads them: by a layer's input."
+        "The target layers whose hidden states the draft reads, in vLLM's numbering. Id i means the input of layer i, "
+        "counting from 0."
     )
-    fc_norm: bool | None = optional("EAGLE-3.1: each aux state has its own norm before fc.", Eagle3Settings.fc_norm)
+    fc_norm: bool | None = optional(
+        "Whether each aux hidden state goes through its own norm before fc, as in EAGLE-3.1.", Eagle3Settings.fc_norm
+    )
     norm_before_fc: bool | None = optional(
-        "One norm, input_norm, covers the joined aux states.", Eagle3Settings.norm_before_fc
+        "Whether the concatenated aux hidden states go through one norm, input_norm, before fc.",
+        Eagle3Settings.norm_before_fc,
     )
     norm_output: bool | None = optional(
-        "EAGLE-3.1: the next step gets the state after the norm.", Eagle3Settings.norm_output
+        "Whether the next draft step gets the hidden state from after the final norm, as in EAGLE-3.1.",
+        Eagle3Settings.norm_output,
     )
     norm_before_residual: bool | None = optional(
-        "The first residual is taken after hidden_norm.", Eagle3Settings.norm_before_residual
+        "Whether the first layer's residual connection starts after hidden_norm instead of before it.",
+        Eagle3Settings.norm_before_residual,
     )
 
 
 class ConfigV2(Eagle3Fields, DraftConfig):
-    """An EAGLE-3 draft's config.json: v1, plus extra norms, more layers or aux states, other attention."""
+    """An EAGLE-3 draft's config.json. v2 extends v1 with extra norms, more layers, more taps and other attention."""
 
-    architectures: f.Names = required("The model class. Every engine accepts LlamaForCausalLMEagle3.")
-    model_type: str = required("The transformers config class. Every engine accepts llama.")
-    eagle_config: EagleConfig | None = optional("The EAGLE settings that SGLang reads.")
-    num_aux_hidden_states: f.AuxCount | None = optional("How many states fc reads. Else one per id, else 3.")
-    aux_hidden_states_layer_ids: f.LayerIds | None = optional(
-        "AngelSlim's aux ids, by a layer's output. No engine reads them."
+    architectures: f.Names = required(
+        "The name of the model class, as a list. Every engine accepts LlamaForCausalLMEagle3."
     )
-    use_aux_norm: bool | None = optional("The older spelling of fc_norm. Only SGLang reads it.", Eagle3Settings.fc_norm)
-    bias: bool | None = optional("fc has a bias, and o_proj may have one.", Eagle3Settings.bias)
-    target_model_type: str | None = optional("The target's model_type, for the record. No engine reads it.")
-    step_num: f.Size | None = optional("The draft steps in training, for the record. No engine reads it.")
+    model_type: str = required(description_of(LayerConfig, "model_type"))
+    eagle_config: EagleConfig | None = optional("The EAGLE settings that SGLang reads.")
+    num_aux_hidden_states: f.AuxCount | None = optional(
+        "The number of aux hidden states that fc combines. Defaults to the number of layer ids, or to 3 if there are "
+        "none."
+    )
+    aux_hidden_states_layer_ids: f.LayerIds | None = optional(
+        "The target layers whose hidden states the draft reads, as AngelSlim lists them. Id i means the output of "
+        "layer i, counting from 0. No engine reads this key."
+    )
+    use_aux_norm: bool | None = optional("The older name of fc_norm. Only SGLang reads it.", Eagle3Settings.fc_norm)
+    bias: bool | None = optional("Whether fc has a bias. If true, o_proj may have a bias too.", Eagle3Settings.bias)
+    target_model_type: str | None = optional("The target's model_type, for information only. No engine reads it.")
+    step_num: f.Size | None = optional(
+        "The number of draft steps in training, for information only. No engine reads it."
+    )
 
 
-def standard_config(parsed: ParsedConfig) -> ConfigV2:
-    """Narrow the type of `parsed.flat`, in code that runs only for EAGLE-3 drafts."""
-    assert isinstance(parsed.flat, ConfigV2)
-    return parsed.flat
+TOP_LEVEL_KEYS = (*Eagle3Fields.model_fields, "architectures", "dtype", "torch_dtype")
+"""The keys that a speculators config has at its top level, instead of in transformer_layer_config."""
 
 
 class Verifier(ConfigModel):
     """The target that the draft was trained for."""
 
-    name_or_path: str | None = optional("The target's Hub id. A local path works on one machine only.")
+    name_or_path: str | None = optional(
+        "The target's id on the Hugging Face Hub. A local path works only on the machine that has it."
+    )
     architectures: Annotated[list[str], Field(max_length=16)] | None = optional("The target's model classes.")
 
 
 class ProposalMethod(ConfigModel):
-    """One way of drafting."""
+    """One method of proposing draft tokens."""
 
     proposal_type: str = optional("The method's name.", "greedy")
-    speculative_tokens: f.Size = required("The tokens drafted in each round.")
+    speculative_tokens: f.Size = required(
+        "The number of tokens that the draft proposes before the target verifies them."
+    )
 
 
 class SpeculatorsSettings(ConfigModel):
@@ -91,27 +115,33 @@ class SpeculatorsSettings(ConfigModel):
 
     algorithm: str = optional("The drafting algorithm.", "eagle3")
     proposal_methods: Annotated[list[ProposalMethod], Field(max_length=64)] = required(
-        "The ways of drafting. vLLM takes the first."
+        "The methods of proposing draft tokens. vLLM uses the first one."
     )
     default_proposal_method: str = optional("The proposal_type to use by default.", "greedy")
     verifier: Verifier = required("The target model.")
 
 
 class SpeculatorsConfig(Eagle3Fields):
-    """An EAGLE-3 draft's config.json in the speculators layout."""
+    """An EAGLE-3 draft's config.json in the speculators format."""
 
-    architectures: f.Names = optional("The class name. vLLM ignores it.", ["Eagle3DraftModel"])
-    speculators_model_type: Literal["eagle3"] = required("The kind of draft.")
+    architectures: f.Names = optional("The name of the model class, as a list. vLLM ignores it.", ["Eagle3DraftModel"])
+    speculators_model_type: Literal["eagle3"] = required("The drafting algorithm.")
     speculators_version: str | None = optional("The release of speculators that wrote the file.")
-    speculators_config: SpeculatorsSettings = required("The drafting methods and the target.")
-    transformer_layer_config: LayerConfig = required("The Llama fields of the draft's layers.")
-    draft_vocab_size: f.Size | None = optional("The rows of the head. Null means vocab_size.", 32000)
-    dtype: f.Dtype | None = optional("The type of the weights. It wins over torch_dtype.")
-    torch_dtype: f.Dtype | None = optional("The older spelling of dtype.")
-    embed_requires_grad: bool = optional("The embedding table was trained, not copied.", False)
+    speculators_config: SpeculatorsSettings = required("The proposal methods and the target model.")
+    transformer_layer_config: LayerConfig = required("The sizes and settings of the draft's decoder layers.")
+    draft_vocab_size: f.Size | None = optional(
+        "The number of tokens that the draft can propose, which is the number of rows in lm_head. Null means "
+        "vocab_size.",
+        32000,
+    )
+    dtype: f.Dtype | None = optional(description_of(LayerConfig, "dtype"))
+    torch_dtype: f.Dtype | None = optional(description_of(LayerConfig, "torch_dtype"))
+    embed_requires_grad: bool = optional(
+        "Whether the embedding table was trained, instead of being copied from the target.", False
+    )
 
     def flattened(self) -> ConfigV2:
-        """The same settings in the flat layout."""
+        """Return the same settings as a standard config."""
         layer = self.transformer_layer_config
         values: dict[str, Any] = layer.model_dump(exclude_unset=True) | {"model_type": layer.model_type}
         values |= self.model_dump(include=set(TOP_LEVEL_KEYS), exclude_unset=True, exclude_none=True)
@@ -119,4 +149,7 @@ class SpeculatorsConfig(Eagle3Fields):
         return ConfigV2.model_validate(values)
 
 
-TOP_LEVEL_KEYS = (*Eagle3Fields.model_fields, "architectures", "dtype", "torch_dtype")
+def standard_config(parsed: ParsedConfig) -> ConfigV2:
+    """Return `parsed.flat` with its EAGLE-3 type. Call this only for an EAGLE-3 draft."""
+    assert isinstance(parsed.flat, ConfigV2)
+    return parsed.flat

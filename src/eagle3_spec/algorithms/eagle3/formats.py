@@ -6,26 +6,31 @@ from typing import Any
 from eagle3_spec.algorithms.eagle3.config import PORTABLE_CLASSES, TOP_LEVEL_KEYS, ConfigV2, SpeculatorsConfig
 from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, TOP_LEVEL_IDS
 from eagle3_spec.spec.config import gguf
-from eagle3_spec.spec.config.formats import TrainerFormat, class_name, is_speculators
+from eagle3_spec.spec.config.formats import AnyMark, Mark, TrainerFormat, is_speculators
 from eagle3_spec.spec.config.models import DraftFields
-from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup
+from eagle3_spec.spec.paths import ConfigPath
 
 
 @dataclass(frozen=True, eq=False)
 class Eagle3Format(TrainerFormat):
+    """A trainer format, with the conventions that only EAGLE-3 trainers differ in."""
+
     model: type[DraftFields] = ConfigV2
     ids_path: ConfigPath = EAGLE_CONFIG_IDS
     id_offset: int | None = None
-    """The number that turns one of those ids into a tap. None means SGLang's numbering in eagle_config, else 0."""
+    """The number to add to a layer id in `ids_path` to get its tap.
+
+    None means SGLang's numbering if the ids are in eagle_config, and 0 otherwise.
+    """
     shares_ids: bool = True
-    """False if its key for the ids means something else in other configs, and so counts only in this format."""
+    """Whether `ids_path` also counts in configs of other formats. False if the key means something else there."""
     embeds_in_each_layer: bool = False
-    """Every layer reads the token embeddings. In a standard draft, only the first layer does."""
+    """Whether every layer reads the token embeddings. In a standard draft, only the first layer does."""
     redefines_norm_output: bool = False
-    """The trainer gives the key norm_output another meaning than the engines do."""
+    """Whether the key norm_output means something different to the trainer than to the engines."""
 
 
-# From llama.cpp's src/models/eagle3.cpp.
+# These names come from llama.cpp's src/models/eagle3.cpp.
 GGUF_ARCHITECTURE = gguf.Architecture(
     name="eagle3",
     model_class=PORTABLE_CLASSES["llama"],
@@ -33,62 +38,53 @@ GGUF_ARCHITECTURE = gguf.Architecture(
     tensor_names=gguf.tensor_names({"enc.output_norm": "input_norm", "blk.0.attn_norm_2": "layers.0.hidden_norm"}),
 )
 
-AUTOMODEL_CLASS, DEEPSPEC_CLASS = "LlamaEagle3DraftModel", "Qwen3Eagle3Model"
-# A trainer's config has any of ModelOpt's keys in eagle_config, or all of Automodel's or DeepSpec's.
-MODELOPT_KEYS = ("use_input_layernorm_in_first_layer", "use_last_layernorm", "use_mtp_layernorm")
-AUTOMODEL_KEYS = ("attn_implementation", "parallel_drafting", "fc_norm", "norm_output")
-DEEPSPEC_KEYS = ("target_layer_ids", "ttt_length")
+AUTOMODEL_CLASS = "LlamaEagle3DraftModel"
+_DEEPSPEC_CLASS = "Qwen3Eagle3Model"
 
+STANDARD = Eagle3Format("specforge", "standard", lambda config: True, redefines_norm_output=True)
+"""The format of a config that has no trainer's mark. SpecForge writes such configs, and so do other trainers."""
 
-def _is_modelopt(config: dict[str, Any]) -> bool:
-    return any(lookup(config, ("eagle_config", key)) is not ABSENT for key in MODELOPT_KEYS)
-
-
-def _is_angelslim(config: dict[str, Any]) -> bool:
-    has_its_class = class_name(config).endswith("Eagle3LlamaForCausalLM") and "target_model_type" in config
-    return has_its_class or "aux_hidden_states_layer_ids" in config
-
-
-def _is_automodel(config: dict[str, Any]) -> bool:
-    return class_name(config) == AUTOMODEL_CLASS or config.keys() >= {*AUTOMODEL_KEYS}
-
-
-def _is_deepspec(config: dict[str, Any]) -> bool:
-    return class_name(config) == DEEPSPEC_CLASS or config.keys() >= {*DEEPSPEC_KEYS}
-
-
-GGUF = Eagle3Format(
-    "gguf",
-    "GGUF",
-    lambda config: gguf.ARCHITECTURE in config,
-    ids_path=(GGUF_ARCHITECTURE.taps_key,),
-    shares_ids=False,
-    absolute_d2t=True,
-    interleaved_qk=True,
-    tensor_names=GGUF_ARCHITECTURE.tensor_names,
-    label="GGUF metadata",
-)
-UNMARKED = Eagle3Format("specforge", "flat", lambda config: True, redefines_norm_output=True, label="flat layout")
-"""A flat config that shows no producer. SpecForge writes such configs, and so do others."""
-# The first row that matches wins, and the last one matches every config.
+# The first format that matches a config is used. The last one matches every config.
 FORMATS = [
-    GGUF,
+    Eagle3Format(
+        "gguf",
+        "GGUF",
+        lambda config: gguf.ARCHITECTURE in config,
+        ids_path=(GGUF_ARCHITECTURE.taps_key,),
+        shares_ids=False,
+        absolute_d2t=True,
+        interleaved_qk=True,
+        tensor_names=GGUF_ARCHITECTURE.tensor_names,
+        config_noun="metadata",
+    ),
     Eagle3Format(
         "speculators",
         "speculators",
         is_speculators,
-        SpeculatorsConfig,
-        TOP_LEVEL_IDS,
-        TOP_LEVEL_KEYS,
-        "model_type",
+        model=SpeculatorsConfig,
+        ids_path=TOP_LEVEL_IDS,
+        top_level_keys=TOP_LEVEL_KEYS,
+        class_key="model_type",
         id_offset=0,
     ),
-    Eagle3Format("torchspec", "TorchSpec", lambda config: "_torchspec_version" in config),
-    Eagle3Format("modelopt", "ModelOpt", _is_modelopt, id_offset=1),
+    Eagle3Format("torchspec", "TorchSpec", AnyMark(Mark(keys=("_torchspec_version",)))),
+    Eagle3Format(
+        "modelopt",
+        "ModelOpt",
+        AnyMark(
+            Mark(keys=("eagle_config.use_input_layernorm_in_first_layer",)),
+            Mark(keys=("eagle_config.use_last_layernorm",)),
+            Mark(keys=("eagle_config.use_mtp_layernorm",)),
+        ),
+        id_offset=1,
+    ),
     Eagle3Format(
         "angelslim",
         "AngelSlim",
-        _is_angelslim,
+        AnyMark(
+            Mark(keys=("aux_hidden_states_layer_ids",)),
+            Mark(class_ends_with="Eagle3LlamaForCausalLM", keys=("target_model_type",)),
+        ),
         ids_path=("aux_hidden_states_layer_ids",),
         id_offset=1,
         ignores_rope_theta=True,
@@ -96,7 +92,10 @@ FORMATS = [
     Eagle3Format(
         "automodel",
         "NeMo Automodel",
-        _is_automodel,
+        AnyMark(
+            Mark(class_is=AUTOMODEL_CLASS),
+            Mark(keys=("attn_implementation", "parallel_drafting", "fc_norm", "norm_output")),
+        ),
         ignores_layer_count=True,
         ignores_window=True,
         ignores_yarn_scale=True,
@@ -105,21 +104,21 @@ FORMATS = [
     Eagle3Format(
         "deepspec",
         "DeepSpec",
-        _is_deepspec,
+        AnyMark(Mark(class_is=_DEEPSPEC_CLASS), Mark(keys=("target_layer_ids", "ttt_length"))),
         ids_path=("target_layer_ids",),
         id_offset=1,
         shares_ids=False,
         embeds_in_each_layer=True,
-        classes={DEEPSPEC_CLASS: "qwen3"},
+        classes={_DEEPSPEC_CLASS: "qwen3"},
     ),
     Eagle3Format(
         "eagle",
         "EAGLE",
-        lambda config: class_name(config) == "LlamaForCausalLM",
+        AnyMark(Mark(class_is="LlamaForCausalLM")),
         ignores_rope_theta=True,
         ignores_layer_count=True,
     ),
-    UNMARKED,
+    STANDARD,
 ]
 
 
@@ -128,6 +127,14 @@ def format_of(config: dict[str, Any]) -> Eagle3Format:
 
 
 def trainer_id_offsets(trainer_format: Eagle3Format) -> dict[ConfigPath, int]:
-    """The keys for ids that only a trainer reads. Most count in every dialect, since converters carry them along."""
+    """Return the keys for layer ids that only a trainer reads, each with the number that turns an id into a tap.
+
+    Most of these keys count in every format, because converters copy them from one config to another.
+    """
     rows = (row for row in FORMATS if row.shares_ids or row is trainer_format)
     return {row.ids_path: row.id_offset or 0 for row in rows if row.ids_path not in (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS)}
+
+
+def id_paths(trainer_format: Eagle3Format) -> tuple[ConfigPath, ...]:
+    """Return every key that can list layer ids in this format: first the engines' keys, then the trainers'."""
+    return (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS, *trainer_id_offsets(trainer_format))

@@ -1,4 +1,4 @@
-"""The settings that EAGLE-3 adds to the shared decoder, and the config keys that hold its taps."""
+"""`Eagle3Spec`, the settings that EAGLE-3 adds to the shared decoder, and the config keys that list its layer ids."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 
 IDS_KEY = "eagle_aux_hidden_state_layer_ids"
 EAGLE_CONFIG_IDS: ConfigPath = ("eagle_config", IDS_KEY)
+"""The list that SGLang reads. For most targets, SGLang adds one to each id to get its tap."""
 TOP_LEVEL_IDS: ConfigPath = (IDS_KEY,)
+"""The list that vLLM reads. Its ids are the taps."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Settings(DecoderSettings):
-    """EAGLE-3's rows of the table of settings."""
+    """The rows that EAGLE-3 adds to the table of settings. `config.py` describes each key."""
 
     fc_norm: bool = setting(False, "fc_norm", "use_aux_norm", changes="tensors")
     norm_before_fc: bool = setting(
@@ -49,6 +51,6 @@ class Eagle3Spec(DraftSpec, Eagle3Settings):
 
 
 def as_eagle3(spec: DraftSpec) -> Eagle3Spec:
-    """Narrow the type, in code that runs only for EAGLE-3 drafts."""
+    """Return the spec with its EAGLE-3 type. Call this only for an EAGLE-3 draft."""
     assert isinstance(spec, Eagle3Spec)
     return spec

@@ -1,4 +1,4 @@
-"""Turn the aux layer ids of a config into taps. Tap t is the target's hidden state after t layers."""
+"""Convert between a config's aux layer ids and taps. Tap t is the target's hidden state after t layers."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -16,70 +16,92 @@ if TYPE_CHECKING:
     from eagle3_spec.checkpoint.draft import Checkpoint
 
 
-def eagle_config_taps(ids: Taps, target: TargetSpec | None, sglang: Release | None = None) -> Taps | None:
-    """The taps for the ids in eagle_config. None if they depend on a target that is not given.
-
-    SpecForge captures its training states through SGLang, so the newest release also decides what a draft's ids mean.
-    """
-    sglang = sglang or load_release("sglang")
-    if not ids or target is None:
-        is_plain = not ids or ids[0] == 1 or all(item.numbering == "add-one" for item in sglang.targets.values())
-        return ascending(shifted(ids)) if is_plain else None
-    unshifted = {"as-given": True, "first-id": ids[0] != 1, "last-id": max(ids) == target.layers}
-    return ascending(ids if unshifted.get(sglang.capture(target.architecture).numbering) else shifted(ids))
-
-
-def eagle_config_ids(taps: Taps, target: TargetSpec | None, sglang: Release | None = None) -> Taps | None:
-    """The ids in eagle_config that give these taps, if there are any."""
-    candidates = (shifted(taps, -1), taps)
-    return next((ids for ids in candidates if min(ids) >= 0 and eagle_config_taps(ids, target, sglang) == taps), None)
-
-
 def default_taps(target: TargetSpec) -> Taps:
+    """Return the taps that the engines use if the config lists no layer ids."""
     return 2, target.layers // 2, target.layers - 3
 
 
 def could_be_default(taps: Taps) -> bool:
-    """Whether these are (2, N // 2, N − 3) for some N."""
+    """Return whether the taps are (2, N // 2, N − 3) for some number of layers N."""
     return len(taps) == 3 and taps[0] == 2 and taps[1] == (taps[2] + 3) // 2
 
 
+def eagle_config_taps(ids: Taps, target: TargetSpec | None, sglang: Release | None = None) -> Taps | None:
+    """Return the taps that SGLang reads for the ids in eagle_config, or None if that needs a target and none is given.
+
+    SpecForge captures its training data with SGLang, so by default the newest SGLang release decides what the ids mean.
+    """
+    sglang = sglang or load_release("sglang")
+    if not ids or target is None:
+        adds_one = not ids or ids[0] == 1 or all(capture.numbering == "add-one" for capture in sglang.targets.values())
+        return ascending(shifted(ids)) if adds_one else None
+    # SGLang adds one to each id, unless the target's class numbers its layers in one of these ways.
+    ids_are_taps = {"as-given": True, "first-id": ids[0] != 1, "last-id": max(ids) == target.layers}
+    numbering = sglang.capture(target.architecture).numbering
+    return ascending(ids if ids_are_taps.get(numbering) else shifted(ids))
+
+
+def eagle_config_ids(taps: Taps, target: TargetSpec | None, sglang: Release | None = None) -> Taps | None:
+    """Return the ids to write in eagle_config so that SGLang reads these taps, or None if there are none."""
+    candidates = (shifted(taps, -1), taps)
+    return next((ids for ids in candidates if min(ids) >= 0 and eagle_config_taps(ids, target, sglang) == taps), None)
+
+
 def with_taps(spec: Eagle3Spec, target: TargetSpec | None) -> Eagle3Spec:
-    """The spec with the taps that the draft was presumably trained on."""
-    trainer_format, top = spec.trainer_format, ascending(spec.ids.get(TOP_LEVEL_IDS, ()))
+    """Return the spec with the taps that the draft was probably trained on."""
     if not spec.use_aux_hidden_state:
         return replace(spec, taps=())
-    for place, added in trainer_id_offsets(trainer_format).items():
-        if own := spec.ids.get(place):
-            return replace(spec, taps=shifted(own, added))  # such trainers join the states as listed
-    if not (nested := spec.ids.get(EAGLE_CONFIG_IDS)):
-        return replace(spec, taps=top or (default_taps(target) if target else None))
-    taps, doubt = eagle_config_taps(nested, target), None
-    if top and top == (taps or ascending(shifted(nested))):
-        return replace(spec, taps=top)
-    offset = trainer_format.id_offset if trainer_format.ids_path == EAGLE_CONFIG_IDS else None
-    if offset is not None:
-        taps = ascending(shifted(nested, offset))
-    if top and top != (taps or ascending(nested)):
-        given = f"the taps {show(taps)}" if taps else "other taps"
-        doubt = f"The ids in eagle_config give {given}, but those at the top level give {show(top)}."
-    elif target and offset is None and ascending(nested) == default_taps(target) and taps != default_taps(target):
-        doubt = f"The ids {show(nested)} equal the default taps, but for this target SGLang reads them as {show(taps)}."
+    for path, offset in trainer_id_offsets(spec.trainer_format).items():
+        if trainer_ids := spec.ids.get(path):
+            # These trainers concatenate the hidden states in the order of the list, so the taps are not sorted.
+            return replace(spec, taps=shifted(trainer_ids, offset))
+    top_level_taps = ascending(spec.ids.get(TOP_LEVEL_IDS, ()))
+    if spec.ids.get(EAGLE_CONFIG_IDS):
+        return _with_eagle_config_taps(spec, target, top_level_taps)
+    if top_level_taps:
+        return replace(spec, taps=top_level_taps)
+    return replace(spec, taps=default_taps(target) if target else None)
+
+
+def _with_eagle_config_taps(spec: Eagle3Spec, target: TargetSpec | None, top_level_taps: Taps) -> Eagle3Spec:
+    """Take the taps from the ids in eagle_config, and record any reason to think that the ids mean other taps."""
+    ids = spec.ids[EAGLE_CONFIG_IDS]
+    taps = eagle_config_taps(ids, target)
+    if top_level_taps == (taps or ascending(shifted(ids))):
+        return replace(spec, taps=top_level_taps)
+    offset = spec.trainer_format.id_offset if spec.trainer_format.ids_path == EAGLE_CONFIG_IDS else None
+    if offset is not None:  # the trainer has its own numbering, which does not depend on the target
+        taps = ascending(shifted(ids, offset))
+    doubt = None
+    if top_level_taps and top_level_taps != (taps or ascending(ids)):
+        described = f"layers {show(taps)}" if taps else "other layers"
+        doubt = (
+            f"The top-level ids make the draft read the target after layers {show(top_level_taps)}, "
+            f"but the ids in eagle_config mean {described}."
+        )
+    elif target and offset is None and ascending(ids) == default_taps(target) and taps != default_taps(target):
+        doubt = (
+            f"The ids {show(ids)} in eagle_config equal the default taps, but SGLang numbers this target's layers "
+            f"differently, and reads the target after layers {show(taps)}."
+        )
     return replace(spec, taps=taps, taps_doubt=doubt)
 
 
 def restated_ids(spec: Eagle3Spec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
-    """Return the ids that give these taps in the list at `path`, or None if that list cannot express them."""
+    """Return the layer ids that mean these taps in the config key `path`, or None if there are no such ids."""
     if path == EAGLE_CONFIG_IDS:
-        old = spec.ids[path]
-        return old if eagle_config_taps(old, target) == taps else eagle_config_ids(taps, target)
+        current = spec.ids[path]
+        return current if eagle_config_taps(current, target) == taps else eagle_config_ids(taps, target)
     ids = shifted(taps, -trainer_id_offsets(spec.trainer_format).get(path, 0))
     return ids if min(ids) >= 0 else None
 
 
 def aux_count_in_engine(release: Release, draft: "Checkpoint", kind: str, *paths: ConfigPath) -> int:
-    """Return the number of aux states that an engine builds fc for, if it counts only the ids at these paths."""
+    """Return the number of aux hidden states that an engine sizes fc for.
+
+    `kind` is the kind of layer that the engine builds, and `paths` are the lists of layer ids that it counts.
+    """
     if not release.reads(kind, "num_aux_hidden_states"):
         return 3
-    listed = (len(draft.from_config.ids.get(path, ())) for path in paths)
-    return next(filter(None, (standard_config(draft.parsed).num_aux_hidden_states, *listed)), 3)
+    list_lengths = (len(draft.from_config.ids.get(path, ())) for path in paths)
+    return next(filter(None, (standard_config(draft.parsed).num_aux_hidden_states, *list_lengths)), 3)

@@ -1,1 +1,1 @@
-"""The config contract: its models, its dialects, and how a config is parsed."""
+"""The models of config.json, the trainer formats, and the code that parses a config."""

@@ -1,4 +1,4 @@
-"""Field types that mean the same to pydantic and to JSON Schema."""
+"""The types of config fields. Each type accepts the same values in pydantic as in the exported JSON Schema."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,39 +17,40 @@ class ConfigModel(BaseModel):
 
 
 def _whole_float_as_int(value: Any) -> Any:
-    # To JSON Schema 4096.0 is an integer. transformers disagrees, which a rule reports.
+    """Accept 4096.0 as an integer, as JSON Schema does. transformers rejects it, so `number-type` reports it."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _only(wanted: bool) -> AfterValidator:
-    # Literal[False] would let 0 through, which JSON Schema does not.
+def _exactly(expected: bool) -> AfterValidator:
+    """Return a validator that accepts only one boolean. Literal[False] would also accept 0, unlike JSON Schema."""
+
     def check(value: bool) -> bool:
-        if value is not wanted:
-            raise ValueError(str(wanted).lower())
+        if value is not expected:
+            raise ValueError(str(expected).lower())
         return value
 
     return AfterValidator(check)
 
 
-WHOLE = BeforeValidator(_whole_float_as_int)
+_WHOLE_FLOATS = BeforeValidator(_whole_float_as_int)
 
-Integer = Annotated[int, Field(ge=-MAX_SIZE, le=MAX_SIZE), WHOLE]
-Count = Annotated[int, Field(ge=0, le=MAX_SIZE), WHOLE]
-Size = Annotated[int, Field(ge=1, le=MAX_SIZE), WHOLE]
-LayerCount = Annotated[int, Field(ge=1, le=MAX_LAYERS), WHOLE]
-AuxCount = Annotated[int, Field(ge=1, le=MAX_AUX_STATES), WHOLE]
-One = Annotated[int, Field(ge=1, le=1), WHOLE]
-AtMostOne = Annotated[int, Field(ge=0, le=1), WHOLE]
-Three = Annotated[int, Field(ge=3, le=3), WHOLE]
+Integer = Annotated[int, Field(ge=-MAX_SIZE, le=MAX_SIZE), _WHOLE_FLOATS]
+Count = Annotated[int, Field(ge=0, le=MAX_SIZE), _WHOLE_FLOATS]
+Size = Annotated[int, Field(ge=1, le=MAX_SIZE), _WHOLE_FLOATS]
+LayerCount = Annotated[int, Field(ge=1, le=MAX_LAYERS), _WHOLE_FLOATS]
+AuxCount = Annotated[int, Field(ge=1, le=MAX_AUX_STATES), _WHOLE_FLOATS]
+One = Annotated[int, Field(ge=1, le=1), _WHOLE_FLOATS]
+AtMostOne = Annotated[int, Field(ge=0, le=1), _WHOLE_FLOATS]
+Three = Annotated[int, Field(ge=3, le=3), _WHOLE_FLOATS]
 
 Positive = Annotated[float, Field(gt=0, le=1e15)]
 NonNegative = Annotated[float, Field(ge=0, le=1e15)]
-Base = Annotated[float, Field(gt=1, le=1e15)]
+RopeBase = Annotated[float, Field(gt=1, le=1e15)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 
-Off = Annotated[bool, Field(json_schema_extra={"const": False}), _only(False)]
-On = Annotated[bool, Field(json_schema_extra={"const": True}), _only(True)]
+AlwaysFalse = Annotated[bool, Field(json_schema_extra={"const": False}), _exactly(False)]
+AlwaysTrue = Annotated[bool, Field(json_schema_extra={"const": True}), _exactly(True)]
 
 Names = Annotated[list[str], Field(min_length=1, max_length=16)]
 TokenIds = Annotated[list[Integer], Field(max_length=1024)]
@@ -71,3 +72,8 @@ def optional(description: str, default: Any = None) -> Any:
 
 def required(description: str) -> Any:
     return Field(description=description)
+
+
+def description_of(model: type[ConfigModel], name: str) -> str:
+    """Return a field's description, for a field of another model that has the same meaning."""
+    return str(model.model_fields[name].description)

@@ -9,95 +9,158 @@ from eagle3_spec.spec.config import fields as f
 from eagle3_spec.spec.config.fields import ConfigModel, optional, required
 from eagle3_spec.spec.settings import DEFAULT_CONTEXT, DecoderSettings
 
-DRAFT_MODEL_TYPES = ["llama", "llama4_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"]
-DRAFT_MODEL_TYPES += ["deepseek_v2", "deepseek_v3", "kimi_k2"]
-"""The values of model_type that drafts are known to load under."""
+DRAFT_MODEL_TYPES = [
+    *("llama", "llama4_text", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe"),
+    *("deepseek_v2", "deepseek_v3", "kimi_k2"),
+]
+"""The values of model_type with which the engines are known to load a draft."""
+_TRAINING_ONLY = "A setting that only training uses. transformers still checks its value."
 
 
 class RopeConfig(ConfigModel):
-    """Rotary position settings, under `rope_parameters` or `rope_scaling`."""
+    """The settings of the rotary position embedding (RoPE), in `rope_parameters` or `rope_scaling`."""
 
-    rope_type: f.RopeType = optional("How the frequencies are scaled.", "default")
-    type: f.RopeType = optional("The older spelling of rope_type.", "default")
-    rope_theta: f.Base | None = optional("The base. It wins over the top-level rope_theta.")
-    partial_rotary_factor: f.Share | None = optional("The share of each head's channels that rotates.")
-    factor: f.Positive | None = optional("The context extension. Needed by linear, dynamic, llama3 and yarn.")
-    original_max_position_embeddings: f.Positive | None = optional(
-        "The context before the extension. Defaults to max_position_embeddings."
+    rope_type: f.RopeType = optional("The method that scales the RoPE frequencies.", "default")
+    type: f.RopeType = optional("The older name of rope_type.", "default")
+    rope_theta: f.RopeBase | None = optional("The RoPE base. It overrides the top-level rope_theta.")
+    partial_rotary_factor: f.PositiveFraction | None = optional(
+        "The fraction of each attention head's channels that RoPE rotates."
     )
-    low_freq_factor: f.Positive | None = optional("llama3: below this many turns, a channel is fully scaled.")
-    high_freq_factor: f.Positive | None = optional("llama3: above this many turns, a channel is not scaled.")
-    beta_fast: f.NonNegative | None = optional("yarn: the turns at which scaling starts. Defaults to 32.")
-    beta_slow: f.NonNegative | None = optional("yarn: the turns at which scaling is full. Defaults to 1.")
-    mscale: f.NonNegative | None = optional("yarn: the weight in the amplitude's numerator.")
-    mscale_all_dim: f.NonNegative | None = optional("yarn: the weight in the amplitude's denominator.")
-    attention_factor: f.Positive | None = optional("yarn and longrope: the amplitude, given outright.")
-    truncate: bool = optional("yarn: round the ends of the ramp to whole channels.", True)
-    alpha: f.Positive | None = optional("dynamic: a fixed stretch of the base, whatever the length.")
-    short_factor: f.Factors | None = optional("longrope: a divisor per frequency in the original context.")
-    long_factor: f.Factors | None = optional("longrope: a divisor per frequency beyond it.")
-    mrope_section: f.Sections | None = optional("Frequencies for time, height and width. No effect on text.")
+    factor: f.Positive | None = optional(
+        "The factor by which the context is extended. The types linear, dynamic, llama3 and yarn require it."
+    )
+    original_max_position_embeddings: f.Positive | None = optional(
+        "The context length before it was extended. Defaults to max_position_embeddings."
+    )
+    low_freq_factor: f.Positive | None = optional(
+        "For llama3: a channel is fully scaled if it rotates fewer times than this over the original context."
+    )
+    high_freq_factor: f.Positive | None = optional(
+        "For llama3: a channel is not scaled if it rotates more times than this over the original context."
+    )
+    beta_fast: f.NonNegative | None = optional(
+        "For yarn: a channel is not scaled if it rotates more times than this over the original context. Defaults to "
+        "32."
+    )
+    beta_slow: f.NonNegative | None = optional(
+        "For yarn: a channel is fully scaled if it rotates fewer times than this over the original context. Defaults "
+        "to 1."
+    )
+    mscale: f.NonNegative | None = optional(
+        "For yarn: the coefficient in the numerator of the default attention_factor."
+    )
+    mscale_all_dim: f.NonNegative | None = optional(
+        "For yarn: the coefficient in the denominator of the default attention_factor."
+    )
+    attention_factor: f.Positive | None = optional(
+        "For yarn and longrope: the factor on RoPE's cosines and sines. By default it is computed from factor."
+    )
+    truncate: bool = optional(
+        "For yarn: whether the range of partly scaled channels is rounded to whole channels.", True
+    )
+    alpha: f.Positive | None = optional(
+        "For dynamic: a fixed factor that raises the base, whatever the length of the sequence."
+    )
+    short_factor: f.Factors | None = optional(
+        "For longrope: one divisor for each frequency, for sequences that fit in the original context."
+    )
+    long_factor: f.Factors | None = optional(
+        "For longrope: one divisor for each frequency, for sequences longer than the original context."
+    )
+    mrope_section: f.Sections | None = optional(
+        "For multimodal RoPE: the number of frequencies for time, height and width. It has no effect on text."
+    )
 
 
 class CommonFields(ConfigModel):
-    """The Llama fields that every contract version has alike. A new key belongs to a version's own model."""
+    """The Llama fields that are the same in every schema version. Add a new key to one version's model instead."""
 
-    model_type: str = optional("The transformers config class. Every engine accepts llama.", "llama")
-    hidden_size: f.Size = required("The width of the draft's residual stream.")
-    intermediate_size: f.Size = required("The width of the MLP.")
-    num_attention_heads: f.Size = required("The query heads.")
-    num_key_value_heads: f.Size | None = optional("The key/value heads. Defaults to num_attention_heads.")
-    head_dim: f.Size | None = optional("The width of a head. Defaults to hidden_size // num_attention_heads.")
-    vocab_size: f.Size = required("The target's vocabulary, in which the draft reads its input.")
-    rms_norm_eps: f.Share = optional("The epsilon of every norm.", DecoderSettings.rms_norm_eps)
-    max_position_embeddings: f.Size = optional("The longest context that the draft declares.", DEFAULT_CONTEXT)
-    rope_theta: f.Base | None = optional("The RoPE base in the older spelling. Defaults to 10000.")
-    rope_scaling: RopeConfig | None = optional("The older RoPE object. If set, it hides rope_parameters.")
-    rope_parameters: RopeConfig | None = optional("The RoPE object of transformers 5, base included.")
-    partial_rotary_factor: f.Share | None = optional("The share of each head's channels that rotates.")
-    original_max_position_embeddings: f.Size | None = optional("Wins over that key in the RoPE object.")
-    attention_bias: bool = optional("The attention projections have biases.", DecoderSettings.attention_bias)
-    mlp_bias: bool = optional("The MLP projections have biases.", DecoderSettings.mlp_bias)
-    tie_word_embeddings: bool = optional(
-        "True makes SGLang use the embedding table as the head.", DecoderSettings.tie_word_embeddings
+    model_type: str = optional(
+        "The name that selects the config class in transformers. Every engine accepts llama.", "llama"
     )
-    dtype: f.Dtype | None = optional("The type of the weights. It wins over torch_dtype.")
-    torch_dtype: f.Dtype | None = optional("The older spelling of dtype.")
-    bos_token_id: f.Integer | None = optional("The target's start token.")
-    eos_token_id: f.Integer | f.TokenIds | None = optional("The target's end token, or several.")
-    pad_token_id: f.Integer | None = optional("The target's padding token.")
-    logit_scale: f.Positive | None = optional("A factor on the logits. Only vLLM applies it.")
-    initializer_range: f.Fraction = optional("Training only, but transformers checks it.", 0.02)
-    attention_dropout: f.Fraction | None = optional("Training only, but transformers checks it.", 0.0)
-    pretraining_tp: f.Count | None = optional("Training only, but transformers checks it.", 1)
-    use_cache: bool = optional("Unused by the engines, but transformers checks it.", True)
-    sliding_window: f.Count | None = optional("The positions that a sliding layer sees, its own included.")
-    max_window_layers: f.Count | None = optional("Qwen types: the layers before the first sliding one.")
-    q_lora_rank: f.Size | None = optional("MLA: the width of the query latent. Null: one plain q_proj.", 1536)
-    qk_nope_head_dim: f.Size | None = optional("MLA: a head's channels that do not rotate.", 128)
-    qk_rope_head_dim: f.Size | None = optional("MLA: a head's channels that rotate.", 64)
-    v_head_dim: f.Size | None = optional("MLA: the width of a value head.", 128)
+    hidden_size: f.Size = required("The size of the draft's hidden states.")
+    intermediate_size: f.Size = required("The size of the MLP's inner layer.")
+    num_attention_heads: f.Size = required("The number of query heads.")
+    num_key_value_heads: f.Size | None = optional("The number of key/value heads. Defaults to num_attention_heads.")
+    head_dim: f.Size | None = optional(
+        "The size of one attention head. Defaults to hidden_size // num_attention_heads."
+    )
+    vocab_size: f.Size = required("The size of the target's vocabulary, which the draft's input tokens come from.")
+    rms_norm_eps: f.PositiveFraction = optional("The epsilon of every RMSNorm.", DecoderSettings.rms_norm_eps)
+    max_position_embeddings: f.Size = optional("The draft's maximum context length.", DEFAULT_CONTEXT)
+    rope_theta: f.RopeBase | None = optional("The RoPE base, in the key that transformers 4 uses. Defaults to 10000.")
+    rope_scaling: RopeConfig | None = optional(
+        "The RoPE settings, in the key that transformers 4 uses. If this is set, rope_parameters is ignored."
+    )
+    rope_parameters: RopeConfig | None = optional(
+        "The RoPE settings, including the base, in the key that transformers 5 uses."
+    )
+    partial_rotary_factor: f.PositiveFraction | None = optional(
+        "The fraction of each attention head's channels that RoPE rotates."
+    )
+    original_max_position_embeddings: f.Size | None = optional(
+        "The context length before it was extended. It overrides the same key in rope_scaling or rope_parameters."
+    )
+    attention_bias: bool = optional("Whether the attention projections have biases.", DecoderSettings.attention_bias)
+    mlp_bias: bool = optional("Whether the MLP projections have biases.", DecoderSettings.mlp_bias)
+    tie_word_embeddings: bool = optional(
+        "If true, SGLang uses the embedding table as lm_head.", DecoderSettings.tie_word_embeddings
+    )
+    dtype: f.Dtype | None = optional("The data type of the weights. It overrides torch_dtype.")
+    torch_dtype: f.Dtype | None = optional("The older name of dtype.")
+    bos_token_id: f.Integer | None = optional("The id of the target's beginning-of-sequence token.")
+    eos_token_id: f.Integer | f.TokenIds | None = optional(
+        "The id of the target's end-of-sequence token, or a list of ids."
+    )
+    pad_token_id: f.Integer | None = optional("The id of the target's padding token.")
+    logit_scale: f.Positive | None = optional("A factor that multiplies the logits. Only vLLM applies it.")
+    initializer_range: f.Fraction = optional(_TRAINING_ONLY, 0.02)
+    attention_dropout: f.Fraction | None = optional(_TRAINING_ONLY, 0.0)
+    pretraining_tp: f.Count | None = optional(_TRAINING_ONLY, 1)
+    use_cache: bool = optional("A flag that the engines ignore. transformers still checks its type.", True)
+    sliding_window: f.Count | None = optional(
+        "The number of positions that a sliding-window layer attends to, including the current one."
+    )
+    max_window_layers: f.Count | None = optional(
+        "For a Qwen model_type: the number of layers before the first sliding-window layer."
+    )
+    q_lora_rank: f.Size | None = optional(
+        "For multi-head latent attention (MLA): the size of the query latent. If null, the layer has a plain q_proj.",
+        1536,
+    )
+    qk_nope_head_dim: f.Size | None = optional(
+        "For MLA: the number of channels in a query or key head that RoPE does not rotate.", 128
+    )
+    qk_rope_head_dim: f.Size | None = optional(
+        "For MLA: the number of channels in a query or key head that RoPE rotates.", 64
+    )
+    v_head_dim: f.Size | None = optional("For MLA: the size of one value head.", 128)
 
 
 class LayerConfig(CommonFields):
     """The Llama fields, which describe the draft's decoder layers."""
 
-    kv_lora_rank: f.Size | None = optional("MLA: the width of the key/value latent.")
-    num_hidden_layers: f.LayerCount = required("The draft's own decoder layers, not the target's.")
+    kv_lora_rank: f.Size | None = optional("For multi-head latent attention (MLA): the size of the key/value latent.")
+    num_hidden_layers: f.LayerCount = required("The number of decoder layers in the draft (not in the target).")
     hidden_act: f.Activation = optional(
-        "The MLP's activation. The engines serve only silu.", DecoderSettings.hidden_act
+        "The MLP's activation function. The engines support only silu.", DecoderSettings.hidden_act
     )
-    layer_types: f.LayerTypes | None = optional("The kind of attention in each layer.")
-    use_sliding_window: bool | None = optional("Without layer_types, true makes the layers slide.")
-    use_qk_norm: bool | None = optional("Each query and key head is normalised, as in Qwen3.")
+    layer_types: f.LayerTypes | None = optional("The type of attention in each layer.")
+    use_sliding_window: bool | None = optional("Whether the layers use a sliding window, if layer_types is not set.")
+    use_qk_norm: bool | None = optional("Whether each query head and key head is normalised, as in Qwen3.")
 
 
 class DraftFields(ConfigModel):
     """The fields that are at the top level of every draft's config, even if the layer's fields are nested."""
 
-    draft_vocab_size: f.Size | None = optional("The rows of the head. Absent or null means vocab_size.")
-    target_hidden_size: f.Size | None = optional("The width of one target state. Defaults to hidden_size.")
-    quantization_config: dict[str, Any] | None = optional("How the draft's own weights are quantised.")
+    draft_vocab_size: f.Size | None = optional(
+        "The number of tokens that the draft can propose, which is the number of rows in lm_head. Defaults to "
+        "vocab_size."
+    )
+    target_hidden_size: f.Size | None = optional("The target's hidden size. Defaults to hidden_size.")
+    quantization_config: dict[str, Any] | None = optional(
+        "The settings with which the draft's own weights were quantised."
+    )
 
     def flattened(self) -> "DraftConfig":
         """Return the same settings as a standard config, in which all the layer's fields are at the top level."""
@@ -106,6 +169,6 @@ class DraftFields(ConfigModel):
 
 
 class DraftConfig(DraftFields, LayerConfig):
-    """The shared part of a standard config. Each algorithm adds its own keys in a subclass."""
+    """The part of a standard config that all algorithms share. Each algorithm adds its keys in a subclass."""
 
-    architectures: f.Names = required("The model class.")
+    architectures: f.Names = required("The name of the model class, as a list.")

@@ -1,4 +1,4 @@
-"""Check a config against its model, and keep what can be read, so that one run reports everything."""
+"""Check a config against its model. Invalid fields are corrected or dropped, so that one run reports every problem."""
 
 import difflib
 import json
@@ -15,8 +15,8 @@ from eagle3_spec.spec.config.formats import LAYER_KEY, TrainerFormat
 from eagle3_spec.spec.config.models import DraftConfig, DraftFields, LayerConfig
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced, walk
 
-# A required field that cannot be read gets one of these, so that the others can be checked. No rule trusts them.
-# The sizes are the defaults of transformers' Llama config, which an engine would use for a missing one.
+# A required field that is missing or invalid gets a placeholder, so that the other fields can still be checked.
+# No rule relies on these values. The sizes are the defaults of transformers' LlamaConfig, as an engine would use.
 _PLACEHOLDERS: dict[str, Any] = {
     **{"model_type": "llama", "num_hidden_layers": 1},
     **{"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000},
@@ -24,8 +24,9 @@ _PLACEHOLDERS: dict[str, Any] = {
     **{"proposal_methods": [], "verifier": {}, LAYER_KEY: {}},
 }
 _SYNONYMS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "swish": "silu"}
+# transformers rejects an integer in these fields, but accepts one in other float fields.
 _STRICT_FLOATS = ("rms_norm_eps", "initializer_range")
-# What a value must be, by the type of pydantic's error. The braces are filled from the error's context.
+# The requirement that each type of pydantic error reports. The braces are filled from the error's context.
 _REQUIREMENTS = {
     **{"int_type": "an integer", "float_type": "a number", "bool_type": "a boolean", "string_type": "a string"},
     **{"list_type": "a list", "dict_type": "an object", "model_type": "an object", "none_required": "null or absent"},
@@ -40,78 +41,85 @@ _REQUIREMENTS = {
 
 @dataclass(frozen=True)
 class Violation:
+    """A field that is missing, has the wrong type, or is out of range."""
+
     path: ConfigPath
     value: Any
-    """ABSENT if a required field is missing."""
+    """The value in the file, or ABSENT if a required field is missing."""
     requirement: str
     """What the value should be, such as 'an integer'."""
     wrong_type: bool
-    """The value has the wrong type, or is not one of the field's choices. False if it is only out of range."""
+    """Whether the value has the wrong type or is not one of the allowed choices. False if it is only out of range."""
     correction: Any = ABSENT
-    """The value that was plainly intended, such as 4096 for "4096"."""
+    """The value that was clearly intended, such as 4096 for "4096". ABSENT if there is none."""
 
 
 @dataclass(frozen=True)
 class ParsedConfig:
+    """A config after each of its fields has been checked."""
+
     data: dict[str, Any]
-    """The file's own content."""
+    """The JSON exactly as it is in the file."""
     trainer_format: TrainerFormat
     model: DraftFields
+    """The usable values, in the model of the trainer format."""
     flat: DraftConfig
+    """The same values as a standard config."""
     violations: list[Violation]
     unreadable: frozenset[str]
-    """Keys whose values were dropped or replaced by placeholders, and the objects around them."""
+    """The keys whose values were dropped or replaced by placeholders, and the keys of the objects that hold them."""
 
     def path_of(self, key: str | int, *inner: str | int) -> ConfigPath:
-        """Where a key of the flat layout stands, or would stand, in this file."""
-        stated_in_layer_only = self.data.get(str(key)) is None and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
-        in_layer = key not in self.trainer_format.top_level_keys or (
-            key in LayerConfig.model_fields and stated_in_layer_only
-        )
-        return (LAYER_KEY, key, *inner) if self.trainer_format.nested and in_layer else (key, *inner)
+        """Return the path at which this file has, or would have, a key of the standard config."""
+        is_only_in_layer = self.data.get(str(key)) is None and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
+        is_layer_key = key not in self.trainer_format.top_level_keys
+        if self.trainer_format.nested and (is_layer_key or (is_only_in_layer and key in LayerConfig.model_fields)):
+            return (LAYER_KEY, key, *inner)
+        return (key, *inner)
 
     def has_key(self, key: str) -> bool:
         return lookup(self.data, self.path_of(key)) is not ABSENT
 
     def mistyped_values(self) -> Iterator[tuple[ConfigPath, Any, Any]]:
-        """Each value that could be read but has the wrong type: its place, the given value and the right one."""
+        """Yield (path, value in the file, correct value) for each value that is usable but has the wrong type."""
         for path, value in walk(self.model.model_dump(exclude_unset=True, exclude={"quantization_config"})):
-            given = lookup(self.data, path)
-            is_tolerated = type(given) is int and type(value) is float and path[-1] not in _STRICT_FLOATS
-            differs = type(given) is not type(value) or given != value
-            if differs and not is_tolerated and isinstance(given, str | int | float):
-                yield path, given, value
+            in_file = lookup(self.data, path)
+            is_tolerated = type(in_file) is int and type(value) is float and path[-1] not in _STRICT_FLOATS
+            differs = type(in_file) is not type(value) or in_file != value
+            if differs and not is_tolerated and isinstance(in_file, str | int | float):
+                yield path, in_file, value
 
 
 def parse_config(data: dict[str, Any], trainer_format: TrainerFormat, placeholders: Mapping[str, Any]) -> ParsedConfig:
-    """`placeholders` has a value for each required field that is particular to the algorithm."""
+    """Check each field of a config. `placeholders` has a value for each required field that the algorithm adds."""
     violations = violations_of(trainer_format.model, data)
-    usable, dropped = _salvage(trainer_format.model, data, violations, {**_PLACEHOLDERS, **placeholders})
-    model = trainer_format.model.model_validate(usable)
+    valid_data, dropped = _make_valid(trainer_format.model, data, violations, {**_PLACEHOLDERS, **placeholders})
+    model = trainer_format.model.model_validate(valid_data)
     unreadable = frozenset(step for path in dropped for step in path if isinstance(step, str))
     return ParsedConfig(data, trainer_format, model, model.flattened(), violations, unreadable)
 
 
 def violations_of(model: type[ConfigModel], data: dict[str, Any]) -> list[Violation]:
-    """One violation per field, however many items or union branches pydantic objects to."""
-    found: dict[ConfigPath, Violation] = {}
+    """Return one violation for each invalid field, even if pydantic reports several list items or union branches."""
+    by_field: dict[ConfigPath, Violation] = {}
     try:
         model.model_validate(data)
-    except ValidationError as error:
-        for item in error.errors(include_url=False, include_input=False):
-            kind = item["type"]
-            path = item["loc"] if kind == "missing" else _existing(data, item["loc"])
-            requirement = _REQUIREMENTS.get(kind, "valid").format(**item.get("ctx", {})).replace("'", '"')
-            value, wrong_type = lookup(data, path), kind.endswith("_type") or kind == "literal_error"
-            earlier = found.get(_field(path))
+    except ValidationError as failure:
+        for error in failure.errors(include_url=False, include_input=False):
+            error_type = error["type"]
+            path = error["loc"] if error_type == "missing" else _path_in_data(data, error["loc"])
+            earlier = by_field.get(_field_path(path))
             if earlier is None or len(path) > len(earlier.path):
-                correction = _correction(value, kind, requirement)
-                found[_field(path)] = Violation(path, value, requirement, wrong_type, correction)
-    return list(found.values())
+                value = lookup(data, path)
+                requirement = _REQUIREMENTS.get(error_type, "valid").format(**error.get("ctx", {})).replace("'", '"')
+                wrong_type = error_type.endswith("_type") or error_type == "literal_error"
+                correction = _correction(value, error_type, requirement)
+                by_field[_field_path(path)] = Violation(path, value, requirement, wrong_type, correction)
+    return list(by_field.values())
 
 
-def _existing(data: Any, location: ConfigPath) -> ConfigPath:
-    """Drop the names of union branches, which pydantic mixes into its locations."""
+def _path_in_data(data: Any, location: ConfigPath) -> ConfigPath:
+    """Return the config path for a pydantic error's location, which also contains the names of union branches."""
     path: ConfigPath = ()
     for step in location:
         if lookup(data, (*path, step)) is not ABSENT:
@@ -119,40 +127,44 @@ def _existing(data: Any, location: ConfigPath) -> ConfigPath:
     return path
 
 
-def _field(path: ConfigPath) -> ConfigPath:
-    """The place without any list indices at its end."""
-    return _field(path[:-1]) if path and isinstance(path[-1], int) else path
+def _field_path(path: ConfigPath) -> ConfigPath:
+    """Return the path without any list indices at its end."""
+    return _field_path(path[:-1]) if path and isinstance(path[-1], int) else path
 
 
-def _correction(value: Any, kind: str, requirement: str) -> Any:
-    if isinstance(value, str) and kind == "list_type" and value.isidentifier():
+def _correction(value: Any, error_type: str, requirement: str) -> Any:
+    """Return the value that was clearly intended, or ABSENT."""
+    if isinstance(value, str) and error_type == "list_type" and value.isidentifier():
         return [value]
-    if isinstance(value, str) and kind == "literal_error":
-        plain = value.strip().lower().removeprefix("torch.")
-        choice = _SYNONYMS.get(plain, plain)
+    if isinstance(value, str) and error_type == "literal_error":
+        normalised = value.strip().lower().removeprefix("torch.")
+        choice = _SYNONYMS.get(normalised, normalised)
         return choice if f'"{choice}"' in requirement else ABSENT
-    if kind == "bool_type" and value in (0, 1):
+    if error_type == "bool_type" and value in (0, 1):
         return bool(value)
-    if isinstance(value, str) and kind in ("int_type", "float_type", "bool_type") and len(value) < 40:
+    if isinstance(value, str) and error_type in ("int_type", "float_type", "bool_type") and len(value) < 40:
         with suppress(ValueError):
             number = json.loads(value.lower())
-            if isinstance(number, int | float) and isinstance(number, bool) == (kind == "bool_type"):
+            if isinstance(number, int | float) and isinstance(number, bool) == (error_type == "bool_type"):
                 return number
     return ABSENT
 
 
-def _salvage(
+def _make_valid(
     model: type[ConfigModel], data: dict[str, Any], violations: list[Violation], placeholders: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[ConfigPath]]:
-    """Each pass mends or drops every field at fault, so a few passes leave a valid config."""
+    """Return a valid copy of the config, and the paths that were dropped or replaced by placeholders.
+
+    Each pass corrects or drops every invalid field, so only a few passes are needed.
+    """
     dropped: list[ConfigPath] = []
     while violations:
         for violation in violations:
             if violation.correction is not ABSENT:
                 data = replaced(data, violation.path, violation.correction)
                 continue
-            field = _field(violation.path)
-            if len(field) > 3:  # inside a list of objects: give up the list, however long it is
+            field = _field_path(violation.path)
+            if len(field) > 3:  # the field is inside a list of objects, so drop the whole list in one step
                 field = field[:2]
             is_required = violation.value is ABSENT and field == violation.path
             data = replaced(data, field, placeholders[str(field[-1])] if is_required else ABSENT)
@@ -163,8 +175,8 @@ def _salvage(
 
 _MAX_KEYS = 2000
 _MIN_SIMILARITY = 0.86
-# Real keys of targets and trainers that resemble ours.
-_FOREIGN = (
+# Keys that real targets and trainers use. They look like typos of our keys, but are not.
+_NOT_TYPOS = (
     *("moe_intermediate_size", "intermediate_size_mlp", "org_vocab_size", "logits_scaling", "qk_head_dim"),
     *("num_target_layers", "num_global_key_value_heads", "num_linear_key_value_heads", "attn_factor", "modal_type"),
     *("mrope_interleaved", "attention_out_bias", "layer_norm_eps", "rope_local_theta", "use_qkv_bias"),
@@ -175,28 +187,32 @@ _FOREIGN = (
 
 @dataclass(frozen=True)
 class NearMiss:
+    """An unknown key that looks like a typo of a known key."""
+
     path: ConfigPath
     intended: str
 
 
 def near_misses(model: BaseModel, data: dict[str, Any], path: ConfigPath = ()) -> Iterator[NearMiss]:
-    known = type(model).model_fields
+    """Yield each likely typo among the keys of a config, including those in nested objects."""
+    known_keys = type(model).model_fields
     for key, value in islice(data.items(), _MAX_KEYS):
-        if key not in known:
-            if intended := _intended_key(key, list(known), data):
+        if key not in known_keys:
+            if intended := _intended_key(key, list(known_keys), data):
                 yield NearMiss((*path, key), intended)
         elif isinstance(inner := getattr(model, key), BaseModel) and isinstance(value, dict):
             yield from near_misses(inner, value, (*path, key))
 
 
-def _intended_key(key: str, known: list[str], siblings: dict[str, Any]) -> str | None:
-    if key in _FOREIGN or len(key) > 64:
+def _intended_key(key: str, known_keys: list[str], siblings: dict[str, Any]) -> str | None:
+    """Return the known key that `key` is probably a typo of, if there is one."""
+    if key in _NOT_TYPOS or len(key) > 64:
         return None
-    plain = key.strip().lower().replace("-", "_")
-    if reordered := [name for name in known if sorted(name) == sorted(plain)]:
+    normalised = key.strip().lower().replace("-", "_")
+    if reordered := [name for name in known_keys if sorted(name) == sorted(normalised)]:
         return reordered[0]
-    close = next(iter(difflib.get_close_matches(plain, known, n=1, cutoff=_MIN_SIMILARITY)), None)
+    closest = next(iter(difflib.get_close_matches(normalised, known_keys, n=1, cutoff=_MIN_SIMILARITY)), None)
     # Models have many special tokens whose names differ by a letter, such as eod_token_id and eos_token_id.
-    if close and key.endswith("_token_id") and (close in siblings or len(key) == len(close)):
+    if closest and key.endswith("_token_id") and (closest in siblings or len(key) == len(closest)):
         return None
-    return close
+    return closest

@@ -1,1 +1,1 @@
-"""The tensor table, and how a checkpoint's tensors are matched with it."""
+"""The table of the tensors that a draft needs, and the code that compares a checkpoint with that table."""

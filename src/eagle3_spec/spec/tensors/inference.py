@@ -10,71 +10,80 @@ from eagle3_spec.spec.tensors.table import Dim, tensor_table
 
 Shapes = Mapping[str, tuple[int, ...]]
 Axis = tuple[str, int]
+"""A tensor's name, and the index of one of its axes."""
 
 _MAX_HEADS = 512
 
 
 @dataclass(frozen=True)
 class ImpliedValue:
+    """A value for a config field that the tensors point to."""
+
     field: str
     value: int
     tensors: tuple[str, ...]
-    """The tensors whose shapes support it."""
+    """The tensors whose shapes imply the value."""
     alternatives: tuple["ImpliedValue", ...] = ()
-    """Other values that would explain the same tensors."""
+    """Values of other fields that would explain the same tensors equally well."""
 
 
 def infer_sizes(spec: DraftSpec, shapes: Shapes, unknown: frozenset[str]) -> tuple[DraftSpec, list[ImpliedValue]]:
-    """Adopt each value that several tensors agree on. One tensor is enough if the config's value is unreadable."""
+    """Return the spec with each size that several tensors agree on, and the list of those changes.
+
+    One tensor is enough for a field in `unknown`, whose value in the config is missing or invalid.
+    """
     adopted: list[ImpliedValue] = []
     for _ in spec.size_fields():
-        trusted = [item for item in explanations(spec, shapes) if len(item.tensors) > 1 or item.field in unknown]
+        trusted = [size for size in implied_sizes(spec, shapes) if len(size.tensors) > 1 or size.field in unknown]
         if not trusted:
             break
-        best = max(trusted, key=lambda item: (len(item.tensors), item.field in unknown))
-        alternatives = tuple(item for item in trusted if item is not best and item.tensors == best.tensors)
+        best = max(trusted, key=lambda size: (len(size.tensors), size.field in unknown))
+        alternatives = tuple(size for size in trusted if size is not best and size.tensors == best.tensors)
         adopted.append(replace(best, alternatives=alternatives))
         spec = spec.with_value(best.field, best.value)
     return spec, adopted
 
 
-def explanations(spec: DraftSpec, shapes: Shapes) -> list[ImpliedValue]:
-    """The changes of a single field that make every axis which depends on that field fit."""
+def implied_sizes(spec: DraftSpec, shapes: Shapes) -> list[ImpliedValue]:
+    """Return each change of a single field that makes the axes which depend on that field match the tensors."""
     table = tensor_table(_first_layers(spec), shapes)
-    # A transposed tensor says nothing against the config.
+    # A transposed tensor is not evidence that the config is wrong.
     shapes = {name: shape for name, shape in shapes.items() if not (name in table and table[name].is_transpose(shape))}
     before = _axes(spec, shapes)
-    wrong = {axis for axis, dim in before.items() if dim.value != _length(shapes, axis)}
-    found = []
+    wrong = {axis for axis, dim in before.items() if dim.value != _stored_length(shapes, axis)}
+    implied = []
     for field, value in dict.fromkeys(_candidates(spec, shapes, before, wrong)):
         changed = spec.with_value(field, value)
         after = _axes(changed, shapes)
-        moved = [axis for axis in after if axis not in before or after[axis].value != before[axis].value]
-        misfits = [axis for axis in moved if after[axis].value != _length(shapes, axis)]
-        supporting = tuple(dict.fromkeys(axis[0] for axis in moved if axis not in misfits))
-        # An axis that was already wrong may depend on a second wrong field, so it need not fit yet.
-        excused = len(supporting) > 2 and all(axis in wrong and set(after[axis].fields) != {field} for axis in misfits)
-        if supporting and (excused or not misfits) and _is_possible(changed, field, len(supporting)):
-            found.append(ImpliedValue(field, value, supporting))
-    return found
+        affected = [axis for axis in after if axis not in before or after[axis].value != before[axis].value]
+        mismatched = [axis for axis in affected if after[axis].value != _stored_length(shapes, axis)]
+        supporting = tuple(dict.fromkeys(axis[0] for axis in affected if axis not in mismatched))
+        # An axis that was already wrong may depend on a second wrong field, so it does not have to match yet.
+        has_other_cause = all(axis in wrong and set(after[axis].fields) != {field} for axis in mismatched)
+        explains_shapes = not mismatched or (len(supporting) > 2 and has_other_cause)
+        if supporting and explains_shapes and _is_possible(changed, field, len(supporting)):
+            implied.append(ImpliedValue(field, value, supporting))
+    return implied
 
 
-def _is_possible(spec: DraftSpec, field: str, tensors: int) -> bool:
+def _is_possible(spec: DraftSpec, field: str, tensor_count: int) -> bool:
+    """Return whether a real draft could have the spec's new value for this field."""
     if field in ("num_attention_heads", "num_key_value_heads"):
         return spec.mla or spec.num_key_value_heads <= spec.num_attention_heads
-    return "vocab" not in field or tensors > 1 or spec.draft_vocab_size <= spec.vocab_size
+    return "vocab" not in field or tensor_count > 1 or spec.draft_vocab_size <= spec.vocab_size
 
 
-def _length(shapes: Shapes, axis: Axis) -> int:
+def _stored_length(shapes: Shapes, axis: Axis) -> int:
     return shapes[axis[0]][axis[1]]
 
 
 def _first_layers(spec: DraftSpec) -> DraftSpec:
-    """Keep two layers. Later ones have the same shapes as the second, and would only cost time."""
+    """Limit the spec to two layers, to save time. All later layers have the same shapes as the second."""
     return replace(spec, num_hidden_layers=min(spec.num_hidden_layers, 2))
 
 
 def _axes(spec: DraftSpec, shapes: Shapes) -> dict[Axis, Dim]:
+    """Return the expected size of each axis of the stored tensors."""
     return {
         (name, index): dim
         for name, row in tensor_table(_first_layers(spec), shapes).items()
@@ -84,22 +93,32 @@ def _axes(spec: DraftSpec, shapes: Shapes) -> dict[Axis, Dim]:
 
 
 def _candidates(spec: DraftSpec, shapes: Shapes, axes: dict[Axis, Dim], wrong: set[Axis]) -> Iterator[tuple[str, int]]:
+    """Yield each (field, value) that might correct one of the wrong axes."""
     for field in spec.size_fields():
-        concerned = sorted(axis for axis in wrong if field in axes[axis].fields)
-        values = _solutions(spec, field, shapes, {axis: axes[axis].value for axis in concerned}) if concerned else []
+        wrong_axes = sorted(axis for axis in wrong if field in axes[axis].fields)
+        if not wrong_axes:
+            continue
+        values = _solutions(spec, field, shapes, {axis: axes[axis].value for axis in wrong_axes})
         yield from ((field, value) for value in values if field != spec.tap_count_field or value <= MAX_AUX_STATES)
         # If a size is left to its default, the field that it is derived from may be the wrong one.
         if field == "draft_vocab_size" and field in spec.defaulted:
             yield from (("vocab_size", value) for value in values)
-        if field == "head_dim" and field in spec.defaulted and concerned:
+        if field == "head_dim" and field in spec.defaulted:
             heads = range(1, _MAX_HEADS + 1)
             yield from (("num_attention_heads", value) for value in heads if spec.hidden_size % value == 0)
 
 
 def _solutions(spec: DraftSpec, field: str, shapes: Shapes, expected: dict[Axis, int]) -> list[int]:
-    """Solve for the field. Every axis is linear in it, so raising it by one gives the slope."""
+    """Return the values of a field that give one of these axes its stored length.
+
+    Every axis is a linear function of the field, so adding one to the field gives the slope.
+    """
     current: int = getattr(spec, field)
     step: dict[str, Any] = {field: current + 1}
     stepped = _axes(replace(spec, **step), shapes)
-    changes = (divmod(_length(shapes, axis) - now, stepped[axis].value - now) for axis, now in expected.items())
-    return [current + change for change, rest in changes if not rest and current + change > 0]
+    solutions = []
+    for axis, length in expected.items():
+        change, remainder = divmod(_stored_length(shapes, axis) - length, stepped[axis].value - length)
+        if not remainder and current + change > 0:
+            solutions.append(current + change)
+    return solutions

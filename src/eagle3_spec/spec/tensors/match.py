@@ -1,4 +1,4 @@
-"""Match a checkpoint's tensors with the table, and trace what does not fit to its cause."""
+"""Match a checkpoint's tensors with the tensor table, and find the cause of each mismatch."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from eagle3_spec.spec.config.fields import MAX_LAYERS
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.tensor_names import is_rotary_cache, is_scale, layer_of
-from eagle3_spec.spec.tensors.inference import ImpliedValue, explanations, infer_sizes
+from eagle3_spec.spec.tensors.inference import ImpliedValue, implied_sizes, infer_sizes
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import HEAD, Row, tensor_table
 
@@ -16,22 +16,27 @@ _MAX_CANDIDATES = 32
 
 @dataclass
 class Layout:
+    """The result of matching a checkpoint's tensors with the tensor table."""
+
     spec: DraftSpec
-    """The draft as its tensors show it. Later checks use this, so that one cause gives one finding."""
+    """The draft as its tensors describe it. Later checks use this spec, so that one cause gives only one finding."""
     table: dict[str, Row] = field(default_factory=dict)
     tensors: dict[str, StoredTensor] = field(default_factory=dict)
-    """By their names in the table, and in its order."""
+    """The stored tensors that have a row in the table, by canonical name and in the table's order."""
     scales: dict[str, StoredTensor] = field(default_factory=dict)
+    """The stored scales and zero points, by canonical name."""
     unknown: list[StoredTensor] = field(default_factory=list)
+    """The stored tensors that have no row in the table."""
     duplicates: list[tuple[StoredTensor, StoredTensor]] = field(default_factory=list)
-    """One tensor under two accepted names."""
+    """The pairs of stored tensors whose names both mean the same row."""
     misnamed: list[str] = field(default_factory=list)
+    """The rows that are missing under their own name, and were matched with an unknown tensor of the same shape."""
     implied: list[ImpliedValue] = field(default_factory=list)
-    """Values that the tensors agree on, against the config. `spec` has adopted them."""
+    """The values that the tensors agree on and that differ from the config. `spec` has these values."""
     weakly_implied: list[ImpliedValue] = field(default_factory=list)
-    """Values that only one tensor implies. That tensor may be wrong instead of the config."""
+    """The values that only one tensor implies. Either that tensor or the config may be wrong."""
     flags: dict[str, list[str]] = field(default_factory=dict)
-    """Flags that the tensors contradict, each with the tensors that are unexpected or missing."""
+    """The flags that the tensors contradict, each with the tensors that are unexpected or missing."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -39,23 +44,25 @@ class Layout:
 
     @property
     def missing(self) -> list[Row]:
-        """The required tensors that are absent, however the config is read."""
-        specs = (self.spec.with_value(item.field, item.value) for item in self.weakly_implied)
-        others = [tensor_table(spec, self.tensors) for spec in specs]
+        """The absent tensors that are required, and would still be required if a weakly implied value is correct."""
+        specs = (self.spec.with_value(implied.field, implied.value) for implied in self.weakly_implied)
+        tables = [self.table, *(tensor_table(spec, self.tensors) for spec in specs)]
         absent = (name for name in self.table if name not in self.tensors)
-        tables = (self.table, *others)
         return [self.table[name] for name in absent if all(name in table and table[name].required for table in tables)]
 
     def fits(self, name: str) -> bool:
+        """Return whether the tensor is stored, and has the shape that the table expects."""
         return name in self.tensors and self.tensors[name].shape == self.table[name].shape
 
     def stored_names(self, names: Iterable[str]) -> list[str]:
+        """Translate canonical names into the stored names. A missing tensor gets the name that it should have."""
         return [self.tensors[name].name if name in self.tensors else self.proper_name(name) for name in names]
 
     def proper_name(self, name: str) -> str:
-        """The name that the tensor should have, spelt as its neighbours are."""
-        if own := [stored for stored, canonical in self.spec.trainer_format.tensor_names.items() if canonical == name]:
-            return own[0]
+        """Return the name that a tensor should have, in the naming style of the checkpoint's other tensors."""
+        for stored, canonical in self.spec.trainer_format.tensor_names.items():
+            if canonical == name:
+                return stored
         numbered = any("layers.0." in tensor.name for tensor in self.tensors.values())
         return name if numbered else self.spec.names.portable(name, self.spec.num_hidden_layers)
 
@@ -63,16 +70,20 @@ class Layout:
 def match_tensors(
     spec: DraftSpec, stored: Mapping[str, StoredTensor], unreadable: frozenset[str], complete: bool
 ) -> Layout:
-    """If `complete` is false, a file could not be read, so a tensor that is not in `stored` may still exist."""
+    """Match the stored tensors with the table.
+
+    `unreadable` has the config keys whose values are missing or invalid. `complete` is false if a file could not be
+    read, in which case a tensor that is not in `stored` may still exist.
+    """
     layout = Layout(spec)
-    _index(layout, stored)
+    _collect_tensors(layout, stored)
     if complete:
         _infer_layer_count(layout, unreadable)
     for flag in spec.tensor_flags():
         _infer_flag(layout, flag, complete)
     layout.spec, sizes = infer_sizes(layout.spec, layout.shapes, unreadable)
     layout.implied += sizes
-    layout.weakly_implied = explanations(layout.spec, layout.shapes)
+    layout.weakly_implied = implied_sizes(layout.spec, layout.shapes)
     layout.table = tensor_table(layout.spec, layout.tensors)
     layout.unknown += [layout.tensors.pop(name) for name in list(layout.tensors) if name not in layout.table]
     if complete:
@@ -81,12 +92,16 @@ def match_tensors(
     return layout
 
 
-def _index(layout: Layout, stored: Mapping[str, StoredTensor]) -> None:
-    own = layout.spec.trainer_format.tensor_names
-    layout.unknown += [tensor for name, tensor in stored.items() if own and name not in own]
-    names = [name for name in stored if (name in own if own else not is_rotary_cache(name))]
-    named = [(layout.spec.names.split(own.get(name, name)), stored[name]) for name in names]
-    # Unprefixed names go first: 'vision.norm.weight' must not take the place of 'norm.weight'.
+def _collect_tensors(layout: Layout, stored: Mapping[str, StoredTensor]) -> None:
+    """Sort the stored tensors into the layout's tensors, scales, duplicates and unknown tensors."""
+    format_names = layout.spec.trainer_format.tensor_names
+    if format_names:
+        layout.unknown += [tensor for name, tensor in stored.items() if name not in format_names]
+        names = [name for name in stored if name in format_names]
+    else:
+        names = [name for name in stored if not is_rotary_cache(name)]
+    named = [(layout.spec.names.split(format_names.get(name, name)), stored[name]) for name in names]
+    # Names with short prefixes go first, so that 'vision.norm.weight' is not mistaken for 'norm.weight'.
     for name, tensor in sorted(named, key=lambda pair: len(pair[0].prefix)):
         group = layout.scales if is_scale(name.canonical) else layout.tensors
         first = group.setdefault(name.canonical, tensor)
@@ -99,30 +114,33 @@ def _index(layout: Layout, stored: Mapping[str, StoredTensor]) -> None:
 
 
 def _infer_layer_count(layout: Layout, unreadable: frozenset[str]) -> None:
+    """Set the spec's number of layers to the number that is stored."""
     spec = layout.spec
-    # A layer is there if it has an MLP or attention; a stray norm does not make one.
+    # Only attention and MLP projections count as evidence of a layer. A stray norm does not.
     projections = [name for name in layout.tensors if name.endswith("_proj.weight")]
     layers = {index: name for name in projections if (index := layer_of(name)) is not None}
-    found = len(layers)
-    differs = found != spec.num_hidden_layers or "num_hidden_layers" in unreadable
-    if 0 < found <= MAX_LAYERS and found == max(layers) + 1 and differs:
-        layout.spec = spec.with_value("num_hidden_layers", found)
-        layout.implied.append(ImpliedValue("num_hidden_layers", found, tuple(layers.values())))
+    layer_count = len(layers)
+    differs = layer_count != spec.num_hidden_layers or "num_hidden_layers" in unreadable
+    if 0 < layer_count <= MAX_LAYERS and layer_count == max(layers) + 1 and differs:
+        layout.spec = spec.with_value("num_hidden_layers", layer_count)
+        layout.implied.append(ImpliedValue("num_hidden_layers", layer_count, tuple(layers.values())))
 
 
 def _infer_flag(layout: Layout, flag: str, complete: bool) -> None:
+    """Turn a flag on or off in the spec if the stored tensors contradict the config."""
     spec = layout.spec
-    on, off = (tensor_table(spec.with_value(flag, value), layout.tensors) for value in (True, False))
-    own = [name for name, row in on.items() if row.required and not (name in off and off[name].required)]
-    present = [name for name in own if name in layout.tensors]
+    on = tensor_table(spec.with_value(flag, True), layout.tensors)
+    off = tensor_table(spec.with_value(flag, False), layout.tensors)
+    added = [name for name, row in on.items() if row.required and not (name in off and off[name].required)]
+    present = [name for name in added if name in layout.tensors]
     if getattr(spec, flag):
-        if own and not present and complete:
+        if added and not present and complete:
             layout.spec = spec.with_value(flag, False)
-            layout.flags[flag] = own
-    elif surplus := [name for name in present if name not in off]:
+            layout.flags[flag] = added
+    elif unexpected := [name for name in present if name not in off]:
         layout.spec = replace(spec.with_value(flag, True), optional_flags=spec.optional_flags - {flag})
         if flag not in spec.optional_flags:
-            layout.flags[flag] = surplus
+            layout.flags[flag] = unexpected
 
 
 def _pair_misnamed(layout: Layout) -> None:
@@ -136,14 +154,14 @@ def _pair_misnamed(layout: Layout) -> None:
         for row in absent[: 4 * _MAX_CANDIDATES]
         for tensor in by_shape.get(row.shape, [])[:_MAX_CANDIDATES]
     ]
-    taken: set[str] = set()
+    paired: set[str] = set()
     for similarity, row, tensor in sorted(pairs, key=lambda pair: -pair[0]):
         is_plausible = row.required or row.name == HEAD or similarity > 0.75
-        if is_plausible and row.name not in layout.tensors and tensor.name not in taken:
+        if is_plausible and row.name not in layout.tensors and tensor.name not in paired:
             layout.tensors[row.name] = tensor
             layout.misnamed.append(row.name)
-            taken.add(tensor.name)
-    layout.unknown = [tensor for tensor in layout.unknown if tensor.name not in taken]
+            paired.add(tensor.name)
+    layout.unknown = [tensor for tensor in layout.unknown if tensor.name not in paired]
 
 
 def _name_similarity(canonical: str, stored: str) -> float:

@@ -1,9 +1,9 @@
-"""A stored tensor, as a file's header describes it."""
+"""`StoredTensor`, which describes a tensor in a weights file, and the data types that a tensor can have."""
 
 import math
 from dataclasses import dataclass
 
-# Every container reports its plain types by their safetensors names. A packed type has its format's name.
+# Plain types have their safetensors names, whatever file they come from. Packed types, such as Q4_0, are not listed.
 BITS = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E5M2", "F8_E4M3", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), 8),
     **dict.fromkeys(("I16", "U16", "F16", "BF16"), 16),
@@ -17,7 +17,7 @@ FP8 |= {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
 INTEGERS = {f"{sign[0].upper()}{bits}": f"{sign}{bits}" for sign in ("int", "uint") for bits in (8, 16, 32, 64)}
 TORCH_NAMES = {**FLOATS, **FP8, **INTEGERS, "BOOL": "bool", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"}
 
-# GGUF's block types, each with the places of its float16 scales among a block's 16-bit words.
+# GGUF's block types. Each has the indices of its float16 scales, if a block is read as a list of 16-bit words.
 GGUF_SCALES: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS"), (0,)),
     **dict.fromkeys(("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S"), (0,)),
@@ -31,6 +31,8 @@ MAX_TENSORS = 100_000
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """A tensor as the header of its file describes it, without its values."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -38,11 +40,11 @@ class StoredTensor:
     offset: int
     """The first element's position in the file, in bytes."""
     strides: tuple[int, ...] | None = None
-    """In elements. None where the elements lie in row order without gaps."""
+    """The strides, in elements. None if the tensor is contiguous and row-major."""
     block: tuple[int, int] | None = None
-    """For a packed matrix: so many values of a row take so many bytes. `shape` then counts values."""
+    """For a packed matrix, a number of values and the number of bytes that hold them. `shape` counts values."""
     scales: tuple["StoredTensor", ...] = ()
-    """The other tensors that its values depend on, if they are all there and fit: the scale comes first."""
+    """For a packed matrix, its scale, and then its second scale or zero point. Empty if one is missing or invalid."""
 
     @property
     def elements(self) -> int:
@@ -50,12 +52,12 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        values, size = self.block or (8, BITS[self.dtype])
-        return self.elements * size // values
+        block_values, block_bytes = self.block or (8, BITS[self.dtype])
+        return self.elements * block_bytes // block_values
 
     @property
     def span(self) -> int:
-        """The bytes from the first element to the end of the last."""
+        """The number of bytes from the start of the first element to the end of the last."""
         if self.strides is None:
             return self.nbytes
         last = sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
@@ -71,5 +73,5 @@ class StoredTensor:
 
 
 def float_code(dtype: str | None) -> str:
-    """The safetensors name for a config's dtype. A draft that states none is taken to have 16 bits."""
+    """Return the safetensors name for a config's dtype, or BF16 if the config sets none."""
     return next((code for code, name in FLOATS.items() if name == dtype), "BF16")

@@ -1,4 +1,8 @@
-"""The one tensor table. Shape checks, parameter counts, synth and the docs all come from it."""
+"""The tensor table: the name and shape of every tensor that a draft must or may have.
+
+The shape checks, the parameter counts, `synth` and the docs all use this table. Each algorithm builds its rows from the
+functions here.
+"""
 
 import math
 import re
@@ -23,7 +27,7 @@ _MAP_DTYPES = {"d2t": "I64", "t2d": "BOOL"}
 
 @dataclass(frozen=True)
 class Dim:
-    """A size that remembers its formula."""
+    """The size of an axis, with the formula and the config fields that it was computed from."""
 
     formula: str
     value: int
@@ -41,21 +45,24 @@ TWO = Dim("2", 2)
 
 @dataclass(frozen=True)
 class Row:
+    """One tensor in the table."""
+
     name: str
-    """Layers are called layers.N here, however they are stored."""
+    """The canonical name. It always starts with layers.N for a layer's tensor, whatever name the checkpoint uses."""
     dims: tuple[Dim, ...]
     kind: Kind
     role: Role
     when: str = "always"
+    """The condition under which a draft has the tensor, as the docs and the messages print it."""
     required: bool = True
     used: bool = True
-    """False for a tensor that may be stored but plays no part in the forward pass."""
+    """Whether the forward pass uses the tensor. An unused tensor may still be stored."""
     split_axis: int | None = None
-    """The axis that the engines slice for tensor parallelism. They do not check its length first."""
+    """The axis that the engines slice for tensor parallelism, without checking its length first."""
     other_name: str | None = None
     """A second name under which the same tensor may be stored."""
     has_tap_blocks: bool = False
-    """Its last axis consists of one block for each tap, in the order of the taps."""
+    """Whether the last axis consists of one block for each tap, in the order of the taps."""
     tap_index: int | None = None
     """For a tensor that exists once for each tap, the position of its tap."""
 
@@ -71,7 +78,10 @@ class Row:
         return shape != self.shape and shape[::-1] == self.shape
 
     def excess(self, shape: tuple[int, ...]) -> int:
-        """How much longer a tensor is along the split axis, or shorter if negative. 0 if another axis is wrong."""
+        """Return how much too long a shape is along the split axis.
+
+        The result is negative if the shape is too short, and 0 if another axis is wrong.
+        """
         axis = self.split_axis
         if axis is None or len(shape) != 2 or shape[1 - axis] != self.shape[1 - axis]:
             return 0
@@ -83,18 +93,21 @@ class Row:
 
 
 def tensor_table(spec: DraftSpec, stored: Collection[str] = ()) -> dict[str, Row]:
-    """Every tensor that the draft must or may hold. The stored names choose between equivalent forms."""
+    """Return the row of every tensor that the draft must or may have, by name.
+
+    The names in `stored` select between equivalent forms, such as fused and separate projections.
+    """
     return {row.name: row for row in spec.algorithm.tensors(spec, stored)}
 
 
 def usual_rows(spec: DraftSpec) -> list[Row]:
-    """The tensors that a draft with this config is assumed to hold if its weights are not at hand."""
+    """Return the rows of the tensors that a draft is assumed to have if only its config is available."""
     usual = {HEAD, *(MAPS if spec.reduced else ())}
     return [row for row in tensor_table(spec).values() if row.required or row.name in usual]
 
 
 def usual_tensors(spec: DraftSpec) -> list[StoredTensor]:
-    """The usual rows, with the names and types under which a trainer would store them."""
+    """Return the tensors of `usual_rows`, with the names and types that a trainer would give them."""
     tensors = []
     for row in usual_rows(spec):
         name = row.name if spec.trainer_format.nested else spec.names.portable(row.name, spec.num_hidden_layers)
@@ -103,7 +116,10 @@ def usual_tensors(spec: DraftSpec) -> list[StoredTensor]:
 
 
 def unfused(spec: DraftSpec, name: str, height: int) -> list[tuple[str, range]]:
-    """A tensor's parts with their rows. A later layer's norm before attention gets one name, whichever it has."""
+    """Split a fused projection of `height` rows, and return the name and the range of rows of each part.
+
+    Any other tensor is returned as one part, under its name in the torch model.
+    """
     if ".qkv_proj." in name:
         keys = spec.num_key_value_heads * spec.head_dim
         ends = {"q": height - 2 * keys, "k": height - keys, "v": height}
@@ -112,20 +128,22 @@ def unfused(spec: DraftSpec, name: str, height: int) -> list[tuple[str, range]]:
     else:
         return [(spec.names.in_model(name), range(height))]
     names = (re.sub("qkv|gate_up", part, name) for part in ends)
-    return list(zip(names, starmap(range, pairwise([0, *ends.values()])), strict=True))
+    row_ranges = starmap(range, pairwise([0, *ends.values()]))
+    return list(zip(names, row_ranges, strict=True))
 
 
 def dim_of(spec: DraftSpec, field: str) -> Dim:
     return Dim(field, getattr(spec, field), (field,))
 
 
-def norm_row(name: str, width: Dim, when: str = "always", used: bool = True) -> Row:
-    return Row(f"{name}.weight", (width,), "norm", "norm", when, required=used, used=used)
+def norm_row(name: str, size: Dim, when: str = "always", used: bool = True) -> Row:
+    return Row(f"{name}.weight", (size,), "norm", "norm", when, required=used, used=used)
 
 
-def _linear(
+def _linear_rows(
     name: str, role: Role, dims: tuple[Dim, Dim], bias_flag: str | None = None, split_axis: int | None = None
 ) -> Iterator[Row]:
+    """Yield the weight of a linear module, and its bias if `bias_flag` names the setting that adds one."""
     yield Row(f"{name}.weight", dims, "matrix", role, split_axis=split_axis)
     if bias_flag:
         yield Row(f"{name}.bias", dims[:1], "bias", role, when=bias_flag)
@@ -134,66 +152,71 @@ def _linear(
 def embedding_row(spec: DraftSpec) -> Row:
     dims = dim_of(spec, "vocab_size"), dim_of(spec, "hidden_size")
     when = "optional, unless target_hidden_size differs from hidden_size"
-    return Row(EMBEDDING, dims, "matrix", "embedding", when, spec.target_hidden_size != spec.hidden_size)
+    return Row(EMBEDDING, dims, "matrix", "embedding", when, required=spec.target_hidden_size != spec.hidden_size)
 
 
-def attention_rows(spec: DraftSpec, module: str, width: Dim, stored: Collection[str]) -> Iterator[Row]:
-    """Yield the tensors of one attention module, whose input has the given width."""
-    return (
-        _latent_attention_rows(spec, module, width)
-        if spec.mla
-        else _grouped_attention_rows(spec, module, width, stored)
-    )
+def attention_rows(spec: DraftSpec, module: str, input_size: Dim, stored: Collection[str]) -> Iterator[Row]:
+    """Yield the tensors of one attention module."""
+    if spec.mla:
+        return _latent_attention_rows(spec, module, input_size)
+    return _grouped_attention_rows(spec, module, input_size, stored)
 
 
-def _grouped_attention_rows(spec: DraftSpec, module: str, width: Dim, stored: Collection[str]) -> Iterator[Row]:
+def _grouped_attention_rows(spec: DraftSpec, module: str, input_size: Dim, stored: Collection[str]) -> Iterator[Row]:
     head = dim_of(spec, "head_dim")
-    queries, keys = dim_of(spec, "num_attention_heads") * head, dim_of(spec, "num_key_value_heads") * head
+    queries = dim_of(spec, "num_attention_heads") * head
+    keys = dim_of(spec, "num_key_value_heads") * head
     bias = "attention_bias" if spec.attention_bias else None
     if f"{module}.qkv_proj.weight" in stored:
-        yield from _linear(f"{module}.qkv_proj", "fused_qkv", (queries + TWO * keys, width), bias)
+        yield from _linear_rows(f"{module}.qkv_proj", "fused_qkv", (queries + TWO * keys, input_size), bias)
     else:
-        yield from _linear(f"{module}.q_proj", "query", (queries, width), bias, split_axis=0)
-        yield from _linear(f"{module}.k_proj", "key_value", (keys, width), bias, split_axis=0)
-        yield from _linear(f"{module}.v_proj", "key_value", (keys, width), bias, split_axis=0)
-    yield from _linear(f"{module}.o_proj", "output", (dim_of(spec, "hidden_size"), queries), bias, split_axis=1)
+        yield from _linear_rows(f"{module}.q_proj", "query", (queries, input_size), bias, split_axis=0)
+        yield from _linear_rows(f"{module}.k_proj", "key_value", (keys, input_size), bias, split_axis=0)
+        yield from _linear_rows(f"{module}.v_proj", "key_value", (keys, input_size), bias, split_axis=0)
+    yield from _linear_rows(f"{module}.o_proj", "output", (dim_of(spec, "hidden_size"), queries), bias, split_axis=1)
     if spec.qk_norm:
         yield from (norm_row(f"{module}.{name}", head, "Qwen3-style layers") for name in ("q_norm", "k_norm"))
 
 
-def _latent_attention_rows(spec: DraftSpec, module: str, width: Dim) -> Iterator[Row]:
-    heads, latent = dim_of(spec, "num_attention_heads"), dim_of(spec, "kv_lora_rank")
+def _latent_attention_rows(spec: DraftSpec, module: str, input_size: Dim) -> Iterator[Row]:
+    heads = dim_of(spec, "num_attention_heads")
+    latent = dim_of(spec, "kv_lora_rank")
     nope, rope, value = (dim_of(spec, key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     bias = "attention_bias" if spec.attention_bias else None
     if spec.q_lora_rank is None:
-        yield from _linear(f"{module}.q_proj", "query", (heads * (nope + rope), width), split_axis=0)
+        yield from _linear_rows(f"{module}.q_proj", "query", (heads * (nope + rope), input_size), split_axis=0)
     else:
         rank = dim_of(spec, "q_lora_rank")
-        yield from _linear(f"{module}.q_a_proj", "query", (rank, width), bias)
+        yield from _linear_rows(f"{module}.q_a_proj", "query", (rank, input_size), bias)
         yield norm_row(f"{module}.q_a_layernorm", rank)
-        yield from _linear(f"{module}.q_b_proj", "query", (heads * (nope + rope), rank))
-    yield from _linear(f"{module}.kv_a_proj_with_mqa", "key_value", (latent + rope, width), bias)
+        yield from _linear_rows(f"{module}.q_b_proj", "query", (heads * (nope + rope), rank))
+    yield from _linear_rows(f"{module}.kv_a_proj_with_mqa", "key_value", (latent + rope, input_size), bias)
     yield norm_row(f"{module}.kv_a_layernorm", latent)
-    yield from _linear(f"{module}.kv_b_proj", "key_value", (heads * (nope + value), latent))
-    yield from _linear(f"{module}.o_proj", "output", (dim_of(spec, "hidden_size"), heads * value), bias, split_axis=1)
+    yield from _linear_rows(f"{module}.kv_b_proj", "key_value", (heads * (nope + value), latent))
+    yield from _linear_rows(
+        f"{module}.o_proj", "output", (dim_of(spec, "hidden_size"), heads * value), bias, split_axis=1
+    )
 
 
 def mlp_rows(spec: DraftSpec, module: str, stored: Collection[str]) -> Iterator[Row]:
-    hidden, inner = dim_of(spec, "hidden_size"), dim_of(spec, "intermediate_size")
+    hidden = dim_of(spec, "hidden_size")
+    inner = dim_of(spec, "intermediate_size")
     bias = "mlp_bias" if spec.mlp_bias else None
     if f"{module}.gate_up_proj.weight" in stored:
-        yield from _linear(f"{module}.gate_up_proj", "mlp", (TWO * inner, hidden), bias)
+        yield from _linear_rows(f"{module}.gate_up_proj", "mlp", (TWO * inner, hidden), bias)
     else:
-        yield from _linear(f"{module}.gate_proj", "mlp", (inner, hidden), bias, split_axis=0)
-        yield from _linear(f"{module}.up_proj", "mlp", (inner, hidden), bias, split_axis=0)
-    yield from _linear(f"{module}.down_proj", "mlp", (hidden, inner), bias, split_axis=1)
+        yield from _linear_rows(f"{module}.gate_proj", "mlp", (inner, hidden), bias, split_axis=0)
+        yield from _linear_rows(f"{module}.up_proj", "mlp", (inner, hidden), bias, split_axis=0)
+    yield from _linear_rows(f"{module}.down_proj", "mlp", (hidden, inner), bias, split_axis=1)
 
 
 def output_rows(spec: DraftSpec) -> Iterator[Row]:
-    hidden, drafted = dim_of(spec, "hidden_size"), dim_of(spec, "draft_vocab_size")
+    """Yield the final norm, lm_head and the vocabulary maps."""
+    hidden = dim_of(spec, "hidden_size")
+    draft_vocab = dim_of(spec, "draft_vocab_size")
     when = "optional at the full vocabulary"
-    can_borrow = not spec.reduced and (spec.target_hidden_size == spec.hidden_size or spec.tie_word_embeddings)
+    can_use_target_head = not spec.reduced and (spec.target_hidden_size == spec.hidden_size or spec.tie_word_embeddings)
     yield norm_row("norm", hidden)
-    yield Row(HEAD, (drafted, hidden), "matrix", "head", when, required=not can_borrow)
-    yield Row("d2t", (drafted,), "offsets", "map", when, required=spec.reduced)
+    yield Row(HEAD, (draft_vocab, hidden), "matrix", "head", when, required=not can_use_target_head)
+    yield Row("d2t", (draft_vocab,), "offsets", "map", when, required=spec.reduced)
     yield Row("t2d", (dim_of(spec, "vocab_size"),), "mask", "map", "optional", required=False)
