@@ -1,4 +1,4 @@
-"""The files under schemas/, from the models, the constraints across fields and the tensor table."""
+"""Build the files in schemas/ from the pydantic models, the cross-field constraints and the tensor table."""
 
 import json
 from functools import cache
@@ -28,26 +28,34 @@ MODELS = {
     "fix/v1": FixResult,
     "diff/v1": Comparison,
 }
-CONSTRAINTS = {"config/v1": constraints.classic, "config/v2": constraints.flat, "speculators/v1": constraints.nested}
-WIDTH = 120
+CONSTRAINTS = {
+    "config/v1": constraints.config_v1,
+    "config/v2": constraints.config_v2,
+    "speculators/v1": constraints.speculators,
+}
+LINE_LENGTH = 120
 
 
 @cache
 def document(name: str) -> dict:
+    """Return the contents of schemas/NAME.json."""
     identity = {"$id": f"urn:eagle3-spec:{name.replace('/', ':')}"}
     if name == "tensors/v1":
         return identity | exported_table()
-    across_fields = {"allOf": list(CONSTRAINTS[name]())} if name in CONSTRAINTS else {}
-    return {"$schema": DRAFT_2020_12} | identity | MODELS[name].model_json_schema() | across_fields
+    cross_field = {"allOf": list(CONSTRAINTS[name]())} if name in CONSTRAINTS else {}
+    return {"$schema": DRAFT_2020_12} | identity | MODELS[name].model_json_schema() | cross_field
 
 
 def json_text(value: object, indent: str = "", label: str = "") -> str:
-    """JSON that keeps whatever fits on one line there, so that a person can read a nested condition."""
+    """Format JSON with each short object or list on one line, so that nested conditions are easy to read."""
     line = indent + label + json.dumps(value, ensure_ascii=False)
-    if len(line) < WIDTH or not isinstance(value, dict | list | tuple):
+    if len(line) < LINE_LENGTH or not isinstance(value, dict | list | tuple):
         return line
-    is_object = isinstance(value, dict)
-    members = [(f'"{key}": ', item) for key, item in value.items()] if is_object else [("", item) for item in value]
-    opening, closing = "{}" if is_object else "[]"
-    lines = ",\n".join(json_text(item, indent + "  ", key) for key, item in members)
+    if isinstance(value, dict):
+        opening, closing = "{}"
+        members = [json_text(member, indent + "  ", f'"{key}": ') for key, member in value.items()]
+    else:
+        opening, closing = "[]"
+        members = [json_text(member, indent + "  ") for member in value]
+    lines = ",\n".join(members)
     return f"{indent}{label}{opening}\n{lines}\n{indent}{closing}"

@@ -1,21 +1,19 @@
-"""What the rules demand across fields, restated as JSON Schema. tests/spec/test_schemas.py holds the two together."""
+"""The rules' cross-field checks on a config, written as JSON Schema.
 
-from collections.abc import Iterator
+tests/spec/test_schemas.py checks that the schemas and the rules agree.
+"""
 
-from eagle3_spec.algorithms.eagle3.formats import (
-    AUTOMODEL_CLASS,
-    AUTOMODEL_KEYS,
-    DEEPSPEC_CLASS,
-    DEEPSPEC_KEYS,
-    MODELOPT_KEYS,
-)
-from eagle3_spec.algorithms.eagle3.identity import BY_KEY, BY_NAME, EAGLE_3_KEYS
+from collections.abc import Callable, Iterator
+
+from eagle3_spec.algorithms.eagle3.formats import AUTOMODEL_CLASS, FORMATS, STANDARD, Eagle3Format, id_paths
+from eagle3_spec.algorithms.eagle3.identity import EAGLE3_KEYS, OTHER_DRAFT_KEYS, OTHER_DRAFTS
 from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY
 from eagle3_spec.facts.releases import load_release
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
-from eagle3_spec.spec.config.formats import LAYER_KEY
+from eagle3_spec.spec.config.formats import LAYER_KEY, AnyMark, Mark
 from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
 from eagle3_spec.spec.normalise import QWEN_TYPES
+from eagle3_spec.spec.paths import dotted
 from eagle3_spec.spec.tensors.stored import FLOATS
 from scripts.export.logic import (
     FALSE,
@@ -28,6 +26,7 @@ from scripts.export.logic import (
     enum,
     first_class,
     has,
+    if_else,
     implies,
     named,
     none_of,
@@ -35,185 +34,211 @@ from scripts.export.logic import (
 )
 from scripts.export.rope import rope_constraints, whole_head_rotates
 
-# JSON Schema can compare two numbers only by listing the cases.
+# JSON Schema can compare two numbers only by listing every case, so the schemas compare them only up to this value.
 MAX_LISTED = 8
 LIBRARY_ONLY = {
-    "number-type": "An integer is not written as 4096.0, nor a float as 0. JSON Schema sees no difference.",
-    "head-counts": "The key/value heads divide the query heads.",
-    "head-size": "Without head_dim, the heads divide hidden_size.",
-    "draft-vocab-size": "draft_vocab_size is at most vocab_size.",
-    "config-conflict": f"Both target_hidden_size keys agree. Counts of aux states agree if all exceed {MAX_LISTED}.",
-    "layer-settings": f"layer_types has the right length if there are more than {MAX_LISTED} layers.",
-    "rope-conflict": "A number or list that stands in two places, such as rope_theta, has one value.",
-    "rope-settings": "high_freq_factor is at least low_freq_factor. longrope's lists fit the head. The rotating "
-    "channels come in pairs if their number is computed, from a partial_rotary_factor or for want of head_dim.",
-    "architecture": "The class is a draft's, if the model_type is not one that drafts are known to load under.",
-    "not-eagle3": "A config of one layer has a mark of EAGLE-3, unless its weights show that it is one.",
-    "contract-version": "A variant that eagle3-spec does not cover is outside v1, whatever shows it.",
+    "number-type": "An integer must not be written as 4096.0, and a float must not be written as 0. JSON Schema "
+    "cannot tell these apart.",
+    "head-counts": "num_attention_heads must be a multiple of num_key_value_heads.",
+    "head-size": "If head_dim is not set, hidden_size must be a multiple of num_attention_heads.",
+    "draft-vocab-size": "draft_vocab_size must not exceed vocab_size.",
+    "config-conflict": "The two target_hidden_size keys must agree. The keys that give the number of aux hidden states "
+    f"must agree even if they are all above {MAX_LISTED}.",
+    "layer-settings": f"layer_types must have one entry for each layer even if there are over {MAX_LISTED} layers.",
+    "rope-conflict": "A number or a list that is set in two keys, such as rope_theta, must be the same in both.",
+    "rope-settings": "high_freq_factor must be at least low_freq_factor, and longrope's lists must have one entry for "
+    "each frequency. The number of rotated channels must be even, also if it is computed from partial_rotary_factor "
+    "or from the default head_dim.",
+    "architecture": "The class must be a draft class even if drafts are not known to load with the model_type.",
+    "not-eagle3": "A one-layer config must have an EAGLE-3 class or key, unless the weights show that it is EAGLE-3.",
+    "contract-version": "No variant that eagle3-spec does not support meets v1, whichever key or tensor reveals it.",
 }
-"""For each rule, the errors in a config that no schema states."""
+"""The checks on a config that the schemas cannot express, by rule."""
 
-NESTED_IDS = ".".join(EAGLE_CONFIG_IDS)
-ID_LISTS = (NESTED_IDS, IDS_KEY, "aux_hidden_states_layer_ids")
-DEEPSPEC_IDS = "target_layer_ids"
-DISTINCT, EVEN = {"uniqueItems": True}, {"multipleOf": 2}
+FORMATS_WITH_OWN_IDS = [row for row in FORMATS if not row.shares_ids and isinstance(row.matches, AnyMark)]
+"""The formats, such as DeepSpec's, whose key for the layer ids counts only in a config of that format."""
+
+_DISTINCT = {"uniqueItems": True}
+_EVEN = {"multipleOf": 2}
 
 
-def flat() -> Iterator[dict]:
-    yield from _identity(is_flat=True)
+def config_v2() -> Iterator[dict]:
+    yield _no_other_draft(
+        has("speculators_model_type", enum("eagle")),
+        all_of(any_of(*(has(key, TRUTHY) for key in OTHER_DRAFT_KEYS)), none_of(_claims_eagle3())),
+    )
+    yield named(
+        "not-eagle3",
+        f"A config with several layers must have Eagle3 in its class name, or one of {', '.join(EAGLE3_KEYS)}. "
+        "Otherwise it is treated as the config of a full model.",
+        any_of(_claims_eagle3(), *map(has, EAGLE3_KEYS), where("num_hidden_layers", enum(1))),
+    )
     yield _draft_class()
-    deepspec_ids = {"type": ["array", "null"], "items": {"type": "integer", "minimum": 0}} | DISTINCT
+    # The keys in FORMATS_WITH_OWN_IDS are not fields of the model, so their type is checked here too.
+    valid_ids = {"type": ["array", "null"], "items": {"type": "integer", "minimum": 0}} | _DISTINCT
     yield named(
         "aux-ids",
-        "The aux layer ids in each list are distinct. Those in eagle_config are not empty if aux states are used.",
-        *(where(path, DISTINCT) for path in ID_LISTS),
-        any_of(where(NESTED_IDS, {"minItems": 1}), has("eagle_config.use_aux_hidden_state", FALSE)),
-        implies(_is_deepspec(), where(DEEPSPEC_IDS, deepspec_ids)),
+        "No list of aux layer ids may contain a duplicate. The list in eagle_config must not be empty if the draft "
+        "uses aux hidden states.",
+        *(where(dotted(path), _DISTINCT) for path in id_paths(STANDARD)),
+        any_of(where(dotted(EAGLE_CONFIG_IDS), {"minItems": 1}), has("eagle_config.use_aux_hidden_state", FALSE)),
+        *_on_own_ids(valid_ids),
     )
+    counts_agree = _aux_counts_agree(STANDARD)
+    for trainer_format in FORMATS_WITH_OWN_IDS:
+        counts_agree = if_else(_is_format(trainer_format), _aux_counts_agree(trainer_format), counts_agree)
     yield named(
         "config-conflict",
-        "The lists of ids and num_aux_hidden_states give one number of aux states.",
-        implies(_is_deepspec(), _one_count(*ID_LISTS, DEEPSPEC_IDS)) | {"else": _one_count(*ID_LISTS)},
+        "The lists of layer ids and num_aux_hidden_states must agree on the number of aux hidden states.",
+        counts_agree,
     )
-    flags = ("norm_before_fc", "eagle_config.norm_before_fc")
+    flag_paths = ("norm_before_fc", "eagle_config.norm_before_fc")
     yield named(
         "config-conflict",
-        "norm_before_fc has one value at the top level and in eagle_config.",
-        any_of(*(all_of(*(where(path, enum(value, None)) for path in flags)) for value in (True, False))),
+        "norm_before_fc must have the same value at the top level and in eagle_config.",
+        any_of(*(all_of(*(where(path, enum(value, None)) for path in flag_paths)) for value in (True, False))),
     )
-    yield _one_dtype(where)
-    yield _paired_channels("")
+    yield _dtypes_agree(where)
+    yield _even_rotary_channels(layer_prefix="")
     yield from _layer_constraints()
 
 
-def classic() -> Iterator[dict]:
-    yield from flat()
+def config_v1() -> Iterator[dict]:
+    yield from config_v2()
     yield named(
         "contract-version",
-        "Under v1, no engine's or trainer's own key changes the layer, or the number of aux states.",
+        "Under v1, no key of an engine or a trainer may change the layer or the number of aux hidden states.",
         where("eagle_config.return_hidden_post_norm", none_of(TRUE)),
         where("eagle_config.eh_proj_before_attn", none_of(TRUTHY)),
         *(where(key, none_of(FALSE)) for key in ("eagle_config.next_layer_regular", "is_causal", "rope_is_neox_style")),
-        implies(_is_deepspec(), where(DEEPSPEC_IDS, _of_length(3))),
+        *_on_own_ids(_empty_or({"minItems": 3, "maxItems": 3})),
     )
 
 
-def nested() -> Iterator[dict]:
-    yield from _identity(is_flat=False)
-    yield named("aux-ids", "The aux layer ids are distinct.", where(IDS_KEY, DISTINCT))
-    # A type at the top level wins over the layer's.
-    yield _one_dtype(
-        lambda key, names: implies(has(key, NOT_NULL), where(key, names)) | {"else": where(f"{LAYER_KEY}.{key}", names)}
-    )
-    yield _paired_channels(f"{LAYER_KEY}.")
+def speculators() -> Iterator[dict]:
+    def where_in_effect(key: str, schema: dict) -> dict:
+        """Apply the schema to the top-level value, or to the layer's value if the top level has none."""
+        return if_else(has(key, NOT_NULL), where(key, schema), where(f"{LAYER_KEY}.{key}", schema))
+
+    yield _no_other_draft()
+    yield named("aux-ids", "The list of aux layer ids must not contain a duplicate.", where(IDS_KEY, _DISTINCT))
+    yield _dtypes_agree(where_in_effect)
+    yield _even_rotary_channels(layer_prefix=f"{LAYER_KEY}.")
     for constraint in _layer_constraints():
-        rule, description = constraint.pop("title"), constraint.pop("description")
-        yield named(rule, description, where(LAYER_KEY, constraint))
+        yield named(constraint.pop("title"), constraint.pop("description"), where(LAYER_KEY, constraint))
 
 
-def _labelled(pattern: str) -> dict:
+def earlier_marks(trainer_format: Eagle3Format) -> list[Mark]:
+    """Return the marks of the formats that come before this one in `FORMATS`, and so have priority over it."""
+    earlier = FORMATS[: FORMATS.index(trainer_format)]
+    return [mark for row in earlier if isinstance(row.matches, AnyMark) for mark in row.matches.marks]
+
+
+def _is_format(trainer_format: Eagle3Format) -> dict:
+    has_own_mark = any_of(*map(_has_mark, trainer_format.matches.marks))
+    return has_own_mark | none_of(*map(_has_mark, earlier_marks(trainer_format)))
+
+
+def _has_mark(mark: Mark) -> dict:
+    parts = []
+    if mark.class_is:
+        parts.append(first_class(enum(mark.class_is)))
+    if mark.class_ends_with:
+        parts.append(first_class({"pattern": f"{mark.class_ends_with}$"}))
+    if top_level_keys := [key for key in mark.keys if "." not in key]:
+        parts.append({"required": top_level_keys})
+    return all_of(*parts, *(has(key) for key in mark.keys if "." in key))
+
+
+def _on_own_ids(schema: dict) -> list[dict]:
+    """Apply the schema to each format's own list of layer ids, in a config of that format."""
+    return [implies(_is_format(row), where(dotted(row.ids_path), schema)) for row in FORMATS_WITH_OWN_IDS]
+
+
+def _label_contains(pattern: str) -> dict:
     text = containing(pattern)
     return any_of(first_class(text), has("model_type", text), has("speculators_model_type", text))
 
 
-def _identity(is_flat: bool) -> Iterator[dict]:
-    others, claims = [_labelled("|".join(BY_NAME))], _labelled("eagle3|peagle")
-    if is_flat:
-        others += [has("speculators_model_type", enum("eagle"))]
-        others += [all_of(any_of(*(has(key, TRUTHY) for key in BY_KEY)), none_of(claims))]
-    description = "The config does not name another kind of drafter, such as Medusa, DFlash or MTP."
-    yield named("not-eagle3", description, none_of(*others))
-    if is_flat:
-        yield named(
-            "not-eagle3",
-            f"A config with several layers has Eagle3 in its class, or one of {', '.join(EAGLE_3_KEYS)}. "
-            "Without that, it is a full model's.",
-            any_of(claims, *map(has, EAGLE_3_KEYS), where("num_hidden_layers", enum(1))),
-        )
+def _claims_eagle3() -> dict:
+    return _label_contains("eagle3|peagle")
+
+
+def _no_other_draft(*other_signs: dict) -> dict:
+    return named(
+        "not-eagle3",
+        "The config must not describe another kind of draft model, such as Medusa, DFlash or MTP.",
+        none_of(_label_contains("|".join(OTHER_DRAFTS)), *other_signs),
+    )
 
 
 def _draft_class() -> dict:
-    # vLLM puts Eagle3 before a name that lacks it. Parallel drafters and experts are not covered, nor refused.
-    plain = sorted(
-        name.removeprefix("Eagle3") for name in load_release("vllm").draft_classes if name.startswith("Eagle3")
-    )
+    vllm_classes = load_release("vllm").draft_classes
+    unprefixed = sorted(name.removeprefix("Eagle3") for name in vllm_classes if name.startswith("Eagle3"))
+    # Drafts with parallel drafting or experts are unsupported but not invalid, so the schema accepts their classes.
+    is_draft_class = any_of(containing("eagle3|peagle|moe"), enum(*unprefixed))
     return named(
         "architecture",
-        "The class has Eagle3 in its name, or is one that vLLM has under that prefix.",
-        implies(
-            where("model_type", enum(*DRAFT_MODEL_TYPES)),
-            first_class(any_of(containing("eagle3|peagle|moe"), enum(*plain))),
-        ),
+        "The class name must contain Eagle3, or must be a name that vLLM recognises after it adds the prefix Eagle3.",
+        implies(where("model_type", enum(*DRAFT_MODEL_TYPES)), first_class(is_draft_class)),
     )
 
 
-def _is_deepspec() -> dict:
-    """It has DeepSpec's marks, and none of a dialect that stands before it in the table."""
-    earlier = [
-        has("_torchspec_version"),
-        *(has(f"eagle_config.{key}") for key in MODELOPT_KEYS),
-        has("aux_hidden_states_layer_ids"),
-        all_of(first_class({"pattern": "Eagle3LlamaForCausalLM$"}), has("target_model_type")),
-        first_class(enum(AUTOMODEL_CLASS)),
-        {"required": list(AUTOMODEL_KEYS)},
-    ]
-    marks = any_of(first_class(enum(DEEPSPEC_CLASS)), {"required": list(DEEPSPEC_KEYS)})
-    return marks | none_of(*earlier)
+def _empty_or(length_limits: dict) -> dict:
+    """Limit the length of a list of layer ids. An empty list is treated as if it were absent."""
+    return any_of({"maxItems": 0}, length_limits)
 
 
-def _of_length(length: int, or_more: bool = False) -> dict:
-    """An empty list states no length."""
-    return any_of({"maxItems": 0}, {"minItems": length} | ({} if or_more else {"maxItems": length}))
-
-
-def _one_count(*lists: str) -> dict:
-    def all_give(count: int) -> dict:
-        number = {"minimum": count} | ({} if count > MAX_LISTED else {"maximum": count})
+def _aux_counts_agree(trainer_format: Eagle3Format) -> dict:
+    cases = []
+    for count in range(1, MAX_LISTED + 2):  # the last case covers every larger count
+        number = {"minimum": count}
+        length = {"minItems": count}
+        if count <= MAX_LISTED:
+            number["maximum"] = length["maxItems"] = count
         numbers = (where(path, number) for path in ("num_aux_hidden_states", "eagle_config.num_aux_hidden_states"))
-        return all_of(*numbers, *(where(path, _of_length(count, count > MAX_LISTED)) for path in lists))
-
-    return any_of(*map(all_give, range(1, MAX_LISTED + 2)))
-
-
-def _one_dtype(key_is) -> dict:
-    required_config_edits = (
-        [name, *(alias for alias, meant in DTYPE_ALIASES.items() if meant == name)] for name in FLOATS.values()
-    )
-    cases = (
-        all_of(*(key_is(key, enum(*names, None)) for key in ("dtype", "torch_dtype")))
-        for names in required_config_edits
-    )
-    return named("config-conflict", "dtype and torch_dtype name one type.", any_of(*cases))
+        lists = (where(dotted(path), _empty_or(length)) for path in id_paths(trainer_format))
+        cases.append(all_of(*numbers, *lists))
+    return any_of(*cases)
 
 
-def _paired_channels(layer: str) -> dict:
-    """`layer` is the path to the layer's fields, with its dot."""
-    may_be_mla = any_of(none_of(first_class(containing("llama"))), first_class(enum(AUTOMODEL_CLASS)))
-    is_mla = any_of(first_class(containing("deepseek")), all_of(has(f"{layer}kv_lora_rank", NOT_NULL), may_be_mla))
-    plain = implies(whole_head_rotates(), where("head_dim", EVEN))
+def _dtypes_agree(constrain_key: Callable[[str, dict], dict]) -> dict:
+    cases = []
+    for dtype in FLOATS.values():
+        aliases = [alias for alias, name in DTYPE_ALIASES.items() if name == dtype]
+        cases.append(all_of(*(constrain_key(key, enum(dtype, *aliases, None)) for key in ("dtype", "torch_dtype"))))
+    return named("config-conflict", "dtype and torch_dtype must name the same type.", any_of(*cases))
+
+
+def _even_rotary_channels(layer_prefix: str) -> dict:
+    """Require an even number of rotated channels. `layer_prefix` is the path to the layer's fields, with its dot."""
+    class_allows_mla = any_of(none_of(first_class(containing("llama"))), first_class(enum(AUTOMODEL_CLASS)))
+    has_latent = has(f"{layer_prefix}kv_lora_rank", NOT_NULL)
+    is_mla = any_of(first_class(containing("deepseek")), all_of(has_latent, class_allows_mla))
+    even_head_dim = implies(whole_head_rotates(), where("head_dim", _EVEN))
+    if layer_prefix:
+        even_head_dim = where(layer_prefix.removesuffix("."), even_head_dim)
     return named(
         "rope-settings",
-        "RoPE turns channels in pairs: head_dim is even if all of it rotates, and so is MLA's qk_rope_head_dim.",
-        implies(is_mla, where(f"{layer}qk_rope_head_dim", EVEN))
-        | {"else": where(layer[:-1], plain) if layer else plain},
+        "RoPE rotates channels in pairs, so head_dim must be even if the whole head is rotated. With MLA, "
+        "qk_rope_head_dim must be even instead.",
+        if_else(is_mla, where(f"{layer_prefix}qk_rope_head_dim", _EVEN), even_head_dim),
     )
 
 
 def _layer_constraints() -> Iterator[dict]:
-    def sized(count: int) -> dict:
-        return {"properties": {"num_hidden_layers": enum(count), "layer_types": {"minItems": count, "maxItems": count}}}
-
-    many = {
-        "properties": {"num_hidden_layers": {"minimum": MAX_LISTED + 1}, "layer_types": {"minItems": MAX_LISTED + 1}}
-    }
+    """Yield the constraints on the object that holds the layer's fields."""
+    cases = [(enum(count), {"minItems": count, "maxItems": count}) for count in range(1, MAX_LISTED + 1)]
+    cases.append(({"minimum": MAX_LISTED + 1}, {"minItems": MAX_LISTED + 1}))
     yield named(
         "layer-settings",
-        "layer_types has one entry for each layer.",
-        any_of(*map(sized, range(1, MAX_LISTED + 1)), many),
+        "layer_types must have one entry for each layer.",
+        any_of(*({"properties": {"num_hidden_layers": layers, "layer_types": length}} for layers, length in cases)),
     )
     yield named(
         "layer-settings",
-        "A sliding layer has a sliding_window, and under a Qwen model_type also use_sliding_window.",
+        "A config with a sliding_attention layer must set sliding_window. With a Qwen model_type, it must also set "
+        "use_sliding_window to true.",
         implies(
             has("layer_types", {"type": "array", "contains": enum("sliding_attention")}),
             has("sliding_window", TRUTHY),

@@ -1,20 +1,22 @@
-"""Small pieces of JSON Schema, from which the constraints are put together."""
+"""Small functions that build JSON Schema conditions. In a path, a dot separates the parts of a nested key."""
 
 import re
 
-NULL, NOT_NULL = {"type": "null"}, {"not": {"type": "null"}}
-TRUE, FALSE = {"const": True}, {"const": False}
+NULL = {"type": "null"}
+NOT_NULL = {"not": NULL}
+TRUE = {"const": True}
+FALSE = {"const": False}
 TRUTHY = {"not": {"enum": [None, False, 0, "", [], {}]}}
 
 
 def where(path: str, schema: dict) -> dict:
-    """If there is a value at this dotted path, it meets the schema."""
+    """Require that the value at this path matches the schema, if there is such a value."""
     key, _, rest = path.partition(".")
     return {"properties": {key: where(rest, schema) if rest else schema}}
 
 
 def has(path: str, schema: dict | None = None) -> dict:
-    """There is a value at this dotted path, and it meets the schema."""
+    """Require that there is a value at this path, and that it matches the schema."""
     key, _, rest = path.partition(".")
     inner = {"type": "object"} | has(rest, schema) if rest else schema
     return {"required": [key]} | ({"properties": {key: inner}} if inner else {})
@@ -36,20 +38,24 @@ def implies(condition: dict, *consequences: dict) -> dict:
     return {"if": condition, "then": all_of(*consequences)}
 
 
+def if_else(condition: dict, then: dict, otherwise: dict) -> dict:
+    return {"if": condition, "then": then, "else": otherwise}
+
+
 def enum(*values: object) -> dict:
     return {"enum": list(values)}
 
 
 def containing(pattern: str) -> dict:
-    """A string that holds the pattern in any case. JSON Schema's patterns have no flag for that."""
+    """Require a string that contains the pattern, ignoring case. JSON Schema has no flag for ignoring case."""
     return {"type": "string", "pattern": re.sub("[a-z]", lambda letter: f"[{letter[0].upper()}{letter[0]}]", pattern)}
 
 
 def first_class(schema: dict) -> dict:
-    """The engines read only the first name in architectures."""
+    """Require that the first name in architectures matches the schema. The engines ignore any other names."""
     return has("architectures", {"prefixItems": [schema]})
 
 
 def named(rule: str, description: str, *schemas: dict) -> dict:
-    """One entry of a schema's allOf, titled with the rule that checks the same in the library."""
+    """Return one entry of a schema's allOf. Its title is the rule that makes the same check in the library."""
     return {"title": rule, "description": description} | all_of(*schemas)
