@@ -1,4 +1,4 @@
-"""The published facts of the Kimi-K2 draft."""
+"""The configs of the published Kimi-K2 draft and of two Kimi targets."""
 
 import json
 import os
@@ -7,8 +7,7 @@ import torch
 
 from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.io.containers.safetensors import header_bytes
-from eagle3_spec.spec.tensors.stored import StoredTensor
-from eagle3_spec.spec.tensors.table import usual_rows
+from eagle3_spec.spec.tensors.table import usual_tensors
 from testkit.drafts import IDS
 
 KIMI = {
@@ -27,7 +26,17 @@ KIMI = {
     "dtype": "bfloat16",
     "eagle_config": {IDS: [2, 30, 58], "use_aux_hidden_state": True},
 }
-# Kimi-K2.5, as a target.
+# Kimi-K2, the draft's target.
+KIMI_TARGET = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "kimi_k2",
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "vocab_size": 163840,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
+# Kimi-K2.5, a multimodal target.
 KIMI_K25 = {
     "architectures": ["KimiK25ForConditionalGeneration"],
     "model_type": "kimi_k25",
@@ -60,25 +69,11 @@ KIMI_K25 = {
 
 
 def write_hollow_kimi(folder, config=KIMI):
-    """The full-size draft. Its weights are a hole in a sparse file, which depth structure never reads."""
-    types, rows = {"d2t": "I64", "t2d": "BOOL"}, usual_rows(EAGLE3.parse(KIMI))
-    tensors = [
-        StoredTensor(EAGLE3.names.portable(row.name, 1), types.get(row.name, "BF16"), row.shape, "", 0) for row in rows
-    ]
+    """Write the full-size draft as a sparse file. Its weights take no space, and depth structure never reads them."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(header_bytes(tensors, {}))
-        file.seek(2 * 1_190_948_864, os.SEEK_CUR)
-        file.write(torch.ones(32_000, dtype=torch.int64).numpy().tobytes() + b"\0" + b"\1" * 32_000 + bytes(131_839))
-
-
-KIMI_TARGET = {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "model_type": "kimi_k2",
-    "num_hidden_layers": 61,
-    "hidden_size": 7168,
-    "vocab_size": 163840,
-    "max_position_embeddings": 131072,
-    "torch_dtype": "bfloat16",
-}
+        file.write(header_bytes(usual_tensors(EAGLE3.parse(KIMI)), {}))
+        file.seek(2 * 1_190_948_864, os.SEEK_CUR)  # skip the bfloat16 weights
+        file.write(torch.ones(32_000, dtype=torch.int64).numpy().tobytes())  # d2t selects the tokens 1 to 32,000
+        file.write(b"\0" + b"\1" * 32_000 + bytes(131_839))  # t2d marks the same tokens

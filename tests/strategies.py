@@ -18,12 +18,15 @@ JSON = st.recursive(
 
 
 @st.composite
-def sound_configs(draw):
+def valid_configs(draw):
+    """Generate a valid config for a tiny draft, with random sizes and flags."""
+
     def pick(*values):
         return draw(st.sampled_from(values))
 
-    groups, vocab = pick(1, 2, 3), draw(st.integers(40, 90))
-    heads = groups * pick(1, 2)
+    kv_heads = pick(1, 2, 3)
+    vocab = draw(st.integers(40, 90))
+    heads = kv_heads * pick(1, 2)
     config = {
         "architectures": [pick("LlamaForCausalLMEagle3", "Eagle3Qwen3ForCausalLM", "Eagle3DeepseekV2ForCausalLM")],
         "model_type": "llama",
@@ -31,7 +34,7 @@ def sound_configs(draw):
         "hidden_size": heads * pick(4, 6, 10),
         "intermediate_size": draw(st.integers(2, 40)),
         "num_attention_heads": heads,
-        "num_key_value_heads": groups,
+        "num_key_value_heads": kv_heads,
         "head_dim": pick(None, 4, 8),
         "vocab_size": vocab,
         "draft_vocab_size": pick(vocab, vocab - 1, vocab // 3),
@@ -60,14 +63,10 @@ ROPE_KEYS = {
 }
 DTYPES = ["bfloat16", "float16", "half", None]
 CLASSES = [
-    "LlamaForCausalLM",
-    "Qwen3ForCausalLM",
-    "MistralForCausalLM",
-    "Qwen3MoeForCausalLM",
-    "LlamaForCausalLMEagle3",
+    *("LlamaForCausalLM", "Qwen3ForCausalLM", "MistralForCausalLM", "Qwen3MoeForCausalLM", "LlamaForCausalLMEagle3"),
+    *("Eagle3DeepseekV2ForCausalLM", "LlamaEagle3DraftModel", "Qwen3Eagle3Model", "MyEAGLE3", "DFlashDraftModel"),
 ]
-CLASSES += ["Eagle3DeepseekV2ForCausalLM", "LlamaEagle3DraftModel", "Qwen3Eagle3Model", "MyEAGLE3", "DFlashDraftModel"]
-# Keys that constrain each other stand in one group, so that a few edits of it often meet.
+# Each group has keys that constrain each other, with values to try. A few edits within a group then often interact.
 LAYER_GROUPS = [
     {f"{name}.{key}": values for name in ("rope_scaling", "rope_parameters") for key, values in ROPE_KEYS.items()},
     {f"rope_scaling.{key}": ROPE_KEYS[key] for key in ("rope_type", "factor", "rope_theta", "unknown")}
@@ -106,25 +105,26 @@ TOP_GROUPS = [
 
 
 def edits_of(group):
-    """Each is a place, and its new value or ABSENT."""
+    """Generate a list of edits to the keys in a group. An edit is a path, and its new value or ABSENT."""
     edits = (
         st.tuples(st.just(tuple(path.split("."))), st.sampled_from([*values, ABSENT])) for path, values in group.items()
     )
     return st.lists(st.one_of(*edits), min_size=1, max_size=6)
 
 
-def flat_edits():
+def standard_edits():
     classes = {"architectures": TOP_GROUPS[0]["architectures"]}
     return st.one_of(*(edits_of(group | classes) for group in (*LAYER_GROUPS, *TOP_GROUPS)))
 
 
-def nested_edits():
+def speculators_edits():
     top = {"architectures": TOP_GROUPS[0]["architectures"], IDS: ID_LISTS, "dtype": DTYPES, "torch_dtype": DTYPES}
     groups = ({f"transformer_layer_config.{path}": values for path, values in group.items()} for group in LAYER_GROUPS)
     return st.one_of(*(edits_of(group | top) for group in groups))
 
 
 def edited(config, edits):
+    """Return a copy of the config with the edits applied."""
     for path, value in edits:
         config = replaced(config, path, value)
     return config

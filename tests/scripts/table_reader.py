@@ -1,4 +1,4 @@
-"""A reader of schemas/tensors/v1.json, written from the file's own `format`. It uses nothing of eagle3_spec."""
+"""A reader of schemas/tensors/v1.json that follows the file's own `format` section, and imports nothing from src/."""
 
 import json
 import operator
@@ -16,7 +16,7 @@ OPERATORS = {
 
 
 def shapes(config, condition, stored=()):
-    """The shape of each tensor for which this condition holds."""
+    """Return the shape of each tensor for which the condition ("allowed", "required" or "usual") is true."""
     config = TABLE["defaults"] | TABLE["defaults_by_model_type"].get(config["model_type"], {}) | config
 
     def value(expression):
@@ -24,10 +24,10 @@ def shapes(config, condition, stored=()):
             case str():
                 return value(TABLE["variables"][expression])
             case ["key", *path]:
-                found = config
+                node = config
                 for step in path:
-                    found = found.get(step) if isinstance(found, dict) else found and found[step]
-                return found
+                    node = node.get(step) if isinstance(node, dict) else node and node[step]
+                return node
             case ["has", *path, last]:
                 return last in (value(["key", *path]) or {})
             case ["matches", pattern, text]:
@@ -47,5 +47,6 @@ def shapes(config, condition, stored=()):
 
 
 def canonical(name):
+    """Translate a stored tensor name into its name in the table."""
     name = name.removeprefix(TABLE["optional_prefix"])
     return next((new + name[len(old) :] for old, new in TABLE["aliases"].items() if name.startswith(old)), name)

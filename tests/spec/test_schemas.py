@@ -1,4 +1,4 @@
-"""The shipped schemas, read by jsonschema alone, give the library's verdict on a config."""
+"""The shipped schemas, checked with jsonschema alone, accept the same configs as the library."""
 
 import json
 import re
@@ -16,24 +16,25 @@ from eagle3_spec.spec.paths import ABSENT, walk
 from testkit import ROOT
 from testkit.drafts import CONFIG, IDS, Draft, validate
 from tests.rules.test_rules import CASES
-from tests.strategies import JSON, SCALARS, edited, flat_edits, nested_edits
+from tests.strategies import JSON, SCALARS, edited, speculators_edits, standard_edits
 
 FILES = {name: (ROOT / "schemas" / f"{name}.json").read_text("utf-8") for name in schemas.NAMES}
 VALIDATORS = {name: Draft202012Validator(json.loads(text)) for name, text in FILES.items() if name != "tensors/v1"}
-NESTED = Draft("unused").speculators().config
-FLAT_PLACES = [
+SPECULATORS = Draft("unused").speculators().config
+STANDARD_PATHS = [
     *((key,) for key in ConfigV2.model_fields),
     *(("eagle_config", key) for key in EagleConfig.model_fields),
     *(("rope_scaling", key) for key in RopeConfig.model_fields),
 ]
-NESTED_PLACES = [
+SPECULATORS_PATHS = [
     *((key,) for key in SpeculatorsConfig.model_fields),
     *(("transformer_layer_config", key) for key in LayerConfig.model_fields),
-    *(path for path, _ in walk(NESTED["speculators_config"], ("speculators_config",))),
+    *(path for path, _ in walk(SPECULATORS["speculators_config"], ("speculators_config",))),
 ]
 VALUES = st.just(ABSENT) | SCALARS | st.lists(SCALARS, max_size=4) | JSON
 YARN = {"rope_type": "yarn", "factor": 4.0}
-ONE_FAULT_EACH = [
+# One change for each entry of the allOf in config/v2, in the same order. Each breaks only that entry.
+ONE_ERROR_EACH = [
     {"model_type": "medusa"},
     {
         "architectures": ["LlamaForCausalLM"],
@@ -55,61 +56,78 @@ ONE_FAULT_EACH = [
     {"rope_scaling": YARN, "rope_parameters": {"type": "default"}},
     {"rope_scaling": YARN, "rope_parameters": YARN | {"beta_fast": 16}},
 ]
-FAULTY = [edited(CONFIG, [((key,), value) for key, value in change.items()]) for change in ONE_FAULT_EACH]
-# The messages of the errors that the reference lists as the library's alone.
+INVALID_CONFIGS = [edited(CONFIG, [((key,), value) for key, value in change.items()]) for change in ONE_ERROR_EACH]
+
+
+def compares_large_counts(finding):
+    """Return whether the finding compares two counts that are both too large for the schemas to list."""
+    return all(str(count).isdigit() and int(count) > 8 for count in (finding.expected, finding.actual))
+
+
+def needs_rope_arithmetic(finding, config):
+    layer = config.get("transformer_layer_config", config)
+    key = finding.pointer.rpartition("/")[2]
+    if finding.expected == "even":  # the schemas check the number of rotated channels only if it is not computed
+        return finding.actual != layer.get(key) or "partial_rotary" in str(layer)
+    return key in ("high_freq_factor", "short_factor", "long_factor")
+
+
+# For each rule that the reference lists as checked only by the library, a test of whether a finding is such a case.
 LIBRARY_ONLY = {
-    "number-type": "",
-    "head-counts": "",
-    "head-size": "",
-    "draft-vocab-size": "",
-    "config-conflict": r"the width|aux states (9|\d\d+), but .* gives (9|\d\d+)\.",
-    "layer-settings": r"has (9|\d\d+) entries, but num_hidden_layers is (9|\d\d+)\.",
-    "rope-conflict": r" is [\d[]",
-    "rope-settings": "is below low_freq|entries, for|in pairs",
-    "architecture": "",
-    "not-eagle3": "EAGLE-1",
-    "contract-version": "experts|parallel drafting|depends on|in its attention",
+    "number-type": lambda finding, config: True,
+    "head-counts": lambda finding, config: True,
+    "head-size": lambda finding, config: True,
+    "draft-vocab-size": lambda finding, config: True,
+    "config-conflict": lambda finding, config: (
+        finding.pointer.endswith("/target_hidden_size") or compares_large_counts(finding)
+    ),
+    "layer-settings": lambda finding, config: compares_large_counts(finding),
+    "rope-conflict": lambda finding, config: any(
+        re.match(r"[\d[]", str(value)) for value in (finding.expected, finding.actual)
+    ),
+    "rope-settings": needs_rope_arithmetic,
+    "architecture": lambda finding, config: config["model_type"] not in ("llama", "qwen2", "qwen3"),
+    "not-eagle3": lambda finding, config: "EAGLE-1" in finding.actual,
+    "contract-version": lambda finding, config: re.search(
+        "experts|parallel drafting|in its attention", finding.message
+    ),
 }
 
 
 def is_library_only(finding, config):
-    layer = config.get("transformer_layer_config", config)
-    if finding.rule == "architecture":
-        return config["model_type"] not in ("llama", "qwen2", "qwen3")
-    if "in pairs" in finding.message:
-        return finding.actual != layer.get(finding.pointer.rpartition("/")[2]) or "partial_rotary" in str(layer)
-    return finding.rule in LIBRARY_ONLY and re.search(LIBRARY_ONLY[finding.rule], finding.message)
+    """Return whether the finding is one of the errors that no schema can express."""
+    return finding.rule in LIBRARY_ONLY and LIBRARY_ONLY[finding.rule](finding, config)
 
 
 def accepts(name, config):
-    """The schema's verdict, which must be the library's."""
+    """Return whether the schema accepts the config, and assert that the library agrees."""
     report = validate(config, contract="v1" if name == "config/v1" else None)
     is_valid = VALIDATORS[name].is_valid(config)
     if report.ok:
         assert is_valid, [error.message for error in VALIDATORS[name].iter_errors(config)]
     elif is_valid:
-        assert [item.message for item in report.failures if not is_library_only(item, config)] == []
+        assert [finding.message for finding in report.failures if not is_library_only(finding, config)] == []
     return is_valid
 
 
 @settings(max_examples=max(settings().max_examples, 400))
-@given(flat_edits() | st.lists(st.tuples(st.sampled_from(FLAT_PLACES), VALUES), max_size=1))
-def test_the_library_and_the_schemas_agree_on_a_flat_config(edits):
+@given(standard_edits() | st.lists(st.tuples(st.sampled_from(STANDARD_PATHS), VALUES), max_size=1))
+def test_the_library_and_the_schemas_agree_on_a_standard_config(edits):
     config = edited(CONFIG, edits)
     assert accepts("config/v2", config) >= accepts("config/v1", config)
 
 
-@pytest.mark.parametrize("faulty", FAULTY)
+@pytest.mark.parametrize("invalid", INVALID_CONFIGS)
 @settings(max_examples=settings().max_examples // 2)
-@given(st.just([]) | flat_edits())
-def test_they_agree_near_each_fault_across_fields(faulty, edits):
-    accepts("config/v2", edited(faulty, edits))
+@given(st.just([]) | standard_edits())
+def test_the_library_and_the_schema_agree_on_edits_of_each_invalid_config(invalid, edits):
+    accepts("config/v2", edited(invalid, edits))
 
 
 @settings(max_examples=max(settings().max_examples, 300))
-@given(nested_edits() | st.lists(st.tuples(st.sampled_from(NESTED_PLACES), VALUES), max_size=1))
+@given(speculators_edits() | st.lists(st.tuples(st.sampled_from(SPECULATORS_PATHS), VALUES), max_size=1))
 def test_the_library_and_the_schema_agree_on_a_speculators_config(edits):
-    accepts("speculators/v1", edited(NESTED, edits))
+    accepts("speculators/v1", edited(SPECULATORS, edits))
 
 
 def test_the_reference_lists_what_only_the_library_checks():
@@ -117,33 +135,35 @@ def test_the_reference_lists_what_only_the_library_checks():
     assert re.findall(r"^\| \[`([\w-]+)`\]", section, re.M) == list(LIBRARY_ONLY)
 
 
-def test_the_schema_agrees_on_the_config_of_each_rules_own_case(tmp_path):
+def test_the_library_and_the_schema_agree_on_each_rules_test_case(tmp_path):
     configs = []
     for index, case in enumerate(CASES):
         case.values[3](draft := Draft(tmp_path / str(index)))
         configs += [draft.config] if "NaN" not in json.dumps(draft.config) else []  # NaN is not JSON
-    verdicts = [accepts("speculators/v1" if "speculators_config" in item else "config/v2", item) for item in configs]
-    assert {*verdicts} == {True, False}
+    verdicts = {
+        accepts("speculators/v1" if "speculators_config" in config else "config/v2", config) for config in configs
+    }
+    assert verdicts == {True, False}
 
 
-def test_each_constraint_across_fields_refuses_a_config_that_no_other_does():
-    assert len(ONE_FAULT_EACH) == len(VALIDATORS["config/v2"].schema["allOf"])
-    for index, config in enumerate(FAULTY):
-        assert {tuple(error.schema_path)[:2] for error in VALIDATORS["config/v2"].iter_errors(config)} == {
-            ("allOf", index)
-        }
-        assert VALIDATORS["config/v2"].schema["allOf"][index]["title"] in {
-            item.rule for item in validate(config).failures
-        }
+def test_each_cross_field_constraint_rejects_a_config_that_no_other_does():
+    validator = VALIDATORS["config/v2"]
+    constraints = validator.schema["allOf"]
+    assert len(ONE_ERROR_EACH) == len(constraints)
+    for index, config in enumerate(INVALID_CONFIGS):
+        assert {tuple(error.schema_path)[:2] for error in validator.iter_errors(config)} == {("allOf", index)}
+        assert constraints[index]["title"] in {finding.rule for finding in validate(config).failures}
 
 
-def test_the_corpus_sound_drafts_pass_and_its_targets_do_not(reference_data):
+def test_the_valid_drafts_in_the_corpus_pass_and_the_targets_do_not(reference_data):
     verdicts = {}
-    for item in json.loads((reference_data / "corpus/index.json").read_text()):
-        if item["file"].startswith(("drafts/", "targets/", "not-eagle3/")):
-            config = json.loads((reference_data / "corpus" / item["file"]).read_bytes())
+    for entry in json.loads((reference_data / "corpus/index.json").read_text()):
+        if entry["file"].startswith(("drafts/", "targets/", "not-eagle3/")):
+            config = json.loads((reference_data / "corpus" / entry["file"]).read_bytes())
             name = "speculators/v1" if "transformer_layer_config" in config else "config/v2"
-            verdicts.setdefault(item.get("verdict") or item["file"].partition("/")[0], set()).add(accepts(name, config))
+            verdicts.setdefault(entry.get("verdict") or entry["file"].partition("/")[0], set()).add(
+                accepts(name, config)
+            )
     assert (verdicts["ok"], verdicts["targets"]) == ({True}, {False})
 
 

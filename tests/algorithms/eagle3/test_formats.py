@@ -1,4 +1,4 @@
-"""NeMo Automodel's and DeepSpec's drafts, and layers that are not understood."""
+"""Drafts in the formats of NeMo Automodel and DeepSpec, and drafts whose layer is not supported."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from eagle3_spec import fix_checkpoint
+from eagle3_spec.algorithms import format_label
 from eagle3_spec.runtime import load_draft
 from testkit.drafts import ATTENTION, GOLDEN, KEPT, Trap, found, only, validate
 from testkit.engine_cases import CASES, YARN, write_target
@@ -26,13 +27,13 @@ def config_of(folder):
         ("deepspec-qwen3", ["vllm"]),
     ],
 )
-def test_the_fixed_copy_gives_the_trainers_logits_without_the_trainers_marks(tmp_path, name, engines):
+def test_the_fixed_copy_gives_the_trainers_logits_without_the_trainers_own_keys(tmp_path, name, engines):
     target = write_target(tmp_path / "target", hidden_size=32, vocab_size=96, max_position_embeddings=256)
     assert validate(GOLDEN / name, target=target).dialect == name.partition("-")[0]
     report = fix_checkpoint(GOLDEN / name, out := tmp_path / "out", target / "config.json", engines).report
     assert {report.engines[engine].verdict for engine in engines} == {"ok"}
-    plain = {key: value for key, value in config_of(out).items() if key not in ("attn_implementation", "ttt_length")}
-    (out / "config.json").write_text(json.dumps(plain))
+    unmarked = {key: value for key, value in config_of(out).items() if key not in ("attn_implementation", "ttt_length")}
+    (out / "config.json").write_text(json.dumps(unmarked))
     recorded = load_file(GOLDEN / f"{name}.io.safetensors")
     logits, _ = load_draft(out)(recorded["input_embeds"], recorded["aux_hidden_states"])
     torch.testing.assert_close(logits, recorded["logits"], atol=1e-4, rtol=0)
@@ -51,8 +52,9 @@ def test_automodels_mla_does_not_scale_the_attention_as_the_engines_do(draft, ta
 
 
 @pytest.mark.parametrize("file", ["eagle3_meta.pt", "eagle_meta.pt"])
-def test_a_map_in_automodels_side_file_is_fetched(draft, tmp_path, target, file):
-    meta, d2t = {"global_step": 7, "selected_token_ids": KEPT}, draft.tensors["d2t"]
+def test_fix_restores_the_vocabulary_map_from_automodels_side_file(draft, tmp_path, target, file):
+    meta = {"global_step": 7, "selected_token_ids": KEPT}
+    d2t = draft.tensors["d2t"]
     draft.automodel().drop("d2t", "t2d").then(lambda folder: torch.save(meta, folder / file))
     draft.saver = lambda folder, tensors: torch.save(tensors, folder / "draft_model.pt")
     report = draft.validate(target=target)
@@ -69,7 +71,7 @@ def test_a_map_in_automodels_side_file_is_fetched(draft, tmp_path, target, file)
         (lambda d: d.mla(), "Eagle3DeepseekV2ForCausalLM"),
     ],
 )
-def test_without_architectures_the_tensors_show_the_class(draft, tmp_path, target, change, name):
+def test_a_missing_class_is_inferred_from_the_tensors(draft, tmp_path, target, change, name):
     assert name in only(change(draft).unset("architectures").validate()).hint
     fix_checkpoint(draft.folder, tmp_path / "out", target, ["vllm"])
     assert config_of(tmp_path / "out")["architectures"] == [name]
@@ -96,50 +98,66 @@ def test_without_architectures_the_tensors_show_the_class(draft, tmp_path, targe
         lambda d: d.deepspec().set(num_hidden_layers=2),
     ],
 )
-def test_a_layer_that_is_not_understood_is_not_vouched_for(draft, tmp_path, target, cli, change):
+def test_an_unsupported_layer_gets_no_verdict_and_no_advice(draft, tmp_path, target, cli, change):
     report = change(draft).validate(target=target, engines=["llama.cpp"])
     assert (report.ok, report.failures, "does not cover" in report.incomplete) == (False, [], True)
-    assert {item.verdict for item in report.engines.values()} == {"unknown"}
-    assert not [item for item in report.findings if re.search("[Rr]emove|[Rr]ename|Write|eagle3-spec fix", item.hint)]
+    assert {result.verdict for result in report.engines.values()} == {"unknown"}
+    assert not [
+        finding for finding in report.findings if re.search("[Rr]emove|[Rr]ename|Write|eagle3-spec fix", finding.hint)
+    ]
     assert cli("fix", draft.folder, tmp_path / "out", "--target", target)[0] == 3
     assert cli("launch", draft.folder, "--target", target, "--engine=sglang")[:2] == (3, "")
 
 
-def test_keys_that_were_only_copied_from_a_target_do_not_count(draft):
+def test_keys_that_were_only_copied_from_a_target_are_ignored(draft):
     assert draft.set(architectures=["LlamaForCausalLMEagle3"], attn_output_gate=True).validate().ok
     assert draft.automodel(swiglu_limit=7.0).validate().ok
 
 
-def test_another_activation_is_sound_and_is_never_advised_away(tmp_path, target):
+def test_gelu_is_valid_and_no_hint_says_to_change_it(tmp_path, target):
     folder = CASES["hidden_act_gelu"].write(tmp_path / "gelu")
-    assert {item.hint[:22] for item in validate(folder, target=target).failures} == {"Leave the key as it is"}
+    assert {finding.hint[:22] for finding in validate(folder, target=target).failures} == {"Leave the key as it is"}
     report = validate(folder, target=target, depth="forward", ignore=["engine-verdict"])
     assert (report.ok, report.contract, found(report, "warning")) == (True, "v2", ["activation"])
     assert report.findings[0].hint.startswith("Leave the key as it is")
-    assert {item.verdict for item in report.engines.values()} == {"fails"}
-    mlp, states = load_draft(folder).layers[0].mlp, torch.randn(3, 64)
+    assert {result.verdict for result in report.engines.values()} == {"fails"}
+    mlp = load_draft(folder).layers[0].mlp
+    states = torch.randn(3, 64)
     expected = mlp.down_proj(torch.nn.functional.gelu(mlp.gate_proj(states)) * mlp.up_proj(states))
     torch.testing.assert_close(mlp(states), expected)
 
 
-def test_an_unknown_activation_is_not_advised_away_either(draft):
+def test_the_hint_says_to_keep_an_unknown_activation_that_was_trained(draft):
     assert only(draft.set(hidden_act="xielu").validate()).hint.startswith(
         'If the draft was trained with "xielu", leave'
     )
 
 
-def test_a_config_without_a_producers_mark_is_shown_as_flat(draft, cli):
+def test_a_config_without_a_trainers_mark_is_not_shown_as_specforge(draft, cli):
     assert draft.validate().dialect == "specforge"
     assert all("specforge" not in cli(command, draft.folder)[1].lower() for command in ("validate", "inspect"))
 
 
-def test_without_a_class_a_layer_with_unknown_keys_gets_none(draft, tmp_path, target, cli):
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("specforge", "standard config"),
+        ("gguf", "GGUF metadata"),
+        ("automodel", "NeMo Automodel config"),
+        ("unknown", "unknown config"),
+    ],
+)
+def test_each_format_has_a_label_for_reports(name, label):
+    assert format_label(name) == label
+
+
+def test_no_class_is_suggested_for_a_config_with_unknown_keys(draft, tmp_path, target, cli):
     report = draft.unset("architectures").set(residual_multiplier=0.22).validate()
     assert "LlamaForCausalLMEagle3" not in str(report)
     assert cli("fix", draft.folder, tmp_path / "out", "--target", target)[0] == 3
 
 
-def test_a_side_file_is_not_trusted(draft, tmp_path):
+def test_an_invalid_or_unsafe_side_file_is_not_used(draft, tmp_path):
     file = draft.automodel().drop("d2t", "t2d").save() / "eagle_meta.pt"
     torch.save({"selected_token_ids": torch.full((64,), -(2**63))}, file)
     assert "eagle_meta.pt" not in validate(draft.folder).findings[0].message

@@ -1,4 +1,4 @@
-"""The table, the model and synth agree, and no damage to a required tensor goes unseen."""
+"""The tensor table, the torch model and `synth` agree, and any damage to a required tensor is reported."""
 
 import json
 import tempfile
@@ -14,11 +14,12 @@ from eagle3_spec.algorithms.eagle3.config import ConfigV2
 from eagle3_spec.cli import main
 from testkit.drafts import CONFIG, Draft, found, validate
 from testkit.engine_cases import ENGINES
-from tests.strategies import JSON, sound_configs
+from tests.strategies import JSON, valid_configs
 
 
 @contextmanager
 def synthesised(config):
+    """Yield a `Draft` with the tensors that `synth` writes for this config."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "given.json").write_text(json.dumps(config))
         assert main(["synth", f"{scratch}/made", "--config", f"{scratch}/given.json"]) == 0
@@ -27,19 +28,21 @@ def synthesised(config):
         yield draft
 
 
-def required(draft):
+def required_names(draft):
+    """Return a strategy that picks the name of one of the draft's required tensors."""
     optional = {"t2d"}
     if draft.config["draft_vocab_size"] == draft.config["vocab_size"]:
         optional.add("lm_head.weight")
     return st.sampled_from(sorted(set(draft.tensors) - optional))
 
 
-def blamed(report):
+def failing_tensors(report):
+    """Check that the report fails, and return the tensors that its failures name."""
     assert not report.ok
     return {name for finding in report.failures for name in finding.tensors}
 
 
-@given(sound_configs())
+@given(valid_configs())
 def test_table_model_and_synth_agree(config):
     with synthesised(config) as draft:
         report = draft.validate(depth="forward")
@@ -49,33 +52,33 @@ def test_table_model_and_synth_agree(config):
         assert validate(draft.folder / "config.json").parameters.total == report.parameters.total
 
 
-@given(sound_configs(), st.data())
+@given(valid_configs(), st.data())
 def test_a_dropped_tensor_is_caught(config, data):
     with synthesised(config) as draft:
-        name = data.draw(required(draft))
-        assert name in blamed(draft.drop(name).validate(depth="structure"))
+        name = data.draw(required_names(draft))
+        assert name in failing_tensors(draft.drop(name).validate(depth="structure"))
 
 
-@given(sound_configs(), st.data(), st.sampled_from(["x{}", "{}_old", "net.{}", "{}.0", "other"]))
+@given(valid_configs(), st.data(), st.sampled_from(["x{}", "{}_old", "net.{}", "{}.0", "other"]))
 def test_a_renamed_tensor_is_caught(config, data, pattern):
     with synthesised(config) as draft:
-        name = data.draw(required(draft))
+        name = data.draw(required_names(draft))
         draft.put(pattern.format(name), draft.tensors[name]).drop(name)
-        assert {name, pattern.format(name)} & blamed(draft.validate(depth="structure"))
+        assert {name, pattern.format(name)} & failing_tensors(draft.validate(depth="structure"))
 
 
 @given(
-    sound_configs(), st.data(), st.sampled_from([lambda t: t[1:], lambda t: t[None], lambda t: torch.cat([t, t], -1)])
+    valid_configs(), st.data(), st.sampled_from([lambda t: t[1:], lambda t: t[None], lambda t: torch.cat([t, t], -1)])
 )
 def test_a_reshaped_tensor_is_caught(config, data, reshape):
     with synthesised(config) as draft:
         name = data.draw(st.sampled_from(sorted(draft.tensors)))
         report = draft.change(name, reshape).validate()
-        assert blamed(report) == {name}
+        assert failing_tensors(report) == {name}
         assert len(report.failures) == 1
 
 
-@given(sound_configs(), st.data(), st.sampled_from([torch.nan, torch.inf, -torch.inf]))
+@given(valid_configs(), st.data(), st.sampled_from([torch.nan, torch.inf, -torch.inf]))
 def test_one_non_finite_value_is_caught(config, data, value):
     with synthesised(config) as draft:
         name = data.draw(st.sampled_from(sorted(set(draft.tensors) - {"d2t", "t2d"})))
