@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["eagle3_spec.io", "eagle3_spec.spec"]):
     from eagle3_spec.io.containers.torchzip import read_torch_file
     from eagle3_spec.io.faults import FileFault, UnsupportedFile
     from eagle3_spec.io.jsondoc import parse_json
-    from eagle3_spec.io.sources.memory import MemorySource
+    from eagle3_spec.io.sources.virtual import MemorySource
     from eagle3_spec.spec.paths import walk
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -11,7 +11,7 @@ from eagle3_spec.engines import ENGINES
 from eagle3_spec.io.containers import CONTAINERS, Container
 from eagle3_spec.io.containers.safetensors import read_safetensors
 from eagle3_spec.io.locate import Location
-from eagle3_spec.io.sources.memory import MemorySource
+from eagle3_spec.io.sources.virtual import MemorySource
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import check
 from eagle3_spec.runtime.forward import run_forward

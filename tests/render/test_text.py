@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from eagle3_spec.spec.glossary import DIFF_FINDINGS, TERMS
 from testkit.drafts import Q, found, validate
 from testkit.engine_cases import write_target
 

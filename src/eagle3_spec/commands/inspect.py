@@ -8,7 +8,7 @@ from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.commands.launch import plan_launch
 from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES, engine_for
-from eagle3_spec.engines.reading import uneven_sizes
+from eagle3_spec.engines.checks import uneven_sizes
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.report.inspection import COMPONENTS, Inspection, Memory, Origin, RopeSettings

@@ -10,8 +10,7 @@ from eagle3_spec.commands.inmemory import ConfigLike, HasDict, locate_draft, wit
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.engines import engine_keys
 from eagle3_spec.errors import SourceError
-from eagle3_spec.io.changes import unchanged
-from eagle3_spec.io.locate import CONFIG, SourceLike
+from eagle3_spec.io.locate import CONFIG, SourceLike, unchanged
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import DEPTHS, Contract, Depth, FailOn, Report
 from eagle3_spec.rules.catalog import RULES

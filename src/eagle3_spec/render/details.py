@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from eagle3_spec.algorithms import format_label
 from eagle3_spec.engines import engine_title
-from eagle3_spec.engines.reading import NEEDS_TARGET
+from eagle3_spec.engines.checks import NEEDS_TARGET
 from eagle3_spec.report.validation import Depth, Parameters, Report, Skip, Verdict, reaches
 from eagle3_spec.wording import count, listing
 

@@ -14,7 +14,7 @@ from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.engines.commandline import Command
 from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.engines.issues import Issue, Topic
-from eagle3_spec.engines.judge import Judgement
+from eagle3_spec.engines.verdicts import Judgement
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import Contract, Depth, FailOn, Finding, Forward, SkipKind
 from eagle3_spec.rules.profiles import Profile

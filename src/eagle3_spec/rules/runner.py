@@ -8,11 +8,10 @@ from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
 from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Effect, Issue
-from eagle3_spec.engines.judge import Case, Judgement, judge
+from eagle3_spec.engines.verdicts import Case, Judgement, judge
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.locate import Location
+from eagle3_spec.io.locate import Location, unchanged
 from eagle3_spec.report.validation import SEVERITIES, Finding, Report, Skip, reaches
 from eagle3_spec.rules.catalog import rules_for
 from eagle3_spec.rules.context import Options, RecordedFinding, Run, Skipped

@@ -5,8 +5,7 @@ from collections.abc import Collection
 import torch
 
 from eagle3_spec.errors import UsageError
-from eagle3_spec.io.changes import unchanged
-from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.io.locate import SourceLike, locate, unchanged
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import check

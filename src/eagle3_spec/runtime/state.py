@@ -10,7 +10,7 @@ from eagle3_spec.io.packed import unpack_rows
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
+from eagle3_spec.spec.tensors.schemes import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.stored import FLOATS, FP8, GGUF_SCALES, StoredTensor
 from eagle3_spec.spec.tensors.table import unfused
 

@@ -8,9 +8,8 @@ from eagle3_spec.commands.diff.settings import setting_changes, setting_findings
 from eagle3_spec.commands.diff.tensors import Matrix, matrices_of, tensor_changes, tensor_distances
 from eagle3_spec.commands.diff.vocabulary import compare_vocabularies, map_changes
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.locate import Location, SourceLike, locate
+from eagle3_spec.io.locate import Location, SourceLike, locate, unchanged
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.report.diff import Comparison
 from eagle3_spec.report.validation import SEVERITIES, FailOn, Finding

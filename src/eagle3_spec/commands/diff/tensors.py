@@ -18,7 +18,7 @@ from eagle3_spec.io.sources.base import CHUNK_BYTES, Progress, Source
 from eagle3_spec.io.threads import map_large, thread_pool
 from eagle3_spec.report.diff import Status, TensorChange
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
+from eagle3_spec.spec.tensors.schemes import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.stored import BITS, FP8, StoredTensor
 from eagle3_spec.spec.tensors.table import MAPS, unfused
 

@@ -16,9 +16,8 @@ from eagle3_spec.commands.fix.plan import Plan, plan_fix, try_fix, validate_copy
 from eagle3_spec.commands.fix.rewrite import Refusal
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_keys
 from eagle3_spec.errors import InvalidCheckpointError, UsageError
-from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
+from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate, unchanged
 from eagle3_spec.io.output import new_folder, refuse_existing, write_new_file
 from eagle3_spec.io.sources.base import Progress, no_progress
 from eagle3_spec.io.sources.local import LocalSource

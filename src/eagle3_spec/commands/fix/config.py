@@ -7,9 +7,9 @@ the keys that the engines read.
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.commands.fix.rewrite import Refusal, Rewrite
 from eagle3_spec.engines.base import Engine
+from eagle3_spec.engines.checks import setting_issues
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.engines.reading import setting_issues
 from eagle3_spec.rules.families.fields import is_local_path
 from eagle3_spec.spec.config.formats import LAYER_KEY, VERIFIER_NAME
 from eagle3_spec.spec.config.models import LayerConfig

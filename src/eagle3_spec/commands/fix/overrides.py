@@ -13,7 +13,7 @@ from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite, describe_change
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.locate import Location
-from eagle3_spec.io.sources.memory import WithFile
+from eagle3_spec.io.sources.virtual import WithFile
 from eagle3_spec.spec.draft import Taps, ascending
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, lookup, replaced
 from eagle3_spec.spec.tensors.stored import FLOATS

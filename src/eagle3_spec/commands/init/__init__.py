@@ -11,7 +11,7 @@ from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_choice, check_positive, checked_taps
 from eagle3_spec.commands.init.choices import choose_settings, max_tensor_parallel
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
-from eagle3_spec.engines.reading import uneven_sizes
+from eagle3_spec.engines.checks import uneven_sizes
 from eagle3_spec.errors import UsageError
 from eagle3_spec.facts.releases import load_release
 from eagle3_spec.io.locate import SourceLike, config_in_memory, locate

@@ -9,8 +9,7 @@ from eagle3_spec.commands.arguments import check_choice, check_device, checked_t
 from eagle3_spec.commands.probe.prompts import read_prompts
 from eagle3_spec.engines import engine_key
 from eagle3_spec.errors import CannotCheckError, MissingPackageError, UsageError
-from eagle3_spec.io.changes import unchanged
-from eagle3_spec.io.locate import CONFIG, SourceLike, locate
+from eagle3_spec.io.locate import CONFIG, SourceLike, locate, unchanged
 from eagle3_spec.io.sources.base import Progress, no_progress
 from eagle3_spec.report.probe import ProbeReport
 from eagle3_spec.rules.context import Options

@@ -20,8 +20,7 @@ from eagle3_spec.commands.probe.lossmasks import dataset_rows
 from eagle3_spec.commands.probe.tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError, UsageError
-from eagle3_spec.io.changes import unchanged
-from eagle3_spec.io.locate import Location
+from eagle3_spec.io.locate import Location, unchanged
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.spec.draft import Taps

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from eagle3_spec.commands.probe.settings import Settings
+from eagle3_spec.engines.checks import captured_taps
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.engines.loading import load_tensors
-from eagle3_spec.engines.reading import captured_taps
+from eagle3_spec.engines.verdicts import Judgement
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError
 from eagle3_spec.rules.runner import CheckResult
 from eagle3_spec.spec.tensors.match import Layout

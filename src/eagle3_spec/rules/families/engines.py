@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from eagle3_spec.checkpoint.draft import Blocked
 from eagle3_spec.engines import default_engines, engine_for
+from eagle3_spec.engines.checks import uneven_sizes
 from eagle3_spec.engines.issues import Issue
-from eagle3_spec.engines.judge import Judgement
-from eagle3_spec.engines.reading import uneven_sizes
+from eagle3_spec.engines.verdicts import Judgement
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run, Skipped

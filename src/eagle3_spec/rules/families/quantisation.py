@@ -11,8 +11,7 @@ from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensor_names import WEIGHT_SCALES, is_float_scale, layer_of
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.packed import LARGEST_LEVEL, PACKED_INTEGERS, scale_faults
-from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
-from eagle3_spec.spec.tensors.schemes import scheme_fault
+from eagle3_spec.spec.tensors.schemes import block_grid, block_shape, scale_of, scheme_fault
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, GGUF_SCALES, StoredTensor
 from eagle3_spec.wording import are, count, listing, show
 

@@ -14,7 +14,7 @@ from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.families.values import FAMILY, element_index
 from eagle3_spec.rules.registry import Problem, Rule
 from eagle3_spec.spec.tensor_names import layer_of
-from eagle3_spec.spec.tensors.scales import scale_of
+from eagle3_spec.spec.tensors.schemes import scale_of
 from eagle3_spec.spec.tensors.stored import FP8, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, unfused
 from eagle3_spec.wording import count, listing
