@@ -1,9 +1,10 @@
-"""Write the facts on each release in src/eagle3_spec/facts/releases.json, from that release's own package.
+"""Write the facts about each release that src/eagle3_spec/facts/releases.json lists, from that release's own source.
 
-Arguments of the form ENGINE@VERSION name the releases to do. It exits 1 if a file that was read by hand has changed.
+    python -m derive.run [ENGINE@VERSION ...]
+
+Without arguments, it derives every release. It exits with status 1 if a file in read_by_hand.json has changed.
 """
 
-import hashlib
 import json
 import multiprocessing
 import re
@@ -12,20 +13,20 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
-import features
-from configs import config_defaults
-from draft_classes import draft_facts, speculators_keys
-from dropouts import dropped_classes
-from llamacpp import llamacpp_choices, llamacpp_classes
-from servers import server_defaults
-from targets import sglang_targets, vllm_registry, vllm_targets
-from wheels import source_of
+from derive import features
+from derive.configs import config_defaults
+from derive.draft_classes import draft_facts, speculators_keys
+from derive.llamacpp import llamacpp_choices, llamacpp_classes
+from derive.review import changed_sources, dropped_classes
+from derive.servers import server_defaults
+from derive.targets import sglang_targets, vllm_registry, vllm_targets
+from derive.wheels import source_of
 
-HERE = Path(__file__).resolve().parent
-FACTS = HERE.parent / "src/eagle3_spec/facts"
+FACTS = Path(__file__).resolve().parent.parent / "src/eagle3_spec/facts"
 
 
-def _python_facts(root: Path, engine: str) -> dict:
+def _common_facts(root: Path, engine: str) -> dict:
+    """Return the facts that are derived in the same way for SGLang and vLLM."""
     facts = {"transformers": features.transformers_generation(root), "features": features.features(root / engine)}
     return facts | {"rope_keys": features.rope_keys(root / engine)}
 
@@ -33,31 +34,35 @@ def _python_facts(root: Path, engine: str) -> dict:
 def llamacpp_facts(root: Path) -> dict:
     drafts, targets = llamacpp_classes(root)
     keys = re.findall(r'eagle3_raw_config.get\("(\w+)"', (root / "conversion/llama.py").read_text())
-    keys += ["rms_norm_eps"] if '"rms_norm_eps"' in (root / "conversion/base.py").read_text() else []
+    if '"rms_norm_eps"' in (root / "conversion/base.py").read_text():
+        keys.append("rms_norm_eps")
     facts = {"features": [], "draft_classes": drafts, "draft_keys": {"llama": sorted(keys)}}
-    return facts | {"choices": llamacpp_choices(root), **_grouped(targets)}
+    return facts | {"choices": llamacpp_choices(root), **_target_facts(targets)}
 
 
 def sglang_facts(root: Path) -> dict:
-    targets, drafts = sglang_targets(root), sorted((root / "sglang/srt/models").glob("*_eagle3.py"))
-    kinds = {path: kind for path in drafts if (kind := features.layer_kind(path.stem))}
-    entries = {path: re.search(r"^EntryClass = (.*)", path.read_text(), re.MULTILINE)[1] for path in kinds}
-    names = {path: re.findall(r"\w+", entry) for path, entry in entries.items()}
-    traced = draft_facts(root, "sglang", {kinds[path]: (path.stem, names[path][0]) for path in kinds})
-    for keys in traced["draft_keys"].values() if features.sglang_reads_aux_switch(root / "sglang") else ():
-        keys.append("eagle_config.use_aux_hidden_state")
+    targets = sglang_targets(root)
+    draft_files = sorted((root / "sglang/srt/models").glob("*_eagle3.py"))
+    kinds = {path: kind for path in draft_files if (kind := features.layer_kind(path.stem))}
+    entry_classes = {path: re.search(r"^EntryClass = (.*)", path.read_text(), re.MULTILINE)[1] for path in kinds}
+    class_names = {path: re.findall(r"\w+", entry) for path, entry in entry_classes.items()}
+    traced = draft_facts(root, "sglang", {kinds[path]: (path.stem, class_names[path][0]) for path in kinds})
+    if features.sglang_reads_aux_switch(root / "sglang"):
+        for keys in traced["draft_keys"].values():
+            keys.append("eagle_config.use_aux_hidden_state")
     return {
-        **_python_facts(root, "sglang"),
-        "draft_classes": {name: kinds[path] for path in kinds for name in names[path]},
+        **_common_facts(root, "sglang"),
+        "draft_classes": {name: kinds[path] for path in kinds for name in class_names[path]},
         **traced,
         "choices": {"attention-backend": features.attention_backends(root / "sglang")},
         "server_defaults": server_defaults(root, sorted(name for name in targets if isinstance(targets[name], dict))),
-        **_grouped(targets),
+        **_target_facts(targets),
     }
 
 
 def vllm_facts(root: Path) -> dict:
-    package, registry = root / "vllm", vllm_registry(root, "_SPECULATIVE_DECODING_MODELS")
+    package = root / "vllm"
+    registry = vllm_registry(root, "_SPECULATIVE_DECODING_MODELS")
     modules = {
         name: module for name, (module, _) in registry.items() if "Eagle3" in name and features.layer_kind(module)
     }
@@ -66,83 +71,79 @@ def vllm_facts(root: Path) -> dict:
     traced = draft_facts(root, "vllm", classes)
     traced["draft_keys"]["speculators"] = speculators_keys(root)
     return {
-        **_python_facts(root, "vllm"),
+        **_common_facts(root, "vllm"),
         "draft_classes": {name: features.layer_kind(module) for name, module in modules.items()},
         **traced,
         "loaders": {kind: features.loader_features(path) for kind, path in paths.items()},
         "model_types": features.allowed_model_types(package),
-        **_grouped(vllm_targets(root)),
+        **_target_facts(vllm_targets(root)),
     }
 
 
-def _grouped(targets: dict) -> dict:
-    """Classes that capture alike share an entry. Those on which the run decided nothing are undetermined."""
+def _target_facts(targets: dict) -> dict:
+    """Group the target classes that capture in the same way, and list the refused and the undetermined classes."""
     groups = defaultdict(list)
     for name in sorted(filter(targets.get, targets)):
         groups[json.dumps(targets[name])].append(name)
     refused = groups.pop('"refused"')
     capturing = [json.loads(key) | {"classes": names} for key, names in groups.items()]
-    return {"targets": capturing, "refused": refused, "undetermined": sorted(n for n in targets if not targets[n])}
+    return {
+        "targets": capturing,
+        "refused": refused,
+        "undetermined": sorted(name for name in targets if not targets[name]),
+    }
 
 
-DERIVERS = {"sglang": sglang_facts, "vllm": vllm_facts, "llama.cpp": llamacpp_facts}
+_DERIVERS = {"sglang": sglang_facts, "vllm": vllm_facts, "llama.cpp": llamacpp_facts}
 
 
 def write_release(name: str) -> None:
+    """Derive and write the facts for one ENGINE@VERSION."""
     engine, version = name.split("@")
     root = source_of(engine, version)
-    facts = DERIVERS[engine](root)
+    facts = _DERIVERS[engine](root)
     _write(FACTS / engine / f"{version}.json", facts)
-    print(
-        f"{name}: {sum(len(group['classes']) for group in facts['targets'])} target classes capture states", flush=True
-    )
+    class_count = sum(len(group["classes"]) for group in facts["targets"])
+    print(f"{name}: {class_count} target classes capture states", flush=True)
 
 
 def _write(path: Path, facts: dict) -> None:
-    """One line for each entry on the second level, so that a diff of two releases can be read."""
+    """Write JSON with one line for each second-level entry, so that the diff between two releases is readable."""
 
     def block(value) -> str:
         if isinstance(value, dict):
-            lines, ends = [f"{json.dumps(key)}: {json.dumps(item)}" for key, item in value.items()], "{}"
+            lines = [f"{json.dumps(key)}: {json.dumps(entry)}" for key, entry in value.items()]
+            opening, closing = "{}"
         elif isinstance(value, list) and value and isinstance(value[0], dict):
-            lines, ends = map(json.dumps, value), "[]"
+            lines = [json.dumps(entry) for entry in value]
+            opening, closing = "[]"
         else:
             return json.dumps(value)
-        return ends[0] + ",".join(f"\n  {line}" for line in lines) + "\n " + ends[1]
+        return opening + ",".join(f"\n  {line}" for line in lines) + "\n " + closing
 
     path.parent.mkdir(exist_ok=True)
     path.write_text("{" + ",".join(f'\n "{key}": {block(value)}' for key, value in facts.items()) + "\n}\n")
 
 
-def changed_sources(newest: dict[str, str]) -> list[str]:
-    """The files behind the hand-written readers that differ in the newest releases from when they were read."""
-    changed = []
-    for reader, hashes in json.loads((HERE / "read_by_hand.json").read_text()).items():
-        for name, known in hashes.items():
-            engine = name.partition("/")[0]
-            path = source_of(engine, newest[engine]) / name.removeprefix("llama.cpp/")
-            now = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.exists() else "missing"
-            changed += [f"{name} is now {now}: read it again for {reader}."] if now != known else []
-    return changed
-
-
 def main(names: list[str]) -> int:
     listed = json.loads((FACTS / "releases.json").read_text())
-    releases = {engine: listed[engine]["known"] for engine in DERIVERS}
+    releases = {engine: listed[engine]["known"] for engine in _DERIVERS}
     known = [f"{engine}@{version}" for engine, versions in releases.items() for version in versions]
-    if strays := set(names) - set(known):
-        sys.exit(f"Add {', '.join(sorted(strays))} to releases.json first.")
-    with multiprocessing.Pool(maxtasksperchild=1) as pool:  # a release's modules stay in its own process
-        pool.map(write_release, names or known, chunksize=1)
+    if unlisted := set(names) - set(known):
+        sys.exit(f"Add {', '.join(sorted(unlisted))} to releases.json first.")
+    selected = names or known
+    # Each release gets a new process, because the sandbox leaves the release's modules in sys.modules.
+    with multiprocessing.Pool(maxtasksperchild=1) as pool:
+        pool.map(write_release, selected, chunksize=1)
     for engine, versions in releases.items():
-        for pair in (pair for pair in pairwise(versions) if f"{engine}@{pair[1]}" in (names or known)):
-            for sentence in dropped_classes(FACTS / engine, pair):
-                print(sentence)
+        for older, newer in pairwise(versions):
+            if f"{engine}@{newer}" in selected:
+                for message in dropped_classes(FACTS / engine, older, newer):
+                    print(message)
     newest = {engine: versions[-1] for engine, versions in releases.items()}
-    _write(
-        FACTS / "transformers.json", config_defaults(*(source_of(name, newest[name]) for name in ("sglang", "vllm")))
-    )
-    if changed := changed_sources(newest):
+    defaults = config_defaults(source_of("sglang", newest["sglang"]), source_of("vllm", newest["vllm"]))
+    _write(FACTS / "transformers.json", defaults)
+    if changed := list(changed_sources(newest)):
         print(*changed, "Then put the new hashes into derive/read_by_hand.json.", sep="\n")
     return int(bool(changed))
 

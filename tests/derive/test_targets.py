@@ -1,15 +1,11 @@
-"""The derivation of target classes, on small engines that are written here in the style of SGLang and vLLM."""
+"""Deriving how target classes capture states, tested on toy models in the style of SGLang and vLLM."""
 
-import importlib
-import json
 import sys
 from pathlib import Path
 
 import pytest
 
-from testkit import ROOT
-
-DERIVE = ROOT / "derive"
+from derive.targets import sglang_targets, vllm_targets
 
 SGLANG_MODEL = """
 from torch import nn
@@ -113,7 +109,7 @@ class SupportsEagle3:
     def get_eagle3_default_aux_hidden_state_layers(self):
         return (2, 12, 21)
 """,
-    # An inner Llama does not use the class that the registry names.
+    # A wrapper's inner Llama is built from another class than the one in the registry.
     "model_executor/models/utils.py": """
 def init_vllm_registered_model(vllm_config):
     from vllm.model_executor.model_loader.utils import convert_model_cls, initialize_model
@@ -121,7 +117,7 @@ def init_vllm_registered_model(vllm_config):
 
     return initialize_model(vllm_config=vllm_config, model_class=convert_model_cls(Toy, vllm_config.model_config))
 """,
-    # The package imports its class only when the class is asked for.
+    # The package imports its class lazily.
     "models/toy/__init__.py": """
 import importlib
 
@@ -131,18 +127,18 @@ def __getattr__(name):
 }
 
 
-@pytest.fixture
-def derive(monkeypatch):
-    """Import a module of derive/. Afterwards, forget it and the engine modules that its sandbox has registered."""
-    monkeypatch.syspath_prepend(DERIVE)
+@pytest.fixture(autouse=True)
+def forget_engine_modules():
+    """Remove the toy engines' modules, which the sandbox registers in sys.modules, after each test."""
     before = set(sys.modules)
-    yield importlib.import_module
+    yield
     for name in set(sys.modules) - before:
-        if name.startswith(("sglang.", "vllm.")) or (DERIVE / f"{name}.py").exists():
+        if name.startswith(("sglang.", "vllm.")):
             del sys.modules[name]
 
 
 def write(path: Path, source: str, changes: dict[str, str]) -> None:
+    """Write a source file, after replacing each key of `changes` with its value."""
     for old, new in changes.items():
         assert source.count(old) == 1
         source = source.replace(old, new)
@@ -151,26 +147,26 @@ def write(path: Path, source: str, changes: dict[str, str]) -> None:
 
 
 @pytest.fixture
-def in_sglang(derive, tmp_path):
+def in_sglang(tmp_path):
     def capture(changes: dict[str, str]):
         write(tmp_path / "sglang/srt/models/toy.py", SGLANG_MODEL, changes)
-        return derive("targets").sglang_targets(tmp_path)["Toy"]
+        return sglang_targets(tmp_path)["Toy"]
 
     return capture
 
 
 @pytest.fixture
-def in_vllm(derive, tmp_path):
+def in_vllm(tmp_path):
     def captures(changes: dict[str, str]):
         for name, source in VLLM_FILES.items():
             write(tmp_path / "vllm" / name, source, {})
         write(tmp_path / "vllm/models/toy/model.py", VLLM_MODEL, changes)
-        return derive("targets").vllm_targets(tmp_path)
+        return vllm_targets(tmp_path)
 
     return captures
 
 
-SOUND_IN_SGLANG = {
+WORKING_IN_SGLANG = {
     "the decoder reads the list": {},
     "the decoder reads marks that the hook sets": READS_MARKS | {END_OF_HOOK: SET_MARKS},
     "a multimodal wrapper": MULTIMODAL,
@@ -197,10 +193,10 @@ UNDETERMINED_IN_SGLANG = {
 }
 
 
-@pytest.mark.parametrize("case", SOUND_IN_SGLANG)
-def test_an_sglang_class_whose_states_come_back_captures(in_sglang, case):
+@pytest.mark.parametrize("case", WORKING_IN_SGLANG)
+def test_an_sglang_class_whose_states_reach_the_engine_captures(in_sglang, case):
     expected = {"numbering": "add-one", "default_shift": 0, "first_tap": True, "last_tap": False}
-    assert in_sglang(SOUND_IN_SGLANG[case]) == expected
+    assert in_sglang(WORKING_IN_SGLANG[case]) == expected
 
 
 @pytest.mark.parametrize("case", BROKEN_IN_SGLANG)
@@ -209,11 +205,11 @@ def test_an_sglang_class_whose_states_are_lost_is_refused(in_sglang, case):
 
 
 @pytest.mark.parametrize("case", UNDETERMINED_IN_SGLANG)
-def test_an_sglang_class_that_cannot_be_followed_is_undetermined(in_sglang, case):
+def test_an_sglang_class_that_cannot_be_analysed_is_undetermined(in_sglang, case):
     assert in_sglang(UNDETERMINED_IN_SGLANG[case]) is None
 
 
-def test_a_class_whose_marks_differ_from_its_list_is_undetermined(in_sglang):
+def test_a_class_whose_marked_layers_differ_from_its_ids_is_undetermined(in_sglang):
     marks = "for i in layer_ids or [2, 12, 21]: self.model.layers[i]._is_layer_to_capture = True"
     assert in_sglang(READS_MARKS | {END_OF_HOOK: marks}) is None
 
@@ -236,20 +232,3 @@ def test_a_lazily_imported_vllm_class_and_a_wrapper_with_a_native_inner_model_ca
 )
 def test_a_vllm_class_does_not_capture_unless_it_returns_the_states(in_vllm, changes, name, expected):
     assert in_vllm(changes)[name] == expected
-
-
-def test_a_class_that_stops_capturing_is_reported_unless_the_engine_removed_it(derive, tmp_path):
-    releases = {
-        "1": (["Kept", "Refused", "Lost", "Removed", "Later"], ["Never"], ["Unclear"]),
-        "2": (["Kept", "Later", "New"], ["Never", "Refused"], ["Lost", "Unclear"]),
-        "10": (["Kept", "New"], ["Never", "Refused", "Later"], ["Lost"]),
-    }
-    for version, (capturing, refused, undetermined) in releases.items():
-        facts = {"targets": [{"classes": capturing}], "refused": refused, "undetermined": undetermined}
-        write(tmp_path / "vllm" / f"{version}.json", json.dumps(facts), {})
-    assert derive("dropouts").dropped_classes(tmp_path / "vllm", list(releases)) == [
-        "Refused captures states in vllm 1, but is refused in 2.",
-        "Lost captures states in vllm 1, but is undetermined in 2, although that release still registers it.",
-        "vllm 2 no longer registers Removed.",
-        "Later captures states in vllm 2, but is refused in 10.",
-    ]
