@@ -1,4 +1,4 @@
-"""Take the draft, the target, the engine and the split from a user's own serving command."""
+"""Work out what `validate --command` checks: the draft, the target, the engine and the tensor-parallel size."""
 
 import os
 import re
@@ -8,8 +8,7 @@ from pathlib import PurePath
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import engine_for, engine_key
-from eagle3_spec.engines.commandline import Command
-from eagle3_spec.engines.commandline.unresolved import holds_flag, is_unresolved, shown_value
+from eagle3_spec.engines.commandline import Command, contains_flag, is_unresolved, show_safely
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError, UsageError
@@ -17,10 +16,13 @@ from eagle3_spec.io.locate import SourceLike, locate
 from eagle3_spec.spec.config.formats import VERIFIER_NAME
 from eagle3_spec.spec.paths import lookup
 
+# The argument of `validate` that overrides each model in the command.
+_ARGUMENTS = {"draft": "SOURCE", "target": "--target"}
+
 
 @dataclass(frozen=True)
 class Subject:
-    """What is validated."""
+    """The models to validate, and how they will be served."""
 
     source: SourceLike | None
     target: SourceLike | None
@@ -29,107 +31,142 @@ class Subject:
     command: Command | None = None
 
 
-def with_command(given: Subject, text: str, config: object = None) -> Subject:
-    """What was given apart from the command wins, since its paths may be those of another machine.
+def with_command(explicit: Subject, text: str, config: object = None) -> Subject:
+    """Fill in what the user's explicit arguments leave open from the serving command in `text`.
 
-    `config` is the draft's config, if that was given in memory.
+    The explicit arguments take precedence, because the paths in the command may be on another machine. `config` is the
+    draft's config, if the caller passed it as an object instead of a path.
     """
     from eagle3_spec.engines.read_command import read_command  # tree-sitter and PyYAML are slow to import
 
-    command, engines = read_command(text), given.engines
-    if not any(key.partition("@")[0] == command.engine for key in engines):
-        engines += (engine_key("@".join(filter(None, (command.engine, command.line.version)))),)
-    engine = engine_for(next(key for key in engines if key.partition("@")[0] == command.engine))
-    # If the named release lacks the flag that gives the draft, the newest may still show which draft is meant.
-    in_newest, command = command, replace(command, release=engine.release.version)
-    serving = command.serving if command.serving.draft else in_newest.serving
+    in_newest_release = read_command(text)
+    engines = explicit.engines
+    key = next((key for key in engines if key.partition("@")[0] == in_newest_release.engine), None)
+    if key is None:
+        version = in_newest_release.invocation.image_version
+        key = engine_key(f"{in_newest_release.engine}@{version}" if version else in_newest_release.engine)
+        engines += (key,)
+    command = replace(in_newest_release, release=engine_for(key).release.version)
+
+    # An old release may lack the flag that names the draft. The newest release can still tell which draft is meant.
+    serving = command.serving if command.serving.draft else in_newest_release.serving
     if command.engine == "vllm" and not serving.draft:
-        command, serving = _with_draft_alone(command, serving, given, config)
+        command, serving = _detect_speculators_draft(command, serving, explicit, config)
     flags = command.flags
-    if given.tp and flags.tp and given.tp != flags.tp:
-        raise UsageError(f"--tp is {given.tp}, but the command splits over {flags.tp} GPUs. Give only one of them.")
-    if given.source is None and serving.draft is None:
-        raise _no_draft(flags)
-    # vLLM finds a draft in a subfolder of the target's repository.
-    in_repository = str(serving.draft).startswith(f"{serving.target}/") and not os.path.lexists(str(serving.target))
-    revision = serving.draft_revision or (serving.target_revision or "main" if in_repository else None)
-    replacements = {
-        "draft": (serving.draft, None if config else given.source),
-        "target": (serving.target, given.target),
-    }
-    command = replace(command, warnings=tuple(_other_models(command, replacements)))
+    if explicit.tp and flags.tp and explicit.tp != flags.tp:
+        raise UsageError(
+            f"--tp is {explicit.tp}, but the command splits the draft over {flags.tp} GPUs. "
+            "Remove --tp, or make the two agree."
+        )
+    if explicit.source is None and serving.draft is None:
+        raise _no_draft_error(flags)
+
+    warnings = (
+        *_warn_if_different(command, "draft", serving.draft, None if config else explicit.source),
+        *_warn_if_different(command, "target", serving.target, explicit.target),
+    )
+    is_rejected = flags.is_refused or flags.unsupported
     return Subject(
-        given.source or _source(command, serving.draft, revision, "draft", "SOURCE"),
-        given.target or _source(command, serving.target, serving.target_revision, "target", "--target"),
+        explicit.source or _model_source(command, "draft", serving.draft, _draft_revision(serving)),
+        explicit.target or _model_source(command, "target", serving.target, serving.target_revision),
         engines,
-        given.tp or (None if flags.is_refused or flags.unsupported else flags.tp),
-        command,
+        explicit.tp or (None if is_rejected else flags.tp),
+        replace(command, warnings=warnings),
     )
 
 
-def _other_models(command: Command, pairs: dict[str, tuple[str | None, SourceLike | None]]) -> Iterator[Issue]:
-    """Yield an issue for each model of the command that is on this machine, and differs from the one that was given."""
-    for what, (path, given) in pairs.items():
-        if not (path and given) or is_unresolved(path) or command.engine == "llama.cpp":
-            continue
-        own = _config_of(local) if (local := _on_this_machine(command, path)) else None
-        if own is not None and _config_of(given) not in (None, own):
-            reason = f"serves {shown_value(path)} as the {what}, whose config differs from the one that was checked"
-            fix = f"To check the command's own {what}, leave out {'SOURCE' if what == 'draft' else '--target'}."
-            yield Issue("unknown", reason, fix=fix)
+def _draft_revision(serving: Serving) -> str | None:
+    """Return the draft's revision. A draft in a subfolder of the target's Hub repository has the target's revision."""
+    if serving.draft_revision:
+        return serving.draft_revision
+    if str(serving.draft).startswith(f"{serving.target}/") and not os.path.lexists(str(serving.target)):
+        return serving.target_revision or "main"
+    return None
 
 
-def _no_draft(flags: Flags) -> Eagle3SpecError:
+def _warn_if_different(command: Command, role: str, path: str | None, checked: SourceLike | None) -> Iterator[Issue]:
+    """Yield an issue if the model at the command's `path` is on this machine and differs from the `checked` model."""
+    if not path or not checked or is_unresolved(path) or command.engine == "llama.cpp":
+        return
+    local_path = _local_path(command, path)
+    served_config = _read_config(local_path) if local_path else None
+    if served_config is not None and _read_config(checked) not in (None, served_config):
+        reason = f"serves {show_safely(path)} as the {role}, but a {role} with a different config was checked"
+        yield Issue("unknown", reason, fix=f"Leave out {_ARGUMENTS[role]} to check the {role} in the command.")
+
+
+def _no_draft_error(flags: Flags) -> Eagle3SpecError:
     issues = (*flags.unsupported, *flags.faults)
-    error = UsageError if flags.is_complete else CannotCheckError
     causes = "".join(f"With this command, the engine {issue.reason}. {issue.fix} " for issue in issues)
-    return error(f"{causes}No draft can be read from the command. Correct the command, or give the draft as SOURCE.")
+    message = f"{causes}No draft was found in the command. Correct the command, or pass the draft as SOURCE."
+    return UsageError(message) if flags.is_complete else CannotCheckError(message)
 
 
-def _with_draft_alone(command: Command, serving: Serving, given: Subject, config: object) -> tuple[Command, Serving]:
-    """vLLM also serves a draft in the speculators layout as its only model, since that names its own target."""
-    if not (model := serving.target) or holds_flag(model):
+def _detect_speculators_draft(
+    command: Command, serving: Serving, explicit: Subject, config: object
+) -> tuple[Command, Serving]:
+    """Handle `vllm serve DRAFT`, which works for a speculators draft because its config names the target.
+
+    Return the command and the models unchanged if the command's only model is not such a draft.
+    """
+    model = serving.target
+    if not model or contains_flag(model):
         return command, serving
-    own = None if is_unresolved(model) else _config_of(_on_this_machine(command, model) or model)
-    if own is None and given.source is not None:
-        config = _config_of(given.source) if config is None else getattr(config, "to_dict", lambda: config)()
-    verifier = lookup(config if own is None else own, VERIFIER_NAME)
+    model_config = None if is_unresolved(model) else _read_config(_local_path(command, model) or model)
+    assumes_draft = model_config is None
+    if assumes_draft:  # the model may be a copy of SOURCE on another machine
+        model_config = config
+        if explicit.source is not None and config is None:
+            model_config = _read_config(explicit.source)
+        elif explicit.source is not None and hasattr(config, "to_dict"):
+            model_config = config.to_dict()
+    verifier = lookup(model_config, VERIFIER_NAME)
     if not isinstance(verifier, str):
         return command, serving
-    target_names = [PurePath(str(name)).name.lower() for name in (verifier, given.target) if name]
-    if own is None and PurePath(model).name.lower() in target_names:
+    target_names = [PurePath(str(name)).name.lower() for name in (verifier, explicit.target) if name]
+    if assumes_draft and PurePath(model).name.lower() in target_names:  # the command serves the target without a draft
         return command, serving
-    line = replace(command.line, verifier=verifier, assumes_draft=own is None)
-    return replace(command, line=line), Serving(model, serving.target_revision, verifier, None)
+    invocation = replace(command.invocation, verifier=verifier, assumes_draft=assumes_draft)
+    return replace(command, invocation=invocation), Serving(model, serving.target_revision, verifier, None)
 
 
-def _config_of(model: SourceLike) -> object:
+def _read_config(model: SourceLike) -> object:
+    """Return the content of a model's config.json, or None if it cannot be read."""
     try:
-        document = Checkpoint(locate(model), False, None).document
+        document = Checkpoint(locate(model), with_weights=False, target=None).document
     except Eagle3SpecError:
         return None
     return document.data if document else None
 
 
-def _on_this_machine(command: Command, path: str) -> str | None:
-    """The path after any `cd` or volume in the command, or else as it is written."""
-    files = command.line.files
-    places = [files.locate(path)] if files.folder or files.mounts else []
-    return next(filter(os.path.lexists, [*places, os.path.expanduser(path)]), None)  # noqa: PTH111
+def _local_path(command: Command, path: str) -> str | None:
+    """Find a path on this machine. Try it after the command's `cd` and docker volumes first, and then as written."""
+    files = command.invocation.files
+    candidates = [files.host_path(path)] if files.folder or files.mounts else []
+    return next(filter(os.path.lexists, [*candidates, os.path.expanduser(path)]), None)  # noqa: PTH111
 
 
-def _source(command: Command, path: str | None, revision: str | None, what: str, option: str) -> str:
+def _model_source(command: Command, role: str, path: str | None, revision: str | None) -> str:
+    """Return the local path or the Hub name of the command's "draft" or "target". Raise an error if there is none."""
+    argument = _ARGUMENTS[role]
     if not path:
-        raise UsageError(f"The command names no {what}. Add it, or give it as {option}.")
-    if holds_flag(path):  # the flags that follow may hold a key, so they are not printed
-        raise UsageError(f"The command's {what} is {shown_value(path)}, with options inside its quotes. Check them.")
+        raise UsageError(
+            f"The command does not name a {role}. Add the {role} to the command, or pass it as {argument}."
+        )
+    if contains_flag(path):
+        raise UsageError(
+            f"The command's {role} is {show_safely(path)}, which has flags inside its quotes. Correct the quotes."
+        )
     if is_unresolved(path) or is_unresolved(revision):
-        shown = shown_value(path if is_unresolved(path) else f"{path}@{revision}")
-        raise CannotCheckError(f"The command's {what} is {shown}, and variables are not expanded. Give it as {option}.")
-    if place := _on_this_machine(command, path):
-        return place
+        shown = show_safely(path if is_unresolved(path) else f"{path}@{revision}")
+        raise CannotCheckError(
+            f"The command's {role} is {shown}, and eagle3-spec does not expand variables from your environment. "
+            f"Pass the {role} as {argument}."
+        )
+    if local_path := _local_path(command, path):
+        return local_path
     if not re.match(r"\w[\w.-]*/\w|\w+://", path) or path.endswith(".gguf"):
-        # A single word may be a misplaced value of another flag, and so a secret.
-        shown = f", {shown_value(path)}," if re.search(r"/|\.gguf$", path) else ""
-        raise UsageError(f"The command's {what}{shown} is not on this machine. Give it as {option}.")
+        # A single word is not printed, because it may be the misplaced value of another flag, such as an API key.
+        shown = f", {show_safely(path)}," if re.search(r"/|\.gguf$", path) else ""
+        raise UsageError(f"The command's {role}{shown} does not exist on this machine. Pass the {role} as {argument}.")
     return f"hf://{path}@{revision}" if revision else path

@@ -1,14 +1,19 @@
-"""Find the one server in what a user has pasted."""
+"""Find the one server command in the text that a user has passed to --command."""
 
 import re
 import textwrap
 
-from eagle3_spec.engines.commandline import Command, ServerInvocation
-from eagle3_spec.engines.commandline.documents import in_document, is_document
+from eagle3_spec.engines.commandline import (
+    UNRESOLVED_OUTPUT,
+    UNRESOLVED_WORDS,
+    Command,
+    ServerInvocation,
+    is_unresolved,
+)
+from eagle3_spec.engines.commandline.documents import is_document, servers_in_document
 from eagle3_spec.engines.commandline.files import Files
-from eagle3_spec.engines.commandline.programs import Finder
-from eagle3_spec.engines.commandline.unresolved import UNRESOLVED_OUTPUT, UNRESOLVED_WORDS, is_unresolved
-from eagle3_spec.engines.commandline.words import check_length
+from eagle3_spec.engines.commandline.programs import ServerFinder
+from eagle3_spec.engines.commandline.words import cannot_follow, check_length
 from eagle3_spec.engines.llamacpp import commandline as llamacpp
 from eagle3_spec.engines.sglang import commandline as sglang
 from eagle3_spec.engines.tensorrt import commandline as tensorrt
@@ -16,69 +21,79 @@ from eagle3_spec.engines.vllm import commandline as vllm
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.facts.releases import known_versions
 
+# The engine's name and its reader, by the first word of the `Program`.
 _READERS = {
     "vllm": ("vllm", vllm.read),
     "sglang": ("sglang", sglang.read),
     "llama-server": ("llama.cpp", llamacpp.read),
     "trtllm-serve": ("tensorrt-llm", tensorrt.read),
 }
-_STARTS = "`vllm serve`, `sglang serve`, `python -m sglang.launch_server`, `llama-server` or `trtllm-serve`"
-_FENCED = re.compile(r"(?ms)^[ \t]*(?:```|~~~) ?(\w*)[^`\n]*\n(.*?)(?:^[ \t]*(?:```|~~~)|\Z)")
-_OTHER_LANGUAGES = ("python", "py", "json", "yaml", "yml", "toml", "log", "diff")
-_PROMPT = re.compile(r"(?m)^(?:\([\w.-]+\) )?(?:[$%\u276f]|\[?[\w.-]+@[\w.-]+[: ][^\s$#]*[$#]) ")
-_PLACEHOLDER = re.compile(r"\{\{[^{}\n]*\}\}|(?<![<\w])<[A-Za-z][\w ./-]{0,80}(?<! )>")
+_SERVER_HINT = (
+    "Pass the line that starts with `vllm serve`, `sglang serve`, `python -m sglang.launch_server`, `llama-server` "
+    "or `trtllm-serve`."
+)
+_MARKDOWN_CODE_BLOCK = re.compile(r"(?ms)^[ \t]*(?:```|~~~) ?(\w*)[^`\n]*\n(.*?)(?:^[ \t]*(?:```|~~~)|\Z)")
+_NON_SHELL_LANGUAGES = ("python", "py", "json", "yaml", "yml", "toml", "log", "diff")
+_SHELL_PROMPT = re.compile(r"(?m)^(?:\([\w.-]+\) )?(?:[$%\u276f]|\[?[\w.-]+@[\w.-]+[: ][^\s$#]*[$#]) ")
+_PLACEHOLDER = re.compile(r"\{\{[^{}\n]*\}\}|(?<![<\w])<[A-Za-z][\w ./-]{0,80}(?<! )>")  # {{ .Values.tp }} or <model>
+_ELLIPSIS = re.compile(r"(?<!\S)(\.\.\.|…)(?!\S)")
 _MAY_START_SERVER = re.compile(r"(?im)vllm|sglang|llama[-_.](server|cpp)|trtllm|--model|\.(sh|py|sbatch)\b")
 
 
 def read_command(text: object) -> Command:
-    """Read a user's own serving command. Nothing in it is run, and the caller's environment is not used."""
+    """Find the server in a pasted text. Nothing in the text is run, and this process's environment is not used."""
     if not isinstance(text, str):
         raise UsageError(f"The command must be a string, not a {type(text).__name__}.")
     check_length(len(text))
     if "\0" in text:
-        raise UsageError("The command holds a null character. If it comes from a file in UTF-16, save that in UTF-8.")
-    finder = Finder()
+        raise UsageError("The command contains a null character. If it comes from a UTF-16 file, convert it to UTF-8.")
+    finder = ServerFinder()
     try:
-        lines = [line for block in _blocks(text) for line in _servers(block, finder)]
+        servers = [server for block in _code_blocks(text) for server in _servers_in_block(block, finder)]
     except RecursionError:
-        raise CannotCheckError("The command is nested too deeply to follow. Give only the server's line.") from None
-    if len(lines) > 1:
-        raise UsageError("The command starts more than one server. Give one line at a time.")
-    if lines:
-        engine, reader = _READERS[lines[0].program.split()[0]]
-        return Command(engine, lines[0], reader, known_versions(engine)[-1])
-    if _MAY_START_SERVER.search(text) or any(is_unresolved(words[0]) for words in finder.others):
+        raise cannot_follow("it is nested too deeply", "Pass only the line that starts the server.") from None
+    if len(servers) > 1:
+        raise UsageError("The command starts more than one server. Check one server at a time.")
+    if servers:
+        engine, reader = _READERS[servers[0].program.split()[0]]
+        return Command(engine, servers[0], reader, known_versions(engine)[-1])
+    if _MAY_START_SERVER.search(text) or any(is_unresolved(words[0]) for words in finder.other_commands):
         raise CannotCheckError(
-            "No server command was found. A script, an image or another program in it may start the server "
-            f"indirectly. Give the line that begins with {_STARTS}."
+            "No server command was found, although the text may start a server indirectly, through a script, an image "
+            f"or another program. {_SERVER_HINT}"
         )
-    raise UsageError(f"The command starts no known engine. Give a line with {_STARTS}.")
+    raise UsageError(f"The command does not start a supported engine. {_SERVER_HINT}")
 
 
-def _blocks(text: str) -> list[str]:
-    """The code in a paste, without what a terminal, a notebook or Markdown has added."""
+def _code_blocks(text: str) -> list[str]:
+    """Return the shell script and then each YAML or Dockerfile block, without Markdown fences and shell prompts."""
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).encode(errors="replace").decode()
-    if all(line.startswith(">") for line in text.strip().splitlines()):  # a quotation in Markdown
+    if all(line.startswith(">") for line in text.strip().splitlines()):  # a Markdown block quote
         text = re.sub(r"(?m)^> ?", "", text.strip())
     if re.search(r"(?m) [`^]\n\s*-", text):
-        raise CannotCheckError(
-            "It is not clear what the command runs, because it is written for PowerShell or cmd. Write it for bash."
-        )
-    blocks = [(name, _without_prompts(textwrap.dedent(code))) for name, code in _FENCED.findall(text) or [("", text)]]
-    # One block may assign the variables that the next one uses.
-    script = "".join(code for name, code in blocks if name not in _OTHER_LANGUAGES and not is_document(code))
-    return [script, *(code for _, code in blocks if is_document(code))]
+        raise cannot_follow("it is written for PowerShell or cmd", "Rewrite the command for bash.")
+    script = ""  # all shell blocks are joined, because one block may assign the variables that the next block uses
+    documents = []
+    for language, code in _MARKDOWN_CODE_BLOCK.findall(text) or [("", text)]:
+        code = _remove_prompts(textwrap.dedent(code))
+        if is_document(code):
+            documents.append(code)
+        elif language not in _NON_SHELL_LANGUAGES:
+            script += code
+    return [script, *documents]
 
 
-def _without_prompts(text: str) -> str:
-    if (bare := text.strip()).startswith("`") and bare.endswith("`"):
-        text = bare.strip("`")
-    # Without a first prompt, > may be a redirect. It is a prompt if a flag follows it.
-    if _PROMPT.search(text) or re.search(r"(?m)^>[ \t]+-", text):
-        text = re.sub(r"(?m)^>(?: |$)", "", _PROMPT.sub("", text))
+def _remove_prompts(text: str) -> str:
+    """Remove the backticks around inline code, shell prompts, and the ! before a command in a notebook."""
+    stripped = text.strip()
+    if stripped.startswith("`") and stripped.endswith("`"):
+        text = stripped.strip("`")
+    # A > at the start of a line may be a redirect. It is a prompt if the text has other prompts, or a flag follows it.
+    if _SHELL_PROMPT.search(text) or re.search(r"(?m)^>[ \t]+-", text):
+        text = re.sub(r"(?m)^>(?: |$)", "", _SHELL_PROMPT.sub("", text))
     return re.sub(r"(?m)^!(?=\w)", "", text)
 
 
-def _servers(text: str, finder: Finder) -> list[ServerInvocation]:
-    text = re.sub(r"(?<!\S)(\.\.\.|…)(?!\S)", UNRESOLVED_WORDS, _PLACEHOLDER.sub(UNRESOLVED_OUTPUT, text))
-    return in_document(text, finder) if is_document(text) else finder.in_script(text, {}, Files())
+def _servers_in_block(text: str, finder: ServerFinder) -> list[ServerInvocation]:
+    text = _ELLIPSIS.sub(UNRESOLVED_WORDS, _PLACEHOLDER.sub(UNRESOLVED_OUTPUT, text))
+    return servers_in_document(text, finder) if is_document(text) else finder.in_script(text, {}, Files())

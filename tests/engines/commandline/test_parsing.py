@@ -1,4 +1,4 @@
-"""Our reading of a server's arguments, against the stored answers of the engines' own parsers."""
+"""Compare our argument parser with the stored results of the engines' own parsers."""
 
 import json
 
@@ -16,17 +16,19 @@ TABLES = {path.stem: json.loads(path.read_text()) for path in (DATA / "parser_an
 
 
 def answers(engine, release):
-    """Yield each argument list with the parser's answer. A 0 in the table stands for the answer before it."""
+    """Yield (arguments, the real parser's result). A 0 in the table means the same result as in the previous column."""
     header, *rows = TABLES[engine]
-    for words, *found in rows:
-        yield words, next(item for item in found[: header.index(release)][::-1] if item != 0)
+    for words, *results in rows:
+        yield words, next(result for result in reversed(results[: header.index(release)]) if result != 0)
 
 
 def our_answer(engine, release, words):
+    """Return our result in the format of the table, or None if we reject the arguments."""
     files = Files()
-    if "--config" in words:
+    if "--config" in words:  # in the table, the word after --config is the content of the file
         index = words.index("--config") + 1
-        files, words = files.write("a.yaml", words[index]), [*words[:index], "a.yaml", *words[index + 1 :]]
+        files = files.write("a.yaml", words[index])
+        words = [*words[:index], "a.yaml", *words[index + 1 :]]
     reader, program = (vllm, "vllm serve") if engine == "vllm" else (sglang, "sglang module")
     serving, flags = reader.read(ServerInvocation(program, words, {}, files), release)
     if flags.is_refused or flags.unsupported or not serving.target:
@@ -34,7 +36,7 @@ def our_answer(engine, release, words):
     return [serving.target, serving.draft, flags.tp or 1, flags.context, flags.remote_code]
 
 
-@pytest.mark.parametrize(("engine", "release"), [(name, item) for name in TABLES for item in TABLES[name][0][1:]])
+@pytest.mark.parametrize(("engine", "release"), [(name, version) for name in TABLES for version in TABLES[name][0][1:]])
 def test_we_accept_what_the_parser_accepts_and_read_the_same_values(engine, release):
     differences = []
     for words, answer in answers(engine, release):
@@ -48,6 +50,6 @@ def test_we_accept_what_the_parser_accepts_and_read_the_same_values(engine, rele
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm", "llama.cpp"])
-def test_every_known_release_has_its_flags(engine):
+def test_the_flags_of_every_known_release_are_stored(engine):
     assert parsed_releases(engine) == known_versions(engine)
     assert engine == "llama.cpp" or TABLES[engine][0][-1] == known_versions(engine)[-1]

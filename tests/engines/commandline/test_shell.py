@@ -1,4 +1,4 @@
-"""`validate --command`: what the shell would run, for the forms in which people paste a command."""
+"""`validate --command`: finding the server and its arguments in a pasted script, Compose file or Dockerfile."""
 
 import json
 import shlex
@@ -23,7 +23,7 @@ needs_bash = pytest.mark.skipif(not shutil.which("bash"), reason="bash is not in
 
 
 def passed_by_bash(script, folder):
-    """Run a script in which `vllm` is a function that only writes down its arguments, and no program can be found."""
+    """Return the arguments that bash passes to `vllm serve`. `vllm` is a shell function, and PATH finds no programs."""
     function = 'PATH=/absent; vllm() { shift; printf \'%s\\0\' start "$@" >> "$HOME/arguments"; }\n'
     (output := folder / "arguments").write_text("")
     subprocess.run(
@@ -65,7 +65,7 @@ def passed_by_bash(script, folder):
     ],
 )
 def test_the_words_are_those_that_bash_passes(script, tmp_path):
-    assert read_command(script).line.words == passed_by_bash(script, tmp_path)
+    assert read_command(script).invocation.words == passed_by_bash(script, tmp_path)
 
 
 PIECES = ["a", "--b", "$A", "${A}", '"$A"', "'$A'", " x{a,b} ", *"='\"\\#,./:   \n", "\\\n", " >log "]
@@ -73,10 +73,10 @@ PIECES = ["a", "--b", "$A", "${A}", '"$A"', "'$A'", " x{a,b} ", *"='\"\\#,./:   
 
 @needs_bash
 @given(st.lists(st.sampled_from(PIECES), max_size=9))
-def test_generated_text_is_split_as_in_bash_or_is_not_followed(tmp_path, pieces):
+def test_random_text_is_split_as_in_bash_or_reported_as_unknown(tmp_path, pieces):
     script = f"A='x y'\nvllm serve {''.join(pieces)}\n"
     try:
-        words = read_command(script).line.words
+        words = read_command(script).invocation.words
     except (UsageError, CannotCheckError):
         return
     assert "\ue000" in "".join(words) or words == passed_by_bash(script, tmp_path)
@@ -123,22 +123,25 @@ def test_generated_text_is_split_as_in_bash_or_is_not_followed(tmp_path, pieces)
         f"FROM vllm/vllm-openai\nCMD {json.dumps(WORDS)}",
     ],
 )
-def test_a_sound_paste_is_understood(text):
+def test_the_server_is_found_in_every_supported_kind_of_text(text):
     command = read_command(text)
-    assert (command.line.words, command.flags.faults, command.flags.warnings) == (WORDS, (), ())
+    assert (command.invocation.words, command.flags.faults, command.flags.warnings) == (WORDS, (), ())
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (f"vllm serve /t\n  {FLAG}", "does not get --speculative-config, because line 1 does not end with a backslash"),
-        (f"vllm serve /t \\\n --port 1 \\ \n  {FLAG}", "a space follows the backslash in line 2"),
-        (f"vllm serve /t \\\n  # --port 1 \\\n  {FLAG}", "the comment in line 2 ends the command"),
+        (
+            f"vllm serve /t\n  {FLAG}",
+            "does not receive --speculative-config, because line 1 does not end with a backslash",
+        ),
+        (f"vllm serve /t \\\n --port 1 \\ \n  {FLAG}", "a space follows the backslash on line 2"),
+        (f"vllm serve /t \\\n  # --port 1 \\\n  {FLAG}", "the comment on line 2 ends the command"),
         (f"vllm serve /t \\\n\n  {FLAG}", "an empty line after line 1"),
         (f"vllm serve /t --speculative-config\n'{JSON}'", "line 1 does not end with a backslash"),
         (f"docker run --gpus all\n -p 1:1 vllm/vllm-openai /t {FLAG}", "is never started, because line 1"),
         (f"vllm serve\n  t {FLAG}", "line 1 does not end with a backslash"),
-        (f"command: >\n  {VLLM}\n  # --port 1", "gets a comment as an argument"),
+        (f"command: >\n  {VLLM}\n  # --port 1", "receives a comment as an argument"),
         (f"ssh box {VLLM}", "ssh passes them to a second shell"),
         (f"vllm serve /t --speculative-config {JSON}", "needs JSON for --speculative-config"),
         (VLLM.replace("'", "\u2019"), "needs JSON for --speculative-config"),
@@ -148,12 +151,12 @@ def test_a_sound_paste_is_understood(text):
         (f"VLLM_ALLOW_LONG_MAX_MODEL_LEN=1\n{VLLM} --max-model-len 1M", "refuses a --max-model-len"),
     ],
 )
-def test_a_broken_paste_fails_with_its_cause(draft, target, text, cause):
+def test_a_shell_mistake_fails_and_the_message_names_it(draft, target, text, cause):
     report = validate(draft.save(), target=target, command=text)
     assert cause in " ".join(finding.message for finding in report.failures)
 
 
-def test_the_draft_is_taken_from_a_line_that_was_cut_off(draft, target):
+def test_the_draft_is_found_even_after_a_missing_backslash(draft, target):
     report = validate(None, command=f"vllm serve {target}\n  {FLAG.replace('/d', str(draft.save()))}")
     assert (report.engines["vllm"].verdict, report.ok) == ("degrades", False)
 
@@ -173,7 +176,7 @@ def test_a_lost_flag_that_the_draft_does_not_need_is_a_warning(draft, target):
         (f"TP=1; [ -n x ] && TP=2; {VLLM} -tp $TP", '"$TP", whose value is not known'),
         ('vllm serve /t --enforce-eager "${MORE[@]}"', "may contain more flags"),
         ("vllm serve /t ...", "may contain more flags"),
-        ('vllm serve /t --speculative-config "$(cat a.json)"', "holds a variable"),
+        ('vllm serve /t --speculative-config "$(cat a.json)"', "contains a variable"),
         (f"{VLLM} -tp <number of GPUs>", "whose value is not known"),
         (f"command: {LIST[:-1]}, -tp, '{{{{ .Values.tp }}}}']", "whose value is not known"),
         (f"TP=1; f() {{ {VLLM} -tp $TP; }}; TP=8; f", '"$TP", whose value is not known'),
@@ -183,19 +186,19 @@ def test_a_lost_flag_that_the_draft_does_not_need_is_a_warning(draft, target):
         ("bash start.sh", "No server command was found"),
         (f"my-scheduler {VLLM}", "No server command was found"),
         (f"docker run vllm/vllm-openai {VLLM}", "entrypoint"),
-        (f"if then\n{VLLM}", "line 1 is not understood as bash"),
+        (f"if then\n{VLLM}", "line 1 could not be parsed as bash"),
         (f"args:\n  - --speculative-config\n  - {JSON}", "as a mapping"),
         ("command: [vllm, serve", "not valid YAML"),
         ("CMD ['vllm', 'serve']", "not a JSON list"),
         ("export A='eval $A'; eval $A", "more than 50 scripts"),
     ],
 )
-def test_what_cannot_be_followed_gives_exit_3_and_the_reason(draft, target, cli, text, cause):
+def test_a_command_that_cannot_be_checked_exits_3_with_the_reason(draft, target, cli, text, cause):
     status, out, err = cli("validate", draft.save(), "--target", target, "--command", text)
     assert (status, cause in " ".join((out + err).split())) == (3, True)
 
 
-def test_a_variable_in_a_flag_that_is_not_judged_does_not_matter(draft, target):
+def test_a_variable_in_an_unchecked_flag_does_not_matter(draft, target):
     line = f'{VLLM} --port "$(a | b)" --host ${{HOST:-x}} --api-key=$KEY'.replace('"/d"', "\"'$DRAFT'\"")
     assert validate(draft.save(), target=target, command=line).ok
 
@@ -216,7 +219,7 @@ def test_a_variable_in_a_flag_that_is_not_judged_does_not_matter(draft, target):
     ],
     ids=range(10),
 )
-def test_oversized_input_is_refused_quickly(text):
+def test_oversized_input_is_rejected_quickly(text):
     start = time.process_time()
     with pytest.raises((UsageError, CannotCheckError)):
         read_command(text)

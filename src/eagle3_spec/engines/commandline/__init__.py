@@ -1,10 +1,18 @@
-"""Read a user's own serving command, without running anything in it.
+"""Read the serving command that a user passes to `validate --command`, without running anything in it.
 
-`engines.read_command` is the entry point. This module holds only the types, so that it is cheap to import.
+The work has three steps, and `engines.read_command` is the entry point:
+
+1. Find the server in the pasted text: `documents` reads YAML and Dockerfiles, `shell` and `words` read bash, and
+   `programs` looks behind wrappers such as ssh and docker. The result is a `ServerInvocation`.
+2. Parse the server's arguments with the flags of one release: `parsing` and `options`.
+3. Turn the arguments into `Flags`: each engine's own `commandline.py`.
+
+This module is imported at start-up, so it holds only the shared types and the markers for unknown text.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -13,66 +21,101 @@ from typing import TYPE_CHECKING, Literal
 from eagle3_spec.caching import cached_property
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
+from eagle3_spec.wording import show
 
 if TYPE_CHECKING:
     from eagle3_spec.engines.commandline.files import Files
 
 Program = Literal["vllm serve", "vllm module", "sglang serve", "sglang module", "llama-server", "trtllm-serve"]
+"""How a server is started. "module" means `python -m`."""
+
+UNRESOLVED = "\ue000"
+"""A private-use character that replaces the $ of a variable whose value is unknown. The variable's name follows it."""
+UNRESOLVED_WORDS = f"{UNRESOLVED}@"
+"""The marker for unknown text that can expand to any number of words, such as "$@"."""
+UNRESOLVED_OUTPUT = f"{UNRESOLVED}…"
+"""The marker for unknown text that has no name, such as the output of $(...) or a template's placeholder."""
+ANY_VARIABLE = UNRESOLVED
+"""A key that is added to an environment when a file, such as docker's --env-file, may set more variables."""
+
+_FLAG_INSIDE_VALUE = re.compile(r"(?s)\s+[-–—]+[A-Za-z].*")
+
+
+def is_unresolved(value: object) -> bool:
+    """Return whether the value is a string with an unknown part."""
+    return isinstance(value, str) and UNRESOLVED in value
+
+
+def contains_flag(value: str) -> bool:
+    """Return whether a misplaced quote has made the following flags a part of this value."""
+    return _FLAG_INSIDE_VALUE.search(value) is not None
+
+
+def without_flags(value: str) -> str:
+    """Cut a value off at the first flag inside it, because that flag may be followed by a secret."""
+    return _FLAG_INSIDE_VALUE.sub(" …", value)
+
+
+def show_safely(value: str) -> str:
+    """Format a value for a message, with unknown variables shown as $NAME and without any flags inside the value."""
+    return show(without_flags(value).replace(UNRESOLVED, "$"))
 
 
 @dataclass(frozen=True)
 class BrokenContinuation:
-    """A place where the shell ends a command that was meant to go on."""
+    """A mistake, such as a missing backslash, that makes the shell end a multi-line command too early."""
 
     cause: str
     fix: str
-    lost: Sequence[str]
-    """The words after it, which the shell takes for another command."""
+    lost_words: Sequence[str]
+    """The words after the break, which the shell treats as a separate command."""
 
 
 @dataclass(frozen=True)
 class ServerInvocation:
-    """One server command after shell expansion."""
+    """A server's arguments and environment, after shell expansion."""
 
     program: Program
     words: Sequence[str]
-    """The arguments that follow the program."""
+    """The arguments that follow the program's name."""
     environment: Mapping[str, str]
     files: Files
-    version: str | None = None
-    """The release that its container image is tagged with."""
-    earlier: Sequence[Sequence[str]] = ()
-    """The commands that run before it."""
+    image_version: str | None = None
+    """The engine version in the tag of the container image."""
+    earlier_commands: Sequence[Sequence[str]] = ()
+    """The words of each command that runs before the server."""
     broken: BrokenContinuation | None = None
     is_started: bool = True
-    """False if the break comes before the server's name."""
-    lost_quotes: str | None = None
-    """The program in front, such as ssh, that has removed quotes from the arguments."""
+    """False if a broken continuation comes before the server's name, so that the server never starts."""
+    quotes_removed_by: str | None = None
+    """The wrapper, ssh or eval, that has removed the quotes from the arguments."""
     verifier: str | None = None
-    """If its only model is a draft in the speculators layout, the target that this draft names."""
+    """For `vllm serve DRAFT` with a speculators draft, the target that the draft's config names."""
     assumes_draft: bool = False
-    """That model could not be read, and is taken to be the draft that was given apart from the command."""
+    """True if that DRAFT could not be read, and is assumed to be the draft that the user passed as SOURCE."""
 
 
 @dataclass(frozen=True)
 class Command:
-    """A user's own serving command. What it means depends on the release that parses it."""
+    """A user's serving command. Each release of the engine may parse the same command differently."""
 
     engine: str
-    line: ServerInvocation
+    invocation: ServerInvocation
     reader: Callable[[ServerInvocation, str], tuple[Serving, Flags]]
+    """The `read` function in the engine's commandline.py."""
     release: str
-    """The known release that is nearest to the one that the user means."""
+    """The known release that is nearest to the user's version."""
     warnings: tuple[Issue, ...] = ()
-    """Where the command names another model than the one that is being checked."""
+    """One issue for each model in the command that differs from the model that is being checked."""
 
     @cached_property
-    def _read_in(self) -> Callable[[str], tuple[Serving, Flags]]:
-        """Parse the command, and read its --config file, only once for each release."""
-        return cache(partial(self.reader, self.line))
+    def _read_for_release(self) -> Callable[[str], tuple[Serving, Flags]]:
+        """The reader with a cache, so that the command and its --config file are parsed once for each release."""
+        return cache(partial(self.reader, self.invocation))
 
     def flags_in(self, release: str) -> Flags:
-        flags = self._read_in(release)[1]
+        """Return the command's flags as the given release parses them."""
+        _, flags = self._read_for_release(release)
         return replace(flags, warnings=(*flags.warnings, *self.warnings))
 
     @property
@@ -81,9 +124,9 @@ class Command:
 
     @property
     def serving(self) -> Serving:
-        """The draft and the target, even if a broken line continuation has cut off their flags."""
-        line = self.line
-        if not (line.broken and line.is_started):
-            return self._read_in(self.release)[0]
-        whole = replace(line, words=[word for word in (*line.words, *line.broken.lost) if word.strip()])
-        return self.reader(whole, self.release)[0]
+        """The draft and the target that the command names, even if a broken continuation has cut off their flags."""
+        invocation = self.invocation
+        if not (invocation.broken and invocation.is_started):
+            return self._read_for_release(self.release)[0]
+        all_words = [word for word in (*invocation.words, *invocation.broken.lost_words) if word.strip()]
+        return self.reader(replace(invocation, words=all_words), self.release)[0]

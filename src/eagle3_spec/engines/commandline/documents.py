@@ -1,4 +1,4 @@
-"""Find the servers in a Compose file, a Kubernetes manifest or a Dockerfile, or in a part of one."""
+"""Find the servers in a Compose file, a Kubernetes manifest or a Dockerfile, or in an excerpt from such a file."""
 
 import json
 import re
@@ -6,149 +6,189 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eagle3_spec.engines.commandline import ServerInvocation
-from eagle3_spec.engines.commandline.files import Files, InvalidYaml, Unreadable, load_yaml
-from eagle3_spec.engines.commandline.programs import Container, Finder, mount
-from eagle3_spec.engines.commandline.unresolved import ANY_VARIABLE, UNRESOLVED
-from eagle3_spec.engines.commandline.words import split_words
-from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.engines.commandline import ANY_VARIABLE, UNRESOLVED, ServerInvocation
+from eagle3_spec.engines.commandline.files import Files, InvalidYaml, UnreadableFile, load_yaml
+from eagle3_spec.engines.commandline.programs import Container, ServerFinder, parse_volume
+from eagle3_spec.engines.commandline.words import cannot_follow, split_words
 
 _COMMAND_KEYS = ("command", "args", "entrypoint", "run")
-_COMMENTS = r"(?:\s*#.*\n|\s*---\n)*+\s*"
-_LIST = re.compile(rf"""{_COMMENTS}(- |\[\s*["'][^"']*["']\s*,)""")
-_MAPPING = re.compile(rf"""{_COMMENTS}(\{{\s*"|["']?[\w.-]+["']?:(\s|$))""")
 _COMMAND_KEY = re.compile(rf"""\b({"|".join(_COMMAND_KEYS)})["']?:""")
-_DOCKERFILE = re.compile(rf"{_COMMENTS}(FROM|ARG|ENV|RUN|COPY|WORKDIR|EXPOSE|CMD|ENTRYPOINT)\s")
-_VARIABLE = re.compile(r"\$\$|\$\{(\w+)[^}]*\}|\$(\w+)")
+_COMMENTS = r"(?:\s*#.*\n|\s*---\n)*+\s*"
+_LIST_START = re.compile(rf"""{_COMMENTS}(- |\[\s*["'][^"']*["']\s*,)""")
+_MAPPING_START = re.compile(rf"""{_COMMENTS}(\{{\s*"|["']?[\w.-]+["']?:(\s|$))""")
+_DOCKERFILE_START = re.compile(rf"{_COMMENTS}(FROM|ARG|ENV|RUN|COPY|WORKDIR|EXPOSE|CMD|ENTRYPOINT)\s")
+_COMPOSE_VARIABLE = re.compile(r"\$\$|\$\{(\w+)[^}]*\}|\$(\w+)")
+_KUBERNETES_VARIABLE = re.compile(r"\$\(([A-Z_]\w*)\)")
+_FLAG_OR_MODEL = re.compile(r"-|[\w.-]*/(?!.*(\.py|\.sh|/vllm|/python[\d.]*)$)")
 
 
 def is_document(text: str) -> bool:
-    """Whether the text is YAML with a command in it, or a Dockerfile."""
-    return bool(_DOCKERFILE.match(text) or _LIST.match(text) or (_MAPPING.match(text) and _COMMAND_KEY.search(text)))
+    """Return whether the text is a Dockerfile or YAML that contains a command, and not a shell script."""
+    has_command_key = _MAPPING_START.match(text) and _COMMAND_KEY.search(text)
+    return bool(has_command_key or _DOCKERFILE_START.match(text) or _LIST_START.match(text))
 
 
-def in_document(text: str, finder: Finder) -> list[ServerInvocation]:
-    if _DOCKERFILE.match(text):
-        return _in_dockerfile(text, finder)
+def servers_in_document(text: str, finder: ServerFinder) -> list[ServerInvocation]:
+    if _DOCKERFILE_START.match(text):
+        return finder.in_container(_dockerfile_container(text))
     try:
-        documents = load_yaml(text, keeps_text=True)
-    except (InvalidYaml, Unreadable) as error:
-        raise _cannot_follow(f"it {error}", "Correct it, or give only the part that starts the server.") from None
-    is_bare_list = (
-        len(documents) == 1 and isinstance(documents[0], list) and any(isinstance(item, str) for item in documents[0])
-    )
-    entries = [{"command": documents[0]}] if is_bare_list else _entries(documents, set())
-    return [line for entry in entries for line in _in_entry(entry, finder)]
+        documents = load_yaml(text, scalars_as_strings=True)
+    except (InvalidYaml, UnreadableFile) as error:
+        fix = "Correct the YAML, or pass only the part that starts the server."
+        raise cannot_follow(f"the text {error}", fix) from None
+    if len(documents) == 1 and any(isinstance(word, str) for word in _as_list(documents[0])):  # a bare list of words
+        return _servers_in_service({"command": documents[0]}, finder)
+    return [server for service in _services(documents, set()) for server in _servers_in_service(service, finder)]
 
 
-def _cannot_follow(cause: str, fix: str) -> CannotCheckError:
-    return CannotCheckError(f"It is not clear what the command runs, because {cause}. {fix}")
-
-
-def _entries(value: object, seen: set[int]) -> Iterator[dict[str, Any]]:
-    """Each mapping that has a command. An alias may lead to the same mapping again."""
-    if not isinstance(value, dict | list) or id(value) in seen:
+def _services(node: object, seen: set[int]) -> Iterator[dict[str, Any]]:
+    """Yield each mapping that has a command, such as a Compose service or a Kubernetes container."""
+    if not isinstance(node, dict | list) or id(node) in seen:  # a YAML alias can lead to the same node twice
         return
-    seen.add(id(value))
-    if isinstance(value, dict) and any(isinstance(value.get(key), str | list) for key in _COMMAND_KEYS):
-        yield _merged(value)
-        return
-    children = [item for key, item in value.items() if not key.startswith("x-")] if isinstance(value, dict) else value
-    for child in children:
-        yield from _entries(child, seen)
+    seen.add(id(node))
+    if isinstance(node, dict):
+        if any(isinstance(node.get(key), str | list) for key in _COMMAND_KEYS):
+            yield _apply_merge_key(node)
+            return
+        node = [child for key, child in node.items() if not key.startswith("x-")]  # x- keys hold only templates
+    for child in node:
+        yield from _services(child, seen)
 
 
-def _merged(mapping: dict[str, Any]) -> dict[str, Any]:
-    """Apply YAML's merge key, which names one mapping or a list of them. The mapping's own keys win."""
+def _apply_merge_key(mapping: dict[str, Any]) -> dict[str, Any]:
+    """Merge in the mappings that YAML's << key names. The mapping's own keys take precedence."""
     bases = mapping.get("<<")
-    result: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
     for base in reversed(bases if isinstance(bases, list) else [bases]):
-        result |= _merged(base) if isinstance(base, dict) else {}
-    return result | {key: value for key, value in mapping.items() if key != "<<"}
+        if isinstance(base, dict):
+            merged |= _apply_merge_key(base)
+    return merged | {key: value for key, value in mapping.items() if key != "<<"}
 
 
-def _in_entry(entry: Mapping[str, Any], finder: Finder) -> list[ServerInvocation]:
-    environment, image, command = _environment(entry), _text(entry.get("image")), entry.get("command")
-    volumes = [_interpolated(item) for item in _items(entry.get("volumes")) if isinstance(item, str)]
-    files = Files(mounts={inside: outside for volume in volumes for inside, outside in mount(volume).items()})
-    # With no image this may not be Compose, so text with && or continued lines is treated as a shell script.
+def _servers_in_service(service: Mapping[str, Any], finder: ServerFinder) -> list[ServerInvocation]:
+    environment = _environment(service)
+    files = Files(mounts=_mounts(service))
+    image = _as_text(service.get("image"))
+    command = service.get("command")
+
+    # Without an image this may not be Compose, so a command with && or continued lines is read as a shell script.
     is_script = isinstance(command, str) and not image and re.search(r"\\\n|&&", command)
-    if script := _text(command if is_script else entry.get("run")):
+    if script := _as_text(command if is_script else service.get("run")):
         return finder.in_script(script, environment, files)
-    is_kubernetes = bool(entry.keys() & {"args", "name", "env"}) and "entrypoint" not in entry
-    first, second = ("command", "args") if is_kubernetes else ("entrypoint", "command")
-    entry_point, arguments = _words(entry, first), _words(entry, second) or []
-    words = [*(entry_point or ()), *arguments]
-    for index, word in enumerate(words):
-        is_shell_text = index > 0 and re.fullmatch("-[a-z]*c", words[index - 1])
-        word = re.sub(r"\$\(([A-Z_]\w*)\)", lambda found: environment.get(found[1], UNRESOLVED + found[1]), word)
-        words[index] = word if is_shell_text and is_kubernetes else _interpolated(word, bool(is_shell_text))
-    # With no key that only Compose has, a list that starts with a program is treated as a Kubernetes command.
-    names_program = isinstance(command, list) and not entry.keys() & {"environment", "container_name", "volumes"}
-    if entry_point is not None or (names_program and re.search("python|sh$|^vllm$", "".join(words[:1]))):
+
+    is_kubernetes = bool(service.keys() & {"args", "name", "env"}) and "entrypoint" not in service
+    entry_point = _words(service, "command" if is_kubernetes else "entrypoint")
+    arguments = _words(service, "args" if is_kubernetes else "command")
+    words = _expand_variables([*(entry_point or ()), *(arguments or ())], environment, is_kubernetes)
+    first_word = words[0] if words else ""
+
+    # Without a key that only Compose has, a list that starts with a program is read as a Kubernetes command.
+    is_compose = service.keys() & {"environment", "container_name", "volumes"}
+    starts_program = isinstance(command, list) and not is_compose and re.search("python|sh$|^vllm$", first_word)
+    if entry_point is not None or starts_program:
         return finder.in_container(Container(image, words, [], environment, files))
-    # With no image, assume vLLM if --speculative-config is present.
-    if not image and re.match(r"-|[\w.-]*/(?!.*(\.py|\.sh|/vllm|/python[\d.]*)$)", "".join(words[:1])):
-        image = "vllm-openai" if any(re.match("--speculative[-_]config", word) for word in words) else ""
+
+    # The excerpt may hold only a server's arguments. If it has --speculative-config, assume vLLM's image.
+    has_vllm_flag = any(re.match("--speculative[-_]config", word) for word in words)
+    if not image and has_vllm_flag and _FLAG_OR_MODEL.match(first_word):
+        image = "vllm-openai"
     return finder.in_container(Container(image, None, words, environment, files))
 
 
-def _text(value: object) -> str:
+def _as_text(value: object) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _items(value: object) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _words(entry: Mapping[str, Any], key: str) -> list[str] | None:
-    """Compose splits a string at spaces and line breaks, and runs no shell."""
-    if isinstance(value := entry.get(key), str):
+def _words(service: Mapping[str, Any], key: str) -> list[str] | None:
+    """Return the words under a key, or None if the key is missing. Compose splits a string without running a shell."""
+    value = service.get(key)
+    if isinstance(value, str):
         try:
             return shlex.split(value)
         except ValueError:
-            raise _cannot_follow(f"{key} ends inside a quoted string or after a backslash", "Give all of it.") from None
-    if not all(isinstance(item, str) for item in _items(value)):
-        raise _cannot_follow(f"YAML reads an item of {key} as a mapping or a list", "Put that item in single quotes.")
+            cause = f"the value of `{key}` ends inside a quoted string or after a backslash"
+            raise cannot_follow(cause, "Pass the complete value.") from None
+    if not all(isinstance(word, str) for word in _as_list(value)):
+        raise cannot_follow(f"YAML reads an item of `{key}` as a mapping or a list", "Put that item in single quotes.")
     return value if isinstance(value, list) else None
 
 
-def _interpolated(word: str, is_shell_text: bool = False) -> str:
-    """Mark the variables that Compose or a template fills in. The text for a shell keeps them."""
-    if is_shell_text:
-        return word.replace("$$", "$")
-    return _VARIABLE.sub(lambda found: "$" if found[0] == "$$" else UNRESOLVED + (found[1] or found[2]), word)
+def _expand_variables(words: list[str], environment: Mapping[str, str], is_kubernetes: bool) -> list[str]:
+    """Fill in Kubernetes' $(NAME), and mark $NAME as unknown. A script after `sh -c` keeps $NAME for its shell."""
+    expanded: list[str] = []
+    for word in words:
+        is_script = bool(expanded) and re.fullmatch("-[a-z]*c", expanded[-1])
+        word = _KUBERNETES_VARIABLE.sub(lambda match: environment.get(match[1], UNRESOLVED + match[1]), word)
+        if not is_script:
+            word = _mark_variables(word)
+        elif not is_kubernetes:
+            word = word.replace("$$", "$")  # Compose's escape for a dollar sign
+        expanded.append(word)
+    return expanded
 
 
-def _environment(entry: Mapping[str, Any]) -> dict[str, str]:
-    environment = {ANY_VARIABLE: ""} if entry.keys() & {"env_file", "envFrom"} else {}
-    for given in (entry.get("environment"), entry.get("env"), entry.get("envs")):
-        pairs: list[tuple[Any, Any]] = list(_merged(given).items()) if isinstance(given, dict) else []
-        for item in _items(given):
-            pairs.append(
-                (item.get("name"), item.get("value")) if isinstance(item, dict) else _text(item).partition("=")[::2]
-            )
-        environment |= {_text(name): _interpolated(_text(value)) or UNRESOLVED + _text(name) for name, value in pairs}
+def _mark_variables(text: str) -> str:
+    """Mark the variables that Compose or a template fills in as unknown."""
+    return _COMPOSE_VARIABLE.sub(lambda match: "$" if match[0] == "$$" else UNRESOLVED + (match[1] or match[2]), text)
+
+
+def _mounts(service: Mapping[str, Any]) -> dict[str, str]:
+    mounts: dict[str, str] = {}
+    for volume in _as_list(service.get("volumes")):
+        mounts |= parse_volume(_mark_variables(_as_text(volume)))
+    return mounts
+
+
+def _environment(service: Mapping[str, Any]) -> dict[str, str]:
+    """Return a service's variables, which can be a mapping, a list of NAME=VALUE, or a list of name and value keys."""
+    environment = {ANY_VARIABLE: ""} if service.keys() & {"env_file", "envFrom"} else {}
+    pairs: list[tuple[Any, Any]] = []
+    for section in (service.get("environment"), service.get("env"), service.get("envs")):
+        if isinstance(section, dict):
+            pairs += _apply_merge_key(section).items()
+        for entry in _as_list(section):
+            if isinstance(entry, dict):
+                pairs.append((entry.get("name"), entry.get("value")))
+            else:
+                pairs.append(_split_assignment(_as_text(entry)))
+    for name, value in pairs:
+        environment[_as_text(name)] = _mark_variables(_as_text(value)) or UNRESOLVED + _as_text(name)
     return environment
 
 
-def _in_dockerfile(text: str, finder: Finder) -> list[ServerInvocation]:
-    """Docker drops comments and empty lines before it joins continued lines."""
-    text = re.sub(r"\\[ \t]*\n", "", re.sub(r"(?m)^[ \t]*(#.*)?\n", "", text + "\n"))
-    image, environment, parts = "", dict[str, str](), dict[str, list[str]]()
-    for keyword, rest in re.findall(r"(?m)^[ \t]*([A-Z]+)[ \t]+(.*)", text):
-        if keyword == "FROM":
-            image, parts = next((word for word in rest.split() if not word.startswith("--")), ""), {}
-        elif keyword == "ENV":
-            words = split_words(rest, environment)
-            pairs = [word.partition("=")[::2] for word in words] if "=" in "".join(words[:1]) else []
-            environment |= pairs or {name: " ".join(words[1:]) for name in words[:1]}
-        elif keyword in ("CMD", "ENTRYPOINT"):
-            parts[keyword] = _exec_form(keyword, rest)
-    return finder.in_container(Container(image, parts.get("ENTRYPOINT"), parts.get("CMD", []), environment, Files()))
+def _split_assignment(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    return name, value
 
 
-def _exec_form(keyword: str, text: str) -> list[str]:
+def _dockerfile_container(text: str) -> Container:
+    """Return the container that the last stage of a Dockerfile starts."""
+    # Docker drops comments and empty lines before it joins continued lines.
+    text = re.sub(r"(?m)^[ \t]*(#.*)?\n", "", text + "\n")
+    text = re.sub(r"\\[ \t]*\n", "", text)
+    image = ""
+    environment: dict[str, str] = {}
+    commands: dict[str, list[str]] = {}
+    for instruction, rest in re.findall(r"(?m)^[ \t]*([A-Z]+)[ \t]+(.*)", text):
+        if instruction == "FROM":
+            image = next((word for word in rest.split() if not word.startswith("--")), "")
+            commands = {}
+        elif instruction == "ENV" and (words := split_words(rest, environment)):
+            if "=" in words[0]:
+                environment |= map(_split_assignment, words)
+            else:  # the form `ENV NAME VALUE`
+                environment[words[0]] = " ".join(words[1:])
+        elif instruction in ("CMD", "ENTRYPOINT"):
+            commands[instruction] = _dockerfile_words(instruction, rest)
+    return Container(image, commands.get("ENTRYPOINT"), commands.get("CMD", []), environment, Files())
+
+
+def _dockerfile_words(instruction: str, text: str) -> list[str]:
+    """Return the words of CMD or ENTRYPOINT, whose value is either a JSON list or a line for the shell."""
     if not text.startswith("["):
         return ["sh", "-c", text]
     try:
@@ -157,5 +197,5 @@ def _exec_form(keyword: str, text: str) -> list[str]:
         words = None
     if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
         fix = 'Put each item in double quotes, and write \\" for a quote inside an item.'
-        raise _cannot_follow(f"the list after {keyword} is not a JSON list of strings", fix)
+        raise cannot_follow(f"the list after {instruction} is not a JSON list of strings", fix)
     return words

@@ -1,85 +1,107 @@
-"""What the readers of all engines share: the parsed flags, the faults found so far, and the --config file."""
+"""What every engine's commandline.py shares: looking up parsed flags, reading --config, and collecting problems."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from eagle3_spec.engines.commandline import ServerInvocation
-from eagle3_spec.engines.commandline.files import InvalidYaml, Unreadable, load_yaml
-from eagle3_spec.engines.commandline.parsing import Parsed, number
-from eagle3_spec.engines.commandline.unresolved import (
+from eagle3_spec.engines.commandline import (
     ANY_VARIABLE,
     UNRESOLVED,
+    ServerInvocation,
     is_unresolved,
-    shown_value,
+    show_safely,
     without_flags,
 )
+from eagle3_spec.engines.commandline.files import InvalidYaml, UnreadableFile, load_yaml
+from eagle3_spec.engines.commandline.parsing import ArgumentParser, parse_number
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.wording import listing
 
-CONFIG = "--config"
-WRITE_VALUE = "Write the value itself, or assign the variable earlier in the same text."
-_YAML_NAMES = {"vllm": re.compile(r"\.ya?ml$"), "sglang": re.compile(r"(?i)\.ya?ml$")}
+CONFIG_FILE = "--config"
+VARIABLE_HINT = "Write the value itself, or assign the variable earlier in the text that you pass to --command."
+NO_DRAFT = "is not given a draft model"
+NO_TARGET = "is not given a target model"
+LORA_UNTESTED = "it is not known whether this release can serve LoRA adapters together with a draft"
+
+_YAML_SUFFIXES = {"vllm": re.compile(r"\.ya?ml$"), "sglang": re.compile(r"(?i)\.ya?ml$")}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("float16", "bfloat16", "float32")}
-_MODEL_KEYS = ("rope", "position", "architectures", "model_type", "layers", "dtype", "eagle", "vocab", UNRESOLVED)
+# An override of the target's config can affect the draft if it contains one of these.
+_RELEVANT_OVERRIDES = (
+    "rope",
+    "position",
+    "architectures",
+    "model_type",
+    "layers",
+    "dtype",
+    "eagle",
+    "vocab",
+    UNRESOLVED,
+)
 
 
-class Options:
-    """The arguments of one server. A flag counts as checked once a reader has asked for its value."""
+@dataclass(kw_only=True)
+class Options(ArgumentParser):
+    """The arguments of one server, and the problems found in them so far.
 
-    def __init__(self, line: ServerInvocation, parsed: Parsed) -> None:
-        self.line = line
-        self.parsed = parsed
-        self.faults: list[Issue] = []
-        self.unchecked_keys: list[str] = []
-        self._checked: set[str] = set()
-        self._has_all_settings = True
+    An engine's reader calls `parse`, looks up the flags that it understands, and then calls `finish`. Any flag that it
+    never looked up is listed in the report as not checked.
+    """
+
+    invocation: ServerInvocation
+    problems: list[Issue] = field(default_factory=list)
+    """The problems that were found after parsing."""
+    unchecked: list[str] = field(default_factory=list)
+    """The other things to list as not checked, such as JSON keys and environment variables."""
+    _checked_settings: set[str] = field(default_factory=set)
+    _may_have_hidden_flags: bool = False
 
     @property
     def is_complete(self) -> bool:
-        """False if a file or a variable may set more flags."""
-        return self._has_all_settings and not self.parsed.unresolved
+        """Whether all flags are known. False if a variable or an unreadable file may set more flags."""
+        return not self._may_have_hidden_flags and not self.unresolved_positions
 
-    def values(self, name: str) -> list[str] | None:
-        """None if the flag is absent, is turned off, or does not exist in this release."""
-        if (flag := self.parsed.flags.get(name)) is None:
+    def lookup(self, name: str) -> list[str] | None:
+        """Mark a flag as checked and return its values. Return None if it is absent, off, or not in this release."""
+        if (flag := self.flags.get(name)) is None:
             return None
-        self._checked.add(flag.setting)
-        return self.parsed.values.get(flag.setting)
+        self._checked_settings.add(flag.setting)
+        return self.values.get(flag.setting)
 
     def has(self, name: str) -> bool:
-        return self.values(name) is not None
+        return self.lookup(name) is not None
 
     def raw(self, name: str) -> str | None:
-        """The value, which may hold a variable."""
-        return next(iter(self.values(name) or ()), None)
+        """Return a flag's first value, even if it contains an unknown variable."""
+        values = self.lookup(name)
+        return values[0] if values else None
 
-    def value_allowing_typo(self, name: str) -> str | None:
-        """The value, or else the value of a misspelt flag that resembles this one."""
-        return self.raw(name) or self.parsed.guesses.get(self.parsed.flags[name].setting)
+    def raw_allowing_typo(self, name: str) -> str | None:
+        """Return a flag's first value, or else the value of a misspelt flag with a similar name."""
+        return self.raw(name) or self.misspelt_values.get(self.flags[name].setting)
 
-    def if_resolved(self, name: str, value: Any) -> Any:
-        """The value, or None if it holds a variable. In that case the verdict is unknown."""
+    def resolved(self, name: str, value: Any) -> Any:
+        """Return the value. If it contains an unknown variable, make the verdict unknown and return None."""
         if not is_unresolved(value):
             return value
-        self.add_unknown(f"{name} is {shown_value(value)}, whose value is not known", WRITE_VALUE)
+        self.add_unknown(f"{name} is {show_safely(value)}, whose value is not known", VARIABLE_HINT)
         return None
 
     def text(self, name: str) -> str | None:
-        value: str | None = self.if_resolved(name, self.raw(name))
+        """Return a flag's value, or None if the value is missing, unknown or the word None."""
+        value: str | None = self.resolved(name, self.raw(name))
         return None if not value or value == "None" else without_flags(value)
 
     def number(self, name: str) -> int | None:
-        """A positive integer. None for any other value, which the parser or this method reports."""
-        if (text := self.text(name)) is None or (value := number(self.parsed.flags[name], text)) is None:
-            return None
-        return self.positive(name, int(value))
+        """Return a flag's value as a positive integer, or None. An invalid value is reported here or by `parse`."""
+        text = self.text(name)
+        value = None if text is None else parse_number(self.flags[name], text)
+        return None if value is None else self.positive_integer(name, int(value))
 
-    def positive(self, name: str, value: object) -> int | None:
-        """Read a value from JSON or YAML as pydantic does, which also takes "3" and 3.0."""
-        if (value := self.if_resolved(name, value)) is None:
+    def positive_integer(self, name: str, value: object) -> int | None:
+        """Convert a value from JSON or YAML as pydantic does, which also accepts "3" and 3.0. Report other values."""
+        if (value := self.resolved(name, value)) is None:
             return None
         digits = str(value).strip().removesuffix(".0") if isinstance(value, str | int | float) else ""
         if digits.isascii() and digits.isdigit() and len(digits) < 20 and int(digits):
@@ -91,131 +113,137 @@ class Options:
         return _DTYPES.get(self.text("--dtype") or "")
 
     def env_enabled(self, variable: str) -> bool | None:
-        """Whether an environment variable is on. None if the text does not show it, because a file may set it."""
-        value = self.line.environment.get(variable, UNRESOLVED if ANY_VARIABLE in self.line.environment else "")
+        """Return whether an environment variable is turned on, or None if its value is unknown or a file may set it."""
+        environment = self.invocation.environment
+        value = environment.get(variable, UNRESOLVED if ANY_VARIABLE in environment else "")
         return None if is_unresolved(value) else value.lower() in ("1", "true", "yes", "y")
 
     def check_overrides(self, name: str) -> None:
-        """`name` is the engine's flag that changes the target's config."""
-        changes = " ".join(self.parsed.values.get(self.parsed.flags[name].setting, ()))
-        if any(key in changes for key in _MODEL_KEYS):
-            self.add_unknown_flags(
-                f"eagle3-spec does not apply the overrides in {name}", "Write those settings into the model's config."
-            )
+        """Make the verdict unknown if the flag `name` overrides a target setting that can affect the draft."""
+        overrides = " ".join(self.values.get(self.flags[name].setting, ()))
+        if any(word in overrides for word in _RELEVANT_OVERRIDES):
+            cause = f"eagle3-spec does not apply the overrides in {name}"
+            self.add_hidden_flags(cause, "Write those settings into the model's config.json instead.")
 
     def check_load_format(self, name: str) -> None:
-        """Only `dummy` is judged, so the flag is still listed as not checked."""
-        flag = self.parsed.flags.get(name)
-        if flag and [value.lower() for value in self.parsed.values.get(flag.setting, ())] == ["dummy"]:
-            self.add_degradation(f"serves random weights because of {name} dummy", f"Drop {name}.")
+        """Report the load format `dummy`. Other formats are not checked, so the flag is not marked as checked."""
+        flag = self.flags.get(name)
+        if flag and [value.lower() for value in self.values.get(flag.setting, ())] == ["dummy"]:
+            self.add_degradation(f"serves random weights because of {name} dummy", f"Remove {name}.")
 
-    def check_path(self, what: str, path: str | None) -> None:
+    def check_path(self, role: str, path: str | None) -> None:
+        """Report a path in which the shell has not expanded a variable. `role` is "draft" or "target"."""
         if path and ("${" in path or path.startswith("$")):
-            fix = "The shell does not expand a variable in single quotes. Put it in double quotes, or write the path."
-            self.add_failure(f"gets the name of a variable as the {what}'s path", fix)
+            fix = "Put the variable in double quotes, or write the path. The shell expands nothing in single quotes."
+            self.add_failure(f"receives the name of a variable as the {role}'s path, instead of its value", fix)
 
     def add_failure(self, reason: str, fix: str) -> None:
-        self.faults.append(Issue("fails", reason, fix=fix))
+        self.problems.append(Issue("fails", reason, fix=fix))
 
     def add_degradation(self, reason: str, fix: str) -> None:
-        self.faults.append(Issue("degrades", reason, fix=fix))
-
-    def add_parse_error(self, reason: str, fix: str) -> None:
-        self.parsed.errors.append(Issue("fails", reason, fix=fix))
-
-    def add_unsupported(self, reason: str, fix: str) -> None:
-        """Report something that this release refuses, and another may take."""
-        self.parsed.unsupported.append(Issue("fails", reason, fix=fix))
+        self.problems.append(Issue("degrades", reason, fix=fix))
 
     def add_unknown(self, cause: str, fix: str) -> None:
-        self.faults.append(Issue("unknown", f"cannot be judged, because {cause}", fix=fix))
+        self.problems.append(Issue("unknown", f"cannot be checked, because {cause}", fix=fix))
 
-    def add_unknown_flags(self, cause: str, fix: str) -> None:
-        """Report something that may set any flag."""
+    def add_hidden_flags(self, cause: str, fix: str) -> None:
+        """Make the verdict unknown because of something that may set any flag. Missing flags are then not reported."""
         self.add_unknown(cause, fix)
-        self._has_all_settings = False
+        self._may_have_hidden_flags = True
 
-    def settings_in(self, path: str) -> dict[Any, Any] | None:
-        """The mapping in a --config file. None if there is none, which is then reported."""
-        what, text = f"the {CONFIG} file {shown_value(path)}", ""
+    def read_config_file(self, path: str) -> dict[Any, Any] | None:
+        """Return the mapping in a --config file. If the file cannot be read, report why and return None."""
+        subject = f"the {CONFIG_FILE} file {show_safely(path)}"
+        text = ""
         try:
-            documents = load_yaml(text := self.line.files.read(path))
-            if len(documents) > 1 or not isinstance(settings := next(iter(documents), None) or {}, dict):
-                raise InvalidYaml("is not one mapping of flags to values")
+            text = self.invocation.files.read(path)
+            documents = load_yaml(text)
+            settings = next(iter(documents), None) or {}
+            if len(documents) > 1 or not isinstance(settings, dict):
+                raise InvalidYaml("is not a single YAML mapping of flags to values")
             return settings
-        except (Unreadable, InvalidYaml) as error:
-            if isinstance(error, Unreadable) or is_unresolved(text):
-                self.add_unknown_flags(
-                    f"{what} {error}", "Run this check where that file can be read, or write its flags out."
-                )
+        except (UnreadableFile, InvalidYaml) as error:
+            if isinstance(error, UnreadableFile) or is_unresolved(text):
+                fix = "Run this check where the file can be read, or put the file's flags on the command line."
+                self.add_hidden_flags(f"{subject} {error}", fix)
             else:
-                self.add_parse_error(f"crashes, because {what} {error}", "Write one `flag: value` in each line.")
+                self.add_error(f"crashes, because {subject} {error}", "Write one `flag: value` pair on each line.")
             return None
 
-    def with_config(
-        self, words: list[str], convert: Callable[[Mapping[Any, Any]], Iterable[str]]
+    def split_off_config_file(
+        self, words: list[str], to_words: Callable[[Mapping[Any, Any]], Iterable[str]]
     ) -> tuple[list[str], list[str]]:
-        """Return the arguments from the --config file of vLLM or SGLang, and the other arguments."""
-        if CONFIG not in words[:-1]:
-            return [], words
-        index = words.index(CONFIG)
-        path, rest = words[index + 1], [*words[:index], *words[index + 2 :]]
-        if CONFIG in rest:
-            self.add_parse_error(f"takes only one {CONFIG} file", "Join the files.")
-        elif not is_unresolved(path) and not _YAML_NAMES[self.parsed.engine].search(path):
-            self.add_parse_error(f"takes only a .yaml or .yml file after {CONFIG}", "Rename the file.")
-        elif (settings := self.settings_in(path)) is not None:
-            try:
-                return list(convert(settings)), rest
-            except (TypeError, ValueError, RecursionError):  # such as a date inside a mapping
-                self.add_parse_error(f"cannot turn a value in the {CONFIG} file into JSON", "Put that value in quotes.")
-        return [], rest
+        """Return (the arguments in the --config file, the other arguments), for vLLM and SGLang.
 
-    def check_config_was_read(self) -> None:
-        """Both engines look for the exact word before they parse, and do nothing with the parsed value."""
-        if self.has(CONFIG):
-            reason = f"ignores the file, because {CONFIG} is abbreviated or has an equals sign"
-            self.parsed.ignored.append(Issue("degrades", reason, fix=f"Write {CONFIG} FILE, with a space."))
+        `to_words` converts the file's mapping into arguments in the way that the engine does.
+        """
+        if CONFIG_FILE not in words[:-1]:
+            return [], words
+        index = words.index(CONFIG_FILE)
+        path = words[index + 1]
+        other_words = [*words[:index], *words[index + 2 :]]
+        if CONFIG_FILE in other_words:
+            self.add_error(f"accepts only one {CONFIG_FILE} file", "Merge the files into one.")
+        elif not is_unresolved(path) and not _YAML_SUFFIXES[self.engine].search(path):
+            self.add_error(f"accepts only a .yaml or .yml file after {CONFIG_FILE}", "Rename the file.")
+        elif (settings := self.read_config_file(path)) is not None:
+            try:
+                return list(to_words(settings)), other_words
+            except (TypeError, ValueError, RecursionError):  # for example, a date inside a nested mapping
+                reason = f"cannot convert a value in the {CONFIG_FILE} file to JSON"
+                self.add_error(reason, "Put that value in quotes.")
+        return [], other_words
+
+    def check_config_file_was_read(self) -> None:
+        """Report a --config that reached the parser. vLLM and SGLang only read the file after that exact word."""
+        if self.has(CONFIG_FILE):
+            reason = f"ignores the config file, because {CONFIG_FILE} is abbreviated or written with an equals sign"
+            self.ignored.append(Issue("degrades", reason, fix=f"Write {CONFIG_FILE} FILE, with a space."))
 
     def finish(self, flags: Flags) -> Flags:
-        """Add what is wrong with the command. Call it last, because reading a value may find a fault."""
-        parsed, line = self.parsed, self.line
-        for place in parsed.unresolved[:1]:
-            self.add_unknown(
-                f"the value of an argument {place} is not known, and it may contain more flags", WRITE_VALUE
-            )
-        if any(name in ("-h", "--help") for name, _ in parsed.history):
-            self.add_parse_error("prints its help and exits", "Drop --help.")
-        errors, ignored = list(parsed.errors), [*parsed.ignored, *self._lost_in_shell()]
-        if errors and line.lost_quotes:
-            reason = (
-                f"gets its arguments without their quotes, because {line.lost_quotes} passes them to a second shell"
-            )
-            errors = [Issue("fails", reason, fix=f"Put the whole command after {line.lost_quotes} in quotes.")]
-        if not line.is_started:
-            errors = [replace(ignored.pop(), effect="fails")]
-        # After a flag that the parser refuses, a fault such as a missing draft may only be its consequence.
-        faults = [issue for issue in self.faults if not ((errors or parsed.unsupported) and issue.is_decided)]
-        if ignored and (errors or parsed.unsupported or any(issue.is_decided for issue in faults)):
-            faults, ignored = [*ignored, *faults], []
-        unchecked = [name for name, _ in parsed.history if parsed.flags[name].setting not in self._checked]
+        """Return the flags with all problems added. Call this last, because looking up a flag can add a problem."""
+        if self.unresolved_positions:
+            cause = f"an argument {self.unresolved_positions[0]} has an unknown value, which may contain more flags"
+            self.add_unknown(cause, VARIABLE_HINT)
+        if any(name in ("-h", "--help") for name, _ in self.used_flags):
+            self.add_error("prints its help and exits", "Remove --help.")
+
+        errors = self.errors
+        ignored = [*self.ignored, *self._shell_mistakes()]
+        if errors and (wrapper := self.invocation.quotes_removed_by):
+            reason = f"receives its arguments without their quotes, because {wrapper} passes them to a second shell"
+            errors = [Issue("fails", reason, fix=f"Put the whole command after {wrapper} in quotes.")]
+        if not self.invocation.is_started:
+            errors = [replace(ignored.pop(), effect="fails")]  # the last shell mistake is the broken continuation
+
+        problems = self.problems
+        is_rejected = bool(errors or self.unsupported)
+        if is_rejected:  # a problem such as a missing draft may only be a consequence of the rejected flag
+            problems = [issue for issue in problems if not issue.is_decided]
+        if is_rejected or any(issue.is_decided for issue in problems):
+            # An ignored argument is normally a warning, but here it may be the cause of the failure.
+            problems = [*ignored, *problems]
+            ignored = []
+
+        unchecked = [name for name, _ in self.used_flags if self.flags[name].setting not in self._checked_settings]
         return replace(
             flags,
-            faults=tuple(dict.fromkeys([*errors, *faults])),
-            unsupported=tuple({issue.reason: issue for issue in parsed.unsupported}.values()),
+            faults=tuple(dict.fromkeys([*errors, *problems])),
+            unsupported=tuple({issue.reason: issue for issue in self.unsupported}.values()),
             warnings=tuple(ignored),
-            unchecked=tuple(dict.fromkeys([*unchecked, *self.unchecked_keys])),
+            unchecked=tuple(dict.fromkeys([*unchecked, *self.unchecked])),
             is_complete=self.is_complete,
             is_refused=bool(errors),
         )
 
-    def _lost_in_shell(self) -> Iterator[Issue]:
-        if any(re.search("\xa0(-|$)|^\xa0|^-[^=]*\xa0", word) for word in self.line.words):
-            reason = "gets arguments that are joined by a no-break space, at which the shell does not split"
-            yield Issue("degrades", reason, fix="Replace it with an ordinary space.")
-        if (broken := self.line.broken) is None:
+    def _shell_mistakes(self) -> Iterator[Issue]:
+        """Yield an issue for a no-break space between arguments, and then one for a broken line continuation."""
+        if any(re.search("\xa0(-|$)|^\xa0|^-[^=]*\xa0", word) for word in self.invocation.words):
+            reason = "receives two arguments as one, because the shell does not split words at a no-break space"
+            yield Issue("degrades", reason, fix="Replace the no-break space with an ordinary space.")
+        if (broken := self.invocation.broken) is None:
             return
-        names = (word.partition("=")[0].partition(".")[0] for word in broken.lost)
-        lost = listing(dict.fromkeys(name for name in names if name in self.parsed.flags)) or "the rest of the command"
-        effect = f"does not get {lost}" if self.line.is_started else "is never started"
+        names = (word.partition("=")[0].partition(".")[0] for word in broken.lost_words)
+        lost = listing(dict.fromkeys(name for name in names if name in self.flags)) or "the rest of the command"
+        effect = f"does not receive {lost}" if self.invocation.is_started else "is never started"
         yield Issue("degrades", f"{effect}, because {broken.cause}", fix=broken.fix)

@@ -1,18 +1,25 @@
-"""Find the servers that commands start, behind programs such as env, srun, ssh, bash -c and docker run."""
+"""Find the servers that a script starts, also behind wrappers such as env, srun, ssh, bash -c and docker run."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from eagle3_spec.engines.commandline import BrokenContinuation, Program, ServerInvocation, shell
+from eagle3_spec.engines.commandline import (
+    ANY_VARIABLE,
+    UNRESOLVED,
+    BrokenContinuation,
+    Program,
+    ServerInvocation,
+    is_unresolved,
+    shell,
+)
 from eagle3_spec.engines.commandline.files import Files
 from eagle3_spec.engines.commandline.shell import SimpleCommand
-from eagle3_spec.engines.commandline.unresolved import ANY_VARIABLE, UNRESOLVED, is_unresolved
 from eagle3_spec.errors import CannotCheckError, Eagle3SpecError
 
-# The words that start each server. A pattern matches a word without its folder.
-_STARTS: dict[tuple[str, ...], Program] = {
+# The words that start each server, as regular expressions. Each word is matched without its folder.
+_SERVER_NAMES: dict[tuple[str, ...], Program] = {
     ("vllm", "serve"): "vllm serve",
     ("-m", r"vllm\.entrypoints\.cli\.main", "serve"): "vllm serve",
     ("-m", r"vllm\.entrypoints\.openai\.api_server"): "vllm module",
@@ -23,232 +30,259 @@ _STARTS: dict[tuple[str, ...], Program] = {
     ("trtllm-serve",): "trtllm-serve",
 }
 _SHELLS = ("bash", "sh", "zsh", "dash", "su")
-_CONTAINERS = ("docker", "podman", "nerdctl")
-# The programs that run their arguments as a command.
-_RUNNERS = re.compile(
+_CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
+# The programs that run their arguments as another command.
+_WRAPPERS = re.compile(
     r"python[\d.]*(\.exe)?|env|nohup|sudo|timeout|exec|time|nice|ionice|chrt|taskset|numactl|stdbuf|setsid|unbuffer"
     r"|uvx?|poetry|pipenv|pixi|pdm|conda|mamba|micromamba|srun|sbatch|salloc|mpirun|mpiexec|torchrun|nsys|tmux|screen"
     r"|apptainer|singularity|enroot|kubectl|oc|tini|dumb-init|trtllm-llmapi-launch|docker-compose"
 )
 _DOCKER_SWITCH = re.compile(r"-[ditPq]+|--(rm|detach|interactive|tty|privileged|init|read-only|replace|quiet|.*-all)")
-_SSH_VALUE_FLAG = re.compile(r"-\w*[BbcDEeFIiJLlmOopQRSWw]")
-_ENTRY_POINTS = {r"(.*/)?vllm-openai[\w-]*([:@].*)?": "vllm", r".*llama\.cpp:server.*": "llama-server"}
-_CONTINUATION = re.compile(
-    r"[-–—{].*|\w[\w.-]*/[\w.:/-]+(?<!\.sh)(?<!\.py)", re.DOTALL
-)  # a flag, JSON, a model or an image
+_SSH_FLAG_WITH_VALUE = re.compile(r"-\w*[BbcDEeFIiJLlmOopQRSWw]")
+_IMAGE_TAG = re.compile(r"\b(?P<name>vllm-openai[\w-]*|sglang):v(?P<version>\d+\.\d+\.\d+(\.post\d+|rc\d+)?)\b")
+# A flag, JSON, a model or an image. A line that starts with such a word was meant to continue the previous line.
+_ARGUMENT = re.compile(r"(?s)[-–—{].*|\w[\w.-]*/[\w.:/-]+(?<!\.sh)(?<!\.py)")
 _MAX_SCRIPTS = 50
-_MAX_WORDS_IN_FRONT = 200
+_MAX_WORDS_BEFORE_SERVER = 200
 
 
 @dataclass(frozen=True)
 class Container:
+    """A container, as `docker run`, Compose, Kubernetes or a Dockerfile describes it."""
+
     image: str
     entry_point: Sequence[str] | None
-    """None for the image's own."""
+    """The words that override the image's entrypoint, or None if the image's own entrypoint runs."""
     arguments: Sequence[str]
     environment: Mapping[str, str]
     files: Files
 
 
-class Finder:
-    """Finds servers. It counts the scripts that it reads, because a script can run itself."""
+class ServerFinder:
+    """A search through one pasted text. Each `in_...` method returns the servers that its argument starts."""
 
     def __init__(self) -> None:
-        self.scripts = 0
-        self.others: list[list[str]] = []
-        """The commands that started no server."""
+        self.script_count = 0  # limited, because a script can run itself
+        self.other_commands: list[list[str]] = []
+        """The words of each command so far that did not start a server."""
 
     def in_script(self, text: str, environment: Mapping[str, str], files: Files) -> list[ServerInvocation]:
-        self.scripts += 1
-        if self.scripts > _MAX_SCRIPTS:
-            raise CannotCheckError(f"The command runs more than {_MAX_SCRIPTS} scripts. Give only the server's line.")
+        self.script_count += 1
+        if self.script_count > _MAX_SCRIPTS:
+            raise CannotCheckError(
+                f"The command runs more than {_MAX_SCRIPTS} scripts. Pass only the line that starts the server."
+            )
         commands: list[SimpleCommand] = []
         try:
             commands.extend(shell.commands(text, environment, files))
         except Eagle3SpecError:
-            # An error further on, such as in pasted output, does not keep an earlier server from starting.
-            if not (lines := self._in_commands(commands)):
-                raise
-            return lines
+            # An error further down, for example in pasted log output, does not stop an earlier server from starting.
+            if servers := self._in_commands(commands):
+                return servers
+            raise
         return self._in_commands(commands)
 
     def _in_commands(self, commands: list[SimpleCommand]) -> list[ServerInvocation]:
-        lines: list[ServerInvocation] = []
-        for head, *rest in _with_continuations(commands):
-            found = self.in_command(head)
-            if rest:
-                broken = _break(rest)
-                whole = replace(head, words=[word for word in (*head.words, *broken.lost) if word.strip()])
-                found = found or [replace(line, is_started=False) for line in self.in_command(whole)]
-                found = [replace(line, broken=line.broken or broken) for line in found]
-            self.others += [] if found else [head.words]
-            lines += found
-        return lines
+        all_servers: list[ServerInvocation] = []
+        for command, *cut_off_lines in _group_broken_lines(commands):
+            servers = self._in_command(command)
+            if cut_off_lines:
+                broken = _explain_break(cut_off_lines)
+                if not servers:  # the server's name may come after the break
+                    all_words = [word for word in (*command.words, *broken.lost_words) if word.strip()]
+                    servers = self._in_command(replace(command, words=all_words))
+                    servers = [replace(server, is_started=False) for server in servers]
+                servers = [replace(server, broken=server.broken or broken) for server in servers]
+            if not servers:
+                self.other_commands.append(command.words)
+            all_servers += servers
+        return all_servers
 
-    def in_command(self, command: SimpleCommand) -> list[ServerInvocation]:
-        """Look at each word in turn, because the flags of the programs in front are not known."""
-        words, environment = command.words, dict(command.environment)
-        for index, word in enumerate(words[:_MAX_WORDS_IN_FRONT]):
-            inner = replace(command, words=words[index + 1 :], environment=environment)
-            # Without arguments it is only a name, as in `sudo pkill llama-server`.
-            if (start := _server_at(words, index)) and (index == 0 or words[index + start[1] :]):
-                program, length = start
-                return [
-                    ServerInvocation(
-                        program, words[index + length :], environment, command.files, earlier=[*self.others]
-                    )
-                ]
-            if (lines := self._behind(word, inner)) is not None:
-                return lines
-            if index == 0 and not (
-                _RUNNERS.fullmatch(_name(word)) or is_unresolved(word) or _name(word) in _CONTAINERS
-            ):
+    def _in_command(self, command: SimpleCommand) -> list[ServerInvocation]:
+        """Try each word in turn as the start of a server, because the flags of the wrappers are not known."""
+        words = command.words
+        environment = dict(command.environment)
+        for index, word in enumerate(words[:_MAX_WORDS_BEFORE_SERVER]):
+            if server_name := _server_name_at(words, index):
+                program, name_length = server_name
+                arguments = words[index + name_length :]
+                if arguments or index == 0:  # `sudo pkill llama-server` only mentions the server
+                    earlier = list(self.other_commands)
+                    return [ServerInvocation(program, arguments, environment, command.files, earlier_commands=earlier)]
+            rest = replace(command, words=words[index + 1 :], environment=environment)
+            if (servers := self._in_nested(word, rest)) is not None:
+                return servers
+            name = _basename(word)
+            if index == 0 and not (_WRAPPERS.fullmatch(name) or name in _CONTAINER_TOOLS or is_unresolved(word)):
                 break
-            if _name(word) == "sudo" and "-E" not in words:  # it may drop the caller's variables
-                environment = {name: UNRESOLVED + name for name in environment}
+            if name == "sudo" and "-E" not in words:  # sudo may drop the caller's variables
+                environment = {variable: UNRESOLVED + variable for variable in environment}
             if assignment := re.fullmatch(r"(?:--export=(?:ALL,)?|--env=)?([A-Z_]\w*)=(.*)", word):
                 environment[assignment[1]] = assignment[2]
-        return self._in_text(command.stdin, command) if words[:1] in (["sbatch"], ["srun"]) else []
+        reads_script_from_stdin = words[:1] in (["sbatch"], ["srun"])
+        return self._in_nested_script(command.stdin, command) if reads_script_from_stdin else []
 
-    def _behind(self, word: str, inner: SimpleCommand) -> list[ServerInvocation] | None:
-        """The servers that this word starts in a shell or a container. None if it is no such word."""
-        name, words = _name(word), inner.words
+    def _in_nested(self, word: str, rest: SimpleCommand) -> list[ServerInvocation] | None:
+        """Return the servers in the shell, script or container that a word starts, or None if it starts none of these.
+
+        `rest` is the part of the command after the word.
+        """
+        name = _basename(word)
+        arguments = rest.words
         if name in _SHELLS:
-            scripts = (script for flag, script in pairwise(words) if re.fullmatch("-[a-z]*c", flag))
-            file = next((item for item in words if not item.startswith("-")), "")
-            return self._in_text(next(scripts, inner.files.written.get(inner.files.locate(file)) or inner.stdin), inner)
-        if name in _CONTAINERS and "run" in words[:2] and words[0] != "compose":
-            return self.in_container(_docker_run(words[words.index("run") + 1 :], inner))
+            inline_scripts = (script for flag, script in pairwise(arguments) if re.fullmatch("-[a-z]*c", flag))
+            path = next((argument for argument in arguments if not argument.startswith("-")), "")
+            return self._in_nested_script(next(inline_scripts, rest.files.written_text(path) or rest.stdin), rest)
+        if name in _CONTAINER_TOOLS and "run" in arguments[:2] and arguments[0] != "compose":
+            return self.in_container(_parse_docker_run(arguments[arguments.index("run") + 1 :], rest))
         if name == "ssh":
-            remote = replace(inner, words=_ssh_command(words), environment={})
-            reads_script = not remote.words or (inner.stdin and _name(remote.words[0]) in _SHELLS)
-            return self._in_text(inner.stdin, remote) if reads_script else self._in_joined(name, remote)
+            remote = replace(rest, words=_remote_words(arguments), environment={})
+            if not remote.words or (rest.stdin and _basename(remote.words[0]) in _SHELLS):
+                return self._in_nested_script(rest.stdin, remote)
+            return self._in_joined_words(name, remote)
         if name == "eval":
-            return self._in_joined(name, inner)
-        script = inner.files.written.get(inner.files.locate(word)) if "/" in word or word.endswith(".sh") else None
-        is_script = len(word.split()) > 2 and re.search("vllm|sglang|llama-server|trtllm-serve", word)
-        return self._in_text(script or (word.removeprefix("--wrap=") if is_script else None), inner) or None
+            return self._in_joined_words(name, rest)
+        # The word may be the path of a script that an earlier command wrote, or a quoted script as in `tmux new '...'`.
+        script = rest.files.written_text(word) if "/" in word or word.endswith(".sh") else None
+        if not script and len(word.split()) > 2 and re.search("vllm|sglang|llama-server|trtllm-serve", word):
+            script = word.removeprefix("--wrap=")
+        return self._in_nested_script(script, rest) or None
 
-    def _in_text(self, text: str | None, command: SimpleCommand) -> list[ServerInvocation]:
-        return self.in_script(text, command.environment, command.files) if text else []
+    def _in_nested_script(self, script: str | None, caller: SimpleCommand) -> list[ServerInvocation]:
+        return self.in_script(script, caller.environment, caller.files) if script else []
 
-    def _in_joined(self, program: str, command: SimpleCommand) -> list[ServerInvocation]:
-        """ssh and eval join their arguments with spaces, and a shell splits that text again."""
-        loses_quotes = len(command.words) > 1 and any(re.search(r"""[\s"']""", word) for word in command.words)
-        lines = self._in_text(" ".join(command.words), command)
-        return [replace(line, lost_quotes=program) if loses_quotes else line for line in lines]
+    def _in_joined_words(self, wrapper: str, command: SimpleCommand) -> list[ServerInvocation]:
+        """Follow ssh or eval, which join their arguments with spaces and let a shell split that text again."""
+        servers = self._in_nested_script(" ".join(command.words), command)
+        if len(command.words) > 1 and any(re.search(r"""[\s"']""", word) for word in command.words):
+            return [replace(server, quotes_removed_by=wrapper) for server in servers]
+        return servers
 
     def in_container(self, container: Container) -> list[ServerInvocation]:
         words = [*(container.entry_point or ()), *container.arguments]
-        own = next((name for image, name in _ENTRY_POINTS.items() if re.fullmatch(image, container.image)), None)
-        lines = self.in_command(SimpleCommand(words, container.environment, container.files))
-        if not lines and is_unresolved(container.image):  # it may stand for further flags of docker
-            lines = self.in_command(SimpleCommand(["env", *words], container.environment, container.files))
-        if own and container.entry_point is None:
-            if lines:
+        command = SimpleCommand(words, container.environment, container.files)
+        servers = self._in_command(command)
+        if not servers and is_unresolved(container.image):
+            # The variable may hold docker flags, so the real command may start at any later word, as it can after env.
+            servers = self._in_command(replace(command, words=["env", *words]))
+        if container.entry_point is None and (program := _image_entry_point(container.image, words)):
+            if servers:
                 raise CannotCheckError(
                     "This image's entrypoint normally starts the server already, so it would get your server command "
                     "as arguments. Pass only the server's arguments, or override the entrypoint."
                 )
-            # The entry point of vLLM's image has been both the module and `vllm serve`.
-            vllm: Program = "vllm module" if any(re.match("--model(=|$)", word) for word in words) else "vllm serve"
-            lines = [
-                ServerInvocation(
-                    vllm if own == "vllm" else "llama-server", words, container.environment, container.files
-                )
-            ]
-        tag = re.search(r"\b(vllm-openai[\w-]*|sglang):v(\d+\.\d+\.\d+(\.post\d+|rc\d+)?)\b", container.image)
-        return [replace(line, version=tag[2]) if tag and tag[1][:4] == line.program[:4] else line for line in lines]
+            servers = [ServerInvocation(program, words, container.environment, container.files)]
+        if tag := _IMAGE_TAG.search(container.image):
+            engine = tag["name"].partition("-")[0]
+            for index, server in enumerate(servers):
+                if server.program.startswith(engine):
+                    servers[index] = replace(server, image_version=tag["version"])
+        return servers
 
 
-def _name(word: str) -> str:
+def _basename(word: str) -> str:
     return word.rpartition("/")[2]
 
 
-def _server_at(words: Sequence[str], index: int) -> tuple[Program, int] | None:
-    """The server whose name begins at this word, and the number of words in that name."""
-    for patterns, program in _STARTS.items():
-        names = [_name(word) for word in words[index : index + len(patterns)]]
+def _server_name_at(words: Sequence[str], index: int) -> tuple[Program, int] | None:
+    """Return the server whose name starts at this word, and the number of words in its name."""
+    for patterns, program in _SERVER_NAMES.items():
+        names = [_basename(word) for word in words[index : index + len(patterns)]]
         if len(names) == len(patterns) and all(map(re.fullmatch, patterns, names)):
             return program, len(patterns)
     return None
 
 
-def _with_continuations(commands: Iterable[SimpleCommand]) -> list[list[SimpleCommand]]:
-    """Group each command with the lines after it that were meant to be a part of it."""
+def _image_entry_point(image: str, arguments: Sequence[str]) -> Program | None:
+    """Return the server that an image's own entrypoint starts, or None if it is not known to start a server."""
+    if re.fullmatch(r"(.*/)?vllm-openai[\w-]*([:@].*)?", image):
+        # Older images run the Python module, and newer images run `vllm serve`. Assume the one that fits the arguments.
+        return "vllm module" if any(re.match("--model(=|$)", word) for word in arguments) else "vllm serve"
+    return "llama-server" if re.fullmatch(r".*llama\.cpp:server.*", image) else None
+
+
+def _group_broken_lines(commands: Iterable[SimpleCommand]) -> list[list[SimpleCommand]]:
+    """Group each command with the following lines that were meant to continue it, but that bash runs separately."""
     groups: list[list[SimpleCommand]] = []
     for command in commands:
         first = command.words[0]
-        is_program = (_server_at(command.words, 0) and first[0] != "-") or _RUNNERS.fullmatch(_name(first))
-        is_next_line = not re.sub(r"#.*|[\s\\]", "", command.gap)
+        is_program = (_server_name_at(command.words, 0) and first[0] != "-") or _WRAPPERS.fullmatch(_basename(first))
+        is_on_next_line = not re.sub(r"#.*|[\s\\]", "", command.gap)  # there is no ; or && between the commands
         follows_serve = groups and groups[-1][-1].words[-1] == "serve"
-        if groups and is_next_line and (follows_serve or _CONTINUATION.fullmatch(first.strip())) and not is_program:
+        if groups and is_on_next_line and (follows_serve or _ARGUMENT.fullmatch(first.strip())) and not is_program:
             groups[-1].append(command)
         else:
             groups.append([command])
     return groups
 
 
-def _break(rest: list[SimpleCommand]) -> BrokenContinuation:
-    gap, line = rest[0].gap, rest[0].gap_line
-    lost = [word for command in rest for word in command.words]
+def _explain_break(cut_off_lines: list[SimpleCommand]) -> BrokenContinuation:
+    """Work out why the shell ended the command before these lines."""
+    gap = cut_off_lines[0].gap
+    line = cut_off_lines[0].gap_line
     if re.match(r"[ \t]*\\[ \t]", gap):
-        return BrokenContinuation(
-            f"a space follows the backslash in line {line}", "End that line with the backslash.", lost
-        )
-    if "#" in gap:
+        cause = f"a space follows the backslash on line {line}"
+        fix = "Delete everything after that backslash."
+    elif "#" in gap:
         line += gap.partition("#")[0].count("\n")
-        return BrokenContinuation(
-            f"the comment in line {line} ends the command", "Delete the comment, or move it above.", lost
-        )
-    if "\\" in gap:
-        return BrokenContinuation(f"an empty line after line {line} ends the command", "Delete the empty line.", lost)
-    return BrokenContinuation(
-        f"line {line} does not end with a backslash", "End each line but the last with a backslash.", lost
-    )
+        cause = f"the comment on line {line} ends the command"
+        fix = "Delete the comment, or move it above the command."
+    elif "\\" in gap:
+        cause = f"an empty line after line {line} ends the command"
+        fix = "Delete the empty line."
+    else:
+        cause = f"line {line} does not end with a backslash"
+        fix = "End every line except the last with a backslash."
+    return BrokenContinuation(cause, fix, [word for command in cut_off_lines for word in command.words])
 
 
-def _ssh_command(words: Sequence[str]) -> list[str]:
-    """The words after ssh's flags and the host."""
-    rest, has_host = list(words), False
+def _remote_words(ssh_arguments: Sequence[str]) -> list[str]:
+    """Return the words after ssh's own flags and the host."""
+    rest = list(ssh_arguments)
+    has_host = False
     while rest and (rest[0].startswith("-") or not has_host):
         has_host |= not rest[0].startswith("-")
-        del rest[: 2 if _SSH_VALUE_FLAG.fullmatch(rest[0]) else 1]
+        del rest[: 2 if _SSH_FLAG_WITH_VALUE.fullmatch(rest[0]) else 1]
     return rest
 
 
-def _docker_flags(words: list[str]) -> Iterator[tuple[str, str]]:
-    """Remove docker's own flags from the front of the list, and yield each with its value."""
+def _pop_docker_flags(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Remove docker's own flags from the front of the list, and yield (name, value) for each."""
     while words and words[0].startswith("-"):
         name, equals, value = words.pop(0).partition("=")
-        takes_next = not equals and not _DOCKER_SWITCH.fullmatch(name) and (name[1:2] == "-" or len(name) == 2)
-        yield name, words.pop(0) if takes_next and words and not words[0].startswith("--") else value
+        # A longer name with a single dash, such as -p80:80, already includes its value.
+        needs_value = not equals and not _DOCKER_SWITCH.fullmatch(name) and (name.startswith("--") or len(name) == 2)
+        if needs_value and words and not words[0].startswith("--"):
+            value = words.pop(0)
+        yield name, value
 
 
-def _docker_run(words: list[str], command: SimpleCommand) -> Container:
-    flags = list(_docker_flags(words))
-    # A variable in the place of the image holds further flags, if a flag or an image follows it.
+def _parse_docker_run(words: list[str], command: SimpleCommand) -> Container:
+    """Return the container that the words after `docker run` describe."""
+    flags = list(_pop_docker_flags(words))
+    # A variable that is followed by a flag or an image is not the image. It holds flags, which may set any variable.
     while len(words) > 1 and is_unresolved(words[0]) and re.match(r"-(?!-model)|.*(vllm-openai|sglang:)", words[1]):
         del words[0]
-        flags += [("--env-file", ""), *_docker_flags(words)]
+        flags += [("--env-file", ""), *_pop_docker_flags(words)]
     environment: dict[str, str] = {}
     mounts: dict[str, str] = {}
     entry_point = None
     for name, value in flags:
         if name in ("-e", "--env"):
-            key, equals, text = value.partition("=")
-            environment[key] = text if equals else command.environment.get(key, UNRESOLVED + key)
+            variable, equals, text = value.partition("=")
+            environment[variable] = text if equals else command.environment.get(variable, UNRESOLVED + variable)
         elif name == "--env-file":
             environment[ANY_VARIABLE] = ""
         elif name in ("-v", "--volume"):
-            mounts |= mount(value)
+            mounts |= parse_volume(value)
         elif name == "--entrypoint":
             entry_point = [value] if value else []
     image = words.pop(0) if words else ""
     return Container(image, entry_point, words, environment, replace(command.files, mounts=mounts))
 
 
-def mount(volume: str) -> dict[str, str]:
-    """Read docker's OUTSIDE:INSIDE. The variable PWD stands for the working directory."""
-    outside, *inside = re.sub(f"^{UNRESOLVED}PWD", ".", volume).split(":")
-    return {inside[0]: outside} if inside and inside[0] else {}
+def parse_volume(volume: str) -> dict[str, str]:
+    """Turn docker's HOST_PATH:CONTAINER_PATH into an entry of `Files.mounts`. $PWD means the working directory."""
+    host_path, _, rest = re.sub(f"^{UNRESOLVED}PWD", ".", volume).partition(":")
+    container_path = rest.partition(":")[0]
+    return {container_path: host_path} if container_path else {}

@@ -1,89 +1,97 @@
-"""Read llama-server's command line, and the conversions in front of it. From common/arg.cpp."""
+"""Read llama-server's command line, and the GGUF conversions before it. This follows llama.cpp's common/arg.cpp."""
 
 import os
 from collections.abc import Iterator
 
 from eagle3_spec.engines.commandline import ServerInvocation
-from eagle3_spec.engines.commandline.options import Options
-from eagle3_spec.engines.commandline.parsing import Parsed
+from eagle3_spec.engines.commandline.options import NO_DRAFT, NO_TARGET, Options
 from eagle3_spec.engines.flags import Flags, Serving
-from eagle3_spec.facts.parsers import Flag, Parser, by_name, load_parser
+from eagle3_spec.facts.parsers import Flag, Parser, flags_by_name, load_parser
 
-_TYPE, _EAGLE3 = "--spec-type", "draft-eagle3"
+_SPEC_TYPE = "--spec-type"
+_EAGLE3 = "draft-eagle3"
+_MAX_TOKENS = "--spec-draft-n-max"
 _CONVERTER = "convert_hf_to_gguf.py"
-_REMOTE_MODELS = ("--hf-repo", "--model-url", "--docker-repo", "--models-preset", "--models-dir")
+_CHECKED_CONVERTER_FLAGS = ("--outfile", "--target-model-dir", "--outtype")
+# The flags that choose the target without naming its file.
+_OTHER_TARGET_FLAGS = ("--hf-repo", "--model-url", "--docker-repo", "--models-preset", "--models-dir")
 
 
-def read(line: ServerInvocation, release: str) -> tuple[Serving, Flags]:
+def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
+    """Return the models that the command serves and its flags, as this release parses them."""
     parser = load_parser("llama.cpp", release)
-    options = Options(line, Parsed("llama.cpp", parser.flags, "llama.cpp"))
-    words = [word.replace("_", "-") if word.replace("_", "-") in parser.flags else word for word in line.words]
-    options.parsed.parse([*_from_environment(line, parser), *words])
-    draft, target = options.value_allowing_typo("--model-draft"), options.value_allowing_typo("--model")
+    options = Options("llama.cpp", parser.flags, syntax="llama.cpp", invocation=invocation)
+    words = [word.replace("_", "-") if word.replace("_", "-") in parser.flags else word for word in invocation.words]
+    options.parse([*_arguments_from_environment(invocation, parser), *words])
+    draft = options.raw_allowing_typo("--model-draft")
+    target = options.raw_allowing_typo("--model")
     options.check_path("draft", draft)
     options.check_path("target", target)
-    is_remote = any(parser.flags[name].setting in options.parsed.values for name in _REMOTE_MODELS)
-    types = _types(options, parser)
-    if not draft and (options.has("--hf-repo-draft") or options.has("--models-preset") or (is_remote and types)):
-        options.add_unknown_flags(
-            "it chooses the draft from a repository or a preset", "Give the draft's file after -md."
-        )
+    has_other_target = any(parser.flags[name].setting in options.values for name in _OTHER_TARGET_FLAGS)
+    types = _speculative_types(options, parser)
+    if not draft and (options.has("--hf-repo-draft") or options.has("--models-preset") or (has_other_target and types)):
+        options.add_hidden_flags("the draft comes from a repository or a preset", "Pass the draft's file with -md.")
     if options.is_complete:
-        _check_models(options, draft, bool(target or is_remote), types)
-    if options.text("--spec-draft-n-max") == "0":
-        options.add_degradation("drafts nothing with --spec-draft-n-max 0", "Set --spec-draft-n-max 3.")
-        tokens = None
+        if not target and not has_other_target:
+            options.add_failure(NO_TARGET, "Pass the target's file with -m.")
+        _check_draft(options, draft, types)
+    if options.text(_MAX_TOKENS) == "0":
+        options.add_degradation(f"drafts no tokens because of {_MAX_TOKENS} 0", f"Set {_MAX_TOKENS} 3.")
+        draft_tokens = None
     else:
-        tokens = options.number("--spec-draft-n-max")
-    sources = dict(_conversions(options, parser, draft))
-    draft, target = (path and sources.get(os.path.normpath(path), path) for path in (draft, target))
-    return Serving(draft, None, target, None), options.finish(Flags(draft_tokens=tokens))
+        draft_tokens = options.number(_MAX_TOKENS)
+    # If the script converts a checkpoint first, check that checkpoint, because the GGUF may not exist yet.
+    checkpoints = dict(_conversions(options, parser, draft))
+    draft, target = (path and checkpoints.get(os.path.normpath(path), path) for path in (draft, target))
+    return Serving(draft, None, target, None), options.finish(Flags(draft_tokens=draft_tokens))
 
 
-def _from_environment(line: ServerInvocation, parser: Parser) -> Iterator[str]:
+def _arguments_from_environment(invocation: ServerInvocation, parser: Parser) -> Iterator[str]:
+    """Yield the flag and the value for each variable that sets a flag, such as LLAMA_ARG_MODEL."""
     for name, flag in parser.flags.items():
-        if name == flag.setting and flag.values == 1 and flag.variable and flag.variable in line.environment:
-            yield from (name, line.environment[flag.variable])
+        if name == flag.setting and flag.values == 1 and flag.variable and flag.variable in invocation.environment:
+            yield from (name, invocation.environment[flag.variable])
 
 
-def _types(options: Options, parser: Parser) -> list[str] | None:
-    """Each use of the flag adds to the list. None if a variable hides it."""
-    options.has(_TYPE)
-    texts = [options.if_resolved(_TYPE, values[0]) for name, values in options.parsed.history if name == _TYPE]
+def _speculative_types(options: Options, parser: Parser) -> list[str] | None:
+    """Return the types from every use of --spec-type, or None if a value contains an unknown variable."""
+    options.lookup(_SPEC_TYPE)  # marks the flag as checked
+    texts = [options.resolved(_SPEC_TYPE, values[0]) for name, values in options.used_flags if name == _SPEC_TYPE]
     if None in texts:
         return None
-    if not {name for text in texts for name in text.split(",")} <= {*parser.lists["speculative-types"]}:
-        options.add_unsupported(f"does not know a type that {_TYPE} names", f"Set {_TYPE} {_EAGLE3}.")
-    return [name for text in texts if "none" not in text.split(",") for name in text.split(",")]
+    type_lists = [text.split(",") for text in texts]
+    if any(name not in parser.lists["speculative-types"] for names in type_lists for name in names):
+        options.add_unsupported(f"does not recognise a value of {_SPEC_TYPE}", f"Set {_SPEC_TYPE} {_EAGLE3}.")
+    return [name for names in type_lists if "none" not in names for name in names]
 
 
-def _check_models(options: Options, draft: str | None, has_target: bool, types: list[str] | None) -> None:
-    if not has_target:
-        options.add_failure("is given no target", "Give the target's file after -m.")
+def _check_draft(options: Options, draft: str | None, types: list[str] | None) -> None:
     if not draft:
-        options.add_degradation("is given no draft", "Give the draft's file after -md.")
+        options.add_degradation(NO_DRAFT, "Pass the draft's file with -md.")
     if types is not None and _EAGLE3 not in types:
-        options.add_degradation(
-            f"does not run the draft as EAGLE-3 without {_TYPE} {_EAGLE3}", f"Set {_TYPE} {_EAGLE3}."
-        )
+        reason = f"does not run the draft as EAGLE-3 without {_SPEC_TYPE} {_EAGLE3}"
+        options.add_degradation(reason, f"Set {_SPEC_TYPE} {_EAGLE3}.")
 
 
 def _conversions(options: Options, parser: Parser, draft: str | None) -> Iterator[tuple[str, str]]:
-    """Each GGUF that an earlier command writes, with the checkpoint that it is converted from."""
-    flags = by_name(Flag(**item) for item in parser.lists["converter-flags"])
-    for words in options.line.earlier:
+    """Check each earlier call of convert_hf_to_gguf.py, and yield (the GGUF it writes, the checkpoint it reads)."""
+    converter_flags = flags_by_name(Flag(**fields) for fields in parser.lists["converter-flags"])
+    for words in options.invocation.earlier_commands:
         index = next((index for index, word in enumerate(words[:5]) if word.endswith(_CONVERTER)), None)
         if index is None:
             continue
-        step = Options(options.line, Parsed("llama.cpp", flags, max_positionals=1))
-        step.parsed.parse(words[index + 1 :])
-        for issue in (*step.parsed.errors, *step.parsed.unsupported):
-            options.add_parse_error(f"gets no GGUF, because {_CONVERTER} {issue.reason}", str(issue.fix))
-        if not (output := step.value_allowing_typo("--outfile")) or not step.parsed.positional:
+        converter = Options("llama.cpp", converter_flags, max_positionals=1, invocation=options.invocation)
+        converter.parse(words[index + 1 :])
+        for issue in (*converter.errors, *converter.unsupported):
+            options.add_error(f"has no GGUF to load, because {_CONVERTER} {issue.reason}", str(issue.fix))
+        output = converter.raw_allowing_typo("--outfile")
+        if not output or not converter.positionals:
             continue
-        yield os.path.normpath(output), step.parsed.positional[0]
+        yield os.path.normpath(output), converter.positionals[0]
         is_draft = draft and os.path.normpath(output) == os.path.normpath(draft)
-        if not step.has("--target-model-dir") and is_draft and step.is_complete:
-            options.add_failure("cannot convert the draft without its target", f"Give {_CONVERTER} --target-model-dir.")
-        checked = ("--outfile", "--target-model-dir", "--outtype")
-        options.unchecked_keys += [f"{name} of {_CONVERTER}" for name, _ in step.parsed.history if name not in checked]
+        if is_draft and converter.is_complete and not converter.has("--target-model-dir"):
+            options.add_failure(
+                "cannot convert the draft without its target", f"Add --target-model-dir to {_CONVERTER}."
+            )
+        names = [name for name, _ in converter.used_flags if name not in _CHECKED_CONVERTER_FLAGS]
+        options.unchecked += [f"{name} of {_CONVERTER}" for name in names]

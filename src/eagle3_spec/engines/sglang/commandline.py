@@ -1,14 +1,12 @@
-"""Read SGLang's command line. From cli/serve.py, srt/server_args.py and srt/arg_groups/."""
+"""Read SGLang's command line. This follows SGLang's cli/serve.py, srt/server_args.py and srt/arg_groups/."""
 
 import json
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from eagle3_spec.engines.commandline import ServerInvocation
-from eagle3_spec.engines.commandline.options import CONFIG, Options
-from eagle3_spec.engines.commandline.parsing import Parsed
-from eagle3_spec.engines.commandline.unresolved import UNRESOLVED_WORDS, is_unresolved, shown_value
+from eagle3_spec.engines.commandline import UNRESOLVED_WORDS, ServerInvocation, is_unresolved, show_safely
+from eagle3_spec.engines.commandline.options import CONFIG_FILE, LORA_UNTESTED, NO_DRAFT, NO_TARGET, Options
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.sglang import (
     ALGORITHM,
@@ -23,27 +21,31 @@ from eagle3_spec.engines.sglang import (
     TOPK,
     WINDOW,
 )
-from eagle3_spec.facts.parsers import Flag, Parser, load_parser
+from eagle3_spec.facts.parsers import Parser, load_parser
 from eagle3_spec.wording import listing
 
-_MODEL, _ADAPTIVE = "--model-path", "--speculative-adaptive"
-_ADVICE = {"-tp": "--tp-size", "--max-model-len": "--context-length", "--speculative-config": f"{ALGORITHM} EAGLE3"}
-_OTHER_ALGORITHMS = ("EAGLE", "NEXTN", "STANDALONE")
+_MODEL = "--model-path"
+_ADAPTIVE = "--speculative-adaptive"
+_REPLACEMENTS = {"-tp": "--tp-size", "--max-model-len": "--context-length"}
+_REPLACEMENTS |= {"--speculative-config": f"{ALGORITHM} EAGLE3"}
+# With these algorithms the server starts, but does not run the draft as EAGLE-3.
+_SIMILAR_ALGORITHMS = ("EAGLE", "NEXTN", "STANDALONE")
 
 
-def read(line: ServerInvocation, release: str) -> tuple[Serving, Flags]:
+def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
+    """Return the models that the command serves and its flags, as this release parses them."""
     parser = load_parser("sglang", release)
-    options = Options(line, Parsed("sglang", parser.flags, advice=_ADVICE))
-    words = _after_serve(options, parser) if line.program == "sglang serve" else list(line.words)
-    from_file, rest = options.with_config(words, partial(_config_words, options, parser))
-    options.parsed.parse([*from_file, *rest])  # a flag in the line comes later, and so wins
-    options.check_config_was_read()
+    options = Options("sglang", parser.flags, replacements=_REPLACEMENTS, invocation=invocation)
+    words = _preprocess_serve(options, parser) if invocation.program == "sglang serve" else list(invocation.words)
+    file_words, other_words = options.split_off_config_file(words, partial(_config_file_words, options, parser))
+    options.parse([*file_words, *other_words])  # a flag on the command line comes later, so it overrides the file
+    options.check_config_file_was_read()
     options.check_overrides("--json-model-override-args")
     serving = Serving(
-        options.value_allowing_typo(DRAFT),
-        options.raw(DRAFT_REVISION),
-        options.value_allowing_typo(_MODEL),
-        options.raw("--revision"),
+        draft=options.raw_allowing_typo(DRAFT),
+        draft_revision=options.raw(DRAFT_REVISION),
+        target=options.raw_allowing_typo(_MODEL),
+        target_revision=options.raw("--revision"),
     )
     options.check_path("draft", serving.draft)
     options.check_path("target", serving.target)
@@ -52,52 +54,58 @@ def read(line: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     _check_algorithm(options)
     _check_lora(options, parser)
     if options.is_complete:
-        _check_sizes(options)
+        _check_tree_size(options)
         if not serving.target:
-            options.add_failure("is given no target", f"Set {_MODEL}.")
+            options.add_failure(NO_TARGET, f"Set {_MODEL} to the path of the target.")
         if not serving.draft:
             report = options.add_failure if options.has(ALGORITHM) else options.add_degradation
-            report("is given no draft", f"Set {DRAFT} to the draft.")
+            report(NO_DRAFT, f"Set {DRAFT} to the path of the draft.")
     return serving, options.finish(_flags(options))
 
 
-def _after_serve(options: Options, parser: Parser) -> list[str]:
-    """`sglang serve` handles a few arguments itself, and passes the rest to the server's parser."""
+def _preprocess_serve(options: Options, parser: Parser) -> list[str]:
+    """Handle the few arguments that `sglang serve` reads itself, and return the words for the server's parser."""
     if "serve-command" not in parser.behaviours:
-        options.add_unsupported("has no `sglang serve`", "Write `python -m sglang.launch_server`.")
-    words = list(options.line.words)
+        options.add_unsupported("does not have the command `sglang serve`", "Use `python -m sglang.launch_server`.")
+    words = list(options.invocation.words)
     if "dry-run-flag" in parser.behaviours and "--dry-run" in words:
-        options.add_parse_error("prints the command and exits", "Drop --dry-run.")
+        options.add_error("prints the command and exits", "Remove --dry-run.")
         words = [word for word in words if word != "--dry-run"]
     index = next((index for index, word in enumerate(words) if word.partition("=")[0] == "--model-type"), None)
     if "model-type-flag" in parser.behaviours and index is not None:
         del words[index : index + (1 if "=" in words[index] else 2)]
-        options.unchecked_keys.append("--model-type")
+        options.unchecked.append("--model-type")
     if words and not words[0].startswith("-") and UNRESOLVED_WORDS not in words[0]:
-        if "positional-model" in parser.behaviours or not is_unresolved(words[0]):
+        if "positional-model" in parser.behaviours:
             words.insert(0, _MODEL)
-        if "positional-model" not in parser.behaviours and words[0] == _MODEL:
-            options.add_unsupported(
-                "does not accept the model as a positional argument", f"Write {_MODEL} before the target."
-            )
-    names = [_MODEL, *["--model"] * ("short-model-flag" in parser.behaviours)]
-    if not any(word.partition("=")[0] in names or is_unresolved(word[:1]) for word in words):
-        fix = f"Pass {_MODEL} on the command line. Do not abbreviate it or put it in the {CONFIG} file."
+        elif not is_unresolved(words[0]):
+            words.insert(0, _MODEL)  # so that the same mistake is not reported again as a missing model
+            reason = "does not accept the model as a positional argument"
+            options.add_unsupported(reason, f"Put {_MODEL} before the target.")
+    model_flags = (_MODEL, "--model") if "short-model-flag" in parser.behaviours else (_MODEL,)
+    if not any(word.partition("=")[0] in model_flags or is_unresolved(word[:1]) for word in words):
+        fix = f"Pass {_MODEL} on the command line. Do not abbreviate it or put it in the {CONFIG_FILE} file."
         options.add_unsupported(f"does not find {_MODEL} after `sglang serve`", fix)
     return words
 
 
-def _config_words(options: Options, parser: Parser, settings: Mapping[Any, Any]) -> Iterator[str]:
+def _config_file_words(options: Options, parser: Parser, settings: Mapping[Any, Any]) -> Iterator[str]:
+    """Yield the arguments that SGLang makes from the mapping in a --config file."""
     for key, value in settings.items():
         name = f"--{key}"
-        flag: Flag | None = parser.flags.get(name.replace("_", "-"))
+        flag = parser.flags.get(name.replace("_", "-"))
         if name in parser.lists.get("refused-in-config", ()) and flag and not flag.removed:
-            options.add_unsupported(f"does not take {name} from a {CONFIG} file", f"Pass {name} on the command line.")
+            reason = f"does not accept {name} in a {CONFIG_FILE} file"
+            options.add_unsupported(reason, f"Pass {name} on the command line.")
         elif isinstance(value, bool):
-            takes_value = "config-booleans" in parser.behaviours and not (flag and flag.values == 0)
-            yield from [name, str(value).lower()] if takes_value else [name] * value
+            is_switch = flag and flag.values == 0
+            if "config-booleans" in parser.behaviours and not is_switch:
+                yield from (name, str(value).lower())
+            elif value:
+                yield name
         elif isinstance(value, list):
-            yield from [name, *map(str, value)] if value else []
+            if value:
+                yield from (name, *map(str, value))
         elif isinstance(value, dict) and "config-mappings" in parser.behaviours:
             yield from (name, json.dumps(value, ensure_ascii=False))
         else:
@@ -107,7 +115,7 @@ def _config_words(options: Options, parser: Parser, settings: Mapping[Any, Any])
 def _flags(options: Options) -> Flags:
     backend = options.text("--attention-backend")
     return Flags(
-        tp=_attention_split(options),
+        tp=_draft_tp_size(options),
         stages=options.number("--pp-size") or 1,
         draft_tokens=options.number(STEPS),
         branches=options.number(TOPK) or (1 if options.has(_ADAPTIVE) else None),
@@ -126,10 +134,12 @@ def _flags(options: Options) -> Flags:
     )
 
 
-def _attention_split(options: Options) -> int | None:
-    """Under data-parallel attention, each group of GPUs holds a whole draft."""
-    tp, groups = options.number("--tp-size"), options.number("--attn-dp-size")
-    groups = groups or (options.number("--dp-size") if options.has("--enable-dp-attention") else 1)
+def _draft_tp_size(options: Options) -> int | None:
+    """Return how many GPUs share one draft. With data-parallel attention, each group of GPUs holds a whole draft."""
+    tp = options.number("--tp-size")
+    groups = options.number("--attn-dp-size")
+    if not groups:
+        groups = options.number("--dp-size") if options.has("--enable-dp-attention") else 1
     return max(tp // (groups or tp), 1) if tp else None
 
 
@@ -137,34 +147,43 @@ def _check_algorithm(options: Options) -> None:
     fix = f"Set {ALGORITHM} EAGLE3."
     if not options.has(ALGORITHM):
         if options.is_complete:
-            options.add_degradation(f"drafts nothing without {ALGORITHM}", fix)
-    elif (algorithm := (options.text(ALGORITHM) or "EAGLE3").upper()) in _OTHER_ALGORITHMS:
-        options.add_degradation(f"gives the draft no aux hidden states under the algorithm {algorithm}", fix)
+            options.add_degradation(f"does not use speculative decoding, because {ALGORITHM} is not set", fix)
+        return
+    algorithm = (options.text(ALGORITHM) or "EAGLE3").upper()
+    if algorithm in _SIMILAR_ALGORITHMS:
+        reason = f"does not pass the target's aux hidden states to the draft, because the algorithm is {algorithm}"
+        options.add_degradation(reason, fix)
     elif algorithm != "EAGLE3":
-        options.add_failure(f"runs no EAGLE-3 draft under the algorithm {shown_value(algorithm)}", fix)
+        options.add_failure(f"cannot run an EAGLE-3 draft with the algorithm {show_safely(algorithm)}", fix)
 
 
 def _check_lora(options: Options, parser: Parser) -> None:
-    if not any([options.has("--enable-lora"), options.values("--lora-paths")]) or not options.has(ALGORITHM):
+    is_enabled = options.has("--enable-lora")
+    adapters = options.lookup("--lora-paths")
+    if not (is_enabled or adapters) or not options.has(ALGORITHM):
         return
     fix = "Use a later release, or merge the adapter into the target."
     if "refuses-lora" in parser.behaviours:
-        options.add_failure("refuses LoRA adapters together with an EAGLE-3 draft", fix)
+        options.add_failure("rejects LoRA adapters together with an EAGLE-3 draft", fix)
     elif "lora" not in parser.behaviours:
-        options.add_unknown("it is not known to serve LoRA adapters together with a draft", fix)
+        options.add_unknown(LORA_UNTESTED, fix)
     elif options.has(_ADAPTIVE):
-        options.add_failure(f"refuses LoRA adapters together with {_ADAPTIVE}", f"Drop {_ADAPTIVE}.")
+        options.add_failure(f"rejects LoRA adapters together with {_ADAPTIVE}", f"Remove {_ADAPTIVE}.")
 
 
-def _check_sizes(options: Options) -> None:
-    """SGLang works out the number of tokens for a chain, and all three numbers if none is given."""
+def _check_tree_size(options: Options) -> None:
+    """Check that the number of steps, the top-k and the number of draft tokens fit together.
+
+    SGLang chooses all three if none is set. With a top-k of 1, it also works out the number of tokens.
+    """
     steps, topk, tokens = map(options.number, (STEPS, TOPK, TOKENS))
-    needed = (STEPS, TOPK, TOKENS) if (topk or 1) > 1 else (STEPS, TOPK)
-    absent = [name for name in needed if not options.has(name) and not options.has(_ADAPTIVE)]
-    if absent and any(map(options.has, (STEPS, TOPK, TOKENS))):
-        reason = "crashes if only some of the steps, the top-k and the number of draft tokens are given"
-        options.add_failure(reason, f"Set {listing(absent)} too.")
-    elif steps and tokens and topk and topk > 1 and tokens > (most := topk + (steps - 1) * topk**2 + 1):
-        options.add_failure(
-            f"cannot pick {tokens} draft tokens from a tree of {most}", f"Set {TOKENS} to at most {most}."
-        )
+    required = (STEPS, TOPK, TOKENS) if (topk or 1) > 1 else (STEPS, TOPK)
+    missing = [name for name in required if not options.has(name) and not options.has(_ADAPTIVE)]
+    if missing and any(map(options.has, (STEPS, TOPK, TOKENS))):
+        reason = "crashes, because only some of the flags for the draft's steps, top-k and number of tokens are set"
+        options.add_failure(reason, f"Set {listing(missing)} too.")
+    elif steps and tokens and topk and topk > 1:
+        tree_size = topk + (steps - 1) * topk**2 + 1
+        if tokens > tree_size:
+            reason = f"cannot pick {tokens} draft tokens, because these steps and top-k give a tree of only {tree_size}"
+            options.add_failure(reason, f"Set {TOKENS} to at most {tree_size}.")

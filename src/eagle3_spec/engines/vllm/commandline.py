@@ -1,310 +1,259 @@
-"""Read vLLM's command line. From utils/argparse_utils.py, engine/arg_utils.py and config/speculative.py."""
+"""Read vLLM's command line. This follows vLLM's engine/arg_utils.py and config/speculative.py."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from eagle3_spec.engines.commandline import ServerInvocation
-from eagle3_spec.engines.commandline.options import CONFIG as CONFIG_FILE
-from eagle3_spec.engines.commandline.options import WRITE_VALUE, Options
-from eagle3_spec.engines.commandline.parsing import Parsed
-from eagle3_spec.engines.commandline.unresolved import UNRESOLVED, is_unresolved, shown_value
+from eagle3_spec.engines.commandline import UNRESOLVED, ServerInvocation, is_unresolved, show_safely
+from eagle3_spec.engines.commandline.options import LORA_UNTESTED, NO_DRAFT, NO_TARGET, VARIABLE_HINT, Options
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.vllm import CONFIG, LONGER_CONTEXT, RUNNER, TP
+from eagle3_spec.engines.vllm.arguments import MODEL_FIRST_HINT, collect_arguments, normalise_arguments
 from eagle3_spec.facts.parsers import Parser, load_parser
 from eagle3_spec.wording import suggestion
 
-_TOKENS, _BACKEND = "num_speculative_tokens", "--attention-backend"
+_TOKENS = "num_speculative_tokens"
+_BACKEND = "--attention-backend"
+_BACKEND_VARIABLE = "VLLM_ATTENTION_BACKEND"
+# The flags that each set one key of --speculative-config.
 _SHORTHANDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": _TOKENS}
 _CHECKED_KEYS = {*_SHORTHANDS.values(), "subfolder", "revision", "attention_backend", "kv_cache_dtype", "quantization"}
 _CHECKED_KEYS |= {"tensor_parallel_size", "draft_tensor_parallel_size", "parallel_drafting"}
 _EXAMPLE = f"""{CONFIG} '{{"method": "eagle3", "model": "DRAFT", "num_speculative_tokens": 3}}'"""
-_ADVICE = {"--tp": TP, "--tp-size": TP, "--context-length": "--max-model-len", "--model-path": "--model"}
-_ADVICE |= dict.fromkeys(("--speculative-model", "--num-speculative-tokens", "--speculative-algorithm"), _EXAMPLE)
-_MODEL_FIRST = "Write the model straight after `vllm serve`."
-_SET_METHOD = f'Set "method": "eagle3" in {CONFIG}.'
+_REPLACEMENTS = {"--tp": TP, "--tp-size": TP, "--context-length": "--max-model-len", "--model-path": "--model"}
+_REPLACEMENTS |= dict.fromkeys(("--speculative-model", "--num-speculative-tokens", "--speculative-algorithm"), _EXAMPLE)
+_METHOD_HINT = f'Set "method": "eagle3" in {CONFIG}.'
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_JSON_STRING_OR_VARIABLE = re.compile(rf'(?P<string>"(?:[^"\\]|\\.)*")|{UNRESOLVED}[^\s,}}]*')
 
 
-def read(line: ServerInvocation, release: str) -> tuple[Serving, Flags]:
+def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
+    """Return the models that the command serves and its flags, as this release parses them."""
     parser = load_parser("vllm", release)
-    options = Options(line, Parsed("vllm", parser.flags, max_positionals=1, advice=_ADVICE))
-    words = _with_config(options, parser, _with_model_first(options, parser))
-    options.parsed.parse(_with_dotted_keys_joined(_normalised(options, words)))
+    options = Options("vllm", parser.flags, max_positionals=1, replacements=_REPLACEMENTS, invocation=invocation)
+    words = collect_arguments(options, parser)
+    options.parse(normalise_arguments(options, words))
     if "--omni" in words:
-        options.parsed.unsupported.clear()
-        options.add_unknown_flags("--omni hands the command to vLLM Omni, whose flags are not known", "Drop --omni.")
-    options.check_config_was_read()
+        options.unsupported.clear()
+        options.add_hidden_flags("--omni passes the command to vLLM Omni, whose flags are not known", "Remove --omni.")
+    options.check_config_file_was_read()
     options.check_overrides("--hf-overrides")
     options.check_load_format("--load-format")
-    target, settings = _target(options), _settings(options, parser)
-    if line.verifier:
-        _check_verifier(options, parser)
-        settings = settings if "speculators-settings" in parser.behaviours else {}
-    elif settings is not None:
+    target = _target(options)
+    speculative = _speculative_config(options, parser)
+    if invocation.verifier:
+        _check_verifier(options, parser, invocation.verifier)
+        if "speculators-settings" not in parser.behaviours:
+            speculative = {}
+    elif speculative is not None:
         if "subfolder" in parser.lists["speculative-config"]:
-            _find_subfolder(options, settings, target)
-        _check_draft(options, settings, target)
-    settings = settings or {}
-    draft, revision = (value if isinstance(value := settings.get(key), str) else None for key in ("model", "revision"))
-    serving = Serving(draft, revision, target, options.raw("--revision"))
-    return serving, options.finish(_flags(options, parser, settings))
-
-
-def _with_model_first(options: Options, parser: Parser) -> list[str]:
-    """`vllm serve` turns --model into its positional argument."""
-    words = list(options.line.words)
-    if options.line.program != "vllm serve":
-        return words
-    index = next((index for index, word in enumerate(words) if re.match("--model(=.|$)", word)), None)
-    if index is not None and "model-flag" not in parser.behaviours:
-        if "--model" in words:
-            options.add_unsupported("refuses --model in `vllm serve`", _MODEL_FIRST)
-    elif index is not None and words[index:] != ["--model"]:
-        flag = words.pop(index)
-        words.insert(0, flag.partition("=")[2] or words.pop(index))
-    names = {word.partition("=")[0].replace("_", "-") for word in words}
-    is_late = "--served-model-name" in names and CONFIG_FILE not in names and words[0].startswith("-")
-    if is_late and "model-after-served-name" not in parser.behaviours:
-        options.add_unsupported("needs the model as its first argument if --served-model-name is given", _MODEL_FIRST)
-    return words
-
-
-def _with_config(options: Options, parser: Parser, words: list[str]) -> list[str]:
-    """The file's arguments go after the model and before the rest, so a flag in the line wins."""
-    from_file, rest = options.with_config(words, partial(_config_words, options, parser))
-    model = [word for word in words[:1] if not word.startswith("-")]
-    if from_file and options.line.program == "vllm serve" and not model and "--model" not in from_file:
-        options.add_parse_error(f"needs the model as its first argument, or in the {CONFIG_FILE} file", _MODEL_FIRST)
-    return [*model, *from_file, *rest[len(model) :]]
-
-
-def _config_words(options: Options, parser: Parser, settings: Mapping[Any, Any]) -> Iterator[str]:
-    if not settings:
-        options.add_parse_error(f"crashes on an empty {CONFIG_FILE} file", f"Drop {CONFIG_FILE}.")
-    for key, value in settings.items():
-        if value is not False and value != []:
-            yield f"--{key}"
-        if isinstance(value, dict):
-            if "config-mappings" not in parser.behaviours:
-                options.add_unsupported(
-                    f"takes no nested mapping in the {CONFIG_FILE} file", "Write it as JSON in single quotes."
-                )
-            yield json.dumps(value, ensure_ascii=False)
-        elif not isinstance(value, bool):
-            yield from map(str, value if isinstance(value, list) else [value])
-
-
-def _normalised(options: Options, words: list[str]) -> Iterator[str]:
-    """Turn underscores in a flag's name into dashes, and -O3 into the flag that it stands for."""
-    level = "--optimization-level" if "--optimization-level" in options.parsed.flags else "-O.level"
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        if name := re.match(r"--[^.=]*", word):
-            yield name[0].replace("_", "-") + word[name.end() :]
-        elif re.match(r"-O[^.]", word):
-            yield from (level, word[2:].removeprefix("="))
-        elif word.startswith("-O.") and "-O" not in options.parsed.flags:
-            yield word.replace("-O", "-cc", 1)
-        else:
-            yield level if word == "-O" and following in ("0", "1", "2", "3") else word
-
-
-def _with_dotted_keys_joined(words: Iterator[str]) -> list[str]:
-    """Turn --flag.key value into JSON. That JSON is appended last, so it overrides other JSON for the same flag."""
-    plain: list[str] = []
-    mappings: dict[str, dict[str, Any]] = {}
-    for word in words:
-        name, equals, text = word.partition("=")
-        if not re.match(r"--?[A-Za-z][\w-]*\.", name):
-            plain.append(word)
-            continue
-        flag, *parents, key = name.removesuffix("+").split(".")
-        if (value := text if equals else next(words, None)) is None:
-            return [*plain, flag]
-        mapping = mappings.setdefault(flag, {})
-        for parent in parents:
-            mapping[parent] = mapping[parent] if isinstance(mapping.get(parent), dict) else {}
-            mapping = mapping[parent]
-        mapping[key] = value.split(",") if name.endswith("+") else value
-        with suppress(ValueError, RecursionError):
-            mapping[key] = mapping[key] if name.endswith("+") else json.loads(value)
-    return [*plain, *(word for flag, keys in mappings.items() for word in (flag, json.dumps(keys, ensure_ascii=False)))]
+            _find_draft_in_subfolder(options, speculative, target)
+        _check_draft(options, speculative, target)
+    speculative = speculative or {}
+    strings = {key: value for key, value in speculative.items() if isinstance(value, str)}
+    serving = Serving(strings.get("model"), strings.get("revision"), target, options.raw("--revision"))
+    return serving, options.finish(_flags(options, parser, speculative))
 
 
 def _target(options: Options) -> str | None:
-    positional, flagged = next(iter(options.parsed.positional), None), options.raw("--model")
-    is_module = options.line.program == "vllm module"
-    target = (flagged or positional) if is_module else (positional or flagged)
-    if is_module and positional and not flagged and not is_unresolved(positional):
-        options.add_failure("ignores a positional model argument when it is started with `python -m`", "Add --model.")
+    positional = next(iter(options.positionals), None)
+    from_flag = options.raw("--model")
+    is_module = options.invocation.program == "vllm module"
+    target = (from_flag or positional) if is_module else (positional or from_flag)
+    if is_module and positional and not from_flag and not is_unresolved(positional):
+        reason = "ignores a positional model argument when it is started with `python -m`"
+        options.add_failure(reason, "Put --model before the model.")
     elif is_module and is_unresolved(positional):
-        options.parsed.unresolved.append("that follows no flag")
+        options.unresolved_positions.append("that follows no flag")
     elif not target and options.is_complete:
-        options.add_failure("is given no target, and serves its default model", _MODEL_FIRST)
+        options.add_failure(f"{NO_TARGET}, so it serves its default model", MODEL_FIRST_HINT)
     options.check_path("target", target)
     return target
 
 
 def _json_object(options: Options, name: str, text: str | None) -> dict[str, Any] | None:
-    """None if it cannot be read, which is then reported. A variable in the place of a value becomes a string."""
-    quoted = re.sub(
-        rf'("(?:[^"\\]|\\.)*")|{UNRESOLVED}[^\s,}}]*', lambda found: found[1] or f'"{found[0]}"', text or "null"
-    )
+    """Parse the JSON object in a flag's value, without its null entries. Return None if it cannot be read.
+
+    The reason for None is reported, either here or by the parser.
+    """
+    if not text or text == "None":
+        return {}
+    # Put quotes around each variable that is outside a string, so that the rest of the JSON can still be parsed.
+    quoted = _JSON_STRING_OR_VARIABLE.sub(lambda match: match["string"] or f'"{match[0]}"', text)
     with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(quoted.replace("None", "null") if text == "None" else quoted), dict | None):
-            if not any(map(is_unresolved, value or {})):
-                return {key: item for key, item in (value or {}).items() if item is not None}
-        elif not is_unresolved(text):
-            options.add_failure(f"needs a JSON object for {name}", f"Write it as in {_EXAMPLE}.")
+        parsed = json.loads(quoted)
+        if parsed is None:
+            return {}
+        if isinstance(parsed, dict) and not any(map(is_unresolved, parsed)):
+            return {key: value for key, value in parsed.items() if value is not None}
+        if not isinstance(parsed, dict) and not is_unresolved(text):
+            options.add_failure(f"needs a JSON object for {name}", f"Write an object, as in {_EXAMPLE}.")
     if is_unresolved(text):
-        options.add_unknown_flags(f"{name} holds a variable, whose value is not known", WRITE_VALUE)
+        options.add_hidden_flags(f"{name} contains a variable, whose value is not known", VARIABLE_HINT)
     return None
 
 
-def _settings(options: Options, parser: Parser) -> dict[str, Any] | None:
-    """The keys of --speculative-config. None if they cannot be read."""
-    if (given := _json_object(options, CONFIG, options.value_allowing_typo(CONFIG))) is None:
+def _speculative_config(options: Options, parser: Parser) -> dict[str, Any] | None:
+    """Return the settings from --speculative-config and its shorthand flags, or None if they cannot be read."""
+    written = _json_object(options, CONFIG, options.raw_allowing_typo(CONFIG))
+    if written is None:
         return None
-    known, settings = parser.lists["speculative-config"], {}
-    for key, value in list(given.items())[:100]:
-        settings[name := key.replace("-", "_")] = value
-        if name not in known or (name != key and "dashed-keys" not in parser.behaviours):
-            options.parsed.add_unsupported_key(CONFIG, key, known)
-        elif name not in _CHECKED_KEYS:
-            options.unchecked_keys.append(f"{CONFIG}.{name}")
+    known_keys = parser.lists["speculative-config"]
+    speculative = {}
+    for written_key, value in list(written.items())[:100]:
+        key = written_key.replace("-", "_")
+        speculative[key] = value
+        if key not in known_keys or (key != written_key and "dashed-keys" not in parser.behaviours):
+            options.add_unsupported_key(CONFIG, written_key, known_keys)
+        elif key not in _CHECKED_KEYS:
+            options.unchecked.append(f"{CONFIG}.{key}")
     for flag, key in _SHORTHANDS.items():
         if (value := options.raw(flag)) is not None:
-            if key in settings:
-                options.add_failure(f"refuses {flag} beside the same setting in {CONFIG}", f"Drop {flag}.")
-            settings[key] = value
-    return settings
+            if key in speculative:
+                options.add_failure(f'rejects {flag} when {CONFIG} also sets "{key}"', f"Remove {flag}.")
+            speculative[key] = value
+    return speculative
 
 
-def _find_subfolder(options: Options, settings: dict[str, Any], target: str | None) -> None:
-    """Without a model, the draft lies in a subfolder of the target, by default the one named after the method."""
-    if "model" in settings and "subfolder" in settings:
-        options.add_failure('refuses "subfolder" together with "model"', "Drop one of them.")
-    elif "model" not in settings and target and (folder := settings.get("subfolder") or settings.get("method")):
-        path, is_local = f"{target}/{folder}", os.path.lexists(target)
-        if "subfolder" in settings or os.path.lexists(path):
-            settings |= {"subfolder": folder, "model": path}
-        elif not is_local and folder == "eagle3":
-            cause = "the command names no draft, and the target may hold one in its subfolder eagle3"
-            options.add_unknown_flags(cause, f'Set "model" or "subfolder" in {CONFIG}.')
+def _find_draft_in_subfolder(options: Options, speculative: dict[str, Any], target: str | None) -> None:
+    """Fill in a missing "model". vLLM uses a subfolder of the target, by default the one with the method's name."""
+    subfolder = speculative.get("subfolder") or speculative.get("method")
+    if "model" in speculative and "subfolder" in speculative:
+        options.add_failure(f'rejects "subfolder" together with "model" in {CONFIG}', "Remove one of the two keys.")
+    elif "model" not in speculative and target and subfolder:
+        path = f"{target}/{subfolder}"
+        if "subfolder" in speculative or os.path.lexists(path):
+            speculative |= {"subfolder": subfolder, "model": path}
+        elif not os.path.lexists(target) and subfolder == "eagle3":
+            cause = "the command does not name a draft, and the target may have a draft in its subfolder eagle3"
+            options.add_hidden_flags(cause, f'Set "model" or "subfolder" in {CONFIG}.')
 
 
-def _check_draft(options: Options, settings: dict[str, Any], target: str | None) -> None:
-    path, method = settings.get("model"), options.if_resolved("the method", settings.get("method"))
-    if "tensor_parallel_size" in settings:
-        options.add_failure(
-            f'refuses "tensor_parallel_size" in {CONFIG}', "Drop it. The draft is split as the target is."
-        )
-    if settings.get("parallel_drafting"):
-        options.add_unknown("parallel drafting needs a draft that was trained for it", "Drop parallel_drafting.")
+def _check_draft(options: Options, speculative: dict[str, Any], target: str | None) -> None:
+    """Check that the settings name a draft, and make vLLM run that draft as EAGLE-3."""
+    path = speculative.get("model")
+    method = options.resolved("the method", speculative.get("method"))
+    if "tensor_parallel_size" in speculative:
+        fix = "Remove that key. The draft always uses the target's tensor-parallel size."
+        options.add_failure(f'rejects "tensor_parallel_size" in {CONFIG}', fix)
+    if speculative.get("parallel_drafting"):
+        cause = "parallel drafting needs a draft that was trained for it"
+        options.add_unknown(cause, f'Remove "parallel_drafting" from {CONFIG}.')
     if method not in (None, "eagle3"):
-        options.add_failure(f"does not run an EAGLE-3 draft under the method {shown_value(str(method))}", _SET_METHOD)
+        options.add_failure(f"cannot run an EAGLE-3 draft with the method {show_safely(str(method))}", _METHOD_HINT)
     if not isinstance(path, str) or not path:
-        _report_missing_draft(options, bool(settings), target)
+        if options.is_complete:
+            _report_missing_draft(options, speculative, target)
         return
     options.check_path("draft", path)
-    if "method" not in settings and is_unresolved(path):
-        options.add_unknown("it guesses the method from the draft's path, whose value is not known", _SET_METHOD)
-    elif "method" not in settings and ("eagle-" in path.lower() or "eagle3" not in path.lower()):
-        guess = "eagle" if "eagle-" in path.lower() else "draft_model"
-        options.add_failure(f"guesses the method {guess} from the draft's path", _SET_METHOD)
-
-
-def _report_missing_draft(options: Options, has_settings: bool, target: str | None) -> None:
-    if not options.is_complete:
+    if "method" in speculative:
         return
-    if has_settings:
-        options.add_failure("is given no draft", f'Set "model" in {CONFIG} to the draft.')
-    elif target and target.startswith(UNRESOLVED) and "/" not in target and not options.line.broken:
-        options.add_unknown_flags(
-            f"the command names no draft, and {shown_value(target)} may hold any flags", WRITE_VALUE
-        )
+    if is_unresolved(path):
+        options.add_unknown("vLLM guesses the method from the draft's path, and that path is not known", _METHOD_HINT)
+    elif "eagle-" in path.lower() or "eagle3" not in path.lower():
+        guess = "eagle" if "eagle-" in path.lower() else "draft_model"
+        options.add_failure(f"guesses from the draft's path that the method is {guess}, not eagle3", _METHOD_HINT)
+
+
+def _report_missing_draft(options: Options, speculative: Mapping[str, Any], target: str | None) -> None:
+    if speculative:
+        options.add_failure(NO_DRAFT, f'Set "model" in {CONFIG} to the path of the draft.')
+    elif target and target.startswith(UNRESOLVED) and "/" not in target and not options.invocation.broken:
+        cause = f"the command does not name a draft, and {show_safely(target)} may contain more flags"
+        options.add_hidden_flags(cause, VARIABLE_HINT)
     else:
-        options.add_degradation("is given no draft", "Add the flags that `eagle3-spec launch` prints.")
+        options.add_degradation(NO_DRAFT, "Add the flags that `eagle3-spec launch` prints.")
 
 
-def _check_verifier(options: Options, parser: Parser) -> None:
-    if "remote-verifier" in parser.behaviours and not _HUB_ID.fullmatch(options.line.verifier or ""):
-        reason = "supports `vllm serve DRAFT` only if the draft's config gives its target as a Hub id"
+def _check_verifier(options: Options, parser: Parser, verifier: str) -> None:
+    """Check the target that a speculators draft names, when that draft is the only model in the command."""
+    if "remote-verifier" in parser.behaviours and not _HUB_ID.fullmatch(verifier):
+        reason = "supports `vllm serve DRAFT` only if the draft's config names its target by a Hugging Face Hub id"
         options.add_failure(reason, f"Serve the target, and name the draft in {CONFIG}.")
 
 
-def _backend(options: Options, parser: Parser, place: str, value: object) -> str | None:
-    if (name := str(options.if_resolved(place, value) or "auto").upper()) == "AUTO":
+def _backend(options: Options, parser: Parser, setting: str, value: object) -> str | None:
+    """Return the attention backend that a flag, key or variable selects, or None if vLLM chooses or rejects it."""
+    name = str(options.resolved(setting, value) or "auto").upper()
+    if name == "AUTO":
         return None
     if name not in parser.backends:
-        close = suggestion(name[:100], parser.backends)
-        options.add_unsupported(f"does not know the attention backend in {place}", f"Drop it, or correct it.{close}")
-    return name if name in parser.backends else None
+        fix = f"Correct or remove the backend's name.{suggestion(name[:100], parser.backends)}"
+        options.add_unsupported(f"does not recognise the attention backend in {setting}", fix)
+        return None
+    return name
 
 
 def _target_backend(options: Options, parser: Parser) -> str | None:
+    """Return the target's attention backend, which either of two flags or an environment variable can set."""
     config = _json_object(options, "--attention-config", options.raw("--attention-config")) or {}
-    options.unchecked_keys += ["the other keys of --attention-config"] if config.keys() - {"backend"} else []
-    places = {_BACKEND: options.text(_BACKEND), "--attention-config": config.get("backend")}
-    if all(places.values()):
-        options.add_failure(f"refuses {_BACKEND} beside a backend in --attention-config", f"Drop {_BACKEND}.")
-    variable = "VLLM_ATTENTION_BACKEND"
-    if "backend-variable" in parser.behaviours and (value := options.line.environment.get(variable)):
+    if config.keys() - {"backend"}:
+        options.unchecked.append("the other keys of --attention-config")
+    choices = {_BACKEND: options.text(_BACKEND), "--attention-config": config.get("backend")}
+    if all(choices.values()):
+        options.add_failure(f"rejects {_BACKEND} when --attention-config also sets a backend", f"Remove {_BACKEND}.")
+    if "backend-variable" in parser.behaviours and (value := options.invocation.environment.get(_BACKEND_VARIABLE)):
         if parser.backends:
-            places[variable] = value
+            choices[_BACKEND_VARIABLE] = value
         else:
-            options.unchecked_keys.append(variable)
-    return next((_backend(options, parser, place, value) for place, value in places.items() if value), None)
+            options.unchecked.append(_BACKEND_VARIABLE)
+    return next((_backend(options, parser, setting, value) for setting, value in choices.items() if value), None)
 
 
-def _cache_type(options: Options, parser: Parser, place: str, value: object) -> str | None:
-    known, name = parser.lists["cache-types"], str(options.if_resolved(place, value) or "auto")
-    if name not in known:
-        options.add_unsupported(f"rejects the value of {place}", f"Set it to auto.{suggestion(name[:100], known)}")
-    return name if name in known and value else None
+def _cache_type(options: Options, parser: Parser, setting: str, value: object) -> str | None:
+    """Return the KV cache dtype that a flag or key selects, or None if it is not set or vLLM rejects it."""
+    known_types = parser.lists["cache-types"]
+    name = str(options.resolved(setting, value) or "auto")
+    if name not in known_types:
+        fix = f"Set {setting} to auto.{suggestion(name[:100], known_types)}"
+        options.add_unsupported(f"rejects the value of {setting}", fix)
+        return None
+    return name if value else None
 
 
-def _check_lora(options: Options, parser: Parser, tokens: int | None) -> None:
+def _check_lora(options: Options, parser: Parser, draft_tokens: int | None) -> None:
     if not options.has("--enable-lora"):
         return
     if "lora" not in parser.behaviours:
-        options.add_unknown("it is not known to serve LoRA adapters together with a draft", "Use a later release.")
-    elif tokens and (budget := options.number("--max-num-batched-tokens")):
-        needed = (options.number("--max-num-seqs") or 0) * (tokens + 1)
+        options.add_unknown(LORA_UNTESTED, "Use a later release.")
+    elif draft_tokens and (budget := options.number("--max-num-batched-tokens")):
+        needed = (options.number("--max-num-seqs") or 0) * (draft_tokens + 1)
         if budget < needed:
             reason = "rejects LoRA if --max-num-batched-tokens is below --max-num-seqs × (num_speculative_tokens + 1)"
             options.add_failure(reason, f"Set --max-num-batched-tokens to at least {needed}, or lower --max-num-seqs.")
 
 
-def _flags(options: Options, parser: Parser, settings: Mapping[str, Any]) -> Flags:
-    tp, tokens = options.number(TP), options.positive(f"{CONFIG}.{_TOKENS}", settings.get(_TOKENS))
-    draft_tp = options.positive(f"{CONFIG}.draft_tensor_parallel_size", settings.get("draft_tensor_parallel_size"))
+def _flags(options: Options, parser: Parser, speculative: Mapping[str, Any]) -> Flags:
+    tp = options.number(TP)
+    draft_tokens = options.positive_integer(f"{CONFIG}.{_TOKENS}", speculative.get(_TOKENS))
+    draft_tp_key = "draft_tensor_parallel_size"
+    draft_tp = options.positive_integer(f"{CONFIG}.{draft_tp_key}", speculative.get(draft_tp_key))
     if draft_tp not in (None, 1, tp or 1) and options.is_complete and not is_unresolved(options.raw(TP)):
-        reason = "refuses a draft_tensor_parallel_size other than 1 or the target's"
-        options.add_failure(reason, "Drop that key. The draft is split as the target is in any case.")
-    _check_lora(options, parser, tokens)
-    quantisation = options.if_resolved("quantization", settings.get("quantization"))
-    has_length = (options.raw("--max-model-len") or "").lower() not in ("auto", "-1")
-    assumption = "The command's model could not be read, so eagle3-spec assumes that its path points to this draft"
+        reason = f"rejects a {draft_tp_key} that is neither 1 nor the target's tensor-parallel size"
+        options.add_failure(reason, "Remove that key. The draft always uses the target's tensor-parallel size.")
+    _check_lora(options, parser, draft_tokens)
+    draft_quantisation = options.resolved("quantization", speculative.get("quantization"))
+    has_automatic_context = (options.raw("--max-model-len") or "").lower() in ("auto", "-1")
+    assumption = "The model in the command could not be read, so eagle3-spec assumes that it is this draft"
     return Flags(
-        remarks=(assumption,) if options.line.assumes_draft else (),
+        remarks=(assumption,) if options.invocation.assumes_draft else (),
         tp=tp,
         stages=options.number("--pipeline-parallel-size") or 1,
-        draft_tokens=tokens,
-        context=options.number("--max-model-len") if has_length else None,
+        draft_tokens=draft_tokens,
+        context=None if has_automatic_context else options.number("--max-model-len"),
         allows_longer_context=options.env_enabled(LONGER_CONTEXT),
         dtype=options.dtype(),
         backend=_target_backend(options, parser),
-        draft_backend=_backend(options, parser, "attention_backend", settings.get("attention_backend")),
+        draft_backend=_backend(options, parser, "attention_backend", speculative.get("attention_backend")),
         cache_type=_cache_type(options, parser, "--kv-cache-dtype", options.raw("--kv-cache-dtype")),
-        draft_cache_type=_cache_type(options, parser, "kv_cache_dtype", settings.get("kv_cache_dtype")),
-        quantisation=next(iter(options.parsed.values.get("quantization", ())), None),
-        draft_quantisation=None if quantisation is None else str(quantisation),
-        runner={"0": "V1", "1": "V2"}.get(options.line.environment.get(RUNNER, "")),
+        draft_cache_type=_cache_type(options, parser, "kv_cache_dtype", speculative.get("kv_cache_dtype")),
+        # --quantization is only partly checked, so it is read without marking it as checked.
+        quantisation=next(iter(options.values.get("quantization", ())), None),
+        draft_quantisation=None if draft_quantisation is None else str(draft_quantisation),
+        runner={"0": "V1", "1": "V2"}.get(options.invocation.environment.get(RUNNER, "")),
         remote_code=options.has("--trust-remote-code"),
         own_target_class=(options.text("--model-impl") or "auto") in ("auto", "vllm"),
     )

@@ -1,6 +1,8 @@
-"""The flags that each release's server takes, and what it does with them. Only `--command` loads these facts.
+"""The flags that each release of a server accepts, and how it handles them. Only `--command` loads these facts.
 
-An engine's file holds named lists. Each list groups its items by the ranges of releases that have them.
+`python -m derive.flags` writes one JSON file for each engine, apart from TensorRT-LLM. Such a file holds named lists,
+for example "flags" and "behaviours". To avoid repetition, each list groups its items by the releases that have them:
+the key "0.12.0..0.14.0 0.20.0.." means the releases from 0.12.0 to 0.14.0, and all releases from 0.20.0 on.
 """
 
 import json
@@ -13,51 +15,55 @@ from typing import Any, Literal
 FOLDER = Path(__file__).parent
 
 Behaviour = Literal[
-    "config-mappings",  # a mapping in a --config file becomes JSON
-    "config-booleans",  # SGLang passes true or false from a --config file to a flag that takes a value
-    "lora",  # the release is written to serve LoRA adapters beside a draft
-    "refuses-lora",  # SGLang refuses LoRA adapters beside a draft
+    "config-mappings",  # a nested mapping in a --config file is passed on as JSON
+    "config-booleans",  # SGLang passes true or false from a --config file to a flag that needs a value
+    "lora",  # the release supports LoRA adapters together with a draft
+    "refuses-lora",  # SGLang rejects LoRA adapters together with a draft
     "serve-command",  # SGLang has `sglang serve`
-    "positional-model",  # `sglang serve` takes the target without --model-path
-    "short-model-flag",  # `sglang serve` finds the target after --model too
+    "positional-model",  # `sglang serve` accepts the target without --model-path
+    "short-model-flag",  # `sglang serve` also accepts the target after --model
     "model-type-flag",  # `sglang serve` has --model-type
     "dry-run-flag",  # `sglang serve` has --dry-run
-    "model-flag",  # `vllm serve` takes --model
-    "model-after-served-name",  # with --served-model-name, `vllm serve` takes the model anywhere in the line
-    "dashed-keys",  # vLLM takes dashes in the keys of --speculative-config
-    "speculators-settings",  # vLLM applies --speculative-config to a speculators draft that is served alone
-    "remote-verifier",  # such a draft must name its target by a Hub id
+    "model-flag",  # `vllm serve` accepts --model
+    "model-after-served-name",  # `vllm serve` accepts the model in any position, even with --served-model-name
+    "dashed-keys",  # vLLM accepts dashes in the keys of --speculative-config
+    "speculators-settings",  # vLLM applies --speculative-config in `vllm serve DRAFT`, with a speculators draft
+    "remote-verifier",  # for `vllm serve DRAFT`, the draft's config must name its target by a Hub id
     "backend-variable",  # vLLM reads VLLM_ATTENTION_BACKEND
     "v1-runner",  # vLLM has the V1 model runner
-    "runner-choice",  # vLLM may choose the V2 model runner by itself
-    "v1-separate-backend",  # under the V1 runner, the draft does not inherit the attention backend
-    "v2-backend-key",  # the V2 runner applies attention_backend in --speculative-config
+    "runner-choice",  # vLLM may choose the V2 model runner automatically
+    "v1-separate-backend",  # with the V1 runner, the draft does not inherit the target's attention backend
+    "v2-backend-key",  # the V2 runner uses attention_backend in --speculative-config
 ]
 
 
 @dataclass(frozen=True)
 class Flag:
+    """One command-line flag. The field names are also the keys in the JSON files."""
+
     names: Sequence[str]
     setting: str
-    """Flags that set the same thing share this name."""
+    """The name of what the flag sets, like argparse's `dest`. Several flags can share a setting."""
     values: int | Literal["?", "*", "+"] = 0
-    """How many values it takes, as in argparse."""
+    """The number of values, like argparse's `nargs`."""
     kind: Literal["integer", "leading-integer", "number", "size", "json"] | None = None
-    """What each value must be. A size is an integer that may end in a unit, as in 32k."""
+    """The type of each value. A size may end in a unit, as in 32k. After a leading integer, any text is ignored."""
     units: Mapping[str, int] = field(default_factory=dict)
+    """The factor for each unit of a size."""
     choices: Sequence[str] = ()
     keys: Sequence[str] = ()
-    """The dotted keys of its JSON value. At a level that has none here, any key is taken."""
+    """The valid keys of a JSON value, with dots for nesting. An object that has no keys here accepts every key."""
     any_case: bool = False
+    """Whether the choices are case-insensitive."""
     also: Sequence[str] = ()
-    """The words that it takes apart from its kind and its choices, such as None."""
+    """The special values that are accepted regardless of `kind` and `choices`, such as None."""
     off: Sequence[str] = ()
-    """The names that turn a switch off."""
+    """The names that turn a switch off, such as --no-trust-remote-code."""
     required: bool = False
     removed: bool = False
-    """The parser knows it only to refuse it."""
+    """True if the parser only keeps the flag in order to reject it."""
     variable: str | None = None
-    """The environment variable that sets it too."""
+    """The environment variable that can be used instead of the flag."""
 
 
 @dataclass(frozen=True)
@@ -66,66 +72,72 @@ class Backend:
 
     name: str
     attention: Literal["plain", "mla", "sparse"] | None = None
-    """The only kind of attention that it takes. None if that is not known."""
+    """The only kind of attention that the backend supports, or None if that is unknown."""
     cache_types: Sequence[str] = ()
+    """The KV cache dtypes that the backend lists as supported."""
     has_other_cache_types: bool = True
+    """True if the backend may support more KV cache dtypes than it lists."""
 
 
 @dataclass(frozen=True)
 class Parser:
-    """The command line of one release."""
+    """Everything that is known about the command line of one release."""
 
     flags: Mapping[str, Flag]
-    """By each of their names."""
+    """The flags, with one entry for each name of a flag."""
     behaviours: Set[Behaviour]
     backends: Mapping[str, Backend]
     lists: Mapping[str, list[Any]]
+    """All of the release's lists from the JSON file, by name."""
 
 
 @cache
-def _stored(engine: str) -> dict[str, Any]:
-    stored: dict[str, Any] = json.loads((FOLDER / f"{engine}.json").read_bytes())
-    return stored
+def _read_file(engine: str) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads((FOLDER / f"{engine}.json").read_bytes())
+    return content
 
 
 def parsed_releases(engine: str) -> list[str]:
-    """From the oldest to the newest."""
-    return list(_stored(engine)["releases"])
+    """Return the releases whose flags are known, from the oldest to the newest."""
+    return list(_read_file(engine)["releases"])
 
 
 def stored_lists(engine: str, version: str) -> dict[str, list[Any]]:
-    """The lists of one release. Empty for a release whose parser has not been run."""
-    stored = dict(_stored(engine))
-    order = {name: index for index, name in enumerate(stored.pop("releases"))}
+    """Return the non-empty lists of one release, by name. A release that is not in the file has no lists."""
+    content = dict(_read_file(engine))
+    order = {release: index for index, release in enumerate(content.pop("releases"))}
 
-    def includes(ranges: str) -> bool:
-        pairs = (item.split("..") for item in ranges.split())
-        return any(order[first] <= order.get(version, -1) <= order.get(last, len(order)) for first, last in pairs)
+    def includes_version(ranges: str) -> bool:
+        bounds = (text.split("..") for text in ranges.split())
+        return any(order[first] <= order.get(version, -1) <= order.get(last, len(order)) for first, last in bounds)
 
     lists = {
-        name: [item for ranges, items in groups.items() if includes(ranges) for item in items]
-        for name, groups in stored.items()
+        name: [entry for ranges, entries in groups.items() if includes_version(ranges) for entry in entries]
+        for name, groups in content.items()
     }
-    return {name: items for name, items in lists.items() if items}
+    return {name: entries for name, entries in lists.items() if entries}
 
 
-def by_name(flags: Iterable[Flag]) -> dict[str, Flag]:
+def flags_by_name(flags: Iterable[Flag]) -> dict[str, Flag]:
     return {name: flag for flag in flags for name in flag.names}
 
 
 @cache
 def load_parser(engine: str, version: str) -> Parser:
     lists = stored_lists(engine, version)
-    flags = ((item["names"][0], item) for item in lists.get("flags", ()))
+    flags = []
+    for fields in lists.get("flags", ()):
+        name = fields["names"][0]  # a flag's choices and JSON keys are separate lists, which are named after the flag
+        flags.append(Flag(**fields, choices=lists.get(name, ()), keys=lists.get(f"{name} keys", ())))
     return Parser(
-        by_name(Flag(**item, choices=lists.get(name, ()), keys=lists.get(f"{name} keys", ())) for name, item in flags),
-        {*lists.get("behaviours", ()), *lists.get("source-behaviours", ())},
-        {item["name"]: Backend(**item) for item in lists.get("backends", ())},
-        lists,
+        flags=flags_by_name(flags),
+        behaviours={*lists.get("behaviours", ()), *lists.get("source-behaviours", ())},
+        backends={fields["name"]: Backend(**fields) for fields in lists.get("backends", ())},
+        lists=lists,
     )
 
 
 def releases_with(engine: str, name: str) -> list[str]:
-    """The releases that take this flag."""
-    flags = ((version, load_parser(engine, version).flags.get(name)) for version in parsed_releases(engine))
-    return [version for version, flag in flags if flag and not flag.removed]
+    """Return the releases that accept the flag with this name."""
+    flags = {version: load_parser(engine, version).flags.get(name) for version in parsed_releases(engine)}
+    return [version for version, flag in flags.items() if flag and not flag.removed]
