@@ -158,8 +158,8 @@ class ArgumentParser:
         elif equals and flag.values == 0:
             self.add_unsupported(f"does not accept a value for {name}", f"Write {name} alone, or leave it out.")
         elif len(values) < min_values:
-            fix = f"Add the value. If the value starts with a dash, write {name}=VALUE."
-            self.add_error(f"needs a value after {name}", fix)
+            dash_hint = f" If the value starts with a dash, write {name}=VALUE." if self.syntax == "argparse" else ""
+            self.add_error(f"needs a value after {name}", f"Add the value.{dash_hint}")
             if remaining and not self._matching_flags(remaining[0].partition("=")[0]):
                 remaining.popleft()  # this is probably the value, which must not be printed as an unknown flag
         else:
