@@ -1,91 +1,197 @@
-"""A probe's report, as text or Markdown."""
+"""Show a probe's report as text or Markdown: first the result and what to do, and then the evidence."""
 
 import re
 import shlex
+from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import PurePath
 
 from eagle3_spec.render.markdown import shorten_paths
 from eagle3_spec.render.markup import escape, fenced, table
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
-from eagle3_spec.report.probe import MIN_AGREEMENT, WORTH_HAVING, Diagnosis, Interval, ProbeReport
-from eagle3_spec.wording import count, shell_join, show
+from eagle3_spec.report.probe import (
+    COMMAND_INTRO,
+    MIN_AGREEMENT,
+    MIN_GAIN,
+    REPORTED_FLAGS,
+    Diagnosis,
+    Interval,
+    ProbeReport,
+)
+from eagle3_spec.wording import count, listing, shell_join, show
 
 Rows = list[list[str]]
 _CHART_WIDTH = 12
+_RANKING_TITLE = "How well other settings fit the weights (fit is the overlap at the draft's best temperature)"
+_CHART_TITLE = "Fit by layer, with one column for each tap (> marks the best layers)"
 
 
-def _figure(value: float | None, interval: Interval | None, form: str) -> str:
-    if value is None:
-        return "–"
-    return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
+def probe_text(report: ProbeReport, terminal: Terminal) -> str:
+    def section(title: str, sentences: list[str]) -> list[str]:
+        return [terminal.paint(title, "bold"), *(terminal.paragraph(sentence, 2) for sentence in sentences)]
+
+    status = _status(report)
+    result = [terminal.paint(status, "green" if report.ok else "red")] if status else []
+    blocks = [result + section(_accept_length(report), [_accept_length_meaning(report)])]
+    for note, command in _notes(report):
+        blocks.append([terminal.paragraph(note), *([f"  {safe_line(command)}"] if command else [])])
+    diagnosis = report.diagnosis
+    if diagnosis:
+        blocks.append(section(_diagnosis_title(diagnosis), _conclusion(diagnosis)))
+    blocks.append([*section(_subject(report), _conditions(report)), "", *_aligned(_steps(report))])
+    if diagnosis and diagnosis.ranking:
+        blocks.append([terminal.paint(_RANKING_TITLE, "bold"), *_aligned(_ranking(diagnosis))])
+    if diagnosis and (chart := _chart(diagnosis)):
+        blocks.append([terminal.paint(_CHART_TITLE, "bold"), *chart])
+    return "\n\n".join("\n".join(block) for block in blocks) + "\n"
 
 
-def _title(report: ProbeReport) -> str:
-    reading = f"{report.engine} reads it" if report.engine else "its config means it"
-    return f"{report.source} on {report.target}, as {reading}"
+def probe_markdown(report: ProbeReport) -> str:
+    """Return Markdown that is safe to publish, because local paths are cut to their last part."""
+    paths = (report.source, report.target)
+    report = report.model_copy(update={"source": _public_name(report.source), "target": _public_name(report.target)})
+    blocks = [f"### {escape(_subject(report))}"]
+    if status := _status(report):
+        blocks.append(f"**{status}**")
+    blocks.append(f"**{_accept_length(report)}.** {_accept_length_meaning(report)}")
+    for note, command in _notes(report):
+        blocks.append(escape(shorten_paths(note, paths)))
+        if command:
+            blocks.append(fenced(safe_line(shell_join([_public_name(word) for word in shlex.split(command)]))))
+    diagnosis = report.diagnosis
+    if diagnosis:
+        blocks += [f"#### {_diagnosis_title(diagnosis)}", *map(escape, _conclusion(diagnosis))]
+    blocks += ["#### Measurements", escape(" ".join(_conditions(report))), _markdown_table(_steps(report))]
+    if diagnosis and diagnosis.ranking:
+        blocks += [f"#### {_RANKING_TITLE}", _markdown_table(_ranking(diagnosis))]
+    if diagnosis and (chart := _chart(diagnosis)):
+        blocks += [f"#### {_CHART_TITLE}", fenced("\n".join(chart))]
+    return "\n\n".join(blocks) + "\n"
 
 
-def _setting(report: ProbeReport) -> str:
-    sequences = count(report.sequences, "sequence")
-    covered = (
-        ""
-        if report.coverage is None
-        else f"; the draft's vocabulary covers {report.coverage:.0%} of the answers' tokens"
-    )
-    return f"{sequences}, taps {show(report.taps)}, {report.device}, {report.dtype}; intervals are 95%{covered}"
-
-
-def _steps(report: ProbeReport) -> Rows:
-    rows = [["step", "rows", "top-1 agreement", "overlap", "accept length"]]
-    for number, step in enumerate(report.steps, 1):
-        top1 = _figure(step.top1, step.top1_interval, ".1%")
-        overlap = _figure(step.overlap, step.overlap_interval, ".3f")
-        rows.append([str(number), f"{step.rows:,}", top1, overlap, _figure(step.accept_length, None, ".2f")])
-    return rows
+def _status(report: ProbeReport) -> str | None:
+    """Return the PASSED or FAILED line, or None if the draft works and no minimum was set."""
+    agreement = report.steps[0].top1
+    if not report.ok and agreement < MIN_AGREEMENT:
+        needed = f"at least {MIN_AGREEMENT:.0%} is required"
+        return f"FAILED: the draft predicts almost nothing (top-1 agreement is {agreement:.1%}, and {needed})"
+    if report.min_accept_length is None:
+        return None
+    if report.ok:
+        return f"PASSED: the accept length reaches the minimum of {report.min_accept_length:g}"
+    return f"FAILED: the accept length is below the minimum of {report.min_accept_length:g}"
 
 
 def _accept_length(report: ProbeReport) -> str:
-    length = _figure(report.accept_length, report.accept_length_interval, ".2f")
-    if report.rounds is None or report.accepted is None:  # a stored report that averaged over every row
-        return f"Accept length {length}, from {count(report.accept_rows, 'row')}"
-    return f"Accept length {length}: {count(report.accepted, 'token')} accepted in {count(report.rounds, 'round')}"
+    return f"Accept length {_number(report.accept_length, report.accept_length_interval, '.2f')}"
 
 
-def _gate(report: ProbeReport) -> str | None:
-    if not report.ok and (agreement := report.steps[0].top1) < MIN_AGREEMENT:
-        share = (
-            f"Its first choice is the target's on {agreement:.1%} of the rows, and the least is {MIN_AGREEMENT:.0%}."
+def _accept_length_meaning(report: ProbeReport) -> str:
+    return f"This is the tokens generated per target pass: 1 means no gain, and {len(report.steps) + 1} is the maximum."
+
+
+def _notes(report: ProbeReport) -> Iterator[tuple[str, str]]:
+    """Yield (text, command) for each note, with the most important note first. Most notes have no command."""
+    # With a diagnosis, the command is not part of a note. It belongs to the last note, which names the cause.
+    notes = list(report.notes)
+    if report.diagnosis and report.diagnosis.mends:
+        notes[-1:] = [" ".join([*notes[-1:], COMMAND_INTRO, report.diagnosis.mends[0]])]
+    for note in reversed(notes):
+        text, intro, command = note.partition(COMMAND_INTRO)
+        yield text + intro, command.strip()
+
+
+def _subject(report: ProbeReport) -> str:
+    settings = f"as {report.engine} loads it" if report.engine else "with the settings in config.json"
+    return f"Measured {report.source} on {report.target}, {settings}"
+
+
+def _conditions(report: ProbeReport) -> list[str]:
+    """Return the sentences that say what was measured."""
+    sequences = count(report.sequences, "sequence")
+    if report.rounds is None or report.accepted is None:  # stored reports may lack these counts
+        total = f"The accept length is the mean over {count(report.accept_rows, 'position')}"
+    else:
+        total = f"The target accepted {count(report.accepted, 'draft token')} in {count(report.rounds, 'round')}"
+    sentences = [
+        f"{total} on {sequences} ({report.device}, {report.dtype}).",
+        f"The draft reads the target after layers {listing(report.taps, len(report.taps))} (its taps).",
+    ]
+    if report.coverage is not None:
+        sentences.append(f"The draft's vocabulary covers {report.coverage:.0%} of the answer tokens.")
+    return [*sentences, "Ranges in brackets are 95% confidence intervals."]
+
+
+def _steps(report: ProbeReport) -> Rows:
+    rows = [["draft step", "tokens scored", "top-1 agreement", "overlap", "accept length"]]
+    for number, step in enumerate(report.steps, 1):
+        top1 = _number(step.top1, step.top1_interval, ".1%")
+        overlap = _number(step.overlap, step.overlap_interval, ".3f")
+        rows.append([str(number), f"{step.rows:,}", top1, overlap, _number(step.accept_length, None, ".2f")])
+    return rows
+
+
+def _diagnosis_title(diagnosis: Diagnosis) -> str:
+    return f"Diagnosis: {'conclusive' if diagnosis.conclusive else 'not conclusive'}"
+
+
+def _conclusion(diagnosis: Diagnosis) -> list[str]:
+    values = [f"taps {show(diagnosis.taps)}", f"rope_theta {diagnosis.rope_theta:.0f}"]
+    values += [f"{flag} true" for flag in REPORTED_FLAGS if getattr(diagnosis, flag)]
+    if diagnosis.own_embedding is not None:
+        values.append(f"the {'draft' if diagnosis.own_embedding else 'target'}'s embedding table")
+    settings = listing(values, len(values))
+    if diagnosis.mends or diagnosis.gain_interval:
+        sentences = [f"The weights fit best with {settings}.", *_expected_gain(diagnosis)]
+    else:
+        sentences = [f"No change is recommended. The current settings are {settings}."]
+    searched = count(diagnosis.searched_sequences, "sequence")
+    sample = f"The search used {searched}, and {diagnosis.held_out_sequences} more were held out to confirm its result."
+    return [*sentences, *diagnosis.doubts, sample]
+
+
+def _expected_gain(diagnosis: Diagnosis) -> Iterator[str]:
+    old, new = diagnosis.present_accept_length, diagnosis.accept_length
+    if not (old and new):
+        return
+    gain = _number(new - old, diagnosis.gain_interval, "+.2f")
+    yield f"With these settings, the accept length goes from {old:.2f} to {new:.2f}, a change of {gain}."
+    if not diagnosis.mends:
+        yield (
+            f"No `fix` command is given. That needs a statistically significant gain of over {MIN_GAIN:.0%}, and a "
+            "change that `fix` can make."
         )
-        return f"FAILED: the draft predicts almost nothing. {share}"
-    if report.min_accept_length is None:
-        return None
-    return f"{'PASSED' if report.ok else 'FAILED'}: the minimum is {report.min_accept_length:g}"
 
 
 def _ranking(diagnosis: Diagnosis) -> Rows:
-    rows = [
-        [_figure(item.gain, item.interval, "+.3f"), item.reading + (", measured at step 2" if item.step > 1 else "")]
-        for item in diagnosis.ranking
-    ]
-    header = ["change in fit", "reading (the fit is the overlap at the draft's best temperature)"]
-    return [header, *rows] if rows else []
+    rows = [["change in fit", "settings"]]
+    for comparison in diagnosis.ranking:
+        step = f", measured at step {comparison.step}" if comparison.step > 1 else ""
+        rows.append([_number(comparison.gain, comparison.interval, "+.3f"), comparison.reading + step])
+    return rows
 
 
 def _chart(diagnosis: Diagnosis) -> list[str]:
-    """A column for each tap. The bars span only the range that occurs, so that small differences show."""
-    values = [value for column in diagnosis.by_layer for value in column.values()]
-    if not values:
+    """Return a bar chart with a column for each tap. The bars start near the lowest fit, so small differences show."""
+    fits = [fit for column in diagnosis.by_layer for fit in column.values()]
+    if not fits:
         return []
-    low, span = min(values), max(values) - min(values) or 1
-    bars = {value: bar(0.05 + 0.95 * (value - low) / span, _CHART_WIDTH) for value in values}
-    marked = diagnosis.tap_ranges or [[tap] for tap in diagnosis.taps]
+    lowest = min(fits)
+    span = max(fits) - lowest or 1
+    bars = {fit: bar(0.05 + 0.95 * (fit - lowest) / span, _CHART_WIDTH) for fit in fits}
+    best_layers = diagnosis.tap_ranges or [[tap] for tap in diagnosis.taps]
     columns = [
-        [f"{'>' if layer in layers else ' '}{layer:>2} {value:.3f} {bars[value]}" for layer, value in column.items()]
-        for layers, column in zip(marked, diagnosis.by_layer, strict=True)
+        [f"{'>' if layer in best else ' '}{layer:>2} {fit:.3f} {bars[fit]}" for layer, fit in column.items()]
+        for best, column in zip(best_layers, diagnosis.by_layer, strict=True)
     ]
-    rows = [list(row) for row in zip_longest(*columns, fillvalue="")]
-    return ["Fit by layer, with one tap moved at a time (> cannot be told from the best):", *_aligned(rows)]
+    return _aligned([list(row) for row in zip_longest(*columns, fillvalue="")])
+
+
+def _number(value: float | None, interval: Interval | None, spec: str) -> str:
+    """Format a value with the format `spec`, followed by its confidence interval if it has one."""
+    if value is None:
+        return "–"
+    return f"{value:{spec}}" + (f" ({interval[0]:{spec}} to {interval[1]:{spec}})" if interval else "")
 
 
 def _aligned(rows: Rows) -> list[str]:
@@ -93,79 +199,12 @@ def _aligned(rows: Rows) -> list[str]:
     return [safe_line("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
-def _samples(diagnosis: Diagnosis) -> str:
-    searched = count(diagnosis.searched_sequences, "sequence")
-    return f"Diagnosis: searched on {searched}, with {diagnosis.held_out_sequences} more held out"
-
-
-def _conclusion(diagnosis: Diagnosis) -> list[str]:
-    settings = f"taps {show(diagnosis.taps)} and rope_theta {diagnosis.rope_theta:.0f}"
-    flags = [flag for flag in ("norm_before_residual", "norm_output") if getattr(diagnosis, flag)]
-    settings += f", with {' and '.join(flags)}" if flags else ""
-    is_changed = bool(diagnosis.mends or diagnosis.gain_interval)
-    result = f"The best reading found has {settings}." if is_changed else f"No change is advised to {settings}."
-    lines = [f"{'Conclusive' if diagnosis.conclusive else 'Not conclusive'}. {result}", *diagnosis.doubts]
-    if is_changed and diagnosis.accept_length and diagnosis.present_accept_length:
-        gain = _figure(diagnosis.accept_length - diagnosis.present_accept_length, diagnosis.gain_interval, "+.2f")
-        effect = (
-            f"The accept length would go from {diagnosis.present_accept_length:.2f} to {diagnosis.accept_length:.2f}"
-        )
-        unproven = f"No change to the files is advised: that takes a sure gain of over {WORTH_HAVING:.0%}."
-        lines.append(f"{effect}, by {gain}. {'To mend it:' if diagnosis.mends else unproven}")
-    return lines
-
-
-def probe_text(report: ProbeReport, terminal: Terminal) -> str:
-    blocks = [
-        [terminal.paint(_title(report), "bold"), terminal.paragraph(_setting(report), 2)],
-        _aligned(_steps(report)),
-    ]
-    blocks.append([terminal.paint(_accept_length(report), "bold"), *(terminal.paragraph(n, 2) for n in report.notes)])
-    if diagnosis := report.diagnosis:
-        blocks += [[terminal.paint(_samples(diagnosis), "bold"), *_aligned(_ranking(diagnosis))], _chart(diagnosis)]
-        mends = (f"  {safe_line(mend)}" for mend in diagnosis.mends)
-        blocks.append([*map(terminal.paragraph, _conclusion(diagnosis)), *mends])
-    if gate := _gate(report):
-        blocks.append([terminal.paint(gate, "green" if report.ok else "red")])
-    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+def _markdown_table(rows: Rows) -> str:
+    return table(rows[0], ([escape(cell) for cell in row] for row in rows[1:]))
 
 
 def _public_name(source: str) -> str:
-    """Cut a local path to its last part. A name of the form org/name may be a Hub repository, and stays."""
-    return source if "://" in source or re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) else PurePath(source).name or source
-
-
-def _public_text(text: str, report: ProbeReport) -> str:
-    """Remove the local paths from a note, or from a `fix` command that may end it."""
-    note, start, arguments = text.partition("eagle3-spec fix ")
-    if "--target" not in arguments or "`" in note[-1:]:  # the note only mentions the command
-        return shorten_paths(text, (report.source, report.target))
-    words = [_public_name(word) for word in shlex.split(arguments)]
-    return shorten_paths(note, (report.source, report.target)) + start + shell_join(words)
-
-
-def _without_local_paths(report: ProbeReport) -> ProbeReport:
-    diagnosis = report.diagnosis
-    if diagnosis:
-        diagnosis = diagnosis.model_copy(update={"mends": [_public_text(mend, report) for mend in diagnosis.mends]})
-    names = {"source": _public_name(report.source), "target": _public_name(report.target)}
-    return report.model_copy(
-        update={**names, "notes": [_public_text(note, report) for note in report.notes], "diagnosis": diagnosis}
-    )
-
-
-def probe_markdown(report: ProbeReport) -> str:
-    report = _without_local_paths(report)
-
-    def grid(rows: Rows) -> str:
-        return table(rows[0], ([escape(cell) for cell in row] for row in rows[1:]))
-
-    blocks = [f"### {escape(_title(report))}", escape(_setting(report))]
-    blocks += [grid(_steps(report)), f"**{_accept_length(report)}**", *map(escape, report.notes)]
-    if diagnosis := report.diagnosis:
-        blocks += [f"#### {_samples(diagnosis)}", *([grid(_ranking(diagnosis))] if diagnosis.ranking else [])]
-        blocks += [fenced("\n".join(chart))] if (chart := _chart(diagnosis)) else []
-        blocks += [*map(escape, _conclusion(diagnosis)), *(fenced(safe_line(mend)) for mend in diagnosis.mends)]
-    if gate := _gate(report):
-        blocks.append(f"**{gate}**")
-    return "\n\n".join(blocks) + "\n"
+    """Cut a local path to its last part. A name of the form org/name is kept, because it may be a Hub repository."""
+    if "://" in source or re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+        return source
+    return PurePath(source).name or source

@@ -1,4 +1,4 @@
-"""What a probe returns."""
+"""The report that `probe` returns."""
 
 from typing import Literal
 
@@ -8,77 +8,119 @@ from eagle3_spec.report.base import Record, Result, Text
 from eagle3_spec.version import __version__
 
 Interval = tuple[float, float]
-WORTH_HAVING = 0.02
-"""A change is advised only if it raises the accept length by more than this share."""
+MIN_GAIN = 0.02
+"""The probe recommends a change only if the accept length rises by more than this fraction."""
 MIN_AGREEMENT = 0.1
-"""A draft whose first step agrees on fewer rows predicts almost nothing. Proposing common tokens can reach this."""
+"""Below this top-1 agreement at step 1, a draft predicts almost nothing. Guessing common tokens can score as much."""
+REPORTED_FLAGS = ("norm_before_residual", "norm_output")
+"""The config flags that have a field of the same name in `Diagnosis`."""
+COMMAND_INTRO = "To write a corrected copy, run:"
+"""In a note, the rest of the text after these words is a `fix` command."""
 
 
 class Step(Record):
-    """One draft step, fed with the sequence's own tokens."""
+    """The results for one draft step. Each step gets the sequence's real tokens as its input."""
 
-    rows: int = Field(description="The rows scored.")
-    top1: float = Field(description="The share of rows where the draft's first choice is the target's.")
-    top1_interval: Interval | None = Field(description="95%, over sequences. Null for one sequence.")
-    overlap: float | None = Field(description="The mean sum of min(p, q). Null without the target's distribution.")
-    overlap_interval: Interval | None = Field(description="95%, over sequences.")
-    accept_length: float | None = Field(default=None, description="The accept length of a chain that ends here.")
+    rows: int = Field(description="The number of tokens that were scored at this step.")
+    top1: float = Field(description="Top-1 agreement: the fraction of rows where draft and target pick the same token.")
+    top1_interval: Interval | None = Field(
+        description="The 95% confidence interval of top1. Null if there is only one sequence."
+    )
+    overlap: float | None = Field(
+        description="The chance of acceptance when sampling at temperature 1: the mean sum of min(p, q) over the "
+        "target's and the draft's probabilities. Null if the target's probabilities are not available."
+    )
+    overlap_interval: Interval | None = Field(description="The 95% confidence interval of overlap.")
+    accept_length: float | None = Field(default=None, description="The accept length if drafting stops at this step.")
 
 
 class Comparison(Record):
-    """Another reading of the same weights against the config's, on the sequences that the search did not use."""
+    """How well other settings fit the same weights, measured on the held-out sequences."""
 
-    reading: str = Field(description="What differs from the config.")
-    step: int = Field(description="The draft step whose fit is compared.")
-    gain: float = Field(description="Its fit less the config's. The fit is the overlap at the best temperature.")
-    interval: Interval | None = Field(description="95%, paired sequence by sequence.")
+    reading: str = Field(description="The settings that differ from the measured settings.")
+    step: int = Field(description="The draft step at which the fit is compared.")
+    gain: float = Field(
+        description="The change in fit from the measured settings. The fit is the overlap at the temperature that "
+        "suits the draft best."
+    )
+    interval: Interval | None = Field(description="The 95% confidence interval of gain, paired by sequence.")
 
 
 class Diagnosis(Record):
-    """The settings that fit the weights best. A present value is kept unless it fits clearly worse."""
+    """The settings that fit the weights best. A current value is kept unless it fits clearly worse."""
 
     taps: list[int] = Field(description="The taps, in the order in which fc reads them.")
     tap_ranges: list[list[int]] = Field(
-        default=[], description="For each tap, the layers that cannot be told from the best. Empty if none was tested."
+        default=[],
+        description="For each tap, the layers that fit about as well as the best layer. Empty if the taps were not "
+        "tested.",
     )
     rope_theta: float = Field(description="The RoPE base.")
-    norm_before_residual: bool = Field(description="The flag of that name.")
-    norm_output: bool = Field(description="The flag of that name.")
-    own_embedding: bool | None = Field(default=None, description="The draft's own table is used, not the target's.")
-    conclusive: bool = Field(description="Every rival within reach fits clearly worse.")
-    doubts: list[str] = Field(description="Why it is not conclusive.")
-    mends: list[Text] = Field(description="The command to run. Empty unless the gain is real and worth having.")
-    accept_length: float | None = Field(description="With these settings, on the held-out sequences.")
-    present_accept_length: float | None = Field(description="With the present ones, on the same sequences.")
-    gain_interval: Interval | None = Field(default=None, description="95%, of the difference. Null without a change.")
-    ranking: list[Comparison] = Field(description="Readings that were tried, by step and then the best first.")
-    by_layer: list[dict[int, float]] = Field(description="For each tap, the fit if it alone is moved.")
-    searched_sequences: int = Field(description="The sequences that the search used.")
-    held_out_sequences: int = Field(description="The sequences that it did not.")
+    norm_before_residual: bool = Field(description="The value for the config key norm_before_residual.")
+    norm_output: bool = Field(description="The value for the config key norm_output.")
+    own_embedding: bool | None = Field(
+        default=None, description="True if the draft uses its own embedding table, and false if it uses the target's."
+    )
+    conclusive: bool = Field(description="True if every alternative that was tried fits clearly worse.")
+    doubts: list[str] = Field(description="The reasons why the diagnosis is not conclusive.")
+    mends: list[Text] = Field(
+        description="The `fix` command that applies these settings. Empty unless the accept length rises by more than "
+        "2% and the rise is statistically significant."
+    )
+    accept_length: float | None = Field(description="The accept length with these settings, on the held-out sequences.")
+    present_accept_length: float | None = Field(
+        description="The accept length with the current settings, on the same sequences."
+    )
+    gain_interval: Interval | None = Field(
+        default=None,
+        description="The 95% confidence interval of the difference between the two accept lengths. Null if no setting "
+        "changes.",
+    )
+    ranking: list[Comparison] = Field(description="The alternatives that were tried, sorted by step, best fit first.")
+    by_layer: list[dict[int, float]] = Field(
+        description="For each tap, the fit at each layer when only that tap is moved."
+    )
+    searched_sequences: int = Field(description="The number of sequences that were used to search for the settings.")
+    held_out_sequences: int = Field(description="The number of sequences that were held out to confirm the result.")
 
 
 class ProbeReport(Result):
-    """How often a target accepts an EAGLE-3 draft's tokens."""
+    """How often a target accepts a draft's tokens."""
 
     probe_version: Literal[1] = Field(default=1, description="The version of this format.")
-    tool_version: str = Field(default=__version__, description="The release of eagle3-spec that wrote it.")
-    source: Text = Field(description="The draft, as it was given.")
-    target: Text = Field(description="The target, as it was given.")
-    engine: str | None = Field(default=None, description="The engine whose reading was measured. Null: the config's.")
-    ok: bool = Field(
-        description="The first step agrees on at least 10% of the rows, and the accept length reaches any minimum."
+    tool_version: str = Field(default=__version__, description="The release of eagle3-spec that wrote the report.")
+    source: Text = Field(description="The path or Hub repository of the draft.")
+    target: Text = Field(description="The path or Hub repository of the target.")
+    engine: str | None = Field(
+        default=None,
+        description="The engine whose way of loading the draft was measured. Null if the draft was measured with the "
+        "settings in config.json.",
     )
-    min_accept_length: float | None = Field(description="That minimum.")
-    device: str = Field(description="Where the draft ran.")
-    dtype: str = Field(description="The type that it computed in.")
-    taps: list[int] = Field(description="The taps with which it was measured.")
-    sequences: int = Field(description="The sequences scored.")
-    steps: list[Step] = Field(description="The first draft step, then each later one.")
-    accept_length: float = Field(description="1 + accepted / rounds, as a server counts it for a greedy chain.")
-    accept_length_interval: Interval | None = Field(description="95%, over sequences.")
-    accept_rows: int = Field(description="The rows that a whole chain starts from.")
-    rounds: int | None = Field(default=None, description="The rounds. Each starts where the last one ended.")
-    accepted: int | None = Field(default=None, description="The drafted tokens that the target accepts in them.")
-    coverage: float | None = Field(default=None, description="The share of the answers' tokens that can be drafted.")
-    notes: list[Text] = Field(description="Limits of these inputs, engines that differ, and likely causes.")
-    diagnosis: Diagnosis | None = Field(default=None, description="Null unless it was asked for.")
+    ok: bool = Field(
+        description="True if the top-1 agreement at step 1 is at least 10%, and the accept length reaches "
+        "min_accept_length if that is set."
+    )
+    min_accept_length: float | None = Field(description="The accept length that was required, or null.")
+    device: str = Field(description="The device on which the draft ran.")
+    dtype: str = Field(description="The dtype in which the draft ran.")
+    taps: list[int] = Field(description="The taps that were used. Tap t is the target's hidden state after t layers.")
+    sequences: int = Field(description="The number of sequences that were scored.")
+    steps: list[Step] = Field(description="The results for each draft step, in order.")
+    accept_length: float = Field(
+        description="The mean number of tokens generated per round with greedy decoding: 1 + accepted / rounds, as a "
+        "server counts it."
+    )
+    accept_length_interval: Interval | None = Field(description="The 95% confidence interval of accept_length.")
+    accept_rows: int = Field(description="The number of positions that are followed by enough text to score all steps.")
+    rounds: int | None = Field(
+        default=None, description="The number of draft-and-verify rounds. Each round starts where the last one ended."
+    )
+    accepted: int | None = Field(default=None, description="The number of draft tokens accepted in those rounds.")
+    coverage: float | None = Field(
+        default=None, description="The fraction of the answer tokens that are in the draft's vocabulary."
+    )
+    notes: list[Text] = Field(
+        description="Limits of the measurement, engines that load the draft differently, and last the likely causes of "
+        "a low accept length."
+    )
+    diagnosis: Diagnosis | None = Field(default=None, description="The result of --diagnose. Null without that flag.")

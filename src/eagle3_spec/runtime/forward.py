@@ -1,4 +1,4 @@
-"""The forward check: a prefill and a chain of draft steps on seeded inputs."""
+"""The check at depth `forward`: run a prefill and a few draft steps on seeded random inputs."""
 
 from functools import partial
 
@@ -21,34 +21,40 @@ _STAND_IN_HEAD_ROWS = 256
 
 
 def run_forward(source: Source, layout: Layout, device: torch.device) -> ForwardResult:
+    """Run the draft, and return a summary of the run with the problem that each forward pass showed, if any."""
     with device_failures(device), torch.inference_mode():
         streamed = streamable(source, layout) if device.type == "cpu" else []
         draft = build_draft(source, layout, device, None, streamed)
         with StreamedWeights(draft, source, layout, streamed):
             steps = _chain(draft)
-    borrowed = {EMBEDDING: draft.embed_tokens, HEAD: draft.head}
+    tables = {EMBEDDING: draft.embed_tokens, HEAD: draft.head}
     summary = Forward(
         device=str(device),
         dtype=str(draft.norm.weight.dtype).removeprefix("torch."),
         steps=len(steps) - 1,
         weights=sum(parameter.numel() for parameter in draft.parameters()),
-        stand_ins=[name for name, own in borrowed.items() if own is None],
+        stand_ins=[name for name, table in tables.items() if table is None],
     )
     return summary, steps
 
 
 def _chain(draft: Proposer) -> list[StepFault]:
+    """Draft a chain of tokens after a short prompt. Random values replace the target's states and tables."""
     spec = draft.spec
     head = draft.head
     if head is None:
         rows = min(_STAND_IN_HEAD_ROWS, spec.draft_vocab_size)
-        head = _seeded(draft, -1, rows, spec.hidden_size) * spec.hidden_size**-0.5
+        head = _random_values(draft, -1, rows, spec.hidden_size) * spec.hidden_size**-0.5
     tokens = [spec.vocab_size * (row + 1) // (2 * PREFILL_ROWS) for row in range(PREFILL_ROWS)]
-    states = _seeded(draft, -2, 1, PREFILL_ROWS, spec.input_width)
-    return [_fault(*outputs) for outputs in draft.propose(partial(_embeds, draft), tokens, states, head, STEPS)]
+    states = _random_values(draft, -2, 1, PREFILL_ROWS, spec.input_width)
+    return [_find_problem(*outputs) for outputs in draft.propose(partial(_embed, draft), tokens, states, head, STEPS)]
 
 
-def _fault(logits: Tensor, next_state: Tensor) -> StepFault:
+def _find_problem(logits: Tensor, next_state: Tensor) -> StepFault:
+    """Return what is wrong with the outputs of one forward pass, or None if nothing is.
+
+    "token" means that every token has the same logit. "input" means that every input row gives the same logits.
+    """
     if not (logits.isfinite().all() and next_state.isfinite().all()):
         return "not finite"
     if logits.shape[1] > 1 and (logits == logits[:, :1]).all():
@@ -56,14 +62,15 @@ def _fault(logits: Tensor, next_state: Tensor) -> StepFault:
     return "input" if len(logits) > 1 and (logits == logits[:1]).all() else None
 
 
-def _embeds(draft: Proposer, tokens: list[int]) -> Tensor:
+def _embed(draft: Proposer, tokens: list[int]) -> Tensor:
+    """Return the embeddings of the tokens. They are random if the draft uses the target's embedding table."""
     if draft.embed_tokens is not None:
         return draft.embed_tokens.weight[tokens][None]
-    # The target's table would take gigabytes, and only these rows are needed.
-    return torch.stack([_seeded(draft, token, draft.spec.hidden_size) for token in tokens])[None]
+    # A whole random table would take gigabytes, so only the rows for these tokens are generated.
+    return torch.stack([_random_values(draft, token, draft.spec.hidden_size) for token in tokens])[None]
 
 
-def _seeded(draft: Proposer, seed: int, *shape: int) -> Tensor:
-    """Drawn on the CPU, so that every device gets the same values."""
+def _random_values(draft: Proposer, seed: int, *shape: int) -> Tensor:
+    """Return random values on the draft's device. They are drawn on the CPU, so every device gets the same values."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
     return values.to(draft.norm.weight)

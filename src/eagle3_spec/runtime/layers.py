@@ -1,4 +1,4 @@
-"""The small modules. Their parameters start empty, because every one is loaded."""
+"""The embedding table, RMSNorm and the MLP. The checkpoint overwrites all their weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,14 +15,14 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), partial(functional.gelu, approximate="tanh"))
 
 
-def _empty(*shape: int) -> nn.Parameter:
+def _uninitialised(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape), requires_grad=False)
 
 
 class Embedding(nn.Module):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
-        self.weight = _empty(rows, width)
+        self.weight = _uninitialised(rows, width)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.weight[ids]
@@ -31,12 +31,12 @@ class Embedding(nn.Module):
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight = _empty(width)
+        self.weight = _uninitialised(width)
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype)
+        upcast = x.to(torch.promote_types(x.dtype, torch.float32))
+        return self.weight * (upcast * torch.rsqrt(upcast.square().mean(-1, keepdim=True) + self.eps)).to(x.dtype)
 
 
 class MLP(nn.Module):

@@ -1,4 +1,4 @@
-"""Build the draft on the meta device, and then assign it the checkpoint's own tensors."""
+"""Load a draft checkpoint as a torch module."""
 
 from collections.abc import Collection
 
@@ -21,37 +21,42 @@ def load_draft(
 ) -> Proposer:
     """Load a draft as a torch module.
 
-    Call the module with `input_embeds` [B, T, H] and `aux_hidden_states` [B, T, n × Ht]. It runs the first
-    draft step at positions 0 to T−1, and returns the logits [B, T, Vd] and the next step's state [B, T, H].
+    For an EAGLE-3 draft, call the module with `input_embeds` [batch, tokens, hidden_size] and `aux_hidden_states`
+    [batch, tokens, number of taps × the target's hidden size]. The call runs the first draft step, with positions
+    that start at 0. It returns the logits [batch, tokens, draft_vocab_size] and the hidden states for the next step
+    [batch, tokens, hidden_size].
 
     Args:
-        source: A folder, a weights file in one, or a Hub repository.
-        device: A torch device, or `"auto"` for CUDA, then MPS, then the CPU.
-        dtype: The type to compute in. `None` keeps the stored type.
+        source: A checkpoint folder, a weights file in such a folder, or a Hub repository.
+        device: A torch device, or `"auto"` for the first available of CUDA, MPS and the CPU.
+        dtype: The dtype to compute in. `None` keeps the checkpoint's dtype.
 
     Raises:
-        InvalidCheckpointError: The tensors do not fit the config.
-        CannotCheckError: The device is absent or out of memory, or the variant is not covered.
-        UsageError: An argument is wrong.
+        InvalidCheckpointError: The tensors do not match the config.
+        CannotCheckError: The device is unavailable or out of memory, or this kind of draft is unsupported.
+        UsageError: An argument is invalid.
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UsageError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}.")
-    chosen, location = choose_device(device), locate(source, may_download=True)
+    device = choose_device(device)
+    location = locate(source, may_download=True)
     if location.is_config_only:
-        raise UsageError(f"{location.label} is a lone config. Give the folder that holds the weights.")
-    checked = check(location, Options("structure"))
-    checked.report.raise_for_errors()
-    with unchanged(location), device_failures(chosen):
-        return build_draft(location.source, checked.draft.layout, chosen, dtype)
+        raise UsageError(f"{location.label} is a config file without weights. Pass the checkpoint folder.")
+    validated = check(location, Options("structure"))
+    validated.report.raise_for_errors()
+    with unchanged(location), device_failures(device):
+        return build_draft(location.source, validated.draft.layout, device, dtype)
 
 
 def build_draft(
     source: Source, layout: Layout, device: torch.device, dtype: torch.dtype | None, unread: Collection[str] = ()
 ) -> Proposer:
-    """The matrices named in `unread` get their stored shapes, but stay on the meta device."""
+    """Build the model on the meta device, and then assign the checkpoint's tensors to it.
+
+    The matrices named in `unread` are not read. They stay on the meta device, for `StreamedWeights` to read later.
+    """
     with torch.device("meta"):
         draft = layout.spec.algorithm.model(layout.spec, layout.tensors)
-    draft.load_state_dict(
-        state_dict(source, layout, device, dtype or stored_dtype(layout), unread), strict=True, assign=True
-    )
+    tensors = state_dict(source, layout, device, dtype or stored_dtype(layout), unread)
+    draft.load_state_dict(tensors, strict=True, assign=True)
     return draft.eval().requires_grad_(False)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as a state dict."""
+"""Read a checkpoint's tensors into a state dict."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -14,14 +14,14 @@ from eagle3_spec.spec.tensors.scales import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.stored import FLOATS, FP8, GGUF_SCALES, StoredTensor
 from eagle3_spec.spec.tensors.table import unfused
 
-_BAND_VALUES = 2**20
+_VALUES_AT_ONCE = 2**20
 
 
 def stored_dtype(layout: Layout) -> torch.dtype:
-    """The type that most of the weights have, so that they need no converted copy."""
+    """Return the dtype that most of the weights have. Computing in that dtype avoids converted copies."""
     sizes: Counter[str] = Counter()
     for tensor in layout.tensors.values():
-        # A GGUF's norms are float32 whatever its matrices are, and its blocks would take twice the memory in that.
+        # A quantised GGUF has float32 norms, but unpacking its matrices to float32 would take twice the memory.
         if tensor.dtype in GGUF_SCALES:
             sizes["bfloat16"] += tensor.elements
         elif tensor.dtype in FLOATS:
@@ -31,19 +31,20 @@ def stored_dtype(layout: Layout) -> torch.dtype:
 
 
 def read_tensor(source: Source, tensor: StoredTensor) -> Tensor:
-    """The container's reader has found the bytes, so no pickle is ever loaded."""
+    """Read one tensor by its byte range. A .bin file is read the same way, so no pickle is ever loaded."""
     raw = torch.frombuffer(source.buffer(tensor.file, tensor.offset, tensor.span), dtype=torch.uint8)
     dtype = getattr(torch, tensor.type_name)
-    flat = (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype)  # a copy is aligned
+    flat = (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype)  # cloning aligns the data
     return flat.view(tensor.shape) if tensor.strides is None else flat.as_strided(tensor.shape, tensor.strides)
 
 
 def state_dict(
     source: Source, layout: Layout, device: torch.device, dtype: torch.dtype, unread: Collection[str]
 ) -> dict[str, Tensor]:
+    """Return the tensors that the model uses, dequantised and with fused projections split."""
     state: dict[str, Tensor] = {}
     for name, stored in layout.tensors.items():
-        if name == "t2d" or not layout.table[name].used:  # t2d serves training only
+        if name == "t2d" or not layout.table[name].used:  # only training uses t2d
             continue
         if name in unread:
             state[name] = torch.empty(stored.shape, dtype=dtype, device="meta")
@@ -59,8 +60,9 @@ def state_dict(
 
 
 def _unpacked(source: Source, stored: StoredTensor, dtype: torch.dtype) -> Tensor:
-    """In bands, so that no float32 copy of the whole matrix is made."""
-    result, step = torch.empty(stored.shape, dtype=dtype, device="cpu"), max(_BAND_VALUES // stored.shape[1], 1)
+    """Dequantise a GGUF matrix a few rows at a time, to avoid a float32 copy of the whole matrix."""
+    result = torch.empty(stored.shape, dtype=dtype, device="cpu")
+    step = max(_VALUES_AT_ONCE // stored.shape[1], 1)
     for start in range(0, len(result), step):
         stop = min(start + step, len(result))
         result[start:stop] = torch.from_numpy(unpack_rows(source, stored, start, stop))
@@ -68,7 +70,7 @@ def _unpacked(source: Source, stored: StoredTensor, dtype: torch.dtype) -> Tenso
 
 
 def _as_trained(spec: DraftSpec, name: str, tensor: Tensor) -> Tensor:
-    """Undo what a converter has changed."""
+    """Undo a converter's changes: absolute ids in d2t, and interleaved rows in q_proj and k_proj."""
     if name == "d2t" and spec.trainer_format.absolute_d2t:
         return tensor - torch.arange(len(tensor), device="cpu")
     if name.endswith(("q_proj.weight", "k_proj.weight")) and spec.trainer_format.interleaved_qk:
@@ -77,6 +79,7 @@ def _as_trained(spec: DraftSpec, name: str, tensor: Tensor) -> Tensor:
 
 
 def _dequantised(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -> Tensor:
+    """Multiply an FP8 matrix by its scales. Each scale covers one `block` of rows and columns."""
     rows, columns = weight.shape
     height, width = block or (rows, columns)
     grid = scale.float().reshape(block_grid((height, width), (rows, columns)))

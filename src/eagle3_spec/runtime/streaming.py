@@ -1,4 +1,4 @@
-"""Multiply by large matrices straight from their files, so that the forward check on a CPU needs little memory."""
+"""Read large matrices from their files during the forward pass, so that the check needs little memory on a CPU."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -14,24 +14,29 @@ from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, unfused
 
 BAND_BYTES = 128 * 2**20
+"""The size of a band: the rows of a matrix that are read and multiplied at one time."""
 
 
 def streamable(source: Source, layout: Layout) -> list[str]:
-    """Name the matrices that are larger than a band, and that lie in a file exactly as the model uses them."""
-    spec, type_name = layout.spec, str(stored_dtype(layout)).removeprefix("torch.")
+    """Return the names of the matrices that are larger than a band and can be used without any conversion."""
+    spec = layout.spec
+    type_name = str(stored_dtype(layout)).removeprefix("torch.")
 
     def is_used_as_stored(name: str, tensor: StoredTensor) -> bool:
         is_permuted = spec.trainer_format.interleaved_qk and name.endswith(("q_proj.weight", "k_proj.weight"))
         is_fused = [part for part, _ in unfused(spec, name, tensor.shape[0])] != [name]
         return tensor.type_name == type_name and not (tensor.strides or is_permuted or is_fused)
 
-    matrices = {name: item for name, item in layout.tensors.items() if len(item.shape) == 2 and name != EMBEDDING}
-    large = (name for name, item in matrices.items() if item.nbytes > BAND_BYTES and source.path(item.file))
-    return [name for name in large if layout.table[name].used and is_used_as_stored(name, matrices[name])]
+    names = []
+    for name, tensor in layout.tensors.items():
+        is_large_matrix = len(tensor.shape) == 2 and name != EMBEDDING and tensor.nbytes > BAND_BYTES
+        if is_large_matrix and source.path(tensor.file) and layout.table[name].used and is_used_as_stored(name, tensor):
+            names.append(name)
+    return names
 
 
 class StreamedWeights(TorchFunctionMode):
-    """Within this context, a linear layer whose weight was left on the meta device reads it in bands of rows."""
+    """A context manager in which the linear layers with the given names read their weights one band at a time."""
 
     def __init__(self, draft: nn.Module, source: Source, layout: Layout, names: Collection[str]) -> None:
         super().__init__()
@@ -48,13 +53,14 @@ class StreamedWeights(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        stored, outputs = self._stored[id(weight)], []
+        stored = self._stored[id(weight)]
+        outputs = []
         row_bytes = stored.nbytes // len(weight)
-        step = len(self._buffer) // row_bytes
-        for first in range(0, len(weight), step):
-            rows = min(step, len(weight) - first)
+        band_rows = len(self._buffer) // row_bytes
+        for first in range(0, len(weight), band_rows):
+            rows = min(band_rows, len(weight) - first)
             band = self._buffer[: rows * row_bytes]
             self._source.read_into(stored.file, stored.offset + first * row_bytes, band.numpy().data)
-            own_bias = None if bias is None else bias[first : first + rows]
-            outputs.append(nn.functional.linear(inputs, band.view(weight.dtype).view(rows, -1), own_bias))
+            band_bias = None if bias is None else bias[first : first + rows]
+            outputs.append(nn.functional.linear(inputs, band.view(weight.dtype).view(rows, -1), band_bias))
         return torch.cat(outputs, -1)

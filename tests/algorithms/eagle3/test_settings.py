@@ -1,4 +1,4 @@
-"""A setting that is added to the table and to the model, and nowhere else, is handled safely everywhere."""
+"""Test that every command handles a new setting that was added only to the table of settings and to the model."""
 
 import json
 import os
@@ -22,7 +22,7 @@ Eagle3Draft.logits = lambda self, *inputs: _logits(self, *inputs) / (2 if self.s
 SCRIPT = """
 import json, sys, torch
 import eagle3_spec
-from eagle3_spec.commands.probe.settings import FLAGS
+from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.runtime import load_draft
 
 plain, invented, target, out, *engines = sys.argv[1:]
@@ -32,7 +32,7 @@ def verdicts(draft):
         report = eagle3_spec.validate_checkpoint(draft, target=target, engines=engines)
     except eagle3_spec.CannotCheckError as error:
         report = error.report
-    return {key: item.verdict for key, item in report.engines.items()}, report.contract
+    return {key: engine.verdict for key, engine in report.engines.items()}, report.contract
 
 inputs = torch.ones(1, 2, 64), torch.ones(1, 2, 192)
 logits = [load_draft(draft)(*inputs)[0] for draft in (plain, invented)]
@@ -44,16 +44,18 @@ print(json.dumps({
     "diff": [(finding.rule, finding.severity) for finding in lost],
     "fix": eagle3_spec.fix_checkpoint(invented, out, target, settings={"halve_logits": False}).changes,
     "inspect": eagle3_spec.inspect_checkpoint(invented).model_dump_json(),
-    "probe": FLAGS,
+    "probe": Settings.from_spec(load_draft(invented).spec, False).flags,
 }))
 """
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, target):
+    """Add the setting halve_logits to a copy of the package, and return what SCRIPT prints with that copy."""
     folder = tmp_path_factory.mktemp("invented")
     package = shutil.copytree(Path(eagle3_spec.__file__).parent, folder / "src" / "eagle3_spec")
-    table, model = package / "algorithms/eagle3/spec.py", package / "algorithms/eagle3/model.py"
+    table = package / "algorithms/eagle3/spec.py"
+    model = package / "algorithms/eagle3/model.py"
     table.write_text(table.read_text().replace("    norm_before_residual:", f"{ROW}    norm_before_residual:"))
     model.write_text(model.read_text() + IN_MODEL)
     drafts = Draft(folder / "plain").ids().save(), Draft(folder / "invented").ids().set(halve_logits=True).save()
@@ -64,19 +66,20 @@ def results(tmp_path_factory, target):
     return json.loads(done.stdout)
 
 
-def test_no_release_of_any_engine_is_ok_for_it(results):
-    (plain, _), (invented, _) = results["plain"], results["invented"]
+def test_no_release_of_any_engine_is_ok_with_the_new_setting(results):
+    plain, _ = results["plain"]
+    invented, _ = results["invented"]
     assert results["is_computed"]
     assert len(invented) == sum(len(engine.known_versions()) for engine in ENGINES.values())
     assert set(plain.values()) == {"ok"}
     assert set(invented.values()) <= {"degrades", "unknown"}
 
 
-def test_it_is_outside_contract_v1(results):
+def test_the_new_setting_is_outside_contract_v1(results):
     assert (results["plain"][1], results["invented"][1]) == ("v1", "v2")
 
 
-def test_the_commands_know_it(results):
+def test_diff_fix_inspect_and_probe_know_the_new_setting(results):
     assert results["diff"] == [["diff-setting-lost", "error"]]
     assert results["fix"][0] == "halve_logits: true → false (as asked)"
     assert "halve_logits" in results["inspect"]

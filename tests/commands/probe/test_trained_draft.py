@@ -1,4 +1,4 @@
-"""The probe on a draft that was trained for SmolLM2-135M-Instruct. `make test-slow` runs the long ones."""
+"""Test the probe on drafts that were trained for SmolLM2 and GPT-2. `make test-slow` runs the slow tests."""
 
 import json
 import shutil
@@ -29,12 +29,12 @@ def probe(draft, target=TARGET, **options):
         raise
 
 
-def edit(draft, **settings):
+def edit_config(draft, **settings):
     (draft / "config.json").write_text(json.dumps(json.loads((draft / "config.json").read_text()) | settings))
     return draft
 
 
-def test_recorded_agreement_and_a_stale_map(trained, reference_data, tmp_path):
+def test_agreement_matches_the_recording_and_a_shifted_vocabulary_map_fails(trained, reference_data, tmp_path):
     recorded = json.loads((reference_data / "golden/smollm2-draft.eval.json").read_text("utf-8"))
     (prompts := tmp_path / "eval.jsonl").write_text("\n".join(map(json.dumps, recorded["sequences"])))
     report = probe(trained, prompts=prompts, min_accept_length=1.2)
@@ -49,15 +49,15 @@ def test_recorded_agreement_and_a_stale_map(trained, reference_data, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("ids", [[1, 14, 26], [0, 13, 25], [4, 9, 19], [6, 20, 23]], ids=str)
 def test_diagnosis_recovers_the_trained_taps(trained, ids):
-    diagnosis = probe(edit(trained, eagle_config={IDS: ids}), diagnose=True).diagnosis
+    diagnosis = probe(edit_config(trained, eagle_config={IDS: ids}), diagnose=True).diagnosis
     assert (diagnosis.taps, diagnosis.rope_theta, diagnosis.conclusive) == ([2, 15, 27], 100_000, True)
     assert diagnosis.tap_ranges == [[2], [15], [27]]
-    assert [mend.split()[-1] for mend in diagnosis.mends] == ([] if ids == [1, 14, 26] else ["2,15,27"])
+    assert [command.split()[-1] for command in diagnosis.mends] == ([] if ids == [1, 14, 26] else ["2,15,27"])
 
 
 @pytest.mark.slow
-def test_a_start_one_layer_too_high_is_never_confirmed(trained):
-    diagnosis = probe(edit(trained, eagle_config={IDS: [2, 15, 27]}), diagnose=True).diagnosis
+def test_taps_that_are_one_layer_too_high_are_never_confirmed(trained):
+    diagnosis = probe(edit_config(trained, eagle_config={IDS: [2, 15, 27]}), diagnose=True).diagnosis
     assert all(tap in layers for tap, layers in zip([2, 15, 27], diagnosis.tap_ranges, strict=True))
     assert diagnosis.taps == [2, 15, 27] or not diagnosis.conclusive
     assert diagnosis.mends == []
@@ -65,12 +65,14 @@ def test_a_start_one_layer_too_high_is_never_confirmed(trained):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("taps", [[3, 8, 10], [4, 9, 11], [2, 7, 9], [3, 5, 10]], ids=str)
-def test_the_gpt2_draft_is_never_conclusive_and_its_taps_are_in_the_sets(reference_data, trained, taps):
+def test_the_gpt2_diagnosis_is_not_conclusive_but_its_ranges_contain_the_taps(reference_data, trained, taps):
     folder = shutil.copytree(
         reference_data / "golden/gpt2-draft", trained.parent / "gpt2", copy_function=shutil.copyfile
     )
     answers = reference_data / "golden/gpt2-draft.answers.jsonl"
-    diagnosis = probe(edit(folder, **{IDS: taps}), "openai-community/gpt2", prompts=answers, diagnose=True).diagnosis
+    diagnosis = probe(
+        edit_config(folder, **{IDS: taps}), "openai-community/gpt2", prompts=answers, diagnose=True
+    ).diagnosis
     assert (diagnosis.conclusive, diagnosis.norm_output, diagnosis.mends) == (False, True, [])
     assert all(tap in layers for tap, layers in zip((3, 8, 10), diagnosis.tap_ranges, strict=True))
     assert set(range(7)) <= set(diagnosis.tap_ranges[0])
@@ -86,7 +88,7 @@ def test_the_gpt2_draft_is_never_conclusive_and_its_taps_are_in_the_sets(referen
         (lambda t: {name: torch.randn_like(v) / 50 for name, v in t.items() if "_proj" in name}, "looks untrained"),
     ],
 )
-def test_a_low_figure_gets_its_cause(trained, reference_data, change, cause):
+def test_the_cause_of_a_low_accept_length_is_named(trained, reference_data, change, cause):
     torch.manual_seed(0)
     tensors = {name: tensor.clone() for name, tensor in load_file(trained / "model.safetensors").items()}
     save_file(tensors | change(tensors), trained / "model.safetensors")
@@ -114,8 +116,8 @@ def test_damaged_weights_are_named_and_no_setting_is_advised(trained, change, pa
 
 
 @pytest.mark.slow
-def test_diagnosis_of_a_wrong_base(trained):
-    edit(trained, rope_theta=1e4, rope_parameters={"rope_type": "default", "rope_theta": 1e4})
+def test_a_wrong_rope_theta_is_never_confirmed(trained):
+    edit_config(trained, rope_theta=1e4, rope_parameters={"rope_type": "default", "rope_theta": 1e4})
     diagnosis = probe(trained, diagnose=True).diagnosis
     assert diagnosis.taps == [2, 15, 27]
     assert diagnosis.rope_theta == 100_000 or not diagnosis.conclusive

@@ -1,6 +1,10 @@
-"""The EAGLE-3 draft. It is written without the tensor table, so that each checks the other."""
+"""The EAGLE-3 draft as a torch module.
+
+The model does not use the table of tensors in tensors.py. A mistake in either file therefore makes loading fail.
+"""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,18 +12,23 @@ from torch import Tensor, nn
 from eagle3_spec.algorithms.eagle3.spec import Eagle3Spec
 from eagle3_spec.runtime.attention import Cache, Context, GroupedAttention, LatentAttention, Rotation
 from eagle3_spec.runtime.layers import MLP, RMSNorm
-from eagle3_spec.runtime.proposer import Embed, Proposer
+from eagle3_spec.runtime.proposer import Embed, Proposer, StepLogits
+
+_ROWS_AT_ONCE = 256
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, spec: Eagle3Spec, first: bool, output_bias: bool) -> None:
+    """A Llama decoder layer. The first layer's attention reads the token embedding joined with the hidden state."""
+
+    def __init__(self, spec: Eagle3Spec, is_first: bool, output_bias: bool) -> None:
         super().__init__()
-        width, eps = spec.hidden_size, spec.rms_norm_eps
-        self.input_layernorm = RMSNorm(width, eps)
-        self.hidden_norm = RMSNorm(width, eps) if first else None
+        hidden_size = spec.hidden_size
+        eps = spec.rms_norm_eps
+        self.input_layernorm = RMSNorm(hidden_size, eps)
+        self.hidden_norm = RMSNorm(hidden_size, eps) if is_first else None
         attention = LatentAttention if spec.mla else GroupedAttention
-        self.self_attn = attention(spec, 2 * width if first else width, output_bias)
-        self.post_attention_layernorm = RMSNorm(width, eps)
+        self.self_attn = attention(spec, 2 * hidden_size if is_first else hidden_size, output_bias)
+        self.post_attention_layernorm = RMSNorm(hidden_size, eps)
         self.mlp = MLP(spec)
 
     def forward(self, embeds: Tensor, hidden: Tensor, context: Context, norm_before_residual: bool) -> Tensor:
@@ -35,29 +44,30 @@ class DecoderLayer(nn.Module):
 
 
 class Eagle3Draft(Proposer):
-    """`stored` names the optional tensors that the checkpoint has."""
+    """An EAGLE-3 draft. fc combines the target's aux hidden states, and each step then drafts one token."""
 
     spec: Eagle3Spec
 
     def __init__(self, spec: Eagle3Spec, stored: Collection[str]) -> None:
         super().__init__(spec, stored)
-        width, eps, fused = spec.hidden_size, spec.rms_norm_eps, spec.use_aux_hidden_state
-        self.input_norm = RMSNorm(spec.input_width, eps) if fused and spec.norm_before_fc else nn.Identity()
-        states = spec.num_aux_hidden_states if fused and spec.fc_norm else 0
-        self.fc_norm = nn.ModuleList(RMSNorm(spec.target_hidden_size, eps) for _ in range(states))
-        self.fc = nn.Linear(spec.input_width, width, spec.bias) if fused else nn.Identity()
+        eps = spec.rms_norm_eps
+        has_fc = spec.use_aux_hidden_state
+        self.input_norm = RMSNorm(spec.input_width, eps) if has_fc and spec.norm_before_fc else nn.Identity()
+        fc_norms = spec.num_aux_hidden_states if has_fc and spec.fc_norm else 0
+        self.fc_norm = nn.ModuleList(RMSNorm(spec.target_hidden_size, eps) for _ in range(fc_norms))
+        self.fc = nn.Linear(spec.input_width, spec.hidden_size, spec.bias) if has_fc else nn.Identity()
         self.layers = nn.ModuleList(
             DecoderLayer(spec, index == 0, spec.attention_bias or f"layers.{index}.self_attn.o_proj.bias" in stored)
             for index in range(spec.num_hidden_layers)
         )
 
     def forward(self, input_embeds: Tensor, aux_hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        """The first step, at positions 0 to T−1: the logits, and the state for the next step."""
+        """Run the first step with positions from 0, and return the logits and the hidden states for the next step."""
         normed, next_state = self.step(input_embeds, self.fuse(aux_hidden_states), Cache())
         return self.logits(normed), next_state
 
     def fuse(self, aux_hidden_states: Tensor) -> Tensor:
-        """Project the target's states, joined lowest layer first, to the draft's width."""
+        """Project the target's aux hidden states, concatenated lowest layer first, to the draft's hidden size."""
         states = self.input_norm(aux_hidden_states)
         if self.fc_norm:
             parts = states.chunk(len(self.fc_norm), -1)
@@ -68,10 +78,10 @@ class Eagle3Draft(Proposer):
     def step(
         self, embeds: Tensor, hidden: Tensor, cache: Cache, start: int | None = None, visible: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Run new rows through the layers, and return the head's input and the state for the next step.
+        """Run new rows through the layers, and return lm_head's input and the hidden states for the next step.
 
-        By default the rows continue the cached ones, causally. `start` gives their first position instead, and
-        `visible` [new rows, all rows] what each may attend to.
+        By default, the new rows follow the cached rows and attention is causal. To change that, pass the position of
+        the first new row as `start`, and an attention mask of the shape [new rows, all rows] as `visible`.
         """
         start = cache.rows if start is None else start
         end = start + hidden.shape[1]
@@ -89,10 +99,39 @@ class Eagle3Draft(Proposer):
     def propose(
         self, embed: Embed, tokens: list[int], target_states: Tensor, head: Tensor, steps: int
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        cache, hidden = Cache(), self.fuse(target_states)
+        cache = Cache()
+        hidden = self.fuse(target_states)
         for _ in range(1 + steps):
             normed, next_state = self.step(embed(tokens), hidden, cache)
             logits = self.logits(normed, head)[0].float()
             yield logits, next_state
             tokens = [int(self.target_ids(logits[-1].argmax()))]
             hidden = next_state[:, -1:]
+
+    def propose_from_every_row(
+        self, embed: Embed, tokens: list[int], target_states: Tensor, head: Tensor, steps: int, first_row: int
+    ) -> Iterator[StepLogits]:
+        def logits_of(normed: Tensor, chains: Tensor | slice) -> Tensor:
+            return self.logits(normed[0, chains], head).float()
+
+        cache = Cache()
+        embeds = embed(tokens)
+        rows = len(tokens) - 1
+        # The first step of all chains is a prefill. It runs in chunks, to limit the memory that attention needs.
+        embed_chunks = torch.split(embeds[:, 1:], _ROWS_AT_ONCE, 1)
+        state_chunks = torch.split(target_states, _ROWS_AT_ONCE, 1)
+        outputs = [
+            self.step(embed_chunk, self.fuse(state_chunk), cache)
+            for embed_chunk, state_chunk in zip(embed_chunks, state_chunks, strict=True)
+        ]
+        normed, hidden = (torch.cat(parts, 1)[:, first_row:] for parts in zip(*outputs, strict=True))
+        yield partial(logits_of, normed)
+
+        # In a later step, a chain attends to the prefill rows up to its start, and to its own earlier steps.
+        visible = torch.ones(rows - first_row, rows, dtype=torch.bool, device=head.device).tril(first_row)
+        for step in range(1, steps):
+            visible = torch.cat([visible, torch.eye(rows - first_row, dtype=torch.bool, device=head.device)], 1)
+            # `roll` wraps around, so a chain that runs past the end gets the first tokens of the sequence.
+            step_embeds = embeds.roll(-1 - step, 1)[:, first_row:rows]
+            normed, hidden = self.step(step_embeds, hidden, cache, first_row + step, visible)
+            yield partial(logits_of, normed)

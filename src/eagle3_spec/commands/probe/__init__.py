@@ -1,4 +1,14 @@
-"""`probe`: run a draft on its target's real hidden states, and measure how often its tokens are accepted."""
+"""The `probe` command: run a draft on its target's real hidden states, and measure how many tokens are accepted.
+
+`measure.py` runs these stages in order:
+
+1. `settings.py` decides which model to measure: the one in config.json, or the one that an engine builds.
+2. `live.py` runs the target on the prompts, or `captured.py` reads saved hidden states. Both yield a `Trace` for
+   each sequence.
+3. `score.py` scores the draft on each trace.
+4. `search.py` tries other settings, `recommend.py` decides whether to recommend them, and `explain.py` writes the
+   notes. `diagnose.py` adds the details for --diagnose.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -44,90 +54,118 @@ def probe_checkpoint(
     """Measure how often the target accepts a draft's tokens, without a server.
 
     Args:
-        source: The draft: a folder, a weights file in one, or a Hub repository.
-        target: The model that it is for: a folder or a Hub repository.
-        prompts: A text or JSON Lines file. The default is a built-in set.
-        hidden_states: A folder of states that SpecForge or vLLM captured. The target is then not run.
-        steps: The length of the draft's chain.
-        diagnose: Also search for the settings that fit the weights best.
-        min_accept_length: Below this, the report's `ok` is false. It is also false if the draft predicts almost
-            nothing. With `hidden_states`, a minimum needs `captured_taps`.
-        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. With `auto`, the target is spread over every GPU.
-        dtype: `float32`, `bfloat16` or `float16`. The default is float32 on a CPU, and else the stored type.
-        trust_remote_code: Let transformers run the target's own code.
-        engine: Measure the draft as this engine reads it, such as `vllm`. The default is what the config means.
-        captured_taps: The taps whose states the files in `hidden_states` hold, in the files' order. Tap t is the
-            target's hidden state after t layers.
-        ignore: Rules or families whose findings do not count, as in `validate_checkpoint`.
-        progress: Called with the task's name, the work done and the total work.
+        source: The draft: a checkpoint folder, a weights file in such a folder, or a Hub repository.
+        target: The model that the draft was trained for: a folder or a Hub repository.
+        prompts: A UTF-8 text file with one prompt per line, or a JSON Lines file. The default is a built-in set.
+        hidden_states: A folder of hidden states that SpecForge or vLLM captured. The target is then not run.
+        steps: The number of tokens to draft in each round.
+        diagnose: Also search for the taps and the RoPE base that fit the weights best.
+        min_accept_length: The report's `ok` is false if the accept length is below this value. It is always false if
+            the draft predicts almost nothing. With `hidden_states`, this argument also needs `captured_taps`.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. With `auto`, the target is spread over all GPUs.
+        dtype: `float32`, `bfloat16` or `float16`. The default is float32 on a CPU, and the checkpoint's dtype on
+            other devices.
+        trust_remote_code: Let transformers run the Python code that comes with the target.
+        engine: Measure the draft as this engine loads it, such as `vllm`. By default, the probe uses the settings in
+            config.json.
+        captured_taps: The taps that the files in `hidden_states` contain, in the order in which they are stored.
+            Tap t is the target's hidden state after t layers.
+        ignore: The rules or rule families whose findings are ignored, as in `validate_checkpoint`.
+        progress: A function that is called with the task's name, the work done and the total work.
 
     Raises:
-        InvalidCheckpointError: The draft has an error at depth `values`, or does not fit the target, the engine or
+        InvalidCheckpointError: The draft has an error at depth `values`, or does not match the target, the engine or
             the captured taps.
-        CannotCheckError: torch or transformers is absent, or the target cannot be run.
-        UsageError: An argument is wrong.
+        CannotCheckError: torch or transformers is not installed, or the target cannot be run.
+        UsageError: An argument is invalid.
     """
     check_device(device)
     _check_numbers(steps, min_accept_length)
     check_choice("dtype", dtype, (None, *DTYPES))
-    key = None if engine is None else engine_key(engine)
-    if prompts is not None and hidden_states is not None:
-        raise UsageError("Give prompts or hidden states, not both: captured states bring their own text.")
-    location, opened = locate(source, may_download=True), open_target(target)
-    held = _checked_captured_taps(captured_taps, hidden_states is not None, opened.spec.layers)
-    if (container := opened.location.config_container) and hidden_states is None:
-        raise UsageError(f"The probe runs the target with transformers. Give its checkpoint, not a {container.title}.")
-    if location.is_config_only or (opened.location.config_name != CONFIG and hidden_states is None):
-        raise UsageError("A probe needs weights. Give the folders or Hub ids of the draft and its target.")
-    questions = read_prompts(prompts, opened.spec.vocab_size)
+    engine = None if engine is None else engine_key(engine)
+    runs_target = hidden_states is None
+    if prompts is not None and not runs_target:
+        raise UsageError("Pass --prompts or --hidden-states, not both. Captured files contain their own text.")
+    location = locate(source, may_download=True)
+    opened_target = open_target(target)
+    taps_in_files = _check_captured_taps(captured_taps, not runs_target, opened_target.spec.layers)
+    if runs_target and (container := opened_target.location.config_container):
+        raise UsageError(
+            f"The probe runs the target with transformers, so the target cannot be a {container.title}. Pass the "
+            "target's Hugging Face checkpoint."
+        )
+    if location.is_config_only or (runs_target and opened_target.location.config_name != CONFIG):
+        raise UsageError("The probe needs weights. Pass the folders or Hub repositories of the draft and its target.")
+    parsed_prompts = read_prompts(prompts, opened_target.spec.vocab_size)
+
     options = Options(
         "values",
-        opened,
-        (key,) if key else (),
+        opened_target,
+        (engine,) if engine else (),
         report_verdicts=False,
         ignore=ignored_rules(ignore),
         progress=progress or no_progress,
     )
-    checked = check(location, options)
-    checked.report.raise_for_errors()
-    if causes := checked.errors_from(*LOADABLE):
-        raise CannotCheckError(f"The draft cannot be loaded until the ignored error of {listing(causes)} is fixed.")
-    if hidden_states is not None and held is None and min_accept_length is not None:
+    validated = check(location, options)
+    validated.report.raise_for_errors()
+    if rules := validated.errors_from(*LOADABLE):
         raise CannotCheckError(
-            "Captured files do not say which layers they hold, so a pass would not show that the draft's taps are "
-            "right. Give the layers that were captured with --captured-taps, or leave out --min-accept-length."
+            f"The ignored error of {listing(rules)} prevents the draft from loading. Fix that error first."
         )
-    if not checked.draft.from_weights.uses_taps:
-        raise CannotCheckError("The probe does not cover a draft that reads no aux states.")
+    if not runs_target and taps_in_files is None and min_accept_length is not None:
+        raise CannotCheckError(
+            "Captured files do not record their layers, so passing --min-accept-length would not show that the draft's "
+            "taps are correct. List the captured layers with --captured-taps, or remove --min-accept-length."
+        )
+    if not validated.draft.from_weights.uses_taps:
+        raise CannotCheckError("The probe does not support a draft that reads no aux hidden states.")
 
+    _require_torch()
+    from eagle3_spec.commands.probe.measure import Request, run_probe
+
+    request = Request(
+        target=opened_target,
+        prompts=parsed_prompts,
+        hidden_states=None if hidden_states is None else Path(hidden_states),
+        captured_taps=taps_in_files,
+        steps=steps,
+        diagnose=diagnose,
+        min_accept_length=min_accept_length,
+        device=device,
+        dtype=dtype,
+        trust_remote_code=trust_remote_code is True,
+        engine=engine,
+    )
+    with unchanged(location, opened_target.location):
+        return run_probe(validated, request)
+
+
+def _require_torch() -> None:
     try:
         import eagle3_spec.runtime  # noqa: F401
     except MissingPackageError as error:
-        hint = 'Install it with `pip install "torch>=2.10"`, and for a live target transformers and accelerate too.'
         raise MissingPackageError(
-            f"The probe needs torch, which cannot be imported ({error.__context__}). {hint}"
+            f"The probe needs torch, which cannot be imported ({error.__context__}). Install it with "
+            '`pip install "torch>=2.10"`. Unless you use --hidden-states, install transformers and accelerate too.'
         ) from None
-    from eagle3_spec.commands.probe.measure import run_probe
-    from eagle3_spec.commands.probe.request import Request
-
-    captures, trust = None if hidden_states is None else Path(hidden_states), trust_remote_code is True
-    request = Request(opened, questions, captures, held, steps, diagnose, min_accept_length, device, dtype, trust, key)
-    with unchanged(location, opened.location):
-        return run_probe(checked, request)
 
 
-def _checked_captured_taps(given: Sequence[int] | None, has_files: bool, layers: int) -> Taps | None:
-    if (taps := checked_taps(given, any_order=True)) is None:
+def _check_captured_taps(captured_taps: Sequence[int] | None, has_files: bool, target_layers: int) -> Taps | None:
+    if (taps := checked_taps(captured_taps, any_order=True)) is None:
         return None
     if not has_files:
-        raise UsageError("--captured-taps describes the files of --hidden-states. Give those too, or leave it out.")
-    if max(taps) > layers:
-        raise UsageError(f"The captured taps {show(taps)} reach beyond the target's {layers} layers. Check --target.")
+        raise UsageError("--captured-taps needs --hidden-states. Add --hidden-states, or remove --captured-taps.")
+    if max(taps) > target_layers:
+        raise UsageError(
+            f"--captured-taps lists {show(taps)}, but the target has only {target_layers} layers. Check --target."
+        )
     return taps
 
 
-def _check_numbers(steps: int, least: float | None) -> None:
+def _check_numbers(steps: int, minimum: float | None) -> None:
     if type(steps) is not int or not 1 <= steps <= MAX_STEPS:
         raise UsageError(f"steps must be an integer from 1 to {MAX_STEPS}, not {steps!r}.")
-    if least is not None and not (isinstance(least, int | float) and math.isfinite(least) and 1 <= least <= steps + 1):
-        raise UsageError(f"An accept length lies from 1 to {steps + 1} here, so {least!r} cannot be the minimum.")
+    if minimum is None:
+        return
+    if not (isinstance(minimum, int | float) and math.isfinite(minimum) and 1 <= minimum <= steps + 1):
+        raise UsageError(f"The minimum accept length must be from 1 to {steps + 1} (steps + 1), not {minimum!r}.")

@@ -1,25 +1,32 @@
-"""Traces from hidden states that SpecForge or vLLM has captured.
+"""Read traces from files of hidden states that SpecForge or vLLM has captured.
 
-SpecForge 0.2.0 saves `.ckpt` or `.ckpt.gz`: input_ids and loss_mask [N], aux_hidden_state [1, N, n × Ht], and
-hidden_state [1, N, Ht], after the final norm. vLLM saves `.safetensors`: token_ids [N] and hidden_states
-[N, layers, Ht]. speculators has it add the last layer's state, before the final norm, after the n aux states.
+Below, N is the number of tokens and H is the target's hidden size.
+
+- SpecForge 0.2.0 saves `.ckpt` or `.ckpt.gz` files. They contain input_ids [N], loss_mask [N], aux_hidden_state
+  [1, N, taps × H], and hidden_state [1, N, H], which is the last layer's state after the final norm.
+- vLLM saves `.safetensors` files. They contain token_ids [N] and hidden_states [N, layers, H].
+- speculators 0.9.0 captures with vLLM, and adds the last layer's state, before the final norm, after the aux hidden
+  states. Its loss masks are in a folder of Arrow files that the `datasets` package wrote, with the columns input_ids
+  and loss_mask. The states for row i are in that folder's hidden_states/hs_i.safetensors.
 """
 
 import gzip
 import io
+import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load
 from torch import Tensor
 
-from eagle3_spec.commands.probe.lossmasks import dataset_rows
-from eagle3_spec.commands.probe.tables import TargetTables
+from eagle3_spec.commands.probe.target_tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace
-from eagle3_spec.errors import CannotCheckError, UsageError
+from eagle3_spec.errors import CannotCheckError, MissingPackageError, UsageError
 from eagle3_spec.io.changes import unchanged
 from eagle3_spec.io.locate import Location
 from eagle3_spec.io.sources.base import Progress
@@ -33,98 +40,134 @@ MAX_TOKENS = 2048
 _SUFFIXES = (".ckpt", ".ckpt.gz", ".safetensors")
 _SPECFORGE_KEYS = ("input_ids", "loss_mask", "aux_hidden_state", "hidden_state")
 _VLLM_KEYS = ("token_ids", "hidden_states")
+_SPECULATORS_FILE = re.compile(r"hs_([0-9]{1,12})\.safetensors")
+_DATASET_INDEX = "state.json"
+_CAPTURE_AGAIN = "Capture the hidden states again."
+
+DatasetRow = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
 class _Capture:
+    """The contents of one captured file."""
+
     tokens: Tensor
-    answer: Tensor
-    """True for the tokens that the draft is meant to continue from."""
+    loss_mask: Tensor
+    """True for the tokens of the answer."""
     states: Tensor
-    """[N, layers, Ht]"""
-    final: Tensor | None
+    """The aux hidden states, of the shape [N, taps, H]."""
+    final_state: Tensor | None
+    """The last layer's state after the final norm, if the file has that layer."""
 
 
 class CapturedTarget:
+    """A folder of captured files, which replaces running the target. Notes for the report are added to `notes`."""
+
     def __init__(self, folder: Path, spec: TargetSpec, tables: TargetTables, notes: list[str]) -> None:
         paths = folder.rglob("*") if folder.is_dir() else [folder]
-        found = sorted(path for path in paths if path.is_file() and path.name.endswith(_SUFFIXES))
-        if not found:
-            fault = "holds no captured states" if folder.exists() else "does not exist"
-            raise UsageError(f"{folder} {fault}. Give a folder of {' or '.join(_SUFFIXES)} files.")
-        self.files = found[:: math.ceil(len(found) / MAX_FILES)]
-        self._spec, self._tables, self._notes = spec, tables, notes
-        self._dataset_rows = dataset_rows(self.files)
-        if len(self.files) < len(found):
-            self._note(f"{len(self.files)} of the {len(found):,} files were used, evenly spread.")
+        all_files = sorted(path for path in paths if path.is_file() and path.name.endswith(_SUFFIXES))
+        if not all_files:
+            problem = "contains no captured hidden states" if folder.exists() else "does not exist"
+            raise UsageError(f"{folder} {problem}. Pass a folder of {' or '.join(_SUFFIXES)} files.")
+        self.files = all_files[:: math.ceil(len(all_files) / MAX_FILES)]
+        self._spec = spec
+        self._tables = tables
+        self._notes = notes
+        self._dataset_rows = _find_dataset_rows(self.files)
+        if len(self.files) < len(all_files):
+            self._note(f"The probe used an evenly spaced sample of {len(self.files)} of the {len(all_files):,} files.")
 
     def _note(self, text: str) -> None:
         if text not in self._notes:
             self._notes.append(text)
 
     def traces(self, taps: Taps, draft_tokens: Tensor, progress: Progress) -> Iterator[Trace]:
-        """`taps` are the layers that the files hold, in their order."""
+        """Yield a trace for each file that has an answer. `taps` lists the layers in the files, in their order."""
         for done, path in enumerate(self.files):
             progress("Probing", done, len(self.files))
             source = LocalSource(path.parent)
             with unchanged(Location(str(path.parent), source)):
                 capture = self._read(source.path(path.name), taps)
-            if capture.answer[1:].any():
+            if capture.loss_mask[1:].any():
                 yield self._trace(capture, taps, draft_tokens)
 
     def _read(self, path: Path, taps: Taps) -> _Capture:
-        tensors, states = _load(path), len(taps)
+        tensors = _load_tensors(path)
         if all(key in tensors for key in _SPECFORGE_KEYS):
-            tokens, mask, aux, final = (tensors[key] for key in _SPECFORGE_KEYS)
-            capture = self._checked(path, tokens, aux, (states,))
-            if mask.numel() != tokens.numel() or final.numel() != tokens.numel() * self._spec.hidden_size:
-                raise UsageError(f"In {path}, loss_mask or hidden_state does not have one entry for each token.")
-            kept = len(capture.tokens)
-            final = final.reshape(tokens.numel(), -1)[:kept]
-            _require_finite(path, final)
-            return _Capture(capture.tokens, mask.flatten()[:kept] != 0, capture.states, final)
-        if not all(key in tensors for key in _VLLM_KEYS):
-            needs = f"SpecForge's {listing(_SPECFORGE_KEYS)}, or vLLM's {listing(_VLLM_KEYS)}"
-            raise UsageError(f"{path} is not a file of captured states, which holds {needs}.")
-        capture = self._checked(path, tensors["token_ids"], _dequantised(path, tensors), (states, states + 1))
-        has_last = capture.states.shape[1] > states or taps[-1] == self._spec.layers
-        last = self._tables.normed(capture.states[:, -1]) if has_last else None
-        answer = self._loss_mask(path, tensors["token_ids"].flatten())[: len(capture.tokens)]
-        return _Capture(capture.tokens, answer, capture.states[:, :states], last)
+            return self._read_specforge(path, tensors, taps)
+        if all(key in tensors for key in _VLLM_KEYS):
+            return self._read_vllm(path, tensors, taps)
+        raise UsageError(
+            f"{path} is not a file of captured hidden states. Such a file contains SpecForge's "
+            f"{listing(_SPECFORGE_KEYS)}, or vLLM's {listing(_VLLM_KEYS)}."
+        )
 
-    def _loss_mask(self, path: Path, tokens: Tensor) -> Tensor:
+    def _read_specforge(self, path: Path, tensors: dict[str, Tensor], taps: Taps) -> _Capture:
+        all_tokens, loss_mask, aux_states, final_state = (tensors[key] for key in _SPECFORGE_KEYS)
+        tokens, states = self._check_and_truncate(path, all_tokens, aux_states, (len(taps),))
+        length = all_tokens.numel()
+        if loss_mask.numel() != length or final_state.numel() != length * self._spec.hidden_size:
+            raise UsageError(f"In {path}, loss_mask or hidden_state does not have one entry for each token.")
+        final_state = final_state.reshape(length, -1)[: len(tokens)]
+        _require_finite(path, final_state)
+        return _Capture(tokens, loss_mask.flatten()[: len(tokens)] != 0, states, final_state)
+
+    def _read_vllm(self, path: Path, tensors: dict[str, Tensor], taps: Taps) -> _Capture:
+        all_tokens = tensors["token_ids"].flatten()
+        layer_counts = (len(taps), len(taps) + 1)  # speculators adds the last layer
+        tokens, states = self._check_and_truncate(path, all_tokens, _dequantised_states(path, tensors), layer_counts)
+        has_last_layer = states.shape[1] > len(taps) or taps[-1] == self._spec.layers
+        final_state = self._tables.apply_final_norm(states[:, -1]) if has_last_layer else None
+        loss_mask = self._dataset_loss_mask(path, all_tokens)[: len(tokens)]
+        return _Capture(tokens, loss_mask, states[:, : len(taps)], final_state)
+
+    def _dataset_loss_mask(self, path: Path, tokens: Tensor) -> Tensor:
+        """Return the loss mask from the speculators dataset. Without a dataset, every token is scored."""
         if (row := self._dataset_rows.get(path)) is None:
-            fact = "The files do not mark the answer, and no speculators dataset lies beside them."
-            self._note(f"{fact} So the prompts' rows are scored too, and the figures are likely to be too low.")
+            self._note(
+                "The results are probably too low, because the prompt tokens were scored too. The captured files have "
+                "no loss mask, and they are not inside a speculators dataset."
+            )
             return torch.ones_like(tokens, dtype=torch.bool)
         if row["input_ids"] != tokens.tolist() or len(row["loss_mask"] or ()) != len(tokens):
-            raise UsageError(f"{path} holds other tokens than its row of the dataset beside it. Capture it again.")
-        self._note("Only the answers' rows are scored, by the loss masks in the dataset beside the files.")
+            raise UsageError(f"The tokens in {path} differ from its row in the speculators dataset. {_CAPTURE_AGAIN}")
+        self._note("Only the answer tokens were scored, using the loss masks in the speculators dataset.")
         return torch.tensor(list(map(bool, row["loss_mask"])))
 
-    def _checked(self, path: Path, tokens: Tensor, states: Tensor, layers: tuple[int, ...]) -> _Capture:
-        tokens, width = tokens.flatten(), self._spec.hidden_size
+    def _check_and_truncate(
+        self, path: Path, tokens: Tensor, states: Tensor, layer_counts: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """Check the file against the target, and return at most `MAX_TOKENS` tokens and their states [N, layers, H]."""
+        tokens = tokens.flatten()
+        hidden_size = self._spec.hidden_size
         if tokens.is_floating_point() or not len(tokens) or tokens.min() < 0 or tokens.max() >= self._spec.vocab_size:
-            raise UsageError(f"{path} holds token ids that this target does not have. Check --target.")
-        if not states.is_floating_point() or states.numel() not in [len(tokens) * number * width for number in layers]:
-            wanted = f"{layers[0]} states of width {width} for each of {len(tokens)} tokens"
-            raise UsageError(f"{path} holds states of shape {show(list(states.shape))}, but should hold {wanted}.")
+            raise UsageError(f"{path} contains token ids that the target does not have. Check --target.")
+        valid_sizes = [len(tokens) * layers * hidden_size for layers in layer_counts]
+        if not states.is_floating_point() or states.numel() not in valid_sizes:
+            raise UsageError(
+                f"{path} contains hidden states of the shape {show(list(states.shape))}, but should contain "
+                f"{layer_counts[0]} hidden states of size {hidden_size} for each of its {len(tokens)} tokens."
+            )
         if len(tokens) > MAX_TOKENS:
-            self._note(f"Sequences were cut to their first {MAX_TOKENS:,} tokens.")
-        states, tokens = states.reshape(len(tokens), -1, width)[:MAX_TOKENS], tokens[:MAX_TOKENS].long()
+            self._note(f"Long sequences were cut to their first {MAX_TOKENS:,} tokens.")
+        states = states.reshape(len(tokens), -1, hidden_size)[:MAX_TOKENS]
         _require_finite(path, states)
-        return _Capture(tokens, torch.ones_like(tokens, dtype=torch.bool), states, None)
+        return tokens[:MAX_TOKENS].long(), states
 
     def _trace(self, capture: _Capture, taps: Taps, draft_tokens: Tensor) -> Trace:
-        scored = capture.answer[1:].clone()
-        first = int(scored.int().argmax())
-        if capture.final is not None and self._tables.head is not None:
-            self._note("The overlap comes from the target's head, applied to its captured last state.")
-            choices, probabilities = self._tables.distribution(capture.final[first + 1 :], draft_tokens)
+        scored = capture.loss_mask[1:].clone()
+        first_row = int(scored.int().argmax())
+        if capture.final_state is not None and self._tables.head is not None:
+            self._note("The target's probabilities were computed from its lm_head and its captured last hidden state.")
+            choices, probabilities = self._tables.predict(capture.final_state[first_row + 1 :], draft_tokens)
         else:
-            cause = "The files lack the last layer's state" if capture.final is None else "The target's head is missing"
-            self._note(f"{cause}, so there is no overlap, and the text's own next token counts as the target's choice.")
-            choices, probabilities = capture.tokens[first + 2 :], None
+            missing = "last hidden state was not captured" if capture.final_state is None else "lm_head is unavailable"
+            self._note(
+                f"There is no overlap value, because the target's {missing}. The draft was compared with the next "
+                "token of the text instead of the target's prediction."
+            )
+            choices = capture.tokens[first_row + 2 :]
+            probabilities = None
         embeds = self._tables.embed(capture.tokens)
         states = capture.states.transpose(0, 1)
         return Trace(capture.tokens, scored, torch.tensor(taps), states, choices, embeds, probabilities)
@@ -132,29 +175,84 @@ class CapturedTarget:
 
 def _require_finite(path: Path, states: Tensor) -> None:
     if not states.float().isfinite().all():
-        raise UsageError(f"{path} holds NaN or infinite states. Capture it again.")
+        raise UsageError(f"{path} contains NaN or infinite values. {_CAPTURE_AGAIN}")
 
 
-def _dequantised(path: Path, tensors: dict[str, Tensor]) -> Tensor:
-    """speculators can store the states in FP8, with one factor for each token."""
-    states, scales = tensors["hidden_states"], tensors.get("hidden_states_scales")
+def _dequantised_states(path: Path, tensors: dict[str, Tensor]) -> Tensor:
+    """Return the hidden states of a vLLM file. speculators can store them in FP8, with one scale for each token."""
+    states = tensors["hidden_states"]
+    scales = tensors.get("hidden_states_scales")
     if scales is None and states.itemsize > 1:
         return states
     if scales is None or scales.shape != (*states.shape[:1], *[1] * (states.dim() - 1)):
-        raise UsageError(f"{path} holds quantised states, but no scale for each token. Capture it again.")
+        raise UsageError(f"{path} contains quantised hidden states, but no scale for each token. {_CAPTURE_AGAIN}")
     return states.float() * scales.float()
 
 
-def _load(path: Path) -> dict[str, Tensor]:
+def _load_tensors(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
-            return load(path.read_bytes())  # load_file would map it, and end the process if it were cut short
+            # load_file would memory-map the file, and the process would crash if the file were then truncated.
+            return load(path.read_bytes())
         stream = io.BytesIO(gzip.decompress(path.read_bytes())) if path.suffix == ".gz" else path
         loaded = torch.load(stream, map_location="cpu", weights_only=True)
     except MemoryError:
         raise CannotCheckError(f"{path} does not fit in memory.") from None
-    except Exception as error:  # each reader has errors of its own
-        message = f"{path} cannot be read as tensors ({clip(type(error).__name__)}). Capture it again, or remove it."
-        raise UsageError(message) from None
-    items = loaded.items() if isinstance(loaded, dict) else ()
-    return {key: value for key, value in items if isinstance(value, Tensor)}
+    except Exception as error:  # gzip, safetensors and torch each raise their own errors
+        raise UsageError(
+            f"{path} cannot be read as tensors ({clip(type(error).__name__)}). Capture it again, or remove the file."
+        ) from None
+    if not isinstance(loaded, dict):
+        return {}
+    return {key: value for key, value in loaded.items() if isinstance(value, Tensor)}
+
+
+def _find_dataset_rows(files: list[Path]) -> dict[Path, DatasetRow]:
+    """Return the dataset row for each captured file that is inside a speculators dataset."""
+    files_by_dataset: dict[Path, dict[int, Path]] = {}
+    for file in files:
+        match = _SPECULATORS_FILE.fullmatch(file.name)
+        if match and (dataset := next(filter(_is_dataset, file.absolute().parents[:2]), None)):
+            files_by_dataset.setdefault(dataset, {})[int(match[1])] = file
+    rows: dict[Path, DatasetRow] = {}
+    for dataset, files_by_row in files_by_dataset.items():
+        rows |= _read_dataset_rows(dataset, files_by_row)
+    return rows
+
+
+def _is_dataset(folder: Path) -> bool:
+    return (folder / _DATASET_INDEX).is_file() and (folder / "dataset_info.json").is_file()
+
+
+def _read_dataset_rows(dataset: Path, files_by_row: dict[int, Path]) -> dict[Path, DatasetRow]:
+    rows = {}
+    rows_read = 0
+    try:
+        for batch in _arrow_batches(dataset):
+            for index, file in files_by_row.items():
+                if rows_read <= index < rows_read + len(batch):
+                    rows[file] = batch.slice(index - rows_read, 1).to_pylist()[0]
+            rows_read += len(batch)
+            if len(rows) == len(files_by_row):
+                return rows
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise UsageError(
+            f"The loss masks in the dataset {dataset} cannot be read ({clip(str(error))}). Prepare the dataset again, "
+            "or move the captured files out of its folder."
+        ) from None
+    last_file = files_by_row[max(files_by_row)].name
+    raise UsageError(
+        f"The dataset {dataset} has {rows_read:,} rows, so it has no row for {last_file}. {_CAPTURE_AGAIN}"
+    )
+
+
+def _arrow_batches(dataset: Path) -> Iterator[Any]:
+    try:
+        from pyarrow import ipc  # type: ignore[import-untyped]
+    except ImportError:
+        raise MissingPackageError(
+            f"Reading the loss masks in {dataset} needs pyarrow. Run `pip install pyarrow`."
+        ) from None
+    for entry in json.loads((dataset / _DATASET_INDEX).read_bytes())["_data_files"]:
+        with (dataset / Path(entry["filename"]).name).open("rb") as file:
+            yield from (batch.select(["input_ids", "loss_mask"]) for batch in ipc.open_stream(file))

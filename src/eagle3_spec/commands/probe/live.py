@@ -1,4 +1,4 @@
-"""Traces from a target that transformers runs here."""
+"""Run the target with transformers: let it answer the prompts, and record a trace of each sequence."""
 
 import re
 from collections.abc import Iterator
@@ -20,25 +20,25 @@ from eagle3_spec.spec.draft import Taps
 from eagle3_spec.wording import clip
 
 ANSWER_TOKENS = 80
-_BATCH = 24
+_BATCH_SIZE = 24
 _BATCH_TOKENS = 8192
 _ROWS_AT_ONCE = 256
 _WORKING_BYTES = 2 * 2**30
 _TOKENIZER_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
-# The scales of the key/value cache are not among these, since the target runs rightly without them.
+# This pattern leaves out the KV cache scales, because the target runs correctly without them.
 _QUANTISATION_TENSOR = re.compile(
     r"(weight|input|pre_quant)_(global_)?(scale|zero_point|packed)|\.(scales?|qzeros|SCB)$"
 )
-_EXTRA = 'Install the probe extra: `pip install "transformers>=5.19" accelerate`.'
+_INSTALL_HINT = 'Install the probe extra: `pip install "transformers>=5.19" accelerate`.'
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[Any]:
-    """Yield transformers, without its own progress bars, and turn its many errors into ours."""
+def _loading(part: str) -> Iterator[Any]:
+    """Yield the transformers module with its progress bars off, and turn its errors into CannotCheckError."""
     try:
         import transformers
     except ImportError as error:
-        raise MissingPackageError(f"The probe needs transformers ({error}). {_EXTRA}") from None
+        raise MissingPackageError(f"The probe needs transformers ({error}). {_INSTALL_HINT}") from None
     logging: Any = transformers.utils.logging
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -48,29 +48,35 @@ def _loading(what: str) -> Iterator[Any]:
         raise
     except Exception as error:
         if "trust_remote_code" in str(error):
-            message = "The target needs its own code to run. If you trust it, pass --trust-remote-code."
+            message = "The target needs its own Python code to run. If you trust that code, pass --trust-remote-code."
             raise CannotCheckError(message) from None
         detail = clip(" ".join(str(error).split()), 300)
-        raise CannotCheckError(f"transformers could not load the target's {what}: {detail}") from None
+        raise CannotCheckError(f"transformers could not load the target's {part}: {detail}") from None
     finally:
         if had_bars:
             logging.enable_progress_bar()
 
 
 def _placement(device: torch.device, draft_parameters: int | None) -> dict[str, Any]:
+    """Return the arguments of `from_pretrained` that decide which devices hold the target."""
     if device.type == "cpu":
         return {}
     if draft_parameters is None:
         return {"device_map": {"": str(device)}}
     from accelerate.utils import get_max_memory  # type: ignore[import-untyped]
 
-    free, key = get_max_memory(), (device.index or 0) if device.type == "cuda" else device.type
-    free[key] = max(free[key] - 4 * draft_parameters - _WORKING_BYTES, 0)  # the draft may run in float32
-    return {"device_map": "auto", "max_memory": free}
+    free_bytes = get_max_memory()
+    key = (device.index or 0) if device.type == "cuda" else device.type
+    draft_bytes = 4 * draft_parameters  # the draft may run in float32
+    free_bytes[key] = max(free_bytes[key] - draft_bytes - _WORKING_BYTES, 0)
+    return {"device_map": "auto", "max_memory": free_bytes}
 
 
-def _can_read_whole(device: torch.device, nbytes: int) -> bool:
-    """Whether the target's files can be read into memory. If a mapped file is cut short, the process is killed."""
+def _can_avoid_mmap(device: torch.device, nbytes: int) -> bool:
+    """Return whether the target's files can be read into memory instead of being memory-mapped.
+
+    Reading is safer, because the process crashes if a memory-mapped file is truncated.
+    """
     if device.type == "cpu":
         return True
     from accelerate.utils import get_max_memory
@@ -79,77 +85,93 @@ def _can_read_whole(device: torch.device, nbytes: int) -> bool:
 
 
 def _copy_mapped_weights(model: nn.Module) -> None:
-    """Give the weights that stay on the CPU memory of their own, since they may be views of a mapped file."""
+    """Copy the weights that are on the CPU, because they may be views of a memory-mapped file."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_cpu:
             tensor.data = tensor.data.clone()
 
 
 class LiveTarget:
+    """A target that transformers has loaded."""
+
     def __init__(
-        self, target: Target, device: torch.device, draft_parameters: int | None, dtype: torch.dtype | None, trust: bool
+        self,
+        target: Target,
+        device: torch.device,
+        draft_parameters: int | None,
+        dtype: torch.dtype | None,
+        trust_remote_code: bool,
     ) -> None:
-        """Given `draft_parameters`, a large target is split over every GPU, and leaves room for the draft."""
-        location, self.spec = target.location, target.spec
+        """Load the target. If `draft_parameters` is given, spread it over all GPUs and leave room for the draft."""
+        location = target.location
+        self.spec = target.spec
         self._name = location.hub.repo if location.hub else str(location.folder)
         self._has_tokenizer = any(map(_TOKENIZER_FILE.fullmatch, location.source.names))
-        self._options = {"revision": location.source.revision, "trust_remote_code": trust}
+        self._options = {"revision": location.source.revision, "trust_remote_code": trust_remote_code}
         if device.type != "cpu" and not find_spec("accelerate"):
-            raise CannotCheckError(f"Placing the target on {device} needs accelerate. {_EXTRA}")
-        reads_whole = _can_read_whole(device, target.watch_weights())
+            raise CannotCheckError(f"Placing the target on {device} needs accelerate. {_INSTALL_HINT}")
+        avoids_mmap = _can_avoid_mmap(device, target.watch_weights())
         with _loading("weights") as transformers:
             placement = _placement(device, draft_parameters)
             config = transformers.AutoConfig.from_pretrained(self._name, **self._options)
             is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            kind = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
-            self.model, loading = kind.from_pretrained(
+            model_class = transformers.AutoModelForCausalLM
+            if is_multimodal:
+                model_class = transformers.AutoModelForImageTextToText
+            self.model, loading_info = model_class.from_pretrained(
                 self._name,
                 dtype=dtype or "auto",
                 output_loading_info=True,
-                disable_mmap=reads_whole,
+                disable_mmap=avoids_mmap,
                 **placement,
                 **self._options,
             )
-        if not reads_whole or not all(name.endswith(".safetensors") for name in target.weight_files):
+        if not avoids_mmap or not all(name.endswith(".safetensors") for name in target.weight_files):
             _copy_mapped_weights(self.model)
-        if scales := sorted(filter(_QUANTISATION_TENSOR.search, loading["unexpected_keys"])):
+        if scales := sorted(filter(_QUANTISATION_TENSOR.search, loading_info["unexpected_keys"])):
             raise CannotCheckError(
-                "The target is quantised in a format that transformers does not load. It leaves out "
-                f"{clip(scales[0])}, so the target's answers would be noise. Give the unquantised target, or capture "
-                "the states with your engine and give --hidden-states."
+                "The target is quantised in a format that transformers does not support. transformers skips "
+                f"{clip(scales[0])}, so the target's answers would be meaningless. Pass the unquantised target, or "
+                "capture the hidden states with your engine and pass them with --hidden-states."
             )
-        if missing := sorted(loading["missing_keys"]):
-            raise CannotCheckError(f"The target lacks weights, such as {missing[0]}, so its answers would be noise.")
+        if missing := sorted(loading_info["missing_keys"]):
+            raise CannotCheckError(
+                f"The target is missing weights, such as {missing[0]}, so its answers would be meaningless. Pass a "
+                "complete checkpoint as --target."
+            )
 
     @cached_property
     def _tokenizer(self) -> Any:
-        if not self._has_tokenizer:  # for some models, transformers would make up an empty one
-            raise CannotCheckError("The target has no tokenizer files. Add them, or give --prompts as token_ids.")
+        if not self._has_tokenizer:  # for some models, transformers would silently build an empty tokenizer
+            raise CannotCheckError("The target has no tokenizer files. Add them, or use token_ids in --prompts.")
         with _loading("tokenizer") as transformers:
             return transformers.AutoTokenizer.from_pretrained(self._name, **self._options)
 
     def traces(self, prompts: list[Prompt], taps: Taps, draft_tokens: Tensor, progress: Progress) -> Iterator[Trace]:
+        """Yield a trace for each prompt. The target first answers each question greedily."""
         done = 0
         for batch in self._batches(prompts):
             progress("Probing", done, len(prompts))
-            for sequence in self._finish(batch):
+            for sequence in self._add_answers(batch):
                 yield self._trace(sequence, taps, draft_tokens)
                 done += 1
                 progress("Probing", done, len(prompts))
 
     def _batches(self, prompts: list[Prompt]) -> Iterator[list[TokenSequence]]:
-        """A question becomes a sequence that has no answer yet."""
+        """Tokenise the prompts, and yield them in batches. A question becomes a sequence without an answer."""
         batch: list[TokenSequence] = []
         for prompt in prompts:
             sequence = self._encode(prompt) if isinstance(prompt, Question) else prompt
             shortest_answer = 1 if isinstance(prompt, Question) else 0
             if len(sequence.token_ids) + shortest_answer > self.spec.context:
-                sizes = f"{len(sequence.token_ids):,} tokens, and the target's context is {self.spec.context:,}"
-                raise UsageError(f"A prompt has {sizes}. Shorten it.")
-            longest = max(len(item.token_ids) for item in (*batch, sequence)) + ANSWER_TOKENS
-            # Near the context's end an answer must be shorter, which must not shorten the others.
-            full = len(batch) == _BATCH or longest * (len(batch) + 1) > _BATCH_TOKENS or longest > self.spec.context
-            if batch and full:
+                raise UsageError(
+                    f"A prompt has {len(sequence.token_ids):,} tokens, but the target's context length is "
+                    f"{self.spec.context:,}. Shorten the prompt."
+                )
+            longest = max(len(member.token_ids) for member in (*batch, sequence)) + ANSWER_TOKENS
+            is_full = len(batch) == _BATCH_SIZE or longest * (len(batch) + 1) > _BATCH_TOKENS
+            # A prompt near the context length gets a shorter answer. It runs alone, so other answers stay full length.
+            if batch and (is_full or longest > self.spec.context):
                 yield batch
                 batch = []
             batch.append(sequence)
@@ -163,46 +185,54 @@ class LiveTarget:
             else:
                 tokens = tokenizer("\n".join(message["content"] for message in question.messages))["input_ids"]
         if not tokens or max(tokens) >= self.spec.vocab_size:
-            raise CannotCheckError("The target has no tokenizer that fits it. Give --prompts as token_ids.")
+            raise CannotCheckError("The target's tokenizer does not match its vocabulary. Use token_ids in --prompts.")
         return TokenSequence(tokens, len(tokens))
 
-    def _finish(self, batch: list[TokenSequence]) -> list[TokenSequence]:
-        questions = [item.token_ids for item in batch if len(item.token_ids) == item.prompt_length]
-        answers = iter(self._answer(questions) if questions else ())
-        return [
-            item
-            if len(item.token_ids) > item.prompt_length
-            else TokenSequence(item.token_ids + next(answers), item.prompt_length)
-            for item in batch
-        ]
+    def _add_answers(self, batch: list[TokenSequence]) -> Iterator[TokenSequence]:
+        """Yield each sequence of the batch. A sequence without an answer gets the target's answer."""
+        questions = [sequence.token_ids for sequence in batch if not sequence.has_answer]
+        answers = iter(self._generate(questions) if questions else ())
+        for sequence in batch:
+            answer = [] if sequence.has_answer else next(answers)
+            yield TokenSequence(sequence.token_ids + answer, sequence.prompt_length)
 
-    def _answer(self, questions: list[list[int]]) -> list[list[int]]:
-        width, device = max(map(len, questions)), self.model.device
-        ids = torch.tensor([[0] * (width - len(item)) + item for item in questions], device=device)
-        mask = torch.tensor([[0] * (width - len(item)) + [1] * len(item) for item in questions], device=device)
-        ends = self.model.generation_config.eos_token_id
-        ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
-        # Only the end tokens are kept of the target's own settings: any penalty would make the text not greedy.
-        self.model.generation_config = type(self.model.generation_config)(eos_token_id=ends or None, pad_token_id=0)
-        length = min(ANSWER_TOKENS, self.spec.context - width)
-        output = self.model.generate(ids, attention_mask=mask, max_new_tokens=length, do_sample=False)
-        answers = output[:, width:].tolist()
-        stops = [next((at + 1 for at, token in enumerate(answer) if token in ends), None) for answer in answers]
-        return [answer[:stop] for answer, stop in zip(answers, stops, strict=True)]
+    def _generate(self, questions: list[list[int]]) -> list[list[int]]:
+        """Return the target's greedy answers, each up to and including its first end-of-sequence token."""
+        longest = max(map(len, questions))
+        device = self.model.device
+        padded = torch.tensor([[0] * (longest - len(ids)) + ids for ids in questions], device=device)
+        mask = torch.tensor([[0] * (longest - len(ids)) + [1] * len(ids) for ids in questions], device=device)
+        eos_ids = self.model.generation_config.eos_token_id
+        if not isinstance(eos_ids, list):
+            eos_ids = [] if eos_ids is None else [eos_ids]
+        # Drop the target's other generation settings, because a repetition penalty would change the greedy text.
+        self.model.generation_config = type(self.model.generation_config)(eos_token_id=eos_ids or None, pad_token_id=0)
+        length = min(ANSWER_TOKENS, self.spec.context - longest)
+        output = self.model.generate(padded, attention_mask=mask, max_new_tokens=length, do_sample=False)
+        answers = []
+        for answer in output[:, longest:].tolist():
+            stop = next((index + 1 for index, token in enumerate(answer) if token in eos_ids), None)
+            answers.append(answer[:stop])
+        return answers
 
     def _trace(self, sequence: TokenSequence, taps: Taps, draft_tokens: Tensor) -> Trace:
         tokens = torch.tensor(sequence.token_ids, device=self.model.device)
-        answered = len(tokens) - sequence.prompt_length
-        # A target's own code may not know this argument, which only saves memory.
-        saving = {"logits_to_keep": answered} if "logits_to_keep" in signature(self.model.forward).parameters else {}
-        with self._last_state() as last:
-            output = self.model(tokens[None], output_hidden_states=True, use_cache=False, **saving)
-        states = [*output.hidden_states[:-1], *last]
-        if odd := [list(state.shape[2:]) for state in states if state.shape[2:] != (self.spec.hidden_size,)]:
-            cause = f"The target's state for a token has the shape {odd[0]}, and not one vector of hidden_size"
-            raise CannotCheckError(f"{cause}. Capture what the engine passes to the draft, and give --hidden-states.")
-        logits = output.logits[0, -answered:]
-        kept = draft_tokens.to(logits.device)
+        answer_length = len(tokens) - sequence.prompt_length
+        # logits_to_keep only saves memory, and a target's remote code may not accept it.
+        can_skip_logits = "logits_to_keep" in signature(self.model.forward).parameters
+        options = {"logits_to_keep": answer_length} if can_skip_logits else {}
+        with self._record_last_layer() as last_layer:
+            output = self.model(tokens[None], output_hidden_states=True, use_cache=False, **options)
+        states = [*output.hidden_states[:-1], *last_layer]
+        for state in states:
+            if state.shape[2:] != (self.spec.hidden_size,):
+                raise CannotCheckError(
+                    f"The target's hidden state for one token has the shape {list(state.shape[2:])}, but the probe "
+                    "needs one vector of hidden_size. Capture the states that your engine passes to the draft, and "
+                    "pass them with --hidden-states."
+                )
+        logits = output.logits[0, -answer_length:]
+        draft_tokens = draft_tokens.to(logits.device)
         return Trace(
             tokens=tokens,
             scored=torch.arange(len(tokens) - 1) >= sequence.prompt_length - 1,
@@ -210,21 +240,26 @@ class LiveTarget:
             states=torch.stack([states[tap][0].to(tokens.device) for tap in taps]),
             choices=logits.argmax(-1),
             embeds=self.model.get_input_embeddings()(tokens),
-            probabilities=torch.cat([rows.float().softmax(-1)[:, kept] for rows in logits.split(_ROWS_AT_ONCE)]),
+            probabilities=torch.cat(
+                [rows.float().softmax(-1)[:, draft_tokens] for rows in logits.split(_ROWS_AT_ONCE)]
+            ),
         )
 
     @contextmanager
-    def _last_state(self) -> Iterator[list[Tensor]]:
-        """transformers gives the last state after the final norm, but the engines capture it before."""
-        caught: list[Tensor] = []
+    def _record_last_layer(self) -> Iterator[list[Tensor]]:
+        """Yield a list that receives the output of the last decoder layer.
+
+        The engines capture that state before the final norm, but transformers returns it only after the norm.
+        """
+        recorded: list[Tensor] = []
         lists = (module for module in self.model.get_decoder().modules() if isinstance(module, nn.ModuleList))
         layers = next((module for module in lists if len(module) == self.spec.layers), None)
         if layers is None:
-            raise CannotCheckError(f"The target's {self.spec.layers} decoder layers were not found in its model.")
+            raise CannotCheckError(f"The probe cannot find the {self.spec.layers} decoder layers in the loaded target.")
         hook = layers[-1].register_forward_hook(
-            lambda _, __, out: caught.append(out[0] if isinstance(out, tuple) else out)
+            lambda _, __, out: recorded.append(out[0] if isinstance(out, tuple) else out)
         )
         try:
-            yield caught
+            yield recorded
         finally:
             hook.remove()

@@ -1,152 +1,167 @@
-"""Score a draft on one trace, with a chain from every row at once."""
+"""Score a draft on one sequence, and combine the scores of many sequences into means with confidence intervals."""
 
 import copy
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from eagle3_spec.algorithms.eagle3.model import Eagle3Draft
-from eagle3_spec.commands.probe.settings import FLAGS, Settings
+from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.runtime.attention import Cache
+from eagle3_spec.report.probe import Interval
+from eagle3_spec.runtime.proposer import Proposer, StepLogits
 
 Module = TypeVar("Module", bound=nn.Module)
 _ROWS_AT_ONCE = 256
-# After a step of this relative size, the error that remains is about its square.
-_NEWTON_STEPS, _CLOSE_ENOUGH = 6, 0.05
+_MAX_NEWTON_STEPS = 6
+# Newton's method stops after a relative change below this value. The remaining error is about its square.
+_NEWTON_TOLERANCE = 0.05
+# The 97.5th percentile of Student's t, by degrees of freedom. Between two entries, the larger t is used.
+_STUDENT_T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 11: 2.201, 15: 2.131}
+_STUDENT_T |= {23: 2.069, 47: 2.012}
 
 
 @dataclass(frozen=True)
 class Tally:
-    rows: int
+    """A sum over one sequence, and the number of values in that sum."""
+
+    count: int
     total: float
 
 
 @dataclass(frozen=True)
 class Score:
-    """Sums over one sequence."""
+    """The draft's results on one sequence. Each list has one entry for each draft step."""
 
     hits: list[Tally]
+    """How often the draft and the target pick the same token."""
     overlaps: list[Tally]
-    """Empty without the target's distribution."""
+    """Empty if the target's probabilities are not available."""
     rounds: list[Tally]
-    """For each chain length from 1 on, the rounds that a server would run and the tokens that they gain."""
+    """The rounds that a server would run if it stopped drafting at this step, and the tokens that they generate."""
     covered: Tally
-    """How many of the answer's tokens the draft can propose."""
+    """How many of the answer's tokens are in the draft's vocabulary."""
     greedy: Tally
-    """How often the text goes on with the target's first choice."""
+    """How often the next token of the text is the target's most likely token."""
 
     @property
-    def accepted(self) -> Tally:
+    def accept_length(self) -> Tally:
         return self.rounds[-1]
 
 
 @dataclass(frozen=True)
-class Drafter:
-    draft: Eagle3Draft
+class Scorer:
+    """A loaded draft that can be scored with different settings."""
+
+    draft: Proposer
     head: Tensor
+    """The weight of lm_head, which may come from the target."""
 
     @property
-    def tokens(self) -> Tensor:
-        """The target's tokens that the draft can propose."""
+    def draft_tokens(self) -> Tensor:
+        """The target's ids of the tokens in the draft's vocabulary."""
         return self.draft.target_ids(torch.arange(len(self.head), device=self.head.device))
 
     def score(self, settings: Settings, trace: Trace, steps: int) -> Score:
-        draft, first = self._with_settings(settings), trace.first
-        scored = trace.scored.to(self.head.device)[first:]
-        hits, overlaps = [], []
-        for step, normed in enumerate(self._chain(draft, settings, trace, steps)):
-            counted = max(len(trace.choices) - step, 0)
-            hit, overlap = self._compare(draft, normed[0, :counted], trace, step)
-            mask = scored[:counted] & scored[step : step + counted]
-            hits.append((hit, mask))
+        device = self.head.device
+        hits = []
+        accepted = []
+        overlaps = []
+        for step, logits_of in enumerate(self._propose(settings, trace, steps)):
+            counted = trace.scored_chains(step).to(device)
+            is_hit, overlap = self._compare_with_target(logits_of, len(counted), trace, step)
+            hits.append(_tally(is_hit, counted))
+            accepted.append(is_hit & counted)
             if overlap is not None:
-                overlaps.append(_tally(overlap, mask))
-        runs, answer = _runs(hits), scored.tolist()
-        rounds = [_rounds(runs, answer, length) for length in range(1, steps + 1)]
-        covered = _tally(torch.isin(trace.tokens[first + 1 :].to(scored.device), self.tokens), scored)
-        return Score([_tally(*pair) for pair in hits], overlaps, rounds, covered, _greedy(trace))
+                overlaps.append(_tally(overlap, counted))
+        runs = _runs(accepted)
+        is_answer = trace.scored[trace.first_row :].to(device)
+        rounds = [_count_rounds(runs, is_answer.tolist(), length) for length in range(1, steps + 1)]
+        is_covered = torch.isin(trace.tokens[trace.first_row + 1 :].to(device), self.draft_tokens)
+        return Score(hits, overlaps, rounds, _tally(is_covered, is_answer), _count_greedy_tokens(trace))
 
     def fit(self, settings: Settings, trace: Trace, step: int) -> float:
-        """The mean overlap at this step, from 1, at the draft's best temperature. Without overlap, the agreement."""
-        draft, scored = self._with_settings(settings), trace.scored.to(self.head.device)[trace.first :]
-        counted = max(len(trace.choices) - step + 1, 0)
-        rows = (scored[:counted] & scored[step - 1 : step - 1 + counted]).nonzero()[:, 0]
-        *_, normed = self._chain(draft, settings, trace, step)
+        """Return the fit: the mean overlap at this step, counted from 1, at the temperature that suits the draft best.
+
+        Return the top-1 agreement instead if the target's probabilities are not available.
+        """
+        chains = trace.scored_chains(step - 1).to(self.head.device).nonzero()[:, 0]
+        *_, logits_of = self._propose(settings, trace, step)
+        if not len(chains):
+            return 0.0
         total = 0.0
-        for part in torch.split(rows, _ROWS_AT_ONCE) if len(rows) else ():
-            logits, theirs = (
-                draft.logits(normed[0, part], self.head).float(),
-                (part + step - 1).to(trace.choices.device),
-            )
-            if not logits.sum(-1).isfinite().all():  # wrong settings can overflow a 16-bit type
+        for chunk in torch.split(chains, _ROWS_AT_ONCE):
+            logits = logits_of(chunk)
+            target_rows = (chunk + step - 1).to(trace.choices.device)
+            if not logits.sum(-1).isfinite().all():  # wrong settings can overflow a 16-bit dtype
                 return 0.0
             if trace.probabilities is None:
-                total += float((draft.target_ids(logits.argmax(-1)) == trace.choices[theirs].to(logits.device)).sum())
+                choices = trace.choices[target_rows].to(logits.device)
+                total += float((self.draft.target_ids(logits.argmax(-1)) == choices).sum())
             else:
-                wanted = trace.probabilities.index_select(0, theirs).to(logits)
-                total += float(calibrated(logits, wanted).clamp_(max=wanted).sum())
-        return total / max(len(rows), 1)
+                target_probabilities = trace.probabilities.index_select(0, target_rows).to(logits)
+                total += float(calibrated(logits, target_probabilities).clamp_(max=target_probabilities).sum())
+        return total / len(chains)
 
-    def _chain(self, draft: Eagle3Draft, settings: Settings, trace: Trace, steps: int) -> Iterator[Tensor]:
-        """The head's input at each step, for the chains that start at the first scored row or later."""
-        rows, first, cache = len(trace.tokens) - 1, trace.first, Cache()
-        embeds, states = self._embeds(settings, trace)[None], trace.joined(settings.taps)[None, :rows].to(self.head)
-        pieces = zip(torch.split(embeds[:, 1:], _ROWS_AT_ONCE, 1), torch.split(states, _ROWS_AT_ONCE, 1), strict=True)
-        outputs = [draft.step(embedded, draft.fuse(state), cache) for embedded, state in pieces]
-        normed, hidden = (torch.cat(parts, 1)[:, first:] for parts in zip(*outputs, strict=True))
-        yield normed
-        # A later step sees the real rows up to its start, and its own chain.
-        visible = torch.ones(rows - first, rows, dtype=torch.bool, device=self.head.device).tril(first)
-        for step in range(1, steps):
-            visible = torch.cat([visible, torch.eye(rows - first, dtype=torch.bool, device=self.head.device)], 1)
-            # Chains that run past the end are fed the sequence's first tokens, and not counted.
-            normed, hidden = draft.step(embeds.roll(-1 - step, 1)[:, first:rows], hidden, cache, first + step, visible)
-            yield normed
+    def _propose(self, settings: Settings, trace: Trace, steps: int) -> Iterator[StepLogits]:
+        embed = partial(self._embed, settings, trace)
+        states = trace.states_at(settings.taps)[None, :-1].to(self.head)
+        draft = self._with_settings(settings)
+        return draft.propose_from_every_row(embed, trace.tokens.tolist(), states, self.head, steps, trace.first_row)
 
-    def _with_settings(self, settings: Settings) -> Eagle3Draft:
-        draft, spec = copy.copy(self.draft), self.draft.spec
-        flags = {name: getattr(settings, name) for name in FLAGS}
-        draft.spec = replace(spec, rope=replace(spec.rope, theta=settings.rope_theta), **flags)
+    def _with_settings(self, settings: Settings) -> Proposer:
+        """Return a copy of the draft that has these settings and shares the weights."""
+        draft = copy.copy(self.draft)
+        spec = draft.spec
+        draft.spec = replace(spec, rope=replace(spec.rope, theta=settings.rope_theta), **settings.flags)
         if settings.removed_part:
-            layers = (_with_child(layer, settings.removed_part, _Removed(spec.hidden_size)) for layer in draft.layers)
+            layers = (_with_child(layer, settings.removed_part, _Zeros(spec.hidden_size)) for layer in draft.layers)
             return _with_child(draft, "layers", nn.ModuleList(layers))
         return draft
 
-    def _embeds(self, settings: Settings, trace: Trace) -> Tensor:
-        like, own = self.draft.norm.weight, self.draft.embed_tokens
-        if own is not None and settings.own_embedding:
-            return own.weight[trace.tokens.to(like.device)]
+    def _embed(self, settings: Settings, trace: Trace, tokens: list[int]) -> Tensor:
+        """Return the tokens' embeddings. Of the target's table, only the rows for the trace's tokens are available."""
+        if self.draft.embed_tokens is not None and settings.own_embedding:
+            return self.draft.embed_tokens.weight[tokens][None]
         if trace.embeds is None:
-            raise CannotCheckError("The draft borrows the target's embedding table. Give a --target with its weights.")
-        return trace.embeds.to(like)
+            raise CannotCheckError("The draft uses the target's embedding table. Pass a --target that has its weights.")
+        positions = {token: position for position, token in enumerate(trace.tokens.tolist())}
+        return trace.embeds[[positions[token] for token in tokens]][None].to(self.head)
 
-    def _compare(self, draft: Eagle3Draft, normed: Tensor, trace: Trace, step: int) -> tuple[Tensor, Tensor | None]:
-        hits, overlaps = [], []
-        for index, part in enumerate(torch.split(normed, _ROWS_AT_ONCE)):
-            rows = slice(start := step + index * _ROWS_AT_ONCE, start + len(part))
-            logits = draft.logits(part, self.head).float()
+    def _compare_with_target(
+        self, logits_of: StepLogits, chains: int, trace: Trace, step: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return for each chain whether the draft picks the target's token at this step, and the overlap."""
+        hits = []
+        overlaps = []
+        for start in range(0, max(chains, 1), _ROWS_AT_ONCE):  # without any chain, one empty chunk is compared
+            stop = min(start + _ROWS_AT_ONCE, chains)
+            logits = logits_of(slice(start, stop))
             if not logits.isfinite().all():
-                raise CannotCheckError(f"The draft's logits are not finite in {normed.dtype}. Try --dtype float32.")
-            hits.append(draft.target_ids(logits.argmax(-1)) == trace.choices[rows].to(logits.device))
+                raise CannotCheckError(
+                    f"The draft's logits are NaN or infinite in {self.head.dtype}. Try --dtype float32."
+                )
+            target_rows = slice(start + step, stop + step)
+            hits.append(self.draft.target_ids(logits.argmax(-1)) == trace.choices[target_rows].to(logits.device))
             if trace.probabilities is not None:
-                overlaps.append(torch.minimum(logits.softmax(-1), trace.probabilities[rows].to(logits)).sum(-1))
+                overlaps.append(torch.minimum(logits.softmax(-1), trace.probabilities[target_rows].to(logits)).sum(-1))
         return torch.cat(hits), torch.cat(overlaps) if overlaps else None
 
 
-class _Removed(nn.Module):
-    """Stands in for a layer's attention or MLP, and adds nothing to the residual stream."""
+class _Zeros(nn.Module):
+    """A replacement for a layer's attention or MLP that adds nothing to the residual stream."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, hidden_size: int) -> None:
         super().__init__()
-        self.width = width
+        self.hidden_size = hidden_size
 
     def forward(self, inputs: Tensor, *_: object) -> Tensor:
-        return inputs.new_zeros(*inputs.shape[:-1], self.width)
+        return inputs.new_zeros(*inputs.shape[:-1], self.hidden_size)
 
 
 def _with_child(module: Module, name: str, child: nn.Module) -> Module:
@@ -156,20 +171,23 @@ def _with_child(module: Module, name: str, child: nn.Module) -> Module:
     return changed
 
 
-def calibrated(logits: Tensor, wanted: Tensor) -> Tensor:
-    """The draft's distribution at the one temperature that makes the target's likeliest, found by Newton's method.
+def calibrated(logits: Tensor, target_probabilities: Tensor) -> Tensor:
+    """Return the draft's probabilities at the temperature that minimises the cross-entropy with the target.
 
-    Without this, overlap favours settings that merely sharpen the draft, and KL divergence those that flatten it.
+    All rows share one temperature, which Newton's method finds. Without this calibration, the overlap would favour
+    settings that only make the draft more confident, and the KL divergence those that make it less confident.
     """
-    weights, goal, scale = wanted.sum(-1), float(wanted.flatten() @ logits.flatten()), 1.0
-    scaled = torch.empty_like(logits)  # the work is done in place, because it is repeated for every setting
-    for _ in range(_NEWTON_STEPS):
+    row_weights = target_probabilities.sum(-1)
+    goal = float(target_probabilities.flatten() @ logits.flatten())
+    scale = 1.0  # the inverse of the temperature
+    scaled = torch.empty_like(logits)  # this buffer is reused, because the search calls this function very often
+    for _ in range(_MAX_NEWTON_STEPS):
         terms = torch.mul(logits, scale, out=scaled).softmax(-1).mul_(logits)
         mean = terms.sum(-1)
-        curvature = float(weights @ (terms.mul_(logits).sum(-1) - mean.square()))
-        change = (goal - float(weights @ mean)) / max(curvature, 1e-9)
+        curvature = float(row_weights @ (terms.mul_(logits).sum(-1) - mean.square()))
+        change = (goal - float(row_weights @ mean)) / max(curvature, 1e-9)
         scale = min(max(scale + change, scale / 2), scale * 2)
-        if abs(change) < _CLOSE_ENOUGH * scale:
+        if abs(change) < _NEWTON_TOLERANCE * scale:
             break
     return torch.mul(logits, scale, out=scaled).softmax(-1)
 
@@ -178,24 +196,78 @@ def _tally(values: Tensor, mask: Tensor) -> Tally:
     return Tally(int(mask.sum()), float(values[mask].sum()))
 
 
-def _runs(hits: list[tuple[Tensor, Tensor]]) -> list[int]:
-    """For the chain from each row, the drafted tokens that are right before the first miss."""
-    counted = nn.utils.rnn.pad_sequence([(hit & mask).int() for hit, mask in hits], batch_first=True)
-    return counted.cumprod(0).sum(0).tolist()
+def _runs(accepted_by_step: list[Tensor]) -> list[int]:
+    """Return for each chain the number of correct draft tokens before the first wrong token."""
+    accepted = nn.utils.rnn.pad_sequence([step.int() for step in accepted_by_step], batch_first=True)
+    return accepted.cumprod(0).sum(0).tolist()
 
 
-def _rounds(runs: list[int], answer: list[bool], length: int) -> Tally:
-    """Start each round where the last one ended. It gains the accepted tokens, and one of the target's own."""
-    rounds = gained = row = 0
-    while row < min(len(runs), len(answer) - 1):
-        step = 1
-        if answer[row] and answer[row + 1]:  # no round follows an answer's last token
-            step += min(runs[row], length)
-            rounds, gained = rounds + 1, gained + step
-        row += step
-    return Tally(rounds, gained)
+def _count_rounds(runs: list[int], is_answer: list[bool], steps: int) -> Tally:
+    """Count the rounds that a server would run on this sequence, and the tokens that they generate.
+
+    A round generates the accepted draft tokens plus one token from the target. The next round starts after those.
+    """
+    rounds = generated = row = 0
+    while row < min(len(runs), len(is_answer) - 1):
+        advance = 1
+        if is_answer[row] and is_answer[row + 1]:  # no round follows the last token of an answer
+            advance += min(runs[row], steps)
+            rounds += 1
+            generated += advance
+        row += advance
+    return Tally(rounds, generated)
 
 
-def _greedy(trace: Trace) -> Tally:
-    following = trace.tokens[trace.first + 2 :].cpu()
-    return _tally(following == trace.choices[: len(following)].cpu(), trace.scored[trace.first + 1 :].cpu())
+def _count_greedy_tokens(trace: Trace) -> Tally:
+    next_tokens = trace.tokens[trace.first_row + 2 :].cpu()
+    return _tally(next_tokens == trace.choices[: len(next_tokens)].cpu(), trace.scored[trace.first_row + 1 :].cpu())
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over `count` values."""
+
+    mean: float
+    margin: float | None
+    """Half the width of the 95% confidence interval. None if there are fewer than two sequences."""
+    count: int
+
+    def interval(self, lowest: float = -math.inf, highest: float = math.inf) -> Interval | None:
+        if self.margin is None:
+            return None
+        return max(self.mean - self.margin, lowest), min(self.mean + self.margin, highest)
+
+
+def pooled_mean(tallies: Sequence[Tally]) -> Estimate:
+    """Return the mean over the values of all sequences.
+
+    The values within a sequence are correlated, so the interval treats each sequence as one sample. It uses the
+    standard error of a ratio of sums.
+    """
+    used = [tally for tally in tallies if tally.count]
+    count = sum(tally.count for tally in used)
+    mean = sum(tally.total for tally in used) / max(count, 1)
+    degrees_of_freedom = len(used) - 1
+    if degrees_of_freedom < 1:
+        return Estimate(mean, None, count)
+    squares = sum((tally.total - mean * tally.count) ** 2 for tally in used)
+    standard_error = math.sqrt(squares * len(used) / degrees_of_freedom) / count
+    t = _STUDENT_T[max(degrees for degrees in _STUDENT_T if degrees <= degrees_of_freedom)]
+    return Estimate(mean, standard_error * t, count)
+
+
+def paired_mean(differences: Iterable[float]) -> Estimate:
+    """Return the mean of one difference per sequence. Pairing removes the noise from easy and hard sequences."""
+    return pooled_mean([Tally(1, difference) for difference in differences])
+
+
+def pooled_gain(new: Sequence[Tally], old: Sequence[Tally]) -> Estimate:
+    """Return the difference between two pooled means over the same sequences. The counts may differ."""
+    new_mean = pooled_mean(new)
+    old_mean = pooled_mean(old)
+
+    def influence(tally: Tally, estimate: Estimate) -> float:
+        return (tally.total - estimate.mean * tally.count) / max(estimate.count, 1)
+
+    influences = (influence(a, new_mean) - influence(b, old_mean) for a, b in zip(new, old, strict=True))
+    return paired_mean(new_mean.mean - old_mean.mean + len(new) * value for value in influences)

@@ -1,4 +1,4 @@
-"""The target's states and predictions on one sequence, against which a draft is scored."""
+"""The target's hidden states and predictions for one sequence, which a draft is scored against."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,24 +12,30 @@ from eagle3_spec.spec.draft import Taps
 
 @dataclass(frozen=True)
 class Trace:
-    """Row t pairs the states at position t with token t + 1, and is scored against the target at position t + 1."""
+    """What the target computed for one sequence of N tokens.
+
+    The sequence has N − 1 rows. At row t, the draft reads the target's hidden states at position t and the token at
+    position t + 1. The draft's prediction is compared with the target's prediction at position t + 1.
+    """
 
     tokens: Tensor
-    """[N]"""
+    """The token ids, of the shape [N]."""
     scored: Tensor
-    """[N − 1], true for the rows that count."""
+    """A mask of the shape [N − 1] that is true for the rows to score. These are usually the rows of the answer."""
     taps: Tensor
+    """The taps that `states` contains, in order."""
     states: Tensor
-    """[taps, N, Ht]"""
+    """The hidden states, of the shape [taps, N, the target's hidden size]."""
     choices: Tensor
-    """The target's first choice for each row, from the first scored one on. It may stop one row early."""
+    """The target's most likely token for each row from `first_row` on. The last row may be missing."""
     embeds: Tensor | None = None
-    """[N, Ht], from the target's table."""
+    """The tokens' embeddings from the target's table, of the shape [N, the target's hidden size]."""
     probabilities: Tensor | None = None
-    """The target's probabilities for the same rows, of the draft's tokens only."""
+    """The target's probabilities of the tokens in the draft's vocabulary, for the same rows as `choices`."""
 
     @property
-    def first(self) -> int:
+    def first_row(self) -> int:
+        """The first row that is scored."""
         return int(self.scored.int().argmax())
 
     @property
@@ -37,13 +43,24 @@ class Trace:
         tensors = (self.states, self.embeds, self.probabilities)
         return all(bool(tensor.isfinite().all()) for tensor in tensors if tensor is not None)
 
-    def joined(self, taps: Taps) -> Tensor:
-        held = self.taps.tolist()
-        return torch.cat([self.states[held.index(tap)] for tap in taps], -1)
+    def states_at(self, taps: Taps) -> Tensor:
+        """Return the hidden states of these taps, concatenated in the given order."""
+        available = self.taps.tolist()
+        return torch.cat([self.states[available.index(tap)] for tap in taps], -1)
+
+    def scored_chains(self, step: int) -> Tensor:
+        """Return a mask of the chains that count at this draft step. Steps are counted from 0.
+
+        One chain of draft tokens starts at each row from `first_row` on. A chain counts if both its first row and the
+        row that it has reached are scored. The mask leaves out the chains that have run past the end of the sequence.
+        """
+        scored = self.scored[self.first_row :]
+        chains = max(len(self.choices) - step, 0)
+        return scored[:chains] & scored[step : step + chains]
 
 
 class TraceStore:
-    """Traces on disk, read back one at a time, so that memory does not grow with their number."""
+    """A list of traces that is kept on disk, so that memory use does not grow with the number of traces."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

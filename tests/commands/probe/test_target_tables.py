@@ -1,4 +1,4 @@
-"""Logits that are rebuilt from a captured last state, against those of transformers' own classes."""
+"""Test that the logits computed from a captured last hidden state equal those of transformers' model classes."""
 
 import json
 
@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from eagle3_spec import CannotCheckError
 from eagle3_spec.checkpoint.target import open_target
-from eagle3_spec.commands.probe.tables import TargetTables
+from eagle3_spec.commands.probe.target_tables import TargetTables
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 50, "pad_token_id": 0}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
-KINDS = {
+MODEL_TYPES = {
     "llama": {},
     "gemma": {},
     "gemma2": {"final_logit_softcapping": 2.0},
@@ -26,57 +26,58 @@ KINDS = {
 }
 
 
-def write(folder, kind, **settings):
+def write_target(folder, model_type, **settings):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, initializer_range=0.3, **SIZES | settings)
+    config = transformers.AutoConfig.for_model(model_type, initializer_range=0.3, **SIZES | settings)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     model.model.norm.weight += torch.randn(32) / 2
     model.save_pretrained(folder)
     return model
 
 
-def rebuilt(folder, states):
+def probabilities(folder, states):
     tables = TargetTables(open_target(folder), folder, torch.device("cpu"), lambda *_: None)
-    return tables.distribution(tables.normed(states), torch.arange(50))[1]
+    return tables.predict(tables.apply_final_norm(states), torch.arange(50))[1]
 
 
-def edit(folder, change):
+def edit_config(folder, change):
     (folder / "config.json").write_text(json.dumps(change(json.loads((folder / "config.json").read_text()))))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_distribution_is_the_targets_own(tmp_path, kind):
-    model, last = write(tmp_path, kind, **KINDS[kind]), []
-    with model.model.norm.register_forward_pre_hook(lambda _, given: last.append(given[0][0])):
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_the_probabilities_equal_those_of_transformers(tmp_path, model_type):
+    model = write_target(tmp_path, model_type, **MODEL_TYPES[model_type])
+    last = []
+    with model.model.norm.register_forward_pre_hook(lambda _, inputs: last.append(inputs[0][0])):
         expected = model(torch.arange(3, 12)[None]).logits[0].softmax(-1)
-    torch.testing.assert_close(rebuilt(tmp_path, last[0]), expected, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(probabilities(tmp_path, last[0]), expected, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("is_tied", [True, False])
 @pytest.mark.parametrize("on_top", [True, False])
-def test_where_the_tie_flags_differ_the_stored_tensors_decide(tmp_path, is_tied, on_top):
-    write(tmp_path, "llama", tie_word_embeddings=is_tied)
-    expected = rebuilt(tmp_path, states := torch.randn(4, 32))
-    edit(
+def test_the_stored_tensors_decide_if_the_tie_flags_conflict(tmp_path, is_tied, on_top):
+    write_target(tmp_path, "llama", tie_word_embeddings=is_tied)
+    expected = probabilities(tmp_path, states := torch.randn(4, 32))
+    edit_config(
         tmp_path,
         lambda text: {"tie_word_embeddings": on_top, "text_config": text | {"tie_word_embeddings": not on_top}},
     )
-    assert torch.equal(rebuilt(tmp_path, states), expected)
+    assert torch.equal(probabilities(tmp_path, states), expected)
 
 
-def test_the_embedding_table_never_stands_in_for_a_quantised_head(tmp_path):
-    write(tmp_path, "llama", tie_word_embeddings=False)
-    edit(tmp_path, lambda config: config | {"tie_word_embeddings": True})
+def test_the_embedding_table_never_replaces_a_quantised_lm_head(tmp_path):
+    write_target(tmp_path, "llama", tie_word_embeddings=False)
+    edit_config(tmp_path, lambda config: config | {"tie_word_embeddings": True})
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].char()}, tmp_path / "model.safetensors")
     assert open_target(tmp_path).table("lm_head.weight") is None
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "words"),
+    ("model_type", "settings", "words"),
     [("stablelm", {}, "final norm has a bias"), ("llama", {"logit_gain": 2}, "logit_gain")],
 )
-def test_an_output_stage_that_is_not_known_is_refused(tmp_path, kind, settings, words):
-    write(tmp_path, kind, **settings)
+def test_a_biased_norm_or_an_unknown_logit_setting_is_rejected(tmp_path, model_type, settings, words):
+    write_target(tmp_path, model_type, **settings)
     with pytest.raises(CannotCheckError, match=words):
-        rebuilt(tmp_path, torch.randn(4, 32))
+        probabilities(tmp_path, torch.randn(4, 32))

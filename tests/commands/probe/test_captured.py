@@ -1,7 +1,6 @@
-"""The probe gives the right figure or none: captured taps, loss masks, quantised targets and files of prompts."""
+"""Test the probe on files of captured hidden states."""
 
 import json
-import shutil
 import sys
 
 import pyarrow
@@ -10,20 +9,66 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle3_spec import CannotCheckError, InvalidCheckpointError, UsageError
-from eagle3_spec.commands.probe.prompts import read_prompts
 from testkit.drafts import IDS
 from testkit.tiny_target import PROMPT_LENGTH, TAPS, changed, probe
-from tests.commands.probe.test_probe import capture, figures
+from tests.commands.probe.helpers import capture, figures
 
 
-def test_a_gate_on_captured_states_needs_their_taps(tiny, tmp_path, cli):
+def test_captured_states_without_the_last_layer_give_no_overlap(tiny, tmp_path):
+    folder = capture(tiny, tmp_path / "states", "vllm without the last layer")
+    report = probe(tiny, hidden_states=folder)
+    assert (report.steps[0].overlap, report.steps[0].rows) == (None, 24 * 20)
+    assert any("no overlap" in note for note in report.notes)
+    with pytest.raises(CannotCheckError, match="ranks settings by overlap"):
+        probe(tiny, hidden_states=folder, diagnose=True)
+    with pytest.raises(CannotCheckError, match="embedding table"):
+        probe(tiny, hidden_states=folder, target=tiny.target / "config.json")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "words"),
+    [
+        ({"other": torch.ones(1)}, "not a file of captured hidden states"),
+        ({"token_ids": torch.tensor([1, 999]), "hidden_states": torch.ones(2, 3, 64)}, "does not have"),
+        (
+            {"token_ids": torch.tensor([1, 2]), "hidden_states": torch.ones(2, 2, 64)},
+            "should contain 3 hidden states of size 64",
+        ),
+    ],
+)
+def test_an_invalid_captured_file_is_rejected(tiny, tmp_path, tensors, words):
+    save_file(tensors, tmp_path / "hs_0.safetensors")
+    with pytest.raises(UsageError, match=words):
+        probe(tiny, hidden_states=tmp_path)
+
+
+def test_a_diagnosis_on_captured_states_is_never_conclusive(tiny, tmp_path):
+    diagnosis = probe(tiny, hidden_states=capture(tiny, tmp_path / "states", "specforge"), diagnose=True).diagnosis
+    assert (diagnosis.conclusive, diagnosis.mends, diagnosis.by_layer) == (False, [], [])
+
+
+def test_fp8_captures_are_read_with_their_scales(tiny, tmp_path):
+    folder = capture(tiny, tmp_path / "states", "vllm")
+    expected = probe(tiny, hidden_states=folder).steps[0].overlap
+    for path in folder.iterdir():
+        tensors = load_file(path)
+        scales = tensors["hidden_states"].abs().amax((1, 2), keepdim=True) / 448
+        tensors["hidden_states"] = (tensors["hidden_states"] / scales).to(torch.float8_e4m3fn)
+        save_file(tensors | {"hidden_states_scales": scales}, path)
+    assert probe(tiny, hidden_states=folder).steps[0].overlap == pytest.approx(expected, abs=0.03)
+    save_file(tensors, path)
+    with pytest.raises(UsageError, match="no scale"):
+        probe(tiny, hidden_states=folder)
+
+
+def test_a_minimum_with_captured_states_needs_captured_taps(tiny, tmp_path, cli):
     states = capture(tiny, tmp_path / "states", "specforge")
     wrong = changed(tiny, tmp_path, eagle_config={}, **{IDS: [2, 4, 5]})
     flags = ("--target", tiny.target, "--hidden-states", states, "--min-accept-length=1.2", "--device=cpu")
     status, _, err = cli("probe", wrong, *flags, "--engine=vllm")
     assert (status, "--captured-taps" in err) == (3, True)
     status, _, err = cli("probe", wrong, *flags, "--engine=vllm", "--captured-taps=1,3,5")
-    assert (status, "the taps [2, 4, 5], but the captured files hold the taps [1, 3, 5]" in err) == (1, True)
+    assert (status, "the taps [2, 4, 5], but the captured files contain the taps [1, 3, 5]" in err) == (1, True)
     assert cli("probe", tiny.draft, *flags, "--captured-taps=1,3,5")[0] == 0
 
 
@@ -55,7 +100,7 @@ def test_a_nan_in_any_captured_state_is_an_error(tiny, tmp_path, key):
     tensors = torch.load(folder / "3.ckpt")
     tensors[key][0, 10, 5] = torch.nan
     torch.save(tensors, folder / "3.ckpt")
-    with pytest.raises(UsageError, match=r"3\.ckpt holds NaN"):
+    with pytest.raises(UsageError, match=r"3\.ckpt contains NaN"):
         probe(tiny, hidden_states=folder)
 
 
@@ -78,9 +123,9 @@ def test_speculators_captures_are_scored_by_the_loss_masks_of_their_dataset(tiny
     assert figures(probe(tiny, hidden_states=tmp_path / given)).expected == figures(probe(tiny))
 
 
-def test_a_dataset_that_does_not_fit_the_captures_gives_no_figure(tiny, tmp_path, monkeypatch):
+def test_a_dataset_that_does_not_match_the_captured_files_is_rejected(tiny, tmp_path, monkeypatch):
     folder = capture(tiny, tmp_path / "hidden_states", "vllm")
-    for sequences, words in ((tiny.sequences.flip(0), "other tokens than its row"), (tiny.sequences[:8], "has 8 rows")):
+    for sequences, words in ((tiny.sequences.flip(0), "differ from its row"), (tiny.sequences[:8], "has 8 rows")):
         write_dataset(tmp_path, sequences)
         with pytest.raises(UsageError, match=words):
             probe(tiny, hidden_states=folder)
@@ -90,59 +135,3 @@ def test_a_dataset_that_does_not_fit_the_captures_gives_no_figure(tiny, tmp_path
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(CannotCheckError, match="needs pyarrow"):
         probe(tiny, hidden_states=folder)
-
-
-def changed_target(tiny, tmp_path, change):
-    target = shutil.copytree(tiny.target, tmp_path / "target")
-    tensors = load_file(tiny.target / "model.safetensors")
-    save_file(tensors | change(tensors), target / "model.safetensors", {"format": "pt"})
-    return target
-
-
-def as_fp8(tensors):
-    scales = {name: tensor.abs().max() / 448 for name, tensor in tensors.items() if "_proj" in name}
-    levels = {name: (tensors[name] / scale).to(torch.float8_e4m3fn) for name, scale in scales.items()}
-    return levels | {f"{name}_scale": scale for name, scale in scales.items()}
-
-
-@pytest.mark.parametrize("in_config", [False, True])
-def test_a_target_whose_scales_transformers_leaves_out_gives_no_figure(tiny, tmp_path, in_config):
-    target, settings = changed_target(tiny, tmp_path, as_fp8), {"quant_algo": "FP8", "quant_method": "modelopt"}
-    (target / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
-    if in_config:
-        config = json.loads((target / "config.json").read_text())
-        (target / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    with pytest.raises(CannotCheckError, match=r"quantised in a format|could not load"):
-        probe(tiny, target=target)
-
-
-def test_a_target_that_computes_nan_gives_no_figure(tiny, tmp_path):
-    target = changed_target(tiny, tmp_path, lambda t: {"model.norm.weight": t["model.norm.weight"] * torch.nan})
-    with pytest.raises(CannotCheckError, match="target's states or probabilities are NaN"):
-        probe(tiny, target=target)
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "words"),
-    [
-        ("p.csv", "Why?\nHow?\n", "CSV"),
-        ("p.txt", "id,Prompt,category\r\n1,Why?,qa\r\n", "CSV"),
-        ("p.txt", "prompt\tanswer\nWhy?\tBecause\n", "TSV"),
-        ("p.YML", "- Why?\n", "YAML"),
-        ("p", "prompts:\n  - Why?\n", "YAML"),
-        ("p.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
-        ("p.jsonl", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "Git LFS pointer"),
-        ("p.txt", "<!DOCTYPE html>\n<title>Log in</title>\n", "HTML"),
-        ("p.txt", '{\n  "prompt": "Why?"\n}\n', "not JSON"),
-    ],
-)
-def test_another_format_is_not_read_as_one_prompt_a_line(tmp_path, name, text, words):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(UsageError, match=words):
-        read_prompts(tmp_path / name, 9)
-
-
-@pytest.mark.parametrize("line", ["Question: why, and how?", "text", "- Why?", "Hello, text me", "{x} is a set. Why?"])
-def test_a_prompt_that_resembles_another_format_is_read(tmp_path, line):
-    (tmp_path / "p.txt").write_text(f"{line}\nHow?\n")
-    assert [prompt.messages[0]["content"] for prompt in read_prompts(tmp_path / "p.txt", 9)] == [line, "How?"]
