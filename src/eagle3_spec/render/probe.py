@@ -87,7 +87,8 @@ def _accept_length(report: ProbeReport) -> str:
 
 
 def _accept_length_meaning(report: ProbeReport) -> str:
-    return f"This is the tokens generated per target pass: 1 means no gain, and {len(report.steps) + 1} is the maximum."
+    maximum = len(report.steps) + 1
+    return f"Each forward pass of the target yields this many tokens: 1 without a draft, and at most {maximum}."
 
 
 def _notes(report: ProbeReport) -> Iterator[tuple[str, str]]:

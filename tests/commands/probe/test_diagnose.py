@@ -188,10 +188,10 @@ def test_repeated_sequences_are_not_held_out(tiny, tmp_path):
 
 @pytest.mark.parametrize("diagnose", [False, True])
 def test_the_text_report_starts_with_the_result_the_cause_and_the_command(tiny, tmp_path, diagnose):
-    folder = with_tensors(tiny, tmp_path, FAULTS["embedding"][0])
+    folder = changed(tiny, tmp_path, norm_before_residual=True, **{IDS: TAPS})
     report = probe(tiny, folder, diagnose=diagnose, min_accept_length=3.9)
     result, advice, *_ = (block.splitlines() for block in str(report).split("\n\n"))
     assert result[0] == "FAILED: the accept length is below the minimum of 3.9"
     assert result[1].startswith(f"Accept length {report.accept_length:.2f}")
-    assert "A likely cause is the embedding table" in advice[0]
+    assert "A likely cause is norm_before_residual" in advice[0]
     assert advice[1].startswith("  eagle3-spec fix ")

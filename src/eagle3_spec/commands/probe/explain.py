@@ -182,8 +182,9 @@ def _cause_in_settings(result: Recommendation) -> str:
         causes.append("the taps (the target layers that the draft reads)")
     assert result.gain is not None
     return (
-        f"The accept length is lower than it could be. A likely cause is {listing(causes, 6)}: with "
-        f"{listing(new.describe_changes(old), 5)}, it rises by {result.gain.mean:.2f} on held-out sequences."
+        f"The draft could do better. A likely cause is {listing(causes, 6)}: with "
+        f"{listing(new.describe_changes(old), 5)}, the accept length rises by {result.gain.mean:.2f} on "
+        "held-out sequences."
     )
 
 

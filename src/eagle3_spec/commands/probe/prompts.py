@@ -135,5 +135,5 @@ def _parse_token_sequence(tokens: Any, prompt_length: Any, vocab_size: int) -> T
     if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < vocab_size for token in tokens):
         raise ValueError(f"token_ids must be a list of integers from 0 to {vocab_size - 1}")
     if type(prompt_length) is not int or not 1 <= prompt_length < len(tokens):
-        raise ValueError("prompt_length must be at least 1, and less than the number of tokens")
+        raise ValueError("prompt_length must be an integer of at least 1, and less than the number of tokens")
     return TokenSequence(tokens, prompt_length)
