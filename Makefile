@@ -4,6 +4,8 @@ FUZZ_SECONDS ?= 600
 DRAFT ?= $(EAGLE3_SPEC_TEST_DATA)/golden/smollm2-draft
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# eagle3-spec is not installed in the environments of the engines and the trainers.
+WITH_SRC := PYTHONPATH=$(abspath src)
 export NO_MKDOCS_2_WARNING := 1
 
 .PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance matrix
@@ -44,28 +46,28 @@ docs: $(READY)
 	$(BIN)/mkdocs build --strict
 
 engines: $(READY) $(VENV)-conformance/.ready
-	$(VENV)-conformance/bin/python derive/flags.py $(ONLY)
-	$(VENV)-conformance/bin/python conformance/parser_answers.py
-	$(BIN)/python derive/run.py $(ONLY)
+	$(WITH_SRC) $(VENV)-conformance/bin/python -m derive.flags $(ONLY)
+	$(WITH_SRC) $(VENV)-conformance/bin/python -m conformance.parser_answers
+	$(BIN)/python -m derive.run $(ONLY)
 
-# The engines ask for a newer torch and for GPU kernels. Neither is needed here, so nothing is resolved.
+# The engines require a newer torch and GPU kernels. We need neither, so pip installs them without their dependencies.
 $(VENV)-conformance/.ready: conformance/requirements.txt src/eagle3_spec/facts/releases.json
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-deps --requirement $< $$($(@D)/bin/python conformance/releases.py)
+	$(@D)/bin/pip install --quiet --no-deps --requirement $< $$($(@D)/bin/python -m conformance.releases)
 	touch $@
 
 LLAMA_CPP := .wheels/llama.cpp-f5e6915c2
 $(LLAMA_CPP): | $(READY)
-	$(BIN)/python derive/wheels.py llama.cpp f5e6915c2
+	$(BIN)/python -m derive.wheels llama.cpp f5e6915c2
 
 $(LLAMA_CPP)/build/bin/llama-server: | $(LLAMA_CPP)
 	sh conformance/build_llamacpp.sh $(LLAMA_CPP)
 
 conformance: $(VENV)-conformance/.ready $(LLAMA_CPP)
-	LLAMA_CPP=$(abspath $(LLAMA_CPP)) PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/run.py $(ONLY)
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(WITH_SRC) $(<D)/bin/python -m conformance.run $(ONLY)
 
 matrix: $(VENV)-conformance/.ready $(LLAMA_CPP)
-	LLAMA_CPP=$(abspath $(LLAMA_CPP)) PYTHONPATH=$(abspath src) $(<D)/bin/python conformance/matrix.py $(ONLY)
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(WITH_SRC) $(<D)/bin/python -m conformance.matrix $(ONLY)
 
 $(VENV)-trainers/.ready: conformance/trainers.txt
 	$(PYTHON) -m venv $(@D)
@@ -73,20 +75,21 @@ $(VENV)-trainers/.ready: conformance/trainers.txt
 	touch $@
 
 trainers: $(VENV)-trainers/.ready
-	PYTHONPATH=$(abspath src) LOGURU_LEVEL=ERROR $(<D)/bin/python conformance/trainers.py $(ONLY)
+	$(WITH_SRC) LOGURU_LEVEL=ERROR $(<D)/bin/python -m conformance.trainers $(ONLY)
 
 served: served-sglang served-vllm served-llama.cpp
 served-llama.cpp: $(LLAMA_CPP)/build/bin/llama-server
 served-sglang served-vllm served-llama.cpp: served-%: $(READY) $(VENV)-conformance/.ready
-	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/python conformance/served.py $* $(VENV)-conformance/bin "$(DRAFT)"
+	LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(BIN)/python -m conformance.served $* $(VENV)-conformance/bin "$(DRAFT)"
 
 fuzz: $(READY)
 	$(BIN)/pip install --quiet atheris
-	for parser in header pickle json gguf; do $(BIN)/python scripts/fuzz.py $$parser -max_total_time=$(FUZZ_SECONDS) || exit; done
+	for parser in header pickle json gguf; do $(BIN)/python -m scripts.fuzz $$parser -max_total_time=$(FUZZ_SECONDS) || exit; done
 
-# It builds no environment, since a machine with a GPU may have no network and brings its own torch.
+# This builds no environment, because a GPU machine may be offline and has its own torch.
+# It uses .venv if that exists and PYTHON is not set.
 gpu-check:
 	@$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(READY))),$(BIN)/python,$(PYTHON)) scripts/gpu_check.py $(if $(DEVICE),--device $(DEVICE))
 
 bench: $(READY)
-	$(BIN)/python benchmarks/run.py $(ONLY)
+	$(BIN)/python -m benchmarks.run $(ONLY)

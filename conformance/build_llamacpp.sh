@@ -1,5 +1,6 @@
 #!/bin/sh
-# Build llama-server in the source folder given. Only ggml does arithmetic, so the rest is not optimised, which is quicker.
+# Build llama-server in the source folder that the first argument names.
+# Only ggml does arithmetic, so everything else is compiled without optimisation, which makes the build quicker.
 set -eu
 cmake -S "$1" -B "$1/build" -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS="-O2 -DNDEBUG" -DCMAKE_CXX_FLAGS="-O1 -DNDEBUG" \
   -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \

@@ -1,6 +1,9 @@
 """Run the generated matrix of drafts in the loader of every release, and store the answers for the tests.
 
-Arguments such as vllm@0.26.0 or sglang name the releases to run, and any others are patterns for the drafts' names.
+    python -m conformance.matrix [RELEASE ...] [PATTERN ...]
+
+A release is written as vllm@0.26.0, or as sglang for all releases of that engine. Any other argument is a regular
+expression that selects drafts by name. The default is every draft in every release.
 """
 
 import json
@@ -10,74 +13,77 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent / "tests"))
-
-from draft_jobs import record_intent
-from workers import run_jobs
-
+from conformance.jobs import run_jobs, write_reference
+from conformance.releases import RELEASES_FILE
 from eagle3_spec.facts.releases import known_versions, load_release
 from testkit.engine_cases import write_target
 from testkit.engine_matrix import ENGINES, MATRIX, drafts_for
 from testkit.loader_answers import read_answers, write_answers
 
-KNOWN = {engine: known_versions(engine) for engine in ENGINES}
 
-
-def jobs_for(names: list[str], scratch: Path) -> list[dict]:
-    target, jobs = write_target(scratch / "target"), []
+def build_jobs(names: list[str], scratch: Path) -> dict[str, dict]:
+    """Write the named drafts of the matrix, and return the job for each name."""
+    target = write_target(scratch / "target")
+    jobs = {}
     for index, name in enumerate(names):
         draft = MATRIX[name].write(scratch / "drafts" / str(index))
-        intent = record_intent(MATRIX[name], scratch, str(index))
-        paths = {"draft": str(draft), "target": str(target), "intent": str(intent)}
-        jobs.append({"kind": "drafts", "case": name, "command": None} | paths)
+        reference = write_reference(MATRIX[name], scratch, str(index))
+        paths = {"draft": str(draft), "target": str(target), "reference": str(reference)}
+        jobs[name] = {"kind": "drafts", "case": name, "command": None} | paths
     return jobs
 
 
+def run_release(engine: str, version: str, jobs: dict[str, dict], scratch: Path) -> dict[str, dict]:
+    """Run the jobs whose draft class this release has, and return the result for each name."""
+    names = [name for name in drafts_for(engine, load_release(engine, version)) if name in jobs]
+    results = run_jobs(engine, version, [jobs[name] for name in names], scratch)
+    return dict(zip(names, results, strict=True))
+
+
+def store_results(engine: str, version: str, results: dict[str, dict]) -> None:
+    """Print one release's results, and add them to the stored answers."""
+    answers = read_answers(engine)
+    for name, result in results.items():
+        answers.setdefault(name, {})[version] = result["verdict"]
+        print(json.dumps({"release": f"{engine}@{version}", "case": name} | result), flush=True)
+    write_answers(engine, {name: answers[name] for name in MATRIX if name in answers})
+
+
 def record_tested_releases() -> None:
-    """List in releases.json the releases that have a stored result for every draft of their classes."""
-    path = HERE.parent / "src/eagle3_spec/facts/releases.json"
-    listed = json.loads(path.read_text())
-    for engine, versions in KNOWN.items():
+    """List under "run" in releases.json each release that has a stored answer for all of its drafts."""
+    listed = json.loads(RELEASES_FILE.read_text())
+    for engine in ENGINES:
         answers = read_answers(engine)
-        wanted = {version: drafts_for(engine, load_release(engine, version)) for version in versions}
         listed[engine]["run"] = [
-            version for version in versions if all(version in answers.get(name, {}) for name in wanted[version])
+            version
+            for version in known_versions(engine)
+            if all(version in answers.get(name, {}) for name in drafts_for(engine, load_release(engine, version)))
         ]
-    text = json.dumps(listed, indent=1)
-    path.write_text(re.sub(r"\[[^]]*]", lambda found: json.dumps(json.loads(found[0])), text) + "\n")
+    # Keep each list of versions on one line.
+    text = re.sub(r"\[[^]]*]", lambda match: json.dumps(json.loads(match[0])), json.dumps(listed, indent=1))
+    RELEASES_FILE.write_text(text + "\n")
 
 
 def main(arguments: list[str]) -> int:
-    known = [(engine, version) for engine, versions in KNOWN.items() for version in reversed(versions)]
-    named = (release for word in arguments for release in known if word in (release[0], "@".join(release)))
-    chosen = list(dict.fromkeys(named)) or known
-    patterns = [word for word in arguments if word.partition("@")[0] not in KNOWN]
+    known = [(engine, version) for engine in ENGINES for version in reversed(known_versions(engine))]
+    named = [release for word in arguments for release in known if word in (release[0], "@".join(release))]
+    patterns = [word for word in arguments if word.partition("@")[0] not in ENGINES]
     names = [name for name in MATRIX if not patterns or any(re.search(pattern, name) for pattern in patterns)]
-    broken = 0
+    status = 0
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-matrix-") as folder, ThreadPoolExecutor(2) as pool:
-        jobs = dict(zip(names, jobs_for(names, Path(folder)), strict=True))
-
-        def run(engine: str, version: str) -> dict[str, dict]:
-            wanted = [name for name in drafts_for(engine, load_release(engine, version)) if name in jobs]
-            results = run_jobs(engine, version, [jobs[name] for name in wanted], Path(folder))
-            return dict(zip(wanted, results, strict=True))
-
-        runs = {pool.submit(run, *release): release for release in chosen}
-        for finished in as_completed(runs):
-            engine, version = runs[finished]
-            if crash := finished.exception():
+        scratch = Path(folder)
+        jobs = build_jobs(names, scratch)
+        runs = {pool.submit(run_release, *release, jobs, scratch): release for release in dict.fromkeys(named or known)}
+        for run in as_completed(runs):
+            if crash := run.exception():
                 print(crash, file=sys.stderr, flush=True)
-                broken += 1
+                status = 1
                 continue
-            answers = read_answers(engine)
-            for name, result in finished.result().items():
-                answers.setdefault(name, {})[version] = result["verdict"]
-                print(json.dumps({"release": f"{engine}@{version}", "case": name} | result), flush=True)
-                broken += result["verdict"] == "breaks"
-            write_answers(engine, {name: answers[name] for name in MATRIX if name in answers})
+            store_results(*runs[run], run.result())
+            if any(result["verdict"] == "breaks" for result in run.result().values()):
+                status = 1
     record_tested_releases()
-    return int(broken > 0)
+    return status
 
 
 if __name__ == "__main__":

@@ -1,24 +1,22 @@
-"""Store what the engines' own parsers make of generated argument lists.
+"""Generate argument lists, and store how the engines' own parsers read them. The tests compare our parser with that.
 
-python conformance/parser_answers.py [ENGINE ...]
+python -m conformance.parser_answers [ENGINE ...]
 """
 
 import json
 import random
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path += [str(ROOT / "derive"), str(ROOT / "src")]
-
-from flags import ask_parser
-
+from derive.flags import ask_parser
 from eagle3_spec.facts.parsers import load_parser, parsed_releases
+from testkit import DATA
 
-_LINES = 400
+_LINE_COUNT = 400
 _SETTINGS = '{"method": "eagle3", "model": "d", "num_speculative_tokens": 3}'
-# The word after --config is the text of that file.
+# Each generated line starts with one of these. The word after --config is the content of that file, not its name.
 _STARTS = {
     "vllm": [
         *[["t", "--speculative-config", _SETTINGS]] * 8,
@@ -51,20 +49,26 @@ _STARTS = {
         ),
     ],
 }
-_EXTRAS = {
+# The flags that we read ourselves. They are added to a line more often than other flags.
+_COMMON_FLAGS = {
     "vllm": ["--max-model-len", "-tp", "--tensor-parallel-size", "--trust-remote-code", "--no-trust-remote-code"],
     "sglang": ["--context-length", "--tp", "--tp-size", "--tensor-parallel-size", "--trust-remote-code"],
 }
 _VALUES = ["2", "2", "2", "4k", "4K", "1.5k", "1Ki", "0.5", "two", "", " ", "None", "-1", "-x"]
 
 
-def _words(chooser: random.Random, name: str, flag) -> list[str]:
-    """One flag with its values. About a third are written wrongly, or in an unusual way."""
-    good = [*flag.choices] or ["2"] if flag else ["2"]
-    number = (flag.values if isinstance(flag.values, int) else chooser.randint(0, 2)) if flag else 1
-    values = [chooser.choice(good if chooser.random() < 0.75 else _VALUES) for _ in range(number)]
-    changes = [
-        [name[: chooser.randint(min(4, len(name)), len(name))], *values],
+def _flag_words(rng: random.Random, name: str, flag) -> list[str]:
+    """Return a flag with its values. About a third are written wrongly, or in an unusual way."""
+    if flag is None:  # this release does not have the flag
+        count = 1
+    elif isinstance(flag.values, int):
+        count = flag.values
+    else:
+        count = rng.randint(0, 2)
+    valid_values = list(flag.choices) if flag and flag.choices else ["2"]
+    values = [rng.choice(valid_values if rng.random() < 0.75 else _VALUES) for _ in range(count)]
+    variants = [
+        [name[: rng.randint(min(4, len(name)), len(name))], *values],
         [name[:2] + name[2:].replace("-", "_"), *values],
         [f"{name}={''.join(values[:1])}"],
         [name[:-2] + name[-1], *values],
@@ -74,41 +78,52 @@ def _words(chooser: random.Random, name: str, flag) -> list[str]:
         [name[1:], *values],
         [name],
     ]
-    return chooser.choice(changes) if chooser.random() < 0.3 else [name, *values]
+    return rng.choice(variants) if rng.random() < 0.3 else [name, *values]
 
 
-def lines_for(engine: str, releases: list[str]) -> list[list[str]]:
-    chooser, lines = random.Random(0), []
-    for index in range(_LINES):
-        flags = load_parser(engine, chooser.choice(releases)).flags
-        # The values of other flags are not checked. Nor is what a JSON value holds.
-        names = sorted(name for name, flag in flags.items() if flag.kind or flag.choices or not flag.values)
-        names = [name for name in names if flags[name].kind != "json" and flags[name].setting != "help"]
-        words = list(_STARTS[engine][index % len(_STARTS[engine])])
-        for _ in range(index >= len(_STARTS[engine]) and chooser.randint(1, 2)):
-            name = chooser.choice(chooser.choice([names, _EXTRAS[engine]]))
-            words += _words(chooser, name, flags.get(name))
+def generate_lines(engine: str, releases: list[str]) -> list[list[str]]:
+    """Return the same argument lists on every call: first each start alone, and then with one or two more flags."""
+    rng = random.Random(0)
+    starts = _STARTS[engine]
+    lines = []
+    for index in range(_LINE_COUNT):
+        flags = load_parser(engine, rng.choice(releases)).flags
+        names = sorted(name for name, flag in flags.items() if _is_checked(flag))
+        words = list(starts[index % len(starts)])
+        added_flags = 0 if index < len(starts) else rng.randint(1, 2)
+        for _ in range(added_flags):
+            name = rng.choice(rng.choice([names, _COMMON_FLAGS[engine]]))
+            words += _flag_words(rng, name, flags.get(name))
         lines.append(words)
     return lines
 
 
-def write(engine: str) -> None:
+def _is_checked(flag) -> bool:
+    """Return whether our parser fully checks this flag's values. It does not check free text or the content of JSON."""
+    if flag.kind == "json" or flag.setting == "help":
+        return False
+    return bool(flag.kind or flag.choices or not flag.values)
+
+
+def write_answers(engine: str) -> None:
+    """Ask every seventh release and the newest one, and write a table with a row for each line."""
     known = parsed_releases(engine)
     releases = [*known[:-1:7], known[-1]]
-    lines = lines_for(engine, releases)
+    lines = generate_lines(engine, releases)
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump(lines, file)
         file.flush()
-        answers = [ask_parser(engine, release, Path(file.name)) for release in releases]
-    rows = []
-    for words, *found in zip(lines, *answers, strict=True):
-        values = [answer and list(answer.values()) for answer in found]
-        # A 0 stands for the answer before it.
-        rows.append([words, *(0 if index and item == values[index - 1] else item for index, item in enumerate(values))])
-    text = ",\n".join(json.dumps(row) for row in [["arguments", *releases], *rows])
-    (ROOT / "tests/data/parser_answers" / f"{engine}.json").write_text(f"[\n{text}\n]\n")
+        answers_by_release = [ask_parser(engine, release, Path(file.name)) for release in releases]
+    rows = [["arguments", *releases]]
+    for words, *answers in zip(lines, *answers_by_release, strict=True):
+        values = [answer and list(answer.values()) for answer in answers]
+        # To keep the file small, 0 means that a release gave the same answer as the release before it.
+        later = [0 if value == previous else value for previous, value in pairwise(values)]
+        rows.append([words, values[0], *later])
+    text = ",\n".join(json.dumps(row) for row in rows)
+    (DATA / "parser_answers" / f"{engine}.json").write_text(f"[\n{text}\n]\n")
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or _STARTS:
-        write(name)
+        write_answers(name)

@@ -1,8 +1,9 @@
-"""Ask the argument parser of one release of vLLM or SGLang. No server is started.
+"""Run the argument parser of one release of vLLM or SGLang, without starting a server.
 
-    PYTHONPATH=<the release> python conformance/parsers.py ENGINE OUTPUT [LINES]
+    python -m conformance.parsers ENGINE OUTPUT [LINES]
 
-It writes the parser's flags to OUTPUT. With LINES, a JSON file of argument lists, it writes its answer to each instead.
+This writes a description of the parser's flags to OUTPUT. If LINES names a JSON file of argument lists, it writes the
+parser's answer to each list instead. `releases.python_path` gives the PYTHONPATH that selects the release.
 """
 
 import argparse
@@ -22,41 +23,38 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-import absent
-import offline
-import torch  # noqa: F401
 from transformers.utils import DummyObject
+
+from conformance import offline, stubs
 
 offline.stay_on_loopback()
 
-_KINDS = {"int": "integer", "float": "number", "human_readable_int": "size", "human_readable_int_or_auto": "size"}
-# The values that the stored answers keep, by their names in the parser's result.
-_KEPT = {
+# The kind of value that a flag accepts, by the name of the function that converts the value.
+_VALUE_KINDS = {"int": "integer", "float": "number", "human_readable_int": "size", "human_readable_int_or_auto": "size"}
+# The attributes of the parser's result that an answer includes.
+_ANSWER_ATTRIBUTES = {
     "vllm": ("model", "speculative_config", "tensor_parallel_size", "max_model_len", "trust_remote_code"),
     "sglang": ("model_path", "speculative_draft_model_path", "tp_size", "context_length", "trust_remote_code"),
 }
+_REJECTED = object()
 
 
-class VLLM:
-    """`vllm serve`, as a subcommand, because that decides how --model and --config are handled."""
+class VLLMParser:
+    """The parser of `vllm serve`. It is built as a subcommand, because that changes how --model and --config work."""
 
     def __init__(self) -> None:
-        absent.pretend("torchvision", "openai_harmony", "torchaudio", "cv2", "outlines_core", "diskcache")
-        absent.pretend("lmformatenforcer")
-        import vllm.platforms
-
-        vllm.platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
-        vllm.platforms._current_platform = None
-        root = Path(vllm.__file__).parent
+        stubs.stub_packages("lmformatenforcer")
+        stubs.prepare_vllm()
+        root = Path(importlib.import_module("vllm").__file__).parent
         file = next(
             path for path in root.glob("entrypoints/*/cli_args.py") if "def make_arg_parser" in path.read_text()
         )
         module = importlib.import_module(f"vllm.entrypoints.{file.parent.name}.cli_args")
-        self.top = module.FlexibleArgumentParser()
-        self.parser = module.make_arg_parser(self.top.add_subparsers(dest="subparser").add_parser("serve"))
+        self.top_parser = module.FlexibleArgumentParser()
+        self.parser = module.make_arg_parser(self.top_parser.add_subparsers(dest="subparser").add_parser("serve"))
 
     def parse(self, words: list[str]) -> argparse.Namespace:
-        result = self.top.parse_args(["serve", *words])
+        result = self.top_parser.parse_args(["serve", *words])
         result.model = result.model_tag or result.model
         return result
 
@@ -74,11 +72,11 @@ class VLLM:
         }
 
 
-class SGLang:
-    """`python -m sglang.launch_server`, up to the point where it would look at the model."""
+class SGLangParser:
+    """The parser of `python -m sglang.launch_server`, without the later steps that open the model."""
 
     def __init__(self) -> None:
-        absent.pretend("sgl_kernel", "torchvision", "vllm", "flashinfer", "decord")
+        stubs.stub_packages("sgl_kernel", "torchvision", "vllm", "flashinfer", "decord")
         # Old releases register an image processor when they are imported, and that needs torchvision.
         look_up = DummyObject.__getattribute__
         DummyObject.__getattribute__ = lambda cls, name: mock.Mock() if name == "register" else look_up(cls, name)
@@ -95,79 +93,93 @@ class SGLang:
     def facts(self) -> dict:
         root = Path(self.module.__file__).parent
         parts = next(root.glob("**/server_args_config_parser.py")).relative_to(root).with_suffix("").parts
-        merger = importlib.import_module(".".join(["sglang.srt", *parts])).ConfigArgumentMerger
-        convert = merger(*[self.parser][: "parser" in inspect.signature(merger).parameters])._convert_config_to_args
+        merger_class = importlib.import_module(".".join(["sglang.srt", *parts])).ConfigArgumentMerger
+        merger = merger_class(self.parser) if "parser" in inspect.signature(merger_class).parameters else merger_class()
+        to_words = merger._convert_config_to_args
+        # For each behaviour, a config file's content, and the word that appears in the arguments if the release has it.
         tests = {"config-mappings": ({"a": {"b": 1}}, '{"b": 1}'), "config-booleans": ({"a": True}, "true")}
-        refused = []
-        for name, action in self.parser._option_string_actions.items():
-            try:
-                refused += (
-                    [name] if len(convert({name[2:]: action.nargs == 0 or "x"})) > 1 + (action.nargs != 0) else []
-                )
-            except ValueError:
-                refused.append(name)
+        actions = self.parser._option_string_actions
+        long_flags = [name for name in actions if name.startswith("--")]
         return {
-            "behaviours": [name for name, (config, word) in tests.items() if word in convert(config)],
-            "refused-in-config": [name for name in refused if name.startswith("--")],
+            "behaviours": [name for name, (config, word) in tests.items() if word in to_words(config)],
+            "refused-in-config": [name for name in long_flags if not _works_in_config(to_words, name, actions[name])],
         }
 
 
-def _answer(engine, words: list[str], kept: tuple[str, ...]) -> dict | None:
-    """The kept values, or None if the parser refuses. The word after --config is the text of that file."""
+def _works_in_config(to_words, name: str, action: argparse.Action) -> bool:
+    """Return whether SGLang turns this flag's key in a config file into no more words than the flag accepts."""
+    value, word_count = (True, 1) if action.nargs == 0 else ("x", 2)
+    try:
+        return len(to_words({name[2:]: value})) <= word_count
+    except ValueError:
+        return False
+
+
+def _answer(engine, words: list[str], attributes: tuple[str, ...]) -> dict | None:
+    """Parse the words, and return these attributes of the result, or None if the parser rejects the words.
+
+    The word after --config is the content of that file, not its name.
+    """
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(io.StringIO()):
         if "--config" in words[:-1]:
-            index, file = words.index("--config") + 1, Path(scratch, "config.yaml")
+            index = words.index("--config") + 1
+            file = Path(scratch, "config.yaml")
             file.write_text(words[index])
             words = [*words[:index], str(file), *words[index + 1 :]]
         try:
             result = engine.parse(words)
         except (SystemExit, Exception):
             return None
-    return {name: getattr(result, name) for name in kept}
+    return {name: getattr(result, name) for name in attributes}
 
 
-def _converted(action: argparse.Action, text: str):
-    """What the flag's type makes of a value, or the class Exception if it refuses it."""
+def _convert(action: argparse.Action, text: str):
+    """Return the value that the flag converts this text to, or _REJECTED."""
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             return (action.type or str)(text)
     except (SystemExit, Exception):
-        return Exception
+        return _REJECTED
+
+
+def _accepts(action: argparse.Action, text: str) -> bool:
+    value = _convert(action, text)
+    return value is not _REJECTED and (not action.choices or value in action.choices)
 
 
 def _innermost(function):
-    """The function inside wrappers such as vLLM's optional_type."""
+    """Return the function inside wrappers such as vLLM's optional_type."""
     cells = (cell.cell_contents for cell in getattr(function, "__closure__", None) or ())
-    inner = next((item for item in cells if callable(item)), None)
+    inner = next(filter(callable, cells), None)
     return _innermost(inner) if inner and getattr(function, "__name__", "").startswith("_") else function
 
 
 def _value_facts(action: argparse.Action) -> dict:
-    """Describe the values that a flag takes. A type that is not recognised gets no description, and is not checked."""
-    facts = {"kind": _KINDS.get(getattr(_innermost(action.type), "__name__", ""))}
-    refuses = [_converted(action, text) is Exception for text in ("{}", "word", "{'a': 1}", "a=1", "a:1", "a,b")]
-    if not facts["kind"] and refuses == [False, *[True] * 5]:
+    """Describe the values that a flag accepts. If we do not recognise its type, its values will not be checked."""
+    facts = {"kind": _VALUE_KINDS.get(getattr(_innermost(action.type), "__name__", ""))}
+    rejects_non_json = all(_convert(action, text) is _REJECTED for text in ("word", "{'a': 1}", "a=1", "a:1", "a,b"))
+    if not facts["kind"] and rejects_non_json and _convert(action, "{}") is not _REJECTED:
         facts["kind"] = "json"
     if facts["kind"] == "size":
-        factors = {unit: _converted(action, f"1{unit}") for unit in (*"kKmMgGtT", "Ki", "Mi", "Gi", "Ti")}
-        facts["units"] = {unit: factor for unit, factor in factors.items() if factor is not Exception}
+        factors = {unit: _convert(action, f"1{unit}") for unit in (*"kKmMgGtT", "Ki", "Mi", "Gi", "Ti")}
+        facts["units"] = {unit: factor for unit, factor in factors.items() if factor is not _REJECTED}
     choices = [str(getattr(choice, "value", choice)) for choice in action.choices or () if choice is not None]
-    if choices and _converted(action, "some-word_") in ("some-word_", "SOME-WORD_", Exception):
+    # Record the choices only if the conversion does no more than change the case of a word.
+    if choices and _convert(action, "some-word_") in ("some-word_", "SOME-WORD_", _REJECTED):
         facts["choices"] = sorted(choices)
-        facts["any_case"] = _converted(action, choices[0].swapcase()) == choices[0] != choices[0].swapcase()
+        facts["any_case"] = _convert(action, choices[0].swapcase()) == choices[0] != choices[0].swapcase()
     if facts["kind"] or "choices" in facts:
-        special = {text: _converted(action, text) for text in ("", "None", "none", "auto")}
-        is_allowed = lambda value: value is not Exception and (not action.choices or value in action.choices)  # noqa: E731
-        facts["also"] = [text for text, value in special.items() if is_allowed(value) and text not in choices]
+        special_words = [text for text in ("", "None", "none", "auto") if text not in choices]
+        facts["also"] = [text for text in special_words if _accepts(action, text)]
     return facts
 
 
-def _keys(action: argparse.Action, config: object, parents: tuple[str, ...] = ()) -> Iterator[str]:
-    """The dotted keys that a JSON value may have, at each level where the parser refuses any other key."""
+def _json_keys(action: argparse.Action, config: object, parents: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the dotted keys that a JSON value may have, at each level where the parser rejects unknown keys."""
     if not dataclasses.is_dataclass(config):
         return
     validators = getattr(getattr(config, "__pydantic_decorators__", None), "model_validators", {})
-    if any(item.info.mode != "after" for item in validators.values()):  # such a validator may rename a key
+    if any(validator.info.mode != "after" for validator in validators.values()):  # such a validator may rename a key
         return
     value = functools.reduce(lambda inner, key: {key: inner}, parents[::-1], {"no_such_key": 1})
     try:
@@ -176,18 +188,19 @@ def _keys(action: argparse.Action, config: object, parents: tuple[str, ...] = ()
         if re.search(r"no_such_key\s+(Unexpected keyword|Extra inputs)", str(error).replace("\\n", " ")):
             for field in config.__dataclass_fields__.values():
                 yield ".".join([*parents, field.name])
-                for kind in typing.get_args(field.type) or [field.type]:
-                    yield from _keys(action, kind, (*parents, field.name))
+                for field_type in typing.get_args(field.type) or [field.type]:
+                    yield from _json_keys(action, field_type, (*parents, field.name))
 
 
-def _flag(parser: argparse.ArgumentParser, action: argparse.Action) -> dict:
-    names = [name for name, other in parser._option_string_actions.items() if other is action]
+def _describe_flag(parser: argparse.ArgumentParser, action: argparse.Action) -> dict:
+    """Describe one flag, with the keys of `Flag` in eagle3_spec.facts.parsers."""
+    names = [name for name, owner in parser._option_string_actions.items() if owner is action]
     facts = {"names": names, "setting": action.dest, "required": action.required}
     if action.nargs != 0:
         facts |= {"values": action.nargs or 1, **_value_facts(action)}
-    if facts.get("kind") == "json":  # vLLM gives the class to the converting function as a default argument
+    if facts.get("kind") == "json":  # vLLM passes the config class to the converting function as a default argument
         classes = getattr(_innermost(action.type), "__defaults__", None) or ()
-        facts["keys"] = sorted({key for config in classes for key in _keys(action, config)})
+        facts["keys"] = sorted({key for config in classes for key in _json_keys(action, config)})
     if isinstance(action, argparse.BooleanOptionalAction):
         results = {name: argparse.Namespace() for name in names}
         for name, result in results.items():
@@ -198,7 +211,7 @@ def _flag(parser: argparse.ArgumentParser, action: argparse.Action) -> dict:
 
 
 def _is_removed(parser: argparse.ArgumentParser, action: argparse.Action) -> bool:
-    """Whether the parser knows the flag only to refuse it."""
+    """Return whether the parser has this flag only to reject it with an explanation."""
     if "Deprecated" not in type(action).__name__ or action.choices:
         return False
     try:
@@ -210,12 +223,12 @@ def _is_removed(parser: argparse.ArgumentParser, action: argparse.Action) -> boo
 
 
 def main(name: str, output: str, lines: str | None = None) -> None:
-    engine = {"vllm": VLLM, "sglang": SGLang}[name]()
+    engine = {"vllm": VLLMParser, "sglang": SGLangParser}[name]()
     if lines:
-        result = [_answer(engine, words, _KEPT[name]) for words in json.loads(Path(lines).read_text())]
+        result = [_answer(engine, words, _ANSWER_ATTRIBUTES[name]) for words in json.loads(Path(lines).read_text())]
     else:
         actions = [action for action in engine.parser._actions if action.option_strings]
-        result = {"flags": [_flag(engine.parser, action) for action in actions], **engine.facts()}
+        result = {"flags": [_describe_flag(engine.parser, action) for action in actions], **engine.facts()}
     Path(output).write_text(json.dumps(result))
     os._exit(0)  # unloading torch takes seconds
 

@@ -1,6 +1,7 @@
 """Make any known release of SGLang or vLLM importable in the conformance environment, without installing it.
 
-Run as a script, it prints the pip requirements for the newest releases.
+`python -m conformance.releases` prints the pip requirements for the newest releases. The Makefile runs that in an empty
+environment, so this module may import only modules that need no third-party package.
 """
 
 import json
@@ -11,30 +12,43 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(ROOT / "derive"))
+from conformance import ROOT
+from derive.features import transformers_generation
+from derive.wheels import CACHE, source_of
 
-from features import transformers_generation
-from wheels import CACHE, source_of
-
-KNOWN = {
-    engine: versions["known"]
-    for engine, versions in json.loads((ROOT / "src/eagle3_spec/facts/releases.json").read_text()).items()
-    if engine in ("sglang", "vllm")
-}
+RELEASES_FILE = ROOT / "src/eagle3_spec/facts/releases.json"
+_KNOWN_VERSIONS = {engine: json.loads(RELEASES_FILE.read_text())[engine]["known"] for engine in ("sglang", "vllm")}
 _TRANSFORMERS_4 = "4.57.1"
 
 
-def _transformers_for(source: Path) -> str | None:
-    """The version of transformers that a release needs, or None if any recent one will do."""
+def is_older(engine: str, version: str | None) -> bool:
+    """Return whether this is a release of SGLang or vLLM before the newest. Only the newest one is installed."""
+    return version in _KNOWN_VERSIONS.get(engine, [])[:-1]
+
+
+def python_path(engine: str, version: str | None) -> str:
+    """Return the PYTHONPATH under which a subprocess imports this release of the engine, and our own packages."""
+    folders = []
+    if is_older(engine, version):
+        source = source_of(engine, version)
+        folders.append(source)
+        needed = _required_transformers(source)
+        if needed and f"transformers=={needed}" not in (ROOT / "conformance/requirements.txt").read_text().split():
+            folders.append(_install_transformers(needed))
+    folders += [ROOT, ROOT / "src", os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(str(folder) for folder in folders if folder)
+
+
+def _required_transformers(source: Path) -> str | None:
+    """Return the version of transformers that a release needs, or None if any recent version works."""
     metadata = next(source.glob("*/METADATA")).read_text()
     if pinned := re.search(r"^Requires-Dist: transformers==(\S+)", metadata, re.MULTILINE):
         return pinned[1]
     return _TRANSFORMERS_4 if transformers_generation(source) == 4 else None
 
 
-def _installed_transformers(version: str) -> Path:
-    """A folder with that version of transformers, and compatible versions of huggingface_hub and tokenizers."""
+def _install_transformers(version: str) -> Path:
+    """Return a cached folder with this version of transformers, and a compatible huggingface_hub and tokenizers."""
     folder = CACHE / f"installed-transformers-{version}"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
@@ -46,16 +60,5 @@ def _installed_transformers(version: str) -> Path:
     return folder
 
 
-def python_path(engine: str, version: str) -> str:
-    """The value of PYTHONPATH under which `import vllm` or `import sglang` gives this release."""
-    if version == KNOWN[engine][-1]:  # it is installed
-        return os.environ.get("PYTHONPATH", "")
-    folders = [source_of(engine, version)]
-    needed = _transformers_for(folders[0])
-    if needed and f"transformers=={needed}" not in (ROOT / "conformance/requirements.txt").read_text().split():
-        folders.append(_installed_transformers(needed))
-    return os.pathsep.join([*map(str, folders), os.environ.get("PYTHONPATH", "")])
-
-
 if __name__ == "__main__":
-    print(*(f"{engine}=={versions[-1]}" for engine, versions in KNOWN.items()))
+    print(*(f"{engine}=={versions[-1]}" for engine, versions in _KNOWN_VERSIONS.items()))

@@ -1,6 +1,8 @@
 """Run SGLang's and vLLM's own code and llama.cpp's converter on a CPU, and print every disagreement with our verdicts.
 
-Arguments name what to run: drafts, families, commands or single cases, and engines.
+    python -m conformance.run [NAME ...]
+
+A name is an engine, a kind of job (drafts, families or commands), or a single case. The default is everything.
 """
 
 import sys
@@ -9,53 +11,53 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent / "tests"))
-
-import command_jobs
-import draft_jobs
-import family_jobs
-from workers import run_jobs
-
-KINDS = {"drafts": draft_jobs, "families": family_jobs, "commands": command_jobs}
+from conformance.jobs import ENGINES, JOB_KINDS, REAL_TARGETS, run_jobs
 
 
-def compare(engine: str, kind: str, pairs: list) -> int:
-    wrong = undecided = 0
-    for job, result in pairs:
+def print_disagreements(engine: str, kind: str, jobs: list[dict], results: list[dict]) -> int:
+    """Print each result that differs from our prediction, and return the number of real disagreements."""
+    disagreements = undecided = 0
+    for job, result in zip(jobs, results, strict=True):
         taps_differ = "taps" in result and job.get("taps") not in (None, result["taps"])
-        if job["ours"] == result["verdict"] and not taps_differ:
+        if job["predicted"] == result["verdict"] and not taps_differ:
             continue
-        is_open = "unknown" in (job["ours"], result["verdict"]) and not taps_differ
-        wrong, undecided = wrong + (not is_open), undecided + is_open
-        ours = f"{job['ours']} {job.get('taps') or ''}".strip()
-        print(f"{'undecided' if is_open else 'DISAGREES'}: {engine}, {job['case']}: we say {ours}; {result}")
-    print(f"{engine}, {kind}: {len(pairs)} runs, {wrong} disagree, {undecided} undecided")
-    return wrong
+        if "unknown" in (job["predicted"], result["verdict"]) and not taps_differ:
+            label = "undecided"
+            undecided += 1
+        else:
+            label = "DISAGREES"
+            disagreements += 1
+        prediction = f"{job['predicted']} {job.get('taps') or ''}".strip()
+        print(f"{label}: {engine}, {job['case']}: we predict {prediction}, and the engine gave {result}")
+    print(f"{engine}, {kind}: {len(jobs)} runs, {disagreements} disagree, {undecided} undecided")
+    return disagreements
 
 
-def main(only: list[str]) -> int:
-    engines = [name for name in draft_jobs.ENGINES if name in only] or draft_jobs.ENGINES
-    only = [name for name in only if name not in engines]
-    chosen = [(kind, name) for kind in KINDS for name in KINDS[kind].NAMES if not only or {kind, name} & {*only}]
-    if not chosen:
-        sys.exit("Nothing has that name. The commands also need EAGLE3_SPEC_TEST_DATA, for the real targets' configs.")
-    if not only and not command_jobs.NAMES:
-        print("The commands are not run. They need EAGLE3_SPEC_TEST_DATA.")
+def main(names: list[str]) -> int:
+    engines = [engine for engine in ENGINES if engine in names] or ENGINES
+    selected = set(names) - set(engines)
+    if not REAL_TARGETS and (not selected or "commands" in selected):
+        print("Skipping the commands. Set EAGLE3_SPEC_TEST_DATA to the folder with the real targets' configs.")
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-conformance-") as folder:
-        scratch, jobs = Path(folder), defaultdict(list)
-        for kind, name in chosen:
-            for engine, job in KINDS[kind].jobs_for(name, scratch):
-                if engine in engines:
-                    jobs[engine, kind].append(job | {"kind": kind})
-
-        def run(engine: str, kind: str) -> list[tuple[dict, dict]]:
-            """Each kind of job gets a worker of its own, because a worker prepares what its jobs share."""
-            return list(zip(jobs[engine, kind], run_jobs(engine, None, jobs[engine, kind], scratch), strict=True))
-
+        scratch = Path(folder)
+        # Each engine gets one worker for each kind of job, because a worker prepares what its jobs share.
+        batches = defaultdict(list)
+        for kind, (build_jobs, cases) in JOB_KINDS.items():
+            for case in cases:
+                if selected and not selected & {kind, case}:
+                    continue
+                for engine, job in build_jobs(case, scratch):
+                    if engine in engines:
+                        batches[engine, kind].append(job | {"kind": kind})
+        if not batches:
+            sys.exit(f"No job matches {' '.join(names)}. Name an engine, one of {', '.join(JOB_KINDS)}, or a case.")
         with ThreadPoolExecutor(len(engines)) as pool:
-            runs = {key: pool.submit(run, *key) for key in jobs}
-        return int(sum(compare(*key, finished.result()) for key, finished in runs.items()) > 0)
+            runs = {
+                (engine, kind): pool.submit(run_jobs, engine, None, jobs, scratch)
+                for (engine, kind), jobs in batches.items()
+            }
+        disagreements = sum(print_disagreements(*key, batches[key], run.result()) for key, run in runs.items())
+    return 1 if disagreements else 0
 
 
 if __name__ == "__main__":

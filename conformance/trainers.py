@@ -1,10 +1,14 @@
-"""Let SpecForge and speculators build and save a draft from each config of `init`, and check what they made."""
+"""Let SpecForge and speculators build and save a draft from the config that `init` writes, and check the result.
+
+python -m conformance.trainers [specforge] [speculators]
+"""
 
 import json
 import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from specforge.algorithms.model_providers import resolve_eagle_capture_layers
@@ -23,32 +27,43 @@ SIZES |= {"num_hidden_layers": 12, "vocab_size": 512, "max_position_embeddings":
 SCALED = {"factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 50000.0}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = SCALED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0}
+LINEAR = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-# The target's type and settings, the taps that are asked for, and those that the draft must have.
+
+
+class Case(NamedTuple):
+    """A target, and the taps that its draft must end up with."""
+
+    model_type: str
+    settings: dict
+    taps: list[int]
+    pass_taps: bool = False
+    """Whether to pass the taps to `init`. Otherwise they must be its default."""
+
+
 CASES = {
-    "llama": ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, None, [2, 6, 9]),
-    "llama, 5 layers": ("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True}, None, [2, 3, 4]),
-    "llama3 scaling": ("llama", {"rope_parameters": LLAMA3}, [1, 4, 11], [1, 4, 11]),
-    "linear scaling": (
-        "llama",
-        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-        None,
-        [2, 6, 9],
-    ),
-    "qwen3, YaRN": ("qwen3", {"head_dim": 32, "rope_parameters": YARN}, [3, 5, 8], [3, 5, 8]),
-    "qwen3, experts": ("qwen3_moe", EXPERTS | {"head_dim": 16, "num_hidden_layers": 16}, None, [2, 8, 13]),
+    "llama": Case("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, [2, 6, 9]),
+    "llama, 5 layers": Case("llama", {"num_hidden_layers": 5, "tie_word_embeddings": True}, [2, 3, 4]),
+    "llama3 scaling": Case("llama", {"rope_parameters": LLAMA3}, [1, 4, 11], pass_taps=True),
+    "linear scaling": Case("llama", {"rope_parameters": LINEAR}, [2, 6, 9]),
+    "qwen3, YaRN": Case("qwen3", {"head_dim": 32, "rope_parameters": YARN}, [3, 5, 8], pass_taps=True),
+    "qwen3, experts": Case("qwen3_moe", EXPERTS | {"head_dim": 16, "num_hidden_layers": 16}, [2, 8, 13]),
 }
-KEPT = torch.cat([torch.arange(64), torch.arange(64) * 5 + 70])
-MAPS = {"d2t": KEPT - torch.arange(len(KEPT)), "t2d": torch.zeros(512, dtype=torch.bool).index_fill(0, KEPT, True)}
+DRAFT_TOKENS = torch.cat([torch.arange(64), torch.arange(64) * 5 + 70])
+MAPS = {
+    "d2t": DRAFT_TOKENS - torch.arange(len(DRAFT_TOKENS)),
+    "t2d": torch.zeros(512, dtype=torch.bool).index_fill(0, DRAFT_TOKENS, True),
+}
 
 
 def with_specforge(config: Path, target: Path, out: Path):
-    """The module, its taps, and its RoPE's cosines."""
+    """Build a draft and export it to `out`. Return the module, its taps and its RoPE cosines."""
     parsed = AutoDraftModelConfig.from_file(str(config))
     module = AutoDraftModel.from_config(parsed, torch_dtype=torch.bfloat16)
     module.load_embedding(str(target))
     module.load_state_dict(MAPS, strict=False)
-    torch.save({"strategy": "eagle3", "draft_state_dict": module.state_dict()}, state := out.with_suffix(".pt"))
+    state = out.with_suffix(".pt")
+    torch.save({"strategy": "eagle3", "draft_state_dict": module.state_dict()}, state)
     export_to_sglang(str(state), str(config), str(out))
     run = SimpleNamespace(model=SimpleNamespace(aux_hidden_state_layer_ids=None))
     ids = resolve_eagle_capture_layers(run, parsed, AutoConfig.from_pretrained(target))
@@ -57,29 +72,36 @@ def with_specforge(config: Path, target: Path, out: Path):
 
 
 def with_speculators(config: Path, target: Path, out: Path):
+    """Do the same as `with_specforge`. speculators has no export command, so `fix` writes `out`."""
     module = _build_from_config_only(Eagle3DraftModel, str(config.parent), MAPS["t2d"], MAPS["d2t"], str(target))
     cosines = module.rotary_emb(torch.zeros(1), torch.arange(64)[None])[0]
-    module.save_pretrained(out.with_name("master"))  # in float32, which it then writes into the module's config
-    validate_checkpoint(out.with_name("master")).raise_for_errors()
-    module.to(torch.bfloat16).save_pretrained(out.with_name("saved"))
-    torch.save({}, out.with_name("saved") / "optimizer_state_dict.pt")
-    fix_checkpoint(out.with_name("saved"), out, target)
-    assert compare_checkpoints(out.with_name("saved"), out).same
+    in_float32 = out.with_name("float32")
+    module.save_pretrained(in_float32)  # this also writes the dtype float32 into the module's config
+    validate_checkpoint(in_float32).raise_for_errors()
+    checkpoint = out.with_name("checkpoint")
+    module.to(torch.bfloat16).save_pretrained(checkpoint)
+    torch.save({}, checkpoint / "optimizer_state_dict.pt")
+    fix_checkpoint(checkpoint, out, target)
+    assert compare_checkpoints(checkpoint, out).same
     return module, module.target_layer_ids, cosines
 
 
 TRAINERS = {"specforge": with_specforge, "speculators": with_speculators}
 
 
-def check(trainer: str, target: Path, asked, taps: list[int], folder: Path) -> None:
-    (config := folder / "init" / "config.json").parent.mkdir(parents=True)
-    config.write_text(json.dumps(draft_config(target, trainer=trainer, draft_vocab_size=len(KEPT), taps=asked)))
-    module, trained_on, cosines = TRAINERS[trainer](config, target, out := folder / "release")
+def check(trainer: str, target: Path, case: Case, folder: Path) -> None:
+    """Check that the trainer's draft is valid, and has the taps and the RoPE that the config from `init` sets."""
+    config = folder / "init" / "config.json"
+    config.parent.mkdir(parents=True)
+    taps = case.taps if case.pass_taps else None
+    config.write_text(json.dumps(draft_config(target, trainer=trainer, draft_vocab_size=len(DRAFT_TOKENS), taps=taps)))
+    out = folder / "release"
+    module, trained_taps, cosines = TRAINERS[trainer](config, target, out)
     options = {"target": target, "depth": "forward", "device": "cpu"}
     validate_checkpoint(module.config, weights=module, **options).raise_for_errors()
     report = validate_checkpoint(out, engines=["sglang", "vllm"], fail_on="warning", **options)
     report.raise_for_errors()
-    assert [trained_on, *(verdict.taps for verdict in report.engines.values())] == [taps] * 3
+    assert [trained_taps, *(verdict.taps for verdict in report.engines.values())] == [case.taps] * 3
     assert compare_checkpoints(config, out).config == []
     spec = load_draft(out).spec
     angles = torch.arange(64)[:, None] * torch.tensor(frequencies(spec.rope, spec.head_dim, 64)).repeat(2)
@@ -88,10 +110,11 @@ def check(trainer: str, target: Path, asked, taps: list[int], folder: Path) -> N
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for name, (kind, settings, asked, taps) in CASES.items():
+    for name, case in CASES.items():
         with tempfile.TemporaryDirectory() as scratch:
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | settings))
-            model.save_pretrained(target := Path(scratch, "target"))
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(case.model_type, **SIZES | case.settings))
+            target = Path(scratch, "target")
+            model.save_pretrained(target)
             for trainer in sys.argv[1:] or TRAINERS:
-                check(trainer, target, asked, taps, Path(scratch, trainer))
+                check(trainer, target, case, Path(scratch, trainer))
                 print(f"{name}: {trainer} agrees", flush=True)

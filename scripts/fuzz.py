@@ -1,4 +1,7 @@
-"""Fuzz one of the parsers: `fuzz.py header|pickle|json|gguf [libFuzzer options]`. Failing inputs land in build/."""
+"""Fuzz one of the file parsers. libFuzzer writes each failing input to build/.
+
+python -m scripts.fuzz header|pickle|json|gguf [libFuzzer options]
+"""
 
 import io
 import json
@@ -11,9 +14,8 @@ from pathlib import Path
 import atheris
 import safetensors
 
-from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
-
-with atheris.instrument_imports(include=["eagle3_spec.io", "eagle3_spec.spec"]):
+with atheris.instrument_imports(include=["eagle3_spec.io", "eagle3_spec.spec", "eagle3_spec.algorithms"]):
+    from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
     from eagle3_spec.io.containers.gguf import read_gguf
     from eagle3_spec.io.containers.safetensors import read_safetensors
     from eagle3_spec.io.containers.torchzip import read_torch_file
@@ -26,52 +28,55 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def fuzz_header(data: bytes) -> None:
-    """As it is, and behind a right length, which a blind mutation would seldom keep."""
-    text, _, payload = data.partition(b"\xff")
-    for raw in (data, len(text).to_bytes(8, "little") + text + payload):
-        ours = theirs = False
+    """Check that we accept the same safetensors files as the library does."""
+    header, _, payload = data.partition(b"\xff")
+    # A random mutation rarely keeps the header's length correct, so also try the data with a correct length in front.
+    for raw in (data, len(header).to_bytes(8, "little") + header + payload):
+        we_accept = library_accepts = False
         with suppress(FileFault):
-            ours = all(
-                "duplicate name" in fault.message for fault in read_safetensors(MemorySource({"f": raw}), "f").faults
-            )
+            faults = read_safetensors(MemorySource({"f": raw}), "f").faults
+            we_accept = not any(fault.fatal for fault in faults)
         with suppress(safetensors.SafetensorError):
-            theirs = safetensors.deserialize(raw) is not None
-        assert ours == theirs
+            library_accepts = safetensors.deserialize(raw) is not None
+        assert we_accept == library_accepts
 
 
 def fuzz_pickle(data: bytes) -> None:
-    """As a whole file, and as the pickle in a sound archive."""
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
+    """Read the data as a torch.save file and as the pickle in a valid one. No tensor may reach past the end."""
+    zipped = io.BytesIO()
+    with zipfile.ZipFile(zipped, "w") as archive:
         for name, content in {"data.pkl": data, "data/0": bytes(64), "data/1": bytes(64)}.items():
             archive.writestr(f"a/{name}", content)
-    for raw in (data, packed.getvalue()):
+    for raw in (data, zipped.getvalue()):
         with suppress(FileFault, UnsupportedFile):
             for tensor in read_torch_file(MemorySource({"f": raw}), "f").tensors:
                 assert tensor.offset + tensor.span <= len(raw)
 
 
 def fuzz_json(data: bytes) -> None:
+    """Check that every key has a line number, and that the json module accepts whatever we accept."""
     with suppress(FileFault):
         document = parse_json("f", data)
         lines = document.text.split("\n")
-        for place, _ in walk(document.data):
-            assert not place or lines[document.line(place) - 1].strip()
+        for path, _ in walk(document.data):
+            assert not path or lines[document.line(path) - 1].strip()
         if not any(fault.severity == "error" for fault in document.faults):
             json.loads(data.decode())
 
 
 def fuzz_gguf(data: bytes) -> None:
-    """With room behind the header, so that the tensors which it lists may fit."""
+    """Check that reading a GGUF and its config does not crash, and that no tensor reaches past the end."""
+    # The padding gives the tensors that the header lists a chance to fit.
     for raw in (data, data + bytes(2**16)):
         with suppress(FileFault, UnsupportedFile):
             contents = read_gguf(MemorySource({"f": raw}), "f")
             EAGLE3.read_config(contents.config)
             is_whole_draft = contents.config["general.architecture"] == "eagle3" and not contents.faults
-            assert not is_whole_draft or all(item.offset + item.nbytes <= len(raw) for item in contents.tensors)
+            assert not is_whole_draft or all(tensor.offset + tensor.nbytes <= len(raw) for tensor in contents.tensors)
 
 
 def seeds(parser: str) -> list[bytes]:
+    """Return the inputs that the fuzzer starts from."""
     if parser == "gguf":
         return [path.read_bytes()[:3000] for path in ROOT.glob("tests/data/gguf/*.gguf")]
     if parser == "json":
@@ -84,13 +89,14 @@ def seeds(parser: str) -> list[bytes]:
     if parser == "header":
         raw = save(tensors, {"k": "v"})
         return [raw, raw[8:-16] + b"\xff" + raw[-16:]]
-    found = []
+    inputs = []
     for options in ({"pickle_protocol": 2}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}):
-        torch.save(tensors | {"c": torch.nn.Parameter(tensors["a"].T)}, file := io.BytesIO(), **options)
-        found.append(file.getvalue())
+        file = io.BytesIO()
+        torch.save(tensors | {"c": torch.nn.Parameter(tensors["a"].T)}, file, **options)
+        inputs.append(file.getvalue())
         if "pickle_protocol" in options:
-            found.append(zipfile.ZipFile(file).read("archive/data.pkl"))
-    return found
+            inputs.append(zipfile.ZipFile(file).read("archive/data.pkl"))
+    return inputs
 
 
 if __name__ == "__main__":

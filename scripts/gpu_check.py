@@ -1,6 +1,6 @@
-"""Run everything that uses a GPU, compare it with the CPU, and print the table for the docs.
+"""Run the tests that compare a GPU with the CPU, and print their times and memory use.
 
-It runs from a checkout, with nothing installed but its dependencies, and needs no network.
+This works offline in a checkout, without installing eagle3-spec.
 Exit status: 0 passed, 1 failed, 2 usage error, 3 could not check.
 """
 
@@ -11,50 +11,51 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-NEEDED = (
-    "pydantic",
-    "jsonschema",
-    "numpy",
-    "safetensors",
-    "gguf",
-    "transformers",
-    "accelerate",
-    "pytest",
-    "hypothesis",
-)
+TESTS = Path(__file__).resolve().parent.parent / "tests" / "runtime"
+PACKAGES = ("pydantic", "jsonschema", "numpy", "safetensors", "gguf", "transformers", "accelerate", "pytest")
 
 
-def obstacle(device: str) -> str | None:
+class SkipRecorder:
+    """A pytest plugin that notices skipped tests, because pytest counts a run with skips as a success."""
+
+    has_skips = False
+
+    def pytest_runtest_logreport(self, report) -> None:
+        self.has_skips |= report.skipped
+
+
+def why_cannot_run(device: str) -> str | None:
     try:
         import torch
     except (ImportError, OSError) as error:
         return f"{sys.executable} cannot import torch ({error}). Use a Python that has torch with CUDA."
     if device != "cpu" and int(device.partition(":")[2] or 0) >= torch.cuda.device_count():
-        found = f"torch {torch.__version__} in {sys.executable} sees no GPU {device}"
-        return f"{found}. Use a machine and a torch with CUDA, or rehearse with --device cpu (make: DEVICE=cpu)."
-    if missing := [name for name in NEEDED if not find_spec(name)]:
-        return f"{sys.executable} lacks packages. Install them: pip install {' '.join(missing)}"
+        problem = f"torch {torch.__version__} in {sys.executable} sees no GPU named {device}."
+        return f"{problem} Use a machine and a torch with CUDA, or rehearse with --device cpu (for make, DEVICE=cpu)."
+    if missing := [name for name in PACKAGES if not find_spec(name)]:
+        return f"{sys.executable} is missing packages. Install them: pip install {' '.join(missing)}"
     return None
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu for a rehearsal; default: cuda")
+    parser.add_argument("--device", default="cuda", help="cuda (the default), cuda:N, or cpu to rehearse without a GPU")
     device = parser.parse_args().device
     if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]?))?", device):
-        parser.error(f"there is no device {device!r}; use cuda, cuda:N or cpu")
-    if reason := obstacle(device):
+        parser.error(f"{device!r} is not a device. Use cuda, cuda:N or cpu.")
+    if reason := why_cannot_run(device):
         print(f"Nothing was checked: {reason}", file=sys.stderr)
         return 3
-    paths = [str(ROOT / "src"), str(ROOT / "tests")]
-    sys.path[1:1] = paths
-    inherited = filter(None, [os.environ.get("PYTHONPATH")])
-    os.environ.update(PYTHONPATH=os.pathsep.join([*paths, *inherited]), HF_HUB_OFFLINE="1")
+    import pytest
 
-    from gpu_jobs import run_all
-
-    return run_all(ROOT, device)
+    os.environ.update(EAGLE3_SPEC_TEST_DEVICE=device, HF_HUB_OFFLINE="1")
+    recorder = SkipRecorder()
+    if pytest.main([str(TESTS), "-m", "gpu", "-o", "pythonpath=src .", "-p", "no:cacheprovider"], plugins=[recorder]):
+        return 1
+    if recorder.has_skips:
+        print("The check is incomplete, because some tests were skipped. The reasons are above.", file=sys.stderr)
+        return 3
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,42 +1,42 @@
+"""The settings and fixtures that all tests share."""
+
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from testkit.drafts import Draft
 from testkit.engine_cases import write_target
 
-settings.register_profile(
-    "ci", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
-)
-settings.register_profile("thorough", settings.get_profile("ci"), derandomize=False, max_examples=3000)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
-os.environ["EAGLE3_SPEC_DEBUG"] = "1"  # an unexpected error is a traceback here, not exit 3
+if find_spec("hypothesis"):  # the GPU tests must also run on a machine that does not have it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "ci", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    )
+    settings.register_profile("thorough", settings.get_profile("ci"), derandomize=False, max_examples=3000)
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+os.environ["EAGLE3_SPEC_DEBUG"] = "1"  # show the traceback of an unexpected error instead of exiting with 3
 torch.set_num_threads(1)  # the tests run in parallel processes
 
 
 @pytest.fixture
-def gpu():
-    """The device to compare with the CPU. scripts/gpu_check.py names it, and in a rehearsal names the CPU."""
-    device = os.environ.get("EAGLE3_SPEC_TEST_DEVICE", "cuda" if torch.cuda.is_available() else None)
-    return device or pytest.skip("no CUDA GPU")
-
-
-@pytest.fixture
 def draft(tmp_path):
+    """A small valid draft that a test can change and then save."""
     return Draft(tmp_path / "draft")
 
 
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
+    """The folder of a small 12-layer Llama target that matches `draft`."""
     return write_target(tmp_path_factory.mktemp("target"))
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A target that transformers runs, a draft that is fitted to it, and the target's greedy text."""
+    """A tiny target that transformers can run, a draft trained on it, and sequences that the target generated."""
     from testkit.tiny_target import tiny_pair  # transformers is slow to import
 
     return tiny_pair(tmp_path_factory.mktemp("tiny"))
@@ -44,14 +44,15 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference_data():
+    """The folder of third-party test files, which are not in the repository."""
     if not (folder := os.environ.get("EAGLE3_SPEC_TEST_DATA")):
-        pytest.skip("EAGLE3_SPEC_TEST_DATA does not name the folder of reference data")
+        pytest.skip("set EAGLE3_SPEC_TEST_DATA to the folder of reference data")
     return Path(folder)
 
 
 @pytest.fixture
 def cli(capsys):
-    """Run the command in this process, and return its status, its output and its complaints."""
+    """A function that runs eagle3-spec in this process, and returns its exit status, stdout and stderr."""
     from eagle3_spec.cli import main
 
     def run(*arguments):

@@ -27,7 +27,7 @@ jobs:
         with:
           python-version: "3.x"
           update-environment: false
-      - name: Install it as others do
+      - name: Test each way of installing the package
         run: make test-install
         env:
           EAGLE3_SPEC_NEWEST_PYTHON: ${{ steps.newest.outputs.python-path }}

@@ -1,4 +1,6 @@
-"""A GPU gives the CPU's results. `make gpu-check` runs these."""
+"""A GPU gives the same results as the CPU for small drafts. `make gpu-check` runs these tests."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -8,43 +10,61 @@ from eagle3_spec import probe_checkpoint
 from eagle3_spec.runtime import load_draft
 from testkit.drafts import GOLDEN, Q, validate
 from testkit.tiny_target import probe
-from tests.algorithms.eagle3.test_model import GOLDENS
-from tests.commands.probe.test_probe import figures
-from tests.commands.test_in_memory import as_module, outcome
 from tests.rules.test_valid_drafts import ODDITIES
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("name", GOLDENS)
-def test_the_model_gives_the_cpus_outputs(gpu, name):
+@pytest.mark.parametrize("name", sorted(path.name for path in GOLDEN.iterdir() if path.is_dir()))
+def test_the_trainers_drafts_give_the_same_outputs(gpu, name):
     recorded = load_file(GOLDEN / f"{name}.io.safetensors")
-    given = recorded["input_embeds"], recorded["aux_hidden_states"]
-    on_gpu = load_draft(GOLDEN / name, device=gpu)(*(tensor.to(gpu) for tensor in given))
-    torch.testing.assert_close([t.cpu() for t in on_gpu], list(load_draft(GOLDEN / name)(*given)), atol=1e-4, rtol=0)
+    inputs = [recorded["input_embeds"], recorded["aux_hidden_states"]]
+    on_gpu = load_draft(GOLDEN / name, device=gpu)(*(tensor.to(gpu) for tensor in inputs))
+    on_cpu = load_draft(GOLDEN / name)(*inputs)
+    torch.testing.assert_close([tensor.cpu() for tensor in on_gpu], list(on_cpu), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ODDITIES)
-def test_a_sound_draft_runs(gpu, draft, name):
+def test_unusual_valid_drafts_pass_the_forward_check(gpu, draft, name):
     report = ODDITIES[name](draft).validate(depth="forward", device=gpu)
     assert (report.ok, report.forward.device) == (True, gpu)
 
 
-def test_weights_in_its_memory(gpu, draft):
-    module = as_module(draft.poke(Q, (3, 5), float("nan")).tensors).to(gpu)
-    assert outcome(validate(draft.config, weights=module)) == outcome(draft.validate())
+def test_weights_in_gpu_memory_give_the_same_report(gpu, draft):
+    def findings(report):
+        return [finding.model_dump(exclude={"line", "hint"}) for finding in report.findings]
+
+    tensors = draft.poke(Q, (3, 5), float("nan")).tensors
+    on_gpu = validate(draft.config, weights={name: tensor.to(gpu) for name, tensor in tensors.items()})
+    assert not on_gpu.ok
+    assert on_gpu == validate(draft.config, weights=tensors)
+    assert findings(on_gpu) == findings(draft.validate())
 
 
-def test_the_probe_gives_the_cpus_figures_and_diagnosis(gpu, tiny):
+def test_the_probe_gives_the_same_accept_length(tiny, run_on_both, record_property):
+    def prepare(device):
+        return partial(probe_checkpoint, tiny.draft, tiny.target, prompts=tiny.prompts, device=device, dtype="float32")
+
+    on_gpu, on_cpu = run_on_both("`probe` of a tiny draft and target", prepare)
+    record_property("Result", f"accept length {on_gpu.accept_length:.3f}, and {on_cpu.accept_length:.3f} on the CPU")
+    assert on_gpu.accept_length == pytest.approx(on_cpu.accept_length, abs=0.02)
+
+
+def test_the_probe_gives_the_same_steps_and_diagnosis(gpu, tiny):
+    def figures(report):
+        return [report.accept_length, *(x for step in report.steps for x in (step.rows, step.top1, step.overlap))]
+
     options = {"prompts": tiny.prompts, "dtype": "float32", "diagnose": True}
-    on_gpu, on_cpu = probe_checkpoint(tiny.draft, tiny.target, device=gpu, **options), probe(tiny, **options)
-    assert figures(on_gpu).expected == figures(on_cpu)
+    on_gpu = probe_checkpoint(tiny.draft, tiny.target, device=gpu, **options)
+    on_cpu = probe(tiny, **options)
+    assert figures(on_gpu) == pytest.approx(figures(on_cpu), abs=1e-4)
     assert on_gpu.diagnosis.taps == on_cpu.diagnosis.taps
 
 
 def test_the_default_device_is_the_gpu(gpu, tiny):
-    kind = torch.device(gpu).type
-    asked = "cpu" if kind == "cpu" else "auto"  # a rehearsal stays on the CPU, even beside a GPU
-    report = probe_checkpoint(tiny.draft, tiny.target, device=asked)
-    assert (report.device, validate(tiny.draft, depth="forward", device=asked).forward.device) == (kind, kind)
+    device_type = torch.device(gpu).type
+    device = "cpu" if device_type == "cpu" else "auto"  # a rehearsal stays on the CPU, even if there is a GPU
+    report = probe_checkpoint(tiny.draft, tiny.target, device=device)
+    assert report.device == device_type
+    assert validate(tiny.draft, depth="forward", device=device).forward.device == device_type
     assert report.accept_length == pytest.approx(probe(tiny, prompts=None).accept_length, rel=0.05)

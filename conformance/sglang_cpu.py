@@ -1,15 +1,25 @@
-"""Plain torch for the functions of `sgl_kernel` that SGLang calls on a CPU when it decodes greedily with a draft.
+"""Run SGLang's command line on a CPU that does not have SGLang's native kernels.
 
-They cover a chain of draft tokens, which is what `launch` asks for, and raise for a tree.
+The server, the scheduler, the EAGLE worker, the loaders, the attention backend and the caches are SGLang's own. Each
+function here whose name ends in `_cpu` replaces the function of that name in `sgl_kernel`. They are enough for greedy
+decoding with a chain of draft tokens, which is what `launch` asks for. They raise an error for a tree.
+
 SGLang keeps keys and values in slots. Row r of `slot_table` lists the slots of request r, in the order of its tokens.
 """
 
+import importlib
+import multiprocessing
+import sys
+from unittest import mock
+
 import torch
-from plain import attend
+
+from conformance import offline, stubs
+from conformance.torch_kernels import attend
 
 
 def extend_attention_cpu(query, _key, _value, output, keys, values, _key_scale, _value_scale, slot_table, *rest):
-    """Attend from each request's new tokens. SGLang has already stored their keys and values."""
+    """Compute attention for each request's new tokens. SGLang has already stored their keys and values."""
     requests, lengths, new_lengths, starts, _, scale, logit_cap, is_cross, window, _, sinks, tree_mask, is_causal = rest
     if logit_cap or is_cross or sinks is not None or tree_mask is not None or not is_causal:
         raise NotImplementedError("Only plain causal attention is supported.")
@@ -20,7 +30,7 @@ def extend_attention_cpu(query, _key, _value, output, keys, values, _key_scale, 
 
 
 def decode_attention_cpu(query, keys, values, _key_scale, _value_scale, output, key, value, new_slots, *rest):
-    """Store the key and the value of each request's one new token, and attend from that token."""
+    """Store the key and the value of each request's one new token, and compute attention for that token."""
     _, slot_table, requests, lengths, *options = rest
     keys[new_slots] = key.view(-1, *keys.shape[1:])
     values[new_slots] = value.view(-1, *values.shape[1:])
@@ -94,3 +104,32 @@ def _cells(requests, starts, ends) -> tuple[torch.Tensor, torch.Tensor]:
 def _require_chain(top_k: int) -> None:
     if top_k != 1:
         raise NotImplementedError("Only --speculative-eagle-topk 1 is supported.")
+
+
+def install_kernels() -> None:
+    """Put the kernels above into the stub of `sgl_kernel`. A call to any other native kernel stops the server."""
+    stubs.prepare_sglang()
+    vars(torch.ops.sgl_kernel).update({name: kernel for name, kernel in globals().items() if name.endswith("_cpu")})
+    # This module needs the real torchvision as soon as it is imported. No request has an image, so a stub is enough.
+    sys.modules["sglang.srt.multimodal.exact_gpu_image_preprocess"] = importlib.import_module("torchvision.images")
+
+
+def main() -> None:
+    offline.stay_on_loopback()
+    install_kernels()
+    from sglang.cli.main import main as run_sglang
+    from sglang.srt import runtime_context
+    from sglang.srt.layers.rotary_embedding import factory
+
+    # SGLang's RoPE factory for a CPU supports only YaRN.
+    factory.get_rope_cpu = lambda *values: factory.get_rope(*values[:-1])
+    # Without AMX, SGLang falls back to an attention backend that cannot verify draft tokens.
+    runtime_context.override_platform(has_amx=True).install()
+    # SGLang would spawn its workers. Only forked ones inherit the changes above.
+    multiprocessing.set_start_method("fork")
+    with mock.patch("multiprocessing.set_start_method"):
+        run_sglang()
+
+
+if __name__ == "__main__":
+    main()
