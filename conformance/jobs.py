@@ -191,9 +191,10 @@ def command_jobs(name: str, scratch: Path):
         config_file = scratch / "commands" / f"{name}-{layer}" / "config.json"
         config_file.parent.mkdir(parents=True)
         config_file.write_text(json.dumps(config | changes))
+        verdicts = validate(config_file, target=target).engines
         for engine in DEFAULT_ENGINES:
             command = launch_command(config_file, target, engine).command
-            if not command or validate(config_file, target=target, command=command).engines[engine].undecided:
+            if not command or verdicts[engine].undecided:  # we make no prediction for this target
                 continue
             job = {"draft": str(config_file.parent), "target": str(target), "command": command, "predicted": "ok"}
             for device in _GPUS if engine == "sglang" else ["a CPU"]:
