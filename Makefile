@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 WITH_SRC := PYTHONPATH=$(abspath src)
 export NO_MKDOCS_2_WARNING := 1
 
-.PHONY: env demo test test-install test-slow lint generate docs bench fuzz engines conformance matrix
+.PHONY: env demo test test-install test-slow lint generate examples docs bench fuzz engines conformance matrix
 .PHONY: trainers served served-sglang served-vllm served-llama.cpp gpu-check
 
 env: $(READY)
@@ -41,6 +41,9 @@ lint: $(READY)
 
 generate: $(READY)
 	$(BIN)/python -m scripts.generate
+
+examples: $(READY)
+	$(BIN)/python -m scripts.examples
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict

@@ -245,7 +245,7 @@ BUILDERS = {
     "draft": partial(synth, arguments=FULL_SIZE),
     "other-weights": partial(synth, arguments=[*FULL_SIZE, "--seed", "1"]),
     "tenth-size": tenth_size_draft,
-    "tiny": partial(synth, arguments=["--config", ROOT / "examples/tiny.json"]),
+    "tiny": partial(synth, arguments=["--config", ROOT / "tests/data/golden/specforge-gqa/config.json"]),
     "10,000 tensors": partial(draft_with_many_tensors, total=10_000),
     "100,000 tensors": partial(draft_with_many_tensors, total=100_000),
     "to-fix": draft_to_fix,

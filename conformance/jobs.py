@@ -91,7 +91,7 @@ def write_reference(case, scratch: Path, name: str) -> Path:
 
     Our own model computes them, in float32. The tests compare that model with the trainers' models.
     """
-    model = load_draft(case.sound(scratch / "reference" / name).save())
+    model = load_draft(case.as_trained(scratch / "reference" / name).save())
     embedding = model.embed_tokens.weight if model.embed_tokens else TARGET_TABLES[f"model.{EMBEDDING}"].float()
     states = aux_hidden_states(case.taps if model.spec.use_aux_hidden_state else case.taps[-1:])
     normed, next_hidden = model.step(embedding[TOKENS][None], model.fuse(states.float()[None]), Cache())

@@ -12,7 +12,7 @@ from pathlib import Path
 from testkit import ROOT
 from testkit.drafts import Draft
 from testkit.engine_cases import write_target
-from testkit.kimi import KIMI, KIMI_K25, KIMI_TARGET, write_hollow_kimi
+from testkit.kimi import KIMI, KIMI_K25, KIMI_TARGET, write_sparse_kimi
 
 PAGES = ["README.md", "docs/index.md", "docs/training.md", "docs/serving.md"]
 
@@ -45,4 +45,4 @@ def prepare(page, folder):
         Draft(folder / "run" / "epoch_10").poke("fc.weight", (0, 0), math.nan).save()
     if page == "README.md":
         Draft(folder / "my-draft").save()
-        write_hollow_kimi(folder / "kimi-draft", {key: value for key, value in KIMI.items() if key != "head_dim"})
+        write_sparse_kimi(folder / "kimi-draft", {key: value for key, value in KIMI.items() if key != "head_dim"})

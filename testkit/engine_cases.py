@@ -53,14 +53,14 @@ class Case:
     taps: tuple = (2, 6, 9)
     """The taps that the draft was trained on."""
 
-    def sound(self, folder):
+    def as_trained(self, folder):
         """Return the valid draft as it was trained."""
         draft = Draft(folder).ids()
         # Sharper attention, so that a wrong RoPE shows in the logits.
         return self.trained(draft.change(Q, lambda t: t * 2).change(K, lambda t: t * 2))
 
     def write(self, folder):
-        return self.then(self.sound(folder)).save()
+        return self.then(self.as_trained(folder)).save()
 
 
 def without(*names):

@@ -68,7 +68,7 @@ KIMI_K25 = {
 }
 
 
-def write_hollow_kimi(folder, config=KIMI):
+def write_sparse_kimi(folder, config=KIMI):
     """Write the full-size draft as a sparse file. Its weights take no space, and depth structure never reads them."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -1,8 +1,10 @@
 """Every command is a function, whose result is what the command prints."""
 
 import json
+import sys
 
 import pytest
+import torch
 from jsonschema import Draft202012Validator
 
 from eagle3_spec import (
@@ -14,7 +16,7 @@ from eagle3_spec import (
     validate_checkpoint,
 )
 from testkit import ROOT
-from testkit.drafts import IDS, Q
+from testkit.drafts import IDS, Draft, Q, found, validate
 from testkit.engine_cases import YARN
 from testkit.kimi import KIMI
 
@@ -115,3 +117,19 @@ def test_each_skip_has_its_kind(draft, target):
     )
     draft.set(head_dim=16)
     assert kinds(device="cuda:99")["forward-pass"] == "failed"
+
+
+def test_the_work_grows_in_step_with_the_number_of_tensors(tmp_path):
+    def calls(number):
+        draft, counted = Draft(tmp_path / str(number)), []
+        draft.tensors |= {f"counter.{index}": torch.tensor(2) for index in range(number)}
+        draft.save()
+        sys.setprofile(lambda *_: counted.append(None))
+        try:
+            assert found(validate(draft.folder)) == ["tensor-unexpected"]
+        finally:
+            sys.setprofile(None)
+        return len(counted)
+
+    _, one, two, four = map(calls, (1, 200, 400, 800))  # the first call also imports
+    assert (four - two) / (two - one) == pytest.approx(2, rel=0.05)

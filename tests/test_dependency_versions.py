@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from testkit import ROOT
 from testkit.drafts import GOLDEN, Draft, Q
 from testkit.hub_server import REPO, Hub
-from tests.cli.test_process_failures import IN_THREADS
+from tests.cli.test_process import IN_THREADS
 from tests.test_install import run, succeed
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -65,7 +65,7 @@ def test_a_toy_engine_owns_its_spellings(toy, draft, target, tmp_path):
 @pytest.mark.parametrize(("key", "value"), [("rms_norm_eps", 0.1), ("rope_theta", 500.0), ("logit_scale", 2.0)])
 def test_fix_refuses_a_spelling_that_changes_the_meaning(toy, draft, target, tmp_path, monkeypatch, key, value):
     monkeypatch.setattr(Toy, "required_config_edits", lambda *_: [((key,), value, "a mistake")])
-    with pytest.raises(InvalidCheckpointError, match=f"would differ from the draft in {key}"):
+    with pytest.raises(InvalidCheckpointError, match=f"would differ from the original in {key}"):
         fix_checkpoint(draft.save(), tmp_path / "out", target, ["toy"])
     assert not (tmp_path / "out").exists()
 

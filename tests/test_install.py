@@ -51,7 +51,9 @@ def test_installed_outside_the_checkout(draft, tmp_path, origin):
     python, command = tmp_path / "env/bin/python", tmp_path / "env/bin/eagle3-spec"
     succeed(python, "-m", "pip", "install", requirement)
     assert run(python, "-c", "import torch").returncode == 1
-    assert "PASSED at depth values" in succeed(command, "validate", draft.save(), cwd=tmp_path)
+    assert "PASSED: checked the config, the tensors and every weight" in succeed(
+        command, "validate", draft.save(), cwd=tmp_path
+    )
     assert run(command, "validate", draft.folder, "--depth=forward", cwd=tmp_path).returncode == 3
     for path in ROOT.glob("schemas/*/*.json"):
         printed = succeed(python, "-m", "eagle3_spec", "schema", f"{path.parent.name}/{path.stem}", cwd=tmp_path)

@@ -42,11 +42,11 @@ def test_an_engine_that_no_other_finding_clears_still_counts(draft, target):
 @pytest.mark.parametrize(
     ("change", "flags", "start"),
     [
-        (lambda d: d, [], "PASSED for SGLang and vLLM at"),
-        (lambda d: d.ids([1, 5, 8], [2, 6, 9]), ["--engine=vllm@0.26.0"], "PASSED for vLLM 0.26.0 at"),
-        (lambda d: d.speculators(norm_before_residual=False), [], "PASSED for vLLM at"),
-        (lambda d: d.ids([0, 3, 7]), [], "PASSED for SGLang at"),
-        (lambda d: d.ids([0, 3, 7]).set(max_position_embeddings=512), [], "PASSED for SGLang at"),
+        (lambda d: d, [], "PASSED for SGLang and vLLM: checked"),
+        (lambda d: d.ids([1, 5, 8], [2, 6, 9]), ["--engine=vllm@0.26.0"], "PASSED for vLLM 0.26.0: checked"),
+        (lambda d: d.speculators(norm_before_residual=False), [], "PASSED for vLLM: checked"),
+        (lambda d: d.ids([0, 3, 7]), [], "PASSED for SGLang: checked"),
+        (lambda d: d.ids([0, 3, 7]).set(max_position_embeddings=512), [], "PASSED for SGLang: checked"),
     ],
 )
 def test_the_last_line_names_the_engines_that_a_pass_holds_for(draft, target, cli, change, flags, start):

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ def test_a_sound_draft_exits_0_and_says_what_was_not_checked(draft, cli):
     assert (status, err) == (0, "")
     assert "55,872 = 55,552 weights + 320 in maps" in out
     assert "the rules that need --depth forward" in out
-    assert out.splitlines()[-1].startswith("PASSED at depth values")
+    assert out.splitlines()[-1].startswith("PASSED: checked the config, the tensors and every weight")
 
 
 def test_a_broken_draft_exits_1_with_the_place_and_the_mend(draft, cli):
@@ -170,3 +171,13 @@ def test_synth_takes_its_shape_from_a_profile(draft, cli, tmp_path):
     assert cli("synth", tmp_path / "out", "--profile", profile)[0] == 0
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["config.json", "model.safetensors"]
     assert json.loads((tmp_path / "out" / "config.json").read_text()) == draft.config
+
+
+def test_the_help_groups_the_commands_by_job(cli):
+    out = cli("--help")[1]
+    groups = {
+        job: re.findall(r"(?m)^  (\w+) ", lines) for job, lines in re.findall(r"(?m)^([a-z ]+):\n((?:  .*\n)+)", out)
+    }
+    assert list(groups)[:4] == ["before training", "before publishing", "serving", "reference"]
+    assert ("init" in groups["before training"], "validate" in groups["before publishing"]) == (True, True)
+    assert (groups["serving"], groups["reference"]) == (["launch"], ["explain", "rules", "schema"])

@@ -168,7 +168,7 @@ def test_fix_is_advised_for_the_one_engine_that_can_serve_the_draft(draft):
         (lambda d: d.ids(top=[1, 4, 8]), "vllm", "sglang", "as SGLang reads them"),
         (lambda d: d.set(tie_word_embeddings=True), "vllm", "sglang", "tie_word_embeddings: true → false"),
         (lambda d: d.full_vocab(maps=True), "sglang", "vllm", "d2t and t2d removed"),
-        (lambda d: d.speculators(norm_before_residual=False), "vllm", "sglang", "becomes the flat one"),
+        (lambda d: d.speculators(norm_before_residual=False), "vllm", "sglang", "speculators config → standard config"),
         (lambda d: d.replace("midlayer", "layers.0"), "sglang", "sglang@0.5.4", "renamed"),
         (lambda d: d.unset("rope_theta").set(rope_parameters={"rope_theta": 1e6}), "vllm", "vllm@0.11.0", "rope_theta"),
     ],
@@ -304,7 +304,7 @@ def drafts_and_targets(draw):
     target_change, wide = draw(st.sampled_from(TARGETS[:1] * 3 + TARGETS)), draw(st.sampled_from([False] * 5 + [True]))
 
     def write(scratch):
-        draft = six_heads(Draft(Path(scratch, "draft"))) if wide else case.then(case.sound(Path(scratch, "draft")))
+        draft = six_heads(Draft(Path(scratch, "draft"))) if wide else case.then(case.as_trained(Path(scratch, "draft")))
         for extra in extras:
             draft.set(**extra)
         return draft.save(), write_target(Path(scratch, "target"), **target_change)

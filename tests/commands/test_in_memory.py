@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load
 
+import eagle3_spec
 from eagle3_spec import UsageError
 from eagle3_spec.runtime.inmemory import TensorSource
-from testkit.drafts import Q, found, only, validate
+from testkit.drafts import CONFIG, Q, found, only, validate
 
 DEPTHS = ["config", "structure", "values", "forward"]
 
@@ -166,3 +167,12 @@ def test_a_tensor_whose_memory_was_freed_is_rejected(draft):
     draft.tensors["fc.weight"].untyped_storage().resize_(0)
     with pytest.raises(UsageError, match=r"memory of fc\.weight has been freed"):
         validate(draft.config, weights=draft.tensors)
+
+
+def test_a_state_dict_in_the_wrong_place_gets_a_short_message(draft):
+    with pytest.raises(UsageError, match="Pass the state dict as weights="):
+        validate(draft.tensors)
+    for call in (eagle3_spec.inspect_checkpoint, lambda state: validate(CONFIG, target=state)):
+        with pytest.raises(UsageError) as raised:
+            call(draft.tensors)
+        assert len(str(raised.value)) < 300

@@ -11,7 +11,7 @@ from eagle3_spec import launch_command
 from testkit.drafts import Draft, Q
 from testkit.engine_cases import write_target
 from testkit.hub_server import COMMIT, REPO
-from testkit.kimi import KIMI_TARGET, write_hollow_kimi
+from testkit.kimi import KIMI_TARGET, write_sparse_kimi
 from tests.io.test_hub import hub  # noqa: F401
 
 PUBLISHED_FLAGS = (
@@ -28,7 +28,7 @@ def engine_arguments(command, folder):
 
 
 def test_kimi_gets_its_published_flags(tmp_path, cli):
-    write_hollow_kimi(tmp_path / "draft")
+    write_sparse_kimi(tmp_path / "draft")
     (tmp_path / "target").mkdir()
     (tmp_path / "target" / "config.json").write_text(json.dumps(KIMI_TARGET))
     status, out, _ = cli("inspect", tmp_path / "draft", "--target", tmp_path / "target")

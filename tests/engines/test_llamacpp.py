@@ -53,7 +53,7 @@ def test_fix_makes_a_checkpoint_convertible(draft, tmp_path, target):
     draft.then(lambda folder: (folder / "model.safetensors").rename(folder / "draft.safetensors"))
     assert verdict(draft.save(), target).verdict == "fails"
     changes = " ".join(fix_checkpoint(draft.folder, tmp_path / "out", target, ["llama.cpp"]).changes)
-    assert all(words in changes for words in ("draft_vocab_size: absent → 256", f"{IDS}: absent → [1, 4, 8]"))
+    assert all(words in changes for words in ("draft_vocab_size: not set → 256", f"{IDS}: not set → [1, 4, 8]"))
     assert verdict(tmp_path / "out", target).verdict == "ok"
 
 

@@ -32,7 +32,7 @@ class Toy(Engine):
             raise EngineFailure(f"has no parameter for {stored}")
         return None if name == "t2d" else name
 
-    def borrows(self, name, draft, in_engine, is_stored):
+    def target_tensor_for(self, name, draft, in_engine, is_stored):
         return name if name == EMBEDDING and not is_stored else None
 
     def taps(self, draft, flags):

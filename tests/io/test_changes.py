@@ -1,12 +1,15 @@
 """A file that changes during a run gives exit 3. Each case runs in a subprocess, in case it causes a bus error."""
 
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from testkit.drafts import DOWN
+import eagle3_spec
+from eagle3_spec import CannotCheckError
+from testkit.drafts import DOWN, Draft
 
 # This script runs a command, and changes the file just before the named function is first called.
 SCRIPT = """
@@ -62,4 +65,64 @@ def test_weights_that_change_during_a_probe(tiny, tmp_path, model, how):
     tiny.model.save_pretrained(target, max_shard_size="300KB")
     weights = draft / "model.safetensors" if model == "draft" else sorted(target.glob("model-*"))[1]
     arguments = ("probe", draft, "--target", target, "--prompts", tiny.prompts, "--device=cpu")
-    assert run_and_change("commands.probe.score._runs", how, weights, *arguments) == (3, True)
+    assert run_and_change("commands.probe.score._accepted_runs", how, weights, *arguments) == (3, True)
+
+
+WEIGHTS = "model.safetensors"
+
+
+def overwrite(path, other):
+    path.write_bytes(other.read_bytes())
+
+
+def overwrite_keeping_the_times(path, other):
+    before = path.stat()
+    overwrite(path, other)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+CHANGES = {
+    "overwritten": overwrite,
+    "with its old times": overwrite_keeping_the_times,
+    "renamed over": lambda path, other: other.replace(path),
+    "cut": lambda path, _: os.truncate(path, 5000),
+    "removed": lambda path, _: path.unlink(),
+    "another config": lambda path, _: path.with_name("config.json").write_text("{}"),
+}
+CALLS = {
+    "validate": ("Reading weights", lambda source, _, **options: eagle3_spec.validate_checkpoint(source, **options)),
+    "fix reads": ("Reading weights", eagle3_spec.fix_checkpoint),
+    "fix writes": ("Writing", eagle3_spec.fix_checkpoint),
+    "diff": (
+        "Comparing weights",
+        lambda source, _, **options: eagle3_spec.compare_checkpoints(source, source, **options),
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("call", CALLS)
+def test_a_source_that_changes_while_it_is_read_gives_no_result(draft, tmp_path, call, change):
+    def progress(task, *_):
+        if task == CALLS[call][0] and pending:
+            pending.pop()(draft.folder / WEIGHTS, later / WEIGHTS)
+
+    pending, later = [CHANGES[change]], Draft(tmp_path / "later").prefix("module.").trained().save()
+    source = (draft.prefix("module.") if call.startswith("fix") else draft).save()
+    with pytest.raises(CannotCheckError, match="changed while it was read"):
+        CALLS[call][1](source, tmp_path / "out", progress=progress)
+    assert {path.name for path in tmp_path.iterdir()} == {"draft", "later"}
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda path: path.with_name("train.log").touch(),
+        lambda path: os.link(path, path.parents[1] / "backup"),
+        lambda path: path.chmod(0o444),
+    ],
+)
+def test_a_new_file_link_or_mode_is_no_change(draft, action):
+    pending = [action]
+    assert draft.validate(progress=lambda *_: pending and pending.pop()(draft.folder / WEIGHTS)).ok
+    assert not pending

@@ -15,7 +15,7 @@ from eagle3_spec.io.sources.hubname import HubName, parse_hub_name
 from testkit.drafts import Draft, Q, found, only, validate
 from testkit.engine_cases import write_target
 from testkit.hub_server import COMMIT, REPO, Hub
-from testkit.kimi import KIMI, write_hollow_kimi
+from testkit.kimi import KIMI, write_sparse_kimi
 
 SOURCE = f"hf://{REPO}"
 
@@ -80,7 +80,7 @@ def test_the_hub_gives_the_same_findings_as_a_folder(hub, draft, change, sizes):
 
 
 def test_depth_structure_transfers_under_1_mb_for_a_full_size_draft(hub, draft):
-    write_hollow_kimi(draft.folder)
+    write_sparse_kimi(draft.folder)
     report = validate(SOURCE, profile="kimi-k2-instruct")
     assert (report.ok, report.parameters.stored) == (True, 1_191_144_704)
     assert 32_000 * 8 + 163_840 < hub.sent < 1_000_000
@@ -207,7 +207,7 @@ def test_the_url_of_another_file_checks_that_file(hub, draft):
 
 
 def test_the_trial_run_of_fix_reads_no_range_twice(hub, draft):
-    write_hollow_kimi(draft.folder, KIMI | {"tie_word_embeddings": True, "eagle_config": None})
+    write_sparse_kimi(draft.folder, KIMI | {"tie_word_embeddings": True, "eagle_config": None})
     assert "`eagle3-spec fix`" in validate(SOURCE).findings[0].hint
     assert hub.sent < 500_000
 

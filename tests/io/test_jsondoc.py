@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from eagle3_spec import fix_checkpoint
+from eagle3_spec import InvalidCheckpointError, fix_checkpoint
 from testkit.drafts import Q, found, only, validate
 
 CONFIG = "config.json"
@@ -64,12 +64,16 @@ def test_a_duplicate_key_is_reported_at_its_last_occurrence(draft):
     assert (finding.pointer, finding.line) == ("/eagle_config/a~1b", 23)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "author"),
-    [("utf-8-sig", "René"), ("utf-16", "René"), ("utf-32", "René"), ("latin-1", "Ren\N{REPLACEMENT CHARACTER}")],
-)
-def test_fix_saves_the_config_as_utf_8(draft, tmp_path, encoding, author):
+def test_fix_does_not_guess_the_encoding_of_other_bytes(draft, tmp_path):
+    text = json.dumps(draft.config | {"author": "René"}, ensure_ascii=False)
+    with pytest.raises(InvalidCheckpointError, match="bytes that are not UTF-8"):
+        fix_checkpoint(draft.rewrite(CONFIG, lambda _: text.encode("latin-1")).save(), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_fix_saves_the_config_as_utf_8(draft, tmp_path, encoding):
     text = json.dumps(draft.config | {"author": "René"}, ensure_ascii=False)
     fix_checkpoint(draft.rewrite(CONFIG, lambda _: text.encode(encoding)).save(), tmp_path / "out")
     assert found(validate(tmp_path / "out")) == []
-    assert json.loads((tmp_path / "out" / CONFIG).read_text("utf-8"))["author"] == author
+    assert json.loads((tmp_path / "out" / CONFIG).read_text("utf-8"))["author"] == "René"

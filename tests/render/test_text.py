@@ -1,6 +1,6 @@
-"""What a person sees of a report, and the words in it."""
+"""What a person sees of a report."""
 
-import json
+import re
 
 import pytest
 
@@ -9,12 +9,6 @@ from testkit.engine_cases import write_target
 
 KIMI_LIKE = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "kv_lora_rank": 16}
 KIMI_LIKE |= {"quantization_config": {"quant_method": "fp8"}, "rope_theta": 50000.0}
-
-
-def test_a_clean_pass_is_a_few_lines_that_name_the_gaps_and_one_next_check(draft):
-    labels = [line[:16].strip() for line in str(draft.validate()).splitlines()[1:-1]]
-    assert labels == ["config", "parameters", "not checked", "", "next"]  # the matrices are too small for one rule
-    assert "whether SGLang and vLLM will serve it" in str(draft.validate())
 
 
 @pytest.mark.parametrize(
@@ -39,7 +33,7 @@ def test_passed_is_explained_where_an_engine_fails(cli, draft, target, form, fla
         "validate", draft.speculators(norm_before_residual=False).save(), "--target", target, "--format", form, *flags
     )
     (line,) = (line for line in out.splitlines() if "PASSED" in line)
-    assert (status, "SGLang fails on this draft" in line, "for vLLM at depth" in line) == (0, True, True)
+    assert (status, "SGLang fails on this draft" in line, "for vLLM: checked" in line) == (0, True, True)
 
 
 def test_an_ordinary_kimi_pair_gets_one_note(draft, tmp_path):
@@ -70,18 +64,34 @@ def test_quiet_prints_only_what_is_wrong(cli, draft):
     assert (status, "needs weights" in out) == (3, True)
 
 
-@pytest.mark.parametrize("word", [*TERMS, *DIFF_FINDINGS])
-def test_explain_knows_each_word(cli, word):
-    status, out, _ = cli("explain", word)
-    assert (status, out.splitlines()[0]) == (0, word)
+def test_a_clean_pass_is_a_few_lines_that_name_the_gaps_and_one_next_check(draft):
+    lines = str(draft.ids().validate()).splitlines()
+    assert [line[:15].strip() for line in lines[1:-1]] == ["parameters", "not checked", "", "", "next"]
+    assert "whether SGLang and vLLM will serve the draft" in lines[3]
+    assert lines[-1].startswith("PASSED: checked the config, the tensors and every weight. No target was given")
 
 
-def test_explain_takes_a_word_as_people_write_it(cli):
-    assert json.loads(cli("explain", "Taps", "--format", "json")[1])["term"] == "tap"
-    assert "target-vocab" in cli("explain", "target")[1]
-    assert "Did you mean dialect?" in cli("explain", "dialekt")[2]
+def test_the_report_leads_with_what_to_do(draft, target):
+    lines = [line for line in str(draft.ids().drop(Q).validate(target=target)).splitlines() if line]
+    assert lines[1].startswith("error[tensor-missing]")
+    assert lines[3].startswith("  help: ")
+    assert lines[-1] == "FAILED: 1 error."
 
 
-def test_a_count_that_nobody_asked_for_is_no_gap(draft):
-    assert "parameter-count" not in str(draft.set(head_dim=8).validate())
-    assert "parameter-count: weights-imply failed" in str(draft.validate(expect_parameters=5))
+@pytest.mark.parametrize("output_format", ["text", "markdown", "github"])
+@pytest.mark.parametrize("detail", ["55,552 weights", "passed at depth values", "no profile was given", "schema v1"])
+def test_statistics_and_skipped_rules_need_verbose(cli, draft, output_format, detail, monkeypatch):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    call = ("validate", draft.save(), "--format", output_format)
+    assert detail not in cli(*call)[1]
+    assert detail in cli(*call, "--verbose")[1]
+
+
+def test_a_pass_of_selected_rules_does_not_claim_the_whole_depth(draft):
+    assert "PASSED: ran only the selected rules" in str(draft.validate(select=["rope"]))
+
+
+def test_a_count_that_nobody_asked_for_is_not_called_blocked(cli, draft):
+    call = ("validate", draft.set(head_dim=8).save(), "--verbose")
+    assert "parameter-count: no expected" in cli(*call)[1]
+    assert re.search(r"parameter-count.*: .*weights-imply", cli(*call, "--expect-parameters=5")[1])

@@ -113,3 +113,11 @@ def test_depth_config_passes_if_the_profile_counts_an_embedding_table(cli, draft
     cli("profile", draft.embedding().save(), "--output", profile := tmp_path / "profile.json")
     assert draft.validate(profile=profile, depth="config").ok
     assert not draft.drop("embed_tokens.weight").validate(profile=profile).ok
+
+
+@pytest.mark.parametrize("pointer", ["#/title", "#/required", "#/required/0", "#/required/x", "#/title/0/0"])
+def test_a_profile_whose_ref_leads_to_no_schema(draft, tmp_path, pointer):
+    profile = {"title": "Mine", "required": ["head_dim"], "properties": {"head_dim": {"$ref": pointer}}}
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    with pytest.raises(UsageError, match=r"\$ref"):
+        draft.validate(profile=tmp_path / "profile.json")

@@ -112,7 +112,7 @@ def test_a_target_on_the_hub_is_sampled_by_byte_range(hub, tmp_path):  # noqa: F
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [("{}", "must state"), ("{", "not valid JSON"), (json.dumps({"draft_vocab_size": 1}), "itself a draft")],
+    [("{}", "must set"), ("{", "not valid JSON"), (json.dumps({"draft_vocab_size": 1}), "itself a draft")],
 )
 def test_an_invalid_target_is_a_usage_error(draft, tmp_path, content, words):
     (tmp_path / "target.json").write_text(content)

@@ -9,7 +9,7 @@ HEAD = "lm_head.weight"
 NO_AUX = {"use_aux_hidden_state": False}
 LEGACY_NORMS = ("aux_norm_low", "aux_norm_mid", "aux_norm_high")
 
-ODDITIES = {
+UNUSUAL_DRAFTS = {
     "no embedding": lambda d: d,
     "own embedding": lambda d: d.embedding(),
     "no head at the full vocabulary": lambda d: d.full_vocab().drop(HEAD),
@@ -86,9 +86,9 @@ ODDITIES = {
 }
 
 
-@pytest.mark.parametrize("name", ODDITIES)
+@pytest.mark.parametrize("name", UNUSUAL_DRAFTS)
 def test_an_unusual_draft_passes(draft, name):
-    report = ODDITIES[name](draft).validate(depth="forward")
+    report = UNUSUAL_DRAFTS[name](draft).validate(depth="forward")
     assert found(report, "error") == []
     assert report.ok
     assert report.forward.steps == 3
@@ -121,4 +121,8 @@ def test_trainer_format_is_detected(draft, trainer_format, change):
     [("newer Kimi keys", "v1"), ("two layers", "v2"), ("fc_norm", "v2"), ("four aux states", "v2"), ("MLA", "v2")],
 )
 def test_report_gives_the_lowest_contract_that_the_draft_meets(draft, name, contract):
-    assert ODDITIES[name](draft).validate().contract == contract
+    assert UNUSUAL_DRAFTS[name](draft).validate().contract == contract
+
+
+def test_a_local_schema_is_no_local_path(draft):
+    assert found(draft.set(**{"$schema": "./eagle3.schema.json"}).validate()) == []

@@ -10,7 +10,7 @@ from eagle3_spec import probe_checkpoint
 from eagle3_spec.runtime import load_draft
 from testkit.drafts import GOLDEN, Q, validate
 from testkit.tiny_target import probe
-from tests.rules.test_valid_drafts import ODDITIES
+from tests.rules.test_valid_drafts import UNUSUAL_DRAFTS
 
 pytestmark = pytest.mark.gpu
 
@@ -24,9 +24,9 @@ def test_the_trainers_drafts_give_the_same_outputs(gpu, name):
     torch.testing.assert_close([tensor.cpu() for tensor in on_gpu], list(on_cpu), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ODDITIES)
+@pytest.mark.parametrize("name", UNUSUAL_DRAFTS)
 def test_unusual_valid_drafts_pass_the_forward_check(gpu, draft, name):
-    report = ODDITIES[name](draft).validate(depth="forward", device=gpu)
+    report = UNUSUAL_DRAFTS[name](draft).validate(depth="forward", device=gpu)
     assert (report.ok, report.forward.device) == (True, gpu)
 
 

@@ -7,13 +7,13 @@ from eagle3_spec import CannotCheckError, InvalidCheckpointError, UsageError
 from eagle3_spec.runtime import load_draft
 from testkit.drafts import ATTENTION, DOWN, GATE, UP, Q, validate
 from tests.algorithms.eagle3.test_model import outputs
-from tests.rules.test_valid_drafts import ODDITIES
+from tests.rules.test_valid_drafts import UNUSUAL_DRAFTS
 
 
 @pytest.mark.parametrize("name", ["fused projections", ".bin only", "shards", "layers.0 names", "model. prefix"])
 def test_other_storage_formats_give_the_same_logits(draft, name):
     expected = outputs(draft)
-    torch.testing.assert_close(outputs(ODDITIES[name](draft)), expected, atol=1e-6, rtol=0)
+    torch.testing.assert_close(outputs(UNUSUAL_DRAFTS[name](draft)), expected, atol=1e-6, rtol=0)
 
 
 def test_strided_and_shared_storage_gives_the_same_logits(draft):

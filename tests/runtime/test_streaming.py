@@ -5,16 +5,16 @@ import torch
 
 from eagle3_spec.runtime import forward, streaming
 from testkit.drafts import validate
-from tests.rules.test_valid_drafts import ODDITIES
+from tests.rules.test_valid_drafts import UNUSUAL_DRAFTS
 
 
-@pytest.mark.parametrize("name", ODDITIES)
+@pytest.mark.parametrize("name", UNUSUAL_DRAFTS)
 def test_weights_that_are_read_in_bands_give_the_same_outputs(draft, monkeypatch, name):
     monkeypatch.setattr(streaming, "BAND_BYTES", 3000)
     outputs = []
     find_problem = forward._find_problem
     monkeypatch.setattr(forward, "_find_problem", lambda *step: outputs.append(step) or find_problem(*step))
-    banded = ODDITIES[name](draft).validate(depth="forward")
+    banded = UNUSUAL_DRAFTS[name](draft).validate(depth="forward")
     monkeypatch.setattr(streaming, "BAND_BYTES", 2**20)
     assert validate(draft.folder, depth="forward") == banded
     # Only the prefill is compared, because rounding may change the token that the next step gets.

@@ -46,7 +46,7 @@ class Algorithm(ABC):
     """For each kind of layer (`DraftSpec.layer_kind`), the class name that the most engines accept."""
     taps_key: ConfigPath
     """The config key in which `fix` lists the taps, unless an engine needs them in another key."""
-    record_keys: tuple[str, ...] = ()
+    informational_keys: tuple[str, ...] = ()
     """The config keys that trainers write for information only. No engine reads them."""
     explicit_settings: tuple[str, ...] = ()
     """The settings whose default depends on the trainer format. `fix` sets them when it converts a config."""
@@ -113,6 +113,6 @@ class Algorithm(ABC):
         """Return the config's lists of target layer ids, unchanged, by their paths."""
         return self.build_spec(parsed, None).ids
 
-    def restated_ids(self, spec: DraftSpec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
+    def ids_for_taps(self, spec: DraftSpec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
         """Return the layer ids that mean these taps in the config key `path`, or None if there are no such ids."""
         return taps

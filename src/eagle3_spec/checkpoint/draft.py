@@ -17,7 +17,7 @@ from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import JsonDocument
 from eagle3_spec.io.locate import Location, read_config_file
 from eagle3_spec.io.runs import nested_checkpoints
-from eagle3_spec.io.weights import Weights, not_checked, not_covered_by_report, read_weights, unsafe_pickles
+from eagle3_spec.io.weights import Weights, nested_checkpoints_note, not_checked, read_weights, unsafe_pickles
 from eagle3_spec.report.validation import Contract, Parameters
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
@@ -86,9 +86,9 @@ class Checkpoint:
     def tensors(self) -> dict[str, StoredTensor]:
         """The tensors by stored name, with each packed tensor described as the matrix that it unpacks to."""
         stored = self.stored_tensors
-        return as_matrices(stored, self.quantisation, self.stated_shape) if self.document else stored
+        return as_matrices(stored, self.quantisation, self.stored_weight_shape) if self.document else stored
 
-    def stated_shape(self, tensor: StoredTensor) -> tuple[int, ...] | None:
+    def stored_weight_shape(self, tensor: StoredTensor) -> tuple[int, ...] | None:
         """Return the shape that a packed matrix's weight_shape tensor holds, or None if it cannot be read."""
         is_readable = tensor.shape == (2,) and tensor.dtype in INTEGERS and not tensor.strides
         is_within_file = is_readable and tensor.offset + tensor.span <= self.source.size(tensor.file)
@@ -106,13 +106,13 @@ class Checkpoint:
         weights = None if self.other_model_kind else self.weights
         if weights:
             faults += weights.faults
-        if self.location.passed_over:
-            faults.append(not_checked(self.location.passed_over))
+        if self.location.other_models:
+            faults.append(not_checked(self.location.other_models))
         if self.location.is_one_file:
             return faults
         read_files = weights.files if weights else []
         if read_files and self.location.folder and (nested := nested_checkpoints(self.location.folder)):
-            faults.append(not_covered_by_report(nested))
+            faults.append(nested_checkpoints_note(nested))
         return faults + unsafe_pickles(self.source, self.location.chosen, read_files)
 
     @cached_property

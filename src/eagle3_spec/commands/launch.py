@@ -10,7 +10,7 @@ from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.engines import engine_key
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import DRAFT_TOKENS, Serving
-from eagle3_spec.engines.verdicts import Judgement
+from eagle3_spec.engines.verdicts import EngineResult
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.rules.context import Options
@@ -76,34 +76,34 @@ def plan_launch(result: CheckResult, key: str, is_public: bool = False) -> Launc
 
     With `is_public`, the command has placeholders instead of local paths, so that it can be published.
     """
-    judgement = result.judgements[key]
-    engine = judgement.engine
+    engine_result = result.engine_results[key]
+    engine = engine_result.engine
     draft = result.draft
     errors = [error.finding for error in result.draft_errors]
     launch = partial(Launch, engine=engine.name, version=engine.version)
-    if blocking := judgement.blocking_issues:
+    if blocking := engine_result.blocking_issues:
         obstacles = [error.message.removesuffix(".") for error in errors]
-        obstacles += [judgement.sentence(issue) for issue in blocking if not issue.from_finding]
-        obstacles = obstacles or list(map(judgement.sentence, blocking))
-        later_release = f"{engine.title} {judgement.works_from} is the first later release that serves this draft."
-        return launch(command=None, obstacles=obstacles, notes=[later_release] if judgement.works_from else [])
+        obstacles += [engine_result.sentence(issue) for issue in blocking if not issue.from_finding]
+        obstacles = obstacles or list(map(engine_result.sentence, blocking))
+        later_release = f"{engine.title} {engine_result.works_from} is the first later release that serves this draft."
+        return launch(command=None, obstacles=obstacles, notes=[later_release] if engine_result.works_from else [])
     assert draft.target_files is not None
     draft_argument = _model_argument(draft.location, "DRAFT", engine, is_public)
     target_argument = _model_argument(draft.target_files.location, "TARGET", engine, is_public)
     serving = Serving(draft_argument.path, draft_argument.revision, target_argument.path, target_argument.revision)
-    notes = [f"This command may not work: {engine.label} {issue.reason}." for issue in judgement.issues_with_flags]
+    notes = [f"This command may not work: {engine.label} {issue.reason}." for issue in engine_result.issues_with_flags]
     notes += [f"{engine.title} tolerates this error: {error.message} {error.hint}" for error in errors]
     notes += [argument.note for argument in (draft_argument, target_argument) if argument.note]
-    notes += [*_general_notes(result, judgement), *engine.notes(draft, serving, judgement.needed_flags)]
-    return launch(command=engine.command(serving, judgement.needed_flags), obstacles=[], notes=notes)
+    notes += [*_general_notes(result, engine_result), *engine.notes(draft, serving, engine_result.needed_flags)]
+    return launch(command=engine.command(serving, engine_result.needed_flags), obstacles=[], notes=notes)
 
 
-def _general_notes(result: CheckResult, judgement: Judgement) -> Iterator[str]:
+def _general_notes(result: CheckResult, engine_result: EngineResult) -> Iterator[str]:
     """Yield the notes on a command that can apply to any engine."""
     draft = result.draft
-    engine = judgement.engine
-    flags = judgement.needed_flags
-    if doubt := draft.from_weights.taps_doubt:
+    engine = engine_result.engine
+    flags = engine_result.needed_flags
+    if doubt := draft.from_weights.taps_ambiguity:
         layers = show(draft.from_weights.taps)
         yield f"{doubt} This command assumes that the draft was trained on layers {layers}. Check that first."
     if flags.remote_code:
@@ -112,7 +112,7 @@ def _general_notes(result: CheckResult, judgement: Judgement) -> Iterator[str]:
         yield "The target has custom code. If the engine asks to run that code and you trust it, allow remote code."
     if flags.draft_tokens != result.options.draft_tokens:
         yield f"This command drafts {flags.draft_tokens} tokens, because {engine.title} rejects the requested number."
-    yield from (f"{caveat}." for caveat in judgement.caveats())
+    yield from (f"{caveat}." for caveat in engine_result.caveats())
     if engine.evidence == "source":
         yield f"This command is based on the source code of {engine.title} {engine.release.version}, and is untested."
 

@@ -44,7 +44,7 @@ def _constraints(draft: Checkpoint) -> dict[ConfigPath, dict[str, Any]]:
     spec = draft.from_config
     # transformers writes either dtype or torch_dtype, depending on its version. Pin only the one that is in use.
     unused_dtype_keys = {"dtype", "torch_dtype"} - {spec.path_of("dtype")[-1]}
-    unpinned = {*_UNPINNED_KEYS, *spec.algorithm.record_keys, *unused_dtype_keys}
+    unpinned = {*_UNPINNED_KEYS, *spec.algorithm.informational_keys, *unused_dtype_keys}
     constraints: dict[ConfigPath, dict[str, Any]] = {}
     for key, field in type(parsed.flat).model_fields.items():
         if key not in unpinned:

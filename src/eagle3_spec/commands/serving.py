@@ -65,7 +65,7 @@ def with_command(explicit: Subject, text: str, config: object = None) -> Subject
         *_warn_if_different(command, "draft", serving.draft, None if config else explicit.source),
         *_warn_if_different(command, "target", serving.target, explicit.target),
     )
-    is_rejected = flags.is_refused or flags.unsupported
+    is_rejected = flags.is_rejected or flags.unsupported
     return Subject(
         explicit.source or _model_source(command, "draft", serving.draft, _draft_revision(serving)),
         explicit.target or _model_source(command, "target", serving.target, serving.target_revision),

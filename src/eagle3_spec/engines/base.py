@@ -141,7 +141,7 @@ class Engine(ABC):
         return "truncates" if row.excess(tensor.shape) > 0 else "rejects"
 
     @abstractmethod
-    def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
+    def target_tensor_for(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
         """Return the target's tensor that the engine uses for `name`, which is the embedding table or lm_head.
 
         Return None if the engine uses the draft's own tensor.

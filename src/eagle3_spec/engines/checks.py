@@ -107,7 +107,7 @@ def _target_issues(draft: Checkpoint, in_engine: DraftSpec) -> Iterator[Issue]:
         yield Issue("unknown", NEEDS_TARGET)
         return
     spec = draft.from_weights
-    key = spec.state_width_key
+    key = spec.target_hidden_size_key
     if getattr(spec, key) != target.hidden_size:
         reason = f"crashes on the first request, because the draft's {key} differs from the target's hidden_size"
         yield Issue("fails", reason)
@@ -202,11 +202,13 @@ def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: 
         yield Issue("unknown", f"{reads}, but the config lists a different number of layers", path=spec.taps_path)
     elif spec.taps is not None and taps != spec.taps:
         reason = f"{reads}, but the draft was trained on {show(spec.taps)}"
-        if spec.taps_doubt:
-            reason += f". {spec.taps_doubt.removesuffix('.')}"
+        if spec.taps_ambiguity:
+            reason += f". {spec.taps_ambiguity.removesuffix('.')}"
         elif cause := _why_no_ids(engine, spec):
             reason += f" ({cause})"
-        yield Issue("degrades", reason, "taps" if spec.taps_doubt else None, spec.taps_path, trusts_taps=True)
+        yield Issue(
+            "degrades", reason, "taps" if spec.taps_ambiguity else None, spec.taps_path, assumes_config_taps=True
+        )
 
 
 def _tap_issues_without_target(engine: Engine, spec: DraftSpec, flags: Flags) -> Iterator[Issue]:
@@ -218,7 +220,7 @@ def _tap_issues_without_target(engine: Engine, spec: DraftSpec, flags: Flags) ->
     candidates = [spec.taps] if spec.taps else [ids, shifted(ids)]  # the target's class decides the numbering
     if not any(map(spec.algorithm.could_be_default_taps, candidates)):
         reason = f"reads the target after its default layers instead of those that the draft was trained on ({cause})"
-        yield Issue("degrades", reason, "taps" if spec.taps_doubt else None, spec.taps_path)
+        yield Issue("degrades", reason, "taps" if spec.taps_ambiguity else None, spec.taps_path)
 
 
 def _why_no_ids(engine: Engine, spec: DraftSpec) -> str | None:

@@ -12,7 +12,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.facts.releases import Release
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.normalise import read_settings, stated_windows
+from eagle3_spec.spec.normalise import configured_windows, read_settings
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup
 from eagle3_spec.spec.rope import Rope
 from eagle3_spec.spec.tensors.table import Row, tensor_table
@@ -28,7 +28,7 @@ def spec_in_engine(release: Release, draft: Checkpoint, layer_kind: str, rope: R
     settings = read_settings(draft.parsed, draft.algorithm.spec_class, partial(_is_read, release, draft, layer_kind))
     settings |= {row.name: row.bias_of in biased for row in draft.from_config.plain_settings() if row.bias_of}
     settings |= {"mla": layer_kind == "mla", "qk_norm": layer_kind == "qwen3"}
-    windows = stated_windows(config) if release.reads(layer_kind, "sliding_window") else {}
+    windows = configured_windows(config) if release.reads(layer_kind, "sliding_window") else {}
     return replace(
         draft.from_config, **settings, rope=rope, windows=windows, num_hidden_layers=config.num_hidden_layers
     )

@@ -48,7 +48,7 @@ class Flags:
     """False if the command replaces the engine's own implementation of the target, as --model-impl does."""
     is_complete: bool = True
     """False if an unread file or variable may set more flags, so that a flag which seems missing may be set."""
-    is_refused: bool = False
+    is_rejected: bool = False
     """Whether the engine's parser rejects the command. The other fields may then differ from what the user meant."""
     faults: tuple[Issue, ...] = ()
     """The errors in a user's command that do not depend on the draft, and the parts that could not be read."""

@@ -46,7 +46,7 @@ class Issue:
     """Whether the issue comes from a rule's finding rather than from the engine's own checks."""
     fix: str | None = None
     """What to change in the serving command, as a sentence. None if the command is not the cause."""
-    trusts_taps: bool = False
+    assumes_config_taps: bool = False
     """Whether the issue assumes that the config lists the taps that the draft was really trained on."""
 
     @property

@@ -37,7 +37,7 @@ def weight_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec) -> It
             reason = f"never loads {names}, and runs with untrained values instead"
         yield Issue(engine.missing_weight, reason, "tensors")
     for name in _SHAREABLE:
-        from_target = engine.borrows(name, draft, in_engine, name in loaded)
+        from_target = engine.target_tensor_for(name, draft, in_engine, name in loaded)
         issue = (
             _target_tensor_issue(draft, name, from_target) if from_target else _own_tensor_issue(draft, name, loaded)
         )

@@ -16,7 +16,7 @@ _WORST_FIRST: tuple[Effect, ...] = ("fails", "unreadable", "degrades", "unknown"
 
 
 @dataclass(frozen=True)
-class Case:
+class CheckInputs:
     """The draft and the flags that every engine is checked with."""
 
     draft: Checkpoint
@@ -39,7 +39,7 @@ class Case:
             flags,
             tp=self.flags.tp,
             faults=(*rejected, *flags.faults),
-            is_refused=flags.is_refused or any(issue.is_decided for issue in rejected),
+            is_rejected=flags.is_rejected or any(issue.is_decided for issue in rejected),
             is_complete=flags.is_complete and not rejected,
         )
 
@@ -58,7 +58,7 @@ def _rejected_flags(command: Command, requested: Engine) -> Iterator[Issue]:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class EngineResult:
     """The full result of checking a draft against one engine. `verdict` returns the part that goes into a report."""
 
     engine: Engine
@@ -121,24 +121,24 @@ class Judgement:
         )
 
 
-def judge(engine: Engine, case: Case) -> Judgement:
+def check_engine(engine: Engine, inputs: CheckInputs) -> EngineResult:
     """Check the draft against any version of an engine, known or not."""
     if engine.release is engine.next_release:
         issues = [Issue("unknown", f"is older than the oldest known release, {engine.release.version}")]
-        judgement = _check_release(engine, case, engine)
-        return replace(judgement, issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
-    earlier, *later = (_check_release(neighbour, case, engine) for neighbour in engine.neighbours)
-    judgement = replace(_combine(earlier, later[0]) if later else earlier, engine=engine)
-    if any(issue.is_decided and not issue.from_finding for issue in judgement.issues_with_flags):
-        return replace(judgement, works_from=_first_working_version(engine, case))
-    return judgement
+        engine_result = _check_release(engine, inputs, engine)
+        return replace(engine_result, issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
+    earlier, *later = (_check_release(neighbour, inputs, engine) for neighbour in engine.neighbours)
+    engine_result = replace(_combine(earlier, later[0]) if later else earlier, engine=engine)
+    if any(issue.is_decided and not issue.from_finding for issue in engine_result.issues_with_flags):
+        return replace(engine_result, works_from=_first_working_version(engine, inputs))
+    return engine_result
 
 
-def _check_release(engine: Engine, case: Case, requested: Engine) -> Judgement:
+def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> EngineResult:
     """Check the draft against one known release. `requested` is the version that the user named."""
-    draft = case.draft
-    flags = case.flags_for(engine, requested)
-    rule_issues = [engine.effect_of(issue, draft) for issue in case.rule_issues]
+    draft = inputs.draft
+    flags = inputs.flags_for(engine, requested)
+    rule_issues = [engine.effect_of(issue, draft) for issue in inputs.rule_issues]
     # If a finding stops every engine, the first such finding is the only reason given.
     fatal = [issue for effect in ("fails", "unreadable") for issue in rule_issues if issue.effect == effect][:1]
     if draft.other_model_kind:  # the engine may serve this model with another method, which we do not check
@@ -146,21 +146,21 @@ def _check_release(engine: Engine, case: Case, requested: Engine) -> Judgement:
     if not draft.has_config or draft.unsupported or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be checked, because {draft.blocked()}")]
         # A command that the engine's parser rejects fails with any draft.
-        parse_errors = [issue for issue in flags.faults if issue.effect == "fails" and flags.is_refused]
-        return Judgement(engine, [*parse_errors, *issues], issues, draft_has_errors=case.has_errors)
+        parse_errors = [issue for issue in flags.faults if issue.effect == "fails" and flags.is_rejected]
+        return EngineResult(engine, [*parse_errors, *issues], issues, draft_has_errors=inputs.has_errors)
     if engine.algorithm != draft.algorithm.name:
         reason = f"cannot be checked, because eagle3-spec does not know how it handles {draft.algorithm.title} drafts"
         issues = [Issue("unknown", reason)]
-        return Judgement(engine, issues, issues, draft_has_errors=case.has_errors)
+        return EngineResult(engine, issues, issues, draft_has_errors=inputs.has_errors)
     needed_flags = engine.needed_flags(draft, flags)
     issues = fatal or [*find_issues(engine, draft, flags), *rule_issues]
     has_readable_taps = draft.algorithm.taps_key[-1] not in draft.parsed.unreadable
-    return Judgement(
+    return EngineResult(
         engine,
         issues=_allow_for_unread_flags(issues, flags),
         issues_with_flags=fatal or [*find_issues(engine, draft, needed_flags), *rule_issues],
         taps=captured_taps(engine, draft, flags) if has_readable_taps else None,
-        draft_has_errors=case.has_errors,
+        draft_has_errors=inputs.has_errors,
         needed_flags=needed_flags,
         gpu_issues=list(engine.gpu_issues(draft, flags)),
         remarks=list(_remarks(engine, draft, flags)),
@@ -171,7 +171,7 @@ def _check_release(engine: Engine, case: Case, requested: Engine) -> Judgement:
 def _allow_for_unread_flags(issues: list[Issue], flags: Flags) -> list[Issue]:
     """Drop or soften the issues that a flag would fix, if the user's command could not be read completely."""
     depends_on_flags = [issue for issue in issues if issue.fix and issue not in flags.faults]
-    if flags.is_refused:
+    if flags.is_rejected:
         return [issue for issue in issues if issue not in depends_on_flags]
     if not flags.is_complete:  # a variable or a file may set the missing flag
         return [replace(issue, effect="unknown") if issue in depends_on_flags else issue for issue in issues]
@@ -187,7 +187,7 @@ def _remarks(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[str]:
         yield "The target is quantised in a rotated basis, so a draft works only if it was trained on this same target"
 
 
-def _combine(earlier: Judgement, later: Judgement) -> Judgement:
+def _combine(earlier: EngineResult, later: EngineResult) -> EngineResult:
     """Return the result for a version between two known releases: what they agree on, and otherwise unknown."""
     before, after = (f"{result.engine.version} (verdict: {result.outcome})" for result in (earlier, later))
     doubt = [Issue("unknown", f"is an unknown version between {before} and {after}")]
@@ -200,15 +200,15 @@ def _combine(earlier: Judgement, later: Judgement) -> Judgement:
     )
 
 
-def _first_working_version(engine: Engine, case: Case) -> str | None:
+def _first_working_version(engine: Engine, inputs: CheckInputs) -> str | None:
     """Return the first later release that serves the draft, with the flags that `launch` prints for that release."""
     for version in engine.later_versions():
         key = (engine.name, version)
-        if key not in case.serves:
+        if key not in inputs.serves:
             later = type(engine)(engine.load(version))
-            issues = _check_release(later, case, later).issues_with_flags
+            issues = _check_release(later, inputs, later).issues_with_flags
             # Without a target, every release has an uncertain issue, so only the certain issues count.
-            case.serves[key] = not any(issue.is_decided or case.draft.target for issue in issues)
-        if case.serves[key]:
+            inputs.serves[key] = not any(issue.is_decided or inputs.draft.target for issue in issues)
+        if inputs.serves[key]:
             return version
     return None

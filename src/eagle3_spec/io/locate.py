@@ -37,7 +37,7 @@ class Location:
     is_config_only: bool = False
     hub: HubName | None = None
     """The Hub repository, if any. Its `file` is the subfolder that holds the model."""
-    passed_over: tuple[str, ...] = ()
+    other_models: tuple[str, ...] = ()
     """If a single-file model was picked from a folder: the other single-file models there, and any config.json."""
 
     @property
@@ -179,7 +179,7 @@ def _locate_in_folder(folder: Location, is_draft: bool) -> Location:
             picked, *others = names
             if CONFIG in folder.source.names:
                 others.append(CONFIG)
-            return replace(_locate_file(folder, picked), passed_over=tuple(others))
+            return replace(_locate_file(folder, picked), other_models=tuple(others))
     return folder
 
 

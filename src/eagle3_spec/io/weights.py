@@ -114,7 +114,7 @@ def not_checked(names: Sequence[str]) -> FileFault:
     return _stray(names[0], f"{are(names)} in the folder too, and not checked.", "note", hint=hint)
 
 
-def not_covered_by_report(subfolders: Sequence[str]) -> FileFault:
+def nested_checkpoints_note(subfolders: Sequence[str]) -> FileFault:
     message = f"This folder also has other checkpoints, which this report does not cover: {listing(subfolders, 8)}."
     hint = "Leave them out of a release, as `eagle3-spec fix` does. `eagle3-spec validate` reports on each separately."
     return FileFault("stray-weights", None, message, hint, severity="note", fatal=False)

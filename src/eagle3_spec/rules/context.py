@@ -14,7 +14,7 @@ from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.engines.commandline import Command
 from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.engines.issues import Issue, Topic
-from eagle3_spec.engines.verdicts import Judgement
+from eagle3_spec.engines.verdicts import EngineResult
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import Contract, Depth, FailOn, Finding, Forward, SkipKind
 from eagle3_spec.rules.profiles import Profile
@@ -104,7 +104,7 @@ class Run:
     options: Options
     found: list[RecordedFinding] = field(default_factory=list)
     """All findings so far, including ignored and unselected ones."""
-    judgements: dict[str, Judgement] = field(default_factory=dict)
+    engine_results: dict[str, EngineResult] = field(default_factory=dict)
     """The results for the default and the named engines. Only a family with `needs_verdicts` can rely on them."""
     forward: Forward | None = None
     head_evidence: float | None = None
@@ -114,7 +114,7 @@ class Run:
     @property
     def gating_engines(self) -> tuple[str, ...]:
         """The engines that decide whether the draft passes: the named ones, or else the default ones."""
-        return self.options.engines or tuple(self.judgements)
+        return self.options.engines or tuple(self.engine_results)
 
     @property
     def errors(self) -> list[RecordedFinding]:

@@ -8,7 +8,7 @@ from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
 from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Effect, Issue
-from eagle3_spec.engines.verdicts import Case, Judgement, judge
+from eagle3_spec.engines.verdicts import CheckInputs, EngineResult, check_engine
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location, unchanged
@@ -76,7 +76,7 @@ def check(location: Location, options: Options) -> CheckResult:
         if options.report_verdicts and exclusion(engine_verdict, options) is None:
             outcomes = {slug: _without_restated(outcome, run.restated) for slug, outcome in outcomes.items()}
         report = _build_report(run, outcomes, read_failure)
-        return CheckResult(draft, options, run.found, run.judgements, report=report)
+        return CheckResult(draft, options, run.found, run.engine_results, report=report)
 
 
 def _run_rule(rule: Rule, run: Run) -> _Outcome:
@@ -177,13 +177,15 @@ def _check_engines(run: Run) -> str | None:
     effects = tuple(record.effect for record in run.found if record.effect)
     has_errors = bool(run.errors)
     flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens)
-    case = Case(run.draft, effects, has_errors, flags, run.options.command)
+    inputs = CheckInputs(run.draft, effects, has_errors, flags, run.options.command)
     try:
         for key, engine in engines.items():
-            run.judgements[key] = judge(engine, case)
+            run.engine_results[key] = check_engine(engine, inputs)
     except (CannotCheckError, FileFault) as error:
         issues = [Issue("unknown", "cannot be checked, because a file could not be read")]
-        run.judgements = {key: Judgement(engine, issues, issues, None, has_errors) for key, engine in engines.items()}
+        run.engine_results = {
+            key: EngineResult(engine, issues, issues, None, has_errors) for key, engine in engines.items()
+        }
         return str(error)
     return None
 
@@ -200,7 +202,7 @@ def _build_report(run: Run, outcomes: dict[str, _Outcome], read_failure: str | N
         folder=str(draft.location.folder or "") or None,
         revision=draft.source.revision,
         ok=ok,
-        passed_for=[key for key in run.gating_engines if ok and run.judgements[key].serves_with_flags],
+        passed_for=[key for key in run.gating_engines if ok and run.engine_results[key].serves_with_flags],
         depth=options.depth,
         fail_on=options.fail_on,
         incomplete=incomplete,
@@ -213,7 +215,7 @@ def _build_report(run: Run, outcomes: dict[str, _Outcome], read_failure: str | N
         forward=run.forward,
         head_evidence=run.head_evidence,
         target=options.target.location.label if options.target else None,
-        engines={key: judgement.verdict() for key, judgement in run.judgements.items()},
+        engines={key: engine_result.verdict() for key, engine_result in run.engine_results.items()},
     )
 
 

@@ -101,7 +101,7 @@ class DraftSpec(DecoderSettings):
 
     None if they depend on the target and no target was given.
     """
-    taps_doubt: str | None = None
+    taps_ambiguity: str | None = None
     """If the layer ids could also mean other taps, a sentence that explains why."""
 
     @classmethod
@@ -178,7 +178,7 @@ class DraftSpec(DecoderSettings):
         return yarn_mscale(self.rope, self.rope.options.mscale_all_dim or 0) ** 2 if is_scaled else 1.0
 
     @property
-    def state_width_key(self) -> str:
+    def target_hidden_size_key(self) -> str:
         """The config key that sets the size of one hidden state from the target."""
         has_own_key = self.uses_taps and "target_hidden_size" not in self.defaulted
         return "target_hidden_size" if has_own_key else "hidden_size"

@@ -43,7 +43,7 @@ def decoder_fields(parsed: ParsedConfig, spec_class: type[DraftSpec], *, qk_norm
         qk_rope_head_dim=config.qk_rope_head_dim or 64,
         v_head_dim=config.v_head_dim or 128,
         rope=_trained_rope(parsed, mla),
-        windows={} if parsed.trainer_format.ignores_window else stated_windows(config),
+        windows={} if parsed.trainer_format.ignores_window else configured_windows(config),
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
         optional_flags=frozenset(flag for flag in allowed_flags if allowed_flags[flag] and not required_flags[flag]),
@@ -106,7 +106,7 @@ def _trained_rope(parsed: ParsedConfig, mla: bool) -> Rope:
     return rope
 
 
-def stated_windows(config: DraftConfig) -> dict[int, int]:
+def configured_windows(config: DraftConfig) -> dict[int, int]:
     """Return the window size that the config gives each sliding-window layer, by layer index."""
     is_qwen = config.model_type in QWEN_TYPES
     if not config.sliding_window or (is_qwen and not config.use_sliding_window):

@@ -9,7 +9,7 @@ from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
 from eagle3_spec.runtime.proposer import Proposer
 from testkit.drafts import GOLDEN, found, validate
-from tests.rules.test_valid_drafts import ODDITIES
+from tests.rules.test_valid_drafts import UNUSUAL_DRAFTS
 
 GOLDENS = sorted(path.name for path in GOLDEN.iterdir() if path.is_dir())
 # SpecForge and the engines interpret norm_output differently. The model follows the engines.
@@ -47,7 +47,7 @@ def test_golden_draft_validates(name):
 
 @pytest.mark.parametrize("name", ["no embedding", "two layers", "sliding window", "MLA", "yarn added at export"])
 def test_cached_steps_equal_an_uncached_recomputation(draft, name):
-    model = load_draft(ODDITIES[name](draft).save())
+    model = load_draft(UNUSUAL_DRAFTS[name](draft).save())
     cache = Cache()
     embeds, aux = inputs(model, 8)
     fed = [model.fuse(aux[:, :5])]
@@ -69,10 +69,10 @@ def test_draft_ids_map_through_d2t(draft):
     assert model.target_ids(torch.tensor([0, 1, 63])).tolist() == [1, 5, 253]
 
 
-@pytest.mark.parametrize("name", ODDITIES)
+@pytest.mark.parametrize("name", UNUSUAL_DRAFTS)
 def test_no_tensor_is_made_on_a_fixed_device(draft, name):
     """The meta device replaces a GPU here: mixing meta and CPU tensors is an error, as it is for CUDA tensors."""
-    model = load_draft(ODDITIES[name](draft).save(), device="meta")
+    model = load_draft(UNUSUAL_DRAFTS[name](draft).save(), device="meta")
     cache = Cache()
     embeds, aux = (tensor.to("meta") for tensor in inputs(model))
     _, next_state = model.step(embeds, model.fuse(aux), cache)

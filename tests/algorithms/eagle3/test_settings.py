@@ -81,6 +81,6 @@ def test_the_new_setting_is_outside_contract_v1(results):
 
 def test_diff_fix_inspect_and_probe_know_the_new_setting(results):
     assert results["diff"] == [["diff-setting-lost", "error"]]
-    assert results["fix"][0] == "halve_logits: true → false (as asked)"
+    assert results["fix"][0] == "halve_logits: true → false (as requested)"
     assert "halve_logits" in results["inspect"]
     assert "halve_logits" in results["probe"]

@@ -112,7 +112,7 @@ def test_each_engine_case_is_fixed_correctly_or_refused(tmp_path, target, cli, n
     assert (status, out.exists()) == (expected_status, expected_status == 0), err
     if status == 0 and "no_head" not in name:
         torch.testing.assert_close(
-            draft_outputs(out), draft_outputs(case.sound(tmp_path / "sound").save()), atol=1e-6, rtol=0
+            draft_outputs(out), draft_outputs(case.as_trained(tmp_path / "sound").save()), atol=1e-6, rtol=0
         )
         assert [verdict.taps for verdict in validate(out, target=target).engines.values()] == [list(case.taps)] * 2
 

@@ -31,7 +31,7 @@ def our_answer(engine, release, words):
         words = [*words[:index], "a.yaml", *words[index + 1 :]]
     reader, program = (vllm, "vllm serve") if engine == "vllm" else (sglang, "sglang module")
     serving, flags = reader.read(ServerInvocation(program, words, {}, files), release)
-    if flags.is_refused or flags.unsupported or not serving.target:
+    if flags.is_rejected or flags.unsupported or not serving.target:
         return None
     return [serving.target, serving.draft, flags.tp or 1, flags.context, flags.remote_code]
 

@@ -11,7 +11,7 @@ from eagle3_spec.algorithms.eagle3.config import PORTABLE_CLASSES
 from eagle3_spec.algorithms.eagle3.config_v1 import ConfigV1, features_beyond_v1
 from eagle3_spec.algorithms.eagle3.formats import FORMATS, GGUF_ARCHITECTURE
 from eagle3_spec.algorithms.eagle3.spec import TOP_LEVEL_IDS, Eagle3Spec, as_eagle3
-from eagle3_spec.algorithms.eagle3.taps import restated_ids
+from eagle3_spec.algorithms.eagle3.taps import ids_for_taps
 from eagle3_spec.algorithms.eagle3.tensors import NAMES, tensor_rows
 from eagle3_spec.report.validation import Contract
 from eagle3_spec.spec.config.parse import ParsedConfig, violations_of
@@ -39,7 +39,7 @@ class Eagle3(Algorithm):
     names = NAMES
     classes = PORTABLE_CLASSES
     taps_key = TOP_LEVEL_IDS
-    record_keys = ("step_num", "target_model_type")
+    informational_keys = ("step_num", "target_model_type")
     explicit_settings = ("norm_before_residual",)
     gguf = GGUF_ARCHITECTURE
 
@@ -80,8 +80,8 @@ class Eagle3(Algorithm):
 
         return Eagle3Draft(as_eagle3(spec), stored)
 
-    def restated_ids(self, spec: DraftSpec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
-        return restated_ids(as_eagle3(spec), target, path, taps)
+    def ids_for_taps(self, spec: DraftSpec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
+        return ids_for_taps(as_eagle3(spec), target, path, taps)
 
 
 EAGLE3 = Eagle3()

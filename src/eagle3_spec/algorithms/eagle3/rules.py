@@ -173,12 +173,12 @@ def taps_ambiguous(run: Run) -> Iterator[Problem]:
     """
     spec = run.draft.from_config
     path = spec.path_of("num_aux_hidden_states")
-    if spec.taps_doubt:
+    if spec.taps_ambiguity:
         hint = (
             f"List the trained taps in the top-level {IDS_KEY}, where tap t is the target's hidden state after t "
             "layers. Then make the ids in eagle_config select the same layers."
         )
-        yield Problem(spec.taps_doubt, hint, path, fixable="with --taps")
+        yield Problem(spec.taps_ambiguity, hint, path, fixable="with --taps")
     elif spec.uses_default_taps and not run.errors:
         layers = listing(spec.taps) if spec.taps else "2, N // 2 and N − 3, where N is its number of layers"
         message = (

@@ -84,10 +84,10 @@ def _with_eagle_config_taps(spec: Eagle3Spec, target: TargetSpec | None, top_lev
             f"The ids {show(ids)} in eagle_config equal the default taps, but SGLang numbers this target's layers "
             f"differently, and reads the target after layers {show(taps)}."
         )
-    return replace(spec, taps=taps, taps_doubt=doubt)
+    return replace(spec, taps=taps, taps_ambiguity=doubt)
 
 
-def restated_ids(spec: Eagle3Spec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
+def ids_for_taps(spec: Eagle3Spec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:
     """Return the layer ids that mean these taps in the config key `path`, or None if there are no such ids."""
     if path == EAGLE_CONFIG_IDS:
         current = spec.ids[path]

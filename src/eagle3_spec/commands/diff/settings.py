@@ -91,11 +91,11 @@ def _possible_taps(spec: DraftSpec) -> set[Taps]:
     if spec.uses_default_taps:
         return set()
     ids = ascending(spec.target_dependent_ids)
-    return {ids} if ids == spec.ids.get(spec.algorithm.taps_key) and not spec.taps_doubt else {ids, shifted(ids)}
+    return {ids} if ids == spec.ids.get(spec.algorithm.taps_key) and not spec.taps_ambiguity else {ids, shifted(ids)}
 
 
 def _have_same_taps(a: DraftSpec, b: DraftSpec) -> bool:
-    if b.taps_doubt and not a.taps_doubt:
+    if b.taps_ambiguity and not a.taps_ambiguity:
         return False
     taps_a = _possible_taps(a)
     taps_b = _possible_taps(b)
@@ -107,7 +107,7 @@ def _have_same_taps(a: DraftSpec, b: DraftSpec) -> bool:
 def _taps_value(spec: DraftSpec) -> Any:
     """Return the taps, None for the default taps, or the config's lists of ids if they can mean several taps."""
     possible = _possible_taps(spec)
-    if len(possible) > 1 or spec.taps_doubt:
+    if len(possible) > 1 or spec.taps_ambiguity:
         return {str(path[0]): list(ids) for path, ids in spec.ids.items()}
     return list(possible.pop()) if possible else None
 
@@ -160,8 +160,8 @@ def _setting_finding(a: DraftSpec, b: DraftSpec, change: SettingChange, same_wei
 
 def _taps_finding(a: DraftSpec, b: DraftSpec, change: SettingChange, same_weights: bool) -> Finding:
     severity: Severity | None = None if same_weights else "warning"
-    if b.taps_doubt and not a.taps_doubt:
-        message = f"B's lists of aux layer ids no longer agree with each other. {b.taps_doubt}"
+    if b.taps_ambiguity and not a.taps_ambiguity:
+        message = f"B's lists of aux layer ids no longer agree with each other. {b.taps_ambiguity}"
         hint = "Copy both lists of aux layer ids from A's config, unless B was trained on other taps."
         return _finding(TAPS_CHANGED, change, message, hint, severity)
 

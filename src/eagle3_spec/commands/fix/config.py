@@ -14,7 +14,7 @@ from eagle3_spec.rules.families.fields import is_local_path
 from eagle3_spec.spec.config.formats import LAYER_KEY, VERIFIER_NAME
 from eagle3_spec.spec.config.models import LayerConfig
 from eagle3_spec.spec.draft import Taps, ascending
-from eagle3_spec.spec.normalise import stated_windows
+from eagle3_spec.spec.normalise import configured_windows
 from eagle3_spec.spec.paths import ABSENT, lookup, walk
 from eagle3_spec.spec.rope import UNSCALED_YARN, active_key, resolve_rope
 from eagle3_spec.wording import show
@@ -48,8 +48,8 @@ def taps_to_write(rewrite: Rewrite) -> Taps | None:
         return requested
     if not spec.uses_taps or all(_reads_correct_taps(engine, draft) for engine in rewrite.engines):
         return spec.taps
-    if spec.taps_doubt:
-        raise Refusal(f"{spec.taps_doubt} {ASK_FOR_TAPS}")
+    if spec.taps_ambiguity:
+        raise Refusal(f"{spec.taps_ambiguity} {ASK_FOR_TAPS}")
     if spec.taps is None:
         ids = show(spec.target_dependent_ids)
         raise Refusal(f"Which layers the aux layer ids {ids} refer to depends on the target's class. Add --target.")
@@ -108,7 +108,7 @@ def _fix_errors(rewrite: Rewrite) -> None:
     if len(layer_types := fields.layer_types or ()) > spec.num_hidden_layers:
         stored_types = list(layer_types[: spec.num_hidden_layers])
         rewrite.set(spec.path_of("layer_types"), stored_types, "one entry for each layer in the weights")
-    if spec.trainer_format.ignores_window and stated_windows(fields):
+    if spec.trainer_format.ignores_window and configured_windows(fields):
         _remove_sliding_window(rewrite, f"{trainer} trains without a sliding window")
     if spec.rope != resolve_rope(fields):
         for key, value in UNSCALED_YARN.items():
@@ -163,9 +163,9 @@ def _write_requested_taps(rewrite: Rewrite, taps: Taps) -> None:
     """Write the user's taps into each list of ids that the config has. Remove a list that cannot express them."""
     spec = rewrite.draft.from_weights
     reason = f"to match the taps {show(taps)}"
-    if taps != spec.taps or spec.taps_doubt:
+    if taps != spec.taps or spec.taps_ambiguity:
         for path in spec.ids:
-            ids = spec.algorithm.restated_ids(spec, rewrite.draft.target, path, taps)
+            ids = spec.algorithm.ids_for_taps(spec, rewrite.draft.target, path, taps)
             rewrite.set(path, ABSENT if ids is None else list(ids), reason)
     if rewrite.config.get(spec.tap_count_field):
         rewrite.set((spec.tap_count_field,), len(taps), reason)

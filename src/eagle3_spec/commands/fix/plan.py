@@ -97,6 +97,10 @@ def _require_fixable(result: CheckResult, overrides: Overrides) -> None:
             reasons.append(f"{error.finding.message} {error.finding.hint}")
         elif error.fixable == "with --taps" and not overrides.taps:
             reasons.append(f"{error.finding.message} {ASK_FOR_TAPS}")
+    if draft.document and draft.document.faults and "\N{REPLACEMENT CHARACTER}" in draft.document.text:
+        reasons.append(
+            "config.json has bytes that are not UTF-8, and fix does not guess their encoding. Save it as UTF-8."
+        )
     if not is_readable and not reasons:
         reasons.append("The draft cannot be read because of an ignored error. Run fix without --ignore to see it.")
     if reasons:
@@ -134,7 +138,7 @@ def validate_copy(copy: Location, options: Options, computation: ComputeSettings
         reasons = [
             f"{engine_for(key).label} would still not serve the copy as it was trained: it {issue.reason}."
             for key in options.engines
-            for issue in result.judgements[key].blocking_issues
+            for issue in result.engine_results[key].blocking_issues
         ]
     if reasons:
         raise Refusal(*reasons)

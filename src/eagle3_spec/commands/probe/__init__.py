@@ -23,7 +23,7 @@ from eagle3_spec.io.locate import CONFIG, SourceLike, locate, unchanged
 from eagle3_spec.io.sources.base import Progress, no_progress
 from eagle3_spec.report.probe import ProbeReport
 from eagle3_spec.rules.context import Options
-from eagle3_spec.rules.families.forward import LOADABLE
+from eagle3_spec.rules.families.forward import RULES_NEEDED_TO_LOAD
 from eagle3_spec.rules.runner import check
 from eagle3_spec.rules.selection import ignored_rules
 from eagle3_spec.spec.draft import Taps
@@ -107,7 +107,7 @@ def probe_checkpoint(
     )
     validated = check(location, options)
     validated.report.raise_for_errors()
-    if rules := validated.errors_from(*LOADABLE):
+    if rules := validated.errors_from(*RULES_NEEDED_TO_LOAD):
         raise CannotCheckError(
             f"The ignored error of {listing(rules)} prevents the draft from loading. Fix that error first."
         )

@@ -27,8 +27,7 @@ from torch import Tensor
 from eagle3_spec.commands.probe.target_tables import TargetTables
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError, MissingPackageError, UsageError
-from eagle3_spec.io.changes import unchanged
-from eagle3_spec.io.locate import Location
+from eagle3_spec.io.locate import Location, unchanged
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.spec.draft import Taps

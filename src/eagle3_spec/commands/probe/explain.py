@@ -93,7 +93,11 @@ class Explainer:
                 "The wrong order may be in the captured files and not in the draft. Check that the files store the "
                 "lowest layer first."
             )
-        engine_taps = {ascending(judgement.taps) for judgement in self.validated.judgements.values() if judgement.taps}
+        engine_taps = {
+            ascending(engine_result.taps)
+            for engine_result in self.validated.engine_results.values()
+            if engine_result.taps
+        }
         if self.space.target_layers is None and engine_taps - {ascending(self.in_config.taps)}:
             yield (
                 "At least one engine uses other taps than the config lists. After `fix`, the engines will use the "
@@ -139,9 +143,9 @@ def _has_two_embedding_tables(validated: CheckResult, scorer: Scorer, trace: Tra
 
 def engine_notes(validated: CheckResult, measured_engine: str | None) -> Iterator[str]:
     """Yield a note for each way in which an engine loads the draft differently from config.json."""
-    for key, judgement in validated.judgements.items():
-        issues = judgement.issues_with_flags
-        label = judgement.engine.label
+    for key, engine_result in validated.engine_results.items():
+        issues = engine_result.issues_with_flags
+        label = engine_result.engine.label
         reasons = "; it ".join(issue.reason for issue in issues if issue.is_decided)
         if key == measured_engine:
             yield from (f"{label} {issue.reason}." for issue in issues)
@@ -165,9 +169,9 @@ def _causes_in_files(validated: CheckResult, coverage: float) -> Iterator[str]:
 
 
 def _cause_in_engine(validated: CheckResult, engine: str | None) -> Iterator[str]:
-    if engine and any(issue.is_decided for issue in validated.judgements[engine].issues_with_flags):
+    if engine and any(issue.is_decided for issue in validated.engine_results[engine].issues_with_flags):
         yield (
-            f"A likely cause is that {validated.judgements[engine].engine.label} loads the draft incorrectly. Run the "
+            f"A likely cause is that {validated.engine_results[engine].engine.label} loads the draft incorrectly. Run the "
             "probe without --engine to compare, and then run `eagle3-spec fix`."
         )
 

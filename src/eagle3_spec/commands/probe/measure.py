@@ -67,10 +67,12 @@ class _Probe:
         self.scratch = scratch
         self.progress = validated.options.progress
         in_config = variant_in_config(validated)
-        variant = variant_in_engine(validated, validated.judgements[request.engine]) if request.engine else in_config
+        variant = (
+            variant_in_engine(validated, validated.engine_results[request.engine]) if request.engine else in_config
+        )
         self.config_taps = in_config.settings.taps
         self.settings = variant.settings
-        self.notes = [doubt] if (doubt := validated.draft.from_weights.taps_doubt) else []
+        self.notes = [doubt] if (doubt := validated.draft.from_weights.taps_ambiguity) else []
         self.notes += engine_notes(validated, request.engine)
 
         dtype_name = request.dtype or ("float32" if device.type == "cpu" else None)

@@ -189,7 +189,7 @@ def _plan_for_some_engine(
         return requested, plan_fix(validated, requested, overrides, validated.draft.location.label)
     except (Refusal, FileFault, CannotCheckError) as error:
         reason = str(error.args[0] if isinstance(error, Refusal) else error)
-    if validated.draft.from_weights.taps_doubt and not overrides.taps:  # no engine helps if the taps are ambiguous
+    if validated.draft.from_weights.taps_ambiguity and not overrides.taps:  # no engine helps if the taps are ambiguous
         return requested, reason
     for key in DEFAULT_ENGINES:
         if plan := try_fix(validated, (key,), overrides):

@@ -79,7 +79,7 @@ class Scorer:
             accepted.append(is_hit & counted)
             if overlap is not None:
                 overlaps.append(_tally(overlap, counted))
-        runs = _runs(accepted)
+        runs = _accepted_runs(accepted)
         is_answer = trace.scored[trace.first_row :].to(device)
         rounds = [_count_rounds(runs, is_answer.tolist(), length) for length in range(1, steps + 1)]
         is_covered = torch.isin(trace.tokens[trace.first_row + 1 :].to(device), self.draft_tokens)
@@ -196,7 +196,7 @@ def _tally(values: Tensor, mask: Tensor) -> Tally:
     return Tally(int(mask.sum()), float(values[mask].sum()))
 
 
-def _runs(accepted_by_step: list[Tensor]) -> list[int]:
+def _accepted_runs(accepted_by_step: list[Tensor]) -> list[int]:
     """Return for each chain the number of correct draft tokens before the first wrong token."""
     accepted = nn.utils.rnn.pad_sequence([step.int() for step in accepted_by_step], batch_first=True)
     return accepted.cumprod(0).sum(0).tolist()

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from eagle3_spec.engines.checks import captured_taps
 from eagle3_spec.engines.issues import EngineFailure
-from eagle3_spec.engines.judge import Judgement
 from eagle3_spec.engines.loading import load_tensors
-from eagle3_spec.engines.reading import captured_taps
+from eagle3_spec.engines.verdicts import EngineResult
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError
 from eagle3_spec.rules.runner import CheckResult
 from eagle3_spec.spec.draft import DraftSpec, Taps
@@ -96,22 +96,22 @@ def variant_in_config(validated: CheckResult) -> ModelVariant:
     return ModelVariant(layout, settings, EMBEDDING if spec.tie_word_embeddings else HEAD)
 
 
-def variant_in_engine(validated: CheckResult, judgement: Judgement) -> ModelVariant:
+def variant_in_engine(validated: CheckResult, engine_result: EngineResult) -> ModelVariant:
     """Return the model that the engine builds when it is started with the flags that `launch` prints."""
     draft = validated.draft
-    engine = judgement.engine
-    issues = judgement.issues_with_flags
+    engine = engine_result.engine
+    issues = engine_result.issues_with_flags
     if failure := next((issue for issue in issues if issue.effect == "fails"), None):
         message = f"{engine.label} would not serve this draft, so there is nothing to measure: it {failure.reason}."
         hint = "Run `eagle3-spec validate` with the same --engine to see how to fix this."
         raise InvalidCheckpointError(printable(f"{message} {hint}"), validated.report)
-    flags = judgement.needed_flags
+    flags = engine_result.needed_flags
     spec = replace(engine.build(draft, flags), taps=captured_taps(engine, draft, flags))
     tensors = load_tensors(engine, draft, spec, engine.parameters(draft, spec))
     layout = replace(draft.layout, spec=spec, table=tensor_table(spec, tensors), tensors=tensors)
 
     # For each of the two tables, the name of the target's tensor that the engine uses instead, or None.
-    from_target = {name: engine.borrows(name, draft, spec, name in tensors) for name in (EMBEDDING, HEAD)}
+    from_target = {name: engine.target_tensor_for(name, draft, spec, name in tensors) for name in (EMBEDDING, HEAD)}
     needed = [name for name, row in layout.table.items() if row.required or name in (*tensors, EMBEDDING, HEAD)]
     has_all_tensors = all(layout.fits(name) for name in needed if name != "t2d" and not from_target.get(name))
     other_problems = [issue for issue in engine.other_issues(draft, spec, flags) if issue.effect == "degrades"]
@@ -125,9 +125,11 @@ def variant_in_engine(validated: CheckResult, judgement: Judgement) -> ModelVari
 def settings_in_engines(validated: CheckResult) -> Iterator[tuple[str, Settings]]:
     """Yield (engine title, settings) for each engine that can build the draft."""
     draft = validated.draft
-    for judgement in validated.judgements.values():
-        engine = judgement.engine
+    for engine_result in validated.engine_results.values():
+        engine = engine_result.engine
         with suppress(EngineFailure):
-            spec = engine.build(draft, judgement.needed_flags)
-            own_embedding = EMBEDDING in draft.layout.tensors and engine.borrows(EMBEDDING, draft, spec, True) is None
-            yield engine.title, Settings.from_spec(replace(spec, taps=judgement.taps), own_embedding)
+            spec = engine.build(draft, engine_result.needed_flags)
+            own_embedding = (
+                EMBEDDING in draft.layout.tensors and engine.target_tensor_for(EMBEDDING, draft, spec, True) is None
+            )
+            yield engine.title, Settings.from_spec(replace(spec, taps=engine_result.taps), own_embedding)

@@ -233,7 +233,7 @@ class Options(ArgumentParser):
             warnings=tuple(ignored),
             unchecked=tuple(dict.fromkeys([*unchecked, *self.unchecked])),
             is_complete=self.is_complete,
-            is_refused=bool(errors),
+            is_rejected=bool(errors),
         )
 
     def _shell_mistakes(self) -> Iterator[Issue]:

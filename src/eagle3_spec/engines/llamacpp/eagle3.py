@@ -92,7 +92,7 @@ class LlamaCpp(LlamaCppServer):
     def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> WrongShapeAction:
         return "rejects"
 
-    def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
+    def target_tensor_for(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
         return None if is_stored else name
 
     def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:

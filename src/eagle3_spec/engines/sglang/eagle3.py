@@ -94,7 +94,7 @@ class SGLang(SGLangServer):
             return "pads"
         return super().on_wrong_shape(row, tensor)
 
-    def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
+    def target_tensor_for(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
         if name == EMBEDDING or in_engine.tie_word_embeddings:
             return EMBEDDING if in_engine.target_hidden_size == in_engine.hidden_size else None
         return HEAD if draft.parsed.flat.draft_vocab_size is None else None

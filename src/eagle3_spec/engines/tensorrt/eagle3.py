@@ -15,7 +15,7 @@ from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.io.containers import SAFETENSORS, container_of
 from eagle3_spec.spec.draft import DraftSpec, Taps, ascending, shifted
-from eagle3_spec.spec.normalise import stated_windows
+from eagle3_spec.spec.normalise import configured_windows
 from eagle3_spec.spec.paths import ABSENT
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
@@ -49,7 +49,7 @@ class TensorRTLLM(Engine):
     def on_wrong_shape(self, row: Row, tensor: StoredTensor) -> WrongShapeAction:
         return "rejects"
 
-    def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
+    def target_tensor_for(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
         if name == EMBEDDING:
             return name if in_engine.target_hidden_size == in_engine.hidden_size else None
         return None if is_stored else name
@@ -108,7 +108,7 @@ def _untested_features(draft: Checkpoint) -> list[str]:
         f"the RoPE type {spec.rope.kind}": spec.rope.kind != "default",
         "partial_rotary_factor": spec.rope.share != 1,
         "mrope_section": spec.rope.options.mrope_section,
-        "a sliding window": stated_windows(draft.parsed.flat),
+        "a sliding window": configured_windows(draft.parsed.flat),
         "several layers": spec.num_hidden_layers > 1,
         f"{spec.tap_count} aux hidden states": spec.tap_count != 3,
         "a hidden size that differs from the target's": spec.target_hidden_size != spec.hidden_size,

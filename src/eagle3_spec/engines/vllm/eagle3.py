@@ -139,7 +139,7 @@ class VLLM(VLLMServer):
             raise EngineFailure("crashes on d2t, because it expects no vocabulary map in a full-vocabulary draft")
         raise EngineFailure(f"crashes on the unexpected tensor {clip(stored)}")
 
-    def borrows(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
+    def target_tensor_for(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
         if self.has("own-embedding-and-head"):
             return None if is_stored else name
         # Older releases use the target's tensor whenever it has the right shape.

@@ -23,8 +23,8 @@ from eagle3_spec.spec.config.gguf import (
     TOKENS,
     Architecture,
     config_of,
-    lacking_keys,
-    metadata_faults,
+    metadata_errors,
+    missing_metadata_keys,
 )
 from eagle3_spec.spec.tensors.stored import BITS, GGUF_SCALES, StoredTensor
 from eagle3_spec.wording import clip, listing, show
@@ -75,12 +75,12 @@ def read_gguf(source: Source, name: str) -> Contents:
 def _check_metadata(name: str, metadata: dict[str, Any], header: Header, draft: Architecture) -> None:
     if metadata.get("split.count", 1) not in (0, 1):
         raise UnsupportedFile(f"{name} is one part of a split GGUF. Join the parts with `llama-gguf-split --merge`.")
-    if missing_keys := lacking_keys(metadata, draft):
+    if missing_keys := missing_metadata_keys(metadata, draft):
         empty = "" if header.entries else " The file has no tensors either."
         keys = listing(missing_keys, 8)
         message = f"{name} is a GGUF of the architecture {draft.name}, but its metadata lacks {keys}.{empty}"
         raise FileFault("config-missing", name, message, _CONVERT_AGAIN)
-    if fault := next(metadata_faults(metadata, header.types, draft), None):
+    if fault := next(metadata_errors(metadata, header.types, draft), None):
         raise FileFault("config-syntax", name, f"In {name}, {fault}.", _CONVERT_AGAIN)
 
 

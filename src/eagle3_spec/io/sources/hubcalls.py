@@ -178,13 +178,13 @@ def _error_for_user(name: HubName, error: BaseException, attempts: int) -> Eagle
     if isinstance(error, errors.RevisionNotFoundError):
         return SourceError(f"{name.repo} has no revision {name.revision}. Give a branch, a tag or a commit.")
     status = _http_status(error)
-    is_refused = status in (401, 403)
-    is_missing = isinstance(error, errors.RepositoryNotFoundError) or status == 404 or (name.bare and is_refused)
+    is_rejected = status in (401, 403)
+    is_missing = isinstance(error, errors.RepositoryNotFoundError) or status == 404 or (name.bare and is_rejected)
     if is_missing and not isinstance(error, errors.EntryNotFoundError):
         not_local = "does not exist as a path, and " if name.bare else ""
         hint = "Check the name. If the repository is private, log in with `hf auth login`, or set HF_TOKEN."
         return SourceError(f"{name.repo} {not_local}was not found on the Hub. {hint}")
-    if is_refused:
+    if is_rejected:
         return CannotCheckError(f"The Hub refused access to {name.repo} (HTTP {status}). {_LOG_IN}")
     tried = f" after {attempts} attempts" if attempts > 1 else ""
     not_local = " There is no local path of that name either." if name.bare else ""

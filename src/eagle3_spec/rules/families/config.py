@@ -8,7 +8,7 @@ from eagle3_spec.rules.context import Fixable, Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
 from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
-from eagle3_spec.spec.normalise import stated_windows
+from eagle3_spec.spec.normalise import configured_windows
 from eagle3_spec.spec.paths import ConfigPath, dotted, first_conflict
 from eagle3_spec.spec.tensors.table import HEAD
 from eagle3_spec.wording import clip, show
@@ -174,7 +174,7 @@ def layer_settings(run: Run) -> Iterator[Problem]:
         message = f"layer_types has {entries} entries, but num_hidden_layers is {config.num_hidden_layers}."
         hint = "List only the draft's own layers in layer_types."
         yield Problem(message, hint, path, expected=config.num_hidden_layers, actual=entries)
-    elif "sliding_attention" in config.layer_types and not stated_windows(config):
+    elif "sliding_attention" in config.layer_types and not configured_windows(config):
         if config.sliding_window:
             cause = "transformers ignores sliding_window unless use_sliding_window is true"
         else:

@@ -7,7 +7,7 @@ from eagle3_spec.checkpoint.draft import Blocked
 from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.engines.checks import uneven_sizes
 from eagle3_spec.engines.issues import Issue
-from eagle3_spec.engines.verdicts import Judgement
+from eagle3_spec.engines.verdicts import EngineResult
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run, Skipped
@@ -65,17 +65,17 @@ def serving_command(run: Run) -> Iterator[Problem]:
     if run.options.command is None:
         raise Skipped("option", "no serving command was given")
     for key in run.options.engines:
-        judgement = run.judgements[key]
-        uncertain = [*judgement.gpu_issues, *judgement.flags.warnings]
-        for issue in [*judgement.issues, *uncertain]:
-            if _is_caused_by_command(run, judgement, issue):
+        engine_result = run.engine_results[key]
+        uncertain = [*engine_result.gpu_issues, *engine_result.flags.warnings]
+        for issue in [*engine_result.issues, *uncertain]:
+            if _is_caused_by_command(run, engine_result, issue):
                 severity: Severity | None = None if issue.is_decided and issue not in uncertain else "warning"
-                message = f"With this command, {judgement.engine.label} {issue.reason}."
+                message = f"With this command, {engine_result.engine.label} {issue.reason}."
                 yield Problem(message, str(issue.fix), issue.path, engine=key, severity=severity)
 
 
-def _is_caused_by_command(run: Run, judgement: Judgement, issue: Issue) -> bool:
-    return bool(issue.fix and run.options.command and run.options.command.engine == judgement.engine.name)
+def _is_caused_by_command(run: Run, engine_result: EngineResult, issue: Issue) -> bool:
+    return bool(issue.fix and run.options.command and run.options.command.engine == engine_result.engine.name)
 
 
 @Rule("engine-verdict", FAMILY, "warning", "config")
@@ -98,23 +98,23 @@ def engine_verdict(run: Run) -> Iterator[Problem]:
 
 def _check_named_engines(run: Run) -> Iterator[Problem]:
     """Yield an error for each named engine that does not serve the draft. Raise if a verdict is unknown."""
-    judgements = {key: run.judgements[key] for key in run.options.engines}
+    engine_results = {key: run.engine_results[key] for key in run.options.engines}
     is_tp_reported = any(error.explains == "split" and not error.unselected for error in run.errors)
-    for key, judgement in judgements.items():
-        tp_issues = [issue for issue in judgement.issues if is_tp_reported and issue.topic == "split"]
+    for key, engine_result in engine_results.items():
+        tp_issues = [issue for issue in engine_result.issues if is_tp_reported and issue.topic == "split"]
         unreported = [
             issue
-            for issue in _decided(judgement.issues)
-            if issue not in tp_issues and not _is_caused_by_command(run, judgement, issue)
+            for issue in _decided(engine_result.issues)
+            if issue not in tp_issues and not _is_caused_by_command(run, engine_result, issue)
         ]
         if unreported:
             problem = _engine_error(run, key, unreported)
             # `fix` cannot help while the tensor-parallel size is wrong too.
             yield replace(problem, fixable=False) if tp_issues else problem
-    for judgement in judgements.values():
-        if judgement.outcome == "unknown":
-            reasons = _reasons(judgement, judgement.issues)
-            raise CannotCheckError(f"The verdict is unknown for {judgement.engine.label}, which {reasons}")
+    for engine_result in engine_results.values():
+        if engine_result.outcome == "unknown":
+            reasons = _reasons(engine_result, engine_result.issues)
+            raise CannotCheckError(f"The verdict is unknown for {engine_result.engine.label}, which {reasons}")
 
 
 def _check_default_engines(run: Run) -> Iterator[Problem]:
@@ -126,18 +126,20 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
     if run.draft.target is None:
         yield from _unexplained_warnings(run)
         raise Skipped("target", "no target was given")
-    judgements = run.judgements.values()
-    if all(_decided(judgement.issues_with_flags) for judgement in judgements):
-        for key, judgement in run.judgements.items():
-            yield _engine_error(run, key, _decided(judgement.issues_with_flags))
+    engine_results = run.engine_results.values()
+    if all(_decided(engine_result.issues_with_flags) for engine_result in engine_results):
+        for key, engine_result in run.engine_results.items():
+            yield _engine_error(run, key, _decided(engine_result.issues_with_flags))
         return
     warnings = list(_unexplained_warnings(run))
     yield from warnings
-    if not any(judgement.serves_with_flags for judgement in judgements):
-        reasons = " ".join(f"{judgement.sentence(judgement.issues_with_flags[0])}." for judgement in judgements)
+    if not any(engine_result.serves_with_flags for engine_result in engine_results):
+        reasons = " ".join(
+            f"{engine_result.sentence(engine_result.issues_with_flags[0])}." for engine_result in engine_results
+        )
         advice = "Fix the cause if you can. If you have tested the draft in your engine, add --ignore engine-verdict."
         raise CannotCheckError(f"No engine is known to serve this draft with this target. {reasons} {advice}")
-    if len(warnings) < sum(judgement.outcome in ("fails", "degrades") for judgement in judgements):
+    if len(warnings) < sum(engine_result.outcome in ("fails", "degrades") for engine_result in engine_results):
         raise Skipped("explained", _ALREADY_REPORTED)
 
 
@@ -148,17 +150,17 @@ def _decided(issues: list[Issue]) -> list[Issue]:
 def _unexplained_warnings(run: Run) -> Iterator[Problem]:
     """Yield a warning for each engine that has an issue which no other finding explains."""
     explained = {record.explains for record in run.found if record.explains and not record.unselected}
-    for key, judgement in run.judgements.items():
-        decided = _decided(judgement.issues)
+    for key, engine_result in run.engine_results.items():
+        decided = _decided(engine_result.issues)
         if issues := [issue for issue in decided if not issue.from_finding and issue.topic not in explained]:
-            yield _engine_problem(key, judgement, issues, suggest_other_engine=True)
+            yield _engine_problem(key, engine_result, issues, suggest_other_engine=True)
 
 
 def _engine_error(run: Run, key: str, issues: list[Issue]) -> Problem:
     """Return an engine's issues as an error. If warnings already report every cause, the error replaces them."""
-    judgement = run.judgements[key]
+    engine_result = run.engine_results[key]
     # Without --engine, an error means that every default engine has a problem.
-    problem = _engine_problem(key, judgement, issues, suggest_other_engine=bool(run.options.engines))
+    problem = _engine_problem(key, engine_result, issues, suggest_other_engine=bool(run.options.engines))
     problem = replace(problem, severity="error")
     topics = {issue.topic for issue in issues}
     warnings = [record for record in run.found if record.finding.severity == "warning" and record.explains]
@@ -168,45 +170,47 @@ def _engine_error(run: Run, key: str, issues: list[Issue]) -> Problem:
     run.restated += [cause.finding for cause in causes]
     details = [cause.finding.message for cause in causes if cause.finding.message not in problem.message]
     message = " ".join([problem.message, *details])
-    hint = _upgrade_first(judgement, " ".join(cause.finding.hint for cause in causes))
+    hint = _upgrade_first(engine_result, " ".join(cause.finding.hint for cause in causes))
     return replace(problem, message=message, hint=hint, fixable=causes[0].fixable or problem.fixable)
 
 
-def _engine_problem(key: str, judgement: Judgement, issues: list[Issue], *, suggest_other_engine: bool) -> Problem:
+def _engine_problem(
+    key: str, engine_result: EngineResult, issues: list[Issue], *, suggest_other_engine: bool
+) -> Problem:
     """Describe one engine's issues, and what the user can do about them."""
-    effect = "fails" if judgement.outcome == "fails" else "silently runs incorrectly"
-    message = f"This draft {effect} in {judgement.engine.label}, which {_reasons(judgement, issues)}"
+    effect = "fails" if engine_result.outcome == "fails" else "silently runs incorrectly"
+    message = f"This draft {effect} in {engine_result.engine.label}, which {_reasons(engine_result, issues)}"
     topics = {issue.topic for issue in issues}
     change = "Choose another target" if "target" in topics else "Change the draft"
     if topics == {"split"}:
         hint = "Choose another tensor-parallel size."
-    elif not judgement.blocking_issues:
+    elif not engine_result.blocking_issues:
         hint = f"Start the engine with the flags that `eagle3-spec launch --engine {key}` prints."
     elif suggest_other_engine:
         hint = f"{change}, or use another engine. Launch flags alone cannot fix this."
     else:
         hint = f"{change}. Launch flags alone cannot fix this. To check another engine or release, add --engine."
-    hint = _upgrade_first(judgement, hint)
-    if any(issue.trusts_taps for issue in issues):
+    hint = _upgrade_first(engine_result, hint)
+    if any(issue.assumes_config_taps for issue in issues):
         hint += (
             " This finding assumes that the config lists the target layers that the draft was trained on."
             " To test that, run `eagle3-spec probe --diagnose`."
         )
     path = next((issue.path for issue in issues if issue.path), None)
-    fixable = bool(judgement.blocking_issues) and topics.isdisjoint({"split", "target"})
-    return Problem(message, hint, path, expected="ok", actual=judgement.outcome, engine=key, fixable=fixable)
+    fixable = bool(engine_result.blocking_issues) and topics.isdisjoint({"split", "target"})
+    return Problem(message, hint, path, expected="ok", actual=engine_result.outcome, engine=key, fixable=fixable)
 
 
-def _reasons(judgement: Judgement, issues: list[Issue]) -> str:
+def _reasons(engine_result: EngineResult, issues: list[Issue]) -> str:
     """Join reasons to follow "SGLang 0.5.9, which". Each reason after the first gets its own sentence."""
-    return f". {judgement.engine.title} also ".join(issue.reason for issue in issues) + "."
+    return f". {engine_result.engine.title} also ".join(issue.reason for issue in issues) + "."
 
 
-def _upgrade_first(judgement: Judgement, hint: str) -> str:
+def _upgrade_first(engine_result: EngineResult, hint: str) -> str:
     """Put an upgrade before the hint, if a later release of the engine serves the draft."""
-    if not judgement.works_from:
+    if not engine_result.works_from:
         return hint
     return (
-        f"Upgrade to {judgement.engine.title} {judgement.works_from}, the first later release that serves this draft, "
+        f"Upgrade to {engine_result.engine.title} {engine_result.works_from}, the first later release that serves this draft, "
         f"and use the flags that `eagle3-spec launch` prints. If you cannot upgrade, {hint[:1].lower()}{hint[1:]}"
     )

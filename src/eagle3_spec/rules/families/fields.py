@@ -104,7 +104,7 @@ def _effect(run: Run, path: ConfigPath, is_rejected: bool) -> Effect | Literal["
 
     `is_rejected` says whether transformers and the engines notice this kind of mistake in the keys that they check.
     """
-    if path[0] in run.draft.algorithm.record_keys:  # these only record how the draft was trained
+    if path[0] in run.draft.algorithm.informational_keys:  # these only record how the draft was trained
         return "none"
     key = path[1] if path[0] == LAYER_KEY and len(path) > 1 else path[0]
     return "fails" if is_rejected and key in _TYPE_CHECKED_KEYS else "unreadable"
@@ -128,7 +128,7 @@ def number_type(run: Run) -> Iterator[Problem]:
         needed = "an integer" if isinstance(written, float) else "a float"
         message = f"{dotted(path)} is {show(written)}, but must be written as {needed}."
         hint = f"Write {show(correct)}" + ("." if field == path else ", and do the same for the list's other items.")
-        severity: Severity | None = "warning" if path[0] in run.draft.algorithm.record_keys else None
+        severity: Severity | None = "warning" if path[0] in run.draft.algorithm.informational_keys else None
         effect = _effect(run, path, is_rejected=True)
         yield Problem(
             message, hint, path, expected=show(correct), actual=show(written), severity=severity, effect=effect

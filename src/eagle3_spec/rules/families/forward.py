@@ -8,13 +8,13 @@ from eagle3_spec.spec.tensors.table import MAPS
 
 FAMILY = Family("forward")
 # A draft can be loaded and run only if these rules and families have found no error.
-LOADABLE = (
+RULES_NEEDED_TO_LOAD = (
     *("config-field", "head-counts", "head-size", "draft-vocab-size", "rope-settings"),
     *("tensors", "shapes", "quantisation", "vocab", "values", "file-truncated", "file-corrupt"),
 )
 
 
-@Rule("forward-pass", FAMILY, "error", "forward", after=LOADABLE, effect="degrades")
+@Rule("forward-pass", FAMILY, "error", "forward", after=RULES_NEEDED_TO_LOAD, effect="degrades")
 def forward_pass(run: Run) -> Iterator[Problem]:
     """Checks that the draft runs in torch and produces usable logits.
 

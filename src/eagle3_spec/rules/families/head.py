@@ -66,7 +66,9 @@ def _compare_with_target(run: Run) -> "HeadMatch | None":
     spec = draft.layout.spec
     if (head := draft.layout.tensors.get(HEAD)) is None or draft.target_files is None:
         return None
-    sizes_match = spec.vocab_size == target.vocab_size and getattr(spec, spec.state_width_key) == target.hidden_size
+    sizes_match = (
+        spec.vocab_size == target.vocab_size and getattr(spec, spec.target_hidden_size_key) == target.hidden_size
+    )
     if run.errors or not sizes_match or head not in unreported_weights(run):
         raise Skipped("explained", "other findings must be fixed first")
     if (sample := run.samples.get(head.name)) is None or sample.structure is None or head.shape[0] < 2 * PAIRS:

@@ -10,8 +10,8 @@ from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensor_names import WEIGHT_SCALES, is_float_scale, layer_of
 from eagle3_spec.spec.tensors.match import Layout
-from eagle3_spec.spec.tensors.packed import LARGEST_LEVEL, PACKED_INTEGERS, scale_faults
-from eagle3_spec.spec.tensors.schemes import block_grid, block_shape, scale_of, scheme_fault
+from eagle3_spec.spec.tensors.packed import LARGEST_LEVEL, PACKED_INTEGERS, scale_mismatches
+from eagle3_spec.spec.tensors.schemes import block_grid, block_shape, scale_of, scheme_mismatch
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, GGUF_SCALES, StoredTensor
 from eagle3_spec.wording import are, count, listing, show
 
@@ -80,7 +80,7 @@ def _config_mismatches(run: Run, config_name: str) -> Iterator[tuple[StoredTenso
         is_in_layer = layer_of(name) is not None
         if is_in_layer and (name in ignored_names or is_ignored(settings, tensor.name.removesuffix(".weight"))):
             yield tensor, f"is quantised, but {config_name} lists it under {ignore_key(settings)}"
-        elif layout.fits(name) and (description := scheme_fault(tensor, scales, settings, config_name)):
+        elif layout.fits(name) and (description := scheme_mismatch(tensor, scales, settings, config_name)):
             yield tensor, description
 
 
@@ -129,10 +129,10 @@ def packed_scales(run: Run) -> Iterator[Problem]:
     """
     matrices = _packed_matrices(run.complete_layout)
     tensors = run.draft.tensors
-    problems = [problem for matrix in matrices for problem in scale_faults(matrix, tensors)]
+    problems = [problem for matrix in matrices for problem in scale_mismatches(matrix, tensors)]
     for matrix in matrices:
         shape_tensor = tensors.get(f"{matrix.name}_shape")
-        if shape_tensor and run.draft.stated_shape(shape_tensor) != matrix.shape:
+        if shape_tensor and run.draft.stored_weight_shape(shape_tensor) != matrix.shape:
             problems.append((shape_tensor.name, f"does not match the packed matrix's shape, {show(matrix.shape)}"))
         elif not shape_tensor and matrix.dtype in PACKED_INTEGERS:
             problems.append((f"{matrix.name}_shape", "is missing"))

@@ -40,7 +40,7 @@ def target_hidden_size(run: Run) -> Iterator[Problem]:
     """
     target = run.target
     spec = run.spec_from_weights("hidden_size", "target_hidden_size")
-    field = spec.state_width_key
+    field = spec.target_hidden_size_key
     if (size := getattr(spec, field)) != target.hidden_size:
         message = f"The draft's {field} is {size}, but the target's hidden_size is {target.hidden_size}."
         yield Problem(message, _CHECK_TARGET, spec.path_of(field), expected=target.hidden_size, actual=size)
@@ -97,7 +97,7 @@ def target_taps(run: Run) -> Iterator[Problem]:
     spec = run.draft.from_config
     taps = spec.taps or ()
     # If the ids are ambiguous, use the interpretation that gives the lowest taps, where each id is itself a tap.
-    lowest_taps = [layer_id for ids in spec.ids.values() for layer_id in ids] if spec.taps_doubt else taps
+    lowest_taps = [layer_id for ids in spec.ids.values() for layer_id in ids] if spec.taps_ambiguity else taps
     if spec.uses_default_taps and (len(set(taps)) < len(taps) or min(taps) < 0 or max(taps) > layers):
         message = (
             "The config does not list which target layers the draft reads, and the engines' default, "

@@ -9,7 +9,7 @@ from eagle3_spec.rules.context import Run, blocked_by_key
 from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
 from eagle3_spec.spec.paths import dotted
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
-from eagle3_spec.spec.tensors.unsupported import is_bookkeeping
+from eagle3_spec.spec.tensors.unsupported import is_training_only
 from eagle3_spec.wording import are, clip, count, listing, show
 
 FAMILY = Family("tensors")
@@ -155,14 +155,14 @@ def tensor_unexpected(run: Run) -> Iterator[Problem]:
     Fix: Remove the tensor if the draft does not need it.
     """
     unknown = run.complete_layout.unknown
-    if weights := [tensor.name for tensor in unknown if not is_bookkeeping(tensor)]:
+    if weights := [tensor.name for tensor in unknown if not is_training_only(tensor)]:
         message = f"{are(weights)} stored, but the model that this config describes has no such weight."
         hint = (
             "Remove any such tensor that was not trained. "
             "If it was trained, either the config is wrong or the engines cannot serve this draft."
         )
         yield Problem(message, hint, tensors=weights, severity="error", effect="degrades")
-    if leftovers := [tensor.name for tensor in unknown if is_bookkeeping(tensor)]:
+    if leftovers := [tensor.name for tensor in unknown if is_training_only(tensor)]:
         title = run.draft.algorithm.title
         message = f"{are(leftovers)} not part of an {title} draft. vLLM crashes on most unexpected tensors."
         yield Problem(message, "Export the draft without the extra tensors.", tensors=leftovers)

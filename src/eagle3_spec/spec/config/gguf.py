@@ -83,13 +83,13 @@ def tensor_names(algorithm_modules: Mapping[str, str]) -> dict[str, str]:
     return names | {name: name for name in ("fc.weight", "d2t")}
 
 
-def lacking_keys(metadata: Mapping[str, Any], draft: Architecture) -> list[str]:
+def missing_metadata_keys(metadata: Mapping[str, Any], draft: Architecture) -> list[str]:
     """Return the metadata keys that llama.cpp requires in a draft and that are missing."""
     required = (f"{draft.name}.{name}" for name in (*_REQUIRED_KEYS.values(), _TAPS))
     return [key for key in required if key not in metadata]
 
 
-def metadata_faults(metadata: Mapping[str, Any], types: Mapping[str, str], draft: Architecture) -> Iterator[str]:
+def metadata_errors(metadata: Mapping[str, Any], types: Mapping[str, str], draft: Architecture) -> Iterator[str]:
     """Yield a clause for each metadata value that llama.cpp rejects and that the config rules cannot see."""
     prefix = f"{draft.name}."
     values = _values_under(prefix, metadata)

@@ -58,7 +58,7 @@ def _as_matrix(
     else:
         return None
     matrix = replace(tensor, name=name, dtype=packed_type, shape=(rows, columns), block=_BLOCKS[packed_type])
-    if any(scale_faults(matrix, tensors)):
+    if any(scale_mismatches(matrix, tensors)):
         return matrix
     suffixes = ("scale", "scale_2") if packed_type == NVFP4 else ("scale", "zero_point")
     scales = (tensors.get(f"{name}_{suffix}") for suffix in suffixes)
@@ -89,7 +89,7 @@ def _bits_per_value(
     return next((bits for bits in (4, 8) if bits in configured), None)
 
 
-def scale_faults(matrix: StoredTensor, tensors: Tensors) -> Iterator[tuple[str, str]]:
+def scale_mismatches(matrix: StoredTensor, tensors: Tensors) -> Iterator[tuple[str, str]]:
     """Yield (tensor name, rest of a sentence) for each scale of a packed matrix that is missing or does not match."""
     rows, columns = matrix.shape
     name = f"{matrix.name}_scale"

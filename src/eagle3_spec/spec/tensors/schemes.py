@@ -206,7 +206,7 @@ def contradicts_method(settings: Mapping[str, Any], tensors: Tensors) -> bool:
     return is_plain and (method in _ALWAYS_QUANTISED or is_compressed)
 
 
-def scheme_fault(matrix: StoredTensor, tensors: Tensors, settings: Mapping[str, Any], where: str) -> str | None:
+def scheme_mismatch(matrix: StoredTensor, tensors: Tensors, settings: Mapping[str, Any], where: str) -> str | None:
     """Describe how a quantised matrix contradicts the config, or return None if it does not.
 
     The text completes a sentence that starts with the matrix's name. `where` names the config key or file that holds

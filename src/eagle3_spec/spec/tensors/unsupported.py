@@ -37,7 +37,7 @@ def unknown_weights(layout: Layout) -> str | None:
     The draft may need such a weight. In that case, no engine serves the draft as it was trained.
     """
     names = layout.spec.names
-    candidates = [tensor for tensor in layout.unknown if not is_bookkeeping(tensor)]
+    candidates = [tensor for tensor in layout.unknown if not is_training_only(tensor)]
     layer_modules = _layer_modules(layout) if candidates else set()
     prefixes = {"", "model.", *(names.split(tensor.name).prefix for tensor in layout.tensors.values())}
     unknown = [
@@ -52,7 +52,7 @@ def unknown_weights(layout: Layout) -> str | None:
     return f"the unknown weight{'s' * (len(unknown) > 1)} {listing(unknown, 3)}"
 
 
-def is_bookkeeping(tensor: StoredTensor) -> bool:
+def is_training_only(tensor: StoredTensor) -> bool:
     """Return whether the tensor is training state that the draft does not use, such as a step counter."""
     is_counter = tensor.dtype in INTEGERS and tensor.elements == 1
     return is_counter or _TRAINING_ONLY.fullmatch(tensor.name) is not None
