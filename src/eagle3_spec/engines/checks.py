@@ -205,7 +205,7 @@ def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: 
         if spec.taps_ambiguity:
             reason += f". {spec.taps_ambiguity.removesuffix('.')}"
         elif cause := _why_no_ids(engine, spec):
-            reason += f" ({cause})"
+            reason += f". The cause is that {cause}"
         yield Issue(
             "degrades", reason, "taps" if spec.taps_ambiguity else None, spec.taps_path, assumes_config_taps=True
         )

@@ -119,7 +119,7 @@ class Report(Result):
     ok: bool = Field(description="True if the check was completed with no finding at or above fail_on.")
     passed_for: list[str] | None = Field(
         default=None,
-        description="The keys in `engines` for which the draft passed, with any flags that launch prints. "
+        description="The keys in `engines` for which the draft passed, with any flags from launch. "
         "Empty without a target, or if the draft did not pass. Null in an older report.",
     )
     depth: Depth = Field(description="The depth that was asked for, or the source's default.")

@@ -18,7 +18,7 @@ _MAX_TENSORS = 10_000  # each trial reads every header again, and no real draft 
 
 
 def with_fix_advice(result: CheckResult) -> Report:
-    """Return the report, with a `fix` command added to the hint of each finding that `fix` can correct."""
+    """Return the report, with a `fix` command at the start of the hint of each finding that `fix` can correct."""
     report = result.report
     options = result.options
     location = result.draft.location
@@ -40,7 +40,7 @@ def with_fix_advice(result: CheckResult) -> Report:
         overrides = Overrides(_placeholder_taps(result.draft) if needs_taps else None)
         for engines in _engine_flags_to_try(finding, options):
             if _removes(trial(engines or DEFAULT_ENGINES, overrides), finding):
-                hint = f"{finding.hint} {_advice(engines, needs_taps, result)}"
+                hint = f"{_advice(engines, needs_taps, result)} Otherwise: {finding.hint}"
                 findings[findings.index(finding)] = finding.model_copy(update={"hint": hint})
                 break
     return report.model_copy(update={"findings": findings})
@@ -86,4 +86,4 @@ def _advice(engines: tuple[str, ...], needs_taps: bool, result: CheckResult) -> 
     if any(recorded.ignored and recorded.finding.severity == "error" for recorded in result.found):
         inputs.append("the same --ignore")
     with_inputs = f" with {listing(inputs)}" if inputs else ""
-    return f"To get a copy without this problem, run `{command}`{with_inputs}."
+    return f"Run `{command}`{with_inputs} to write a corrected copy."

@@ -98,6 +98,8 @@ def _fix_errors(rewrite: Rewrite) -> None:
     fields = draft.parsed.flat
     trainer = spec.trainer_format.title
     if draft.document and draft.document.faults:
+        if "\N{REPLACEMENT CHARACTER}" in draft.document.text:
+            raise Refusal("config.json has bytes that are not UTF-8, and fix cannot guess them. Save it as UTF-8.")
         rewrite.changes.append("config.json rewritten as plain UTF-8 JSON (a repeated key keeps its last value)")
     for path, _, value in draft.parsed.mistyped_values():
         rewrite.set(path, value, "the same value, in the JSON type that the engines need")

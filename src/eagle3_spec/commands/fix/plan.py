@@ -97,10 +97,6 @@ def _require_fixable(result: CheckResult, overrides: Overrides) -> None:
             reasons.append(f"{error.finding.message} {error.finding.hint}")
         elif error.fixable == "with --taps" and not overrides.taps:
             reasons.append(f"{error.finding.message} {ASK_FOR_TAPS}")
-    if draft.document and draft.document.faults and "\N{REPLACEMENT CHARACTER}" in draft.document.text:
-        reasons.append(
-            "config.json has bytes that are not UTF-8, and fix does not guess their encoding. Save it as UTF-8."
-        )
     if not is_readable and not reasons:
         reasons.append("The draft cannot be read because of an ignored error. Run fix without --ignore to see it.")
     if reasons:

@@ -171,7 +171,8 @@ def _causes_in_files(validated: CheckResult, coverage: float) -> Iterator[str]:
 def _cause_in_engine(validated: CheckResult, engine: str | None) -> Iterator[str]:
     if engine and any(issue.is_decided for issue in validated.engine_results[engine].issues_with_flags):
         yield (
-            f"A likely cause is that {validated.engine_results[engine].engine.label} loads the draft incorrectly. Run the "
+            f"A likely cause is that {validated.engine_results[engine].engine.label} loads the draft incorrectly. "
+            "Run the "
             "probe without --engine to compare, and then run `eagle3-spec fix`."
         )
 

@@ -178,8 +178,8 @@ def _engine_problem(
     key: str, engine_result: EngineResult, issues: list[Issue], *, suggest_other_engine: bool
 ) -> Problem:
     """Describe one engine's issues, and what the user can do about them."""
-    effect = "fails" if engine_result.outcome == "fails" else "silently runs incorrectly"
-    message = f"This draft {effect} in {engine_result.engine.label}, which {_reasons(engine_result, issues)}"
+    effect = "cannot serve this draft" if engine_result.outcome == "fails" else "would silently run this draft wrongly"
+    message = f"{engine_result.engine.label} {effect}. It {_reasons(engine_result, issues)}"
     topics = {issue.topic for issue in issues}
     change = "Choose another target" if "target" in topics else "Change the draft"
     if topics == {"split"}:
@@ -187,22 +187,19 @@ def _engine_problem(
     elif not engine_result.blocking_issues:
         hint = f"Start the engine with the flags that `eagle3-spec launch --engine {key}` prints."
     elif suggest_other_engine:
-        hint = f"{change}, or use another engine. Launch flags alone cannot fix this."
+        hint = f"{change} or use another engine, because no launch flag solves this."
     else:
-        hint = f"{change}. Launch flags alone cannot fix this. To check another engine or release, add --engine."
+        hint = f"{change}, because no launch flag solves this. To check another engine or release, add --engine."
     hint = _upgrade_first(engine_result, hint)
     if any(issue.assumes_config_taps for issue in issues):
-        hint += (
-            " This finding assumes that the config lists the target layers that the draft was trained on."
-            " To test that, run `eagle3-spec probe --diagnose`."
-        )
+        hint += " If you doubt that the config lists the trained layers, run `eagle3-spec probe --diagnose` first."
     path = next((issue.path for issue in issues if issue.path), None)
     fixable = bool(engine_result.blocking_issues) and topics.isdisjoint({"split", "target"})
     return Problem(message, hint, path, expected="ok", actual=engine_result.outcome, engine=key, fixable=fixable)
 
 
 def _reasons(engine_result: EngineResult, issues: list[Issue]) -> str:
-    """Join reasons to follow "SGLang 0.5.9, which". Each reason after the first gets its own sentence."""
+    """Join reasons so that they can follow "It" or "which". Each reason after the first gets its own sentence."""
     return f". {engine_result.engine.title} also ".join(issue.reason for issue in issues) + "."
 
 
@@ -210,7 +207,8 @@ def _upgrade_first(engine_result: EngineResult, hint: str) -> str:
     """Put an upgrade before the hint, if a later release of the engine serves the draft."""
     if not engine_result.works_from:
         return hint
+    release = f"{engine_result.engine.title} {engine_result.works_from}"
     return (
-        f"Upgrade to {engine_result.engine.title} {engine_result.works_from}, the first later release that serves this draft, "
-        f"and use the flags that `eagle3-spec launch` prints. If you cannot upgrade, {hint[:1].lower()}{hint[1:]}"
+        f"Upgrade to {release}, the first later release that serves this draft, and use the flags that "
+        f"`eagle3-spec launch` prints. If you cannot upgrade, {hint[:1].lower()}{hint[1:]}"
     )
