@@ -125,7 +125,7 @@ def _turned_on(row, key):
 # The name of each variant starts with the name of its setting.
 VARIANTS = {
     f"{row.name}{'' if key == (row.name,) else ' as ' + '.'.join(key)}": _turned_on(row, key)
-    for row in EAGLE3.spec_class.plain_settings()
+    for row in EAGLE3.spec_class.field_settings()
     for key in row.keys
 }
 VARIANTS |= {f"rope_scaling {name}": _rope("rope_scaling", options) for name, options in _ROPE_TYPES.items()}

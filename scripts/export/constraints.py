@@ -55,7 +55,7 @@ LIBRARY_ONLY = {
 }
 """The checks on a config that the schemas cannot express, by rule."""
 
-FORMATS_WITH_OWN_IDS = [row for row in FORMATS if not row.shares_ids and isinstance(row.matches, AnyMark)]
+FORMATS_WITH_OWN_IDS = [row for row in FORMATS if not row.ids_key_is_unambiguous and isinstance(row.matches, AnyMark)]
 """The formats, such as DeepSpec's, whose key for the layer ids counts only in a config of that format."""
 
 _DISTINCT = {"uniqueItems": True}

@@ -34,6 +34,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def lower_first(sentence: str) -> str:
+    """Make the first letter lower case, so that a hint can continue another sentence."""
+    return sentence[:1].lower() + sentence[1:]
+
+
 def size(nbytes: int) -> str:
     for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if nbytes >= factor:
@@ -41,9 +46,9 @@ def size(nbytes: int) -> str:
     return count(nbytes, "byte")
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], min_similarity: float = 0.6) -> str:
     """Return " Did you mean ...?" if a known name is similar, and otherwise an empty string."""
-    close = difflib.get_close_matches(name, list(known), n=1)
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=min_similarity)
     return f" Did you mean {close[0]}?" if close else ""
 
 

@@ -232,8 +232,9 @@ def test_the_engines_family_alone_never_passes_a_broken_draft(draft, target):
 
 def advice(finding):
     """The engines and the taps with which the finding's hint says to run fix. None if it does not mention fix."""
-    if not (match := re.search(r"`eagle3-spec fix(?: --engine ([^\s`]+))?( --taps)?", finding.hint)):
-        assert "fix" not in finding.hint.split()
+    command = r"`eagle3-spec fix DRAFT COPY(?: --target TARGET)?(?: --engine ([^\s`]+))?( --taps)?"
+    if not (match := re.search(command, finding.hint)):
+        assert not re.search("`(eagle3-spec )?fix", finding.hint)
         return None
     return match[1] or (), bool(match[2])
 

@@ -79,3 +79,15 @@ def test_every_key_and_tensor_that_a_finding_names_is_explained(tmp_path, cli):
             names |= set(re.findall(r"\b[a-z][a-z0-9]*(?:_[a-z0-9]+)+\b", finding["hint"]))
     assert len(names) > 20
     assert sorted(name for name in names if look_up(name, entries) is None) == []
+
+
+def test_a_key_means_the_top_level_key_and_not_its_nested_namesake(cli):
+    top_level = " ".join(cli("explain", "eagle_aux_hidden_state_layer_ids")[1].split())
+    assert "vLLM's numbering" in top_level
+    assert "There is also eagle_config.eagle_aux_hidden_state_layer_ids." in top_level
+    assert "SGLang's numbering" in " ".join(cli("explain", "eagle_config.eagle_aux_hidden_state_layer_ids")[1].split())
+
+
+def test_a_word_that_resembles_no_term_gets_no_suggestion(cli):
+    assert "Did you mean" not in cli("explain", "spouse")[2]
+    assert "accept length" in " ".join(cli("explain", "glossary")[1].split())

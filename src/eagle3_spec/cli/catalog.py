@@ -7,28 +7,52 @@ class Subcommand(NamedTuple):
     module: str
     """The module in `cli/` that defines the command's `add_NAME_arguments` and `run_NAME`."""
     summary: str
+    example: str = ""
+    """Typical arguments, for the command's help."""
 
 
 GROUPS = {
     "before training": {
-        "init": Subcommand("training", "Write the config of a new draft for your target model."),
-        "synth": Subcommand("training", "Write a draft with random weights, to test a pipeline."),
+        "init": Subcommand(
+            "training", "Write the config of a new draft for your target model.", "--target org/model > config.json"
+        ),
+        "synth": Subcommand(
+            "training",
+            "Write a draft with random weights, to test a pipeline.",
+            "test-draft --profile kimi-k2-instruct",
+        ),
     },
     "before publishing": {
-        "validate": Subcommand("validate", "Check a draft, and whether the engines will serve it."),
-        "fix": Subcommand("publishing", "Write a corrected copy of a draft."),
-        "probe": Subcommand("publishing", "Measure the accept length, and find out why it is low."),
-        "diff": Subcommand("publishing", "Compare two epochs, or a draft and its conversion."),
-        "inspect": Subcommand("publishing", "Show the sizes, settings and memory of drafts."),
-        "profile": Subcommand("publishing", "Save a good draft's settings, to check later drafts against."),
+        "validate": Subcommand(
+            "validate", "Check a draft, and whether the engines will serve it.", "my-draft --target org/model"
+        ),
+        "fix": Subcommand("publishing", "Write a corrected copy of a draft.", "my-draft fixed --target org/model"),
+        "probe": Subcommand(
+            "publishing",
+            "Measure the accept length, and find out why it is low.",
+            "my-draft --target org/model --diagnose",
+        ),
+        "diff": Subcommand(
+            "publishing", "Compare two epochs, or a draft and its conversion.", "run/epoch_1 run/epoch_2"
+        ),
+        "inspect": Subcommand("publishing", "Show the sizes, settings and memory of drafts.", "my-draft --tp 8"),
+        "profile": Subcommand(
+            "publishing",
+            "Save a good draft's settings, to check later drafts against.",
+            "my-draft --output profile.json",
+        ),
     },
     "serving": {
-        "launch": Subcommand("serving", "Print the command that serves a draft in your engine."),
+        "launch": Subcommand(
+            "serving",
+            "Print the command that serves a draft in your engine.",
+            "my-draft --target org/model --engine vllm",
+        ),
     },
     "reference": {
-        "explain": Subcommand("reference", "Explain a rule, or a term that a report uses."),
+        "explain": Subcommand("reference", "Explain a rule, or a term that a report uses.", "accept length"),
         "rules": Subcommand("reference", "List the rules."),
-        "schema": Subcommand("reference", "Print a JSON Schema, or the tensor table."),
+        "schema": Subcommand("reference", "Print a JSON Schema, or the tensor table.", "config/v2"),
     },
 }
 COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}

@@ -41,7 +41,8 @@ def build_parser(loaded: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"eagle3-spec {__version__}")
     subparsers = parser.add_subparsers(prog=parser.prog, metavar="COMMAND", required=True, help=argparse.SUPPRESS)
     for name, command in COMMANDS.items():
-        subparser = subparsers.add_parser(name, description=command.summary, epilog=_EXIT_STATUSES, allow_abbrev=False)
+        epilog = f"Example: eagle3-spec {name} {command.example}".strip()
+        subparser = subparsers.add_parser(name, description=command.summary, epilog=epilog, allow_abbrev=False)
         if name in loaded:
             module = import_module(f"eagle3_spec.cli.{command.module}")
             getattr(module, f"add_{name}_arguments")(subparser)

@@ -36,7 +36,7 @@ def run_rules(arguments: argparse.Namespace) -> int:
 
 def add_explain_arguments(parser: argparse.ArgumentParser) -> None:
     text = "a rule, a rule family, a term from a report, a config key, a tensor name or a command"
-    parser.add_argument("rule", metavar="RULE", help=text)
+    parser.add_argument("rule", metavar="NAME", help=text)
     parser.add_argument(
         "more", nargs="*", default=[], metavar="WORD", help="the other words of a term, as in: accept length"
     )
@@ -51,14 +51,16 @@ def run_explain(arguments: argparse.Namespace) -> int:
     names = {name.strip() for name in query.split(",")}
     rules = [rule for rule in render.DOCUMENTED_RULES if {rule.slug, rule.family.name} & names]
     entries = glossary.all_entries() | dict(_command_entries())
+    entries["glossary"] = f"The terms that `explain` knows: {', '.join(glossary.terms())}."
     entry = glossary.look_up(query, entries)
     if not rules and not entry:
         # People also paste a finding's heading, such as "error[tied-head]", or write a rule's name with spaces.
         key = glossary.normalised(query.rstrip("]").rpartition("[")[2])
         rules = [rule for rule in render.DOCUMENTED_RULES if glossary.normalised(rule.slug) == key]
     if not rules and not entry:
-        close = suggestion(query.lower(), [*entries, *(rule.slug for rule in render.DOCUMENTED_RULES)])
-        advice = f"`eagle3-spec rules` lists the rules. The glossary has these terms: {', '.join(glossary.terms())}."
+        known = [*entries, *(rule.slug for rule in render.DOCUMENTED_RULES)]
+        close = suggestion(query.lower(), known, min_similarity=0.8)
+        advice = "`eagle3-spec rules` lists the rules, and `eagle3-spec explain glossary` lists the terms."
         raise UsageError(f"There is no rule or term {clip(query)!r}.{close} {advice}")
     # A word such as "target" is both a term and a family. The text shows both, and other formats only the rules.
     blocks = []

@@ -51,7 +51,7 @@ def find_settings_file(start: Path, checkpoints: list[Path]) -> Path | None:
         if any(folder.is_relative_to(checkpoint) for checkpoint in checkpoints):
             option = shell_join(["--settings", os.path.relpath(path)])
             raise UsageError(
-                f"{path} has settings for eagle3-spec, but it is inside the checkpoint, and a checkpoint may not "
+                f"{path} has settings for eagle3-spec, but it is inside the checkpoint, and a checkpoint must not "
                 f"choose its own checks. If the settings are yours, add `{option}`. To check the draft without them, "
                 "run the command from another folder."
             )

@@ -1,6 +1,7 @@
 """The command validate."""
 
 import argparse
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
@@ -52,8 +53,19 @@ def add_validate_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="require this parameter count, which includes the vocabulary maps d2t and t2d",
     )
-    add("--contract", choices=get_args(Contract), help="v1 requires a plain one-layer Llama draft, as older engines do")
-    add("--select", action="append", default=[], metavar="RULE", help="count only these rules or rule families")
+    add(
+        "--contract",
+        choices=get_args(Contract),
+        help="require this version of the config schema. v1 allows only a plain one-layer Llama draft, as older "
+        "engines do. v2 also allows extra norms, more layers and MLA",
+    )
+    add(
+        "--select",
+        action="append",
+        default=[],
+        metavar="RULE",
+        help="count only these rules or rule families (`eagle3-spec rules` lists them)",
+    )
     shared.add_ignore(checks)
     shared.add_fail_on(checks, default=None)
     add("--settings", type=Path, metavar="FILE", help="read [tool.eagle3-spec] from this file, not from pyproject.toml")
@@ -145,8 +157,10 @@ def _draft_in_command(arguments: argparse.Namespace) -> str:
 def _settings_file(arguments: argparse.Namespace, checkpoints: list[Path]) -> Path | None:
     in_use = arguments.settings.absolute() if arguments.settings else find_settings_file(Path.cwd(), checkpoints)
     for path in unread_settings_files(checkpoints, in_use):
-        fact = f"The settings in {path} were not read, because a checkpoint may not choose its own checks."
+        fact = f"The settings in {path} were not read, because a checkpoint must not choose its own checks."
         console.write_stderr(f"{fact} If they are yours, name that file with --settings.")
+    if in_use and not (arguments.settings or arguments.quiet):
+        console.write_stderr(f"Using the settings in {os.path.relpath(in_use)}.")
     return in_use
 
 

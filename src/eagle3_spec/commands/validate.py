@@ -99,18 +99,17 @@ def validate_checkpoint(
         raise SourceError(f"No draft was given. Give {needed}.")
 
     ignored = ignored_rules(ignore)
-    if selected:  # an argument that asks for a check also selects that check's rule or family
-        argument_of_rule: dict[str, object] = {
-            "target": subject.target,
-            "tensor-parallel": subject.tp,
-            "engine-verdict": subject.engines,
-            "profile-mismatch": profile,
-            "parameter-count": expect_parameters or profile,
-            "contract-version": contract,
-            "serving-command": command,
-        }
-        in_ignored_family = {name for name, rule in RULES.items() if rule.family.name in ignored}
-        selected += tuple(name for name, value in argument_of_rule.items() if value and name not in in_ignored_family)
+    flag_of_rule: dict[str, object] = {
+        "target": subject.target,
+        "tensor-parallel": subject.tp,
+        "engine-verdict": subject.engines,
+        "profile-mismatch": profile,
+        "parameter-count": expect_parameters or profile,
+        "contract-version": contract,
+        "serving-command": command,
+    }
+    in_ignored_family = {name for name, rule in RULES.items() if rule.family.name in ignored}
+    selected_by_flags = tuple(name for name, value in flag_of_rule.items() if value and name not in in_ignored_family)
 
     loaded_profile = None if profile is None else load_profile(profile)
     if depth is None and str(device) not in ("auto", "cpu"):  # only the forward pass uses a GPU
@@ -127,6 +126,7 @@ def validate_checkpoint(
         profile=loaded_profile,
         expect_parameters=expect_parameters,
         select=selected,
+        selected_by_flags=selected_by_flags,
         ignore=ignored,
         fail_on=fail_on,
         run_forward=partial(_run_forward, device),

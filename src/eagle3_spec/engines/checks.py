@@ -205,7 +205,7 @@ def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: 
         if spec.taps_ambiguity:
             reason += f". {spec.taps_ambiguity.removesuffix('.')}"
         elif cause := _why_no_ids(engine, spec):
-            reason += f". The cause is that {cause}"
+            reason += f". {engine.title} {cause}"
         yield Issue(
             "degrades", reason, "taps" if spec.taps_ambiguity else None, spec.taps_path, assumes_config_taps=True
         )
@@ -224,8 +224,8 @@ def _tap_issues_without_target(engine: Engine, spec: DraftSpec, flags: Flags) ->
 
 
 def _why_no_ids(engine: Engine, spec: DraftSpec) -> str | None:
-    """Return a clause that says why the engine finds no aux layer ids in the config, or None if it finds them."""
+    """Return why the engine finds no aux layer ids, as words to follow its name. Return None if it finds them."""
     if (path := engine.ids_path) is None:
-        return "it never reads layer ids from the config"
+        return "never reads layer ids from the config"
     level = "the top-level " if len(path) == 1 else ""
-    return None if spec.ids.get(path) else f"it reads only {level}{dotted(path)}, which the config does not set"
+    return None if spec.ids.get(path) else f"looks only for {level}{dotted(path)}, which the config does not set"

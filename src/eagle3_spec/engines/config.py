@@ -26,7 +26,7 @@ def spec_in_engine(release: Release, draft: Checkpoint, layer_kind: str, rope: R
     config = draft.parsed.flat
     biased = _biased_modules(release, draft, layer_kind)
     settings = read_settings(draft.parsed, draft.algorithm.spec_class, partial(_is_read, release, draft, layer_kind))
-    settings |= {row.name: row.bias_of in biased for row in draft.from_config.plain_settings() if row.bias_of}
+    settings |= {row.name: row.bias_of in biased for row in draft.from_config.field_settings() if row.bias_of}
     settings |= {"mla": layer_kind == "mla", "qk_norm": layer_kind == "qwen3"}
     windows = configured_windows(config) if release.reads(layer_kind, "sliding_window") else {}
     return replace(
@@ -68,7 +68,7 @@ def _biased_modules(release: Release, draft: Checkpoint, layer_kind: str) -> set
 def parameter_table(release: Release, draft: Checkpoint, in_engine: DraftSpec, stored: set[str]) -> dict[str, Row]:
     """Return the parameters of the model that the engine builds, with only the biases that its class creates."""
     biased = _biased_modules(release, draft, in_engine.layer_kind)
-    all_biases: dict[str, Any] = {row.name: True for row in in_engine.plain_settings() if row.bias_of}
+    all_biases: dict[str, Any] = {row.name: True for row in in_engine.field_settings() if row.bias_of}
     table = tensor_table(replace(in_engine, **all_biases), stored)
     bias_modules = {name: name.split(".")[-2] for name, row in table.items() if row.kind == "bias"}
     absent = {"t2d", *(name for name, module in bias_modules.items() if _FIRST_PARTS.get(module, module) not in biased)}
@@ -108,7 +108,7 @@ def required_setting_edits(release: Release, draft: Checkpoint) -> Iterator[tupl
         return bool(release.reads(spec.layer_kind, dotted(key)))
 
     values_read = read_settings(draft.parsed, draft.algorithm.spec_class, is_read)
-    for row in spec.plain_settings():
+    for row in spec.field_settings():
         value = getattr(spec, row.name)
         if values_read[row.name] != value and (keys := list(filter(is_read, row.keys))):
             current_key = spec.path_of(row.name)

@@ -50,7 +50,7 @@ class Issue:
     """Whether the issue assumes that the config lists the taps that the draft was really trained on."""
 
     @property
-    def is_decided(self) -> bool:
+    def is_certain(self) -> bool:
         """Whether the problem is certain."""
         return self.effect in ("fails", "degrades")
 

@@ -39,7 +39,7 @@ class CheckInputs:
             flags,
             tp=self.flags.tp,
             faults=(*rejected, *flags.faults),
-            is_rejected=flags.is_rejected or any(issue.is_decided for issue in rejected),
+            is_rejected=flags.is_rejected or any(issue.is_certain for issue in rejected),
             is_complete=flags.is_complete and not rejected,
         )
 
@@ -81,7 +81,7 @@ class EngineResult:
     @property
     def outcome(self) -> VerdictName:
         effects = {issue.effect for issue in self.issues}
-        if any(issue.is_decided for issue in self.issues):
+        if any(issue.is_certain for issue in self.issues):
             return "fails" if "fails" in effects else "degrades"
         return "unknown" if effects else "ok"
 
@@ -93,7 +93,7 @@ class EngineResult:
     @property
     def blocking_issues(self) -> list[Issue]:
         """The issues that stop `launch` from printing a command. If the draft has an error, uncertain ones count."""
-        return [issue for issue in self.issues_with_flags if issue.is_decided or self.draft_has_errors]
+        return [issue for issue in self.issues_with_flags if issue.is_certain or self.draft_has_errors]
 
     def sentence(self, issue: Issue) -> str:
         return f"{self.engine.title} {issue.reason}"
@@ -112,8 +112,8 @@ class EngineResult:
             evidence=self.engine.evidence,
             verdict=self.outcome,
             taps=None if self.taps is None else list(self.taps),
-            reasons=[self.sentence(issue) for issue in issues if issue.is_decided],
-            undecided=[self.sentence(issue) for issue in issues if not issue.is_decided],
+            reasons=[self.sentence(issue) for issue in issues if issue.is_certain],
+            undecided=[self.sentence(issue) for issue in issues if not issue.is_certain],
             flags_mend=self.outcome in ("fails", "degrades") and not self.blocking_issues,
             caveats=[*map(self.sentence, self.gpu_issues), *self.caveats()],
             works_from=self.works_from,
@@ -129,7 +129,7 @@ def check_engine(engine: Engine, inputs: CheckInputs) -> EngineResult:
         return replace(engine_result, issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
     earlier, *later = (_check_release(neighbour, inputs, engine) for neighbour in engine.neighbours)
     engine_result = replace(_combine(earlier, later[0]) if later else earlier, engine=engine)
-    if any(issue.is_decided and not issue.from_finding for issue in engine_result.issues_with_flags):
+    if any(issue.is_certain and not issue.from_finding for issue in engine_result.issues_with_flags):
         return replace(engine_result, works_from=_first_working_version(engine, inputs))
     return engine_result
 
@@ -208,7 +208,7 @@ def _first_working_version(engine: Engine, inputs: CheckInputs) -> str | None:
             later = type(engine)(engine.load(version))
             issues = _check_release(later, inputs, later).issues_with_flags
             # Without a target, every release has an uncertain issue, so only the certain issues count.
-            inputs.serves[key] = not any(issue.is_decided or inputs.draft.target for issue in issues)
+            inputs.serves[key] = not any(issue.is_certain or inputs.draft.target for issue in issues)
         if inputs.serves[key]:
             return version
     return None

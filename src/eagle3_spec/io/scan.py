@@ -76,7 +76,7 @@ class Scan:
     large: Tally = field(default_factory=Tally)
     """Values that are finite, but too large for float16."""
     chunks_with_zeros: list[Span] = field(default_factory=list)
-    """The flat indices of the chunks that may have many zeros. Every run of MIN_ZERO_RUN zeros overlaps one."""
+    """The element range of each chunk that may have many zeros. Every run of MIN_ZERO_RUN zeros overlaps one."""
     all_zero: bool = True
     any_negative: bool = False
     peak: float = 0.0
@@ -184,7 +184,7 @@ def value_mask(dtype: str) -> int:
 
 
 def _may_have_zero_run(bits: NDArray[Any], mask: np.uint64) -> bool:
-    """Return whether the chunk may hold part of a long run of zeros, by testing eight bytes in every 56 values.
+    """Return whether the chunk may hold part of a long run of zeros. It samples one 8-byte word every 56 values.
 
     A run of MIN_ZERO_RUN zeros always covers a tested position, even if the run is split between two chunks.
     """

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from eagle3_spec.algorithms import format_label
 from eagle3_spec.engines import engine_title
 from eagle3_spec.engines.checks import NEEDS_TARGET
+from eagle3_spec.render.summary import is_selection
 from eagle3_spec.report.validation import Depth, Parameters, Report, Skip, Verdict, reaches
 from eagle3_spec.wording import count, listing
 
@@ -69,9 +70,9 @@ def _engine_rows(report: Report, key: str, verbose: bool) -> list[LabelledRow]:
         more = f" (--verbose shows {count(len(reasons) - 1, 'more reason')})" if reasons[1:] else ""
         lines = [f"{verdict.verdict}: {reasons[0]}{more}"]
     if verbose and reasons and taps:
-        lines.append(taps)
+        lines.append(taps.replace("it reads", "otherwise it would read") if verdict.verdict == "fails" else taps)
     if verdict.flags_mend:
-        lines.append("the flags that `eagle3-spec launch` prints fix this")
+        lines.append("to avoid this, use the flags from `eagle3-spec launch`")
     if verdict.works_from and not has_finding:
         lines.append(f"{title} {verdict.works_from} is the first later release that serves the draft")
     if verdict.evidence != "run":
@@ -84,9 +85,9 @@ def _engine_rows(report: Report, key: str, verbose: bool) -> list[LabelledRow]:
 def _parameters(counted: Parameters, verbose: bool) -> str:
     text = f"{counted.total:,}"
     if verbose:
-        text += f" = {counted.weights:,} weights + {counted.vocab_maps:,} entries in the vocabulary maps"
+        text += f" ({counted.weights:,} weights and {counted.vocab_maps:,} entries in the vocabulary maps)"
     if counted.assumed:
-        return f"{text}, assuming {counted.assumed}"
+        return f"{text}, if the checkpoint has {counted.assumed}"
     if counted.stored != counted.total:
         return f"{text} according to the config, but the files hold {counted.stored:,}"
     return text
@@ -109,6 +110,8 @@ def _statistics(report: Report) -> Iterator[LabelledRow]:
 
 def _not_checked(report: Report, verbose: bool) -> Iterator[str]:
     kinds = {skip.kind for skip in report.skipped}
+    if is_selection(report):
+        yield "the rules that --select leaves out"
     if "depth" in kinds:
         deeper = {depth: what for depth, what in _ADDED_AT_DEPTH.items() if not reaches(report.depth, depth)}
         if deeper:
@@ -121,7 +124,7 @@ def _not_checked(report: Report, verbose: bool) -> Iterator[str]:
     if flags := list(dict.fromkeys(name for verdict in report.engines.values() for name in verdict.unchecked_flags)):
         yield f"the effect of {listing(flags, len(flags))} in the command"
     if not verbose and (gaps := [skip for skip in report.skipped if skip.kind in _GAPS]):
-        yield f"{count(len(gaps), 'rule')} could not run in full (--verbose says why)"
+        yield f"some or all of {listing(skip.rule for skip in gaps)} (--verbose says why)"
 
 
 def _by_reason(skips: list[Skip]) -> list[str]:
@@ -133,10 +136,12 @@ def _by_reason(skips: list[Skip]) -> list[str]:
 
 def _next_step(report: Report) -> str:
     """Return the one further check that is most likely to find what this run could not."""
+    if is_selection(report):
+        return "Run the check without --select, so that every rule counts."
     if report.target is None:
         return "Add --target MODEL, the model that the draft speeds up, to see whether the engines will serve it."
     if not reaches(report.depth, "values"):
-        return "Check the draft's folder with --depth values, which reads every weight."
+        return "Validate the whole checkpoint with --depth values, which reads every weight."
     if report.depth != "forward":
         return "Add --depth forward, which runs the draft in torch."
     return "Measure how many draft tokens the target accepts, with `eagle3-spec probe`."

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from eagle3_spec.algorithms import ALGORITHMS
 from eagle3_spec.spec import schemas
-from eagle3_spec.spec.paths import walk
+from eagle3_spec.spec.paths import dotted, lookup
+from eagle3_spec.wording import listing
 
 
 class Term(NamedTuple):
@@ -42,9 +43,29 @@ def _schema_keys() -> Iterator[tuple[str, str]]:
     for name in sorted(schemas.NAMES, key=lambda name: name != "config/v2"):
         is_config = name.startswith(("config/", "speculators/", "profiles/"))
         where = "config.json" if is_config else f"the JSON format {name}"
-        for path, value in walk(schemas.schema(name)):
-            if path[-2:-1] == ("properties",) and isinstance(value, dict) and "description" in value:
-                yield str(path[-1]), f"A key of {where}. {value['description']}"
+        schema = schemas.schema(name)
+        keys = dict(_described_keys(schema, schema, ()))
+        # A key's last part alone means the key that is nearest to the top level.
+        for path in sorted(keys, key=len):
+            meaning = f"The key {dotted(path)} of {where}. {keys[path]}"
+            if len(path) == 1 and (nested := [dotted(other) for other in keys if other[1:] == path]):
+                meaning += f" There is also {listing(nested)}."
+            yield dotted(path), meaning
+            yield path[-1], meaning
+
+
+def _described_keys(root: dict[str, Any], node: Any, parent: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield the path and the description of every key in one node of a JSON Schema, and in the nodes below it."""
+    if not isinstance(node, dict):
+        return
+    if "$ref" in node:
+        node = lookup(root, tuple(node["$ref"].split("/")[1:]))
+    for key, value in node.get("properties", {}).items():
+        if "description" in value:
+            yield (*parent, key), value["description"]
+        yield from _described_keys(root, value, (*parent, key))
+    for child in (*node.get("anyOf", ()), node.get("items"), node.get("additionalProperties")):
+        yield from _described_keys(root, child, parent)
 
 
 def normalised(word: str) -> str:

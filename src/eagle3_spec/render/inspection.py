@@ -72,7 +72,8 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
     is_config_only = len(sheet.files) == 1 and not container_of(next(iter(sheet.files)))
     if sheet.errors:
         summary["validate"] = (
-            f"finds {count(sheet.errors, 'error')}; where the config and the weights disagree, this shows the weights"
+            f"finds {count(sheet.errors, 'error')}. If the config and the weights disagree, the values below come from "
+            "the weights."
         )
     return {
         "Checkpoint": {label: text for label, text in summary.items() if text},

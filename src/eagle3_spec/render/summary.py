@@ -1,14 +1,13 @@
 """The result lines and the short names that several output formats share."""
 
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from eagle3_spec.engines import engine_title
 from eagle3_spec.render.terminal import safe_line
-from eagle3_spec.report.validation import SEVERITIES, FailOn, Finding, Report
-from eagle3_spec.wording import count, listing
+from eagle3_spec.report.validation import FailOn, Finding, Report, severity_counts
+from eagle3_spec.wording import listing
 
 if TYPE_CHECKING:
     from eagle3_spec.report.launch import Launch
@@ -20,7 +19,7 @@ _CHECKED_AT_DEPTH = {
     "values": "checked the config, the tensors and every weight",
     "forward": "checked the config, the tensors and every weight, and ran the draft",
 }
-_VERBS = {"fails": "fails on", "degrades": "silently degrades"}
+_EFFECTS = {"fails": "cannot serve this draft", "degrades": "would silently run this draft wrongly"}
 
 
 def status(report: Report) -> str:
@@ -30,10 +29,9 @@ def status(report: Report) -> str:
 
 
 def severities(findings: list[Finding], fail_on: FailOn = "error") -> str:
-    """Count the findings, as in "1 error, 2 warnings"."""
-    found = Counter(finding.severity for finding in findings)
-    counts = ", ".join(count(found[severity], severity) for severity in SEVERITIES if found[severity]) or "no findings"
-    return f"{counts} (--fail-on warning)" if fail_on == "warning" and found["warning"] else counts
+    """Count the findings, and say so if --fail-on makes their warnings fail the check."""
+    warnings_fail = fail_on == "warning" and any(finding.severity == "warning" for finding in findings)
+    return severity_counts(findings) + (" (--fail-on warning)" if warnings_fail else "")
 
 
 def result_line(report: Report) -> str:
@@ -42,11 +40,11 @@ def result_line(report: Report) -> str:
     if report.failures:
         return f"FAILED: {findings}."
     if not report.ok:
-        return "INCOMPLETE: nothing failed, but the draft could not be fully checked."
+        return "INCOMPLETE: no rule failed, but the draft could not be fully checked."
     scope = f" for {_engine_names(report.passed_for)}" if report.passed_for else ""
     checked = _CHECKED_AT_DEPTH[report.depth]
-    if any(skip.kind == "unselected" for skip in report.skipped):
-        checked = f"ran only the selected rules, at depth {report.depth}"
+    if is_selection(report):
+        checked = f"counted only the selected rules, at depth {report.depth}"
     sentences = [f"PASSED{scope}: {checked}."]
     if report.findings:
         sentences.append(f"Found {findings}.")
@@ -54,21 +52,33 @@ def result_line(report: Report) -> str:
 
 
 def _limits_of_pass(report: Report) -> Iterator[str]:
+    if ignored := _ignored_findings(report):
+        yield f"Ignored the findings of {ignored}."
     if problems := _engine_problems(report):
         yield f"{problems}."
     if report.target is None:
         yield "No target was given, so this does not show that an engine will serve the draft."
     elif report.passed_for == []:
-        yield "No engine is known to serve the draft, but the rule engine-verdict is ignored or not selected."
+        yield "The engines' verdicts did not count, because the rule engine-verdict is ignored or not selected."
+
+
+def is_selection(report: Report) -> bool:
+    """Return whether --select left out any rule."""
+    return any(skip.kind == "unselected" for skip in report.skipped)
+
+
+def _ignored_findings(report: Report) -> str:
+    """List the ignored rules that found something."""
+    return listing(skip.rule for skip in report.skipped if skip.kind == "ignored" and skip.hides_findings)
 
 
 def _engine_problems(report: Report) -> str:
     """Say which engines do not serve the draft as it was trained. Return an empty string if all of them do."""
     clauses = []
     for key, verdict in report.engines.items():
-        if verdict.verdict in _VERBS:
-            condition = " without the flags that `eagle3-spec launch` prints" if verdict.flags_mend else ""
-            clauses.append(f"{engine_title(key)} {_VERBS[verdict.verdict]} this draft{condition}")
+        if verdict.verdict in _EFFECTS:
+            condition = " without the flags from `eagle3-spec launch`" if verdict.flags_mend else ""
+            clauses.append(f"{engine_title(key)} {_EFFECTS[verdict.verdict]}{condition}")
     return ", and ".join(clauses)
 
 
@@ -83,7 +93,10 @@ def overview(reports: list[Report]) -> list[tuple[str, str, str]]:
     for name, report in zip(report_names(reports), reports, strict=True):
         failed = listing(dict.fromkeys(finding.rule for finding in report.failures))
         engines = f"for {_engine_names(report.passed_for)}" if report.passed_for else ""
-        passed = "; ".join(filter(None, [engines, severities(report.findings), _engine_problems(report)]))
+        findings = severities(report.findings) + (" in the selected rules" if is_selection(report) else "")
+        if ignored := _ignored_findings(report):
+            findings += f"; ignored {ignored}"
+        passed = "; ".join(filter(None, [engines, findings, _engine_problems(report)]))
         rows.append((name, status(report), passed if report.ok else failed or "not fully checked"))
     return rows
 
@@ -95,8 +108,12 @@ def outcome_of_all(reports: list[Report]) -> str:
     rows = overview(reports)
     if engines := engines_of_all(passed):
         line += f" for {_engine_names(engines)}"
-    elif passed:
-        line += ", but no target was given" if passed[0].target is None else ", but no single engine serves them all"
+    elif passed and passed[0].target is None:
+        line += ", but no target was given"
+    elif all(report.passed_for for report in passed):
+        line += ", but no single engine serves them all" if passed else ""
+    else:
+        line += ", but not every draft has an engine that serves it"
     for word, label in (("FAILED", "failed"), ("INCOMPLETE", "not fully checked")):
         if names := [name for name, outcome, _ in rows if outcome == word]:
             line += f"; {label}: {listing(names, 8)}"

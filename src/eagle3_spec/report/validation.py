@@ -1,5 +1,8 @@
 """What a validation returns."""
 
+import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 from pydantic import Field
@@ -7,7 +10,7 @@ from pydantic import Field
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError
 from eagle3_spec.report.base import Record, Result, Text
 from eagle3_spec.version import __version__
-from eagle3_spec.wording import printable
+from eagle3_spec.wording import count, printable
 
 Severity = Literal["error", "warning", "note"]
 Depth = Literal["config", "structure", "values", "forward"]
@@ -49,6 +52,12 @@ class Finding(Record):
         return SEVERITIES.index(self.severity) <= SEVERITIES.index(fail_on)
 
 
+def severity_counts(findings: Iterable[Finding]) -> str:
+    """Count the findings, as in "1 error, 2 warnings"."""
+    found = Counter(finding.severity for finding in findings)
+    return ", ".join(count(found[severity], severity) for severity in SEVERITIES if found[severity]) or "no findings"
+
+
 class Skip(Record):
     """A rule that did not run, or did not finish."""
 
@@ -61,6 +70,11 @@ class Skip(Record):
         "findings give the cause. cut-short: it found too much to list. failed: it could not be completed. ignored, "
         "unselected: the user excluded it. Null in an older report.",
     )
+
+    @property
+    def hides_findings(self) -> bool:
+        """Whether the rule found something that the report leaves out. `reason` then ends with the count."""
+        return re.search(r", with .*\d (error|warning|note)s?$", self.reason) is not None
 
 
 class Parameters(Record):
@@ -147,7 +161,7 @@ class Report(Result):
         return [finding for finding in self.findings if finding.fails(self.fail_on)]
 
     def raise_for_errors(self) -> None:
-        """Raise `InvalidCheckpointError` if the draft failed, or `CannotCheckError` if it could not be fully checked."""
+        """Raise `InvalidCheckpointError` if the draft failed, or `CannotCheckError` if the check is incomplete."""
         if self.failures:
             lines = [f"{self.source} failed validation:"]
             lines += [f"  {item.rule}: {item.message} {item.hint}" for item in self.failures]

@@ -73,6 +73,9 @@ class Options:
     profile: Profile | None = None
     expect_parameters: int | None = None
     select: tuple[str, ...] = ()
+    """The selected rules and families. Without any, every rule counts."""
+    selected_by_flags: tuple[str, ...] = ()
+    """What other arguments add to `select`. For example, a target adds the family `target`."""
     ignore: Mapping[str, str] = field(default_factory=dict)
     """The ignored rules and families, each with the user's reason, which may be empty."""
     fail_on: FailOn = "error"
@@ -94,6 +97,7 @@ class RecordedFinding:
     fixable: Fixable
     unselected: bool
     ignored: bool
+    hint_after_fix: str | None = None
 
 
 @dataclass

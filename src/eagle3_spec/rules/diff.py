@@ -11,7 +11,7 @@ from eagle3_spec.report.validation import Depth, Finding, Severity
 from eagle3_spec.rules.registry import Family, Rule, rules_in
 
 FAMILY = Family("diff")
-_CONVERT_AGAIN = "Convert A again, and check how the converter names, splits and reshapes the tensor."
+_CONVERT_AGAIN = "If B is a conversion of A, check how the converter names, splits and reshapes tensors."
 _SEVERITY_DEPENDS = "This is an error if both drafts have the same weights, and a warning if B was trained further."
 
 

@@ -33,6 +33,8 @@ class Problem:
     expected: object = None
     actual: object = None
     engine: str | None = None
+    hint_after_fix: str | None = None
+    """The text that follows a recommendation to run `fix`. By default, `hint` is offered as the alternative."""
     # Set any of these three to override the value that the rule declares.
     severity: Severity | None = None
     effect: Effect | Literal["none"] | None = None

@@ -12,14 +12,14 @@ from eagle3_spec.engines.verdicts import CheckInputs, EngineResult, check_engine
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.locate import Location, unchanged
-from eagle3_spec.report.validation import SEVERITIES, Finding, Report, Skip, reaches
+from eagle3_spec.report.validation import SEVERITIES, Finding, Report, Skip, reaches, severity_counts
 from eagle3_spec.rules.catalog import rules_for
 from eagle3_spec.rules.context import Options, RecordedFinding, Run, Skipped
 from eagle3_spec.rules.families.engines import engine_verdict
 from eagle3_spec.rules.registry import Problem, Rule
 from eagle3_spec.rules.selection import exclusion, is_ignored, is_unselected
 from eagle3_spec.spec.paths import dotted, pointer
-from eagle3_spec.wording import clip, count, listing, printable
+from eagle3_spec.wording import clip, listing, printable
 
 _MAX_FINDINGS_PER_RULE = 100
 _MAX_TENSORS_PER_FINDING = 1000
@@ -111,7 +111,7 @@ def _run_rule(rule: Rule, run: Run) -> _Outcome:
     at_selected_keys = [record.finding for record in records if not record.unselected]
     if excluded.kind == "unselected" and at_selected_keys:
         return _Outcome(at_selected_keys)
-    hidden = f", with {count(len(records), 'finding')}" if records else ""
+    hidden = f", with {severity_counts(record.finding for record in records)}" if records else ""
     skip = Skip(rule=rule.slug, reason=f"{excluded}{hidden}", kind=excluded.kind)
     # If the forward pass could not run, the report is incomplete even when its rule is ignored.
     return replace(outcome, skip=skip) if rule.depth == "forward" else _Outcome(skip=skip)
@@ -146,7 +146,10 @@ def _record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFindi
         reason = f"{_EFFECT_REASONS[effect].format(clip(subject))} (see {rule.slug})"
         issue = Issue(effect, reason, None, getattr(problem, "path", None), from_finding=True)
     unselected = is_unselected(rule, finding, run.options)
-    return RecordedFinding(finding, rule.family, rule.depth, issue, rule.explains, fixable, unselected, ignored)
+    hint_after_fix = problem.hint_after_fix if isinstance(problem, Problem) else None
+    return RecordedFinding(
+        finding, rule.family, rule.depth, issue, rule.explains, fixable, unselected, ignored, hint_after_fix
+    )
 
 
 def _finding_fields(problem: Problem, draft: Checkpoint) -> dict[str, Any]:
@@ -170,7 +173,7 @@ def _without_restated(outcome: _Outcome, restated: list[Finding]) -> _Outcome:
 
 
 def _check_engines(run: Run) -> str | None:
-    """Store each engine's verdict in `run.judgements`. Return an error message if a file could not be read."""
+    """Store each engine's verdict in `run.engine_results`. Return an error message if a file could not be read."""
     container = run.draft.location.config_container
     default_keys = (*default_engines(container), *default_engines(run.draft.target_container or container))
     engines = {key: engine_for(key) for key in (*default_keys, *run.options.engines)}
@@ -229,6 +232,12 @@ def _why_incomplete(run: Run, outcomes: dict[str, _Outcome], failed: bool) -> st
         return None
     if blocked := [slug for slug, outcome in outcomes.items() if outcome.blocked]:
         return f"{listing(blocked)} could not run because of an error that is ignored or not selected. Fix that error."
-    if all(outcome.skip for outcome in outcomes.values()):
+    # The rules that --target adds to a selection must not hide that the user's own selection checked nothing.
+    own_selection = replace(run.options, selected_by_flags=())
+    rules = rules_for(run.draft.algorithm)
+    requested = [
+        outcome for slug, outcome in outcomes.items() if outcome.findings or not exclusion(rules[slug], own_selection)
+    ]
+    if all(outcome.skip for outcome in requested):
         return "None of the selected rules could be completed. Add the --depth or --target that they need."
     return None

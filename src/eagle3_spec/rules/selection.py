@@ -13,9 +13,13 @@ from eagle3_spec.rules.registry import Rule
 from eagle3_spec.wording import suggestion
 
 
+def _selected(options: Options) -> set[str]:
+    return {*options.select, *options.selected_by_flags}
+
+
 def is_ignored(rule: Rule, options: Options) -> bool:
     # `also_in` is left out on purpose: ignoring a family must hide only the rules that are listed under it.
-    return rule.slug in options.ignore or (rule.family.name in options.ignore and rule.slug not in options.select)
+    return rule.slug in options.ignore or (rule.family.name in options.ignore and rule.slug not in _selected(options))
 
 
 def exclusion(rule: Rule, options: Options) -> Skipped | None:
@@ -27,7 +31,7 @@ def exclusion(rule: Rule, options: Options) -> Skipped | None:
         reason = options.ignore.get(rule.slug) or options.ignore.get(rule.family.name)
         return Skipped("ignored", f"ignored ({reason})" if reason else "ignored")
     other_families = (name for name in rule.selected_with if name not in options.ignore)
-    if options.select and {rule.slug, rule.family.name, *other_families}.isdisjoint(options.select):
+    if options.select and {rule.slug, rule.family.name, *other_families}.isdisjoint(_selected(options)):
         return Skipped("unselected", "not selected")
     return None
 
@@ -37,7 +41,7 @@ def is_unselected(rule: Rule, finding: Finding, options: Options) -> bool:
     excluded = exclusion(rule, options)
     if excluded is None or excluded.kind != "unselected":
         return False
-    selected = set(options.select) - set(options.ignore)
+    selected = _selected(options) - set(options.ignore)
     selected_keys = {key for other in RULES.values() if other.family.name in selected for key in other.family.keys}
     return selected_keys.isdisjoint(str(finding.pointer).split("/"))
 

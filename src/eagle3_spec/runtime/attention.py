@@ -81,17 +81,17 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
 
 
 class GroupedAttention(nn.Module):
-    """Grouped-query attention, as in Llama and Qwen3. `inputs` is the size of the input vector."""
+    """Grouped-query attention, as in Llama and Qwen3."""
 
-    def __init__(self, spec: DraftSpec, inputs: int, output_bias: bool) -> None:
+    def __init__(self, spec: DraftSpec, in_features: int, output_bias: bool) -> None:
         super().__init__()
         self.heads = spec.num_attention_heads
         self.kv_heads = spec.num_key_value_heads
         head_dim = spec.head_dim
         self.scale = head_dim**-0.5
-        self.q_proj = nn.Linear(inputs, self.heads * head_dim, spec.attention_bias)
-        self.k_proj = nn.Linear(inputs, self.kv_heads * head_dim, spec.attention_bias)
-        self.v_proj = nn.Linear(inputs, self.kv_heads * head_dim, spec.attention_bias)
+        self.q_proj = nn.Linear(in_features, self.heads * head_dim, spec.attention_bias)
+        self.k_proj = nn.Linear(in_features, self.kv_heads * head_dim, spec.attention_bias)
+        self.v_proj = nn.Linear(in_features, self.kv_heads * head_dim, spec.attention_bias)
         self.o_proj = nn.Linear(self.heads * head_dim, spec.hidden_size, output_bias)
         self.q_norm = RMSNorm(head_dim, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(head_dim, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
@@ -105,9 +105,9 @@ class GroupedAttention(nn.Module):
 
 
 class LatentAttention(nn.Module):
-    """Multi-head latent attention (MLA), as in DeepSeek-V3. `inputs` is the size of the input vector."""
+    """Multi-head latent attention (MLA), as in DeepSeek-V3."""
 
-    def __init__(self, spec: DraftSpec, inputs: int, output_bias: bool) -> None:
+    def __init__(self, spec: DraftSpec, in_features: int, output_bias: bool) -> None:
         super().__init__()
         self.spec = spec
         heads = spec.num_attention_heads
@@ -115,12 +115,12 @@ class LatentAttention(nn.Module):
         rope_dim = spec.qk_rope_head_dim
         self.scale = (nope_dim + rope_dim) ** -0.5 * spec.attention_scale
         if spec.q_lora_rank is None:
-            self.q_proj = nn.Linear(inputs, heads * (nope_dim + rope_dim), bias=False)
+            self.q_proj = nn.Linear(in_features, heads * (nope_dim + rope_dim), bias=False)
         else:
-            self.q_a_proj = nn.Linear(inputs, spec.q_lora_rank, spec.attention_bias)
+            self.q_a_proj = nn.Linear(in_features, spec.q_lora_rank, spec.attention_bias)
             self.q_a_layernorm = RMSNorm(spec.q_lora_rank, spec.rms_norm_eps)
             self.q_b_proj = nn.Linear(spec.q_lora_rank, heads * (nope_dim + rope_dim), bias=False)
-        self.kv_a_proj_with_mqa = nn.Linear(inputs, spec.kv_lora_rank + rope_dim, spec.attention_bias)
+        self.kv_a_proj_with_mqa = nn.Linear(in_features, spec.kv_lora_rank + rope_dim, spec.attention_bias)
         self.kv_a_layernorm = RMSNorm(spec.kv_lora_rank, spec.rms_norm_eps)
         self.kv_b_proj = nn.Linear(spec.kv_lora_rank, heads * (nope_dim + spec.v_head_dim), bias=False)
         self.o_proj = nn.Linear(heads * spec.v_head_dim, spec.hidden_size, output_bias)

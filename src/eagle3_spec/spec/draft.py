@@ -203,7 +203,7 @@ class DraftSpec(DecoderSettings):
             "attention_scale": self.attention_scale,
             "sliding_window": tuple((layer, size) for layer, size in self.windows.items() if size < context),
             "num_attention_heads": self.num_attention_heads,
-            **{row.name: getattr(self, row.name) for row in self.plain_settings() if row.changes == "computation"},
+            **{row.name: getattr(self, row.name) for row in self.field_settings() if row.changes == "computation"},
         }
 
     def path_of(self, field: str) -> ConfigPath:

@@ -57,7 +57,7 @@ def read_settings(
 ) -> dict[str, Any]:
     """Return the value of each plain setting. To imitate an engine that ignores some keys, pass `is_read`."""
     values = {}
-    for row in spec_class.plain_settings():
+    for row in spec_class.field_settings():
         key = _deciding_key(parsed, row, filter(is_read, row.keys))
         values[row.name] = _value_at(parsed, row, key) if key else row.default
     return values
@@ -137,7 +137,7 @@ def _field_paths(parsed: ParsedConfig, spec_class: type[DraftSpec]) -> dict[str,
     config = parsed.flat
     paths = {key: parsed.path_of(key) for key in type(config).model_fields}
     paths["mla"] = paths["qk_norm"] = parsed.path_of(parsed.trainer_format.class_key)
-    for row in spec_class.plain_settings():
+    for row in spec_class.field_settings():
         if row.keys:
             usual_key = (row.name,) if (row.name,) in row.keys else row.keys[0]
             key = _deciding_key(parsed, row, row.keys) or usual_key

@@ -30,11 +30,12 @@ class Setting:
     """What the setting affects.
 
     `tensors` means that it adds tensors, so the weights show whether it is on. `inputs` means that it changes what the
-    draft gets from its target. `computation` means that it changes only the output.
+    draft is given: hidden states, shared weights or the number of positions. `computation` means that it changes only
+    the output.
     """
     in_contract_v1: bool = False
     """Whether contract v1 allows a value other than the default."""
-    can_be_set: bool = False
+    settable_by_fix: bool = False
     """Whether `fix --set` accepts the setting."""
     affects_first_step: bool = True
     """Whether the setting affects the first draft token. If false, it affects only the later ones."""
@@ -68,7 +69,7 @@ class DecoderSettings:
 
     @classmethod
     @cache
-    def plain_settings(cls) -> tuple[Setting, ...]:
+    def field_settings(cls) -> tuple[Setting, ...]:
         """Return the settings that are fields of this class. RoPE and the sliding window are not among them."""
         rows = (replace(declared.metadata["row"], name=declared.name) for declared in fields(cls) if declared.metadata)
         # Reports list the settings in this order: by what they change, and flags before other values.
@@ -79,21 +80,21 @@ class DecoderSettings:
     @classmethod
     def all_settings(cls) -> dict[str, Setting]:
         """Return every setting by name, including RoPE and the sliding window."""
-        return {row.name: row for row in (*cls.plain_settings(), *_POSITION_SETTINGS)}
+        return {row.name: row for row in (*cls.field_settings(), *_POSITION_SETTINGS)}
 
     @classmethod
     def tensor_flags(cls) -> list[str]:
         """Return the flags that add tensors."""
-        return [row.name for row in cls.plain_settings() if row.changes == "tensors"]
+        return [row.name for row in cls.field_settings() if row.changes == "tensors"]
 
     @classmethod
     def layer_flags(cls) -> list[str]:
         """Return the flags that add something to the plain Llama layer."""
-        return [row.name for row in cls.plain_settings() if row.default is False and row.changes != "inputs"]
+        return [row.name for row in cls.field_settings() if row.default is False and row.changes != "inputs"]
 
     def settings_in_use(self) -> list[Setting]:
         """Return the settings whose value is not the default."""
-        return [row for row in self.plain_settings() if getattr(self, row.name) != row.default]
+        return [row for row in self.field_settings() if getattr(self, row.name) != row.default]
 
 
 def _rope_keys(name: str) -> tuple[str, ...]:
@@ -102,7 +103,7 @@ def _rope_keys(name: str) -> tuple[str, ...]:
 
 # These settings depend on each other, so they are not separate fields. `DraftSpec.rope` and `.windows` hold them.
 _POSITION_SETTINGS = (
-    _row("rope_theta", DEFAULT_THETA, *_rope_keys("rope_theta"), in_contract_v1=True, can_be_set=True),
+    _row("rope_theta", DEFAULT_THETA, *_rope_keys("rope_theta"), in_contract_v1=True, settable_by_fix=True),
     _row("rope_scaling", None, "rope_scaling", "rope_parameters", in_contract_v1=True),
     _row("partial_rotary_factor", 1.0, *_rope_keys("partial_rotary_factor"), in_contract_v1=True),
     _row(
@@ -111,7 +112,7 @@ _POSITION_SETTINGS = (
         "max_position_embeddings",
         changes="inputs",
         in_contract_v1=True,
-        can_be_set=True,
+        settable_by_fix=True,
     ),
     _row("sliding_window", None, "sliding_window"),
 )

@@ -13,7 +13,7 @@ import eagle3_spec
 from eagle3_spec.engines import ENGINES
 from testkit.drafts import Draft
 
-ROW = '    halve_logits: bool = setting(False, "halve_logits", can_be_set=True)\n'
+ROW = '    halve_logits: bool = setting(False, "halve_logits", settable_by_fix=True)\n'
 IN_MODEL = """
 
 _logits = Eagle3Draft.logits

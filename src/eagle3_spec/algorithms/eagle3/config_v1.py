@@ -23,6 +23,7 @@ _LLAMA_CLASS_PATTERN = r"^([A-Za-z0-9]*[Ll]ama[Ff]or|(Eagle3)?(Qwen2|Qwen2_5vl|Q
 
 def _check_class(name: str) -> str:
     if not re.fullmatch(_LLAMA_CLASS_PATTERN, name):
+        # The message completes the sentence "The value should be ...".
         raise ValueError("a class with a plain Llama layer, such as LlamaForCausalLMEagle3")
     return name
 

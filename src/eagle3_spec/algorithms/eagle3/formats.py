@@ -13,21 +13,21 @@ from eagle3_spec.spec.paths import ConfigPath
 
 @dataclass(frozen=True, eq=False)
 class Eagle3Format(TrainerFormat):
-    """A trainer format, with the conventions that only EAGLE-3 trainers differ in."""
+    """A `TrainerFormat` with extra fields for EAGLE-3."""
 
     model: type[DraftFields] = ConfigV2
     ids_path: ConfigPath = EAGLE_CONFIG_IDS
     id_offset: int | None = None
     """The number to add to a layer id in `ids_path` to get its tap.
 
-    None means SGLang's numbering if the ids are in eagle_config, and 0 otherwise.
+    If None, ids in eagle_config get the offset that SGLang uses for the target (usually 1), and other ids get 0.
     """
-    shares_ids: bool = True
-    """Whether `ids_path` also counts in configs of other formats. False if the key means something else there."""
+    ids_key_is_unambiguous: bool = True
+    """Whether to read layer ids from `ids_path` even in a config of another format."""
     embeds_in_each_layer: bool = False
     """Whether every layer reads the token embeddings. In a standard draft, only the first layer does."""
     redefines_norm_output: bool = False
-    """Whether the key norm_output means something different to the trainer than to the engines."""
+    """Whether the trainer uses norm_output to turn the final norm on, and not to choose the next step's input."""
 
 
 # These names come from llama.cpp's src/models/eagle3.cpp.
@@ -51,7 +51,7 @@ FORMATS = [
         "GGUF",
         lambda config: gguf.ARCHITECTURE in config,
         ids_path=(GGUF_ARCHITECTURE.taps_key,),
-        shares_ids=False,
+        ids_key_is_unambiguous=False,
         absolute_d2t=True,
         interleaved_qk=True,
         tensor_names=GGUF_ARCHITECTURE.tensor_names,
@@ -107,7 +107,7 @@ FORMATS = [
         AnyMark(Mark(class_is=_DEEPSPEC_CLASS), Mark(keys=("target_layer_ids", "ttt_length"))),
         ids_path=("target_layer_ids",),
         id_offset=1,
-        shares_ids=False,
+        ids_key_is_unambiguous=False,
         embeds_in_each_layer=True,
         classes={_DEEPSPEC_CLASS: "qwen3"},
     ),
@@ -131,7 +131,7 @@ def trainer_id_offsets(trainer_format: Eagle3Format) -> dict[ConfigPath, int]:
 
     Most of these keys count in every format, because converters copy them from one config to another.
     """
-    rows = (row for row in FORMATS if row.shares_ids or row is trainer_format)
+    rows = (row for row in FORMATS if row.ids_key_is_unambiguous or row is trainer_format)
     return {row.ids_path: row.id_offset or 0 for row in rows if row.ids_path not in (EAGLE_CONFIG_IDS, TOP_LEVEL_IDS)}
 
 

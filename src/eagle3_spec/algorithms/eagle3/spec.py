@@ -28,9 +28,9 @@ class Eagle3Settings(DecoderSettings):
     )
     bias: bool = setting(False, "bias", changes="tensors", in_contract_v1=True, bias_of="fc")
     use_aux_hidden_state: bool = setting(True, "eagle_config.use_aux_hidden_state", changes="inputs")
-    norm_before_residual: bool = setting(False, "norm_before_residual", can_be_set=True)
+    norm_before_residual: bool = setting(False, "norm_before_residual", settable_by_fix=True)
     norm_output: bool = setting(
-        False, "norm_output", "eagle_config.return_hidden_post_norm", can_be_set=True, affects_first_step=False
+        False, "norm_output", "eagle_config.return_hidden_post_norm", settable_by_fix=True, affects_first_step=False
     )
 
 

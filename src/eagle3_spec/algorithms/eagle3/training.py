@@ -142,11 +142,11 @@ def _eagle_config_ids(taps: Taps, target: TargetSpec, reference: Reference | Non
         ids = reference_ids
     else:
         ids = min(valid_ids, key=lambda candidate: len(versions_that_misread(candidate)))
-    reason = f"the same taps, in the numbering that {trainer.title} and SGLang use for this target"
+    reason = f"the list from which {trainer.title} and SGLang get the same taps for this target"
     if misreading := versions_that_misread(ids):
-        reason += f". SGLang {misreading[-1]} and earlier may read these ids as other taps"
+        reason += f". SGLang {misreading[-1]} and earlier may read different layers"
     values = {"eagle_config": {IDS_KEY: list(ids), "use_aux_hidden_state": True}}
-    return Choice(values, reason, f"the ids {show(ids)} in eagle_config")
+    return Choice(values, reason, f"layer ids {show(ids)} in eagle_config")
 
 
 def _standard_config(values: Config, target: "Target") -> Config:

@@ -23,7 +23,7 @@ from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
 from eagle3_spec.wording import are, listing
 
-_CONVERT_AGAIN = "Convert A again, and check how the converter names, splits and reshapes these tensors."
+_CONVERT_AGAIN = "If B is a conversion of A, check how the converter names, splits and reshapes tensors."
 
 # The largest relative change that a cast to another float dtype causes, and the largest that quantisation causes.
 _MAX_CAST_CHANGE = 0.01

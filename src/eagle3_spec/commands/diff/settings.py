@@ -41,7 +41,7 @@ def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
 def _plain_values(a: DraftSpec, b: DraftSpec) -> dict[str, tuple[Any, Any]]:
     """Return A's and B's value of each setting that can be compared directly."""
     attention_sizes = a.attention_sizes if a.mla == b.mla else ()
-    options = (setting.name for setting in a.plain_settings() if setting.changes != "computation")
+    options = (setting.name for setting in a.field_settings() if setting.changes != "computation")
     names = (*_SIZES, *attention_sizes, "draft_vocab_size", *options)
     values = {name: (getattr(a, name), getattr(b, name)) for name in names}
     if a.dtype and b.dtype:

@@ -62,8 +62,8 @@ def fix_checkpoint(
         taps: The taps that the draft was trained on, if its config does not show them. For example, `[2, 30, 58]`
             means that the draft reads the target's hidden states after 2, 30 and 58 layers.
         dry_run: Return the list of changes without writing anything.
-        settings: Config values to overwrite. Give the trained value of `rope_theta`, `norm_before_residual` or
-            `norm_output` if the config has a wrong one, or a new `max_position_embeddings`.
+        settings: Config values to overwrite, such as the trained `rope_theta` or a new `max_position_embeddings`.
+            `eagle3-spec fix --help` lists the keys.
         reorder_fc: Reorder the column blocks of `fc` into ascending order of taps, which the engines expect. Use it if
             the draft was trained on another order, and give `taps` in that order.
         drop_embedding: Remove the draft's embedding table, so that the engines use the target's.

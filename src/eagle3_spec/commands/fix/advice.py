@@ -12,7 +12,7 @@ from eagle3_spec.report.validation import Finding, Report
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.draft import Taps
-from eagle3_spec.wording import listing
+from eagle3_spec.wording import lower_first
 
 _MAX_TENSORS = 10_000  # each trial reads every header again, and no real draft has this many tensors
 
@@ -40,7 +40,10 @@ def with_fix_advice(result: CheckResult) -> Report:
         overrides = Overrides(_placeholder_taps(result.draft) if needs_taps else None)
         for engines in _engine_flags_to_try(finding, options):
             if _removes(trial(engines or DEFAULT_ENGINES, overrides), finding):
-                hint = f"{_advice(engines, needs_taps, result)} Otherwise: {finding.hint}"
+                rest = recorded.hint_after_fix
+                if rest is None:
+                    rest = f"Alternatively, {lower_first(finding.hint)}"
+                hint = f"{_advice(engines, needs_taps, result)} {rest.strip()}".strip()
                 findings[findings.index(finding)] = finding.model_copy(update={"hint": hint})
                 break
     return report.model_copy(update={"findings": findings})
@@ -76,14 +79,17 @@ def _removes(plan: Plan | None, finding: Finding) -> bool:
 
 
 def _advice(engines: tuple[str, ...], needs_taps: bool, result: CheckResult) -> str:
-    command = f"eagle3-spec fix --engine {','.join(engines)}" if engines else "eagle3-spec fix"
-    inputs = []
-    if needs_taps:
-        command += " --taps A,B,C"
-        inputs.append("the taps that the draft was trained on")
+    words = ["eagle3-spec fix DRAFT COPY"]
     if result.options.target:
-        inputs.append("the same --target")
-    if any(recorded.ignored and recorded.finding.severity == "error" for recorded in result.found):
-        inputs.append("the same --ignore")
-    with_inputs = f" with {listing(inputs)}" if inputs else ""
-    return f"Run `{command}`{with_inputs} to write a corrected copy."
+        words.append("--target TARGET")
+    if engines:
+        words.append(f"--engine {','.join(engines)}")
+    if needs_taps:
+        words.append("--taps A,B,C")
+    ignored_errors = (
+        record.finding for record in result.found if record.ignored and record.finding.severity == "error"
+    )
+    if ignored_rules := dict.fromkeys(finding.rule for finding in ignored_errors):
+        words.append(f"--ignore {','.join(ignored_rules)}")
+    taps = ", where A,B,C are the taps that the draft was trained on" if needs_taps else ""
+    return f"Write a corrected copy with `{' '.join(words)}`{taps}."

@@ -75,6 +75,10 @@ def fix_config(rewrite: Rewrite, taps: Taps | None) -> None:
             "The config has no rope_theta, and the files do not show whether the draft was trained with the default "
             f"10000 or with the target's {draft.target.rope_theta:g}. Add the trained rope_theta to the config."
         )
+    if draft.document and draft.document.faults:
+        if "\N{REPLACEMENT CHARACTER}" in draft.document.text:
+            raise Refusal("config.json has bytes that are not UTF-8, and fix cannot guess them. Save it as UTF-8.")
+        rewrite.changes.append("config.json rewritten as plain UTF-8 JSON (a repeated key keeps its last value)")
     _fix_errors(rewrite)
     is_speculators_config = draft.from_weights.trainer_format.nested
     if is_speculators_config and not all(_builds_correct_model(engine, draft, taps) for engine in rewrite.engines):
@@ -97,10 +101,6 @@ def _fix_errors(rewrite: Rewrite) -> None:
     spec = draft.from_weights
     fields = draft.parsed.flat
     trainer = spec.trainer_format.title
-    if draft.document and draft.document.faults:
-        if "\N{REPLACEMENT CHARACTER}" in draft.document.text:
-            raise Refusal("config.json has bytes that are not UTF-8, and fix cannot guess them. Save it as UTF-8.")
-        rewrite.changes.append("config.json rewritten as plain UTF-8 JSON (a repeated key keeps its last value)")
     for path, _, value in draft.parsed.mistyped_values():
         rewrite.set(path, value, "the same value, in the JSON type that the engines need")
     for implied in draft.layout_or_assumed.implied:

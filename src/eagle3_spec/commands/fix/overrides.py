@@ -21,7 +21,7 @@ from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD
 from eagle3_spec.wording import clip, listing, show, suggestion
 
 _SETTINGS = {name: setting for algorithm in ALGORITHMS for name, setting in algorithm.settings.items()}
-SETTABLE = sorted(name for name, setting in _SETTINGS.items() if setting.can_be_set)
+SETTABLE = sorted(name for name, setting in _SETTINGS.items() if setting.settable_by_fix)
 SettingValues = Mapping[str, float | bool]
 
 

@@ -57,11 +57,11 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
 
     if not overrides.taps and _id_lists_changed(rewrite):
         rewrite.changes.append(
-            "the new aux layer ids assume that the original config had the right taps "
-            "(`eagle3-spec probe --diagnose` checks this)"
+            "note: the new layer ids come from the original config; `eagle3-spec probe --diagnose` checks that "
+            "training used them"
         )
     if draft.contract not in (None, report.contract):
-        rewrite.changes.append(f"contract: {draft.contract} → {report.contract} (as a result of the changes above)")
+        rewrite.changes.append(f"the config now meets schema {report.contract} instead of {draft.contract}")
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
 

@@ -1,4 +1,4 @@
-"""The changes that `fix` makes to tensor names and to the vocabulary maps. The values of the weights never change."""
+"""The changes that `fix` makes to the tensors. Weights may be renamed or copied, but are never recomputed."""
 
 import struct
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _EXACT_BELOW = {"BF16": 2**8, "F16": 2**11, "F32": 2**24, "F64": 2**53}
 
 def fix_tensors(rewrite: Rewrite) -> None:
     """Make every change to the tensors that the engines need."""
-    _copy_later_norms(rewrite)
+    _copy_norms_to_aliases(rewrite)
     _fix_d2t(rewrite)
     _add_d2t_from_side_file(rewrite)
     _fix_t2d(rewrite)
@@ -56,10 +56,10 @@ def _rename_tensors(rewrite: Rewrite) -> None:
         rewrite.changes.append(f"{count(len(renamed), 'tensor')} renamed, {example} (the names that the engines load)")
 
 
-def _copy_later_norms(rewrite: Rewrite) -> None:
-    """Store a norm under both of its names, if an engine reads the other one.
+def _copy_norms_to_aliases(rewrite: Rewrite) -> None:
+    """Copy each trained norm to the name that an engine reads, replacing any other tensor with that name.
 
-    In the layers after the first, the engines use different names for the norm before attention.
+    From the second layer on, the engines use different names for the norm before attention.
     """
     layout = rewrite.draft.layout
     suffixes_read = tuple(f".{engine.later_norm}.weight" for engine in rewrite.engines)

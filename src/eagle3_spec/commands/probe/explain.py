@@ -146,7 +146,7 @@ def engine_notes(validated: CheckResult, measured_engine: str | None) -> Iterato
     for key, engine_result in validated.engine_results.items():
         issues = engine_result.issues_with_flags
         label = engine_result.engine.label
-        reasons = "; it ".join(issue.reason for issue in issues if issue.is_decided)
+        reasons = "; it ".join(issue.reason for issue in issues if issue.is_certain)
         if key == measured_engine:
             yield from (f"{label} {issue.reason}." for issue in issues)
         elif measured_engine is None and any(issue.effect == "fails" for issue in issues):
@@ -169,7 +169,7 @@ def _causes_in_files(validated: CheckResult, coverage: float) -> Iterator[str]:
 
 
 def _cause_in_engine(validated: CheckResult, engine: str | None) -> Iterator[str]:
-    if engine and any(issue.is_decided for issue in validated.engine_results[engine].issues_with_flags):
+    if engine and any(issue.is_certain for issue in validated.engine_results[engine].issues_with_flags):
         yield (
             f"A likely cause is that {validated.engine_results[engine].engine.label} loads the draft incorrectly. "
             "Run the "

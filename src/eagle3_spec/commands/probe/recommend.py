@@ -23,7 +23,8 @@ TOO_FEW_SEQUENCES = (
     f"There are too few sequences to try other settings. Provide at least {2 * MIN_HELD_OUT} different sequences."
 )
 # In every correct draft that was measured, removing the attention lowers the fit by much more than this fraction.
-_MIN_LOSS_WITHOUT_ATTENTION = 0.1
+# The fit is the chance that a sampled draft token is accepted (see `Scorer.fit`).
+_MIN_FIT_DROP_WITHOUT_ATTENTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def recommend(trials: Trials, current: Settings, space: SearchSpace) -> Recommen
         from_search = from_search.with_value(name, recommended.value(name))
     if recommended == current:
         return Recommendation(current, best_fit, current)
-    # The held-out sequences helped to choose `recommended`, so they may overrate it. They played no part in the
-    # search, so the search's own result must raise the accept length too.
+    # `recommended` was chosen partly on the held-out sequences, so its gain there is biased upwards. As an unbiased
+    # check, also require a gain from `from_search`, which was chosen without them.
     is_worth_applying = all(_raises_accept_length(trials, new, current) for new in (recommended, from_search))
     gain = _accept_length_gain(trials, recommended, current)
     return Recommendation(current, best_fit, recommended, gain, is_worth_applying)
@@ -73,9 +74,9 @@ def _find_useless_part(trials: Trials, settings: Settings) -> str | None:
     if trials.confirms(settings.with_value("removed_part", "mlp"), settings):
         return "MLP"
     # The newest token enters the layer only through the attention, so removing a working attention must hurt.
-    loss = trials.gain(settings, settings.with_value("removed_part", "self_attn"), trials.held_out)
-    min_loss = _MIN_LOSS_WITHOUT_ATTENTION * trials.fit(settings, trials.held_out)
-    return "attention" if loss.mean + (loss.margin or 0) < min_loss else None
+    fit_drop = trials.gain(settings, settings.with_value("removed_part", "self_attn"), trials.held_out)
+    min_fit_drop = _MIN_FIT_DROP_WITHOUT_ATTENTION * trials.fit(settings, trials.held_out)
+    return "attention" if fit_drop.mean + (fit_drop.margin or 0) < min_fit_drop else None
 
 
 def _keep_confirmed_changes(trials: Trials, current: Settings, best_fit: Settings, space: SearchSpace) -> Settings:
@@ -130,15 +131,15 @@ def advise_fix(validated: CheckResult, in_config: Settings, result: Recommendati
     if container := validated.draft.location.config_container:
         hint = "Probe the checkpoint that it was converted from, fix that checkpoint, and convert it again."
         return FixAdvice(None, [f"`fix` cannot write a {container.title}. {hint}"])
-    trained = _apply_recommendation(in_config, result)
-    names_to_set = [name for name in trained.changed_names(in_config) if name in SETTABLE]
-    taps = trained.taps if result.recommended.taps != result.current.taps else None
+    corrected = _apply_recommendation(in_config, result)
+    names_to_set = [name for name in corrected.changed_names(in_config) if name in SETTABLE]
+    taps = corrected.taps if result.recommended.taps != result.current.taps else None
     overrides = Overrides(
         taps,
         reorder_fc=bool(taps and taps != ascending(taps)),
-        drop_embedding=in_config.own_embedding and not trained.own_embedding,
+        drop_embedding=in_config.own_embedding and not corrected.own_embedding,
     )
-    location, _ = with_settings(validated.draft.location, {name: trained.value(name) for name in names_to_set})
+    location, _ = with_settings(validated.draft.location, {name: corrected.value(name) for name in names_to_set})
     options = Options("structure", validated.options.target, report_verdicts=False, ignore=validated.options.ignore)
     requested = (engine,) if engine else DEFAULT_ENGINES
     engines, plan = _plan_for_some_engine(check(location, options), overrides, requested)
@@ -158,7 +159,7 @@ def advise_fix(validated: CheckResult, in_config: Settings, result: Recommendati
     words = _command_with_paths(validated)
     words += flag("--engine", engines[0] if len(engines) == 1 else None)
     for name in names_to_set:
-        words += ["--set", f"{name}={trained.format_value(name)}"]
+        words += ["--set", f"{name}={corrected.format_value(name)}"]
     words += ["--drop-embedding"] if overrides.drop_embedding else []
     words += flag("--ignore", ",".join(validated.options.ignore))
     words += ["--reorder-fc"] if overrides.reorder_fc else []
@@ -169,13 +170,13 @@ def advise_fix(validated: CheckResult, in_config: Settings, result: Recommendati
 def _apply_recommendation(in_config: Settings, result: Recommendation) -> Settings:
     """Return the config's settings, with only those changes for which the probe has evidence."""
     new, old = result.recommended, result.current
-    trained = in_config
+    corrected = in_config
     for name in new.changed_names(old):
-        trained = trained.with_value(name, new.value(name))
+        corrected = corrected.with_value(name, new.value(name))
     if new.taps != old.taps and ascending(new.taps) == ascending(old.taps):
         # The evidence concerns only the order, so the config's layers stay.
-        return trained.with_value("taps", in_order_of(new.taps, in_config.taps))
-    return trained
+        return corrected.with_value("taps", in_order_of(new.taps, in_config.taps))
+    return corrected
 
 
 def _plan_for_some_engine(

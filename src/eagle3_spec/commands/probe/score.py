@@ -41,7 +41,7 @@ class Score:
     hits: list[Tally]
     """How often the draft and the target pick the same token."""
     overlaps: list[Tally]
-    """Empty if the target's probabilities are not available."""
+    """The chance that a sampled draft token is accepted. Empty if the target's probabilities are not available."""
     rounds: list[Tally]
     """The rounds that a server would run if it stopped drafting at this step, and the tokens that they generate."""
     covered: Tally
@@ -86,7 +86,7 @@ class Scorer:
         return Score(hits, overlaps, rounds, _tally(is_covered, is_answer), _count_greedy_tokens(trace))
 
     def fit(self, settings: Settings, trace: Trace, step: int) -> float:
-        """Return the fit: the mean overlap at this step, counted from 1, at the temperature that suits the draft best.
+        """Return the mean overlap at one draft step (the first is 1), with the draft at its best temperature.
 
         Return the top-1 agreement instead if the target's probabilities are not available.
         """

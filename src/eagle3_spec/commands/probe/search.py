@@ -21,8 +21,8 @@ _MAX_TAP_MOVE = 3
 _MAX_PERMUTED_TAPS = 4
 # A comparison stops after this many sequences if its result is already clear.
 _EARLY_STOPS = (8, 16, 32)
-# A clear difference exceeds this many 95% margins, or about three standard errors. The bar is high because the search
-# compares many settings, and each of them several times.
+# A margin is half the width of a 95% confidence interval. A difference is clear if it exceeds this many margins, or
+# about three standard errors. The bar is high because the search makes many comparisons.
 _CLEAR_MARGINS = 1.5
 # A difference below this fraction of the fit is never clear. The fit has a small bias that more text does not remove.
 _MIN_RELATIVE_GAIN = 0.005
@@ -104,7 +104,7 @@ class Trials:
         return Outcome(gain, is_clear=False)
 
     def confirms(self, new: Settings, old: Settings) -> bool:
-        """Return whether `new` fits better on the held-out sequences. For this single test, one margin is enough."""
+        """Return whether `new` fits better on the held-out sequences, with 95% confidence."""
         gain = self.gain(new, old, self.held_out)
         return gain.margin is not None and gain.mean > max(gain.margin, self._min_gain(new, old, self.held_out))
 

@@ -34,7 +34,7 @@ class Settings:
 
     @classmethod
     def from_spec(cls, spec: DraftSpec, own_embedding: bool) -> "Settings":
-        flags = [row for row in spec.plain_settings() if row.can_be_set and isinstance(row.default, bool)]
+        flags = [row for row in spec.field_settings() if row.settable_by_fix and isinstance(row.default, bool)]
         return cls(
             taps=spec.taps or (),
             rope_theta=spec.rope.theta,

@@ -60,7 +60,7 @@ class Options(ArgumentParser):
     @property
     def is_complete(self) -> bool:
         """Whether all flags are known. False if a variable or an unreadable file may set more flags."""
-        return not self._may_have_hidden_flags and not self.unresolved_positions
+        return not self._may_have_hidden_flags and not self.unresolved_argument_positions
 
     def lookup(self, name: str) -> list[str] | None:
         """Mark a flag as checked and return its values. Return None if it is absent, off, or not in this release."""
@@ -123,7 +123,7 @@ class Options(ArgumentParser):
         overrides = " ".join(self.values.get(self.flags[name].setting, ()))
         if any(word in overrides for word in _RELEVANT_OVERRIDES):
             cause = f"eagle3-spec does not apply the overrides in {name}"
-            self.add_hidden_flags(cause, "Write those settings into the model's config.json instead.")
+            self.report_unreadable_flags(cause, "Write those settings into the model's config.json instead.")
 
     def check_load_format(self, name: str) -> None:
         """Report the load format `dummy`. Other formats are not checked, so the flag is not marked as checked."""
@@ -146,7 +146,7 @@ class Options(ArgumentParser):
     def add_unknown(self, cause: str, fix: str) -> None:
         self.problems.append(Issue("unknown", f"cannot be checked, because {cause}", fix=fix))
 
-    def add_hidden_flags(self, cause: str, fix: str) -> None:
+    def report_unreadable_flags(self, cause: str, fix: str) -> None:
         """Make the verdict unknown because of something that may set any flag. Missing flags are then not reported."""
         self.add_unknown(cause, fix)
         self._may_have_hidden_flags = True
@@ -165,7 +165,7 @@ class Options(ArgumentParser):
         except (UnreadableFile, InvalidYaml) as error:
             if isinstance(error, UnreadableFile) or is_unresolved(text):
                 fix = "Run this check where the file can be read, or put the file's flags on the command line."
-                self.add_hidden_flags(f"{subject} {error}", fix)
+                self.report_unreadable_flags(f"{subject} {error}", fix)
             else:
                 self.add_error(f"crashes, because {subject} {error}", "Write one `flag: value` pair on each line.")
             return None
@@ -202,8 +202,9 @@ class Options(ArgumentParser):
 
     def finish(self, flags: Flags) -> Flags:
         """Return the flags with all problems added. Call this last, because looking up a flag can add a problem."""
-        if self.unresolved_positions:
-            cause = f"an argument {self.unresolved_positions[0]} has an unknown value, which may contain more flags"
+        if self.unresolved_argument_positions:
+            position = self.unresolved_argument_positions[0]
+            cause = f"an argument {position} has an unknown value, which may contain more flags"
             self.add_unknown(cause, VARIABLE_HINT)
         if any(name in ("-h", "--help") for name, _ in self.used_flags):
             self.add_error("prints its help and exits", "Remove --help.")
@@ -219,8 +220,8 @@ class Options(ArgumentParser):
         problems = self.problems
         is_rejected = bool(errors or self.unsupported)
         if is_rejected:  # a problem such as a missing draft may only be a consequence of the rejected flag
-            problems = [issue for issue in problems if not issue.is_decided]
-        if is_rejected or any(issue.is_decided for issue in problems):
+            problems = [issue for issue in problems if not issue.is_certain]
+        if is_rejected or any(issue.is_certain for issue in problems):
             # An ignored argument is normally a warning, but here it may be the cause of the failure.
             problems = [*ignored, *problems]
             ignored = []

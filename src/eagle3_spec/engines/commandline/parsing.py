@@ -57,7 +57,7 @@ class ArgumentParser:
     """The flags and values that this release rejects, but that another release may accept."""
     ignored: list[Issue] = field(default_factory=list)
     """The arguments that are accepted but have no effect."""
-    unresolved_positions: list[str] = field(default_factory=list)
+    unresolved_argument_positions: list[str] = field(default_factory=list)
     """The position of each variable that may expand to more flags, as a phrase such as "after --port"."""
 
     def parse(self, words: Iterable[str]) -> None:
@@ -70,7 +70,7 @@ class ArgumentParser:
                 while remaining:
                     self._add_positional(remaining.popleft(), "after --")
             elif self._may_expand_to_flags(word):
-                self.unresolved_positions.append(position)
+                self.unresolved_argument_positions.append(position)
                 self._pop_values(remaining)
             elif self._is_flag(word) or _TYPOGRAPHIC_DASH.match(word):
                 previous_flag = self._add_flag(word, remaining, position) or previous_flag
@@ -128,8 +128,8 @@ class ArgumentParser:
         """Store a positional argument, or report an extra word without printing it, because it may be a secret."""
         if len(self.positionals) < self.max_positionals:
             self.positionals.append(word)
-        elif self.unresolved_positions or any(map(is_unresolved, self.positionals)):
-            self.unresolved_positions.append(position)
+        elif self.unresolved_argument_positions or any(map(is_unresolved, self.positionals)):
+            self.unresolved_argument_positions.append(position)
         elif word.startswith("#"):
             self.add_error(f"receives a comment as an argument {position}", "Move the comment out of the command.")
         else:
@@ -169,7 +169,7 @@ class ArgumentParser:
     def _store(self, name: str, flag: Flag, values: list[str]) -> None:
         later_values = values[1:]
         if any(UNRESOLVED_WORDS in value for value in values) or any(value[:1] == UNRESOLVED for value in later_values):
-            self.unresolved_positions.append(f"after {name}")
+            self.unresolved_argument_positions.append(f"after {name}")
         if any(_TYPOGRAPHIC_DASH.match(value) for value in later_values):
             reason = f"reads the next flag as another value of {name}, because that flag starts with a typographic dash"
             self.ignored.append(Issue("degrades", reason, fix="Replace the dash with plain hyphens."))

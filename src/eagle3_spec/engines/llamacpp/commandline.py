@@ -30,7 +30,9 @@ def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     has_other_target = any(parser.flags[name].setting in options.values for name in _OTHER_TARGET_FLAGS)
     types = _speculative_types(options, parser)
     if not draft and (options.has("--hf-repo-draft") or options.has("--models-preset") or (has_other_target and types)):
-        options.add_hidden_flags("the draft comes from a repository or a preset", "Pass the draft's file with -md.")
+        options.report_unreadable_flags(
+            "the draft comes from a repository or a preset", "Pass the draft's file with -md."
+        )
     if options.is_complete:
         if not target and not has_other_target:
             options.add_failure(NO_TARGET, "Pass the target's file with -m.")

@@ -34,7 +34,9 @@ class SGLang(SGLangServer):
         reject_speculators_config(draft)
         architecture = draft.from_config.architecture
         if (layer_kind := self.layer_kind(architecture)) is None:
-            raise EngineFailure(f"has no EAGLE-3 draft class {clip(architecture)}", "class", ("architectures",))
+            raise EngineFailure(
+                f"does not recognise the architecture {clip(architecture)}", "class", ("architectures",)
+            )
         spec = self._build_mla(draft) if layer_kind == "mla" else self._build_llama(draft)
         if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))

@@ -30,7 +30,7 @@ def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     config = (options.read_config_file(config_path) if config_path else None) or {}
     if options.has("--set"):
         cause = "eagle3-spec does not apply the overrides in --set"
-        options.add_hidden_flags(cause, f"Write those settings into the {CONFIG_FILE} file instead.")
+        options.report_unreadable_flags(cause, f"Write those settings into the {CONFIG_FILE} file instead.")
     if (options.text("--backend") or "pytorch") != "pytorch":
         options.add_unknown("eagle3-spec supports only TensorRT-LLM's PyTorch backend", "Remove --backend.")
     speculative = config[_SPECULATIVE] if isinstance(config.get(_SPECULATIVE), dict) else {}

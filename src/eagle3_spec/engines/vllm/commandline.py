@@ -38,7 +38,9 @@ def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     options.parse(normalise_arguments(options, words))
     if "--omni" in words:
         options.unsupported.clear()
-        options.add_hidden_flags("--omni passes the command to vLLM Omni, whose flags are not known", "Remove --omni.")
+        options.report_unreadable_flags(
+            "--omni passes the command to vLLM Omni, whose flags are not known", "Remove --omni."
+        )
     options.check_config_file_was_read()
     options.check_overrides("--hf-overrides")
     options.check_load_format("--load-format")
@@ -67,7 +69,7 @@ def _target(options: Options) -> str | None:
         reason = "ignores a positional model argument when it is started with `python -m`"
         options.add_failure(reason, "Put --model before the model.")
     elif is_module and is_unresolved(positional):
-        options.unresolved_positions.append("that follows no flag")
+        options.unresolved_argument_positions.append("that follows no flag")
     elif not target and options.is_complete:
         options.add_failure(f"{NO_TARGET}, so it serves its default model", MODEL_FIRST_HINT)
     options.check_path("target", target)
@@ -77,7 +79,7 @@ def _target(options: Options) -> str | None:
 def _json_object(options: Options, name: str, text: str | None) -> dict[str, Any] | None:
     """Parse the JSON object in a flag's value, without its null entries. Return None if it cannot be read.
 
-    The reason for None is reported, either here or by the parser.
+    If this returns None, the problem has been reported, here or by the parser.
     """
     if not text or text == "None":
         return {}
@@ -92,7 +94,7 @@ def _json_object(options: Options, name: str, text: str | None) -> dict[str, Any
         if not isinstance(parsed, dict) and not is_unresolved(text):
             options.add_failure(f"needs a JSON object for {name}", f"Write an object, as in {_EXAMPLE}.")
     if is_unresolved(text):
-        options.add_hidden_flags(f"{name} contains a variable, whose value is not known", VARIABLE_HINT)
+        options.report_unreadable_flags(f"{name} contains a variable, whose value is not known", VARIABLE_HINT)
     return None
 
 
@@ -129,7 +131,7 @@ def _find_draft_in_subfolder(options: Options, speculative: dict[str, Any], targ
             speculative |= {"subfolder": subfolder, "model": path}
         elif not os.path.lexists(target) and subfolder == "eagle3":
             cause = "the command does not name a draft, and the target may have a draft in its subfolder eagle3"
-            options.add_hidden_flags(cause, f'Set "model" or "subfolder" in {CONFIG}.')
+            options.report_unreadable_flags(cause, f'Set "model" or "subfolder" in {CONFIG}.')
 
 
 def _check_draft(options: Options, speculative: dict[str, Any], target: str | None) -> None:
@@ -163,7 +165,7 @@ def _report_missing_draft(options: Options, speculative: Mapping[str, Any], targ
         options.add_failure(NO_DRAFT, f'Set "model" in {CONFIG} to the path of the draft.')
     elif target and target.startswith(UNRESOLVED) and "/" not in target and not options.invocation.broken:
         cause = f"the command does not name a draft, and {show_safely(target)} may contain more flags"
-        options.add_hidden_flags(cause, VARIABLE_HINT)
+        options.report_unreadable_flags(cause, VARIABLE_HINT)
     else:
         options.add_degradation(NO_DRAFT, "Add the flags that `eagle3-spec launch` prints.")
 

@@ -26,8 +26,9 @@ class DraftingLimit:
     def issue(self, draft: Checkpoint) -> Issue:
         if self.is_certain:
             reason = (
-                f"can draft only up to {self.length:,} tokens, although max_model_len is {self.server_context:,}, so "
-                "a single longer request stops drafting for the whole batch, or overruns the draft's RoPE table"
+                f"can draft only for sequences of up to {self.length:,} tokens, but max_model_len is "
+                f"{self.server_context:,}. A single longer request stops drafting for the whole batch, or "
+                "overruns the draft's RoPE table"
             )
         else:
             reason = (

@@ -58,7 +58,9 @@ class VLLM(VLLMServer):
         architecture = draft.from_config.architecture
         layer_kind = self._speculators_layer_kind(draft) if is_speculators else self.layer_kind(architecture)
         if layer_kind is None:
-            raise EngineFailure(f"has no EAGLE-3 draft class {clip(architecture)}", "class", ("architectures",))
+            raise EngineFailure(
+                f"does not recognise the architecture {clip(architecture)}", "class", ("architectures",)
+            )
         _check_config(draft, layer_kind)
         spec = as_eagle3(
             spec_through_transformers(self.release, draft, layer_kind, self._rope(draft, layer_kind, flags))

@@ -44,7 +44,7 @@ _ALLOWED = {
     *_HARMLESS,
 }
 # Everything else that torch.load(weights_only=True) allows. These names are safe, but their tensors are unsupported.
-_SAFE_BUT_UNREAD = re.compile(
+_SAFE_BUT_UNSUPPORTED = re.compile(
     rf"torch\.((cuda\.)?(sparse\.)?({'|'.join(_STORAGES)}|ComplexDouble|QU?Int(8|32|[24]x[24]))(Tensor|Storage)|Tensor"
     r"|nn\.parameter\.Parameter|storage\.TypedStorage|serialization\._get_layout|u?int[1-7]|float4_e2m1fn_x2"
     r"|(qu?int|bits|complex)[0-9x]+|per_(tensor|channel)_(symmetric|affine(_float_qparams)?)"
@@ -87,7 +87,7 @@ class OtherTensor(Enum):
 
     META = auto()
     """A tensor that was saved from the meta device, and so has no values."""
-    UNREAD = auto()
+    UNSUPPORTED = auto()
     """A tensor that is sparse, nested, quantised by torch itself, or of a rare dtype."""
 
 
@@ -158,7 +158,7 @@ class _Machine:
     def push_global(self, module: Any, name: Any) -> None:
         if not isinstance(module, str) or not isinstance(name, str):
             raise TypeError
-        if f"{module}.{name}" not in _ALLOWED and not _SAFE_BUT_UNREAD.fullmatch(f"{module}.{name}"):
+        if f"{module}.{name}" not in _ALLOWED and not _SAFE_BUT_UNSUPPORTED.fullmatch(f"{module}.{name}"):
             raise UnsafePickle(f"{module}.{name}")
         self.stack.append(_Global(f"{module}.{name}"))
 
@@ -187,7 +187,7 @@ def _storage(reference: Any) -> _Storage | OtherTensor:
     match reference:
         case ("storage", _Global(type_name), str(key), str(), int(count), *_):
             if type_name not in _DTYPES:
-                return OtherTensor.UNREAD
+                return OtherTensor.UNSUPPORTED
             return _Storage(key, _DTYPES[type_name], count * BITS[_DTYPES[type_name]] // 8)
     raise TypeError
 
@@ -209,14 +209,14 @@ def _describe_call(function: Any, arguments: Any) -> Any:
     if function.name == _META:
         return OtherTensor.META
     if function.name not in _ALLOWED:
-        return OtherTensor.UNREAD
+        return OtherTensor.UNSUPPORTED
     raise TypeError
 
 
 def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView | OtherTensor:
     storage, offset, shape, strides = arguments[:4]
-    if storage is OtherTensor.UNREAD or (isinstance(dtype, _Global) and dtype.name not in _DTYPES):
-        return OtherTensor.UNREAD
+    if storage is OtherTensor.UNSUPPORTED or (isinstance(dtype, _Global) and dtype.name not in _DTYPES):
+        return OtherTensor.UNSUPPORTED
     if not (isinstance(storage, _Storage) and isinstance(shape, tuple) and isinstance(strides, tuple)):
         raise TypeError
     if not len(shape) == len(strides) <= _MAX_RANK or not isinstance(dtype, _Global | None):

@@ -98,7 +98,7 @@ def _tensor_views(name: str, state: Any) -> dict[str, TensorView]:
             f"{name} has no values for {listing(meta_tensors)}, because the weights were saved from the meta device."
         )
         raise FileFault("weights-missing", name, message, "Load or gather the weights, and save them again.")
-    if unread := [key for key, value in state.items() if value is OtherTensor.UNREAD]:
+    if unread := [key for key, value in state.items() if value is OtherTensor.UNSUPPORTED]:
         message = f"{name} stores {listing(unread)} in an unsupported form, such as a sparse tensor."
         raise UnsupportedFile(f"{message} Save plain dense tensors.")
     if non_tensors := [

@@ -12,7 +12,7 @@ from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.wording import listing
+from eagle3_spec.wording import listing, lower_first
 
 FAMILY = Family("engines", needs_verdicts=True)
 _ALREADY_REPORTED = "other findings already report the cause"
@@ -69,7 +69,7 @@ def serving_command(run: Run) -> Iterator[Problem]:
         uncertain = [*engine_result.gpu_issues, *engine_result.flags.warnings]
         for issue in [*engine_result.issues, *uncertain]:
             if _is_caused_by_command(run, engine_result, issue):
-                severity: Severity | None = None if issue.is_decided and issue not in uncertain else "warning"
+                severity: Severity | None = None if issue.is_certain and issue not in uncertain else "warning"
                 message = f"With this command, {engine_result.engine.label} {issue.reason}."
                 yield Problem(message, str(issue.fix), issue.path, engine=key, severity=severity)
 
@@ -104,7 +104,7 @@ def _check_named_engines(run: Run) -> Iterator[Problem]:
         tp_issues = [issue for issue in engine_result.issues if is_tp_reported and issue.topic == "split"]
         unreported = [
             issue
-            for issue in _decided(engine_result.issues)
+            for issue in _certain(engine_result.issues)
             if issue not in tp_issues and not _is_caused_by_command(run, engine_result, issue)
         ]
         if unreported:
@@ -127,31 +127,36 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
         yield from _unexplained_warnings(run)
         raise Skipped("target", "no target was given")
     engine_results = run.engine_results.values()
-    if all(_decided(engine_result.issues_with_flags) for engine_result in engine_results):
+    if all(_certain(engine_result.issues_with_flags) for engine_result in engine_results):
         for key, engine_result in run.engine_results.items():
-            yield _engine_error(run, key, _decided(engine_result.issues_with_flags))
+            yield _engine_error(run, key, _certain(engine_result.issues_with_flags))
         return
     warnings = list(_unexplained_warnings(run))
     yield from warnings
     if not any(engine_result.serves_with_flags for engine_result in engine_results):
-        reasons = " ".join(
-            f"{engine_result.sentence(engine_result.issues_with_flags[0])}." for engine_result in engine_results
-        )
-        advice = "Fix the cause if you can. If you have tested the draft in your engine, add --ignore engine-verdict."
-        raise CannotCheckError(f"No engine is known to serve this draft with this target. {reasons} {advice}")
+        advice = "If you have tested the draft in your engine, add --ignore engine-verdict."
+        raise CannotCheckError(f"Cannot tell whether any engine serves this draft. {_first_issues(run)} {advice}")
     if len(warnings) < sum(engine_result.outcome in ("fails", "degrades") for engine_result in engine_results):
         raise Skipped("explained", _ALREADY_REPORTED)
 
 
-def _decided(issues: list[Issue]) -> list[Issue]:
-    return [issue for issue in issues if issue.is_decided]
+def _first_issues(run: Run) -> str:
+    """Describe each engine's first issue. An issue that all the engines share is described once."""
+    issues = [(result, result.issues_with_flags[0]) for result in run.engine_results.values()]
+    if len(issues) > 1 and len({issue.reason for _, issue in issues}) == 1:
+        return f"Each of {listing(result.engine.title for result, _ in issues)} {issues[0][1].reason}."
+    return " ".join(f"{result.sentence(issue)}." for result, issue in issues)
+
+
+def _certain(issues: list[Issue]) -> list[Issue]:
+    return [issue for issue in issues if issue.is_certain]
 
 
 def _unexplained_warnings(run: Run) -> Iterator[Problem]:
     """Yield a warning for each engine that has an issue which no other finding explains."""
     explained = {record.explains for record in run.found if record.explains and not record.unselected}
     for key, engine_result in run.engine_results.items():
-        decided = _decided(engine_result.issues)
+        decided = _certain(engine_result.issues)
         if issues := [issue for issue in decided if not issue.from_finding and issue.topic not in explained]:
             yield _engine_problem(key, engine_result, issues, suggest_other_engine=True)
 
@@ -171,7 +176,8 @@ def _engine_error(run: Run, key: str, issues: list[Issue]) -> Problem:
     details = [cause.finding.message for cause in causes if cause.finding.message not in problem.message]
     message = " ".join([problem.message, *details])
     hint = _upgrade_first(engine_result, " ".join(cause.finding.hint for cause in causes))
-    return replace(problem, message=message, hint=hint, fixable=causes[0].fixable or problem.fixable)
+    fixable = causes[0].fixable or problem.fixable
+    return replace(problem, message=message, hint=hint, fixable=fixable, hint_after_fix=None)
 
 
 def _engine_problem(
@@ -187,15 +193,23 @@ def _engine_problem(
     elif not engine_result.blocking_issues:
         hint = f"Start the engine with the flags that `eagle3-spec launch --engine {key}` prints."
     elif suggest_other_engine:
-        hint = f"{change} or use another engine, because no launch flag solves this."
+        hint = f"{change}, or use another engine. No launch flag solves this."
     else:
-        hint = f"{change}, because no launch flag solves this. To check another engine or release, add --engine."
-    hint = _upgrade_first(engine_result, hint)
+        hint = f"{change}. No launch flag solves this. To check another engine or release, add --engine."
+    caution = ""
     if any(issue.assumes_config_taps for issue in issues):
-        hint += " If you doubt that the config lists the trained layers, run `eagle3-spec probe --diagnose` first."
-    path = next((issue.path for issue in issues if issue.path), None)
-    fixable = bool(engine_result.blocking_issues) and topics.isdisjoint({"split", "target"})
-    return Problem(message, hint, path, expected="ok", actual=engine_result.outcome, engine=key, fixable=fixable)
+        caution = " If the config may list other layers than training used, `eagle3-spec probe --diagnose` finds them."
+    upgrade = f"Alternatively, {lower_first(_upgrade(engine_result))}" if engine_result.works_from else ""
+    return Problem(
+        message,
+        _upgrade_first(engine_result, hint) + caution,
+        next((issue.path for issue in issues if issue.path), None),
+        expected="ok",
+        actual=engine_result.outcome,
+        engine=key,
+        fixable=bool(engine_result.blocking_issues) and topics.isdisjoint({"split", "target"}),
+        hint_after_fix=upgrade + caution,
+    )
 
 
 def _reasons(engine_result: EngineResult, issues: list[Issue]) -> str:
@@ -207,8 +221,11 @@ def _upgrade_first(engine_result: EngineResult, hint: str) -> str:
     """Put an upgrade before the hint, if a later release of the engine serves the draft."""
     if not engine_result.works_from:
         return hint
-    release = f"{engine_result.engine.title} {engine_result.works_from}"
+    return f"{_upgrade(engine_result)} If you cannot upgrade, {lower_first(hint)}"
+
+
+def _upgrade(engine_result: EngineResult) -> str:
     return (
-        f"Upgrade to {release}, the first later release that serves this draft, and use the flags that "
-        f"`eagle3-spec launch` prints. If you cannot upgrade, {hint[:1].lower()}{hint[1:]}"
+        f"Upgrade to {engine_result.engine.title} {engine_result.works_from}, the first later release that serves this "
+        "draft, and use the flags from `eagle3-spec launch`."
     )

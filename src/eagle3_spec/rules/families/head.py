@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 # Evidence is measured in standard errors. docs/evidence.md gives the measurements behind these thresholds.
 _STRONG_EVIDENCE = 6
 _NO_EVIDENCE = 3.5
-# An lm_head trained from scratch with less structure than this may have learnt only which tokens are common.
+# `structure` says how far a matrix is from random values, in standard errors. Below this figure, an lm_head that was
+# trained from scratch may have learnt only which tokens are common.
 _WELL_TRAINED_STRUCTURE = 300
 
 
@@ -23,9 +24,9 @@ _WELL_TRAINED_STRUCTURE = 300
 def head_mismatch(run: Run) -> Iterator[Problem]:
     """Checks that lm_head matches the target's lm_head and the vocabulary map (d2t).
 
-    Each row should resemble the target's row for the token that d2t maps it to. The rule also checks that fc expects
-    the hidden state of the latest target layer last. It is an error if lm_head contains the target's rows, but they
-    are mapped to the wrong tokens. Any other mismatch is a warning.
+    Each row should resemble the target's row for the token that d2t maps it to. If lm_head has the target's rows but
+    maps them to the wrong tokens, that is an error. Any other mismatch is a warning. The rule also checks that the last
+    block of fc's columns belongs to the deepest tap.
 
     Why: With an outdated map, shuffled rows, or another target of the same size, the draft loads normally but proposes
     the wrong tokens.
@@ -42,9 +43,9 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
         yield _misplaced_rows(run, match.misplaced[0])
     elif match.evidence < _NO_EVIDENCE and is_conclusive:
         message = (
-            f"{HEAD} does not match the target's lm_head under this vocabulary map (d2t). It fits no better than under "
-            f"a shifted map: the difference is {match.evidence:.1f} standard errors, and a match gives over "
-            f"{_STRONG_EVIDENCE}."
+            f"{HEAD} does not match the target's lm_head under this vocabulary map (d2t). Its rows resemble the "
+            f"target's rows for the mapped tokens no more than those for other tokens. The score is "
+            f"{match.evidence:.1f}, and a matching lm_head scores over {_STRONG_EVIDENCE}."
         )
         hint = (
             "Export d2t, t2d and lm_head from the same training run, and check that the draft was trained for this "
@@ -113,8 +114,9 @@ def _check_fc_order(run: Run, blocks: list["Match"]) -> Iterator[Problem]:
     if best.evidence > _STRONG_EVIDENCE and best.excess > 2 * last.excess and taps == sorted(taps):
         message = (
             f"{FC} seems to expect the aux hidden states in another order than the engines use, which is lowest layer "
-            f"first. Its last block of columns should match the target's lm_head best, but scores {last.excess:.2f}, "
-            f"while block {blocks.index(best) + 1} scores {best.excess:.2f}."
+            f"first. It has one block of columns for each tap, and the last block should be the most similar to the "
+            f"target's lm_head. But block {blocks.index(best) + 1} scores {best.excess:.2f}, and the last block only "
+            f"{last.excess:.2f}."
         )
         hint = "Run `eagle3-spec probe`, which tests the order and prints how to fix it."
         yield Problem(message, hint, tensors=run.draft.layout.stored_names([FC]), severity="warning")

@@ -12,7 +12,8 @@ from eagle3_spec.wording import clip, show
 
 FAMILY = Family("target")
 _CHECK_TARGET = "Check that the draft was trained for this target."
-_USE_LAUNCH_FLAGS = "Use the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine."
+_USE_LAUNCH_FLAGS = "Start the engine with the flags from `eagle3-spec launch`. If it crashes with those, upgrade it."
+_MAY_NEED_FLAGS = "This is valid, but some engine releases need extra flags for it."
 _SIZE_RULES = ("target-hidden-size", "target-vocab")
 _LLAMA_DEFAULT_IDS = {"bos_token_id": 1, "eos_token_id": 2}
 _MIN_RELATED_COSINE = 0.2
@@ -162,7 +163,7 @@ def target_dtype(run: Run) -> Iterator[Problem]:
     is_forced = any(engine_for(key).forced_dtype(target) for key in DEFAULT_ENGINES)
     if target.dtype and not is_forced and auto_dtype(spec.dtype, spec.model_type) != served_dtype:
         message = f"The draft's dtype is {spec.dtype or 'not set'}, but the target's is {target.dtype}."
-        hint = f"Launch SGLang with --dtype {served_dtype}."
+        hint = f"Launch SGLang with --dtype {served_dtype}. vLLM needs no flag, because it converts the draft."
         yield Problem(message, hint, spec.path_of("dtype"), expected=target.dtype, actual=spec.dtype)
 
 
@@ -216,7 +217,10 @@ def target_embedding(run: Run) -> Iterator[Problem]:
     if (similarity := run.draft.similarity(EMBEDDING)) is None:
         raise Skipped("unavailable", "the target's embedding table is not available")
     if not similarity.same:
-        message = f"{EMBEDDING} differs from the target's embedding table by {similarity.distance:.0%} in sampled rows."
+        message = (
+            f"{EMBEDDING} differs from the target's embedding table. In a sample of rows, the relative error is "
+            f"{similarity.distance:.0%}."
+        )
         if similarity.cosine < _MIN_RELATED_COSINE:
             message += " The two tables are unrelated, so the draft's may be randomly initialised."
         hint = (
@@ -261,7 +265,7 @@ def target_attention(run: Run) -> Iterator[Problem]:
 
     Why: SGLang uses the target's attention backend for the draft. Some engine releases also use the target's KV cache
     page layout.
-    Fix: Use the flags that `eagle3-spec launch` prints. If start-up still fails, upgrade the engine.
+    Fix: Start the engine with the flags from `eagle3-spec launch`. If it crashes with those, upgrade it.
     """
     target = run.target
     spec = run.spec_from_weights("head_dim")
@@ -272,9 +276,10 @@ def target_attention(run: Run) -> Iterator[Problem]:
         if target.mla and any(note.rule == "target-quantised" for note in notes):
             raise Skipped("explained", "reported by target-quantised")
         with_mla, without_mla = ("target", "draft") if target.mla else ("draft", "target")
-        yield Problem(f"The {with_mla} uses MLA attention, but the {without_mla} does not.", _USE_LAUNCH_FLAGS)
+        message = f"The {with_mla} uses MLA attention, but the {without_mla} does not. {_MAY_NEED_FLAGS}"
+        yield Problem(message, _USE_LAUNCH_FLAGS)
     elif not spec.mla and target.head_dim not in (None, spec.head_dim):
-        message = f"The draft's head_dim is {spec.head_dim}, but the target's is {target.head_dim}."
+        message = f"The draft's head_dim is {spec.head_dim}, but the target's is {target.head_dim}. {_MAY_NEED_FLAGS}"
         path = spec.path_of("head_dim")
         yield Problem(message, _USE_LAUNCH_FLAGS, path, expected=target.head_dim, actual=spec.head_dim)
 
