@@ -44,7 +44,7 @@ def test_the_result_is_what_the_command_prints(draft, target, cli, capsys, tmp_p
     assert printed[f"{name}_version"] == 1
     assert type(result).model_validate(printed) == result
     Draft202012Validator(json.loads(cli("schema", f"{name}/v1")[1])).validate(printed)
-    assert (ROOT / "docs" / "reference" / f"{name}.md").exists()
+    assert f"\n## {command}\n" in (ROOT / "docs/reference/results.md").read_text("utf-8")
 
 
 def test_draft_tokens_reach_each_command(draft, target):
@@ -72,7 +72,7 @@ def test_a_refusal_of_fix_carries_the_report_on_the_source(draft, tmp_path):
     ("call", "words"),
     [
         (lambda draft, target: inspect_checkpoint(draft, tp=0), "tp must be"),
-        (lambda draft, target: inspect_checkpoint(3), "A source is"),
+        (lambda draft, target: inspect_checkpoint(3), "A source must be"),
         (lambda draft, target: launch_command(draft, None, "vllm"), "The target"),
         (lambda draft, target: launch_command(draft, target, "vlm"), "Did you mean vllm"),
         (lambda draft, target: launch_command(draft, target, "vllm", draft_tokens=0), "draft_tokens must be"),

@@ -55,8 +55,8 @@ def test_a_toy_engine_owns_its_splits(toy, draft, target):
     assert [verdict.verdict for verdict in report.engines.values()] == ["fails", "fails", "ok"]
 
 
-def test_a_toy_engine_owns_its_spellings(toy, draft, target, tmp_path):
-    assert "`eagle3-spec fix --engine toy`" in only(draft.ids([0, 3, 7]).validate(target=target, engines=["toy"])).hint
+def test_a_toy_engine_chooses_its_config_edits(toy, draft, target, tmp_path):
+    assert "--engine toy`" in only(draft.ids([0, 3, 7]).validate(target=target, engines=["toy"])).hint
     fix_checkpoint(draft.folder, tmp_path / "out", target, ["toy"])
     assert json.loads((tmp_path / "out" / "config.json").read_text()) == draft.config | {"toy_taps": [1, 4, 8]}
     assert launch_command(tmp_path / "out", target, "toy").command

@@ -92,6 +92,8 @@ def test_a_command_keeps_its_flags_and_adds_only_optional_ones(command):
         name: item for item in commands.choices[command]._actions for name in item.option_strings or [item.metavar]
     }
     released = SURFACE["commands"][command]
+    if command == "explain":  # only --help shows the name of a positional argument, and this one was renamed
+        actions["RULE"] = actions.pop("NAME")
     for name, flag in released.items():
         assert actions[name].nargs == flag["nargs"] or (flag["nargs"], actions[name].nargs) == ("+", "*")
         assert set(flag["choices"]) <= set(actions[name].choices or ())

@@ -15,15 +15,15 @@ from testkit.drafts import Q, validate
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from eagle3_spec.cli import main; sys.exit(main())"
 
 
-def test_a_sound_draft_exits_0_and_says_what_was_not_checked(draft, cli):
+def test_a_valid_draft_exits_0_and_says_what_was_not_checked(draft, cli):
     status, out, err = cli("validate", draft.save())
     assert (status, err) == (0, "")
-    assert "55,872 = 55,552 weights + 320 in maps" in out
-    assert "the rules that need --depth forward" in out
+    assert "parameters   55,872" in out
+    assert "a forward pass (--depth forward)" in out
     assert out.splitlines()[-1].startswith("PASSED: checked the config, the tensors and every weight")
 
 
-def test_a_broken_draft_exits_1_with_the_place_and_the_mend(draft, cli):
+def test_a_broken_draft_exits_1_with_the_location_and_the_fix(draft, cli):
     status, out, _ = cli("validate", draft.set(head_dim=8).save())
     assert status == 1
     assert "error[weights-imply] config.json:11" in out
@@ -71,7 +71,7 @@ def test_raise_for_errors(draft):
 def test_a_depth_that_is_not_reached_never_exits_0(draft, cli):
     status, _, err = cli("validate", draft.save() / "config.json", "--depth", "values")
     assert status == 3
-    assert "lone config" in err
+    assert "only a config file" in err
     assert cli("validate", draft.remove("model.safetensors").save())[0] == 1
     assert cli("validate", draft.folder, "--depth", "config")[0] == 0
 

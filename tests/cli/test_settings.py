@@ -22,6 +22,12 @@ def test_a_project_file_without_our_table_is_passed_over(draft, cli, settings, t
     assert cli("validate", draft.folder)[0] == 2
 
 
+def test_the_settings_file_in_use_is_named_unless_the_output_is_quiet(draft, cli, settings):
+    settings('fail-on = "warning"')
+    assert "Using the settings in ../pyproject.toml." in cli("validate", draft.save())[2]
+    assert cli("validate", draft.folder, "--quiet") == (0, "", "")
+
+
 def test_settings_come_from_the_nearest_pyproject_and_flags_win(flawed, cli, settings):
     settings('fail-on = "warning"\nignore = { non-finite = "a known fault" }')
     status, out, _ = cli("validate", flawed.save())

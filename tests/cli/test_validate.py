@@ -27,7 +27,7 @@ def test_selection(flawed, options, rules, ok):
 
 def test_an_ignored_finding_is_recorded_with_its_reason(flawed):
     skips = {skip.rule: skip.reason for skip in flawed.validate(ignore={"non-finite": "known"}).skipped}
-    assert skips["non-finite"] == "ignored (known), with 1 finding"
+    assert skips["non-finite"] == "ignored (known), with 1 error"
 
 
 @pytest.mark.parametrize(
@@ -62,12 +62,28 @@ def test_an_output_that_cannot_be_written(flawed, cli, tmp_path):
     assert cli("validate", flawed.folder, "--output", "/dev/full")[0] == 1
 
 
-def test_the_github_log_tells_of_ignored_findings(flawed, cli, monkeypatch):
+def test_the_github_log_mentions_ignored_findings(flawed, cli, monkeypatch):
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
-    assert (
-        "non-finite: ignored, with 1 finding"
-        in cli("validate", flawed.save(), "--ignore=non-finite", "--format=github")[1]
-    )
+    out = cli("validate", flawed.save(), "--ignore=non-finite", "--format=github")[1]
+    assert "non-finite: ignored, with 1 error" in out
+    assert "Ignored the findings of non-finite." in out
+
+
+def test_the_result_line_names_only_the_ignored_rules_that_found_something(flawed):
+    last_line = str(flawed.validate(ignore=["non-finite", "rope"])).splitlines()[-1]
+    assert "Ignored the findings of non-finite. " in last_line
+
+
+def test_a_target_does_not_hide_that_no_selected_rule_could_run(draft, target, cli):
+    call = ("validate", draft.save(), "--select=non-finite", "--target", target)
+    assert cli(*call)[0] == 0
+    status, _, err = cli(*call, "--depth=structure")
+    assert (status, "None of the selected rules" in err) == (3, True)
+
+
+def test_the_summary_of_several_drafts_says_that_only_some_rules_counted(draft, tmp_path, cli):
+    out = cli("validate", draft.save(), Draft(tmp_path / "other").save(), "--select=rope")[1]
+    assert out.count("in the selected rules") == 2
 
 
 def test_an_unknown_slug_is_a_wrong_call_with_a_suggestion(draft, cli):

@@ -164,8 +164,8 @@ def test_fix_is_advised_for_the_one_engine_that_can_serve_the_draft(draft):
 @pytest.mark.parametrize(
     ("change", "indifferent", "needy", "words"),
     [
-        (lambda d: d.ids([0, 3, 7]), "sglang", "vllm", "contract: v1 → v2"),
-        (lambda d: d.ids(top=[1, 4, 8]), "vllm", "sglang", "as SGLang reads them"),
+        (lambda d: d.ids([0, 3, 7]), "sglang", "vllm", "schema v2 instead of v1"),
+        (lambda d: d.ids(top=[1, 4, 8]), "vllm", "sglang", "makes SGLang read the target after"),
         (lambda d: d.set(tie_word_embeddings=True), "vllm", "sglang", "tie_word_embeddings: true → false"),
         (lambda d: d.full_vocab(maps=True), "sglang", "vllm", "d2t and t2d removed"),
         (lambda d: d.speculators(norm_before_residual=False), "vllm", "sglang", "speculators config → standard config"),
@@ -234,7 +234,8 @@ def advice(finding):
     """The engines and the taps with which the finding's hint says to run fix. None if it does not mention fix."""
     command = r"`eagle3-spec fix DRAFT COPY(?: --target TARGET)?(?: --engine ([^\s`]+))?( --taps)?"
     if not (match := re.search(command, finding.hint)):
-        assert not re.search("`(eagle3-spec )?fix", finding.hint)
+        # Only the user knows whether an embedding table was trained, so that advice has a condition.
+        assert not re.search("`(eagle3-spec )?fix(?! --drop-embedding)", finding.hint)
         return None
     return match[1] or (), bool(match[2])
 
@@ -246,10 +247,10 @@ def assert_fix_is_advised_exactly_where_it_works(folder, out, target, engines=()
         result = next(filter(None, (try_fix(folder, out, target, named, taps=taps) for taps in attempts)), None)
         shutil.rmtree(out, ignore_errors=True)
         if finding.rule == "engine-verdict":
-            mended = result and not launch_command(folder, target, finding.engine).command
+            is_fixed = result and not launch_command(folder, target, finding.engine).command
         else:
-            mended = result and finding.rule not in found(result.report, "error") + found(result.report, "warning")
-        assert finding.severity == "note" or bool(mended) == (advice(finding) is not None), finding
+            is_fixed = result and finding.rule not in found(result.report, "error") + found(result.report, "warning")
+        assert finding.severity == "note" or bool(is_fixed) == (advice(finding) is not None), finding
 
 
 @pytest.mark.parametrize("change", [pytest.param(case.values[3], id=case.id) for case in RULE_CASES])
@@ -259,7 +260,7 @@ def test_fix_is_advised_for_a_rule_exactly_where_it_works(draft, tmp_path, targe
 
 
 @pytest.mark.parametrize("change", [lambda d: d.put("d2t", KEPT.clone()), lambda d: d.prefix("module.")])
-def test_a_mendable_fault_names_fix_unless_another_makes_it_refuse(draft, change):
+def test_a_fixable_fault_names_fix_unless_another_makes_it_refuse(draft, change):
     assert advice(only(change(draft).validate())) == ((), False)
     findings = draft.poke(next(iter(draft.tensors)), 0, torch.nan).validate().findings
     assert [advice(finding) for finding in findings] == [None, None]

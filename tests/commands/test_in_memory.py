@@ -37,11 +37,8 @@ def as_module(tensors):
 
 
 def outcome(report):
-    """Return the report without the parts that only files have: paths, line numbers and the advice to run `fix`."""
-    findings = [
-        finding.model_copy(update={"line": None, "hint": finding.hint.split(" To get a copy without this problem")[0]})
-        for finding in report.findings
-    ]
+    """Return the report without paths, line numbers and hints. Only the hints for a file can recommend `fix`."""
+    findings = [finding.model_copy(update={"line": None, "hint": ""}) for finding in report.findings]
     return report.model_copy(update={"source": "", "folder": None, "findings": findings})
 
 

@@ -159,7 +159,7 @@ def test_the_config_goes_to_standard_output_and_the_reasons_to_standard_error(cl
     status, out, err = cli("init", "--target", target, "--taps", "3,5,8", "--draft-vocab-size", "100")
     assert (status, json.loads(out)) == (0, draft_config(target, taps=[3, 5, 8], draft_vocab_size=100))
     assert "draft_vocab_size 100: as requested." in err
-    assert "the ids [2, 4, 7] in eagle_config" in err
+    assert "layer ids [2, 4, 7] in eagle_config" in err
     assert cli("init", "--target", target, "--output", tmp_path / "new" / "config.json")[:2] == (0, "")
     written = (tmp_path / "new" / "config.json").read_text()
     status, _, err = cli("init", "--target", target, "--taps", "3,5,8", "--output", tmp_path / "new" / "config.json")

@@ -33,7 +33,7 @@ def test_the_parameter_counts_and_cache_size_of_the_kimi_draft(cli, kimi_configs
 
 def test_side_by_side_marks_only_the_differences(cli, kimi_configs):
     marked = [line[2:].split("  ")[0] for line in cli("inspect", *kimi_configs)[1].splitlines() if line.startswith("≠")]
-    expected = ["num_key_value_heads", "attention: key, value", "total", "weights", "key/value cache"]
+    expected = ["num_key_value_heads", "attention: key, value", "total", "weights", "KV cache"]
     assert [label for label in marked if label != "config.json"] == expected
     assert "| **num_key_value_heads** ≠ | 64 | 8 |" in cli("inspect", *kimi_configs, "--format=markdown")[1]
 
@@ -83,4 +83,4 @@ def test_every_gpu_holds_the_whole_latent_cache(draft):
 
 
 def test_inspect_says_if_the_draft_cannot_split_over_the_gpus(cli, draft):
-    assert "3, which the draft does not split over" in cli("inspect", draft.save(), "--tp", "3")[1]
+    assert "3, but the draft cannot be split over" in cli("inspect", draft.save(), "--tp", "3")[1]

@@ -16,7 +16,7 @@ def verdict(folder, target):
     ("case", "expected", "words"),
     [
         *((name, "ok", "") for name in ("good", "speculators_format", "embed_own", "norm_before_fc", "rope_llama3")),
-        ("aux_ids_eagle_config", "degrades", "reads only the top-level"),
+        ("aux_ids_eagle_config", "degrades", "only for the top-level"),
         ("ids_unsorted", "degrades", "reads the target after layers [8, 1, 4]"),
         ("norm_output", "degrades", "ignores norm_output"),
         ("window", "degrades", "ignores sliding_window"),

@@ -77,8 +77,8 @@ def test_the_scale_positions_agree_with_the_gguf_package(kind):
 @pytest.mark.parametrize(
     ("index", "value", "rule", "words"),
     [
-        ((3, 40), float("inf"), "non-finite", "the first at index [3, "),
-        (slice(8, 12), 0, "zero-stretch", "4 zero rows (6.25% of it): 8 to 11"),
+        ((3, 40), float("inf"), "non-finite", "The first is at index [3, "),
+        (slice(8, 12), 0, "zero-stretch", "4 zero rows (6.25% of the tensor): rows 8 to 11"),
         ((..., slice(64, None)), 0, "zero-stretch", "32 zero columns"),
         (..., 0, "all-zero", "all zeros"),
     ],
@@ -200,9 +200,9 @@ def test_a_gguf_may_be_the_target_too(tensors, path):
 
 def test_other_engines_and_fix_reject_a_gguf(tensors, path, target, cli):
     report = validate(write_gguf(path, tensors), target=target, engines=["vllm"])
-    assert "loads no EAGLE-3 draft from a GGUF" in report.engines["vllm"].reasons[0]
+    assert "cannot load EAGLE-3 drafts from a GGUF" in report.engines["vllm"].reasons[0]
     status, _, err = cli("fix", path, path.parent.parent / "out", "--set", "rope_theta=5")
-    assert (status, "writes no GGUF" in err) == (1, True)
+    assert (status, "cannot write a GGUF" in err) == (1, True)
 
 
 def test_inspect(tensors, path, target, cli):

@@ -208,7 +208,7 @@ def test_the_url_of_another_file_checks_that_file(hub, draft):
 
 def test_the_trial_run_of_fix_reads_no_range_twice(hub, draft):
     write_sparse_kimi(draft.folder, KIMI | {"tie_word_embeddings": True, "eagle_config": None})
-    assert "`eagle3-spec fix`" in validate(SOURCE).findings[0].hint
+    assert "`eagle3-spec fix DRAFT COPY`" in validate(SOURCE).findings[0].hint
     assert hub.sent < 500_000
 
 

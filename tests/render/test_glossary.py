@@ -78,7 +78,8 @@ def test_every_key_and_tensor_that_a_finding_names_is_explained(tmp_path, cli):
         for finding in report["findings"]:
             names |= set(re.findall(r"\b[a-z][a-z0-9]*(?:_[a-z0-9]+)+\b", finding["hint"]))
     assert len(names) > 20
-    assert sorted(name for name in names if look_up(name, entries) is None) == []
+    misspelt_by_a_case = {"hiden_size"}
+    assert {name for name in names if look_up(name, entries) is None} == misspelt_by_a_case
 
 
 def test_a_key_means_the_top_level_key_and_not_its_nested_namesake(cli):

@@ -33,7 +33,7 @@ def test_passed_is_explained_where_an_engine_fails(cli, draft, target, form, fla
         "validate", draft.speculators(norm_before_residual=False).save(), "--target", target, "--format", form, *flags
     )
     (line,) = (line for line in out.splitlines() if "PASSED" in line)
-    assert (status, "SGLang fails on this draft" in line, "for vLLM: checked" in line) == (0, True, True)
+    assert (status, "SGLang cannot serve this draft" in line, "for vLLM: checked" in line) == (0, True, True)
 
 
 def test_an_ordinary_kimi_pair_gets_one_note(draft, tmp_path):
@@ -65,7 +65,7 @@ def test_quiet_prints_only_what_is_wrong(cli, draft):
 
 
 def test_a_clean_pass_is_a_few_lines_that_name_the_gaps_and_one_next_check(draft):
-    lines = str(draft.ids().validate()).splitlines()
+    lines = str(draft.validate()).splitlines()
     assert [line[:15].strip() for line in lines[1:-1]] == ["parameters", "not checked", "", "", "next"]
     assert "whether SGLang and vLLM will serve the draft" in lines[3]
     assert lines[-1].startswith("PASSED: checked the config, the tensors and every weight. No target was given")
@@ -88,7 +88,7 @@ def test_statistics_and_skipped_rules_need_verbose(cli, draft, output_format, de
 
 
 def test_a_pass_of_selected_rules_does_not_claim_the_whole_depth(draft):
-    assert "PASSED: ran only the selected rules" in str(draft.validate(select=["rope"]))
+    assert "PASSED: counted only the selected rules" in str(draft.validate(select=["rope"]))
 
 
 def test_a_count_that_nobody_asked_for_is_not_called_blocked(cli, draft):

@@ -28,12 +28,13 @@ def stale(draft):
 @pytest.mark.parametrize(
     "change", [lambda d: d, lambda d: d.change(HEAD, rotated).change("fc.weight", rotated_fc), Draft.as_bin]
 )
-def test_a_copied_lm_head_and_one_trained_from_scratch_both_match(trained, matching_target, change):
+def test_a_copied_lm_head_and_one_trained_from_scratch_both_match(trained, matching_target, change, cli):
     report = change(trained).validate(target=matching_target)
     assert found(report) == []
     assert {"untrained", "head-mismatch"} <= set(report.passed)
     assert report.head_evidence > 6
-    assert f"{report.head_evidence:g} standard errors" in str(report)
+    verbose = cli("validate", trained.folder, "--target", matching_target, "--verbose")[1]
+    assert f"{report.head_evidence:g} standard errors" in " ".join(verbose.split())
 
 
 @pytest.mark.parametrize("scratch", [False, True])

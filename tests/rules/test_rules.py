@@ -41,7 +41,7 @@ def wide_mlp(draft):
 
 CASES = [
     error("config-missing", "no config.json", lambda d: d.remove("config.json")),
-    error("file-unreadable", "link to nothing", lambda d: d.remove(WEIGHTS).then(broken_link)),
+    error("file-unreadable", "broken symbolic link", lambda d: d.remove(WEIGHTS).then(broken_link)),
     error("file-placeholder", "Git LFS", lambda d: d.rewrite(WEIGHTS, lambda _: LFS)),
     error("limit-exceeded", "64 levels", lambda d: d.rewrite("config.json", lambda _: b"[" * 99999)),
     error("unsafe-pickle", "open", lambda d: d.as_bin().tensors.update(x=Trap(d.folder / "made"))),
@@ -50,7 +50,7 @@ CASES = [
     error("not-eagle3", "Medusa", lambda d: d.set(architectures=["MedusaModel"])),
     error("weights-missing", "no weights", lambda d: d.remove(WEIGHTS)),
     error("file-truncated", "with 1,000 bytes missing", lambda d: d.rewrite(WEIGHTS, lambda raw: raw[:-1000])),
-    error("file-corrupt", "3 bytes follow", lambda d: d.rewrite(WEIGHTS, lambda raw: raw + b"abc")),
+    error("file-corrupt", "3 extra bytes", lambda d: d.rewrite(WEIGHTS, lambda raw: raw + b"abc")),
     error("shard-index", "00002-of", lambda d: d.sharded().remove("model-00002-of-00002.safetensors")),
     error("stray-weights", "repeats 15 tensors", lambda d: d.extra_file("old.safetensors")),
     error("config-field", "weights imply hidden_size 64", lambda d: d.unset("hidden_size")),
@@ -67,9 +67,9 @@ CASES = [
     error("config-field", "NaN", lambda d: d.set(rms_norm_eps=float("nan"))),
     error("config-field", "boolean", lambda d: d.set(fc_norm="yes").fc_norms()),
     error("config-field", "an object", lambda d: d.set(eagle_config=[])),
-    error("number-type", "Write 64.", lambda d: d.set(hidden_size=64.0)),
-    error("number-type", "do the same for the list's other items", lambda d: d.ids([1.0, 5.0, 8.0])),
-    error("number-type", "Write 0.0", lambda d: d.set(initializer_range=0)),
+    error("number-type", "change it to 64.", lambda d: d.set(hidden_size=64.0)),
+    error("number-type", "change the list's other items too", lambda d: d.ids([1.0, 5.0, 8.0])),
+    error("number-type", "change it to 0.0", lambda d: d.set(initializer_range=0)),
     error("contract-version", "fc_norm", lambda d: d.set(fc_norm=True).fc_norms(), contract="v1"),
     warning("near-miss-key", "mean draft_vocab_size", lambda d: d.set(draft_vocab_sze=64)),
     warning(
@@ -195,7 +195,7 @@ CASES = [
     error("weights-imply", "imply num_attention_heads 4.", lambda d: d.unset("head_dim").set(num_attention_heads=3)),
     error("config-field", "imply num_attention_heads 4", lambda d: d.unset("head_dim", "num_attention_heads")),
     error("config-field", "imply num_hidden_layers 1", lambda d: d.unset("num_hidden_layers")),
-    error("config-field", 'Set architectures to ["LlamaFor', lambda d: d.set(architectures="LlamaForCausalLMEagle3")),
+    error("config-field", 'set architectures to ["LlamaFor', lambda d: d.set(architectures="LlamaForCausalLMEagle3")),
     error("weights-imply", "not set and defaults to 128", lambda d: d.unset("head_dim").set(model_type="qwen3")),
     error(
         "weights-imply",
@@ -252,7 +252,7 @@ CASES = [
     error(
         "file-checksum", "fc.weight", lambda d: d.as_bin().rewrite(BIN, lambda raw: raw[:9000] + bytes(9) + raw[9009:])
     ),
-    error("file-corrupt", "follow", lambda d: d.rewrite(WEIGHTS, lambda raw: raw[:2000] + b"\r" + raw[2000:])),
+    error("file-corrupt", "1 extra byte", lambda d: d.rewrite(WEIGHTS, lambda raw: raw[:2000] + b"\r" + raw[2000:])),
     warning("file-corrupt", "protocol 4", lambda d: d.as_bin(pickle_protocol=4)),
     error("file-truncated", "at least 5", lambda d: d.as_bin().rewrite(BIN, lambda raw: raw[:60_000])),
     error("stray-weights", "tokenizer.bin", lambda d: d.as_bin().then(lambda f: (f / "tokenizer.bin").write_text("x"))),
@@ -335,7 +335,7 @@ def test_each_of_an_engines_reasons_gets_its_own_sentence(draft, target):
     draft.set(norm_before_residual=True, norm_output=True, speculators_version="0.1")
     report = draft.validate(target=target, engines=["sglang@0.5.4"])
     first, second = (reason.removeprefix("SGLang ") for reason in report.engines["sglang@0.5.4"].reasons)
-    assert only(report).message.endswith(f" in SGLang 0.5.4, which {first}. SGLang also {second}.")
+    assert only(report).message.endswith(f" It {first}. SGLang also {second}.")
 
 
 def test_one_run_reports_every_independent_problem(draft):

@@ -131,7 +131,7 @@ def test_the_library_and_the_schema_agree_on_a_speculators_config(edits):
 
 
 def test_the_reference_lists_what_only_the_library_checks():
-    section = (ROOT / "docs/reference/config.md").read_text("utf-8").partition("## What only the library checks")[2]
+    section = (ROOT / "docs/reference/config.md").read_text("utf-8").partition("## What only validate checks")[2]
     assert re.findall(r"^\| \[`([\w-]+)`\]", section, re.M) == list(LIBRARY_ONLY)
 
 

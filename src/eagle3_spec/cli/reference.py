@@ -52,7 +52,8 @@ def run_explain(arguments: argparse.Namespace) -> int:
     rules = [rule for rule in render.DOCUMENTED_RULES if {rule.slug, rule.family.name} & names]
     entries = glossary.all_entries() | dict(_command_entries())
     entries["glossary"] = f"The terms that `explain` knows: {', '.join(glossary.terms())}."
-    entry = glossary.look_up(query, entries)
+    is_rule_name = any(rule.slug == query for rule in rules)  # the rule model-type is not the key model_type
+    entry = None if is_rule_name and query not in entries else glossary.look_up(query, entries)
     if not rules and not entry:
         # People also paste a finding's heading, such as "error[tied-head]", or write a rule's name with spaces.
         key = glossary.normalised(query.rstrip("]").rpartition("[")[2])

@@ -48,7 +48,7 @@ def test_deepspecs_ids_are_one_below_their_taps(draft, target):
 def test_automodels_mla_does_not_scale_the_attention_as_the_engines_do(draft, target):
     draft.mla().automodel(rope_scaling=YARN | {"mscale": 1.0, "mscale_all_dim": 1.0})
     draft.set(architectures=["Eagle3DeepseekV2ForCausalLM"], num_hidden_layers=1).replace("model.", "")
-    assert "scales the attention by 1.63" in draft.validate(target=target).engines["vllm"].reasons[0]
+    assert "scales the attention scores by 1.63" in draft.validate(target=target).engines["vllm"].reasons[0]
 
 
 @pytest.mark.parametrize("file", ["eagle3_meta.pt", "eagle_meta.pt"])
@@ -100,7 +100,7 @@ def test_a_missing_class_is_inferred_from_the_tensors(draft, tmp_path, target, c
 )
 def test_an_unsupported_layer_gets_no_verdict_and_no_advice(draft, tmp_path, target, cli, change):
     report = change(draft).validate(target=target, engines=["llama.cpp"])
-    assert (report.ok, report.failures, "does not cover" in report.incomplete) == (False, [], True)
+    assert (report.ok, report.failures, "cannot check" in report.incomplete) == (False, [], True)
     assert {result.verdict for result in report.engines.values()} == {"unknown"}
     assert not [
         finding for finding in report.findings if re.search("[Rr]emove|[Rr]ename|Write|eagle3-spec fix", finding.hint)
@@ -116,10 +116,12 @@ def test_keys_that_were_only_copied_from_a_target_are_ignored(draft):
 
 def test_gelu_is_valid_and_no_hint_says_to_change_it(tmp_path, target):
     folder = CASES["hidden_act_gelu"].write(tmp_path / "gelu")
-    assert {finding.hint[:22] for finding in validate(folder, target=target).failures} == {"Leave the key as it is"}
+    assert {finding.hint[:31] for finding in validate(folder, target=target).failures} == {
+        "Train the draft again with silu"
+    }
     report = validate(folder, target=target, depth="forward", ignore=["engine-verdict"])
     assert (report.ok, report.contract, found(report, "warning")) == (True, "v2", ["activation"])
-    assert report.findings[0].hint.startswith("Leave the key as it is")
+    assert report.findings[0].hint.startswith("Train the draft again with silu")
     assert {result.verdict for result in report.engines.values()} == {"fails"}
     mlp = load_draft(folder).layers[0].mlp
     states = torch.randn(3, 64)
@@ -127,9 +129,9 @@ def test_gelu_is_valid_and_no_hint_says_to_change_it(tmp_path, target):
     torch.testing.assert_close(mlp(states), expected)
 
 
-def test_the_hint_says_to_keep_an_unknown_activation_that_was_trained(draft):
+def test_the_hint_for_an_unknown_activation_does_not_say_to_replace_the_trained_one(draft):
     assert only(draft.set(hidden_act="xielu").validate()).hint.startswith(
-        'If the draft was trained with "xielu", leave'
+        "Set hidden_act to the value that was used in training"
     )
 
 

@@ -27,7 +27,7 @@ def test_a_dry_run_writes_nothing(draft, tmp_path):
 
 def test_validate_recommends_fix_for_a_config_file(draft, target):
     report = validate(draft.ids(top=[3, 5, 8]).save() / "config.json", target=target, engines=["sglang"])
-    assert "`eagle3-spec fix --engine sglang`" in report.failures[0].hint
+    assert "`eagle3-spec fix DRAFT COPY --target TARGET --engine sglang`" in report.failures[0].hint
 
 
 def test_a_size_that_only_the_weights_could_show_is_not_guessed(draft, tmp_path):

@@ -49,7 +49,7 @@ def test_a_correct_command_passes_however_it_is_written(check, line):
         (SGLANG.replace("--speculative-algorithm EAGLE3", ""), "degrades", "Set --speculative-algorithm EAGLE3"),
         (f"{SGLANG} --speculative-num-steps 3", "fails", "--speculative-eagle-topk"),
         (f"{SGLANG} --context-length 16384", "fails", "Set --context-length 8192"),
-        (f"{SGLANG} --speculative-draft-window-size 32", "degrades", "Drop --speculative-draft-window-size"),
+        (f"{SGLANG} --speculative-draft-window-size 32", "degrades", "Remove --speculative-draft-window-size"),
         (
             f"{SGLANG} {CHAIN} --attention-backend trtllm_mla",
             "fails",
@@ -265,7 +265,7 @@ def test_load_format_dummy_degrades_the_draft(check, line):
 def test_sglang_rejects_a_context_longer_than_the_targets(draft, check):
     draft.set(max_position_embeddings=65536)
     (reason,) = check(f"{SGLANG} --context-length 16384").engines["sglang"].reasons
-    assert reason == "SGLang refuses a --context-length above the target's 8,192"
+    assert reason == "SGLang rejects a --context-length above the target's context length of 8,192"
     assert check(f"{LONGER} {SGLANG} --context-length 16384").ok
 
 

@@ -148,7 +148,7 @@ def test_the_server_is_found_in_every_supported_kind_of_text(text):
         (VLLM.replace("/d", "$DRAFT"), "the name of a variable"),
         (VLLM.replace("/t ", "/t\xa0"), "no-break space"),
         (f"command: >\n  vllm serve /t \\\n  {FLAG}\n", "a space follows a backslash"),
-        (f"VLLM_ALLOW_LONG_MAX_MODEL_LEN=1\n{VLLM} --max-model-len 1M", "refuses a --max-model-len"),
+        (f"VLLM_ALLOW_LONG_MAX_MODEL_LEN=1\n{VLLM} --max-model-len 1M", "rejects a --max-model-len"),
     ],
 )
 def test_a_shell_mistake_fails_and_the_message_names_it(draft, target, text, cause):
@@ -180,7 +180,7 @@ def test_a_lost_flag_that_the_draft_does_not_need_is_a_warning(draft, target):
         (f"{VLLM} -tp <number of GPUs>", "whose value is not known"),
         (f"command: {LIST[:-1]}, -tp, '{{{{ .Values.tp }}}}']", "whose value is not known"),
         (f"TP=1; f() {{ {VLLM} -tp $TP; }}; TP=8; f", '"$TP", whose value is not known'),
-        (f"source settings.sh; {VLLM} --max-model-len 1M", "may refuse a --max-model-len"),
+        (f"source settings.sh; {VLLM} --max-model-len 1M", "may reject a --max-model-len"),
         ("llama-server.exe -m a ^\n -md b", "PowerShell or cmd"),
         (f"{VLLM} --omni", "vLLM Omni"),
         ("bash start.sh", "No server command was found"),

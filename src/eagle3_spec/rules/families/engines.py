@@ -144,7 +144,8 @@ def _first_issues(run: Run) -> str:
     """Describe each engine's first issue. An issue that all the engines share is described once."""
     issues = [(result, result.issues_with_flags[0]) for result in run.engine_results.values()]
     if len(issues) > 1 and len({issue.reason for _, issue in issues}) == 1:
-        return f"Each of {listing(result.engine.title for result, _ in issues)} {issues[0][1].reason}."
+        (first, issue), *others = issues
+        return f"{first.sentence(issue)}. The same is true of {listing(other.engine.title for other, _ in others)}."
     return " ".join(f"{result.sentence(issue)}." for result, issue in issues)
 
 

@@ -127,7 +127,7 @@ def number_type(run: Run) -> Iterator[Problem]:
         reported.add(field)
         needed = "an integer" if isinstance(written, float) else "a float"
         message = f"{dotted(path)} is {show(written)}, but must be written as {needed}."
-        hint = f"Write {show(correct)}" + ("." if field == path else ", and do the same for the list's other items.")
+        hint = f"Change it to {show(correct)}" + ("." if field == path else ", and change the list's other items too.")
         severity: Severity | None = "warning" if path[0] in run.draft.algorithm.informational_keys else None
         effect = _effect(run, path, is_rejected=True)
         yield Problem(
