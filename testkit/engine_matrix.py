@@ -117,7 +117,7 @@ def _turned_on(row, key):
     def change(draft):
         value = not row.default if isinstance(row.default, bool) else _VALUES[row.name]
         draft.config = replaced(draft.config, key, value)
-        return (unchanged if row.changes == "computation" else _TENSORS[row.name])(draft)
+        return (unchanged if row.affects == "computation" else _TENSORS[row.name])(draft)
 
     return change
 

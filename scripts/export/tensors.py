@@ -68,7 +68,7 @@ _REQUIRED_SIZES = {
 }
 _BASE = EAGLE3.parse(_REQUIRED_SIZES | {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"})
 """A tiny draft that has the default value for every optional key."""
-_FLAGS = [row for row in _BASE.field_settings() if row.changes != "computation"]
+_FLAGS = [row for row in _BASE.field_settings() if row.affects != "computation"]
 _FUSED = {"fused_qkv": "self_attn.qkv_proj.weight", "fused_gate_up": "mlp.gate_up_proj.weight"}
 _SWITCHES = (*(row.name for row in _FLAGS), "q_lora_rank", "reduced", "same_width", *_FUSED)
 _CLASS = ["key", "architectures", 0]

@@ -170,7 +170,7 @@ def test_tensorrt_llm_is_unknown_for_mlp_bias_and_for_custom_code(draft, tmp_pat
 
 def test_the_hint_for_wrong_ids_says_that_the_configs_taps_are_unverified(draft, target):
     (finding,) = draft.ids([3, 7, 9]).validate(target=target).findings
-    assert "`eagle3-spec probe --diagnose` finds them" in finding.hint
+    assert "the config's layers, run `eagle3-spec probe --diagnose`" in finding.hint
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def gguf_architecture(metadata: Mapping[str, Any]) -> Architecture | None:
 
 
 def format_label(name: str) -> str:
-    """Return the words that a report prints for its `dialect`, such as "TorchSpec config"."""
+    """Return the display name of a trainer format, such as "TorchSpec config"."""
     for algorithm in ALGORITHMS:
         for trainer_format in algorithm.formats:
             if trainer_format.name == name:

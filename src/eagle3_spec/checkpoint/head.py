@@ -31,10 +31,10 @@ _BAND_ROWS = 1024
 class Match:
     """One measure of how similar the rows of the draft's lm_head are to the target's rows."""
 
-    excess: float
+    above_chance: float
     """The typical similarity with the draft's vocabulary map, minus the similarity with the map shifted by one."""
     evidence: float
-    """The excess in standard errors."""
+    """The same difference, in standard errors."""
 
 
 @dataclass(frozen=True)

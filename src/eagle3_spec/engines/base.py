@@ -198,7 +198,7 @@ class Engine(ABC):
         """
         spec = draft.from_weights
         classes = self.release.draft_classes
-        if classes and not spec.trainer_format.nested and self.layer_kind(spec.architecture) != spec.layer_kind:
+        if classes and not spec.trainer_format.is_speculators and self.layer_kind(spec.architecture) != spec.layer_kind:
             names = [name for name, layer_kind in classes.items() if layer_kind == spec.layer_kind]
             if not names:
                 raise EngineFailure(f"has no draft class for {spec.layer_kind} layers")

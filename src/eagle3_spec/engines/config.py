@@ -53,7 +53,7 @@ def spec_through_transformers(release: Release, draft: Checkpoint, layer_kind: s
 def _is_read(release: Release, draft: Checkpoint, layer_kind: str, key: ConfigPath) -> bool:
     """Return whether this config key reaches the draft class, and the class reads it."""
     # From a speculators config, vLLM forwards only some of the top-level keys to the class.
-    needs_forwarding = draft.from_weights.trainer_format.nested and draft.parsed.path_of(*key) == key
+    needs_forwarding = draft.from_weights.trainer_format.is_speculators and draft.parsed.path_of(*key) == key
     if needs_forwarding and "speculators" in release.draft_keys and not release.reads("speculators", dotted(key)):
         return False
     return bool(release.reads(layer_kind, dotted(key)))
@@ -117,14 +117,14 @@ def required_setting_edits(release: Release, draft: Checkpoint) -> Iterator[tupl
 
 def reject_speculators_config(draft: Checkpoint) -> None:
     """Raise `EngineFailure` if the draft has a speculators config."""
-    if draft.from_weights.trainer_format.nested:
+    if draft.from_weights.trainer_format.is_speculators:
         reason = "cannot load a speculators config, which has no top-level model_type"
         raise EngineFailure(reason, path=("speculators_config",))
 
 
 def null_keys(draft: Checkpoint, *keys: str) -> list[str]:
     """Return the keys that a standard config sets to null. Most engines treat null differently from a missing key."""
-    if draft.from_weights.trainer_format.nested:
+    if draft.from_weights.trainer_format.is_speculators:
         return []
     return [key for key in keys if lookup(draft.parsed.data, (key,)) is None]
 

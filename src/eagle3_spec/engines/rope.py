@@ -35,7 +35,7 @@ def parsed_rope(release: Release, draft: Checkpoint, layer_kind: str) -> Rope:
     config = draft.parsed.flat
     rope = resolve_rope(config) if release.transformers > 4 else _transformers_4_rope(release, draft, layer_kind)
     if release.reads(layer_kind, "partial_rotary_factor"):  # such a class reads only the top-level key
-        return replace(rope, share=config.partial_rotary_factor or 1.0)
+        return replace(rope, rotary_fraction=config.partial_rotary_factor or 1.0)
     return rope
 
 
@@ -52,7 +52,7 @@ def _transformers_4_rope(release: Release, draft: Checkpoint, layer_kind: str) -
     if _lacks_original_length(draft, rope):
         raise EngineFailure(f"needs original_max_position_embeddings for the RoPE type {rope.kind}", path=path)
     # Its Llama config class always has a top-level rope_theta, but a speculators config does not use that class.
-    default_theta = rope.theta if draft.from_weights.trainer_format.nested else DEFAULT_THETA
+    default_theta = rope.theta if draft.from_weights.trainer_format.is_speculators else DEFAULT_THETA
     return replace(rope, theta=config.rope_theta or default_theta)
 
 
@@ -118,8 +118,8 @@ def transformers_4_edits(draft: Checkpoint) -> Iterator[tuple[ConfigPath, Any, s
     why = "transformers 4 reads the value from this key"
     if (config.rope_theta or DEFAULT_THETA) != rope.theta:
         yield ("rope_theta",), rope.theta, why
-    if (config.partial_rotary_factor or 1) != rope.share:
-        yield ("partial_rotary_factor",), rope.share, why
+    if (config.partial_rotary_factor or 1) != rope.rotary_fraction:
+        yield ("partial_rotary_factor",), rope.rotary_fraction, why
     if rope.kind != "default" and active_key(config) != "rope_scaling":
         options = lookup(draft.parsed.data, draft.parsed.path_of("rope_parameters"))
         yield ("rope_scaling",), {"rope_type": rope.kind} | replaced(options, ("rope_theta",), ABSENT), why

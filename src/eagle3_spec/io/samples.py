@@ -17,10 +17,10 @@ from eagle3_spec.spec.tensors.stored import StoredTensor
 ROWS = 256
 COLUMNS = 1024
 _BLOCK = 16
-# The share of non-zero values that `structure` needs, and the share that `true_dtype` needs.
+# The share of non-zero values that `non_randomness` needs, and the share that `true_dtype` needs.
 MIN_DENSITY = 0.6
 _MIN_DENSITY_FOR_DTYPE = 0.8
-# The smallest matrix for which `structure` is measured.
+# The smallest matrix for which `non_randomness` is measured.
 _MIN_SIDE = 128
 _MIN_ELEMENTS = 2**17
 # The number of non-zero values that `grid` and `true_dtype` need.
@@ -47,7 +47,7 @@ class Sample:
     """The mean magnitude divided by the RMS: 0.8 for a normal distribution, and 1 if all magnitudes are equal."""
     not_positive: float
     """The share of the values that are zero or negative."""
-    structure: float | None
+    non_randomness: float | None
     """How far a matrix is from random values, in standard errors. None if the matrix is too small or too sparse."""
     rounding: float
     """The evidence that the weight was trained in pure bfloat16, in standard errors."""
@@ -62,7 +62,7 @@ class Sample:
     @property
     def training_score(self) -> float | None:
         """The strongest evidence that the weight was trained, in standard errors."""
-        return None if self.structure is None else max(self.structure, self.rounding)
+        return None if self.non_randomness is None else max(self.non_randomness, self.rounding)
 
 
 def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns: Columns | None = None) -> Values:
@@ -110,9 +110,11 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     is_large = min(values.shape) >= _MIN_SIDE and tensor.elements >= _MIN_ELEMENTS
     density = float(np.count_nonzero(values != 0) / values.size)
     # Pruning removes the evidence of a short training run, so a sparse matrix is not measured.
-    structure = _structure(values) if is_large and density > MIN_DENSITY else None
+    non_randomness = _non_randomness(values) if is_large and density > MIN_DENSITY else None
     evenness = float(np.abs(values).mean()) / (rms or 1.0)
-    return Sample(rms * peak, evenness, not_positive, structure, rounding, density, has_equal_rows, true_dtype, grid)
+    return Sample(
+        rms * peak, evenness, not_positive, non_randomness, rounding, density, has_equal_rows, true_dtype, grid
+    )
 
 
 def _true_dtype(values: Values) -> str | None:
@@ -161,7 +163,7 @@ def _rounding(values: Values) -> float:
     return float((powers - _MOST_BY_CHANCE * comparable) / math.sqrt(powers + _MOST_BY_CHANCE**2 * comparable + 1))
 
 
-def _structure(values: Values) -> float:
+def _non_randomness(values: Values) -> float:
     """Return how far the matrix is from random values, in standard errors.
 
     Training makes the rows differ in norm, makes the columns differ in norm, and correlates the rows. This returns the

@@ -124,7 +124,7 @@ def _not_checked(report: Report, verbose: bool) -> Iterator[str]:
     if flags := list(dict.fromkeys(name for verdict in report.engines.values() for name in verdict.unchecked_flags)):
         yield f"the effect of {listing(flags, len(flags))} in the command"
     if not verbose and (gaps := [skip for skip in report.skipped if skip.kind in _GAPS]):
-        rules = f"the rule {gaps[0].rule}, which" if len(gaps) == 1 else f"{len(gaps)} rules that"
+        rules = f"the rule `{gaps[0].rule}`, which" if len(gaps) == 1 else f"{len(gaps)} rules that"
         yield f"{rules} could not run in full (--verbose says why)"
 
 

@@ -42,14 +42,14 @@ def _facts(rule: Rule) -> str:
     """Return the rule's severity, and when it runs."""
     if rule.slug not in RULES:
         return f"{rule.severity}, reported by `diff`"
-    selection = f", also selected with {listing(rule.selected_with)}" if rule.selected_with else ""
+    selection = f", also selected with {listing(rule.other_families)}" if rule.other_families else ""
     return f"{rule.severity}, runs from depth {rule.depth}{selection}"
 
 
 def _rule_json(rule: Rule) -> str:
     checks, why, fix = rule.sections
     facts = {"rule": rule.slug, "family": rule.family.name, "severity": rule.severity, "depth": rule.depth}
-    return dump_json({**facts, "also_in": rule.selected_with, "checks": checks, "why": why, "mend": fix})
+    return dump_json({**facts, "also_in": rule.other_families, "checks": checks, "why": why, "mend": fix})
 
 
 def _rule_text(rule: Rule, terminal: Terminal) -> str:

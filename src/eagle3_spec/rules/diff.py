@@ -104,8 +104,8 @@ TAPS_UNDECIDED = _rule(
     "note",
     "config",
     what="Checks that the taps of the earlier draft (A) and the later one (B) can be compared without the target.",
-    why="The default taps depend on the target's number of layers, and SGLang's numbering depends on its class. Two "
-    "configs that write their taps differently may therefore still agree.",
+    why="The default taps depend on the target's number of layers, and how SGLang numbers the layers depends on "
+    "the target's model class. Two configs that write their taps differently may therefore still agree.",
     fix="Run `eagle3-spec inspect A B --target TARGET` to see the taps of both drafts.",
 )
 STALE_HEAD = _rule(
@@ -164,8 +164,9 @@ TENSOR_REPLACED = _rule(
     "error",
     "values",
     what="Checks that no tensor changed far more than the others, if the later draft (B) was made from the earlier one "
-    "(A). It is an error if a norm was reset to ones. It is also an error if the other tensors were at most rounded, "
-    "and this one changed by over 50% while it either changed its dtype or kept its norm. Otherwise it is a warning.",
+    "(A). It is an error if an RMSNorm was reset to ones. It is also an error if all three of these hold: the other "
+    "tensors are unchanged apart from rounding; this one changed by over 50%; and it has a new dtype or the same "
+    "magnitude as before. Otherwise it is a warning.",
     why="A loader that cannot find a tensor often leaves it at its initial values, which are then saved.",
     fix="Convert A again, unless you trained only this tensor on purpose.",
 )

@@ -94,7 +94,7 @@ class Rule:
         return replace(self)(check)
 
     @property
-    def selected_with(self) -> tuple[str, ...]:
+    def other_families(self) -> tuple[str, ...]:
         """The families, apart from the rule's own, whose selection also selects this rule."""
         return *self.family.part_of, *self.also_in
 

@@ -18,7 +18,7 @@ def _selected(options: Options) -> set[str]:
 
 
 def is_ignored(rule: Rule, options: Options) -> bool:
-    # `also_in` is left out on purpose: ignoring a family must hide only the rules that are listed under it.
+    # --ignore FAMILY hides only the rules whose own family it is. A rule's other families count only for --select.
     return rule.slug in options.ignore or (rule.family.name in options.ignore and rule.slug not in _selected(options))
 
 
@@ -30,8 +30,8 @@ def exclusion(rule: Rule, options: Options) -> Skipped | None:
     if is_ignored(rule, options):
         reason = options.ignore.get(rule.slug) or options.ignore.get(rule.family.name)
         return Skipped("ignored", f"ignored ({reason})" if reason else "ignored")
-    other_families = (name for name in rule.selected_with if name not in options.ignore)
-    if options.select and {rule.slug, rule.family.name, *other_families}.isdisjoint(_selected(options)):
+    selectable = (name for name in rule.other_families if name not in options.ignore)
+    if options.select and {rule.slug, rule.family.name, *selectable}.isdisjoint(_selected(options)):
         return Skipped("unselected", "not selected")
     return None
 

@@ -169,7 +169,7 @@ class DraftSpec(DecoderSettings):
     @property
     def rotary_width(self) -> int:
         """The number of channels in each attention head that RoPE rotates."""
-        return self.qk_rope_head_dim if self.mla else int(self.head_dim * self.rope.share)
+        return self.qk_rope_head_dim if self.mla else int(self.head_dim * self.rope.rotary_fraction)
 
     @property
     def attention_scale(self) -> float:
@@ -203,7 +203,7 @@ class DraftSpec(DecoderSettings):
             "attention_scale": self.attention_scale,
             "sliding_window": tuple((layer, size) for layer, size in self.windows.items() if size < context),
             "num_attention_heads": self.num_attention_heads,
-            **{row.name: getattr(self, row.name) for row in self.field_settings() if row.changes == "computation"},
+            **{row.name: getattr(self, row.name) for row in self.field_settings() if row.affects == "computation"},
         }
 
     def path_of(self, field: str) -> ConfigPath:

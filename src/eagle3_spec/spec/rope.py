@@ -28,7 +28,7 @@ class Rope:
     kind: str
     """The scaling type, such as default or yarn."""
     theta: float
-    share: float
+    rotary_fraction: float
     """The fraction of each attention head's channels that RoPE rotates."""
     original_length: float
     max_length: int
@@ -56,7 +56,7 @@ def resolve_rope(config: LayerConfig) -> Rope:
     return Rope(
         kind=kind_of(options),
         theta=options.rope_theta or config.rope_theta or DEFAULT_THETA,
-        share=options.partial_rotary_factor or config.partial_rotary_factor or 1.0,
+        rotary_fraction=options.partial_rotary_factor or config.partial_rotary_factor or 1.0,
         original_length=original_length or config.max_position_embeddings,
         max_length=config.max_position_embeddings,
         options=options,

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 
 from eagle3_spec.spec.paths import ConfigPath
 
-Changes = Literal["tensors", "inputs", "computation"]
+Affects = Literal["tensors", "inputs", "computation"]
 DEFAULT_THETA = 10000.0
 DEFAULT_CONTEXT = 2048
 
@@ -26,7 +26,7 @@ class Setting:
     """The value that applies if the config does not set one, or if an engine does not read the key."""
     keys: tuple[ConfigPath, ...] = ()
     """The keys in the standard config, in order of priority. The first with a value other than the default wins."""
-    changes: Changes = "computation"
+    affects: Affects = "computation"
     """What the setting affects.
 
     `tensors` means that it adds tensors, so the weights show whether it is on. `inputs` means that it changes what the
@@ -58,11 +58,11 @@ def _row(name: str, default: Any, *keys: str, **columns: Any) -> Setting:
 class DecoderSettings:
     """The settings of the decoder layer. `mla` and `qk_norm` have no key, because the model class selects them."""
 
-    mla: bool = setting(False, changes="tensors")
-    qk_norm: bool = setting(False, changes="tensors")
-    attention_bias: bool = setting(False, "attention_bias", changes="tensors", in_contract_v1=True, bias_of="q_proj")
-    mlp_bias: bool = setting(False, "mlp_bias", changes="tensors", in_contract_v1=True, bias_of="down_proj")
-    tie_word_embeddings: bool = setting(False, "tie_word_embeddings", changes="inputs", in_contract_v1=True)
+    mla: bool = setting(False, affects="tensors")
+    qk_norm: bool = setting(False, affects="tensors")
+    attention_bias: bool = setting(False, "attention_bias", affects="tensors", in_contract_v1=True, bias_of="q_proj")
+    mlp_bias: bool = setting(False, "mlp_bias", affects="tensors", in_contract_v1=True, bias_of="down_proj")
+    tie_word_embeddings: bool = setting(False, "tie_word_embeddings", affects="inputs", in_contract_v1=True)
     rms_norm_eps: float = setting(1e-6, "rms_norm_eps", in_contract_v1=True)
     logit_scale: float = setting(1.0, "logit_scale", in_contract_v1=True)
     hidden_act: str = setting("silu", "hidden_act")
@@ -74,7 +74,7 @@ class DecoderSettings:
         rows = (replace(declared.metadata["row"], name=declared.name) for declared in fields(cls) if declared.metadata)
         # Reports list the settings in this order: by what they change, and flags before other values.
         return tuple(
-            sorted(rows, key=lambda row: (get_args(Changes).index(row.changes), type(row.default) is not bool))
+            sorted(rows, key=lambda row: (get_args(Affects).index(row.affects), type(row.default) is not bool))
         )
 
     @classmethod
@@ -85,12 +85,12 @@ class DecoderSettings:
     @classmethod
     def tensor_flags(cls) -> list[str]:
         """Return the flags that add tensors."""
-        return [row.name for row in cls.field_settings() if row.changes == "tensors"]
+        return [row.name for row in cls.field_settings() if row.affects == "tensors"]
 
     @classmethod
     def layer_flags(cls) -> list[str]:
         """Return the flags that add something to the plain Llama layer."""
-        return [row.name for row in cls.field_settings() if row.default is False and row.changes != "inputs"]
+        return [row.name for row in cls.field_settings() if row.default is False and row.affects != "inputs"]
 
     def settings_in_use(self) -> list[Setting]:
         """Return the settings whose value is not the default."""
@@ -110,7 +110,7 @@ _POSITION_SETTINGS = (
         "max_position_embeddings",
         DEFAULT_CONTEXT,
         "max_position_embeddings",
-        changes="inputs",
+        affects="inputs",
         in_contract_v1=True,
         settable_by_fix=True,
     ),

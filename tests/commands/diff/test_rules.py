@@ -14,7 +14,7 @@ from eagle3_spec.rules.diff import DIFF_RULES
 def test_each_rule_is_documented(name):
     rule = DIFF_RULES[name]
     what, why, fix = rule.sections
-    assert (rule.slug, rule.family.name, rule.selected_with) == (name, "diff", ())
+    assert (rule.slug, rule.family.name, rule.other_families) == (name, "diff", ())
     assert name.startswith("diff-")
     assert what.startswith("Checks that ")
     assert all(section.endswith(".") for section in (what, why, fix))

@@ -69,7 +69,9 @@ class Eagle3(Algorithm):
 
     def contract(self, draft: Checkpoint) -> Contract:
         parsed = draft.parsed
-        is_v2 = parsed.trainer_format.nested or features_beyond_v1(draft) or violations_of(ConfigV1, parsed.data)
+        is_v2 = (
+            parsed.trainer_format.is_speculators or features_beyond_v1(draft) or violations_of(ConfigV1, parsed.data)
+        )
         return "v2" if is_v2 else "v1"
 
     def tensors(self, spec: DraftSpec, stored: Collection[str]) -> Iterable[Row]:

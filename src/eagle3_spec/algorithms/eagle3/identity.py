@@ -144,7 +144,7 @@ def _unsupported_layer(config: dict[str, Any]) -> str | None:
     trainer_format = format_of(config)
     if trainer_format.embeds_in_each_layer and config.get("num_hidden_layers", 1) != 1:
         return "several layers that each read the token embeddings"
-    if trainer_format.nested or name in (*trainer_format.classes, *_FORMER_CLASSES):
+    if trainer_format.is_speculators or name in (*trainer_format.classes, *_FORMER_CLASSES):
         return None
     releases = [load_release(engine) for engine in ("sglang", "vllm")]
     if any(name.lower() in map(str.lower, release.draft_classes) for release in releases):

@@ -38,7 +38,7 @@ def contract_version(run: Run) -> Iterator[Problem]:
         return
     parsed = run.draft.parsed
     hint = "Use --contract v2, unless you need a plain one-layer Llama draft."
-    if parsed.trainer_format.nested:
+    if parsed.trainer_format.is_speculators:
         message = f"Contract v1 does not allow the {parsed.trainer_format.title} config format."
         yield Problem(message, hint, ("speculators_config",))
         return

@@ -22,12 +22,12 @@ TOP_LEVEL_IDS: ConfigPath = (IDS_KEY,)
 class Eagle3Settings(DecoderSettings):
     """The rows that EAGLE-3 adds to the table of settings. `config.py` describes each key."""
 
-    fc_norm: bool = setting(False, "fc_norm", "use_aux_norm", changes="tensors")
+    fc_norm: bool = setting(False, "fc_norm", "use_aux_norm", affects="tensors")
     norm_before_fc: bool = setting(
-        False, "eagle_config.norm_before_fc", "norm_before_fc", changes="tensors", first_key_decides=True
+        False, "eagle_config.norm_before_fc", "norm_before_fc", affects="tensors", first_key_decides=True
     )
-    bias: bool = setting(False, "bias", changes="tensors", in_contract_v1=True, bias_of="fc")
-    use_aux_hidden_state: bool = setting(True, "eagle_config.use_aux_hidden_state", changes="inputs")
+    bias: bool = setting(False, "bias", affects="tensors", in_contract_v1=True, bias_of="fc")
+    use_aux_hidden_state: bool = setting(True, "eagle_config.use_aux_hidden_state", affects="inputs")
     norm_before_residual: bool = setting(False, "norm_before_residual", settable_by_fix=True)
     norm_output: bool = setting(
         False, "norm_output", "eagle_config.return_hidden_post_norm", settable_by_fix=True, affects_first_step=False

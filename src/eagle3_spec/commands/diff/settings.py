@@ -41,13 +41,13 @@ def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
 def _plain_values(a: DraftSpec, b: DraftSpec) -> dict[str, tuple[Any, Any]]:
     """Return A's and B's value of each setting that can be compared directly."""
     attention_sizes = a.attention_sizes if a.mla == b.mla else ()
-    options = (setting.name for setting in a.field_settings() if setting.changes != "computation")
+    options = (setting.name for setting in a.field_settings() if setting.affects != "computation")
     names = (*_SIZES, *attention_sizes, "draft_vocab_size", *options)
     values = {name: (getattr(a, name), getattr(b, name)) for name in names}
     if a.dtype and b.dtype:
         values["dtype"] = a.dtype, b.dtype
     values["max_position_embeddings"] = a.rope.max_length, b.rope.max_length
-    values["partial_rotary_factor"] = a.rope.share, b.rope.share
+    values["partial_rotary_factor"] = a.rope.rotary_fraction, b.rope.rotary_fraction
     return values
 
 
@@ -61,7 +61,8 @@ def _changed_computation(a: DraftSpec, b: DraftSpec) -> dict[str, tuple[Any, Any
         values["sliding_window"] = next(iter(a.windows.values()), None), next(iter(b.windows.values()), None)
         if a.windows and b.windows and a.num_hidden_layers == b.num_hidden_layers:
             values["layer_types"] = _layer_types(a), _layer_types(b)
-    if _DERIVED_FROM_ROPE.intersection(changed):  # if only rope_theta changed, these two values are equal
+    if _DERIVED_FROM_ROPE.intersection(changed):
+        # If only rope_theta changed, A's and B's rope_scaling are equal, and the caller drops this entry.
         values["rope_scaling"] = _rope_scaling(a), _rope_scaling(b)
     return values
 
@@ -82,9 +83,10 @@ def _rope_scaling(spec: DraftSpec) -> dict[str, Any] | None:
 
 
 def _possible_taps(spec: DraftSpec) -> set[Taps]:
-    """Return the taps that the config's layer ids can mean. There are two possibilities if only the target can decide.
+    """Return the taps that the config's layer ids can mean, or an empty set for the default taps.
 
-    The result is empty if the draft uses the default taps.
+    SGLang adds 1 to the ids for most target classes, but not for all. Without the target, ids that only SGLang reads
+    can therefore mean two sets of taps.
     """
     if spec.taps is not None:
         return {spec.taps}
@@ -137,7 +139,7 @@ def _setting_finding(a: DraftSpec, b: DraftSpec, change: SettingChange, same_wei
     name = change.setting
     setting = a.algorithm.settings.get(name)
     # No tensor shape reveals these settings, so an engine cannot notice a wrong value.
-    is_silent = name == "num_attention_heads" or (setting is not None and setting.changes == "computation")
+    is_silent = name == "num_attention_heads" or (setting is not None and setting.affects == "computation")
     # A converter that drops a setting either omits the key or writes the default, as often happens to rope_theta.
     is_lost = name in b.defaulted - a.defaulted or (setting is not None and change.b == setting.default)
     conflict = _ONLY_ONE_IS_CORRECT if is_silent and same_weights else ""
@@ -189,7 +191,7 @@ def _describe_taps(possible: set[Taps]) -> str:
 
 def _lost_id_lists(a: DraftSpec, b: DraftSpec) -> Iterator[Finding]:
     """Yield a finding for each engine whose list of aux layer ids B has lost, although another list remains."""
-    if b.trainer_format.nested or not b.ids.keys() < a.ids.keys():
+    if b.trainer_format.is_speculators or not b.ids.keys() < a.ids.keys():
         return
     for engine in map(engine_for, DEFAULT_ENGINES):
         path = engine.ids_path

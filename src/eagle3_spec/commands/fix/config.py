@@ -80,7 +80,7 @@ def fix_config(rewrite: Rewrite, taps: Taps | None) -> None:
             raise Refusal("config.json has bytes that are not UTF-8, and fix cannot guess them. Save it as UTF-8.")
         rewrite.changes.append("config.json rewritten as plain UTF-8 JSON (a repeated key keeps its last value)")
     _fix_errors(rewrite)
-    is_speculators_config = draft.from_weights.trainer_format.nested
+    is_speculators_config = draft.from_weights.trainer_format.is_speculators
     if is_speculators_config and not all(_builds_correct_model(engine, draft, taps) for engine in rewrite.engines):
         _convert_to_standard_config(rewrite)
     if rewrite.requested_taps:

@@ -61,7 +61,8 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
             "training used them"
         )
     if draft.contract not in (None, report.contract):
-        rewrite.changes.append(f"the config now meets schema {report.contract} instead of {draft.contract}")
+        change = f"the config now fits eagle3-spec's schema {report.contract} instead of {draft.contract}"
+        rewrite.changes.append(f"note: {change}, which matters only to a check with --contract")
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
 

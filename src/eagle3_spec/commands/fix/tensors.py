@@ -48,7 +48,7 @@ def _rename_tensors(rewrite: Rewrite) -> None:
     unknown = {tensor.name for tensor in layout.unknown}
     new_names = {old: spec.names.split(old).canonical for old in rewrite.tensors if old not in unknown}
     # A speculators draft keeps the canonical names, because speculators itself loads only layers.N.
-    if not rewrite.draft.algorithm.read_config(rewrite.config).trainer_format.nested:
+    if not rewrite.draft.algorithm.read_config(rewrite.config).trainer_format.is_speculators:
         new_names = {old: spec.names.portable(new, spec.num_hidden_layers) for old, new in new_names.items()}
     rewrite.tensors = {new_names.get(old, old): output for old, output in rewrite.tensors.items()}
     if renamed := [old for old, new in new_names.items() if old != new]:

@@ -144,7 +144,7 @@ def _serving_cautions(result: CheckResult, target: TargetSpec, trainer: Trainer)
             yield f"{finding.message} {finding.hint}"
     for key, verdict in result.report.engines.items():
         engine = engine_for(key).label
-        if result.draft.from_config.trainer_format.nested and key == "sglang":
+        if result.draft.from_config.trainer_format.is_speculators and key == "sglang":
             yield f"{engine} cannot read a speculators config. After training, run `eagle3-spec fix` to convert it."
         elif verdict.flags_mend:
             yield f"{engine} needs extra flags to serve a draft for this target. `eagle3-spec launch` prints them."

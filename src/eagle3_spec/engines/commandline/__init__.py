@@ -85,7 +85,7 @@ class ServerInvocation:
     earlier_commands: Sequence[Sequence[str]] = ()
     """The words of each command that runs before the server."""
     broken: BrokenContinuation | None = None
-    is_started: bool = True
+    would_start: bool = True
     """False if a broken continuation comes before the server's name, so that the server never starts."""
     quotes_removed_by: str | None = None
     """The wrapper, ssh or eval, that has removed the quotes from the arguments."""
@@ -126,7 +126,7 @@ class Command:
     def serving(self) -> Serving:
         """The draft and the target that the command names, even if a broken continuation has cut off their flags."""
         invocation = self.invocation
-        if not (invocation.broken and invocation.is_started):
+        if not (invocation.broken and invocation.would_start):
             return self._read_for_release(self.release)[0]
         all_words = [word for word in (*invocation.words, *invocation.broken.lost_words) if word.strip()]
         return self.reader(replace(invocation, words=all_words), self.release)[0]

@@ -60,7 +60,7 @@ class Options(ArgumentParser):
     @property
     def is_complete(self) -> bool:
         """Whether all flags are known. False if a variable or an unreadable file may set more flags."""
-        return not self._may_have_hidden_flags and not self.unresolved_argument_positions
+        return not self._may_have_hidden_flags and not self.unresolved_argument_places
 
     def lookup(self, name: str) -> list[str] | None:
         """Mark a flag as checked and return its values. Return None if it is absent, off, or not in this release."""
@@ -167,7 +167,9 @@ class Options(ArgumentParser):
                 fix = "Run this check where the file can be read, or put the file's flags on the command line."
                 self.report_unreadable_flags(f"{subject} {error}", fix)
             else:
-                self.add_error(f"crashes, because {subject} {error}", "Write one `flag: value` pair on each line.")
+                self.add_parse_error(
+                    f"crashes, because {subject} {error}", "Write one `flag: value` pair on each line."
+                )
             return None
 
     def split_off_config_file(
@@ -183,45 +185,46 @@ class Options(ArgumentParser):
         path = words[index + 1]
         other_words = [*words[:index], *words[index + 2 :]]
         if CONFIG_FILE in other_words:
-            self.add_error(f"accepts only one {CONFIG_FILE} file", "Merge the files into one.")
+            self.add_parse_error(f"accepts only one {CONFIG_FILE} file", "Merge the files into one.")
         elif not is_unresolved(path) and not _YAML_SUFFIXES[self.engine].search(path):
-            self.add_error(f"accepts only a .yaml or .yml file after {CONFIG_FILE}", "Rename the file.")
+            self.add_parse_error(f"accepts only a .yaml or .yml file after {CONFIG_FILE}", "Rename the file.")
         elif (settings := self.read_config_file(path)) is not None:
             try:
                 return list(to_words(settings)), other_words
             except (TypeError, ValueError, RecursionError):  # for example, a date inside a nested mapping
                 reason = f"cannot convert a value in the {CONFIG_FILE} file to JSON"
-                self.add_error(reason, "Put that value in quotes.")
+                self.add_parse_error(reason, "Put that value in quotes.")
         return [], other_words
 
     def check_config_file_was_read(self) -> None:
-        """Report a --config that reached the parser. vLLM and SGLang only read the file after that exact word."""
+        """Report `--config=FILE` or an abbreviated --config. vLLM and SGLang read the file only for `--config FILE`."""
         if self.has(CONFIG_FILE):
             reason = f"ignores the config file, because {CONFIG_FILE} is abbreviated or written with an equals sign"
             self.ignored.append(Issue("degrades", reason, fix=f"Write {CONFIG_FILE} FILE, with a space."))
 
     def finish(self, flags: Flags) -> Flags:
         """Return the flags with all problems added. Call this last, because looking up a flag can add a problem."""
-        if self.unresolved_argument_positions:
-            position = self.unresolved_argument_positions[0]
-            cause = f"an argument {position} has an unknown value, which may contain more flags"
+        if self.unresolved_argument_places:
+            where = self.unresolved_argument_places[0]  # such as "after --tp"
+            cause = f"an argument {where} has an unknown value, which may contain more flags"
             self.add_unknown(cause, VARIABLE_HINT)
         if any(name in ("-h", "--help") for name, _ in self.used_flags):
-            self.add_error("prints its help and exits", "Remove --help.")
+            self.add_parse_error("prints its help and exits", "Remove --help.")
 
         errors = self.errors
         ignored = [*self.ignored, *self._shell_mistakes()]
         if errors and (wrapper := self.invocation.quotes_removed_by):
             reason = f"receives its arguments without their quotes, because {wrapper} passes them to a second shell"
             errors = [Issue("fails", reason, fix=f"Put the whole command after {wrapper} in quotes.")]
-        if not self.invocation.is_started:
-            errors = [replace(ignored.pop(), effect="fails")]  # the last shell mistake is the broken continuation
+        if not self.invocation.would_start:
+            # A broken line continuation stops the server from starting. `_shell_mistakes` yields that issue last.
+            errors = [replace(ignored.pop(), effect="fails")]
 
         problems = self.problems
-        is_rejected = bool(errors or self.unsupported)
-        if is_rejected:  # a problem such as a missing draft may only be a consequence of the rejected flag
+        has_bad_flag = bool(errors or self.unsupported)
+        if has_bad_flag:  # a problem such as a missing draft may only be a consequence of the rejected flag
             problems = [issue for issue in problems if not issue.is_certain]
-        if is_rejected or any(issue.is_certain for issue in problems):
+        if has_bad_flag or any(issue.is_certain for issue in problems):
             # An ignored argument is normally a warning, but here it may be the cause of the failure.
             problems = [*ignored, *problems]
             ignored = []
@@ -246,5 +249,5 @@ class Options(ArgumentParser):
             return
         names = (word.partition("=")[0].partition(".")[0] for word in broken.lost_words)
         lost = listing(dict.fromkeys(name for name in names if name in self.flags)) or "the rest of the command"
-        effect = f"does not receive {lost}" if self.invocation.is_started else "is never started"
+        effect = f"does not receive {lost}" if self.invocation.would_start else "is never started"
         yield Issue("degrades", f"{effect}, because {broken.cause}", fix=broken.fix)

@@ -57,7 +57,7 @@ class ArgumentParser:
     """The flags and values that this release rejects, but that another release may accept."""
     ignored: list[Issue] = field(default_factory=list)
     """The arguments that are accepted but have no effect."""
-    unresolved_argument_positions: list[str] = field(default_factory=list)
+    unresolved_argument_places: list[str] = field(default_factory=list)
     """The position of each variable that may expand to more flags, as a phrase such as "after --port"."""
 
     def parse(self, words: Iterable[str]) -> None:
@@ -70,20 +70,20 @@ class ArgumentParser:
                 while remaining:
                     self._add_positional(remaining.popleft(), "after --")
             elif self._may_expand_to_flags(word):
-                self.unresolved_argument_positions.append(position)
+                self.unresolved_argument_places.append(position)
                 self._pop_values(remaining)
             elif self._is_flag(word) or _TYPOGRAPHIC_DASH.match(word):
                 previous_flag = self._add_flag(word, remaining, position) or previous_flag
             elif re.fullmatch(r"(?s)[ \t\n]+(-.*)?", word):
                 self._pop_values(remaining)
-                self.add_error(
+                self.add_parse_error(
                     f"receives a stray space {position}, because a space follows a backslash",
                     "Use a backslash only as the last character of a line, and only in a shell script.",
                 )
             else:
                 self._add_positional(word, position)
 
-    def add_error(self, reason: str, fix: str) -> None:
+    def add_parse_error(self, reason: str, fix: str) -> None:
         """Report a mistake that stops every release while it parses the command."""
         self.errors.append(Issue("fails", reason, fix=fix))
 
@@ -128,13 +128,15 @@ class ArgumentParser:
         """Store a positional argument, or report an extra word without printing it, because it may be a secret."""
         if len(self.positionals) < self.max_positionals:
             self.positionals.append(word)
-        elif self.unresolved_argument_positions or any(map(is_unresolved, self.positionals)):
-            self.unresolved_argument_positions.append(position)
+        elif self.unresolved_argument_places or any(map(is_unresolved, self.positionals)):
+            self.unresolved_argument_places.append(position)
         elif word.startswith("#"):
-            self.add_error(f"receives a comment as an argument {position}", "Move the comment out of the command.")
+            self.add_parse_error(
+                f"receives a comment as an argument {position}", "Move the comment out of the command."
+            )
         else:
             fix = "Delete the extra word. If it is part of a value, put the whole value in quotes."
-            self.add_error(f"receives an unexpected word {position}", fix)
+            self.add_parse_error(f"receives an unexpected word {position}", fix)
 
     def _add_flag(self, word: str, remaining: deque[str], position: str) -> str | None:
         """Parse one flag with its values. Return the flag's full name, or None if the flag is not recognised."""
@@ -159,7 +161,7 @@ class ArgumentParser:
             self.add_unsupported(f"does not accept a value for {name}", f"Write {name} alone, or leave it out.")
         elif len(values) < min_values:
             dash_hint = f" If the value starts with a dash, write {name}=VALUE." if self.syntax == "argparse" else ""
-            self.add_error(f"needs a value after {name}", f"Add the value.{dash_hint}")
+            self.add_parse_error(f"needs a value after {name}", f"Add the value.{dash_hint}")
             if remaining and not self._matching_flags(remaining[0].partition("=")[0]):
                 remaining.popleft()  # this is probably the value, which must not be printed as an unknown flag
         else:
@@ -169,7 +171,7 @@ class ArgumentParser:
     def _store(self, name: str, flag: Flag, values: list[str]) -> None:
         later_values = values[1:]
         if any(UNRESOLVED_WORDS in value for value in values) or any(value[:1] == UNRESOLVED for value in later_values):
-            self.unresolved_argument_positions.append(f"after {name}")
+            self.unresolved_argument_places.append(f"after {name}")
         if any(_TYPOGRAPHIC_DASH.match(value) for value in later_values):
             reason = f"reads the next flag as another value of {name}, because that flag starts with a typographic dash"
             self.ignored.append(Issue("degrades", reason, fix="Replace the dash with plain hyphens."))
@@ -200,7 +202,7 @@ class ArgumentParser:
         except (ValueError, RecursionError) as error:
             where = f" at character {error.pos + 1} ({error.msg})" if isinstance(error, json.JSONDecodeError) else ""
             fix = "Write the value as JSON, with straight double quotes inside and single quotes around it."
-            self.add_error(f"needs JSON for {name}, but the value has a syntax error{where}", fix)
+            self.add_parse_error(f"needs JSON for {name}, but the value has a syntax error{where}", fix)
             return
         for key in islice(_unknown_keys(value, flag.keys), _MAX_ERRORS):
             self.add_unsupported_key(name, key, flag.keys)
@@ -223,12 +225,14 @@ class ArgumentParser:
 
         if _TYPOGRAPHIC_DASH.match(name):
             subject = f"the flag {cleaned.lstrip('-')}" if _PRINTABLE_FLAG.fullmatch(cleaned) else f"a flag {position}"
-            self.add_error(
+            self.add_parse_error(
                 f"does not recognise {subject}, because the flag starts with a typographic dash",
                 "Replace the dash with plain hyphens." + (f" {fix}" if replacement else ""),
             )
         elif "=" in name:
-            self.add_error("does not accept flags in the form --flag=value", "Replace the equals sign with a space.")
+            self.add_parse_error(
+                "does not accept flags in the form --flag=value", "Replace the equals sign with a space."
+            )
         elif secret_flag:  # the rest of the name is probably the secret
             reason = f"does not recognise a flag that starts with {secret_flag}"
             self.add_unsupported(reason, f"Put a space between {secret_flag} and its value.")

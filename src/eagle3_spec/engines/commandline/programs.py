@@ -91,7 +91,7 @@ class ServerFinder:
                 if not servers:  # the server's name may come after the break
                     all_words = [word for word in (*command.words, *broken.lost_words) if word.strip()]
                     servers = self._in_command(replace(command, words=all_words))
-                    servers = [replace(server, is_started=False) for server in servers]
+                    servers = [replace(server, would_start=False) for server in servers]
                 servers = [replace(server, broken=server.broken or broken) for server in servers]
             if not servers:
                 self.other_commands.append(command.words)

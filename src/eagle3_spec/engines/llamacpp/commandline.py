@@ -85,7 +85,7 @@ def _conversions(options: Options, parser: Parser, draft: str | None) -> Iterato
         converter = Options("llama.cpp", converter_flags, max_positionals=1, invocation=options.invocation)
         converter.parse(words[index + 1 :])
         for issue in (*converter.errors, *converter.unsupported):
-            options.add_error(f"has no GGUF to load, because {_CONVERTER} {issue.reason}", str(issue.fix))
+            options.add_parse_error(f"has no GGUF to load, because {_CONVERTER} {issue.reason}", str(issue.fix))
         output = converter.raw_allowing_typo("--outfile")
         if not output or not converter.positionals:
             continue

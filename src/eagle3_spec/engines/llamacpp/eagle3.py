@@ -59,7 +59,7 @@ class LlamaCpp(LlamaCppServer):
             raise EngineFailure(f"has no converter for the class {clip(architecture)}", "class", ("architectures",))
         if not draft.parsed.has_key("draft_vocab_size"):
             raise EngineFailure("converts a draft only if it has the key draft_vocab_size", path=("draft_vocab_size",))
-        if draft.from_weights.trainer_format.nested:
+        if draft.from_weights.trainer_format.is_speculators:
             _check_speculators_config(draft)
         spec = spec_in_engine(self.release, draft, "llama", _rope(draft))
         if spec.num_hidden_layers != 1:
@@ -169,7 +169,7 @@ def _rope(draft: Checkpoint) -> Rope:
     if _is_gguf(draft) and rope.kind == "longrope":  # a GGUF stores Llama 3's scaling as one divisor per frequency
         return rope
     rope_type = rope.kind if rope.kind in _SUPPORTED_ROPE_TYPES else "default"
-    return with_options(replace(rope, kind=rope_type, share=1.0), _ROPE_OPTIONS)
+    return with_options(replace(rope, kind=rope_type, rotary_fraction=1.0), _ROPE_OPTIONS)
 
 
 def _converter_issues(draft: Checkpoint) -> Iterator[Issue]:

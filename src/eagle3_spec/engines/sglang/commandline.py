@@ -69,7 +69,7 @@ def _preprocess_serve(options: Options, parser: Parser) -> list[str]:
         options.add_unsupported("does not have the command `sglang serve`", "Use `python -m sglang.launch_server`.")
     words = list(options.invocation.words)
     if "dry-run-flag" in parser.behaviours and "--dry-run" in words:
-        options.add_error("prints the command and exits", "Remove --dry-run.")
+        options.add_parse_error("prints the command and exits", "Remove --dry-run.")
         words = [word for word in words if word != "--dry-run"]
     index = next((index for index, word in enumerate(words) if word.partition("=")[0] == "--model-type"), None)
     if "model-type-flag" in parser.behaviours and index is not None:

@@ -139,8 +139,8 @@ class SGLang(SGLangServer):
             yield ("draft_vocab_size",), None, "null makes SGLang use the target's lm_head"
         if null_keys(draft, "target_hidden_size") and not spec.mla:
             yield ("target_hidden_size",), ABSENT, "SGLang crashes on null"
-        if (draft.parsed.flat.partial_rotary_factor or 1) != spec.rope.share and not spec.mla:
-            yield ("partial_rotary_factor",), spec.rope.share, "SGLang reads the value from this key"
+        if (draft.parsed.flat.partial_rotary_factor or 1) != spec.rope.rotary_fraction and not spec.mla:
+            yield ("partial_rotary_factor",), spec.rope.rotary_fraction, "SGLang reads the value from this key"
         if taps and self.launched_taps(draft) != taps:
             layers = f"after layers {show(taps)}"
             if (ids := eagle_config_ids(taps, draft.target, self.release)) is not None:

@@ -106,7 +106,7 @@ def _untested_features(draft: Checkpoint) -> list[str]:
     names = [row.name for row in spec.settings_in_use() if row.name != "rms_norm_eps"]
     features = {
         f"the RoPE type {spec.rope.kind}": spec.rope.kind != "default",
-        "partial_rotary_factor": spec.rope.share != 1,
+        "partial_rotary_factor": spec.rope.rotary_fraction != 1,
         "mrope_section": spec.rope.options.mrope_section,
         "a sliding window": configured_windows(draft.parsed.flat),
         "several layers": spec.num_hidden_layers > 1,

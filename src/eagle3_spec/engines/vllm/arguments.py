@@ -50,14 +50,14 @@ def _insert_config_file(options: Options, parser: Parser, words: list[str]) -> l
     file_words, other_words = options.split_off_config_file(words, partial(_config_file_words, options, parser))
     model = [word for word in words[:1] if not word.startswith("-")]
     if file_words and options.invocation.program == "vllm serve" and not model and "--model" not in file_words:
-        options.add_error(f"needs the model as its first argument or in the {CONFIG_FILE} file", MODEL_FIRST_HINT)
+        options.add_parse_error(f"needs the model as its first argument or in the {CONFIG_FILE} file", MODEL_FIRST_HINT)
     return [*model, *file_words, *other_words[len(model) :]]
 
 
 def _config_file_words(options: Options, parser: Parser, settings: Mapping[Any, Any]) -> Iterator[str]:
     """Yield the arguments that vLLM makes from the mapping in a --config file."""
     if not settings:
-        options.add_error(f"crashes on an empty {CONFIG_FILE} file", f"Remove {CONFIG_FILE}.")
+        options.add_parse_error(f"crashes on an empty {CONFIG_FILE} file", f"Remove {CONFIG_FILE}.")
     for key, value in settings.items():
         if value is not False and value != []:
             yield f"--{key}"

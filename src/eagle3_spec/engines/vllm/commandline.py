@@ -69,7 +69,7 @@ def _target(options: Options) -> str | None:
         reason = "ignores a positional model argument when it is started with `python -m`"
         options.add_failure(reason, "Put --model before the model.")
     elif is_module and is_unresolved(positional):
-        options.unresolved_argument_positions.append("that follows no flag")
+        options.unresolved_argument_places.append("that follows no flag")
     elif not target and options.is_complete:
         options.add_failure(f"{NO_TARGET}, so it serves its default model", MODEL_FIRST_HINT)
     options.check_path("target", target)

@@ -54,7 +54,7 @@ class VLLM(VLLMServer):
         return super().layer_kind(architecture if has_prefix_or_suffix else f"Eagle3{architecture}")
 
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
-        is_speculators = draft.from_weights.trainer_format.nested
+        is_speculators = draft.from_weights.trainer_format.is_speculators
         architecture = draft.from_config.architecture
         layer_kind = self._speculators_layer_kind(draft) if is_speculators else self.layer_kind(architecture)
         if layer_kind is None:
@@ -87,7 +87,7 @@ class VLLM(VLLMServer):
         # In some releases, the MLA class builds its RoPE only from rope_scaling, and always treats that as YaRN.
         if self.release.reads(layer_kind, "rope_scaling"):
             if self.release.transformers == 4 and not draft.parsed.flat.rope_scaling:
-                return mla_rope(replace(rope, kind="default", theta=DEFAULT_THETA, share=1.0))
+                return mla_rope(replace(rope, kind="default", theta=DEFAULT_THETA, rotary_fraction=1.0))
             if rope.kind == "default":  # transformers 5 gives every config a rope_scaling
                 raise EngineFailure("crashes on an MLA draft without YaRN", path=path)
         if rope.kind in ("linear", "dynamic") and not rope.options.original_max_position_embeddings:
@@ -181,7 +181,7 @@ class VLLM(VLLMServer):
         uses_target_tensor = self.has("own-embedding-and-head") and not {EMBEDDING, HEAD} <= tensors.keys()
         if uses_target_tensor and in_engine.target_hidden_size != in_engine.hidden_size:
             yield Issue("fails", "uses the target's embedding table or lm_head, whose hidden size is not the draft's")
-        if in_engine.mla and in_engine.rope.share != 1:
+        if in_engine.mla and in_engine.rope.rotary_fraction != 1:
             reason = "applies RoPE to only a part of qk_rope_head_dim, because the config sets partial_rotary_factor"
             yield Issue("degrades", reason, path=draft.from_weights.path_of("partial_rotary_factor"))
         sections = in_engine.rope.options.mrope_section
@@ -198,7 +198,7 @@ class VLLM(VLLMServer):
             yield ("target_hidden_size",), ABSENT, "vLLM crashes on null"
         if spec.mla and spec.model_type == "deepseek_v3":
             yield ("model_type",), "kimi_k2", "the same config class, under a name that vLLM does not treat as MTP"
-        derives_layer_types = spec.model_type in QWEN_TYPES and not spec.trainer_format.nested
+        derives_layer_types = spec.model_type in QWEN_TYPES and not spec.trainer_format.is_speculators
         if spec.windows and not config.layer_types and not derives_layer_types:
             layers = range(spec.num_hidden_layers)
             layer_types = ["sliding_attention" if layer in spec.windows else "full_attention" for layer in layers]

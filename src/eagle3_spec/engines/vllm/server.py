@@ -26,7 +26,7 @@ class VLLMServer(Engine):
         if draft.target:
             yield from _target_issues(draft.target, flags)
         if flags.backend or flags.draft_backend or flags.cache_type or flags.draft_cache_type:
-            # Imported here, because it loads the parser facts, which only a user's own command needs.
+            # Imported here, because it loads the tables of vLLM's flags, which only --command needs.
             from eagle3_spec.engines.vllm.attention import attention_issues
 
             yield from attention_issues(self.release.version, draft, flags)
@@ -94,13 +94,15 @@ def _target_issues(target: TargetSpec, flags: Flags) -> Iterator[Issue]:
 
 
 def _draft_token_issues(draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
-    """Check num_speculative_tokens, which may be left out only if the draft's config has a default."""
+    """Check num_speculative_tokens, which may be left out if the config has n_predict or is a speculators config."""
     if flags.draft_tokens:
         allowed = _allowed_draft_tokens(draft, flags.draft_tokens)
         if allowed != flags.draft_tokens:
             reason = f"rejects {flags.draft_tokens} draft tokens, which is not a multiple of the config's n_predict"
             yield Issue("fails", reason, path=("n_predict",), fix=f"Set num_speculative_tokens to {allowed}.")
-    elif not (flags.faults or draft.parsed.has_key("n_predict") or draft.from_weights.trainer_format.nested):
+        return
+    has_default = draft.parsed.has_key("n_predict") or draft.from_weights.trainer_format.is_speculators
+    if not has_default and not flags.faults:  # another mistake in the command may have hidden the number
         yield Issue("fails", "needs the number of draft tokens", fix=f'Set "num_speculative_tokens" in {CONFIG}.')
 
 

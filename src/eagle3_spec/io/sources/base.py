@@ -90,5 +90,5 @@ class Source(ABC):
         return []
 
     def tree(self) -> tuple[list[str], list[str]]:
-        """Return (files to copy, files that a copy must leave out), including the files in subfolders."""
+        """Return (paths inside the folder, links that point outside it), including those in subfolders."""
         return self.names, []

@@ -96,10 +96,10 @@ class LocalSource(Source):
         ]
 
     def tree(self) -> tuple[list[str], list[str]]:
-        """Return (files to copy, files that a copy must leave out), including the files in subfolders.
+        """Return (paths inside the folder, links that point outside it), including those in subfolders.
 
-        Links that point outside the folder are left out, because copying them could publish a private file.
-        The folders .git and .cache are not searched. They are listed by name, with a trailing slash.
+        Copying such a link could publish a private file. The folders .git and .cache are single entries in the first
+        list, with a trailing slash, so that `fix` can report that it leaves them out.
         """
         root = self.folder.resolve()
         allowed_roots = [root]

@@ -38,7 +38,7 @@ def architecture(run: Run) -> Iterator[Problem]:
         raise run.draft.blocked()
     actual = clip(spec.architecture)
     expected = run.draft.from_weights.portable_class
-    message = f"architectures names {actual}, which is not an EAGLE-3 draft class in any known engine."
+    message = f"The class {actual} in architectures is not an EAGLE-3 draft class in any known engine."
     hint = f'Set architectures to ["{expected}"], unless your engine registers the current name.'
     severity: Severity | None = "warning" if spec.algorithm.name in spec.architecture.lower() else None
     yield Problem(message, hint, ("architectures",), expected=expected, actual=actual, severity=severity)

@@ -199,7 +199,7 @@ def _engine_problem(
         hint = f"{change}. No launch flag solves this. To check another engine or release, add --engine."
     caution = ""
     if any(issue.assumes_config_taps for issue in issues):
-        caution = " If the config may list other layers than training used, `eagle3-spec probe --diagnose` finds them."
+        caution = " If you are not sure that training used the config's layers, run `eagle3-spec probe --diagnose`."
     upgrade = f"Alternatively, {lower_first(_upgrade(engine_result))}" if engine_result.works_from else ""
     return Problem(
         message,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from eagle3_spec.rules.context import Run, Skipped
-from eagle3_spec.rules.families.plausibility import MIN_TRAINING_SCORE, unreported_weights
+from eagle3_spec.rules.families.plausibility import MIN_TRAINING_SCORE, weights_without_findings
 from eagle3_spec.rules.families.values import FAMILY
 from eagle3_spec.rules.registry import Problem, Rule
 from eagle3_spec.spec.tensors.table import FC, HEAD
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 # Evidence is measured in standard errors. docs/evidence.md gives the measurements behind these thresholds.
 _STRONG_EVIDENCE = 6
 _NO_EVIDENCE = 3.5
-# `structure` says how far a matrix is from random values, in standard errors. Below this figure, an lm_head that was
-# trained from scratch may have learnt only which tokens are common.
-_WELL_TRAINED_STRUCTURE = 300
+# `non_randomness` says how far a matrix is from random values, in standard errors. Below this figure, an lm_head
+# that was trained from scratch may have learnt only which tokens are common.
+_WELL_TRAINED_NON_RANDOMNESS = 300
 
 
 @Rule("head-mismatch", FAMILY, "error", "values", effect="degrades", also_in=("target", "vocab"))
@@ -36,9 +36,9 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
         return
     run.head_evidence = round(match.evidence, 1)
     layout = run.draft.layout
-    is_well_trained = (run.samples[layout.tensors[HEAD].name].structure or 0) >= _WELL_TRAINED_STRUCTURE
+    is_well_trained = (run.samples[layout.tensors[HEAD].name].non_randomness or 0) >= _WELL_TRAINED_NON_RANDOMNESS
     # The evidence depends on fc, so a low figure means nothing if another rule has found a problem in fc.
-    is_conclusive = is_well_trained and layout.tensors.get(FC) in (None, *unreported_weights(run))
+    is_conclusive = is_well_trained and layout.tensors.get(FC) in (None, *weights_without_findings(run))
     if match.has_misplaced_rows:
         yield _misplaced_rows(run, match.misplaced[0])
     elif match.evidence < _NO_EVIDENCE and is_conclusive:
@@ -70,9 +70,9 @@ def _compare_with_target(run: Run) -> "HeadMatch | None":
     sizes_match = (
         spec.vocab_size == target.vocab_size and getattr(spec, spec.target_hidden_size_key) == target.hidden_size
     )
-    if run.errors or not sizes_match or head not in unreported_weights(run):
+    if run.errors or not sizes_match or head not in weights_without_findings(run):
         raise Skipped("explained", "other findings must be fixed first")
-    if (sample := run.samples.get(head.name)) is None or sample.structure is None or head.shape[0] < 2 * PAIRS:
+    if (sample := run.samples.get(head.name)) is None or sample.non_randomness is None or head.shape[0] < 2 * PAIRS:
         raise Skipped("unavailable", "lm_head is quantised, sparse or too small to check")
     if not _is_trained(run, HEAD):
         raise Skipped("unavailable", "lm_head is too close to its random initialisation to check")
@@ -109,14 +109,14 @@ def _check_fc_order(run: Run, blocks: list["Match"]) -> Iterator[Problem]:
     if max(block.evidence for block in blocks) < _STRONG_EVIDENCE:
         raise Skipped("unavailable", "lm_head matches the target, but the order of fc's inputs could not be determined")
     *earlier, last = blocks
-    best = max(earlier, key=lambda block: block.excess, default=last)
+    best = max(earlier, key=lambda block: block.above_chance, default=last)
     taps = list(run.draft.from_weights.taps or ())
-    if best.evidence > _STRONG_EVIDENCE and best.excess > 2 * last.excess and taps == sorted(taps):
+    if best.evidence > _STRONG_EVIDENCE and best.above_chance > 2 * last.above_chance and taps == sorted(taps):
         message = (
             f"{FC} seems to expect the aux hidden states in another order than the engines use, which is lowest layer "
             f"first. It has one block of columns for each tap, and the last block should be the most similar to the "
-            f"target's lm_head. But block {blocks.index(best) + 1} scores {best.excess:.2f}, and the last block only "
-            f"{last.excess:.2f}."
+            f"target's lm_head. But the similarity of block {blocks.index(best) + 1} is {best.above_chance:.2f} above "
+            f"chance, and that of the last block is only {last.above_chance:.2f} above chance."
         )
         hint = "Run `eagle3-spec probe`, which tests the order and prints how to fix it."
         yield Problem(message, hint, tensors=run.draft.layout.stored_names([FC]), severity="warning")

@@ -30,7 +30,7 @@ _SMALL_NORM = 0.25
 _TINY_NORM = 0.04
 
 
-def unreported_weights(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
+def weights_without_findings(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
     """Return the weights whose values no earlier rule has reported, so that one cause gives one finding."""
     findings = (record.finding for record in run.found if record.family is FAMILY)
     reported = {name for finding in findings if finding.severity != "note" for name in finding.tensors}
@@ -49,7 +49,7 @@ def weight_scale(run: Run) -> Iterator[Problem]:
     Fix: Export the draft again. When you change the dtype, convert the values instead of relabelling them.
     """
     samples = {
-        tensor.name: run.samples[tensor.name] for tensor in unreported_weights(run) if tensor.name in run.samples
+        tensor.name: run.samples[tensor.name] for tensor in weights_without_findings(run) if tensor.name in run.samples
     }
     hint = "Export the draft again, and check that the export converts the values and applies any quantisation scales."
     if corrupted := {name: cause for name in samples if (cause := _describe_corruption(run, name))}:
@@ -95,7 +95,7 @@ def untrained(run: Run) -> Iterator[Problem]:
     Why: An untrained draft loads and runs in every engine, but the target rejects nearly all of its tokens.
     Fix: Export the trained checkpoint, and check that the export script loads every trained tensor.
     """
-    matrices = [tensor.name for tensor in unreported_weights(run)]
+    matrices = [tensor.name for tensor in weights_without_findings(run)]
     sampled = (name for name in matrices if name in run.samples)
     scores = {name: score for name in sampled if (score := run.samples[name].training_score) is not None}
     random_scores = {name: score for name, score in scores.items() if score < MIN_TRAINING_SCORE}
@@ -141,7 +141,7 @@ def norm_values(run: Run) -> Iterator[Problem]:
     Fix: Add 1 to the norm weights when you export the draft.
     """
     layout = run.draft.layout
-    norms = unreported_weights(run, "norm")
+    norms = weights_without_findings(run, "norm")
     samples = {
         name: run.samples[tensor.name]
         for name, tensor in layout.tensors.items()
@@ -191,7 +191,7 @@ def copied_tensor(run: Run) -> Iterator[Problem]:
     """
     source = run.draft.source
     lookalikes = defaultdict(list)
-    for tensor in unreported_weights(run):
+    for tensor in weights_without_findings(run):
         first_bytes = tensor_bytes(source, tensor, 0, min(tensor.nbytes, 256))
         lookalikes[tensor.dtype, tensor.shape, first_bytes].append(tensor)
     may_be_tied = {run.draft.layout.tensors.get(name) for name in (HEAD, EMBEDDING)}

@@ -49,8 +49,8 @@ class TrainerFormat:
     """The word that follows the title when a report names the format, as in "TorchSpec config"."""
 
     @property
-    def nested(self) -> bool:
-        """Whether the layer's fields are in transformer_layer_config instead of at the top level."""
+    def is_speculators(self) -> bool:
+        """Whether this is speculators' layout, which has the layer's fields in transformer_layer_config."""
         return bool(self.top_level_keys)
 
 

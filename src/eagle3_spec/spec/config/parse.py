@@ -73,7 +73,9 @@ class ParsedConfig:
         """Return the path at which this file has, or would have, a key of the standard config."""
         is_only_in_layer = self.data.get(str(key)) is None and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
         is_layer_key = key not in self.trainer_format.top_level_keys
-        if self.trainer_format.nested and (is_layer_key or (is_only_in_layer and key in LayerConfig.model_fields)):
+        if self.trainer_format.is_speculators and (
+            is_layer_key or (is_only_in_layer and key in LayerConfig.model_fields)
+        ):
             return (LAYER_KEY, key, *inner)
         return (key, *inner)
 

@@ -7,6 +7,7 @@ from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import BITS, float_code
 from eagle3_spec.spec.tensors.table import EMBEDDING, MAPS, Row, tensor_table, usual_rows
+from eagle3_spec.wording import listing
 
 # Tensor parallelism does not split the projections into MLA's latents. Every GPU has a full copy.
 _UNSPLIT_MODULES = ("q_a_proj", "kv_a_proj_with_mqa")
@@ -36,9 +37,10 @@ def count_parameters(spec: DraftSpec, layout: Layout | None) -> Parameters:
 def _assumed_tensors(rows: list[Row]) -> str:
     """Describe the optional tensors that a count from the config alone includes."""
     names = {row.name for row in rows}
-    maps = "both vocabulary maps" if "d2t" in names else "no vocabulary maps"
-    embedding = "an embedding table" if EMBEDDING in names else "no embedding table"
-    return f"lm_head, {maps} and {embedding}"
+    optional = {"lm_head": True, "d2t": "d2t" in names, "t2d": "d2t" in names, "embed_tokens": EMBEDDING in names}
+    present = listing(name for name, is_counted in optional.items() if is_counted)
+    absent = " or ".join(name for name, is_counted in optional.items() if not is_counted)
+    return f"{present}, but no {absent}" if absent else present
 
 
 def cache_bytes(spec: DraftSpec, tp: int = 1) -> int:

@@ -110,7 +110,7 @@ def usual_tensors(spec: DraftSpec) -> list[StoredTensor]:
     """Return the tensors of `usual_rows`, with the names and types that a trainer would give them."""
     tensors = []
     for row in usual_rows(spec):
-        name = row.name if spec.trainer_format.nested else spec.names.portable(row.name, spec.num_hidden_layers)
+        name = row.name if spec.trainer_format.is_speculators else spec.names.portable(row.name, spec.num_hidden_layers)
         tensors.append(StoredTensor(name, _MAP_DTYPES.get(name, float_code(spec.dtype)), row.shape, "", 0))
     return tensors
 
