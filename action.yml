@@ -69,9 +69,10 @@ runs:
         "$PYTHON" -m venv "$RUNNER_TEMP/eagle3-spec"
         bin="$RUNNER_TEMP/eagle3-spec/bin"
         "$bin/pip" install --quiet "$GITHUB_ACTION_PATH"
-        # pyproject.toml may set the depth. A fault in that file is reported by the next step.
+        # pyproject.toml may set the depth. The next step reports any error in that file.
         setting='import os, pathlib, eagle3_spec.cli.settings as s; file = os.environ.get("SETTINGS")
-        print((s.read_settings(pathlib.Path(file)) if file else s.find_settings(pathlib.Path.cwd(), [])).defaults["depth"])'
+        path = pathlib.Path(file) if file else s.find_settings_file(pathlib.Path.cwd(), [])
+        print(path and s.read_settings(path).depth)'
         if [ "${DEPTH:-$("$bin/python" -I -c "$setting" 2>/dev/null)}" = forward ]; then
           "$bin/pip" install --quiet "$GITHUB_ACTION_PATH[torch]"
         fi
@@ -118,7 +119,7 @@ runs:
           if [ -e "$source" ]; then arguments+=("$source"); elif [ -n "$source" ]; then matches "$source"; fi
         done <<< "$SOURCE"
         export EAGLE3_SPEC_STEP_OUTPUTS="${GITHUB_OUTPUT:-/dev/null}"
-        echo 'failed=[]' >> "$EAGLE3_SPEC_STEP_OUTPUTS"  # it stays if a wrong input ends the run at once
+        echo 'failed=[]' >> "$EAGLE3_SPEC_STEP_OUTPUTS"  # the output if a wrong input stops the command early
         status=0 ok=true
         "$RUNNER_TEMP/eagle3-spec/bin/eagle3-spec" validate "${arguments[@]}" || { status=$? ok=false; }
         printf 'ok=%s\nstatus=%s\n' "$ok" "$status" >> "$EAGLE3_SPEC_STEP_OUTPUTS"
