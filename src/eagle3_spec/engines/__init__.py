@@ -36,7 +36,8 @@ def engine_for(key: str) -> Engine:
 
     earlier = [release for release in known if Version(release) < Version(version)]
     later = known[len(earlier) :]
-    return engine(engine.load(earlier[-1] if earlier else known[0]), version, engine.load(later[0]) if later else None)
+    release = engine.load(earlier[-1] if earlier else known[0])
+    return engine(release, unknown_version=version, next_release=engine.load(later[0]) if later else None)
 
 
 def engine_key(given: object) -> str:
@@ -76,6 +77,7 @@ def _normalise_version(engine: str, text: str, known: list[str]) -> str:
 
 def engine_keys(given: str | Iterable[str]) -> tuple[str, ...]:
     """Return the distinct keys for one or more strings, each of which may be a comma-separated list of engines."""
+    # A value of the wrong type is treated as one name, so that `engine_key` rejects it with a clear message.
     texts = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
     return tuple(dict.fromkeys(engine_key(name) for text in texts for name in str(text).strip(",").split(",")))
 

@@ -39,7 +39,7 @@ class Engine(ABC):
     algorithm: ClassVar[str]
     """The name of the drafting algorithm whose drafts this class can check."""
     handled_keys: ClassVar[tuple[str, ...]] = ("intermediate_size_mlp",)
-    """The config keys that this class takes into account, although no config model declares them."""
+    """The config keys that this class simulates, although the pydantic config models do not declare them."""
     aliases: ClassVar[tuple[str, ...]] = ()
     later_norm: ClassVar[str] = "input_layernorm"
     """The engine's name for the norm before attention, in the draft's second and later layers."""
@@ -47,15 +47,15 @@ class Engine(ABC):
     """The file format that a checkpoint must be converted to for this engine. None if it loads checkpoints."""
     sorts_taps: ClassVar[bool] = True
     """Whether the engine concatenates the aux hidden states in layer order, whatever order the config lists."""
-    missing_weight: ClassVar[Effect] = "degrades"
+    missing_weight_effect: ClassVar[Effect] = "degrades"
     """What happens if the checkpoint lacks a weight that the engine needs."""
 
     release: Release
-    """The facts of this version. For an unknown version, those of the release before it, or else of the oldest."""
-    other_version: str | None = None
+    """The facts of this version. An unknown version uses the known release before it, or else the oldest release."""
+    unknown_version: str | None = None
     """The version that the user asked for, if it is not a known release."""
     next_release: Release | None = None
-    """The first known release after `other_version`."""
+    """The first known release after `unknown_version`."""
 
     @classmethod
     def known_versions(cls) -> list[str]:
@@ -72,7 +72,7 @@ class Engine(ABC):
 
     @property
     def version(self) -> str:
-        return self.other_version or self.release.version
+        return self.unknown_version or self.release.version
 
     @property
     def label(self) -> str:
@@ -80,7 +80,7 @@ class Engine(ABC):
 
     @property
     def evidence(self) -> Evidence:
-        return "source" if self.other_version else self.release.evidence
+        return "source" if self.unknown_version else self.release.evidence
 
     @property
     def neighbours(self) -> list[Self]:
@@ -93,7 +93,7 @@ class Engine(ABC):
         return versions[versions.index(self.release.version) + 1 :]
 
     def nearest_run_releases(self) -> Iterator[Self]:
-        """Yield the nearest earlier and later release whose real loader was run, unless this release's was run."""
+        """For a release whose real loader was never run, yield the nearest earlier and later release that was run."""
         if self.release.evidence == "run":
             return
         versions = self.known_versions()
@@ -119,7 +119,7 @@ class Engine(ABC):
         """Return the model that the engine builds from the config. Raise `EngineFailure` if the engine crashes."""
 
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
-        """Return that model's parameters by name. A parameter is required if its initial value is unusable."""
+        """Return the engine's parameters by name. A parameter is required if its initial value is unusable."""
         stored = {in_engine.names.split(tensor.name).canonical for tensor in draft.tensors_to_load}
         fused = {name for name in stored if "qkv_proj" in name or "gate_up_proj" in name}
         norms = {f"layers.{index}.{self.later_norm}.weight" for index in range(1, in_engine.num_hidden_layers)}
@@ -162,7 +162,7 @@ class Engine(ABC):
         return ()
 
     def effect_of(self, finding: Issue, draft: Checkpoint) -> Issue:
-        """Return a finding's effect on this engine. Rules assume an engine that reads configs through transformers."""
+        """Adjust a rule's finding for this engine, because the rules assume that transformers reads the config."""
         return finding
 
     def gpu_issues(self, draft: Checkpoint, flags: Flags) -> Iterable[Issue]:
@@ -198,7 +198,8 @@ class Engine(ABC):
         """
         spec = draft.from_weights
         classes = self.release.draft_classes
-        if classes and not spec.trainer_format.is_speculators and self.layer_kind(spec.architecture) != spec.layer_kind:
+        uses_class_name = classes and not spec.trainer_format.is_speculators
+        if uses_class_name and self.layer_kind(spec.architecture) != spec.layer_kind:
             names = [name for name, layer_kind in classes.items() if layer_kind == spec.layer_kind]
             if not names:
                 raise EngineFailure(f"has no draft class for {spec.layer_kind} layers")
@@ -219,5 +220,5 @@ class Engine(ABC):
         """Return the shell command that serves the draft."""
 
     def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterable[str]:
-        """Return what the user should know before running that command."""
+        """Return what the user should know before running the command that `launch` prints."""
         return ()

@@ -9,7 +9,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.config import needs_remote_code, undetermined_settings, unsupported_keys
 from eagle3_spec.engines.flags import Flags
-from eagle3_spec.engines.issues import EngineFailure, Issue
+from eagle3_spec.engines.issues import EngineFailure, Issue, Topic
 from eagle3_spec.engines.loading import weight_issues
 from eagle3_spec.engines.rope import unsupported_rope_keys
 from eagle3_spec.spec.draft import DraftSpec, Taps, ascending, differences, shifted
@@ -70,7 +70,7 @@ def _untested_release_issues(engine: Engine, draft: Checkpoint, flags: Flags) ->
 
 
 def uneven_sizes(engine: Engine, spec: DraftSpec, target: TargetSpec | None, tp: int) -> dict[str | None, str]:
-    """Describe each size that the engine cannot split over `tp` GPUs, by config key. The target's heads use None."""
+    """Describe each size that the engine cannot split over `tp` GPUs, by config key (None for the target's heads)."""
     splits = engine.splits(spec, tp)  # empty for an engine without tensor parallelism
     uneven = [name for name, is_even in splits.items() if not is_even]
     if splits and not uneven and target and target.heads and target.heads % tp:
@@ -82,7 +82,7 @@ def _capture_issues(engine: Engine, target: TargetSpec, flags: Flags) -> Iterato
     """Check that the engine's class for the target can hand its aux hidden states to the draft."""
     release = engine.release
     name = clip(target.architecture) or "a target whose config has no architectures"
-    if not flags.own_target_class:
+    if not flags.uses_own_target_class:
         reason = "is not known to capture aux hidden states with this --model-impl"
         yield Issue("unknown", reason, fix="Remove --model-impl.")
     elif target.architecture in release.refused:
@@ -140,7 +140,7 @@ def setting_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flag
         yield Issue("degrades", reason, path=spec.path_of("rope_theta"))
     for name in changed:
         if name not in (*changed_rope, "attention_scale"):
-            yield _changed_setting_issue(engine, draft, flags, name, bool(trained[name]))
+            yield _changed_setting_issue(engine, draft, flags, name, on_in_training=bool(trained[name]))
     if draft.unsupported_settings:
         reason = f"cannot be checked, because eagle3-spec does not support {draft.unsupported_settings[0]}"
         yield Issue("unknown", reason)
@@ -149,8 +149,7 @@ def setting_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flag
     yield from unsupported_rope_keys(engine.release, draft)
 
 
-def _changed_setting_issue(engine: Engine, draft: Checkpoint, flags: Flags, name: str, was_trained_on: bool) -> Issue:
-    """Describe one setting whose value in the engine differs from its value in training."""
+def _changed_setting_issue(engine: Engine, draft: Checkpoint, flags: Flags, name: str, on_in_training: bool) -> Issue:
     spec = draft.from_config
     path = spec.path_of(name)
     fix = engine.window_fix(draft) if name == "sliding_window" else None
@@ -158,7 +157,7 @@ def _changed_setting_issue(engine: Engine, draft: Checkpoint, flags: Flags, name
         reason = f"gives the draft a sliding window of {flags.window:,} positions, which the draft was not trained with"
     elif name == "sliding_window" and spec.trainer_format.ignores_window:
         reason = f"applies the config's sliding window, which {spec.trainer_format.title} does not use in training"
-    elif was_trained_on:
+    elif on_in_training:
         reason = f"ignores {path[-1]}"
     else:
         reason = f"turns {name} on when the config does not set it"
@@ -199,6 +198,7 @@ def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: 
         reason = f"{reads} by default, and the config does not say which layers the draft was trained on"
         yield Issue("unknown", reason, path=spec.taps_path)
     elif spec.taps and len(taps) != len(spec.taps) and draft.layout_or_assumed.weakly_implied:
+        # Only one tensor contradicts the config's sizes, so it is unclear whether the tensor or the list is wrong.
         yield Issue("unknown", f"{reads}, but the config lists a different number of layers", path=spec.taps_path)
     elif spec.taps is not None and taps != spec.taps:
         reason = f"{reads}, but the draft was trained on {show(spec.taps)}"
@@ -206,9 +206,8 @@ def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: 
             reason += f". {spec.taps_ambiguity.removesuffix('.')}"
         elif cause := _why_no_ids(engine, spec):
             reason += f". {engine.title} {cause}"
-        yield Issue(
-            "degrades", reason, "taps" if spec.taps_ambiguity else None, spec.taps_path, assumes_config_taps=True
-        )
+        topic: Topic | None = "taps" if spec.taps_ambiguity else None
+        yield Issue("degrades", reason, topic, spec.taps_path, assumes_config_taps=True)
 
 
 def _tap_issues_without_target(engine: Engine, spec: DraftSpec, flags: Flags) -> Iterator[Issue]:

@@ -60,16 +60,16 @@ def _is_read(release: Release, draft: Checkpoint, layer_kind: str, key: ConfigPa
 
 
 def _biased_modules(release: Release, draft: Checkpoint, layer_kind: str) -> set[str]:
-    """Return the modules that the engine builds with a bias, given the draft's config."""
     by_key = release.biases.get(layer_kind, {})
     return {module for key, modules in by_key.items() if getattr(draft.from_config, key) for module in modules}
 
 
-def parameter_table(release: Release, draft: Checkpoint, in_engine: DraftSpec, stored: set[str]) -> dict[str, Row]:
-    """Return the parameters of the model that the engine builds, with only the biases that its class creates."""
+def parameter_table(release: Release, draft: Checkpoint, in_engine: DraftSpec, names: set[str]) -> dict[str, Row]:
+    """Return the engine's parameters. `names` selects between equivalent forms, such as fused or separate matrices."""
     biased = _biased_modules(release, draft, in_engine.layer_kind)
+    # Start with every possible bias, and then remove those that the engine's class does not create.
     all_biases: dict[str, Any] = {row.name: True for row in in_engine.field_settings() if row.bias_of}
-    table = tensor_table(replace(in_engine, **all_biases), stored)
+    table = tensor_table(replace(in_engine, **all_biases), names)
     bias_modules = {name: name.split(".")[-2] for name, row in table.items() if row.kind == "bias"}
     absent = {"t2d", *(name for name, module in bias_modules.items() if _FIRST_PARTS.get(module, module) not in biased)}
     return {name: row for name, row in table.items() if name not in absent}
@@ -96,7 +96,8 @@ def unsupported_keys(release: Release, draft: Checkpoint, layer_kind: str, handl
             continue
         path = draft.parsed.path_of(key)
         value = lookup(draft.parsed.data, path)
-        if value not in (ABSENT, None) and bool(value) != (key in release.keys_on_by_default):
+        is_on_by_default = key in release.keys_on_by_default
+        if value not in (ABSENT, None) and bool(value) != is_on_by_default:
             yield Issue("unknown", f"reads the config's {key}, whose effect eagle3-spec does not know", path=path)
 
 
@@ -116,10 +117,16 @@ def required_setting_edits(release: Release, draft: Checkpoint) -> Iterator[tupl
 
 
 def reject_speculators_config(draft: Checkpoint) -> None:
-    """Raise `EngineFailure` if the draft has a speculators config."""
     if draft.from_weights.trainer_format.is_speculators:
         reason = "cannot load a speculators config, which has no top-level model_type"
         raise EngineFailure(reason, path=("speculators_config",))
+
+
+def require_speculators_keys(draft: Checkpoint, *keys: str) -> None:
+    """Raise `EngineFailure` if a speculators config lacks a key. No config class fills in the Llama defaults for it."""
+    if missing := [key for key in keys if not draft.parsed.has_key(key)]:
+        path = draft.from_weights.path_of(missing[0])
+        raise EngineFailure(f"needs {missing[0]} in transformer_layer_config", path=path)
 
 
 def null_keys(draft: Checkpoint, *keys: str) -> list[str]:
@@ -130,7 +137,6 @@ def null_keys(draft: Checkpoint, *keys: str) -> list[str]:
 
 
 def reject_null(draft: Checkpoint, *keys: str) -> None:
-    """Raise `EngineFailure` if the config sets one of these keys to null."""
     if nulls := null_keys(draft, *keys):
         raise EngineFailure(f"crashes because {nulls[0]} is null", path=(nulls[0],))
 

@@ -44,14 +44,14 @@ class Flags:
     """vLLM's model runner, V1 or V2, if the command chooses one."""
     remote_code: bool | None = None
     """Whether the command has --trust-remote-code. None skips that check, which does not depend on the draft."""
-    own_target_class: bool = True
+    uses_own_target_class: bool = True
     """False if the command replaces the engine's own implementation of the target, as --model-impl does."""
     is_complete: bool = True
     """False if an unread file or variable may set more flags, so that a flag which seems missing may be set."""
     is_rejected: bool = False
     """Whether the engine's parser rejects the command. The other fields may then differ from what the user meant."""
     faults: tuple[Issue, ...] = ()
-    """The errors in a user's command that do not depend on the draft, and the parts that could not be read."""
+    """The mistakes in a user's command that do not depend on the draft, and the parts that could not be read."""
     unsupported: tuple[Issue, ...] = ()
     """The flags and values that this release rejects, but that another release may accept."""
     warnings: tuple[Issue, ...] = ()

@@ -51,7 +51,6 @@ class Issue:
 
     @property
     def is_certain(self) -> bool:
-        """Whether the problem is certain."""
         return self.effect in ("fails", "degrades")
 
 

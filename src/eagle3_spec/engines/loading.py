@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import Engine, WrongShapeAction
-from eagle3_spec.engines.issues import EngineFailure, Issue, Topic
+from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row
@@ -23,7 +23,7 @@ _WRONG_SHAPE_REASONS: dict[WrongShapeAction, str] = {
 
 
 def weight_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec) -> Iterator[Issue]:
-    """Yield the problems in loading the weights. A reason names only one tensor, because the findings list them all."""
+    """Yield the problems in loading the weights. Each names only one tensor, as the rules' findings list them all."""
     parameters = engine.parameters(draft, in_engine)
     loaded = load_tensors(engine, draft, in_engine, parameters)
     yield from _shape_issues(engine, loaded, parameters)
@@ -31,18 +31,16 @@ def weight_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec) -> It
         yield Issue("degrades", f"does not use the checkpoint's {listing(unused, 1)}", "tensors")
     if missing := [name for name, row in parameters.items() if row.required and name not in {*loaded, *_SHAREABLE}]:
         names = listing(map(draft.layout_or_assumed.proper_name, missing), 1)
-        if engine.missing_weight == "fails":
+        if engine.missing_weight_effect == "fails":
             reason = f"rejects a draft without {names}"
         else:
             reason = f"never loads {names}, and runs with untrained values instead"
-        yield Issue(engine.missing_weight, reason, "tensors")
+        yield Issue(engine.missing_weight_effect, reason, "tensors")
     for name in _SHAREABLE:
-        from_target = engine.target_tensor_for(name, draft, in_engine, name in loaded)
-        issue = (
-            _target_tensor_issue(draft, name, from_target) if from_target else _own_tensor_issue(draft, name, loaded)
-        )
-        if issue:
-            yield issue
+        if from_target := engine.target_tensor_for(name, draft, in_engine, is_stored=name in loaded):
+            yield from _target_tensor_issues(draft, name, from_target)
+        else:
+            yield from _own_tensor_issues(draft, name, loaded)
 
 
 def load_tensors(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, parameters: dict[str, Row]) -> Loaded:
@@ -74,7 +72,8 @@ def _shape_issues(engine: Engine, loaded: Loaded, parameters: dict[str, Row]) ->
     for row, tensor in pairs:
         if tensor.shape != row.shape:
             action = engine.on_wrong_shape(row, tensor)
-            if not (action == "pads" and row.role == "mlp" and len(mlp_excesses) == 1):
+            is_harmless = action == "pads" and row.role == "mlp" and len(mlp_excesses) == 1
+            if not is_harmless:
                 names[action].append(tensor.name)
     for action, reason in _WRONG_SHAPE_REASONS.items():
         if names[action]:
@@ -89,46 +88,43 @@ def _unused_tensors(draft: Checkpoint, loaded: Loaded, parameters: dict[str, Row
         row = layout.table[name]
         if name in (*_SHAREABLE, "t2d") or not row.used or (name == "d2t" and not layout.spec.reduced):
             continue
+        # A norm may be stored under two names. The engine needs only one of them if both hold the same values.
         in_use = next((loaded[key] for key in (name, row.other_name) if key in loaded and parameters[key].used), None)
         if in_use != tensor and not (in_use and row.other_name and draft.same_vector(in_use, tensor)):
             unused.append(tensor.name)
     return unused
 
 
-def _own_tensor_issue(draft: Checkpoint, name: str, loaded: Loaded) -> Issue | None:
+def _own_tensor_issues(draft: Checkpoint, name: str, loaded: Loaded) -> Iterator[Issue]:
     """Check the embedding table or lm_head, for an engine that loads it from the draft."""
     stored = draft.layout_or_assumed.tensors.get(name)
     if stored and loaded.get(name) != stored:
-        return Issue("degrades", f"does not use the checkpoint's {stored.name}", "tensors")
-    if name not in loaded:
+        yield Issue("degrades", f"does not use the checkpoint's {stored.name}", "tensors")
+    elif name not in loaded:
         reason = f"runs with an uninitialised {_SHAREABLE[name]}, because the checkpoint has no {name}"
-        return Issue("degrades", reason, path=("draft_vocab_size",) if name == HEAD else None)
-    return None
+        yield Issue("degrades", reason, path=("draft_vocab_size",) if name == HEAD else None)
 
 
-def _target_tensor_issue(draft: Checkpoint, name: str, from_target: str) -> Issue | None:
+def _target_tensor_issues(draft: Checkpoint, name: str, from_target: str) -> Iterator[Issue]:
     """Check the embedding table or lm_head, for an engine that uses the target's tensor `from_target` in its place."""
     layout = draft.layout_or_assumed
-    if name in layout.tensors:
-        if from_target == name:
-            return _replacement_issue(draft, name)
+    if name in layout.tensors and from_target == name:
+        yield from _replacement_issues(draft, name)
+    elif name in layout.tensors:
         reason = "uses the embedding table in place of the draft's own lm_head"
-        return Issue("degrades", reason, "tied head", layout.spec.path_of("tie_word_embeddings"))
-    if layout.table[name].required:
-        return Issue(
-            "degrades", f"replaces the missing {name} with the target's {_SHAREABLE[name]}, which does not fit"
-        )
-    if layout.spec.tie_word_embeddings and from_target == HEAD and draft.target and not draft.target.tied:
-        return Issue("degrades", "ignores tie_word_embeddings, and uses the target's lm_head")
-    return None
+        yield Issue("degrades", reason, "tied head", layout.spec.path_of("tie_word_embeddings"))
+    elif layout.table[name].required:
+        yield Issue("degrades", f"replaces the missing {name} with the target's {_SHAREABLE[name]}, which does not fit")
+    elif layout.spec.tie_word_embeddings and from_target == HEAD and draft.target and not draft.target.tied:
+        yield Issue("degrades", "ignores tie_word_embeddings, and uses the target's lm_head")
 
 
-def _replacement_issue(draft: Checkpoint, name: str) -> Issue | None:
+def _replacement_issues(draft: Checkpoint, name: str) -> Iterator[Issue]:
     """Check a stored tensor that the engine replaces with the target's. That is harmless if the two are equal."""
     reason = f"replaces the draft's {name} with the target's"
     if name == HEAD and draft.from_weights.reduced:
-        return Issue("degrades", reason, "tensors")
-    if (similarity := draft.similarity(name)) is None:
-        return Issue("unknown", f"{reason}, and eagle3-spec could not compare the two")
-    topic: Topic | None = "embedding" if name == EMBEDDING else None
-    return None if similarity.same else Issue("degrades", f"{reason}, which has different values", topic)
+        yield Issue("degrades", reason, "tensors")
+    elif (similarity := draft.similarity(name)) is None:
+        yield Issue("unknown", f"{reason}, and eagle3-spec could not compare the two")
+    elif not similarity.same:
+        yield Issue("degrades", f"{reason}, which has different values", "embedding" if name == EMBEDDING else None)

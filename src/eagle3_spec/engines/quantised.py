@@ -37,10 +37,10 @@ def _patterns(value: object) -> list[str]:
 
 
 def _is_modelopt(settings: dict[str, Any]) -> bool:
-    return "modelopt" in str(settings.get("quant_method", "modelopt"))
+    return "modelopt" in str(settings.get("quant_method", "modelopt"))  # a missing quant_method means ModelOpt
 
 
-def _targets(settings: dict[str, Any]) -> list[str]:
+def _selected_modules(settings: dict[str, Any]) -> list[str]:
     """Return the patterns of the modules to quantise. Every method but compressed-tensors quantises each Linear."""
     if settings.get("quant_method") != "compressed-tensors" or not schemes(settings):
         return ["Linear"]
@@ -63,24 +63,23 @@ def is_ignored(settings: dict[str, Any], module: str) -> bool:
     return any(_matches(name, module) or (_is_modelopt(settings) and fnmatchcase(module, name)) for name in names)
 
 
-def is_quantised(settings: dict[str, Any], module: str) -> bool:
-    """Return whether the engines expect this module to be quantised."""
+def expects_quantised(settings: dict[str, Any], module: str) -> bool:
     # For ModelOpt, a part of a module's name is enough to ignore it, and lm_head counts as a Linear.
     is_modelopt = _is_modelopt(settings)
     if is_ignored(settings, module) or (is_modelopt and any(name in module for name in ignored_modules(settings))):
         return False
     is_linear = is_modelopt or module != HEAD.removesuffix(".weight")
-    return any(_matches(name, module) or (name == "Linear" and is_linear) for name in _targets(settings))
+    return any(_matches(name, module) or (name == "Linear" and is_linear) for name in _selected_modules(settings))
 
 
 def covers_every_layer(settings: dict[str, Any]) -> bool:
     """Return whether the config says that every matrix of the decoder layers is quantised."""
-    return "Linear" in _targets(settings) and not _mentions_layers(ignored_modules(settings))
+    return "Linear" in _selected_modules(settings) and not _mentions_layers(ignored_modules(settings))
 
 
 def omits_layers(settings: dict[str, Any]) -> bool:
     """Return whether the decoder layers appear neither among the config's targets nor in its ignore list."""
-    patterns = [*_targets(settings), *ignored_modules(settings)]
+    patterns = [*_selected_modules(settings), *ignored_modules(settings)]
     return "Linear" not in patterns and not _mentions_layers(patterns)
 
 
@@ -94,17 +93,15 @@ def matrices_if_quantised(draft: Checkpoint) -> dict[str, StoredTensor]:
 def quantisation_issues(draft: Checkpoint, modules: Mapping[str, str | None], is_strict: bool) -> Iterator[Issue]:
     """Yield an issue wherever the engine's idea of what is quantised differs from the checkpoint.
 
-    Args:
-        draft: The draft to check.
-        modules: The engine's module names for fc and lm_head, with None for a matrix that it never quantises.
-        is_strict: Whether the engine crashes on a tensor that it has no parameter for.
+    `modules` has the engine's module names for fc and lm_head, or None for a matrix that it never quantises.
+    `is_strict` says whether the engine crashes on a tensor that it has no parameter for.
     """
     settings = draft.quantisation
     matrices = matrices_if_quantised(draft)
     for name, module in modules.items():
         if (tensor := matrices.get(name)) is None:
             continue
-        is_expected = module is not None and is_quantised(settings, module)
+        is_expected = module is not None and expects_quantised(settings, module)
         if is_expected and not tensor.is_quantised:
             reason = f"expects {tensor.name} to be quantised, because quantization_config does not ignore {module}"
             yield Issue(_mismatch_effect(settings, tensor, is_strict), reason, path=("quantization_config",))
@@ -122,6 +119,7 @@ def quantisation_issues(draft: Checkpoint, modules: Mapping[str, str | None], is
 
 def _mismatch_effect(settings: dict[str, Any], tensor: StoredTensor, is_strict: bool) -> Effect:
     """Return what happens if the tensor is quantised and the engine expects it not to be, or the other way round."""
+    # A quantised matrix has scale tensors, and a packed matrix has its own name. A strict loader crashes on those.
     has_unknown_name = tensor.is_quantised or settings.get("format") == "pack-quantized"
     # An NVFP4 matrix has the usual name but half the usual number of columns, which every loader rejects.
     return "fails" if (is_strict and has_unknown_name) or is_nvfp4(settings) else "degrades"
@@ -143,18 +141,18 @@ def _fp8_issues(draft: Checkpoint) -> Iterator[Issue]:
 
 
 def _layer_issues(settings: dict[str, Any], matrices: list[StoredTensor], is_strict: bool) -> Iterator[Issue]:
-    """Check the matrices of the decoder layers."""
-    targets = _targets(settings)
-    targets_all = "Linear" in targets
-    targets_by_name = not targets_all and _mentions_layers(targets)
-    suspects = [tensor for tensor in matrices if targets_by_name or tensor.is_quantised != targets_all]
+    selected = _selected_modules(settings)
+    selects_all = "Linear" in selected
+    selects_by_name = not selects_all and _mentions_layers(selected)
+    # If the config selects layers by name, any matrix may be wrong. Otherwise all or none must be quantised.
+    suspects = [tensor for tensor in matrices if selects_by_name or tensor.is_quantised != selects_all]
     if not suspects:
         return
     first = suspects[0]
     if covers_every_layer(settings):
         reason = f"expects every matrix of the decoder layers to be quantised, but {first.name} is not"
         yield Issue(_mismatch_effect(settings, first, is_strict), reason)
-    elif targets_by_name or _mentions_layers(ignored_modules(settings)):
+    elif selects_by_name or _mentions_layers(ignored_modules(settings)):
         # Each engine has its own names for a draft's layers, so we cannot tell what a list of names matches.
         names = listing((tensor.name for tensor in suspects), 1)
         yield Issue("unknown", f"may use other module names than quantization_config does for {names}")

@@ -21,7 +21,7 @@ from eagle3_spec.engines.vllm import commandline as vllm
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.facts.releases import known_versions
 
-# The engine's name and its reader, by the first word of the `Program`.
+# The engine's name and the function that reads its flags, by the first word of the `Program`.
 _READERS = {
     "vllm": ("vllm", vllm.read),
     "sglang": ("sglang", sglang.read),
@@ -70,7 +70,7 @@ def _code_blocks(text: str) -> list[str]:
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).encode(errors="replace").decode()
     if all(line.startswith(">") for line in text.strip().splitlines()):  # a Markdown block quote
         text = re.sub(r"(?m)^> ?", "", text.strip())
-    if re.search(r"(?m) [`^]\n\s*-", text):
+    if re.search(r"(?m) [`^]\n\s*-", text):  # a line that is continued with ` or ^ instead of a backslash
         raise cannot_follow("it is written for PowerShell or cmd", "Rewrite the command for bash.")
     script = ""  # all shell blocks are joined, because one block may assign the variables that the next block uses
     documents = []

@@ -21,7 +21,7 @@ _OPTIONS = {
     "yarn": {"factor", "beta_fast", "beta_slow", "mrope_section"},
     "longrope": {"short_factor", "long_factor"},
 }
-# The engines also read these RoPE options, but with these values the options have no effect on text.
+# Other RoPE options that the engines read, each with the values at which it has no effect on a text model.
 _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "attn_factor": (1,),
     "extrapolation_factor": (1,),
@@ -51,7 +51,7 @@ def _transformers_4_rope(release: Release, draft: Checkpoint, layer_kind: str) -
     rope = resolve_rope(config)
     if _lacks_original_length(draft, rope):
         raise EngineFailure(f"needs original_max_position_embeddings for the RoPE type {rope.kind}", path=path)
-    # Its Llama config class always has a top-level rope_theta, but a speculators config does not use that class.
+    # LlamaConfig fills in a top-level rope_theta, which hides a nested one. Speculators configs do not use that class.
     default_theta = rope.theta if draft.from_weights.trainer_format.is_speculators else DEFAULT_THETA
     return replace(rope, theta=config.rope_theta or default_theta)
 

@@ -26,18 +26,18 @@ class CheckInputs:
     flags: Flags
     command: Command | None = None
     """The user's serving command. For the engine that it starts, its flags replace `flags`."""
-    serves: dict[tuple[str, str], bool] = field(default_factory=dict)
-    """A cache, by engine and version, of whether the release serves the draft with the flags that `launch` prints."""
+    works_cache: dict[tuple[str, str], bool] = field(default_factory=dict)
+    """Whether a release serves the draft with the flags that `launch` prints, by (engine, version)."""
 
     def flags_for(self, engine: Engine, requested: Engine) -> Flags:
         """Return the flags as the known release `engine` parses them. `requested` is the version the user named."""
         if self.command is None or self.command.engine != engine.name:
             return self.flags
         flags = self.command.flags_in(engine.release.version)
-        rejected = list(_rejected_flags(self.command, requested) if requested.other_version else flags.unsupported)
+        rejected = list(_rejected_flags(self.command, requested) if requested.unknown_version else flags.unsupported)
         return replace(
             flags,
-            tp=self.flags.tp,
+            tp=self.flags.tp,  # the caller has already combined --tp with the command's tensor-parallel size
             faults=(*rejected, *flags.faults),
             is_rejected=flags.is_rejected or any(issue.is_certain for issue in rejected),
             is_complete=flags.is_complete and not rejected,
@@ -102,7 +102,7 @@ class EngineResult:
         """Yield the limits of the verdict that no flag changes, as sentences without a full stop."""
         engine = self.engine
         yield from self.remarks
-        if engine.other_version and not engine.next_release:
+        if engine.unknown_version and not engine.next_release:
             yield f"{engine.label} is newer than any known release, so this is the verdict for {engine.release.version}"
 
     def verdict(self) -> Verdict:
@@ -123,7 +123,7 @@ class EngineResult:
 
 def check_engine(engine: Engine, inputs: CheckInputs) -> EngineResult:
     """Check the draft against any version of an engine, known or not."""
-    if engine.release is engine.next_release:
+    if engine.release is engine.next_release:  # both are the oldest release if no known release is earlier
         issues = [Issue("unknown", f"is older than the oldest known release, {engine.release.version}")]
         engine_result = _check_release(engine, inputs, engine)
         return replace(engine_result, issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
@@ -139,7 +139,7 @@ def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> En
     draft = inputs.draft
     flags = inputs.flags_for(engine, requested)
     rule_issues = [engine.effect_of(issue, draft) for issue in inputs.rule_issues]
-    # If a finding stops every engine, the first such finding is the only reason given.
+    # A finding that stops every engine hides all other issues. `fatal` holds at most one, preferably a certain one.
     fatal = [issue for effect in ("fails", "unreadable") for issue in rule_issues if issue.effect == effect][:1]
     if draft.other_model_kind:  # the engine may serve this model with another method, which we do not check
         fatal = []
@@ -169,7 +169,7 @@ def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> En
 
 
 def _allow_for_unread_flags(issues: list[Issue], flags: Flags) -> list[Issue]:
-    """Drop or soften the issues that a flag would fix, if the user's command could not be read completely."""
+    """Do not blame a missing flag for certain if the user's command was rejected, or could not be read completely."""
     depends_on_flags = [issue for issue in issues if issue.fix and issue not in flags.faults]
     if flags.is_rejected:
         return [issue for issue in issues if issue not in depends_on_flags]
@@ -204,11 +204,12 @@ def _first_working_version(engine: Engine, inputs: CheckInputs) -> str | None:
     """Return the first later release that serves the draft, with the flags that `launch` prints for that release."""
     for version in engine.later_versions():
         key = (engine.name, version)
-        if key not in inputs.serves:
+        if key not in inputs.works_cache:
             later = type(engine)(engine.load(version))
             issues = _check_release(later, inputs, later).issues_with_flags
-            # Without a target, every release has an uncertain issue, so only the certain issues count.
-            inputs.serves[key] = not any(issue.is_certain or inputs.draft.target for issue in issues)
-        if inputs.serves[key]:
+            if not inputs.draft.target:  # every release then has an uncertain issue, so only the certain ones count
+                issues = [issue for issue in issues if issue.is_certain]
+            inputs.works_cache[key] = not issues
+        if inputs.works_cache[key]:
             return version
     return None

@@ -19,15 +19,15 @@ Feature = Literal[
     "draft-backend-flag",  # SGLang has --speculative-draft-attention-backend
     "serve-command",  # SGLang has `sglang serve`
     "aux-ids",  # vLLM reads the top-level eagle_aux_hidden_state_layer_ids
-    "other-drafters-ids",  # without that key, vLLM reads target_layer_ids
-    "nested-ids-in-one-runner",  # without that key, vLLM's V1 model runner reads the ids in eagle_config, but not V2
+    "other-drafters-ids",  # without the key of aux-ids, vLLM reads target_layer_ids
+    "nested-ids-in-one-runner",  # without the key of aux-ids, only vLLM's V1 model runner reads eagle_config's ids
     "own-embedding-and-head",  # vLLM uses the draft's own embedding table and lm_head if the checkpoint has them
     "dynamic-rope",  # vLLM does not rescale the base of dynamic RoPE
     "long-rope-throughout",  # on a server with a long context, vLLM uses longrope's long factors at every position
     "unscaled-mla-yarn",  # an attention_factor of 1 stops vLLM from scaling MLA's attention for YaRN
     "extends-positions",  # vLLM raises the draft's max_position_embeddings to the server's context length
-    "rope-limit",  # if the RoPE type does not allow that, vLLM lowers the server's context length to the draft's
-    "yarn-limit",  # for YaRN, vLLM lowers it to the length of the draft's RoPE table
+    "rope-limit",  # if the draft's RoPE type cannot be extended, vLLM lowers the server's context to the draft's
+    "yarn-limit",  # for YaRN, vLLM lowers the server's context to the length of the draft's RoPE table
     "v1-runner-unless-dense",  # vLLM may choose its V1 model runner for a target that is not dense
 ]
 LoaderFeature = Literal[
@@ -40,7 +40,10 @@ LoaderFeature = Literal[
 
 @dataclass(frozen=True)
 class Capture:
-    """How an engine's class for a target captures the aux hidden states that the draft reads."""
+    """How an engine's class for a target captures the aux hidden states that the draft reads.
+
+    A tap says where such a state is taken: tap t is the target's hidden state after t layers.
+    """
 
     numbering: Literal["as-given", "add-one", "first-id", "last-id"] = "add-one"
     """How the class turns the config's layer ids into taps.
@@ -89,11 +92,11 @@ class Release:
     targets: Mapping[str, Capture]
     """The target classes that can capture aux hidden states."""
     refused: Sequence[str] = ()
-    """The target classes that cannot. A class that is in neither list gets the verdict unknown."""
+    """The target classes that cannot capture them. Any class outside `targets` and `refused` is unknown."""
     undetermined: Sequence[str] = ()
     """The target classes for which `make engines` could not tell."""
     model_types: Sequence[str] = ()
-    """Words of which the target's model_type must contain one. Empty if the release accepts any model_type."""
+    """The target's model_type must contain one of these words. Empty if the release accepts any model_type."""
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The valid values of `attention-backend` in SGLang, and of `tokenizer` and `pre-tokenizer` in llama.cpp."""
     server_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -115,7 +118,6 @@ class Release:
 
 @cache
 def read_facts(name: str) -> Any:
-    """Return the contents of the file `name`.json in this package."""
     return json.loads((Path(__file__).parent / f"{name}.json").read_bytes())
 
 
@@ -134,6 +136,5 @@ def load_release(engine: str, version: str | None = None) -> Release:
         capture = Capture(**{key: value for key, value in group.items() if key != "classes"})
         targets |= dict.fromkeys(group["classes"], capture)
     evidence: Evidence = "run" if version in read_facts("releases")[engine]["run"] else "source"
-    return Release(
-        **facts | {"version": version, "evidence": evidence, "targets": targets, "features": {*facts["features"]}}
-    )
+    converted = {"version": version, "evidence": evidence, "targets": targets, "features": {*facts["features"]}}
+    return Release(**facts | converted)

@@ -84,7 +84,7 @@ class ServerInvocation:
     """The engine version in the tag of the container image."""
     earlier_commands: Sequence[Sequence[str]] = ()
     """The words of each command that runs before the server."""
-    broken: BrokenContinuation | None = None
+    broken_line: BrokenContinuation | None = None
     would_start: bool = True
     """False if a broken continuation comes before the server's name, so that the server never starts."""
     quotes_removed_by: str | None = None
@@ -92,7 +92,7 @@ class ServerInvocation:
     verifier: str | None = None
     """For `vllm serve DRAFT` with a speculators draft, the target that the draft's config names."""
     assumes_draft: bool = False
-    """True if that DRAFT could not be read, and is assumed to be the draft that the user passed as SOURCE."""
+    """True if the model in `vllm serve DRAFT` could not be read, and is assumed to be the draft passed as SOURCE."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,6 @@ class Command:
         return cache(partial(self.reader, self.invocation))
 
     def flags_in(self, release: str) -> Flags:
-        """Return the command's flags as the given release parses them."""
         _, flags = self._read_for_release(release)
         return replace(flags, warnings=(*flags.warnings, *self.warnings))
 
@@ -126,7 +125,7 @@ class Command:
     def serving(self) -> Serving:
         """The draft and the target that the command names, even if a broken continuation has cut off their flags."""
         invocation = self.invocation
-        if not (invocation.broken and invocation.would_start):
+        if not (invocation.broken_line and invocation.would_start):
             return self._read_for_release(self.release)[0]
-        all_words = [word for word in (*invocation.words, *invocation.broken.lost_words) if word.strip()]
+        all_words = [word for word in (*invocation.words, *invocation.broken_line.lost_words) if word.strip()]
         return self.reader(replace(invocation, words=all_words), self.release)[0]

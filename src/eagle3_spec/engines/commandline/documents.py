@@ -19,6 +19,7 @@ _MAPPING_START = re.compile(rf"""{_COMMENTS}(\{{\s*"|["']?[\w.-]+["']?:(\s|$))""
 _DOCKERFILE_START = re.compile(rf"{_COMMENTS}(FROM|ARG|ENV|RUN|COPY|WORKDIR|EXPOSE|CMD|ENTRYPOINT)\s")
 _COMPOSE_VARIABLE = re.compile(r"\$\$|\$\{(\w+)[^}]*\}|\$(\w+)")
 _KUBERNETES_VARIABLE = re.compile(r"\$\(([A-Z_]\w*)\)")
+# A flag, or a path that is not a script or a program.
 _FLAG_OR_MODEL = re.compile(r"-|[\w.-]*/(?!.*(\.py|\.sh|/vllm|/python[\d.]*)$)")
 
 
@@ -76,6 +77,7 @@ def _servers_in_service(service: Mapping[str, Any], finder: ServerFinder) -> lis
     if script := _as_text(command if is_script else service.get("run")):
         return finder.in_script(script, environment, files)
 
+    # Kubernetes' command and args correspond to Compose's entrypoint and command.
     is_kubernetes = bool(service.keys() & {"args", "name", "env"}) and "entrypoint" not in service
     entry_point = _words(service, "command" if is_kubernetes else "entrypoint")
     arguments = _words(service, "args" if is_kubernetes else "command")
@@ -83,8 +85,8 @@ def _servers_in_service(service: Mapping[str, Any], finder: ServerFinder) -> lis
     first_word = words[0] if words else ""
 
     # Without a key that only Compose has, a list that starts with a program is read as a Kubernetes command.
-    is_compose = service.keys() & {"environment", "container_name", "volumes"}
-    starts_program = isinstance(command, list) and not is_compose and re.search("python|sh$|^vllm$", first_word)
+    has_compose_key = service.keys() & {"environment", "container_name", "volumes"}
+    starts_program = isinstance(command, list) and not has_compose_key and re.search("python|sh$|^vllm$", first_word)
     if entry_point is not None or starts_program:
         return finder.in_container(Container(image, words, [], environment, files))
 
@@ -121,7 +123,7 @@ def _expand_variables(words: list[str], environment: Mapping[str, str], is_kuber
     """Fill in Kubernetes' $(NAME), and mark $NAME as unknown. A script after `sh -c` keeps $NAME for its shell."""
     expanded: list[str] = []
     for word in words:
-        is_script = bool(expanded) and re.fullmatch("-[a-z]*c", expanded[-1])
+        is_script = expanded and re.fullmatch("-[a-z]*c", expanded[-1])
         word = _KUBERNETES_VARIABLE.sub(lambda match: environment.get(match[1], UNRESOLVED + match[1]), word)
         if not is_script:
             word = _mark_variables(word)

@@ -76,7 +76,6 @@ class Files:
 
 
 def load_yaml(text: str, scalars_as_strings: bool = False) -> list[Any]:
-    """Return the documents in a YAML text."""
     try:
         _check_yaml_size(text)
         return list(yaml.load_all(text, yaml.BaseLoader if scalars_as_strings else yaml.SafeLoader))

@@ -27,18 +27,8 @@ LORA_UNTESTED = "it is not known whether this release can serve LoRA adapters to
 
 _YAML_SUFFIXES = {"vllm": re.compile(r"\.ya?ml$"), "sglang": re.compile(r"(?i)\.ya?ml$")}
 _DTYPES = {"half": "float16", "float": "float32"} | {name: name for name in ("float16", "bfloat16", "float32")}
-# An override of the target's config can affect the draft if it contains one of these.
-_RELEVANT_OVERRIDES = (
-    "rope",
-    "position",
-    "architectures",
-    "model_type",
-    "layers",
-    "dtype",
-    "eagle",
-    "vocab",
-    UNRESOLVED,
-)
+# An override of the target's config can affect the draft if it contains one of these words.
+_RELEVANT_OVERRIDES = ("rope", "position", "architectures", "model_type", "layers", "dtype", "eagle", "vocab")
 
 
 @dataclass(kw_only=True)
@@ -51,7 +41,7 @@ class Options(ArgumentParser):
 
     invocation: ServerInvocation
     problems: list[Issue] = field(default_factory=list)
-    """The problems that were found after parsing."""
+    """The problems with what the flags mean, as opposed to the `errors` that stop the engine's parser."""
     unchecked: list[str] = field(default_factory=list)
     """The other things to list as not checked, such as JSON keys and environment variables."""
     _checked_settings: set[str] = field(default_factory=set)
@@ -60,7 +50,7 @@ class Options(ArgumentParser):
     @property
     def is_complete(self) -> bool:
         """Whether all flags are known. False if a variable or an unreadable file may set more flags."""
-        return not self._may_have_hidden_flags and not self.unresolved_argument_places
+        return not self._may_have_hidden_flags and not self.unresolved_positions
 
     def lookup(self, name: str) -> list[str] | None:
         """Mark a flag as checked and return its values. Return None if it is absent, off, or not in this release."""
@@ -121,7 +111,7 @@ class Options(ArgumentParser):
     def check_overrides(self, name: str) -> None:
         """Make the verdict unknown if the flag `name` overrides a target setting that can affect the draft."""
         overrides = " ".join(self.values.get(self.flags[name].setting, ()))
-        if any(word in overrides for word in _RELEVANT_OVERRIDES):
+        if is_unresolved(overrides) or any(word in overrides for word in _RELEVANT_OVERRIDES):
             cause = f"eagle3-spec does not apply the overrides in {name}"
             self.report_unreadable_flags(cause, "Write those settings into the model's config.json instead.")
 
@@ -167,9 +157,8 @@ class Options(ArgumentParser):
                 fix = "Run this check where the file can be read, or put the file's flags on the command line."
                 self.report_unreadable_flags(f"{subject} {error}", fix)
             else:
-                self.add_parse_error(
-                    f"crashes, because {subject} {error}", "Write one `flag: value` pair on each line."
-                )
+                fix = "Write one `flag: value` pair on each line."
+                self.add_parse_error(f"crashes, because {subject} {error}", fix)
             return None
 
     def split_off_config_file(
@@ -198,15 +187,14 @@ class Options(ArgumentParser):
 
     def check_config_file_was_read(self) -> None:
         """Report `--config=FILE` or an abbreviated --config. vLLM and SGLang read the file only for `--config FILE`."""
-        if self.has(CONFIG_FILE):
+        if self.has(CONFIG_FILE):  # `split_off_config_file` has removed the form that works
             reason = f"ignores the config file, because {CONFIG_FILE} is abbreviated or written with an equals sign"
             self.ignored.append(Issue("degrades", reason, fix=f"Write {CONFIG_FILE} FILE, with a space."))
 
     def finish(self, flags: Flags) -> Flags:
         """Return the flags with all problems added. Call this last, because looking up a flag can add a problem."""
-        if self.unresolved_argument_places:
-            where = self.unresolved_argument_places[0]  # such as "after --tp"
-            cause = f"an argument {where} has an unknown value, which may contain more flags"
+        if self.unresolved_positions:
+            cause = f"an argument {self.unresolved_positions[0]} has an unknown value, which may contain more flags"
             self.add_unknown(cause, VARIABLE_HINT)
         if any(name in ("-h", "--help") for name, _ in self.used_flags):
             self.add_parse_error("prints its help and exits", "Remove --help.")
@@ -245,7 +233,7 @@ class Options(ArgumentParser):
         if any(re.search("\xa0(-|$)|^\xa0|^-[^=]*\xa0", word) for word in self.invocation.words):
             reason = "receives two arguments as one, because the shell does not split words at a no-break space"
             yield Issue("degrades", reason, fix="Replace the no-break space with an ordinary space.")
-        if (broken := self.invocation.broken) is None:
+        if (broken := self.invocation.broken_line) is None:
             return
         names = (word.partition("=")[0].partition(".")[0] for word in broken.lost_words)
         lost = listing(dict.fromkeys(name for name in names if name in self.flags)) or "the rest of the command"

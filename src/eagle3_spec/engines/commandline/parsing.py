@@ -15,7 +15,7 @@ from typing import Literal
 
 from eagle3_spec.engines.commandline import UNRESOLVED, UNRESOLVED_WORDS, is_unresolved
 from eagle3_spec.engines.issues import Issue
-from eagle3_spec.facts.parsers import Flag, releases_with
+from eagle3_spec.facts.parsers import Flag, releases_with_flag
 from eagle3_spec.wording import listing, suggestion
 
 Syntax = Literal["argparse", "click", "llama.cpp"]
@@ -52,12 +52,12 @@ class ArgumentParser:
     """The value after each misspelt flag, by the setting that the user probably meant."""
     positionals: list[str] = field(default_factory=list)
     errors: list[Issue] = field(default_factory=list)
-    """The mistakes that every release rejects."""
+    """The mistakes that make every release reject the command."""
     unsupported: list[Issue] = field(default_factory=list)
     """The flags and values that this release rejects, but that another release may accept."""
     ignored: list[Issue] = field(default_factory=list)
     """The arguments that are accepted but have no effect."""
-    unresolved_argument_places: list[str] = field(default_factory=list)
+    unresolved_positions: list[str] = field(default_factory=list)
     """The position of each variable that may expand to more flags, as a phrase such as "after --port"."""
 
     def parse(self, words: Iterable[str]) -> None:
@@ -70,7 +70,7 @@ class ArgumentParser:
                 while remaining:
                     self._add_positional(remaining.popleft(), "after --")
             elif self._may_expand_to_flags(word):
-                self.unresolved_argument_places.append(position)
+                self.unresolved_positions.append(position)
                 self._pop_values(remaining)
             elif self._is_flag(word) or _TYPOGRAPHIC_DASH.match(word):
                 previous_flag = self._add_flag(word, remaining, position) or previous_flag
@@ -84,21 +84,18 @@ class ArgumentParser:
                 self._add_positional(word, position)
 
     def add_parse_error(self, reason: str, fix: str) -> None:
-        """Report a mistake that stops every release while it parses the command."""
         self.errors.append(Issue("fails", reason, fix=fix))
 
     def add_unsupported(self, reason: str, fix: str) -> None:
-        """Report something that this release rejects, but that another release may accept."""
         self.unsupported.append(Issue("fails", reason, fix=fix))
 
-    def add_unsupported_key(self, name: str, key: str, known_keys: Iterable[str]) -> None:
-        """Report an unknown key in the JSON value of the flag `name`."""
+    def add_unsupported_key(self, flag_name: str, key: str, known_keys: Iterable[str]) -> None:
         subject = f"the key {key}" if _PRINTABLE_KEY.fullmatch(key) else "one of the keys"
         fix = f"Remove the key, or use a release that has it.{suggestion(key[:100], known_keys)}"
-        self.add_unsupported(f"does not recognise {subject} in {name}", fix)
+        self.add_unsupported(f"does not recognise {subject} in {flag_name}", fix)
 
     def _may_expand_to_flags(self, word: str) -> bool:
-        """Return whether a word has a variable that may hold flags. In the model's position, it counts as the model."""
+        """Return whether a word has a variable that may hold flags. A variable in the model's place is the model."""
         if not is_unresolved(word.partition("=")[0]):
             return False
         return word.startswith("-") or UNRESOLVED_WORDS in word or len(self.positionals) >= self.max_positionals
@@ -128,12 +125,11 @@ class ArgumentParser:
         """Store a positional argument, or report an extra word without printing it, because it may be a secret."""
         if len(self.positionals) < self.max_positionals:
             self.positionals.append(word)
-        elif self.unresolved_argument_places or any(map(is_unresolved, self.positionals)):
-            self.unresolved_argument_places.append(position)
+        elif self.unresolved_positions or any(map(is_unresolved, self.positionals)):
+            self.unresolved_positions.append(position)  # the word may be the value of a flag inside a variable
         elif word.startswith("#"):
-            self.add_parse_error(
-                f"receives a comment as an argument {position}", "Move the comment out of the command."
-            )
+            fix = "Move the comment out of the command."
+            self.add_parse_error(f"receives a comment as an argument {position}", fix)
         else:
             fix = "Delete the extra word. If it is part of a value, put the whole value in quotes."
             self.add_parse_error(f"receives an unexpected word {position}", fix)
@@ -156,7 +152,7 @@ class ArgumentParser:
         min_values = flag.values if isinstance(flag.values, int) else int(flag.values == "+")
         if flag.removed:
             self._pop_values(remaining)
-            self.add_unsupported(f"no longer accepts {name}", f"Remove {name}.{self._releases_that_have(name)}")
+            self.add_unsupported(f"no longer accepts {name}", f"Remove {name}.{self._releases_hint(name)}")
         elif equals and flag.values == 0:
             self.add_unsupported(f"does not accept a value for {name}", f"Write {name} alone, or leave it out.")
         elif len(values) < min_values:
@@ -171,7 +167,7 @@ class ArgumentParser:
     def _store(self, name: str, flag: Flag, values: list[str]) -> None:
         later_values = values[1:]
         if any(UNRESOLVED_WORDS in value for value in values) or any(value[:1] == UNRESOLVED for value in later_values):
-            self.unresolved_argument_places.append(f"after {name}")
+            self.unresolved_positions.append(f"after {name}")
         if any(_TYPOGRAPHIC_DASH.match(value) for value in later_values):
             reason = f"reads the next flag as another value of {name}, because that flag starts with a typographic dash"
             self.ignored.append(Issue("degrades", reason, fix="Replace the dash with plain hyphens."))
@@ -214,11 +210,11 @@ class ArgumentParser:
         similar = [known for known in accepted if known.lstrip("-") == cleaned.lstrip("-").replace("_", "-")]
         similar = similar or difflib.get_close_matches(cleaned, accepted, n=1, cutoff=0.8)
         replacement = self.replacements.get(cleaned, similar[0] if similar else None)
-        other_releases = self._releases_that_have(name)
-        if other_releases and cleaned not in self.replacements:
-            fix = f"Remove the flag, or use another release.{other_releases}"
+        releases_hint = self._releases_hint(name)
+        if releases_hint and cleaned not in self.replacements:
+            fix = f"Remove the flag, or use another release.{releases_hint}"
         elif replacement:
-            fix = f"Write {replacement} instead.{other_releases}"
+            fix = f"Write {replacement} instead.{releases_hint}"
         else:
             fix = "Remove the flag, or use a release that has it."
         secret_flag = next((known for known in accepted if name.startswith(known) and _SECRET_FLAG.search(known)), None)
@@ -230,9 +226,8 @@ class ArgumentParser:
                 "Replace the dash with plain hyphens." + (f" {fix}" if replacement else ""),
             )
         elif "=" in name:
-            self.add_parse_error(
-                "does not accept flags in the form --flag=value", "Replace the equals sign with a space."
-            )
+            reason = "does not accept flags in the form --flag=value"
+            self.add_parse_error(reason, "Replace the equals sign with a space.")
         elif secret_flag:  # the rest of the name is probably the secret
             reason = f"does not recognise a flag that starts with {secret_flag}"
             self.add_unsupported(reason, f"Put a space between {secret_flag} and its value.")
@@ -244,9 +239,9 @@ class ArgumentParser:
             self.add_unsupported(f"does not recognise a flag {position}", fix)
         return similar
 
-    def _releases_that_have(self, name: str) -> str:
+    def _releases_hint(self, name: str) -> str:
         """Return a sentence to append to a hint, which names the releases that accept a flag. Empty if none does."""
-        versions = releases_with(self.engine, name)
+        versions = releases_with_flag(self.engine, name)
         if len(versions) > 1:
             return f" The first known release with {name} is {versions[0]}, and the last is {versions[-1]}."
         return f" Release {versions[0]} has {name}." if versions else ""
@@ -269,7 +264,7 @@ def parse_number(flag: Flag, value: str) -> float | None:
         return int(digits[0]) if digits else None
     match = re.fullmatch(r"(?P<number>\d{1,20}(?P<fraction>\.\d{1,20})?)(?P<unit>[A-Za-z]+)", value.strip())
     if match and (factor := flag.units.get(match["unit"])):
-        is_binary_unit = factor % 1000 != 0
+        is_binary_unit = factor % 1000 != 0  # a fraction is allowed only before a decimal unit
         return None if match["fraction"] and is_binary_unit else int(float(match["number"]) * factor)
     try:
         return float(value) if flag.kind == "number" else int(value)

@@ -37,11 +37,12 @@ _WRAPPERS = re.compile(
     r"|uvx?|poetry|pipenv|pixi|pdm|conda|mamba|micromamba|srun|sbatch|salloc|mpirun|mpiexec|torchrun|nsys|tmux|screen"
     r"|apptainer|singularity|enroot|kubectl|oc|tini|dumb-init|trtllm-llmapi-launch|docker-compose"
 )
+# The docker flags that take no value.
 _DOCKER_SWITCH = re.compile(r"-[ditPq]+|--(rm|detach|interactive|tty|privileged|init|read-only|replace|quiet|.*-all)")
 _SSH_FLAG_WITH_VALUE = re.compile(r"-\w*[BbcDEeFIiJLlmOopQRSWw]")
 _IMAGE_TAG = re.compile(r"\b(?P<name>vllm-openai[\w-]*|sglang):v(?P<version>\d+\.\d+\.\d+(\.post\d+|rc\d+)?)\b")
 # A flag, JSON, a model or an image. A line that starts with such a word was meant to continue the previous line.
-_ARGUMENT = re.compile(r"(?s)[-–—{].*|\w[\w.-]*/[\w.:/-]+(?<!\.sh)(?<!\.py)")
+_CONTINUATION_WORD = re.compile(r"(?s)[-–—{].*|\w[\w.-]*/[\w.:/-]+(?<!\.sh)(?<!\.py)")
 _MAX_SCRIPTS = 50
 _MAX_WORDS_BEFORE_SERVER = 200
 
@@ -92,7 +93,7 @@ class ServerFinder:
                     all_words = [word for word in (*command.words, *broken.lost_words) if word.strip()]
                     servers = self._in_command(replace(command, words=all_words))
                     servers = [replace(server, would_start=False) for server in servers]
-                servers = [replace(server, broken=server.broken or broken) for server in servers]
+                servers = [replace(server, broken_line=server.broken_line or broken) for server in servers]
             if not servers:
                 self.other_commands.append(command.words)
             all_servers += servers
@@ -114,7 +115,7 @@ class ServerFinder:
                 return servers
             name = _basename(word)
             if index == 0 and not (_WRAPPERS.fullmatch(name) or name in _CONTAINER_TOOLS or is_unresolved(word)):
-                break
+                break  # this program does not run its arguments as a command
             if name == "sudo" and "-E" not in words:  # sudo may drop the caller's variables
                 environment = {variable: UNRESOLVED + variable for variable in environment}
             if assignment := re.fullmatch(r"(?:--export=(?:ALL,)?|--env=)?([A-Z_]\w*)=(.*)", word):
@@ -123,9 +124,9 @@ class ServerFinder:
         return self._in_nested_script(command.stdin, command) if reads_script_from_stdin else []
 
     def _in_nested(self, word: str, rest: SimpleCommand) -> list[ServerInvocation] | None:
-        """Return the servers in the shell, script or container that a word starts, or None if it starts none of these.
+        """Return the servers in the shell, script or container that `word` starts, or None if it starts none of these.
 
-        `rest` is the part of the command after the word.
+        `rest` is the part of the command after `word`.
         """
         name = _basename(word)
         arguments = rest.words
@@ -209,7 +210,8 @@ def _group_broken_lines(commands: Iterable[SimpleCommand]) -> list[list[SimpleCo
         is_program = (_server_name_at(command.words, 0) and first[0] != "-") or _WRAPPERS.fullmatch(_basename(first))
         is_on_next_line = not re.sub(r"#.*|[\s\\]", "", command.gap)  # there is no ; or && between the commands
         follows_serve = groups and groups[-1][-1].words[-1] == "serve"
-        if groups and is_on_next_line and (follows_serve or _ARGUMENT.fullmatch(first.strip())) and not is_program:
+        is_argument = (follows_serve or _CONTINUATION_WORD.fullmatch(first.strip())) and not is_program
+        if groups and is_on_next_line and is_argument:
             groups[-1].append(command)
         else:
             groups.append([command])
@@ -217,7 +219,6 @@ def _group_broken_lines(commands: Iterable[SimpleCommand]) -> list[list[SimpleCo
 
 
 def _explain_break(cut_off_lines: list[SimpleCommand]) -> BrokenContinuation:
-    """Work out why the shell ended the command before these lines."""
     gap = cut_off_lines[0].gap
     line = cut_off_lines[0].gap_line
     if re.match(r"[ \t]*\\[ \t]", gap):
@@ -258,7 +259,6 @@ def _pop_docker_flags(words: list[str]) -> Iterator[tuple[str, str]]:
 
 
 def _parse_docker_run(words: list[str], command: SimpleCommand) -> Container:
-    """Return the container that the words after `docker run` describe."""
     flags = list(_pop_docker_flags(words))
     # A variable that is followed by a flag or an image is not the image. It holds flags, which may set any variable.
     while len(words) > 1 and is_unresolved(words[0]) and re.match(r"-(?!-model)|.*(vllm-openai|sglang:)", words[1]):

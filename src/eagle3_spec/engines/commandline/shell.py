@@ -133,7 +133,7 @@ class _Script:
             start, end = block.byte_range
         else:
             return
-        for export, name in _ASSIGNMENT.findall(self.source, start, min(end, start + 20_000)):
+        for export, name in _ASSIGNMENT.findall(self.source, start, min(end, start + 20_000)):  # limited for speed
             self.variables.pop(name.decode(), None)
             if export:
                 self.exported.add(name.decode())
@@ -189,14 +189,14 @@ class _Script:
         name, appends = match.groups()
         if not appends:
             return name, value
-        old_value = self.variables.get(name, UNRESOLVED + name)
+        old_value = self.variables.get(name, UNRESOLVED + name)  # for NAME+=..., either side may be an array
         if isinstance(old_value, str):
             return name, [old_value, *value] if isinstance(value, list) else old_value + value
         return name, old_value + value if isinstance(value, list) else UNRESOLVED + name
 
     def _declare(self, node: Node) -> None:
         """Apply an assignment, or a command such as export, local, declare or unset."""
-        is_export = self.exports_all or bool(re.match(r"export\s|\w+\s+-\w*x", self._text(node)))
+        is_export = self.exports_all or bool(re.match(r"export\s|\w+\s+-\w*x", self._text(node)))  # or declare -x
         for child in [node] if node.type == "variable_assignment" else node.named_children:
             name = self._text_or_marker(child)
             if child.type == "variable_assignment":
@@ -224,8 +224,9 @@ class _Script:
         self.last_command_end = end
         if words:
             yield SimpleCommand(words, environment, self.files, stdin, gap, gap_line)
-            self._apply_to_variables(words)
-            self._apply_to_files(words, stdin, redirects)
+            program, *arguments = words
+            self._update_variables(program, arguments)
+            self._update_files(program, arguments, stdin, redirects)
 
     def _command_text(self, node: Node, redirects: Sequence[Node], end: int) -> str:
         """Return the source of a command's program and arguments, without its assignments and redirects.
@@ -256,12 +257,9 @@ class _Script:
             text = expand_here_document(re.sub("`[^`]*`", UNRESOLVED_OUTPUT, self._text(body, start)), self.variables)
         return re.sub(r"(?m)^\t+", "", text) if "<<-" in parts else text
 
-    def _apply_to_variables(self, words: list[str]) -> None:
-        """Record how a command changes the variables of later commands."""
-        program, *arguments = words
-        if program in ("source", ".") and not "".join(arguments[:1]).endswith(
-            "activate"
-        ):  # a venv's script is harmless
+    def _update_variables(self, program: str, arguments: list[str]) -> None:
+        activates_venv = arguments and arguments[0].endswith("activate")
+        if program in ("source", ".") and not activates_venv:  # any other sourced script may export any variable
             self.exported.add(ANY_VARIABLE)
         elif program == "set" and "-a" in arguments:
             self.exports_all = True
@@ -269,16 +267,15 @@ class _Script:
             for name in arguments:
                 self.variables.pop(name, None)
 
-    def _apply_to_files(self, words: list[str], stdin: str | None, redirects: Sequence[Node]) -> None:
+    def _update_files(self, program: str, arguments: list[str], stdin: str | None, redirects: Sequence[Node]) -> None:
         """Record how a command changes the working directory and the files that later commands see."""
-        program, *arguments = words
         if program in ("cd", "pushd"):
             self.files = replace(self.files, folder=self.files.host_path(arguments[-1] if arguments else "~"))
         elif program in _PROGRAMS_THAT_WRITE_FILES:
             for path in arguments[:20]:  # any argument may be the file that is written
                 self.files = self.files.write(path, stdin if program == "tee" else None, append="-a" in arguments)
         for redirect in redirects:
-            operator = re.match(r"1?(>>?)(?!&)", self._text(redirect))
+            operator = re.match(r"1?(>>?)(?!&)", self._text(redirect))  # standard output goes to a file
             if operator and (destination := redirect.child_by_field_name("destination")):
                 path = expand_word(self._text_or_marker(destination), self.variables)
                 self.files = self.files.write(path, _output(program, arguments, stdin), append=operator[1] == ">>")

@@ -72,7 +72,7 @@ def _remove_quotes(text: str, variables: Variables, mark_splits: bool) -> str:
         if token[0] == "\n":  # tree-sitter includes the next command if that command starts with a backslash
             break
         if token["escaped"]:
-            part = token["escaped"].strip("\n")
+            part = token["escaped"].strip("\n")  # a backslash before a newline only continues the line
         elif token["single_quoted"] is not None:
             part = _QUOTED + token["single_quoted"]
         elif token["ansi_quoted"] is not None:
@@ -102,7 +102,6 @@ def _decode_escapes(text: str) -> str:
 
 
 def _expand_variables(pattern: re.Pattern[str], text: str, variables: Variables) -> str:
-    """Replace the variables and the backslash escapes that the pattern matches."""
     length = 0
 
     def expand(match: re.Match[str]) -> str:

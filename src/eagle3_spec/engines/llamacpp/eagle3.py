@@ -11,7 +11,7 @@ from eagle3_spec.algorithms.eagle3.config import standard_config
 from eagle3_spec.algorithms.eagle3.spec import TOP_LEVEL_IDS, as_eagle3
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import ConfigEdit, WrongShapeAction
-from eagle3_spec.engines.config import spec_in_engine
+from eagle3_spec.engines.config import require_speculators_keys, spec_in_engine
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.llamacpp.server import LlamaCppServer
@@ -20,7 +20,7 @@ from eagle3_spec.engines.rope import with_options
 from eagle3_spec.io.containers import GGUF
 from eagle3_spec.spec.config.gguf import BPE_TOKENIZERS, PRE_TOKENIZER, TOKENIZER
 from eagle3_spec.spec.draft import DraftSpec, Taps
-from eagle3_spec.spec.paths import ConfigPath, dotted
+from eagle3_spec.spec.paths import dotted
 from eagle3_spec.spec.rope import Rope
 from eagle3_spec.spec.tensor_names import is_scale
 from eagle3_spec.spec.tensors.packed import PACKED_INTEGERS, schemes
@@ -30,28 +30,22 @@ from eagle3_spec.wording import clip, listing, show
 
 # The weights files that the converter reads when there is no index file.
 _CONVERTED_FILE = re.compile(r"model.*\.safetensors|pytorch_model.*\.bin")
-# A speculators config must set these keys, because no config class fills in the Llama defaults for it.
-_NO_DEFAULTS = ("rms_norm_eps", "max_position_embeddings")
 _SUPPORTED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _ROPE_OPTIONS = {"factor", "low_freq_factor", "high_freq_factor"}
 
 
 class LlamaCpp(LlamaCppServer):
     algorithm = "eagle3"
+    ids_path = TOP_LEVEL_IDS
     sorts_taps = False
-    missing_weight = "fails"
-
-    @property
-    def ids_path(self) -> ConfigPath:
-        return TOP_LEVEL_IDS
+    missing_weight_effect = "fails"
 
     def effect_of(self, finding: Issue, draft: Checkpoint) -> Issue:
         # If transformers rejects a config, the converter falls back to the raw JSON, which may or may not work.
         if finding.effect != "fails" or finding.path is None or _is_gguf(draft):
             return finding
-        return replace(
-            finding, effect="unreadable", reason=f"may or may not tolerate the error in {dotted(finding.path)}"
-        )
+        reason = f"may or may not tolerate the error in {dotted(finding.path)}"
+        return replace(finding, effect="unreadable", reason=reason)
 
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
         architecture = draft.from_config.architecture
@@ -79,7 +73,7 @@ class LlamaCpp(LlamaCppServer):
         return bool(_CONVERTED_FILE.fullmatch(file))
 
     def parameter_for(self, stored: str, in_engine: DraftSpec, parameters: dict[str, Row]) -> str | None:
-        if in_engine.trainer_format.tensor_names:
+        if in_engine.trainer_format.tensor_names:  # the format has its own names for the tensors, as GGUF does
             name = in_engine.trainer_format.tensor_names.get(stored, "")
         elif stored == "t2d" or stored.endswith(".rotary_emb.inv_freq") or (is_scale(stored) and in_engine.quantised):
             return None
@@ -118,10 +112,8 @@ class LlamaCpp(LlamaCppServer):
             yield Issue("fails", "uses the target's embedding table or lm_head, whose hidden size is not the draft's")
         reads_last_layer = target and target.layers in (self.taps(draft, flags) or ())
         if target and reads_last_layer and self.release.capture(target.architecture).last_tap:
-            yield Issue(
-                "unknown",
-                "may apply the target's final norm to the last layer's hidden state before the draft reads it",
-            )
+            reason = "may apply the target's final norm to the last layer's hidden state before the draft reads it"
+            yield Issue("unknown", reason)
 
     def _tokenizer_issues(self, draft: Checkpoint) -> Iterator[Issue]:
         """Check that this release has the GGUF's tokenizer, which a newer converter may have written."""
@@ -146,13 +138,11 @@ def _is_gguf(draft: Checkpoint) -> bool:
 
 def _check_speculators_config(draft: Checkpoint) -> None:
     """Raise `EngineFailure` if a speculators config lacks a key that the converter needs."""
-    spec = draft.from_weights
-    if missing := [key for key in _NO_DEFAULTS if not draft.parsed.has_key(key)]:
-        raise EngineFailure(f"needs {missing[0]} in transformer_layer_config", path=spec.path_of(missing[0]))
+    require_speculators_keys(draft, "rms_norm_eps", "max_position_embeddings")
     rope = draft.from_config.rope
     if rope.kind == "yarn" and not rope.options.original_max_position_embeddings:
         reason = "needs original_max_position_embeddings for YaRN in transformer_layer_config"
-        raise EngineFailure(reason, path=spec.path_of("rope_scaling"))
+        raise EngineFailure(reason, path=draft.from_weights.path_of("rope_scaling"))
 
 
 def _converted_name(stored: str) -> str:
@@ -173,7 +163,6 @@ def _rope(draft: Checkpoint) -> Rope:
 
 
 def _converter_issues(draft: Checkpoint) -> Iterator[Issue]:
-    """Yield the problems in converting a checkpoint to GGUF."""
     if len(set(draft.proposed_tokens)) < len(draft.proposed_tokens):
         yield Issue("fails", "rejects a vocabulary map (d2t) that lists a token twice")
     weights = draft.weights
@@ -187,17 +176,13 @@ def _converter_issues(draft: Checkpoint) -> Iterator[Issue]:
 
 
 def _quantisation_issues(draft: Checkpoint) -> Iterator[Issue]:
-    """Check that the converter can read the draft's quantised weights."""
     matrices = matrices_if_quantised(draft).values()
     is_fp8 = draft.quantisation.get("quant_method") == "fp8"
+    is_packed = any(matrix.dtype in PACKED_INTEGERS for matrix in matrices)
     if is_fp8 and (scales := [name for name in draft.tensors if name.endswith(".weight_scale")]):
         yield Issue("fails", f"rejects {clip(scales[0])}, because it converts FP8 weights only with weight_scale_inv")
-    elif any(matrix.dtype in PACKED_INTEGERS for matrix in matrices) and _strategies(draft) != ["group"]:
+    elif is_packed and [group["weights"].get("strategy") for group in schemes(draft.quantisation)] != ["group"]:
         reason = 'converts packed integer weights only if they have one config group, with the strategy "group"'
         yield Issue("fails", reason)
     elif other_types := {matrix.type_name for matrix in matrices if matrix.is_quantised} - {*PACKED_INTEGERS}:
         yield Issue("unknown", f"is not known to convert a draft with {listing(sorted(other_types))} weights")
-
-
-def _strategies(draft: Checkpoint) -> list[object]:
-    return [group["weights"].get("strategy") for group in schemes(draft.quantisation)]

@@ -35,7 +35,7 @@ class LlamaCppServer(Engine):
         draft_file = _gguf_name(draft, "-eagle3")
         target_file = _gguf_name(target, "")
         steps = []
-        if target_file != target:
+        if target_file != target:  # the target is not a GGUF yet
             steps.append([*_CONVERT, target, "--outfile", target_file])
         if draft_file != draft:
             options = ["--target-model-dir", "TARGET" if target_file == target else target]

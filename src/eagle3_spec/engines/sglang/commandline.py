@@ -21,7 +21,7 @@ from eagle3_spec.engines.sglang import (
     TOPK,
     WINDOW,
 )
-from eagle3_spec.facts.parsers import Parser, load_parser
+from eagle3_spec.facts.parsers import ParserFacts, load_parser
 from eagle3_spec.wording import listing
 
 _MODEL = "--model-path"
@@ -34,10 +34,10 @@ _SIMILAR_ALGORITHMS = ("EAGLE", "NEXTN", "STANDALONE")
 
 def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     """Return the models that the command serves and its flags, as this release parses them."""
-    parser = load_parser("sglang", release)
-    options = Options("sglang", parser.flags, replacements=_REPLACEMENTS, invocation=invocation)
-    words = _preprocess_serve(options, parser) if invocation.program == "sglang serve" else list(invocation.words)
-    file_words, other_words = options.split_off_config_file(words, partial(_config_file_words, options, parser))
+    facts = load_parser("sglang", release)
+    options = Options("sglang", facts.flags, replacements=_REPLACEMENTS, invocation=invocation)
+    words = _preprocess_serve(options, facts) if invocation.program == "sglang serve" else list(invocation.words)
+    file_words, other_words = options.split_off_config_file(words, partial(_config_file_words, options, facts))
     options.parse([*file_words, *other_words])  # a flag on the command line comes later, so it overrides the file
     options.check_config_file_was_read()
     options.check_overrides("--json-model-override-args")
@@ -52,61 +52,61 @@ def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     options.check_load_format("--load-format")
     options.check_load_format("--speculative-draft-load-format")
     _check_algorithm(options)
-    _check_lora(options, parser)
+    _check_lora(options, facts)
     if options.is_complete:
         _check_tree_size(options)
         if not serving.target:
             options.add_failure(NO_TARGET, f"Set {_MODEL} to the path of the target.")
         if not serving.draft:
+            # Without an algorithm, the server still starts and serves the target alone.
             report = options.add_failure if options.has(ALGORITHM) else options.add_degradation
             report(NO_DRAFT, f"Set {DRAFT} to the path of the draft.")
     return serving, options.finish(_flags(options))
 
 
-def _preprocess_serve(options: Options, parser: Parser) -> list[str]:
+def _preprocess_serve(options: Options, facts: ParserFacts) -> list[str]:
     """Handle the few arguments that `sglang serve` reads itself, and return the words for the server's parser."""
-    if "serve-command" not in parser.behaviours:
+    if "serve-command" not in facts.behaviours:
         options.add_unsupported("does not have the command `sglang serve`", "Use `python -m sglang.launch_server`.")
     words = list(options.invocation.words)
-    if "dry-run-flag" in parser.behaviours and "--dry-run" in words:
+    if "dry-run-flag" in facts.behaviours and "--dry-run" in words:
         options.add_parse_error("prints the command and exits", "Remove --dry-run.")
         words = [word for word in words if word != "--dry-run"]
     index = next((index for index, word in enumerate(words) if word.partition("=")[0] == "--model-type"), None)
-    if "model-type-flag" in parser.behaviours and index is not None:
+    if "model-type-flag" in facts.behaviours and index is not None:
         del words[index : index + (1 if "=" in words[index] else 2)]
         options.unchecked.append("--model-type")
     if words and not words[0].startswith("-") and UNRESOLVED_WORDS not in words[0]:
-        if "positional-model" in parser.behaviours:
+        if "positional-model" in facts.behaviours:
             words.insert(0, _MODEL)
         elif not is_unresolved(words[0]):
             words.insert(0, _MODEL)  # so that the same mistake is not reported again as a missing model
             reason = "does not accept the model as a positional argument"
             options.add_unsupported(reason, f"Put {_MODEL} before the target.")
-    model_flags = (_MODEL, "--model") if "short-model-flag" in parser.behaviours else (_MODEL,)
+    model_flags = (_MODEL, "--model") if "short-model-flag" in facts.behaviours else (_MODEL,)
     if not any(word.partition("=")[0] in model_flags or is_unresolved(word[:1]) for word in words):
         fix = f"Pass {_MODEL} on the command line. Do not abbreviate it or put it in the {CONFIG_FILE} file."
         options.add_unsupported(f"does not find {_MODEL} after `sglang serve`", fix)
     return words
 
 
-def _config_file_words(options: Options, parser: Parser, settings: Mapping[Any, Any]) -> Iterator[str]:
-    """Yield the arguments that SGLang makes from the mapping in a --config file."""
+def _config_file_words(options: Options, facts: ParserFacts, settings: Mapping[Any, Any]) -> Iterator[str]:
     for key, value in settings.items():
         name = f"--{key}"
-        flag = parser.flags.get(name.replace("_", "-"))
-        if name in parser.lists.get("refused-in-config", ()) and flag and not flag.removed:
+        flag = facts.flags.get(name.replace("_", "-"))
+        if name in facts.lists.get("refused-in-config", ()) and flag and not flag.removed:
             reason = f"does not accept {name} in a {CONFIG_FILE} file"
             options.add_unsupported(reason, f"Pass {name} on the command line.")
         elif isinstance(value, bool):
             is_switch = flag and flag.values == 0
-            if "config-booleans" in parser.behaviours and not is_switch:
+            if "config-booleans" in facts.behaviours and not is_switch:
                 yield from (name, str(value).lower())
             elif value:
                 yield name
         elif isinstance(value, list):
             if value:
                 yield from (name, *map(str, value))
-        elif isinstance(value, dict) and "config-mappings" in parser.behaviours:
+        elif isinstance(value, dict) and "config-mappings" in facts.behaviours:
             yield from (name, json.dumps(value, ensure_ascii=False))
         else:
             yield from (name, str(value))
@@ -130,7 +130,7 @@ def _flags(options: Options) -> Flags:
         draft_cache_type=options.text(DRAFT_CACHE_TYPE),
         draft_quantisation=options.text(DRAFT_QUANTISATION) or options.text("--quantization"),
         remote_code=options.has("--trust-remote-code"),
-        own_target_class=(options.text("--model-impl") or "auto") in ("auto", "sglang"),
+        uses_own_target_class=(options.text("--model-impl") or "auto") in ("auto", "sglang"),
     )
 
 
@@ -157,15 +157,15 @@ def _check_algorithm(options: Options) -> None:
         options.add_failure(f"cannot run an EAGLE-3 draft with the algorithm {show_safely(algorithm)}", fix)
 
 
-def _check_lora(options: Options, parser: Parser) -> None:
+def _check_lora(options: Options, facts: ParserFacts) -> None:
     is_enabled = options.has("--enable-lora")
     adapters = options.lookup("--lora-paths")
     if not (is_enabled or adapters) or not options.has(ALGORITHM):
         return
     fix = "Use a later release, or merge the adapter into the target."
-    if "refuses-lora" in parser.behaviours:
+    if "refuses-lora" in facts.behaviours:
         options.add_failure("rejects LoRA adapters together with an EAGLE-3 draft", fix)
-    elif "lora" not in parser.behaviours:
+    elif "lora" not in facts.behaviours:
         options.add_unknown(LORA_UNTESTED, fix)
     elif options.has(_ADAPTIVE):
         options.add_failure(f"rejects LoRA adapters together with {_ADAPTIVE}", f"Remove {_ADAPTIVE}.")
@@ -183,7 +183,7 @@ def _check_tree_size(options: Options) -> None:
         reason = "crashes, because only some of the flags for the draft's steps, top-k and number of tokens are set"
         options.add_failure(reason, f"Set {listing(missing)} too.")
     elif steps and tokens and topk and topk > 1:
-        tree_size = topk + (steps - 1) * topk**2 + 1
+        tree_size = topk + (steps - 1) * topk**2 + 1  # the first step, each later step, and the root
         if tokens > tree_size:
             reason = f"cannot pick {tokens} draft tokens, because these steps and top-k give a tree of only {tree_size}"
             options.add_failure(reason, f"Set {TOKENS} to at most {tree_size}.")

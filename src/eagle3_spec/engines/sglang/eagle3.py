@@ -15,7 +15,7 @@ from eagle3_spec.engines.quantised import matrices_if_quantised, omits_layers, q
 from eagle3_spec.engines.rope import llama_rope, mla_rope, parsed_rope
 from eagle3_spec.engines.sglang.server import SGLangServer
 from eagle3_spec.spec.draft import DraftSpec, Taps
-from eagle3_spec.spec.paths import ABSENT, ConfigPath
+from eagle3_spec.spec.paths import ABSENT
 from eagle3_spec.spec.tensors.packed import is_nvfp4
 from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
@@ -25,24 +25,20 @@ from eagle3_spec.wording import clip, show
 class SGLang(SGLangServer):
     algorithm = "eagle3"
     later_norm = "hidden_norm"
-
-    @property
-    def ids_path(self) -> ConfigPath:
-        return EAGLE_CONFIG_IDS
+    ids_path = EAGLE_CONFIG_IDS
 
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:
         reject_speculators_config(draft)
         architecture = draft.from_config.architecture
         if (layer_kind := self.layer_kind(architecture)) is None:
-            raise EngineFailure(
-                f"does not recognise the architecture {clip(architecture)}", "class", ("architectures",)
-            )
+            reason = f"does not recognise the architecture {clip(architecture)}"
+            raise EngineFailure(reason, "class", ("architectures",))
         spec = self._build_mla(draft) if layer_kind == "mla" else self._build_llama(draft)
         if spec.num_hidden_layers > 1 and (spec.mla or not self.has("several-layers")):
             raise EngineFailure("needs num_hidden_layers to be 1", "tensors", ("num_hidden_layers",))
         window = None if spec.mla else flags.window
-        # The flag does not count the current position, so the real window is one larger. Users often pass the
-        # config's window unchanged, and we accept that, because one extra position is harmless.
+        # The window flag does not count the current position, so the real window is one larger. Users often pass
+        # the config's window unchanged, and we accept that, because one extra position is harmless.
         if window and window != draft.from_config.windows.get(0):
             window += 1
         return replace(

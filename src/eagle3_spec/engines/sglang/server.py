@@ -26,11 +26,12 @@ from eagle3_spec.spec.target import TargetSpec, auto_dtype, context_length
 from eagle3_spec.wording import clip, flag, listing, shell_join
 
 if TYPE_CHECKING:
-    from eagle3_spec.facts.parsers import Parser
+    from eagle3_spec.facts.parsers import ParserFacts
 
 _PORTABLE_BACKEND = "triton"
+# The target classes for which SGLang drafts a tree if the command does not set a top-k.
 _TREES_BY_DEFAULT = ("LlamaForCausalLM", "Grok1ForCausalLM", "Grok1VForCausalLM")
-# The attention backends that support only some kinds of draft layer, and those kinds. None can draft a tree.
+# The kinds of draft layer that each of these attention backends supports. These backends cannot draft a tree.
 _LIMITED_BACKENDS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("trtllm_mla", "cutedsl_mla", "cutlass_mla", "flashmla", "tokenspeed_mla"), ("mla",)),
     **dict.fromkeys(("dsa", "nsa", "dsv4", "torch_native", "flex_attention"), ()),
@@ -47,7 +48,7 @@ class SGLangServer(Engine):
     title = "SGLang"
 
     def _class_defaults(self, target: TargetSpec | None) -> Mapping[str, Any]:
-        """Return the settings that the server chooses for the target's class, or for this variant of the class."""
+        """Return the server's defaults for the target's class. Those for a sparse or quantised variant come first."""
         if target is None:
             return {}
         keys = [f"{target.architecture} {target.quantisation_method}", target.architecture]
@@ -73,7 +74,7 @@ class SGLangServer(Engine):
         if draft.target is None:
             return {}
         defaults = self.release.server_defaults["mla" if draft.target.mla else "dense"]["backends"]
-        if _drafts_tree(draft, flags):  # SGLang chooses those backends only when it drafts a single chain
+        if _drafts_tree(draft, flags):  # SGLang uses these general defaults only when it drafts a single chain
             defaults = {}
         return {**defaults, **self._class_defaults(draft.target).get("backends", {})}
 
@@ -91,11 +92,11 @@ class SGLangServer(Engine):
         """Yield (issue, affects_all_gpus) for each problem with an attention backend."""
         if crashing := self._crashing_backends(draft, flags):
             backend_flag = DRAFT_BACKEND if self.has("draft-backend-flag") else "--attention-backend"
-            style = "an MLA" if draft.from_weights.mla else "a Llama-style"
-            yield _backend_issue(crashing, f"crashes on {style} draft", f"Set {backend_flag} {_PORTABLE_BACKEND}.")
+            problem = "crashes on an MLA draft" if draft.from_weights.mla else "crashes on a Llama-style draft"
+            yield _issue_for_backends(crashing, problem, f"Set {backend_flag} {_PORTABLE_BACKEND}.")
         limited = {gpu: name for gpu, name in self._target_backends(draft, flags).items() if name in _LIMITED_BACKENDS}
         if limited and _drafts_tree(draft, flags):
-            yield _backend_issue(limited, "rejects tree drafting (top-k above 1)", f"Set {TOPK} 1, and {STEPS}.")
+            yield _issue_for_backends(limited, "rejects tree drafting (top-k above 1)", f"Set {TOPK} 1, and {STEPS}.")
 
     def gpu_issues(self, draft: Checkpoint, flags: Flags) -> list[Issue]:
         return [issue for issue, affects_all_gpus in self._backend_issues(draft, flags) if not affects_all_gpus]
@@ -115,7 +116,7 @@ class SGLangServer(Engine):
                 yield Issue("unknown", f"is not known to have the attention backend {clip(backend)}", fix=fix)
         yield from (issue for issue, affects_all_gpus in self._backend_issues(draft, flags) if affects_all_gpus)
 
-    def _parser(self) -> "Parser":
+    def _parser_facts(self) -> "ParserFacts":
         from eagle3_spec.facts.parsers import load_parser  # only a user's own command needs these facts
 
         return load_parser(self.name, self.release.version)
@@ -125,9 +126,9 @@ class SGLangServer(Engine):
         method = flags.draft_quantisation
         if method is None or method in ("unquant", "fp8") or draft.from_config.quantised:
             return
-        parser = self._parser()
-        fix = f"Set {DRAFT_QUANTISATION} unquant." if DRAFT_QUANTISATION in parser.flags else "Remove --quantization."
-        if method in parser.lists.get("stored-quantisations", ()):
+        facts = self._parser_facts()
+        fix = f"Set {DRAFT_QUANTISATION} unquant." if DRAFT_QUANTISATION in facts.flags else "Remove --quantization."
+        if method in facts.lists.get("stored-quantisations", ()):
             reason = f"loads this unquantised draft as {method}, and crashes because it finds no quantization_config"
             yield Issue("fails", reason, fix=fix)
         else:
@@ -141,7 +142,7 @@ class SGLangServer(Engine):
         is_like_target = target and target.mla == draft.from_weights.mla and not target.sparse_attention
         has_draft_flags = flags.draft_cache_type or flags.draft_backend not in (None, flags.backend)
         if cache_type not in _COMMON_CACHE_TYPES and (has_draft_flags or not is_like_target):
-            cache_flag = DRAFT_CACHE_TYPE if DRAFT_CACHE_TYPE in self._parser().flags else "--kv-cache-dtype"
+            cache_flag = DRAFT_CACHE_TYPE if DRAFT_CACHE_TYPE in self._parser_facts().flags else "--kv-cache-dtype"
             reason = f"gives the draft the KV cache dtype {clip(str(cache_type))}, which its attention may not support"
             yield Issue("unknown", reason, fix=f"Set {cache_flag} auto.")
 
@@ -162,7 +163,7 @@ class SGLangServer(Engine):
         crashing = self._crashing_backends(draft, flags)
         if crashing and self.has("draft-backend-flag"):
             flags = replace(flags, draft_backend=_PORTABLE_BACKEND)
-        elif 0 < len(crashing) < len(_GPUS):  # the target uses other backends on some GPUs, so it can be switched
+        elif 0 < len(crashing) < len(_GPUS):  # the target runs with other backends on some GPUs, so switch it too
             flags = replace(flags, backend=_PORTABLE_BACKEND)
         if target and target.quantised and not draft.from_weights.quantised and self.has("draft-quantisation"):
             flags = replace(flags, draft_quantisation="unquant")
@@ -223,7 +224,6 @@ def _context_issues(draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
 
 
 def _drafts_tree(draft: Checkpoint, flags: Flags) -> bool:
-    """Return whether the server drafts a tree of tokens rather than a single chain."""
     if flags.branches is None:
         return draft.target is not None and draft.target.architecture in _TREES_BY_DEFAULT
     return flags.branches > 1
@@ -233,7 +233,7 @@ def _supports(backend: str, draft: Checkpoint) -> bool:
     return backend not in _LIMITED_BACKENDS or draft.from_weights.layer_kind in _LIMITED_BACKENDS[backend]
 
 
-def _backend_issue(backends: Mapping[str, str], problem: str, fix: str) -> tuple[Issue, bool]:
+def _issue_for_backends(backends: Mapping[str, str], problem: str, fix: str) -> tuple[Issue, bool]:
     """Return (issue, affects_all_gpus) for a problem with these backends, which are keyed by the kind of GPU."""
     affects_all_gpus = len(backends) == len(_GPUS)
     reason = f"{problem} with the attention backend {listing(sorted({*backends.values()}))}"

@@ -15,15 +15,16 @@ from eagle3_spec.wording import suggestion
 _SPECULATIVE = "speculative_config"
 _LAYERS = "eagle3_layers_to_capture"
 _DRAFT_KEYS = ("speculative_model", "speculative_model_dir")
-_PARALLEL_SIZES = {"--tp_size": "tensor_parallel_size", "--pp_size": "pipeline_parallel_size"}  # flag: config key
-_CHECKED_KEYS = (_SPECULATIVE, *_PARALLEL_SIZES.values(), "enable_attention_dp", "trust_remote_code")
+_TP_KEY = "tensor_parallel_size"
+_PP_KEY = "pipeline_parallel_size"
+_CHECKED_KEYS = (_SPECULATIVE, _TP_KEY, _PP_KEY, "enable_attention_dp", "trust_remote_code")
 _CHECKED_SPECULATIVE_KEYS = (*_DRAFT_KEYS, "decoding_type", "max_draft_len", _LAYERS)
 
 
 def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     """Return the models that the command serves and its flags. The flags of only one commit are known."""
-    parser = load_parser("tensorrt-llm", parsed_releases("tensorrt-llm")[-1])
-    options = Options("tensorrt-llm", parser.flags, syntax="click", max_positionals=1, invocation=invocation)
+    facts = load_parser("tensorrt-llm", parsed_releases("tensorrt-llm")[-1])
+    options = Options("tensorrt-llm", facts.flags, syntax="click", max_positionals=1, invocation=invocation)
     options.parse(invocation.words)
     target = next(iter(options.positionals), None)
     config_path = options.raw_allowing_typo(CONFIG_FILE)
@@ -76,15 +77,14 @@ def _check_required_settings(
     if "max_draft_len" not in speculative:
         options.add_failure("needs the number of draft tokens", f"Set max_draft_len in {_SPECULATIVE}.")
     decoding_type = speculative.get("decoding_type")
-    options.resolved("decoding_type", decoding_type)
+    options.resolved("decoding_type", decoding_type)  # reports an unknown variable
     if not is_unresolved(decoding_type) and decoding_type not in ("Eagle3", "Eagle"):  # Eagle is the older name
         options.add_failure("cannot run an EAGLE-3 draft with this decoding_type", "Set decoding_type: Eagle3.")
 
 
 def _flags(options: Options, config: Mapping[Any, Any], speculative: Mapping[Any, Any]) -> Flags:
-    tp, stages = (
-        options.number(flag) or options.positive_integer(key, config.get(key)) for flag, key in _PARALLEL_SIZES.items()
-    )
+    tp = options.number("--tp_size") or options.positive_integer(_TP_KEY, config.get(_TP_KEY))
+    stages = options.number("--pp_size") or options.positive_integer(_PP_KEY, config.get(_PP_KEY))
     has_attention_dp = options.has("--enable_attention_dp") or config.get("enable_attention_dp") is True
     return Flags(
         tp=1 if tp and has_attention_dp else tp,  # with data-parallel attention, each GPU holds the whole draft

@@ -43,6 +43,7 @@ class TensorRTLLM(Engine):
         if stored.startswith("model.") or "qkv_proj" in stored or "gate_up_proj" in stored:
             cause = 'the name starts with "model."' if stored.startswith("model.") else "the tensor is fused"
             raise EngineFailure(f"cannot load {clip(stored)}, because {cause}")
+        # With several layers, the engine expects midlayer.0, midlayer.1 and so on.
         name = re.sub(r"^midlayer\.", "layers." if in_engine.num_hidden_layers > 1 else "layers.0.", stored)
         return name if name in parameters else None
 
@@ -58,7 +59,7 @@ class TensorRTLLM(Engine):
         return flags.taps or super().taps(draft, flags)
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
-        # Its option numbers the layers' outputs, so it cannot select tap 0, the embeddings.
+        # eagle3_layers_to_capture selects the outputs of layers, so it cannot select tap 0, the embeddings.
         taps = draft.from_weights.taps
         return replace(super().needed_flags(draft, asked), taps=ascending(taps) if taps and min(taps) > 0 else None)
 

@@ -10,9 +10,9 @@ from typing import Any
 from eagle3_spec.engines.commandline import UNRESOLVED, ServerInvocation, is_unresolved, show_safely
 from eagle3_spec.engines.commandline.options import LORA_UNTESTED, NO_DRAFT, NO_TARGET, VARIABLE_HINT, Options
 from eagle3_spec.engines.flags import Flags, Serving
-from eagle3_spec.engines.vllm import CONFIG, LONGER_CONTEXT, RUNNER, TP
-from eagle3_spec.engines.vllm.arguments import MODEL_FIRST_HINT, collect_arguments, normalise_arguments
-from eagle3_spec.facts.parsers import Parser, load_parser
+from eagle3_spec.engines.vllm import CONFIG, LONGER_CONTEXT, RUNNER_VARIABLE, TP
+from eagle3_spec.engines.vllm.arguments import MODEL_FIRST_HINT, collect_arguments, join_dotted_keys, normalise_flags
+from eagle3_spec.facts.parsers import ParserFacts, load_parser
 from eagle3_spec.wording import suggestion
 
 _TOKENS = "num_speculative_tokens"
@@ -26,38 +26,40 @@ _EXAMPLE = f"""{CONFIG} '{{"method": "eagle3", "model": "DRAFT", "num_speculativ
 _REPLACEMENTS = {"--tp": TP, "--tp-size": TP, "--context-length": "--max-model-len", "--model-path": "--model"}
 _REPLACEMENTS |= dict.fromkeys(("--speculative-model", "--num-speculative-tokens", "--speculative-algorithm"), _EXAMPLE)
 _METHOD_HINT = f'Set "method": "eagle3" in {CONFIG}.'
+_DRAFT_TP_HINT = "Remove that key. The draft always uses the target's tensor-parallel size."
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _JSON_STRING_OR_VARIABLE = re.compile(rf'(?P<string>"(?:[^"\\]|\\.)*")|{UNRESOLVED}[^\s,}}]*')
 
 
 def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     """Return the models that the command serves and its flags, as this release parses them."""
-    parser = load_parser("vllm", release)
-    options = Options("vllm", parser.flags, max_positionals=1, replacements=_REPLACEMENTS, invocation=invocation)
-    words = collect_arguments(options, parser)
-    options.parse(normalise_arguments(options, words))
+    facts = load_parser("vllm", release)
+    options = Options("vllm", facts.flags, max_positionals=1, replacements=_REPLACEMENTS, invocation=invocation)
+    words = collect_arguments(options, facts)
+    options.parse(join_dotted_keys(normalise_flags(options, words)))
     if "--omni" in words:
         options.unsupported.clear()
-        options.report_unreadable_flags(
-            "--omni passes the command to vLLM Omni, whose flags are not known", "Remove --omni."
-        )
+        cause = "--omni passes the command to vLLM Omni, whose flags are not known"
+        options.report_unreadable_flags(cause, "Remove --omni.")
     options.check_config_file_was_read()
     options.check_overrides("--hf-overrides")
     options.check_load_format("--load-format")
     target = _target(options)
-    speculative = _speculative_config(options, parser)
-    if invocation.verifier:
-        _check_verifier(options, parser, invocation.verifier)
-        if "speculators-settings" not in parser.behaviours:
+    speculative = _speculative_config(options, facts)
+    if invocation.verifier:  # `vllm serve DRAFT`, in which the draft's config names the target
+        if "remote-verifier" in facts.behaviours and not _HUB_ID.fullmatch(invocation.verifier):
+            reason = "supports `vllm serve DRAFT` only if the draft's config names its target by a Hugging Face Hub id"
+            options.add_failure(reason, f"Serve the target, and name the draft in {CONFIG}.")
+        if "speculators-settings" not in facts.behaviours:
             speculative = {}
     elif speculative is not None:
-        if "subfolder" in parser.lists["speculative-config"]:
+        if "subfolder" in facts.lists["speculative-config"]:
             _find_draft_in_subfolder(options, speculative, target)
         _check_draft(options, speculative, target)
     speculative = speculative or {}
     strings = {key: value for key, value in speculative.items() if isinstance(value, str)}
     serving = Serving(strings.get("model"), strings.get("revision"), target, options.raw("--revision"))
-    return serving, options.finish(_flags(options, parser, speculative))
+    return serving, options.finish(_flags(options, facts, speculative))
 
 
 def _target(options: Options) -> str | None:
@@ -69,7 +71,7 @@ def _target(options: Options) -> str | None:
         reason = "ignores a positional model argument when it is started with `python -m`"
         options.add_failure(reason, "Put --model before the model.")
     elif is_module and is_unresolved(positional):
-        options.unresolved_argument_places.append("that follows no flag")
+        options.unresolved_positions.append("that follows no flag")
     elif not target and options.is_complete:
         options.add_failure(f"{NO_TARGET}, so it serves its default model", MODEL_FIRST_HINT)
     options.check_path("target", target)
@@ -77,10 +79,7 @@ def _target(options: Options) -> str | None:
 
 
 def _json_object(options: Options, name: str, text: str | None) -> dict[str, Any] | None:
-    """Parse the JSON object in a flag's value, without its null entries. Return None if it cannot be read.
-
-    If this returns None, the problem has been reported, here or by the parser.
-    """
+    """Return the JSON object in a flag's value without its nulls, or None once a problem with it has been reported."""
     if not text or text == "None":
         return {}
     # Put quotes around each variable that is outside a string, so that the rest of the JSON can still be parsed.
@@ -98,17 +97,17 @@ def _json_object(options: Options, name: str, text: str | None) -> dict[str, Any
     return None
 
 
-def _speculative_config(options: Options, parser: Parser) -> dict[str, Any] | None:
+def _speculative_config(options: Options, facts: ParserFacts) -> dict[str, Any] | None:
     """Return the settings from --speculative-config and its shorthand flags, or None if they cannot be read."""
     written = _json_object(options, CONFIG, options.raw_allowing_typo(CONFIG))
     if written is None:
         return None
-    known_keys = parser.lists["speculative-config"]
+    known_keys = facts.lists["speculative-config"]
     speculative = {}
     for written_key, value in list(written.items())[:100]:
         key = written_key.replace("-", "_")
         speculative[key] = value
-        if key not in known_keys or (key != written_key and "dashed-keys" not in parser.behaviours):
+        if key not in known_keys or (key != written_key and "dashed-keys" not in facts.behaviours):
             options.add_unsupported_key(CONFIG, written_key, known_keys)
         elif key not in _CHECKED_KEYS:
             options.unchecked.append(f"{CONFIG}.{key}")
@@ -139,8 +138,7 @@ def _check_draft(options: Options, speculative: dict[str, Any], target: str | No
     path = speculative.get("model")
     method = options.resolved("the method", speculative.get("method"))
     if "tensor_parallel_size" in speculative:
-        fix = "Remove that key. The draft always uses the target's tensor-parallel size."
-        options.add_failure(f'rejects "tensor_parallel_size" in {CONFIG}', fix)
+        options.add_failure(f'rejects "tensor_parallel_size" in {CONFIG}', _DRAFT_TP_HINT)
     if speculative.get("parallel_drafting"):
         cause = "parallel drafting needs a draft that was trained for it"
         options.add_unknown(cause, f'Remove "parallel_drafting" from {CONFIG}.')
@@ -163,33 +161,26 @@ def _check_draft(options: Options, speculative: dict[str, Any], target: str | No
 def _report_missing_draft(options: Options, speculative: Mapping[str, Any], target: str | None) -> None:
     if speculative:
         options.add_failure(NO_DRAFT, f'Set "model" in {CONFIG} to the path of the draft.')
-    elif target and target.startswith(UNRESOLVED) and "/" not in target and not options.invocation.broken:
+    elif target and target.startswith(UNRESOLVED) and "/" not in target and not options.invocation.broken_line:
         cause = f"the command does not name a draft, and {show_safely(target)} may contain more flags"
         options.report_unreadable_flags(cause, VARIABLE_HINT)
     else:
         options.add_degradation(NO_DRAFT, "Add the flags that `eagle3-spec launch` prints.")
 
 
-def _check_verifier(options: Options, parser: Parser, verifier: str) -> None:
-    """Check the target that a speculators draft names, when that draft is the only model in the command."""
-    if "remote-verifier" in parser.behaviours and not _HUB_ID.fullmatch(verifier):
-        reason = "supports `vllm serve DRAFT` only if the draft's config names its target by a Hugging Face Hub id"
-        options.add_failure(reason, f"Serve the target, and name the draft in {CONFIG}.")
-
-
-def _backend(options: Options, parser: Parser, setting: str, value: object) -> str | None:
+def _valid_backend(options: Options, facts: ParserFacts, setting: str, value: object) -> str | None:
     """Return the attention backend that a flag, key or variable selects, or None if vLLM chooses or rejects it."""
     name = str(options.resolved(setting, value) or "auto").upper()
     if name == "AUTO":
         return None
-    if name not in parser.backends:
-        fix = f"Correct or remove the backend's name.{suggestion(name[:100], parser.backends)}"
+    if name not in facts.backends:
+        fix = f"Correct or remove the backend's name.{suggestion(name[:100], facts.backends)}"
         options.add_unsupported(f"does not recognise the attention backend in {setting}", fix)
         return None
     return name
 
 
-def _target_backend(options: Options, parser: Parser) -> str | None:
+def _target_backend(options: Options, facts: ParserFacts) -> str | None:
     """Return the target's attention backend, which either of two flags or an environment variable can set."""
     config = _json_object(options, "--attention-config", options.raw("--attention-config")) or {}
     if config.keys() - {"backend"}:
@@ -197,17 +188,17 @@ def _target_backend(options: Options, parser: Parser) -> str | None:
     choices = {_BACKEND: options.text(_BACKEND), "--attention-config": config.get("backend")}
     if all(choices.values()):
         options.add_failure(f"rejects {_BACKEND} when --attention-config also sets a backend", f"Remove {_BACKEND}.")
-    if "backend-variable" in parser.behaviours and (value := options.invocation.environment.get(_BACKEND_VARIABLE)):
-        if parser.backends:
+    if "backend-variable" in facts.behaviours and (value := options.invocation.environment.get(_BACKEND_VARIABLE)):
+        if facts.backends:
             choices[_BACKEND_VARIABLE] = value
         else:
             options.unchecked.append(_BACKEND_VARIABLE)
-    return next((_backend(options, parser, setting, value) for setting, value in choices.items() if value), None)
+    return next((_valid_backend(options, facts, setting, value) for setting, value in choices.items() if value), None)
 
 
-def _cache_type(options: Options, parser: Parser, setting: str, value: object) -> str | None:
+def _valid_cache_type(options: Options, facts: ParserFacts, setting: str, value: object) -> str | None:
     """Return the KV cache dtype that a flag or key selects, or None if it is not set or vLLM rejects it."""
-    known_types = parser.lists["cache-types"]
+    known_types = facts.lists["cache-types"]
     name = str(options.resolved(setting, value) or "auto")
     if name not in known_types:
         fix = f"Set {setting} to auto.{suggestion(name[:100], known_types)}"
@@ -216,10 +207,10 @@ def _cache_type(options: Options, parser: Parser, setting: str, value: object) -
     return name if value else None
 
 
-def _check_lora(options: Options, parser: Parser, draft_tokens: int | None) -> None:
+def _check_lora(options: Options, facts: ParserFacts, draft_tokens: int | None) -> None:
     if not options.has("--enable-lora"):
         return
-    if "lora" not in parser.behaviours:
+    if "lora" not in facts.behaviours:
         options.add_unknown(LORA_UNTESTED, "Use a later release.")
     elif draft_tokens and (budget := options.number("--max-num-batched-tokens")):
         needed = (options.number("--max-num-seqs") or 0) * (draft_tokens + 1)
@@ -228,15 +219,16 @@ def _check_lora(options: Options, parser: Parser, draft_tokens: int | None) -> N
             options.add_failure(reason, f"Set --max-num-batched-tokens to at least {needed}, or lower --max-num-seqs.")
 
 
-def _flags(options: Options, parser: Parser, speculative: Mapping[str, Any]) -> Flags:
+def _flags(options: Options, facts: ParserFacts, speculative: Mapping[str, Any]) -> Flags:
     tp = options.number(TP)
     draft_tokens = options.positive_integer(f"{CONFIG}.{_TOKENS}", speculative.get(_TOKENS))
     draft_tp_key = "draft_tensor_parallel_size"
     draft_tp = options.positive_integer(f"{CONFIG}.{draft_tp_key}", speculative.get(draft_tp_key))
-    if draft_tp not in (None, 1, tp or 1) and options.is_complete and not is_unresolved(options.raw(TP)):
+    is_tp_known = options.is_complete and not is_unresolved(options.raw(TP))
+    if is_tp_known and draft_tp not in (None, 1, tp or 1):
         reason = f"rejects a {draft_tp_key} that is neither 1 nor the target's tensor-parallel size"
-        options.add_failure(reason, "Remove that key. The draft always uses the target's tensor-parallel size.")
-    _check_lora(options, parser, draft_tokens)
+        options.add_failure(reason, _DRAFT_TP_HINT)
+    _check_lora(options, facts, draft_tokens)
     draft_quantisation = options.resolved("quantization", speculative.get("quantization"))
     has_automatic_context = (options.raw("--max-model-len") or "").lower() in ("auto", "-1")
     assumption = "The model in the command could not be read, so eagle3-spec assumes that it is this draft"
@@ -248,14 +240,14 @@ def _flags(options: Options, parser: Parser, speculative: Mapping[str, Any]) -> 
         context=None if has_automatic_context else options.number("--max-model-len"),
         allows_longer_context=options.env_enabled(LONGER_CONTEXT),
         dtype=options.dtype(),
-        backend=_target_backend(options, parser),
-        draft_backend=_backend(options, parser, "attention_backend", speculative.get("attention_backend")),
-        cache_type=_cache_type(options, parser, "--kv-cache-dtype", options.raw("--kv-cache-dtype")),
-        draft_cache_type=_cache_type(options, parser, "kv_cache_dtype", speculative.get("kv_cache_dtype")),
+        backend=_target_backend(options, facts),
+        draft_backend=_valid_backend(options, facts, "attention_backend", speculative.get("attention_backend")),
+        cache_type=_valid_cache_type(options, facts, "--kv-cache-dtype", options.raw("--kv-cache-dtype")),
+        draft_cache_type=_valid_cache_type(options, facts, "kv_cache_dtype", speculative.get("kv_cache_dtype")),
         # --quantization is only partly checked, so it is read without marking it as checked.
         quantisation=next(iter(options.values.get("quantization", ())), None),
         draft_quantisation=None if draft_quantisation is None else str(draft_quantisation),
-        runner={"0": "V1", "1": "V2"}.get(options.invocation.environment.get(RUNNER, "")),
+        runner={"0": "V1", "1": "V2"}.get(options.invocation.environment.get(RUNNER_VARIABLE, "")),
         remote_code=options.has("--trust-remote-code"),
-        own_target_class=(options.text("--model-impl") or "auto") in ("auto", "vllm"),
+        uses_own_target_class=(options.text("--model-impl") or "auto") in ("auto", "vllm"),
     )

@@ -3,7 +3,7 @@
 Based on vLLM's config/speculative.py and its model runners.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import Issue
@@ -14,46 +14,39 @@ from eagle3_spec.spec.rope import Rope
 _EXTENSIBLE = ("default", "linear", "llama3")
 
 
-@dataclass(frozen=True)
-class DraftingLimit:
-    """A request length, shorter than the server's context, beyond which the draft may not work."""
-
-    length: int
-    server_context: int
-    is_certain: bool
-    """False if the limit applies only when vLLM chooses its V1 model runner."""
-
-    def issue(self, draft: Checkpoint) -> Issue:
-        if self.is_certain:
-            reason = (
-                f"can draft only for sequences of up to {self.length:,} tokens, but max_model_len is "
-                f"{self.server_context:,}. A single longer request stops drafting for the whole batch, or "
-                "overruns the draft's RoPE table"
-            )
-        else:
-            reason = (
-                f"stops drafting for the whole batch once a request is longer than {self.length:,} tokens, "
-                "if it chooses its V1 model runner for this target"
-            )
-        path = draft.from_weights.path_of("max_position_embeddings")
-        fix = f"Set --max-model-len {self.length}."
-        return Issue("degrades" if self.is_certain else "unknown", reason, path=path, fix=fix)
-
-
-def drafting_limit(release: Release, draft: Checkpoint, max_model_len: int | None) -> DraftingLimit | None:
-    """Return the draft's limit on this server, or None if the draft works for the server's whole context."""
+def drafting_limit(release: Release, draft: Checkpoint, max_model_len: int | None) -> int | None:
+    """Return the request length beyond which the draft may not work, or None if it works for the whole context."""
     if draft.target is None:
         return None
     context = served_context(release, draft, max_model_len)
-    length = table_length = _rope_table_length(release, draft, context)
+    limit = _rope_table_length(release, draft, context)
     may_use_v1_runner = "v1-runner-unless-dense" in release.features and not draft.target.dense
     if may_use_v1_runner or "extends-positions" not in release.features:
-        length = min(length, _draft_max_model_len(release, draft))
-    return DraftingLimit(length, context, is_certain=table_length < context) if length < context else None
+        limit = min(limit, _draft_max_model_len(release, draft))
+    return limit if limit < context else None
+
+
+def context_issues(release: Release, draft: Checkpoint, max_model_len: int | None) -> Iterator[Issue]:
+    """Report the `drafting_limit`. The problem is certain only if the draft's RoPE table is too short."""
+    if (limit := drafting_limit(release, draft, max_model_len)) is None:
+        return
+    context = served_context(release, draft, max_model_len)
+    is_certain = _rope_table_length(release, draft, context) < context
+    if is_certain:
+        reason = (
+            f"can draft only for sequences of up to {limit:,} tokens, but max_model_len is {context:,}. "
+            "A single longer request stops drafting for the whole batch, or overruns the draft's RoPE table"
+        )
+    else:
+        reason = (
+            f"stops drafting for the whole batch once a request is longer than {limit:,} tokens, "
+            "if it chooses its V1 model runner for this target"
+        )
+    path = draft.from_weights.path_of("max_position_embeddings")
+    yield Issue("degrades" if is_certain else "unknown", reason, path=path, fix=f"Set --max-model-len {limit}.")
 
 
 def served_context(release: Release, draft: Checkpoint, max_model_len: int | None) -> int:
-    """Return the server's context length, given the value of --max-model-len."""
     target = draft.target
     if target and target.rope_scaling == "longrope" and "long-rope-throughout" in release.features:
         max_model_len = max_model_len or target.original_context  # the default is the length before the extension

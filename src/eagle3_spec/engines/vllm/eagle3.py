@@ -12,13 +12,13 @@ from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY, TOP_LE
 from eagle3_spec.algorithms.eagle3.taps import aux_count_in_engine
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import ConfigEdit
-from eagle3_spec.engines.config import null_keys, reject_null, spec_through_transformers
+from eagle3_spec.engines.config import null_keys, reject_null, require_speculators_keys, spec_through_transformers
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.quantised import (
+    expects_quantised,
     ignore_key,
     ignored_modules,
-    is_quantised,
     matrices_if_quantised,
     quantisation_issues,
 )
@@ -34,8 +34,6 @@ from eagle3_spec.spec.tensor_names import is_rotary_cache, is_scale
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
 from eagle3_spec.wording import clip, show
 
-# A speculators config must set these keys, because no config class fills in the Llama defaults for it.
-_NO_DEFAULTS = ("hidden_act", "rms_norm_eps")
 _FC_MODULE = "model.fc"
 _STACKED_PROJECTION = re.compile(r"(gate|up|q_a)_proj|kv_a_proj_with_mqa")
 
@@ -58,18 +56,17 @@ class VLLM(VLLMServer):
         architecture = draft.from_config.architecture
         layer_kind = self._speculators_layer_kind(draft) if is_speculators else self.layer_kind(architecture)
         if layer_kind is None:
-            raise EngineFailure(
-                f"does not recognise the architecture {clip(architecture)}", "class", ("architectures",)
-            )
+            reason = f"does not recognise the architecture {clip(architecture)}"
+            raise EngineFailure(reason, "class", ("architectures",))
         _check_config(draft, layer_kind)
-        spec = as_eagle3(
-            spec_through_transformers(self.release, draft, layer_kind, self._rope(draft, layer_kind, flags))
-        )
+        rope = self._rope(draft, layer_kind, flags)
+        spec = as_eagle3(spec_through_transformers(self.release, draft, layer_kind, rope))
+        # vLLM applies a sliding window only through layer_types, which Qwen's config classes derive by themselves.
         has_layer_types = draft.parsed.flat.layer_types or (spec.model_type in QWEN_TYPES and not is_speculators)
-        is_on_by_default = is_speculators and not draft.parsed.has_key("norm_before_residual")
+        norm_is_on_by_default = is_speculators and not draft.parsed.has_key("norm_before_residual")
         return replace(
             spec,
-            norm_before_residual=spec.norm_before_residual or is_on_by_default,
+            norm_before_residual=spec.norm_before_residual or norm_is_on_by_default,
             num_aux_hidden_states=self._aux_count(draft, layer_kind),
             num_hidden_layers=spec.num_hidden_layers if self.release.reads(layer_kind, "num_hidden_layers") else 1,
             windows=spec.windows if has_layer_types else {},
@@ -102,8 +99,7 @@ class VLLM(VLLMServer):
         if has_qwen3 and spec.model_type not in ("llama", "qwen3"):
             reason = f"does not support the model_type {clip(spec.model_type)} in a speculators config"
             raise EngineFailure(reason, path=spec.path_of("model_type"))
-        if missing := [key for key in _NO_DEFAULTS if not draft.parsed.has_key(key)]:
-            raise EngineFailure(f"needs {missing[0]} in transformer_layer_config", path=spec.path_of(missing[0]))
+        require_speculators_keys(draft, "hidden_act", "rms_norm_eps")
         return spec.model_type if has_qwen3 else "llama"
 
     def _aux_count(self, draft: Checkpoint, layer_kind: str) -> int:
@@ -150,11 +146,12 @@ class VLLM(VLLMServer):
 
     def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
         choices = self._possible_taps(draft, flags)
+        # If only one model runner uses the trained taps, assume that runner. `other_issues` reports the doubt.
         return draft.from_weights.taps if draft.from_weights.taps in choices else choices[-1]
 
     def _possible_taps(self, draft: Checkpoint, flags: Flags) -> list[Taps | None]:
         """Return the taps that vLLM may use: one entry, or [V1's, V2's] if its two model runners disagree."""
-        top_level_ids = draft.from_weights.ids.get(TOP_LEVEL_IDS)
+        top_level_ids = draft.from_weights.ids.get(TOP_LEVEL_IDS)  # these may also come from target_layer_ids
         is_read = standard_config(draft.parsed).eagle_aux_hidden_state_layer_ids or self.has("other-drafters-ids")
         if top_level_ids and is_read and self.has("aux-ids"):
             return [ascending(top_level_ids)]
@@ -228,4 +225,4 @@ def _check_config(draft: Checkpoint, layer_kind: str) -> None:
 def _wrongly_quantises_fc(draft: Checkpoint) -> bool:
     """Return whether vLLM expects fc to be quantised, although the checkpoint stores it unquantised."""
     fc = matrices_if_quantised(draft).get(FC)
-    return fc is not None and not fc.is_quantised and is_quantised(draft.quantisation, _FC_MODULE)
+    return fc is not None and not fc.is_quantised and expects_quantised(draft.quantisation, _FC_MODULE)

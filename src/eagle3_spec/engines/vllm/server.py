@@ -9,7 +9,7 @@ from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.vllm import CONFIG, LONGER_CONTEXT, TP
-from eagle3_spec.engines.vllm.context import drafting_limit, server_limit
+from eagle3_spec.engines.vllm.context import context_issues, drafting_limit, server_limit
 from eagle3_spec.facts.configs import can_vllm_open
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.target import TargetSpec
@@ -31,8 +31,7 @@ class VLLMServer(Engine):
 
             yield from attention_issues(self.release.version, draft, flags)
         yield from self._quantisation_issues(draft, flags)
-        if limit := drafting_limit(self.release, draft, flags.context):
-            yield limit.issue(draft)
+        yield from context_issues(self.release, draft, flags.context)
         yield from _draft_token_issues(draft, flags)
 
     def _quantisation_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
@@ -51,9 +50,8 @@ class VLLMServer(Engine):
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         flags = super().needed_flags(draft, asked)
-        limit = drafting_limit(self.release, draft, None)
         draft_tokens = _allowed_draft_tokens(draft, flags.draft_tokens or 1)
-        return replace(flags, draft_tokens=draft_tokens, context=limit.length if limit else None)
+        return replace(flags, draft_tokens=draft_tokens, context=drafting_limit(self.release, draft, None))
 
     def notes(self, draft: Checkpoint, serving: Serving, flags: Flags) -> Iterator[str]:
         if flags.context:
@@ -83,7 +81,7 @@ def _target_issues(target: TargetSpec, flags: Flags) -> Iterator[Issue]:
         reason = f"has no config class for the target's model_type, {clip(target.model_type)}"
         yield Issue("fails", f"{reason}, and the target does not provide one through auto_map", "target")
     if (flags.context or 0) > target.context and not flags.allows_longer_context:
-        # For other RoPE scaling types, vLLM derives its own limit.
+        # With any RoPE scaling but llama3, vLLM derives its own limit, which may differ from the target's context.
         is_certain = target.rope_scaling in (None, "llama3") and flags.allows_longer_context is False
         verb = "rejects" if is_certain else "may reject"
         reason = f"{verb} a --max-model-len above the target's context length of {target.context:,}"
@@ -107,6 +105,6 @@ def _draft_token_issues(draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
 
 
 def _allowed_draft_tokens(draft: Checkpoint, wanted: int) -> int:
-    """Round `wanted` down to a number that vLLM accepts: above the config's n_predict, it must be a multiple."""
+    """Round `wanted` down to a multiple of the config's n_predict. vLLM also accepts any number below n_predict."""
     step = draft.parsed.data.get("n_predict")
     return wanted - wanted % step if type(step) is int and 0 < step < wanted else wanted

@@ -5,12 +5,13 @@ for example "flags" and "behaviours". To avoid repetition, each list groups its 
 the key "0.12.0..0.14.0 0.20.0.." means the releases from 0.12.0 to 0.14.0, and all releases from 0.20.0 on.
 """
 
-import json
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
+
+from eagle3_spec.facts.releases import read_facts
 
 FOLDER = Path(__file__).parent
 
@@ -80,7 +81,7 @@ class Backend:
 
 
 @dataclass(frozen=True)
-class Parser:
+class ParserFacts:
     """Everything that is known about the command line of one release."""
 
     flags: Mapping[str, Flag]
@@ -91,24 +92,18 @@ class Parser:
     """All of the release's lists from the JSON file, by name."""
 
 
-@cache
-def _read_file(engine: str) -> dict[str, Any]:
-    content: dict[str, Any] = json.loads((FOLDER / f"{engine}.json").read_bytes())
-    return content
-
-
 def parsed_releases(engine: str) -> list[str]:
     """Return the releases whose flags are known, from the oldest to the newest."""
-    return list(_read_file(engine)["releases"])
+    return list(read_facts(f"parsers/{engine}")["releases"])
 
 
 def stored_lists(engine: str, version: str) -> dict[str, list[Any]]:
     """Return the non-empty lists of one release, by name. A release that is not in the file has no lists."""
-    content = dict(_read_file(engine))
+    content = dict(read_facts(f"parsers/{engine}"))
     order = {release: index for index, release in enumerate(content.pop("releases"))}
 
     def includes_version(ranges: str) -> bool:
-        bounds = (text.split("..") for text in ranges.split())
+        bounds = (text.split("..") for text in ranges.split())  # in an open range, `last` is empty
         return any(order[first] <= order.get(version, -1) <= order.get(last, len(order)) for first, last in bounds)
 
     lists = {
@@ -123,13 +118,13 @@ def flags_by_name(flags: Iterable[Flag]) -> dict[str, Flag]:
 
 
 @cache
-def load_parser(engine: str, version: str) -> Parser:
+def load_parser(engine: str, version: str) -> ParserFacts:
     lists = stored_lists(engine, version)
     flags = []
     for fields in lists.get("flags", ()):
         name = fields["names"][0]  # a flag's choices and JSON keys are separate lists, which are named after the flag
         flags.append(Flag(**fields, choices=lists.get(name, ()), keys=lists.get(f"{name} keys", ())))
-    return Parser(
+    return ParserFacts(
         flags=flags_by_name(flags),
         behaviours={*lists.get("behaviours", ()), *lists.get("source-behaviours", ())},
         backends={fields["name"]: Backend(**fields) for fields in lists.get("backends", ())},
@@ -137,7 +132,6 @@ def load_parser(engine: str, version: str) -> Parser:
     )
 
 
-def releases_with(engine: str, name: str) -> list[str]:
-    """Return the releases that accept the flag with this name."""
+def releases_with_flag(engine: str, name: str) -> list[str]:
     flags = {version: load_parser(engine, version).flags.get(name) for version in parsed_releases(engine)}
     return [version for version, flag in flags.items() if flag and not flag.removed]
