@@ -24,7 +24,6 @@ _NEGLIGIBLE_CHANGE = 1e-5
 
 
 def compare(source_a: SourceLike, source_b: SourceLike, fail_on: FailOn, progress: Progress) -> Comparison:
-    """Do the work of `compare_checkpoints`."""
     location_a = locate(source_a, may_download=True)
     location_b = locate(source_b, may_download=True)
     with unchanged(location_a, location_b):
@@ -66,7 +65,7 @@ def _compare(result_a: CheckResult, result_b: CheckResult, fail_on: FailOn, prog
             findings += _nothing_learnt(pair)
 
     has_same_tensors = all(
-        change.status == "same" or _is_redundant_map(name, pair) for name, change in pair.tensors.items()
+        change.status == "same" or _is_redundant_map(name, pair) for name, change in pair.changes.items()
     )
     return Comparison(
         a=a.location.label,
@@ -75,8 +74,8 @@ def _compare(result_a: CheckResult, result_b: CheckResult, fail_on: FailOn, prog
         ok=not any(finding.fails(fail_on) for finding in findings),
         fail_on=fail_on,
         config=settings,
-        tensors=pair.tensors,
-        vocabulary=pair.vocabulary,
+        tensors=pair.changes,
+        vocabulary=pair.vocabulary_change,
         findings=sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)),
         not_compared=list(_not_compared(pair)),
     )
@@ -87,9 +86,9 @@ def _measure_weights(a: Checkpoint, b: Checkpoint, progress: Progress) -> Pair:
     matrices_a = _readable_matrices(a)
     matrices_b = _readable_matrices(b)
     distances = tensor_distances(matrices_a, matrices_b, progress)
-    tensors = tensor_changes(matrices_a, matrices_b, distances) | map_changes(a, b)
+    changes = tensor_changes(matrices_a, matrices_b, distances) | map_changes(a, b)
     vocabularies = compare_vocabularies(a, b, matrices_a.get(HEAD), matrices_b.get(HEAD))
-    return Pair(a, b, matrices_a, matrices_b, distances, tensors, vocabularies)
+    return Pair(a, b, matrices_a, matrices_b, distances, changes, vocabularies)
 
 
 def _readable_matrices(draft: Checkpoint) -> dict[str, Matrix]:
@@ -110,9 +109,9 @@ def _new_errors(
     result_a: CheckResult, result_b: CheckResult, pair: Pair, reported_tensors: set[str], progress: Progress
 ) -> Iterator[Finding]:
     """Yield the errors that `validate` finds only in B, except those about tensors that `diff` has already reported."""
-    # Checking the values is slow. B needs it only if values have changed, and A only if B's values have an error.
+    # Checking the values is slow, so check B's only if they have changed, and A's only if B's have an error.
     options = Options("values", report_verdicts=False, progress=progress)
-    if any(change.status in ("changed", "only_b") for change in pair.tensors.values()):
+    if any(change.status in ("changed", "only_b") for change in pair.changes.values()):
         result_b = check(pair.b.location, options)
         result_b.raise_if_undecided()
     if any(error.depth == "values" for error in result_b.draft_errors):
@@ -122,7 +121,8 @@ def _new_errors(
     for error in result_b.draft_errors:
         finding = error.finding
         keys = _error_keys(result_b.draft, finding)
-        if not keys <= errors_in_a and not {tensor for _, tensor in keys} <= reported_tensors:
+        is_reported = {tensor for _, tensor in keys} <= reported_tensors
+        if not keys <= errors_in_a and not is_reported:
             message = f"B fails the rule {finding.rule}, but A does not. {finding.message}"
             yield finding.model_copy(update={"rule": NEW_ERROR.slug, "message": message})
 
@@ -138,7 +138,7 @@ def _error_keys(draft: Checkpoint, finding: Finding) -> set[tuple[str, str]]:
 
 def _nothing_learnt(pair: Pair) -> Iterator[Finding]:
     """Yield a finding if B looks like a later checkpoint of A's training run, but no weight has changed."""
-    changes = [change.relative_change for change in pair.weights.values()]
+    changes = [change.relative_change for change in pair.weight_changes.values()]
     is_unchanged = bool(changes) and all(change is not None and change < _NEGLIGIBLE_CHANGE for change in changes)
     if is_unchanged and _could_be_later_checkpoint(pair):
         yield NOTHING_LEARNT.finding(
@@ -160,23 +160,22 @@ def _could_be_later_checkpoint(pair: Pair) -> bool:
     a = pair.a.location
     b = pair.b.location
     is_same_checkpoint = a.label == b.label or (a.folder and a.folder == b.folder)
-    has_same_maps = all(change.status == "same" for name, change in pair.tensors.items() if name in MAPS)
+    has_same_maps = all(change.status == "same" for name, change in pair.changes.items() if name in MAPS)
     return saved_format(pair.a) == saved_format(pair.b) and has_same_maps and not is_same_checkpoint
 
 
 def _is_redundant_map(name: str, pair: Pair) -> bool:
-    """Return whether only one draft stores this map, and the map adds nothing: t2d, or d2t at the full vocabulary."""
-    has_same_tokens = pair.vocabulary is not None and not pair.vocabulary.has_changed
+    """Return whether this is an optional map that only one draft stores, while both drafts propose the same tokens."""
+    has_same_tokens = pair.vocabulary_change is not None and not pair.vocabulary_change.has_changed
     is_optional = name == "t2d" or (name == "d2t" and not pair.b.from_weights.reduced)
-    return has_same_tokens and is_optional and pair.tensors[name].status in ("only_a", "only_b")
+    return has_same_tokens and is_optional and pair.changes[name].status in ("only_a", "only_b")
 
 
 def _not_compared(pair: Pair) -> Iterator[str]:
-    """Yield a sentence for each part of the drafts that could not be compared."""
     drafts = {"A": pair.a, "B": pair.b}
     if config_only := [side for side, draft in drafts.items() if draft.location.is_config_only]:
         yield f"The weights were not compared, because only a config file was given for {listing(config_only)}."
-    if pair.tensors and pair.vocabulary is None:
+    if pair.changes and pair.vocabulary_change is None:
         yield "The vocabularies were not compared, because one of the drafts has no usable vocabulary map (d2t)."
     for side, draft in drafts.items():
         if keys := sorted(draft.parsed.unreadable):

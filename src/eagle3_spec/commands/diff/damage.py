@@ -35,6 +35,7 @@ _UNRELATED_COSINE = 0.2
 # tensor of the same name.
 _SWAPPED_MATRIX_RATIO = 0.35
 _SWAPPED_VECTOR_RATIO = 0.1
+# A permutation keeps a tensor's squared norm, within these relative tolerances.
 _NORM_TOLERANCE = 1e-5
 _NORM_TOLERANCE_AFTER_ROUNDING = 0.05
 _SAMPLED_VALUES = 2**16
@@ -43,7 +44,7 @@ _CORNER_SIZE = 128
 
 @dataclass(frozen=True)
 class Pair:
-    """Two drafts, and the measured differences between their tensors. These are empty if a draft has no weights."""
+    """Two drafts, and the measured differences between their tensors. Without weights, nothing is measured."""
 
     a: Checkpoint
     b: Checkpoint
@@ -51,39 +52,39 @@ class Pair:
     matrices_b: dict[str, Matrix] = field(default_factory=dict)
     distances: dict[str, Distance] = field(default_factory=dict)
     """The distance for each weight that has the same shape in both drafts."""
-    tensors: dict[str, TensorChange] = field(default_factory=dict)
-    """The change of every tensor in either draft, including the vocabulary maps."""
+    changes: dict[str, TensorChange] = field(default_factory=dict)
+    """The change in every tensor of either draft, including the vocabulary maps."""
     vocabularies: Vocabularies | None = None
 
     @cached_property
-    def vocabulary(self) -> VocabularyChange | None:
+    def vocabulary_change(self) -> VocabularyChange | None:
         return self.vocabularies.change() if self.vocabularies else None
 
     @cached_property
-    def weights(self) -> dict[str, TensorChange]:
+    def weight_changes(self) -> dict[str, TensorChange]:
         """The changes of the tensors that both drafts have, without the vocabulary maps."""
         return {
             name: change
-            for name, change in self.tensors.items()
+            for name, change in self.changes.items()
             if change.dtype_a and change.dtype_b and name not in MAPS
         }
 
     @property
     def is_conversion(self) -> bool:
         """Whether B has A's weights, possibly in another dtype. lm_head and the embedding table may differ."""
-        names = [name for name in self.weights if name not in (HEAD, EMBEDDING)]
+        names = [name for name in self.weight_changes if name not in (HEAD, EMBEDDING)]
         return bool(names) and all(map(self.keeps_values, names))
 
     @cached_property
     def is_made_from_a(self) -> bool:
         """Whether at least half of B's matrices resemble A's, as they do after a conversion or a fine-tune."""
-        changes = [change.relative_change for change in self.weights.values() if _is_matrix(change)]
+        changes = [change.relative_change for change in self.weight_changes.values() if _is_matrix(change)]
         related = sum(change is not None and change < _UNRELATED_CHANGE for change in changes)
         return 2 * related >= max(len(changes), 1)
 
     def keeps_values(self, name: str) -> bool:
         """Return whether B has A's values of this tensor, possibly rounded to another dtype."""
-        change = self.tensors[name]
+        change = self.changes[name]
         if change.status == "same":
             return True
         dtypes = {change.dtype_a, change.dtype_b}
@@ -96,14 +97,15 @@ def _is_matrix(change: TensorChange) -> bool:
 
 
 def damage_findings(pair: Pair) -> Iterator[Finding]:
-    """Yield one finding for each kind of damage."""
     yield from _not_finite(pair)
     if pair.is_made_from_a:  # two drafts that were trained separately may have different tensors
         yield from _lost(pair)
 
     # From here on, a tensor is reported only under the first kind of damage that fits it.
     suspects = [
-        name for name, change in pair.weights.items() if change.status != "same" and not _may_be_reordered(name, pair)
+        name
+        for name, change in pair.weight_changes.items()
+        if change.status != "same" and not _is_expected_to_move(name, pair)
     ]
     if zeroed := [name for name in suspects if name in pair.distances and not pair.distances[name].squared_norm_b]:
         yield TENSOR_ZEROED.finding(f"{are(zeroed)} all zeros in B, but not in A.", _CONVERT_AGAIN, tensors=zeroed)
@@ -124,26 +126,26 @@ def damage_findings(pair: Pair) -> Iterator[Finding]:
         yield TENSOR_REPLACED.finding(message, _CONVERT_AGAIN, tensors=reset)
 
     suspects = [name for name in suspects if name not in reset and name in pair.distances]
-    if 2 * sum(map(pair.keeps_values, pair.weights)) > len(pair.weights):
+    most_are_unchanged = 2 * sum(map(pair.keeps_values, pair.weight_changes)) > len(pair.weight_changes)
+    if most_are_unchanged:
         yield from _replaced_in_conversion(suspects, pair)
     elif pair.is_made_from_a:
         yield from _replaced_in_fine_tune(suspects, pair)
 
 
 def _not_finite(pair: Pair) -> Iterator[Finding]:
-    changes = pair.weights.items()
+    changes = pair.weight_changes.items()
     if names := [name for name, change in changes if change.status == "changed" and change.relative_change is None]:
         message = f"In {listing(names)}, one of the drafts has NaN or infinite values where the other does not."
         yield NOT_FINITE.finding(message, NOT_FINITE.fix, tensors=names)
 
 
 def _lost(pair: Pair) -> Iterator[Finding]:
-    """Yield findings for the weights that A uses and B lacks."""
     unused = {tensor.name for tensor in pair.a.layout.unknown}
     lost = [
         name
-        for name, change in pair.tensors.items()
-        if change.status == "only_a" and "." in name and name not in unused  # the maps have no dot
+        for name, change in pair.changes.items()
+        if change.status == "only_a" and "." in name and name not in unused  # the dot excludes d2t and t2d
     ]
     if needed := [name for name in lost if name != EMBEDDING]:
         yield TENSOR_LOST.finding(f"{are(needed)} in A, but missing from B.", _CONVERT_AGAIN, tensors=needed)
@@ -157,13 +159,13 @@ def _lost(pair: Pair) -> Iterator[Finding]:
         )
 
 
-def _may_be_reordered(name: str, pair: Pair) -> bool:
+def _is_expected_to_move(name: str, pair: Pair) -> bool:
     """Return whether another change explains why this tensor's values have moved.
 
     The rows of lm_head move with the vocabulary map. The blocks of fc, and its norms, move with the order of the taps.
     """
     if name == HEAD:
-        vocabulary = pair.vocabulary
+        vocabulary = pair.vocabulary_change
         if vocabulary is None or not vocabulary.has_changed:
             return False
         return vocabulary.head_change is None or vocabulary.head_change < _UNRELATED_CHANGE
@@ -212,9 +214,9 @@ def _is_transposed(name: str, pair: Pair) -> bool:
         return False
     if name in pair.distances and pair.distances[name].relative <= _UNRELATED_CHANGE:
         return False
-    # Compare only the top left corners.
+    # The top left corners are enough to recognise a transpose.
     size = min(whole_head_rows(_CORNER_SIZE, in_a, in_b), *in_a.shape)
-    if size < 2 or size % in_a.head_rows or size % in_b.head_rows:
+    if size < 2 or size % in_a.interleaved_rows or size % in_b.interleaved_rows:
         return False
     return distance(in_a.rows(0, size)[:, :size].T, in_b.rows(0, size)[:, :size]).relative < _UNRELATED_CHANGE
 
@@ -245,21 +247,22 @@ def _replaced_in_conversion(suspects: list[str], pair: Pair) -> Iterator[Finding
 
 def _replacement_severity(name: str, pair: Pair) -> Severity | None:
     """Return "error" if a conversion damaged this tensor, "warning" if it may have, and None if there is no sign."""
-    change = pair.weights[name]
+    change = pair.weight_changes[name]
     if change.relative_change is None:
         return None  # diff-not-finite reports it
     has_new_dtype = change.dtype_a != change.dtype_b
     if pair.distances[name].relative <= _UNRELATED_CHANGE:
         return "warning" if has_new_dtype else None  # B may be a fine-tune in which the other tensors were frozen
-    if name == HEAD and "d2t" in pair.tensors and pair.tensors["d2t"].status != "same":
+    if name == HEAD and "d2t" in pair.changes and pair.changes["d2t"].status != "same":
         return "warning"  # lm_head may have been trained from scratch for the new vocabulary map
+    # A tensor that was retrained on purpose would probably have the same dtype and a different norm.
     is_damaged = has_new_dtype or pair.distances[name].has_same_norm(_NORM_TOLERANCE_AFTER_ROUNDING)
     return "error" if is_damaged else "warning"
 
 
 def _replaced_in_fine_tune(suspects: list[str], pair: Pair) -> Iterator[Finding]:
-    """Yield a finding for the matrices that no longer correlate with A's. Fine-tuning and pruning do not cause that."""
-    matrices = (name for name in suspects if _is_matrix(pair.weights[name]))
+    """Yield a finding for the matrices that do not correlate with A's. A fine-tuned or pruned matrix still would."""
+    matrices = (name for name in suspects if _is_matrix(pair.weight_changes[name]))
     if names := [name for name in matrices if pair.distances[name].cosine < _UNRELATED_COSINE]:
         yield TENSOR_REPLACED.finding(
             f"Most of B's weights are close to A's, but {are(names)} unrelated to A's values.",

@@ -26,7 +26,6 @@ _ONLY_ONE_IS_CORRECT = " The weights are the same, so only one of the two config
 
 
 def setting_changes(a: DraftSpec, b: DraftSpec) -> list[SettingChange]:
-    """Return the settings whose values differ between the two drafts."""
     changes = []
     for name, (in_a, in_b) in (_plain_values(a, b) | _changed_computation(a, b)).items():
         if in_a != in_b:
@@ -93,7 +92,8 @@ def _possible_taps(spec: DraftSpec) -> set[Taps]:
     if spec.uses_default_taps:
         return set()
     ids = ascending(spec.target_dependent_ids)
-    return {ids} if ids == spec.ids.get(spec.algorithm.taps_key) and not spec.taps_ambiguity else {ids, shifted(ids)}
+    is_unambiguous = ids == spec.ids.get(spec.algorithm.taps_key) and not spec.taps_ambiguity
+    return {ids} if is_unambiguous else {ids, shifted(ids)}
 
 
 def _have_same_taps(a: DraftSpec, b: DraftSpec) -> bool:
@@ -142,17 +142,17 @@ def _setting_finding(a: DraftSpec, b: DraftSpec, change: SettingChange, same_wei
     is_silent = name == "num_attention_heads" or (setting is not None and setting.affects == "computation")
     # A converter that drops a setting either omits the key or writes the default, as often happens to rope_theta.
     is_lost = name in b.defaulted - a.defaulted or (setting is not None and change.b == setting.default)
-    conflict = _ONLY_ONE_IS_CORRECT if is_silent and same_weights else ""
+    conflict_note = _ONLY_ONE_IS_CORRECT if is_silent and same_weights else ""
 
     if is_silent and is_lost:
         rule = ROPE_LOST if name.startswith(("rope", "partial_rotary")) else SETTING_LOST
         value = f"of type {a.rope.kind}" if name == "rope_scaling" else show(change.a)
-        message = f"A has {name} {value}, but B has lost this setting and uses the default.{conflict}"
+        message = f"A has {name} {value}, but B has lost this setting and uses the default.{conflict_note}"
         hint = f"Copy {name} from A's config to B's, unless B was trained without it. No engine will report the loss."
         return _finding(rule, change, message, hint, None if same_weights else "warning")
 
-    message = f"{name} is {show(change.a)} in A and {show(change.b)} in B.{conflict}"
-    if conflict:
+    message = f"{name} is {show(change.a)} in A and {show(change.b)} in B.{conflict_note}"
+    if conflict_note:
         hint = "Keep the value that the draft was trained with. `eagle3-spec probe` measures which value works better."
     else:
         hint = SETTING_CHANGED.fix
@@ -161,7 +161,7 @@ def _setting_finding(a: DraftSpec, b: DraftSpec, change: SettingChange, same_wei
 
 
 def _taps_finding(a: DraftSpec, b: DraftSpec, change: SettingChange, same_weights: bool) -> Finding:
-    severity: Severity | None = None if same_weights else "warning"
+    severity: Severity | None = None if same_weights else "warning"  # None is the rule's own severity
     if b.taps_ambiguity and not a.taps_ambiguity:
         message = f"B's lists of aux layer ids no longer agree with each other. {b.taps_ambiguity}"
         hint = "Copy both lists of aux layer ids from A's config, unless B was trained on other taps."

@@ -22,7 +22,8 @@ from eagle3_spec.spec.tensors.schemes import block_grid, block_shape, scale_of
 from eagle3_spec.spec.tensors.stored import BITS, FP8, StoredTensor
 from eagle3_spec.spec.tensors.table import MAPS, unfused
 
-# A band is the group of rows that is read at one time. It is small enough for both drafts' bands to fit the CPU cache.
+# A band is the (start, stop) of the rows that are read at one time. Both drafts' bands together fit the CPU cache.
+_Band = tuple[int, int]
 _BAND_VALUES = 2**17
 _BANDS_PER_TASK = 256
 # A float32 sum of squares below this may have lost its precision to underflow.
@@ -46,8 +47,8 @@ class Matrix:
     shape: tuple[int, ...]
     first_row: int = 0
     """The row at which this weight starts in a fused tensor, such as qkv_proj."""
-    head_rows: int = 1
-    """The rows per attention head if they are stored interleaved, as in a GGUF's q and k. Read only whole heads."""
+    interleaved_rows: int = 1
+    """The rows per attention head in a GGUF's interleaved q or k, and otherwise 1. `rows` needs whole heads."""
     scale: Fp8Scale | None = None
 
     @property
@@ -60,12 +61,11 @@ class Matrix:
 
     @property
     def is_readable(self) -> bool:
-        """Whether `rows` supports the tensor's dtype."""
         return bool(self.tensor.block) or (BITS[self.tensor.dtype] >= 8 and self.tensor.dtype not in ("C64", "F8_E8M0"))
 
     @property
     def is_plain_bfloat16(self) -> bool:
-        return self.tensor.dtype == "BF16" and self.head_rows == 1
+        return self.tensor.dtype == "BF16" and self.interleaved_rows == 1
 
     def rows(self, start: int, stop: int) -> Values:
         """Return these rows, dequantised and in the Hugging Face row order."""
@@ -80,8 +80,8 @@ class Matrix:
         values = values.reshape(stop - start, self.width)
         if self.scale:
             values *= self._scale_factors(self.scale, first, last)
-        if self.head_rows > 1:
-            values = values.reshape(-1, self.head_rows // 2, 2, self.width).swapaxes(1, 2).reshape(values.shape)
+        if self.interleaved_rows > 1:
+            values = values.reshape(-1, self.interleaved_rows // 2, 2, self.width).swapaxes(1, 2).reshape(values.shape)
         return values
 
     def bfloat16_chunks(self, start: int, stop: int) -> Iterator[Values]:
@@ -120,7 +120,7 @@ def _unfused_matrices(source: Source, layout: Layout, name: str) -> Iterator[tup
     tensor = layout.tensors[name]
     spec = layout.spec
     whole = Matrix(source, tensor, tensor.shape)
-    if not layout.fits(name):
+    if not layout.fits(name):  # a tensor of the wrong shape cannot be split or scaled
         yield name, whole
         return
     scale = scale_of(layout, name) if tensor.dtype in FP8 and len(tensor.shape) == 2 else None
@@ -128,14 +128,14 @@ def _unfused_matrices(source: Source, layout: Layout, name: str) -> Iterator[tup
         whole = replace(whole, scale=Fp8Scale(scale, block))
     is_q_or_k = name.endswith(("q_proj.weight", "k_proj.weight"))
     if is_q_or_k and spec.trainer_format.interleaved_qk and spec.head_dim % 2 == 0:
-        whole = replace(whole, head_rows=spec.head_dim)
+        whole = replace(whole, interleaved_rows=spec.head_dim)
     for part_name, rows in unfused(spec, name, whole.height):
         yield part_name, replace(whole, shape=(len(rows), *tensor.shape[1:]), first_row=rows.start)
 
 
 def whole_head_rows(rows: int, a: Matrix, b: Matrix) -> int:
     """Round a number of rows down to whole attention heads of both matrices, but not to zero."""
-    unit = math.lcm(a.head_rows, b.head_rows)
+    unit = math.lcm(a.interleaved_rows, b.interleaved_rows)
     return max(rows // unit, 1) * unit
 
 
@@ -183,7 +183,8 @@ def distance(a: Values, b: Values) -> Distance:
         squared_norm_a = float(flat_a.dot(flat_a))
         change = float(difference.dot(difference))
         has_overflowed = not math.isfinite(squared_norm_a + change)
-        if not has_overflowed and squared_norm_a > _MIN_EXACT_SUM and (change > _MIN_EXACT_SUM or not difference.any()):
+        has_underflowed = squared_norm_a <= _MIN_EXACT_SUM or (change <= _MIN_EXACT_SUM and difference.any())
+        if not has_overflowed and not has_underflowed:
             flat_b = b.reshape(-1)
             return Distance(squared_norm_a, change, float(flat_b.dot(flat_b)) if change else squared_norm_a)
 
@@ -204,11 +205,16 @@ def row_distance(a: Matrix, b: Matrix, row_pairs: Iterable[tuple[int, int]]) -> 
 def tensor_distances(a: dict[str, Matrix], b: dict[str, Matrix], progress: Progress) -> dict[str, Distance]:
     """Return the distance for each tensor that has the same shape in both drafts. The work is spread over threads."""
     totals = {name: Distance() for name in a if name in b and a[name].shape == b[name].shape}
-    tasks = [(name, band_starts) for name in totals for band_starts in _tasks(a[name], b[name])]
+    tasks = [(name, bands) for name in totals for bands in _bands_by_task(a[name], b[name])]
 
-    def measure(task: tuple[str, range]) -> Distance:
-        name, band_starts = task
-        return _band_distance(a[name], b[name], band_starts)
+    def measure(task: tuple[str, list[_Band]]) -> Distance:
+        name, bands = task
+        in_a = a[name]
+        in_b = b[name]
+        if in_a.is_plain_bfloat16 and in_b.is_plain_bfloat16:
+            rows = bands[0][0], bands[-1][1]
+            return sum(map(distance, in_a.bfloat16_chunks(*rows), in_b.bfloat16_chunks(*rows)), Distance())
+        return sum((distance(in_a.rows(*band), in_b.rows(*band)) for band in bands), Distance())
 
     with thread_pool() as pool:
         parts = map_large(pool, measure, tasks, lambda task: a[task[0]].tensor.nbytes)
@@ -218,43 +224,34 @@ def tensor_distances(a: dict[str, Matrix], b: dict[str, Matrix], progress: Progr
     return totals
 
 
-def _tasks(a: Matrix, b: Matrix) -> list[range]:
-    """Split the rows into tasks for the thread pool. Each task is a range that holds the first row of each band."""
+def _bands_by_task(a: Matrix, b: Matrix) -> list[list[_Band]]:
+    """Split the rows into bands, and group the bands into tasks for the thread pool."""
     if not a.width:
         return []
-    band_starts = range(0, a.height, whole_head_rows(_BAND_VALUES // a.width, a, b))
-    return [band_starts[index : index + _BANDS_PER_TASK] for index in range(0, len(band_starts), _BANDS_PER_TASK)]
-
-
-def _band_distance(a: Matrix, b: Matrix, band_starts: range) -> Distance:
-    if a.is_plain_bfloat16 and b.is_plain_bfloat16:
-        start = band_starts[0]
-        stop = min(band_starts[-1] + band_starts.step, a.height)
-        return sum(map(distance, a.bfloat16_chunks(start, stop), b.bfloat16_chunks(start, stop)), Distance())
-    bands = ((start, min(start + band_starts.step, a.height)) for start in band_starts)
-    return sum((distance(a.rows(*band), b.rows(*band)) for band in bands), Distance())
+    rows = whole_head_rows(_BAND_VALUES // a.width, a, b)
+    bands = [(start, min(start + rows, a.height)) for start in range(0, a.height, rows)]
+    return [bands[index : index + _BANDS_PER_TASK] for index in range(0, len(bands), _BANDS_PER_TASK)]
 
 
 def checksum(matrix: Matrix) -> bytes:
     """Return a checksum that does not depend on the order of the values: the sum of their bits, and of the squares."""
 
-    def band_sums(band_starts: range) -> NDArray[np.uint64]:
+    def band_sums(bands: list[_Band]) -> NDArray[np.uint64]:
         total = np.zeros(2, np.uint64)  # the sums may wrap around, which gives the same result in any order
-        for start in band_starts:
-            rows = matrix.rows(start, min(start + band_starts.step, matrix.height))
+        for band in bands:
+            rows = matrix.rows(*band)
             bits = (rows + np.float32(0)).view(np.uint32).ravel().astype(np.uint64)  # adding zero turns -0 into +0
             total += np.array([bits.sum(), bits.dot(bits)])
         return total
 
     with thread_pool() as pool:
-        parts = map_large(pool, band_sums, _tasks(matrix, matrix), lambda _: matrix.tensor.nbytes)
+        parts = map_large(pool, band_sums, _bands_by_task(matrix, matrix), lambda _: matrix.tensor.nbytes)
         return bytes(sum(parts, np.zeros(2, np.uint64)).data)
 
 
 def tensor_changes(
     a: dict[str, Matrix], b: dict[str, Matrix], distances: dict[str, Distance]
 ) -> dict[str, TensorChange]:
-    """Return the result's entry for each weight of either draft."""
     changes = {}
     for name in a | b:
         change = header_change(a.get(name), b.get(name))

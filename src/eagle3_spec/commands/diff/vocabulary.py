@@ -17,13 +17,13 @@ from eagle3_spec.wording import count
 
 T = TypeVar("T")
 _SAMPLED_ROWS = 256
-# Below these values of `Vocabularies._reordering`, lm_head is reported as stale.
+# Below these values of `Vocabularies._movement`, lm_head is reported as stale: its rows still follow A's map.
 _STALE_ERROR_BELOW = 0.25
 _STALE_WARNING_BELOW = 0.75
 
 
 def map_changes(a: Checkpoint, b: Checkpoint) -> dict[str, TensorChange]:
-    """Return the result's entries for d2t and t2d, if either draft stores them."""
+    """Compare d2t and t2d, if either draft stores them."""
     changes = {}
     for name in MAPS:
         in_a = _stored_map(a, name)
@@ -61,7 +61,6 @@ class Vocabularies:
         return {token: row for row, token in enumerate(self.tokens_a)}
 
     def change(self) -> VocabularyChange:
-        """Count the tokens that were kept, moved, added and removed, and measure the change in the kept rows."""
         kept = [(self._row_in_a[token], row) for row, token in enumerate(self.tokens_b) if token in self._row_in_a]
         head_change = row_distance(*self.heads, _sample(kept)).relative if self.heads and kept else math.nan
         return VocabularyChange(
@@ -76,9 +75,9 @@ class Vocabularies:
         """Yield a finding if B's map assigns new tokens to rows of lm_head that have stayed as they were in A."""
         token_pairs = zip(self.tokens_a, self.tokens_b, strict=False)
         reassigned_rows = [row for row, (token_a, token_b) in enumerate(token_pairs) if token_a != token_b]
-        reordering = self._reordering(_sample(reassigned_rows))
-        if reordering is not None and reordering < _STALE_WARNING_BELOW:
-            is_certain = reordering < _STALE_ERROR_BELOW
+        movement = self._movement(_sample(reassigned_rows))
+        if movement is not None and movement < _STALE_WARNING_BELOW:
+            is_certain = movement < _STALE_ERROR_BELOW
             yield STALE_HEAD.finding(
                 f"B's vocabulary map (d2t) assigns a different token to {count(len(reassigned_rows), 'row')} of "
                 f"lm_head, but B's lm_head {'still has' if is_certain else 'is still closest to'} A's rows in their "
@@ -89,11 +88,11 @@ class Vocabularies:
                 tensors=[HEAD, "d2t"],
             )
 
-    def _reordering(self, rows: list[int]) -> float | None:
+    def _movement(self, rows: list[int]) -> float | None:
         """Return about 0 if these rows of B's lm_head stayed in place, and 1 or more if they moved with their tokens.
 
-        The value is their distance to A's rows at the same index, divided by their distance to A's rows for the same
-        tokens. It is None if that cannot be measured.
+        The value is the distance to A's rows at the same indices, divided by the distance to A's rows for the same
+        tokens. It is None if the distances cannot be measured.
         """
         if not self.heads or not rows:
             return None
@@ -113,12 +112,10 @@ def compare_vocabularies(
     tokens_b = _trained_tokens(b)
     if not tokens_a or not tokens_b:
         return None
-    heads = None
-    if head_a and head_b:
-        has_row_per_token = head_a.height == len(tokens_a) and head_b.height == len(tokens_b)
-        if has_row_per_token and head_a.width == head_b.width:
-            heads = head_a, head_b
-    return Vocabularies(tokens_a, tokens_b, heads)
+    if not head_a or not head_b or head_a.width != head_b.width:
+        return Vocabularies(tokens_a, tokens_b, None)
+    has_row_per_token = head_a.height == len(tokens_a) and head_b.height == len(tokens_b)
+    return Vocabularies(tokens_a, tokens_b, (head_a, head_b) if has_row_per_token else None)
 
 
 def _trained_tokens(draft: Checkpoint) -> Sequence[int] | None:
@@ -129,7 +126,7 @@ def _trained_tokens(draft: Checkpoint) -> Sequence[int] | None:
         return (maps.kept or None) if spec.reduced else range(spec.vocab_size)
     if not maps.d2t:
         return None
-    if spec.reduced and maps.mask_is_uniform and not any(maps.d2t):  # the trainer never filled in its placeholders
+    if spec.reduced and maps.mask_is_uniform and not any(maps.d2t):  # the trainer never filled in the maps
         return None
     tokens = maps.d2t if maps.holds_absolute_ids else maps.targets
     return tokens if maps.is_token_list(tokens) else None
