@@ -80,7 +80,7 @@ def fix_checkpoint(
         CannotCheckError: The draft could not be checked, or the copy could not be written.
         UsageError: An argument is invalid, the source does not exist, or `out` exists already.
     """
-    keys = engine_keys(engines) or DEFAULT_ENGINES
+    engines = engine_keys(engines) or DEFAULT_ENGINES
     overrides = Overrides(checked_taps(taps, reorder_fc, _UNSORTED_TAPS_HINT), reorder_fc, drop_embedding)
     check_settings(settings or {})
     opened_target = None if target is None else open_target(target)
@@ -89,7 +89,7 @@ def fix_checkpoint(
     options = Options(
         location.default_depth if dry_run or location.is_config_only else "values",
         opened_target,
-        keys,
+        engines,
         report_verdicts=False,
         ignore=ignored_rules(ignore),
         progress=progress or no_progress,
@@ -98,7 +98,7 @@ def fix_checkpoint(
     result = check(location, options)
     try:
         with unchanged(location):
-            plan = plan_fix(result, keys, overrides, str(out_path))
+            plan = plan_fix(result, engines, overrides, str(out_path))
         report = plan.report if dry_run else _write_and_validate(plan, location, out_path, options)
     except (Refusal, FileFault) as refusal:
         raise InvalidCheckpointError(_refusal_message(refusal, result, overrides), result.report) from None
@@ -129,7 +129,6 @@ def _writes_single_file(location: Location, out: Path) -> bool:
 
 
 def _checked_output_path(location: Location, out: SourceLike, overrides: Overrides) -> Path:
-    """Return `out` as a path, after checking that the copy can be written there."""
     if location.is_config_only and (overrides.reorder_fc or overrides.drop_embedding):
         raise UsageError(
             f"{location.label} is a config file without weights. To change the weights, give the folder that has them."

@@ -14,7 +14,7 @@ from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.draft import Taps
 from eagle3_spec.wording import lower_first
 
-_MAX_TENSORS = 10_000  # each trial reads every header again, and no real draft has this many tensors
+_MAX_TENSORS = 10_000  # each attempt reads every header again, and no real draft has this many tensors
 
 
 def with_fix_advice(result: CheckResult) -> Report:
@@ -31,7 +31,8 @@ def with_fix_advice(result: CheckResult) -> Report:
         )
     except CannotCheckError:
         return report
-    trial = cache(partial(try_fix, as_fix_sees_it))
+    cached_try_fix = cache(partial(try_fix, as_fix_sees_it))
+    # If any error needs --taps, `fix` refuses to run without it, so every recommended command must have it.
     an_error_needs_taps = any(error.fixable == "with --taps" for error in as_fix_sees_it.draft_errors)
     findings = list(report.findings)
     for recorded in fixable:
@@ -39,7 +40,7 @@ def with_fix_advice(result: CheckResult) -> Report:
         needs_taps = an_error_needs_taps or recorded.fixable == "with --taps"
         overrides = Overrides(_placeholder_taps(result.draft) if needs_taps else None)
         for engines in _engine_flags_to_try(finding, options):
-            if _removes(trial(engines or DEFAULT_ENGINES, overrides), finding):
+            if _resolves(cached_try_fix(engines or DEFAULT_ENGINES, overrides), finding):
                 rest = recorded.hint_after_fix
                 if rest is None:
                     rest = f"Alternatively, {lower_first(finding.hint)}"
@@ -52,7 +53,7 @@ def with_fix_advice(result: CheckResult) -> Report:
 def _is_worth_trying(result: CheckResult) -> bool:
     draft = result.draft
     is_readable = draft.has_layout or (draft.location.is_config_only and draft.has_config)
-    # `fix` refuses a draft with bad values. A trial does not read the values, so it would wrongly succeed.
+    # `fix` refuses a draft with bad values. `try_fix` does not read the values, so it would wrongly succeed.
     has_bad_values = any(error.depth == "values" for error in result.draft_errors)
     return is_readable and not has_bad_values and len(draft.tensors) <= _MAX_TENSORS
 
@@ -67,11 +68,11 @@ def _engine_flags_to_try(finding: Finding, options: Options) -> list[tuple[str, 
 
 
 def _placeholder_taps(draft: Checkpoint) -> Taps:
-    """Return taps that every engine accepts. A trial uses them because only the user knows the trained taps."""
+    """Return taps that every engine accepts. They stand in for the trained taps, which only the user knows."""
     return tuple(range(2, 2 + tap_count_in_weights(draft)))
 
 
-def _removes(plan: Plan | None, finding: Finding) -> bool:
+def _resolves(plan: Plan | None, finding: Finding) -> bool:
     """Return whether the planned copy has no error or warning from this finding's rule."""
     return plan is not None and not any(
         remaining.rule == finding.rule and remaining.severity != "note" for remaining in plan.report.findings
@@ -86,10 +87,8 @@ def _advice(engines: tuple[str, ...], needs_taps: bool, result: CheckResult) -> 
         words.append(f"--engine {','.join(engines)}")
     if needs_taps:
         words.append("--taps A,B,C")
-    ignored_errors = (
-        record.finding for record in result.found if record.ignored and record.finding.severity == "error"
-    )
-    if ignored_rules := dict.fromkeys(finding.rule for finding in ignored_errors):
+    ignored = (recorded.finding for recorded in result.found if recorded.ignored)
+    if ignored_rules := dict.fromkeys(finding.rule for finding in ignored if finding.severity == "error"):
         words.append(f"--ignore {','.join(ignored_rules)}")
     taps = ", where A,B,C are the taps that the draft was trained on" if needs_taps else ""
     return f"Write a corrected copy with `{' '.join(words)}`{taps}."

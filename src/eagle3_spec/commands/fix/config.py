@@ -38,7 +38,7 @@ def tap_count_in_weights(draft: Checkpoint) -> int:
 def taps_to_write(rewrite: Rewrite) -> Taps | None:
     """Return the taps that the copy must have, or raise `Refusal` if they would have to be guessed.
 
-    The result is None if the taps depend on a target that was not given, but every engine already reads them correctly.
+    Return None if the taps depend on a target that was not given, but every engine already reads them correctly.
     """
     draft = rewrite.draft
     spec = draft.from_weights
@@ -112,7 +112,7 @@ def _fix_errors(rewrite: Rewrite) -> None:
         rewrite.set(spec.path_of("layer_types"), stored_types, "one entry for each layer in the weights")
     if spec.trainer_format.ignores_window and configured_windows(fields):
         _remove_sliding_window(rewrite, f"{trainer} trains without a sliding window")
-    if spec.rope != resolve_rope(fields):
+    if spec.rope != resolve_rope(fields):  # the config asks for attention scaling, but the trainer ignores that
         for key, value in UNSCALED_YARN.items():
             rewrite.set((active_key(fields), key), value, f"{trainer} trains without YaRN's attention scaling")
     if "class" in rewrite.error_topics or "architectures" in draft.parsed.unreadable:
@@ -174,11 +174,11 @@ def _write_requested_taps(rewrite: Rewrite, taps: Taps) -> None:
 
 
 def _write_implied_settings(rewrite: Rewrite, taps: Taps | None) -> None:
-    """Write out the settings that the original trainer format implied, if the changed config no longer implies them."""
+    """Write out rope_theta and the taps, if the source's trainer format implied them and the copy's does not."""
     old = rewrite.draft.from_weights
     new = rewrite.draft.algorithm.parse(rewrite.config, rewrite.draft.target)
-    base_was_implied = old.trainer_format.ignores_rope_theta and not new.trainer_format.ignores_rope_theta
-    if base_was_implied and "rope_theta" in new.defaulted:
+    theta_was_implied = old.trainer_format.ignores_rope_theta and not new.trainer_format.ignores_rope_theta
+    if theta_was_implied and "rope_theta" in new.defaulted:
         rewrite.set(("rope_theta",), old.rope.theta, f"{old.trainer_format.title} always trains with this value")
     if taps and new.taps != taps:
         rewrite.set(old.algorithm.taps_key, list(taps), "so that the config still gives the trained taps")

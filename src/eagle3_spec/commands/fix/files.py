@@ -1,6 +1,6 @@
 """Decide which files the fixed copy has, and provide their contents without writing them.
 
-Apart from the config and the weights, only the files that a release needs are copied. Any other file may be private.
+Apart from the config and the weights, only the files that a published draft needs are copied. Others may be private.
 """
 
 import json
@@ -80,7 +80,6 @@ class PlannedFiles(Source):
         return data
 
     def stream(self, name: str) -> Iterator[bytes | memoryview]:
-        """Yield a whole file in chunks."""
         for part in self.parts[name]:
             length = _length(part)
             if isinstance(part, bytes) or part.block_order:
@@ -97,25 +96,23 @@ class PlannedFiles(Source):
         # Read the whole rows that cover the range, reorder the blocks in each row, and then cut out the range.
         row_bytes = part.tensor.nbytes // part.tensor.elements * part.tensor.shape[-1]
         block_bytes = row_bytes // len(part.block_order)
-        skipped = first % row_bytes
-        rows = tensor_bytes(self._original, part.tensor, first - skipped, math.ceil(last / row_bytes) * row_bytes)
+        offset = first % row_bytes
+        rows = tensor_bytes(self._original, part.tensor, first - offset, math.ceil(last / row_bytes) * row_bytes)
         starts = (row + block * block_bytes for row in range(0, len(rows), row_bytes) for block in part.block_order)
-        return b"".join(rows[start : start + block_bytes] for start in starts)[skipped : skipped + last - first]
+        reordered = b"".join(rows[start : start + block_bytes] for start in starts)
+        return reordered[offset : offset + last - first]
 
 
 def _length(part: Part) -> int:
     return len(part) if isinstance(part, bytes) else part.tensor.nbytes
 
 
-def plan_config_file(rewrite: Rewrite) -> PlannedFiles:
-    """Plan the copy of a config file without weights."""
-    return PlannedFiles(rewrite.draft.source, {CONFIG: _config_file(rewrite)})
-
-
-def plan_folder(rewrite: Rewrite) -> PlannedFiles:
-    """Plan the copy of a checkpoint folder, and record in `rewrite` which files are converted or left out."""
+def plan_files(rewrite: Rewrite) -> PlannedFiles:
+    """Plan the files of the copy, and record in `rewrite` which files are converted or left out."""
     draft = rewrite.draft
     source = draft.source
+    if draft.location.is_config_only:
+        return PlannedFiles(source, {CONFIG: _config_file(rewrite)})
     weights = draft.weights
     assert weights is not None
     weights_files = list(dict.fromkeys(tensor.file for tensor in weights.tensors.values()))
@@ -123,7 +120,7 @@ def plan_folder(rewrite: Rewrite) -> PlannedFiles:
         weights_files.append(weights.index)
     files_inside, links_outside = source.tree()
     # The config and the weights have been validated, so they are copied even if they link to outside the folder.
-    kept = {*weights_files, CONFIG, *_release_files(source, files_inside, rewrite.config)}
+    kept = {*weights_files, CONFIG, *_files_to_publish(source, files_inside, rewrite.config)}
     files = {name: _copied_file(source, name) for name in sorted(kept)}
     files[CONFIG] = _config_file(rewrite)
 
@@ -174,14 +171,14 @@ def _unneeded_files(files: list[str], kept: set[str]) -> list[str]:
     return sorted(entries)
 
 
-def _release_files(source: Source, files: list[str], config: dict[str, Any]) -> set[str]:
+def _files_to_publish(source: Source, files: list[str], config: dict[str, Any]) -> set[str]:
     """Select the model card and its images, the licence, the tokenizer, and the code that the configs refer to."""
     cards = [name for name in files if _MODEL_CARD.fullmatch(name)]
     images = (image for card in cards for image in _linked_images(_read_text(source, card)))
     known = (name for name in files if name in _SIDE_FILES or _LICENCE.fullmatch(name) or _TOKENIZER.fullmatch(name))
     configs = [config]
     if _TOKENIZER_CONFIG in files:
-        with suppress(FileFault):  # if it cannot be parsed, still copy it, but skip its auto_map
+        with suppress(FileFault):  # a file that cannot be parsed is still copied
             configs.append(read_json(source, _TOKENIZER_CONFIG).data)
     return {*cards, *known, *images, *_remote_code(source, files, configs)} & set(files)
 
@@ -192,7 +189,7 @@ def _read_text(source: Source, name: str) -> str:
 
 def _linked_images(card: str) -> Iterator[str]:
     for link in _LINK.finditer(card):
-        without_query = re.split("[?#]", link[link.lastindex or 0])[0]
+        without_query = re.split("[?#]", link[link.lastindex or 0])[0]  # only one of the groups matches
         path = posixpath.normpath(unquote(without_query)).lstrip("/")
         if path.lower().endswith(_IMAGE_SUFFIXES):
             yield path

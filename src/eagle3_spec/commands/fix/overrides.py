@@ -36,7 +36,6 @@ class Overrides:
 
 
 def check_settings(settings: SettingValues) -> None:
-    """Raise `UsageError` unless each key can be set and has a valid value."""
     if not isinstance(settings, Mapping):
         raise UsageError(f"settings must be a mapping, such as {{'rope_theta': 10000}}, not {clip(repr(settings))}.")
     for key, value in settings.items():
@@ -54,13 +53,13 @@ def check_settings(settings: SettingValues) -> None:
 
 def with_settings(location: Location, settings: SettingValues) -> tuple[Location, list[str]]:
     """Return an in-memory view of the draft whose config has these values, and a line for each change."""
-    draft = Checkpoint(location, False, None)
+    draft = Checkpoint(location, with_weights=False, target=None)
     if not settings or location.config_container or not draft.has_config:
         return location, []
     config = draft.parsed.data
     changes = []
     for key, requested in settings.items():
-        value = type(_SETTINGS[key].default)(requested)
+        value = type(_SETTINGS[key].default)(requested)  # for example, rope_theta 10000 becomes a float
         for path in _paths_of_setting(draft, key):
             if (old := lookup(config, path)) != value:
                 config = replaced(config, path, value)
@@ -72,7 +71,7 @@ def with_settings(location: Location, settings: SettingValues) -> tuple[Location
 
 
 def _paths_of_setting(draft: Checkpoint, key: str) -> list[ConfigPath]:
-    """Return every path at which the config has this setting, and its usual path. Engines read different ones."""
+    """Return the setting's usual path, and any other that the config uses, because engines read different keys."""
     parsed = draft.parsed
     possible = (parsed.path_of(*key_path) for key_path in _SETTINGS[key].keys)
     present = [path for path in possible if lookup(parsed.data, path) is not ABSENT]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, fix_config, taps_to_write
-from eagle3_spec.commands.fix.files import PlannedFiles, plan_config_file, plan_folder
+from eagle3_spec.commands.fix.files import PlannedFiles, plan_files
 from eagle3_spec.commands.fix.overrides import Overrides, drop_embedding, reorder_fc, taps_in_fc_order
 from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
 from eagle3_spec.commands.fix.tensors import fix_tensors
@@ -47,7 +47,7 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
         drop_embedding(rewrite)
     if not is_config_only:
         fix_tensors(rewrite)
-    files = plan_config_file(rewrite) if is_config_only else plan_folder(rewrite)
+    files = plan_files(rewrite)
 
     computation = draft.from_weights.computation() | {"taps": taps}
     options = Options(
@@ -55,7 +55,8 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
     )
     report = validate_copy(Location(label, files, is_config_only=is_config_only), options, computation)
 
-    if not overrides.taps and _id_lists_changed(rewrite):
+    id_lists = draft.algorithm.id_lists
+    if not overrides.taps and id_lists(draft.algorithm.read_config(rewrite.config)) != id_lists(draft.parsed):
         rewrite.changes.append(
             "note: the new layer ids come from the original config; `eagle3-spec probe --diagnose` checks that "
             "training used them"
@@ -92,7 +93,7 @@ def _require_fixable(result: CheckResult, overrides: Overrides) -> None:
     dropped_tensors = draft.layout.stored_names([EMBEDDING]) if is_readable and overrides.drop_embedding else None
     reasons = []
     for error in result.draft_errors:
-        if error.finding.tensors == dropped_tensors:
+        if error.finding.tensors == dropped_tensors:  # the copy will not have the faulty embedding table
             continue
         if not (is_readable and error.fixable):
             reasons.append(f"{error.finding.message} {error.finding.hint}")
@@ -107,6 +108,7 @@ def _require_fixable(result: CheckResult, overrides: Overrides) -> None:
 def _start_rewrite(result: CheckResult, engines: tuple[str, ...], requested_taps: Taps | None) -> Rewrite:
     """Return a `Rewrite` that still has the source's config and tensors."""
     draft = result.draft
+    # For a version that is not known, the copy must work in the known releases before and after it.
     releases = [release for key in engines for release in engine_for(key).neighbours]
     for release in releases:
         if release.algorithm != draft.algorithm.name:
@@ -119,11 +121,6 @@ def _start_rewrite(result: CheckResult, engines: tuple[str, ...], requested_taps
         config=draft.parsed.data,
         tensors={name: OutputTensor(tensor) for name, tensor in draft.stored_tensors.items()},
     )
-
-
-def _id_lists_changed(rewrite: Rewrite) -> bool:
-    algorithm = rewrite.draft.algorithm
-    return algorithm.id_lists(algorithm.read_config(rewrite.config)) != algorithm.id_lists(rewrite.draft.parsed)
 
 
 def validate_copy(copy: Location, options: Options, computation: ComputeSettings) -> Report:

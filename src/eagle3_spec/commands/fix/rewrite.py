@@ -39,7 +39,7 @@ class Rewrite:
     requested_taps: Taps | None
     """The taps that --taps or --reorder-fc asks for, in ascending order."""
     error_topics: set[Topic]
-    """The topics of the source's errors. These are fixed even if all the engines above would accept the draft."""
+    """What the source's errors are about, such as "tensors". These are fixed even if all `engines` tolerate them."""
     config: dict[str, Any]
     tensors: dict[str, OutputTensor]
     """The copy's tensors, by their names in the copy."""

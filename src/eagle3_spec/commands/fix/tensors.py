@@ -17,7 +17,6 @@ _EXACT_BELOW = {"BF16": 2**8, "F16": 2**11, "F32": 2**24, "F64": 2**53}
 
 
 def fix_tensors(rewrite: Rewrite) -> None:
-    """Make every change to the tensors that the engines need."""
     _copy_norms_to_aliases(rewrite)
     _fix_d2t(rewrite)
     _add_d2t_from_side_file(rewrite)
@@ -70,7 +69,8 @@ def _copy_norms_to_aliases(rewrite: Rewrite) -> None:
         existing = layout.tensors.get(alias)
         if existing is None or not rewrite.draft.same_vector(tensor, existing):
             layer_prefix = tensor.name.rsplit(".", 2)[0]
-            stored_name = existing.name if existing else f"{layer_prefix}.{alias.split('.', 2)[2]}"
+            name_in_layer = alias.split(".", 2)[2]
+            stored_name = existing.name if existing else f"{layer_prefix}.{name_in_layer}"
             rewrite.tensors[stored_name] = OutputTensor(tensor)
             rewrite.changes.append(f"{alias} set to a copy of {name} (engines read this norm under different names)")
 
@@ -133,7 +133,7 @@ def _drop_identity_maps(rewrite: Rewrite) -> None:
     if "d2t" not in tensors:
         return
     new_or_stored_offsets = rewrite.tensors[tensors["d2t"].name].data or draft.maps.d2t or ()
-    if any(new_or_stored_offsets):
+    if any(new_or_stored_offsets):  # an identity map is all zeros, both as bytes and as numbers
         return
     if failing := [engine for engine in rewrite.engines if "d2t" not in engine.parameters(draft, draft.from_weights)]:
         names = [tensors[name].name for name in MAPS if name in tensors]
