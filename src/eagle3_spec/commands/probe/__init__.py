@@ -4,13 +4,12 @@
 
 1. `settings.py` decides which model to measure: the one in config.json, or the one that an engine builds.
 2. `live.py` runs the target on the prompts, or `captured.py` reads saved hidden states. Both yield a `Trace` for
-   each sequence.
+   each sequence: the target's hidden states and predictions.
 3. `score.py` scores the draft on each trace.
 4. `search.py` tries other settings, `recommend.py` decides whether to recommend them, and `explain.py` writes the
    notes. `diagnose.py` adds the details for --diagnose.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -164,7 +163,5 @@ def _check_captured_taps(captured_taps: Sequence[int] | None, has_files: bool, t
 def _check_numbers(steps: int, minimum: float | None) -> None:
     if type(steps) is not int or not 1 <= steps <= MAX_STEPS:
         raise UsageError(f"steps must be an integer from 1 to {MAX_STEPS}, not {steps!r}.")
-    if minimum is None:
-        return
-    if not (isinstance(minimum, int | float) and math.isfinite(minimum) and 1 <= minimum <= steps + 1):
+    if minimum is not None and not (isinstance(minimum, int | float) and 1 <= minimum <= steps + 1):
         raise UsageError(f"The minimum accept length must be from 1 to {steps + 1} (steps + 1), not {minimum!r}.")

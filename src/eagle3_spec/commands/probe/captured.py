@@ -34,8 +34,8 @@ from eagle3_spec.spec.draft import Taps
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import clip, listing, show
 
-MAX_FILES = 256
-MAX_TOKENS = 2048
+_MAX_FILES = 256
+_MAX_TOKENS = 2048
 _SUFFIXES = (".ckpt", ".ckpt.gz", ".safetensors")
 _SPECFORGE_KEYS = ("input_ids", "loss_mask", "aux_hidden_state", "hidden_state")
 _VLLM_KEYS = ("token_ids", "hidden_states")
@@ -48,8 +48,6 @@ DatasetRow = dict[str, list[int]]
 
 @dataclass(frozen=True)
 class _Capture:
-    """The contents of one captured file."""
-
     tokens: Tensor
     loss_mask: Tensor
     """True for the tokens of the answer."""
@@ -68,7 +66,7 @@ class CapturedTarget:
         if not all_files:
             problem = "contains no captured hidden states" if folder.exists() else "does not exist"
             raise UsageError(f"{folder} {problem}. Pass a folder of {' or '.join(_SUFFIXES)} files.")
-        self.files = all_files[:: math.ceil(len(all_files) / MAX_FILES)]
+        self.files = all_files[:: math.ceil(len(all_files) / _MAX_FILES)]
         self._spec = spec
         self._tables = tables
         self._notes = notes
@@ -80,7 +78,7 @@ class CapturedTarget:
         if text not in self._notes:
             self._notes.append(text)
 
-    def traces(self, taps: Taps, draft_tokens: Tensor, progress: Progress) -> Iterator[Trace]:
+    def traces(self, taps: Taps, draft_vocab: Tensor, progress: Progress) -> Iterator[Trace]:
         """Yield a trace for each file that has an answer. `taps` lists the layers in the files, in their order."""
         for done, path in enumerate(self.files):
             progress("Probing", done, len(self.files))
@@ -88,7 +86,7 @@ class CapturedTarget:
             with unchanged(Location(str(path.parent), source)):
                 capture = self._read(source.path(path.name), taps)
             if capture.loss_mask[1:].any():
-                yield self._trace(capture, taps, draft_tokens)
+                yield self._trace(capture, taps, draft_vocab)
 
     def _read(self, path: Path, taps: Taps) -> _Capture:
         tensors = _load_tensors(path)
@@ -136,7 +134,7 @@ class CapturedTarget:
     def _check_and_truncate(
         self, path: Path, tokens: Tensor, states: Tensor, layer_counts: tuple[int, ...]
     ) -> tuple[Tensor, Tensor]:
-        """Check the file against the target, and return at most `MAX_TOKENS` tokens and their states [N, layers, H]."""
+        """Check the file against the target, and return its first tokens and their states [N, layers, H]."""
         tokens = tokens.flatten()
         hidden_size = self._spec.hidden_size
         if tokens.is_floating_point() or not len(tokens) or tokens.min() < 0 or tokens.max() >= self._spec.vocab_size:
@@ -147,29 +145,29 @@ class CapturedTarget:
                 f"{path} contains hidden states of the shape {show(list(states.shape))}, but should contain "
                 f"{layer_counts[0]} hidden states of size {hidden_size} for each of its {len(tokens)} tokens."
             )
-        if len(tokens) > MAX_TOKENS:
-            self._note(f"Long sequences were cut to their first {MAX_TOKENS:,} tokens.")
-        states = states.reshape(len(tokens), -1, hidden_size)[:MAX_TOKENS]
+        if len(tokens) > _MAX_TOKENS:
+            self._note(f"Long sequences were cut to their first {_MAX_TOKENS:,} tokens.")
+        states = states.reshape(len(tokens), -1, hidden_size)[:_MAX_TOKENS]
         _require_finite(path, states)
-        return tokens[:MAX_TOKENS].long(), states
+        return tokens[:_MAX_TOKENS].long(), states
 
-    def _trace(self, capture: _Capture, taps: Taps, draft_tokens: Tensor) -> Trace:
+    def _trace(self, capture: _Capture, taps: Taps, draft_vocab: Tensor) -> Trace:
         scored = capture.loss_mask[1:].clone()
         first_row = int(scored.int().argmax())
         if capture.final_state is not None and self._tables.head is not None:
             self._note("The target's probabilities were computed from its lm_head and its captured last hidden state.")
-            choices, probabilities = self._tables.predict(capture.final_state[first_row + 1 :], draft_tokens)
+            predictions, probabilities = self._tables.predict(capture.final_state[first_row + 1 :], draft_vocab)
         else:
             missing = "last hidden state was not captured" if capture.final_state is None else "lm_head is unavailable"
             self._note(
                 f"There is no overlap value, because the target's {missing}. The draft was compared with the next "
                 "token of the text instead of the target's prediction."
             )
-            choices = capture.tokens[first_row + 2 :]
+            predictions = capture.tokens[first_row + 2 :]
             probabilities = None
         embeds = self._tables.embed(capture.tokens)
         states = capture.states.transpose(0, 1)
-        return Trace(capture.tokens, scored, torch.tensor(taps), states, choices, embeds, probabilities)
+        return Trace(capture.tokens, scored, torch.tensor(taps), states, predictions, embeds, probabilities)
 
 
 def _require_finite(path: Path, states: Tensor) -> None:
@@ -183,7 +181,8 @@ def _dequantised_states(path: Path, tensors: dict[str, Tensor]) -> Tensor:
     scales = tensors.get("hidden_states_scales")
     if scales is None and states.itemsize > 1:
         return states
-    if scales is None or scales.shape != (*states.shape[:1], *[1] * (states.dim() - 1)):
+    one_per_token = (*states.shape[:1], *[1] * (states.dim() - 1))
+    if scales is None or scales.shape != one_per_token:
         raise UsageError(f"{path} contains quantised hidden states, but no scale for each token. {_CAPTURE_AGAIN}")
     return states.float() * scales.float()
 

@@ -74,8 +74,8 @@ def _held_out_accept_length(trials: Trials, settings: Settings) -> float | None:
     return length.mean if length.count else None
 
 
-def _fit_by_layer(best_layer: int, best_fit: float, moves: TapMoves) -> dict[int, float]:
-    fits = {best_layer: best_fit} | {layer: best_fit + outcome.gain.mean for layer, outcome in moves.items()}
+def _fit_by_layer(best_layer: int, fit: float, moves: TapMoves) -> dict[int, float]:
+    fits = {best_layer: fit} | {layer: fit + outcome.gain.mean for layer, outcome in moves.items()}
     return dict(sorted(fits.items()))
 
 
@@ -108,7 +108,8 @@ def _tap_ranges(trials: Trials, space: SearchSpace, result: Recommendation, move
         for index, tap_moves in enumerate(moves)
     ]
     # Leave out the layers at which a tap would have to pass its neighbour, unless they fit clearly better.
-    for lower, higher in pairwise(sorted(range(len(ranges)), key=best_fit.taps.__getitem__)):
+    indices_by_layer = sorted(range(len(ranges)), key=best_fit.taps.__getitem__)
+    for lower, higher in pairwise(indices_by_layer):
         ranges[lower] = {layer for layer in ranges[lower] if layer < max(ranges[higher])}
         ranges[higher] = {layer for layer in ranges[higher] if layer > min(ranges[lower])}
     for layers, tap_moves in zip(ranges, moves, strict=True):
@@ -161,7 +162,7 @@ def _ranking(
         if used_by := [title for title, in_engine in engines.items() if in_engine == settings]:
             label += f" (as in {' and '.join(used_by)})"
         gain = trials.gain(settings, current, trials.held_out)
-        step = settings.first_affected_step(current)
+        step = settings.comparison_step(current)
         interval = gain.interval() if changes else None
         comparisons.append(Comparison(reading=label, step=step, gain=gain.mean, interval=interval))
     return sorted(comparisons, key=lambda comparison: (comparison.step, -comparison.gain))

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from eagle3_spec.commands.probe.measure import Request
 
 _COMMON_THETAS = (DEFAULT_THETA, 1e6)
-# Below either value, the result counts as low even without --min-accept-length.
+# Agreement is how often the draft's first token is the target's choice. Coverage is the fraction of the answer tokens
+# in the draft's vocabulary. Below either value, the result counts as low even without --min-accept-length.
 _LOW_AGREEMENT = 0.25
 _LOW_COVERAGE = 0.5
 _GAIN_WORTH_MENTIONING = 0.1
@@ -36,17 +37,14 @@ class Explainer:
         self.validated = validated
         self.request = request
         self.in_config = variant_in_config(validated).settings
-        self.engines = {
-            title: settings
-            for title, settings in settings_in_engines(validated)
-            if _can_run(settings, current, traces[0])
-        }
+        in_engines = settings_in_engines(validated)
+        self.in_engines = {title: settings for title, settings in in_engines if _can_run(settings, current, traces[0])}
         self.space = self._search_space(current, _has_two_embedding_tables(validated, scorer, traces[0]))
         self.trials = Trials(scorer, traces, request.steps, validated.options.progress)
-        self.result = recommend(self.trials, current, self.space)
+        self.recommendation = recommend(self.trials, current, self.space)
         self.advice = None
-        if self.result.is_worth_applying:
-            self.advice = advise_fix(validated, self.in_config, self.result, request.engine)
+        if self.recommendation.is_worth_applying:
+            self.advice = advise_fix(validated, self.in_config, self.recommendation, request.engine)
 
     def _search_space(self, current: Settings, has_two_tables: bool) -> SearchSpace:
         """Return the settings to try. Only --diagnose tries other layers and other RoPE bases."""
@@ -57,30 +55,30 @@ class Explainer:
         target = self.request.target.spec
         values["rope_theta"] = sorted({current.rope_theta, target.rope_theta or DEFAULT_THETA, *_COMMON_THETAS})
         known_taps = [self.validated.draft.algorithm.default_taps(target), self.in_config.taps]
-        known_taps += [settings.taps for settings in self.engines.values()]
+        known_taps += [settings.taps for settings in self.in_engines.values()]
         return SearchSpace(target.layers if self.request.hidden_states is None else None, known_taps, values)
 
     def diagnosis(self) -> Diagnosis:
         commands = [self.advice.command] if self.advice and self.advice.command else []
-        return diagnose(self.trials, self.space, self.result, self.engines, commands)
+        return diagnose(self.trials, self.space, self.recommendation, self.in_engines, commands)
 
     def notes(self, agreement: float, coverage: float, has_passed: bool) -> list[str]:
         """Return the notes on likely causes. If other settings are recommended, the last note names them."""
         is_low = agreement < _LOW_AGREEMENT or coverage < _LOW_COVERAGE or not has_passed
         causes = list(_causes_in_files(self.validated, coverage)) if is_low else []
         if self.advice:
-            cause = _cause_in_settings(self.result)
+            cause = _cause_in_settings(self.recommendation)
             if self.advice.command and not self.request.diagnose:  # a diagnosis has its own field for the command
                 cause += f" {COMMAND_INTRO} {self.advice.command}"
             return [*causes, *self.advice.caveats, *self._untested_assumptions(), cause]
-        if part := self.result.useless_part:
+        if part := self.recommendation.useless_part:
             causes.append(
                 f"A likely cause is that the weights of the {part} are damaged or untrained: the draft predicts about "
                 f"as well without its {part}, or better. If the draft is fully trained, a converter may have swapped, "
                 "transposed or reordered those weights. Compare the draft with its training checkpoint, using "
                 "`eagle3-spec diff`."
             )
-        causes += unproven_gain(self.result)
+        causes += unproven_gain(self.recommendation)
         if not is_low:
             return causes
         causes += _cause_in_engine(self.validated, self.request.engine)
@@ -88,16 +86,13 @@ class Explainer:
 
     def _untested_assumptions(self) -> Iterator[str]:
         """Yield a warning for each thing that the `fix` command assumes and the probe could not test."""
-        if self.request.hidden_states and not has_same_tap_order(self.result.recommended, self.result.current):
+        keeps_order = has_same_tap_order(self.recommendation.recommended, self.recommendation.current)
+        if self.request.hidden_states and not keeps_order:
             yield (
                 "The wrong order may be in the captured files and not in the draft. Check that the files store the "
                 "lowest layer first."
             )
-        engine_taps = {
-            ascending(engine_result.taps)
-            for engine_result in self.validated.engine_results.values()
-            if engine_result.taps
-        }
+        engine_taps = {ascending(result.taps) for result in self.validated.engine_results.values() if result.taps}
         if self.space.target_layers is None and engine_taps - {ascending(self.in_config.taps)}:
             yield (
                 "At least one engine uses other taps than the config lists. After `fix`, the engines will use the "
@@ -172,8 +167,7 @@ def _cause_in_engine(validated: CheckResult, engine: str | None) -> Iterator[str
     if engine and any(issue.is_certain for issue in validated.engine_results[engine].issues_with_flags):
         yield (
             f"A likely cause is that {validated.engine_results[engine].engine.label} loads the draft incorrectly. "
-            "Run the "
-            "probe without --engine to compare, and then run `eagle3-spec fix`."
+            "Run the probe without --engine to compare, and then run `eagle3-spec fix`."
         )
 
 

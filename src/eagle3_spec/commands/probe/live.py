@@ -23,7 +23,7 @@ ANSWER_TOKENS = 80
 _BATCH_SIZE = 24
 _BATCH_TOKENS = 8192
 _ROWS_AT_ONCE = 256
-_WORKING_BYTES = 2 * 2**30
+_WORKING_BYTES = 2 * 2**30  # left free on the draft's device, in addition to the draft's weights
 _TOKENIZER_FILE = re.compile(r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|.*\.(model|tiktoken)")
 # This pattern leaves out the KV cache scales, because the target runs correctly without them.
 _QUANTISATION_TENSOR = re.compile(
@@ -34,7 +34,7 @@ _INSTALL_HINT = 'Install the probe extra: `pip install "transformers>=5.19" acce
 
 @contextmanager
 def _loading(part: str) -> Iterator[Any]:
-    """Yield the transformers module with its progress bars off, and turn its errors into CannotCheckError."""
+    """Yield transformers with its progress bars off. An error is reported as a failure to load the target's `part`."""
     try:
         import transformers
     except ImportError as error:
@@ -92,8 +92,6 @@ def _copy_mapped_weights(model: nn.Module) -> None:
 
 
 class LiveTarget:
-    """A target that transformers has loaded."""
-
     def __init__(
         self,
         target: Target,
@@ -147,13 +145,13 @@ class LiveTarget:
         with _loading("tokenizer") as transformers:
             return transformers.AutoTokenizer.from_pretrained(self._name, **self._options)
 
-    def traces(self, prompts: list[Prompt], taps: Taps, draft_tokens: Tensor, progress: Progress) -> Iterator[Trace]:
+    def traces(self, prompts: list[Prompt], taps: Taps, draft_vocab: Tensor, progress: Progress) -> Iterator[Trace]:
         """Yield a trace for each prompt. The target first answers each question greedily."""
         done = 0
         for batch in self._batches(prompts):
             progress("Probing", done, len(prompts))
             for sequence in self._add_answers(batch):
-                yield self._trace(sequence, taps, draft_tokens)
+                yield self._trace(sequence, taps, draft_vocab)
                 done += 1
                 progress("Probing", done, len(prompts))
 
@@ -162,7 +160,7 @@ class LiveTarget:
         batch: list[TokenSequence] = []
         for prompt in prompts:
             sequence = self._encode(prompt) if isinstance(prompt, Question) else prompt
-            shortest_answer = 1 if isinstance(prompt, Question) else 0
+            shortest_answer = 0 if sequence.has_answer else 1
             if len(sequence.token_ids) + shortest_answer > self.spec.context:
                 raise UsageError(
                     f"A prompt has {len(sequence.token_ids):,} tokens, but the target's context length is "
@@ -215,7 +213,7 @@ class LiveTarget:
             answers.append(answer[:stop])
         return answers
 
-    def _trace(self, sequence: TokenSequence, taps: Taps, draft_tokens: Tensor) -> Trace:
+    def _trace(self, sequence: TokenSequence, taps: Taps, draft_vocab: Tensor) -> Trace:
         tokens = torch.tensor(sequence.token_ids, device=self.model.device)
         answer_length = len(tokens) - sequence.prompt_length
         # logits_to_keep only saves memory, and a target's remote code may not accept it.
@@ -232,17 +230,15 @@ class LiveTarget:
                     "pass them with --hidden-states."
                 )
         logits = output.logits[0, -answer_length:]
-        draft_tokens = draft_tokens.to(logits.device)
+        draft_vocab = draft_vocab.to(logits.device)
         return Trace(
             tokens=tokens,
             scored=torch.arange(len(tokens) - 1) >= sequence.prompt_length - 1,
             taps=torch.tensor(taps),
             states=torch.stack([states[tap][0].to(tokens.device) for tap in taps]),
-            choices=logits.argmax(-1),
+            predictions=logits.argmax(-1),
             embeds=self.model.get_input_embeddings()(tokens),
-            probabilities=torch.cat(
-                [rows.float().softmax(-1)[:, draft_tokens] for rows in logits.split(_ROWS_AT_ONCE)]
-            ),
+            probabilities=torch.cat([rows.float().softmax(-1)[:, draft_vocab] for rows in logits.split(_ROWS_AT_ONCE)]),
         )
 
     @contextmanager

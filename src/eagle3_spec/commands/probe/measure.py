@@ -31,7 +31,8 @@ from eagle3_spec.wording import count, show
 # The number of sequences that are stored for trying other settings.
 _MAX_STORED = 24
 _MAX_STORED_FOR_DIAGNOSIS = 64
-# The accept length is exact only for greedy text. Below this fraction of greedy tokens, the report says so.
+# The accept length is exact only if the target wrote the text with greedy decoding. If less than this fraction of the
+# tokens match that, the report has a note.
 _MIN_GREEDY_FRACTION = 0.9
 
 
@@ -67,12 +68,10 @@ class _Probe:
         self.scratch = scratch
         self.progress = validated.options.progress
         in_config = variant_in_config(validated)
-        variant = (
-            variant_in_engine(validated, validated.engine_results[request.engine]) if request.engine else in_config
-        )
+        variant = variant_in_engine(validated, request.engine) if request.engine else in_config
         self.config_taps = in_config.settings.taps
         self.settings = variant.settings
-        self.notes = [doubt] if (doubt := validated.draft.from_weights.taps_ambiguity) else []
+        self.notes = [ambiguity] if (ambiguity := validated.draft.from_weights.taps_ambiguity) else []
         self.notes += engine_notes(validated, request.engine)
 
         dtype_name = request.dtype or ("float32" if device.type == "cpu" else None)
@@ -95,7 +94,7 @@ class _Probe:
         if self.live:
             model = self.live.model
             module = model.get_input_embeddings() if name == EMBEDDING else model.get_output_embeddings()
-            if not module.weight.is_meta:
+            if not module.weight.is_meta:  # an offloaded weight has no values, so it is read from its file below
                 return torch.as_tensor(module.weight)
         table = target.table(name)
         if table is None or target.location.hub:
@@ -109,12 +108,12 @@ class _Probe:
         spec = request.target.spec
         if self.live:
             taps = tuple(range(spec.layers + 1)) if request.diagnose else self.settings.taps
-            return self.live.traces(request.prompts, taps, self.scorer.draft_tokens, self.progress)
+            return self.live.traces(request.prompts, taps, self.scorer.draft_vocab, self.progress)
         assert request.hidden_states is not None
         captured_taps = self._captured_taps()
         tables = TargetTables(request.target, self.scratch, self.device, self.progress)
         captured = CapturedTarget(request.hidden_states, spec, tables, self.notes)
-        return captured.traces(captured_taps, self.scorer.draft_tokens, self.progress)
+        return captured.traces(captured_taps, self.scorer.draft_vocab, self.progress)
 
     def _captured_taps(self) -> Taps:
         """Return the taps in the captured files, and check that they include the taps that the draft reads."""

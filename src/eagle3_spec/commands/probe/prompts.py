@@ -58,9 +58,10 @@ def read_prompts(source: SourceLike | None, vocab_size: int) -> list[Prompt]:
         raise UsageError(f"{path} contains no prompts. Write one prompt per line.")
     _reject_other_formats(path, next(iter(entries.values())))
     document = _json_or_none(text)
-    if isinstance(document, list) and document:
+    if isinstance(document, list) and document:  # treat each item of a JSON list like a line of JSON Lines
         records = (record if isinstance(record, dict) else {"prompt": record} for record in document)
         entries = dict(enumerate(map(json.dumps, records), 1))
+    # Broken JSON must count as JSON too, so that it gives an error instead of being used as plain text.
     is_json = (
         isinstance(_json_or_none(next(iter(entries.values()))), dict)
         or isinstance(document, dict)

@@ -49,7 +49,8 @@ def recommend(trials: Trials, current: Settings, space: SearchSpace) -> Recommen
     if len(trials.held_out) < MIN_HELD_OUT:
         return Recommendation(current, current, current)
     best_fit = find_best_fit(trials, current, space)
-    if pooled_mean([score.hits[0] for score in trials.held_out_scores(best_fit)]).mean < MIN_AGREEMENT:
+    first_step_agreement = pooled_mean([score.hits[0] for score in trials.held_out_scores(best_fit)]).mean
+    if first_step_agreement < MIN_AGREEMENT:
         return Recommendation(current, best_fit, current, predicts_nothing=True)
     # Other settings can partly make up for damaged weights, but recommending them would hide the real cause.
     if useless_part := _find_useless_part(trials, best_fit):
@@ -88,6 +89,7 @@ def _keep_confirmed_changes(trials: Trials, current: Settings, best_fit: Setting
     kept = choose(best_fit, current)
     for name in (*space.first_step_names(current), "taps"):
         kept = choose(kept, kept.with_value(name, current.value(name)))
+    # Move each tap back to its current layer, unless that would also undo a confirmed change of order.
     for index, current_tap in enumerate(in_order_of(kept.taps, current.taps)):
         for undone in space.with_tap_moved(kept, index, [current_tap]):
             if has_same_tap_order(undone, kept):
@@ -145,18 +147,17 @@ def advise_fix(validated: CheckResult, in_config: Settings, result: Recommendati
     engines, plan = _plan_for_some_engine(check(location, options), overrides, requested)
 
     caveats = []
-    can_serve = listing(engine_for(key).label for key in engines)
-    cannot_serve = listing(engine_for(key).label for key in requested if key not in engines)
+    working_engines = listing(engine_for(key).label for key in engines)
+    failing_engines = listing(engine_for(key).label for key in requested if key not in engines)
     if isinstance(plan, str):
         caveats.append(f"`fix` will refuse the command until you resolve this: {plan}")
-    elif cannot_serve and not (names_to_set or plan.changes):
-        return FixAdvice(
-            None, [f"{cannot_serve} cannot serve this draft as it was trained. Serve it with {can_serve}."]
-        )
-    elif cannot_serve:
-        caveats.append(f"{cannot_serve} cannot serve the corrected draft, so the command is for {can_serve}.")
+    elif failing_engines and not (names_to_set or plan.changes):
+        caveat = f"{failing_engines} cannot serve this draft as it was trained. Serve it with {working_engines}."
+        return FixAdvice(None, [caveat])
+    elif failing_engines:
+        caveats.append(f"{failing_engines} cannot serve the corrected draft, so the command is for {working_engines}.")
 
-    words = _command_with_paths(validated)
+    words = _start_of_command(validated)
     words += flag("--engine", engines[0] if len(engines) == 1 else None)
     for name in names_to_set:
         words += ["--set", f"{name}={corrected.format_value(name)}"]
@@ -198,8 +199,7 @@ def _plan_for_some_engine(
     return requested, reason
 
 
-def _command_with_paths(validated: CheckResult) -> list[str]:
-    """Return the start of the command, which names the draft, the output folder and the target."""
+def _start_of_command(validated: CheckResult) -> list[str]:
     source = validated.draft.location
     target = validated.options.target
     assert target is not None

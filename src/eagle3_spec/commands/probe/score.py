@@ -41,9 +41,9 @@ class Score:
     hits: list[Tally]
     """How often the draft and the target pick the same token."""
     overlaps: list[Tally]
-    """The chance that a sampled draft token is accepted. Empty if the target's probabilities are not available."""
+    """The chance that a sampled draft token is accepted: Σ min(draft, target). Empty without target probabilities."""
     rounds: list[Tally]
-    """The rounds that a server would run if it stopped drafting at this step, and the tokens that they generate."""
+    """If a server stopped drafting at this step, its rounds (`count`) and the tokens that they generate (`total`)."""
     covered: Tally
     """How many of the answer's tokens are in the draft's vocabulary."""
     greedy: Tally
@@ -63,7 +63,7 @@ class Scorer:
     """The weight of lm_head, which may come from the target."""
 
     @property
-    def draft_tokens(self) -> Tensor:
+    def draft_vocab(self) -> Tensor:
         """The target's ids of the tokens in the draft's vocabulary."""
         return self.draft.target_ids(torch.arange(len(self.head), device=self.head.device))
 
@@ -81,8 +81,8 @@ class Scorer:
                 overlaps.append(_tally(overlap, counted))
         runs = _accepted_runs(accepted)
         is_answer = trace.scored[trace.first_row :].to(device)
-        rounds = [_count_rounds(runs, is_answer.tolist(), length) for length in range(1, steps + 1)]
-        is_covered = torch.isin(trace.tokens[trace.first_row + 1 :].to(device), self.draft_tokens)
+        rounds = [_count_rounds(runs, is_answer.tolist(), drafted) for drafted in range(1, steps + 1)]
+        is_covered = torch.isin(trace.tokens[trace.first_row + 1 :].to(device), self.draft_vocab)
         return Score(hits, overlaps, rounds, _tally(is_covered, is_answer), _count_greedy_tokens(trace))
 
     def fit(self, settings: Settings, trace: Trace, step: int) -> float:
@@ -97,12 +97,12 @@ class Scorer:
         total = 0.0
         for chunk in torch.split(chains, _ROWS_AT_ONCE):
             logits = logits_of(chunk)
-            target_rows = (chunk + step - 1).to(trace.choices.device)
+            target_rows = (chunk + step - 1).to(trace.predictions.device)
             if not logits.sum(-1).isfinite().all():  # wrong settings can overflow a 16-bit dtype
                 return 0.0
             if trace.probabilities is None:
-                choices = trace.choices[target_rows].to(logits.device)
-                total += float((self.draft.target_ids(logits.argmax(-1)) == choices).sum())
+                predictions = trace.predictions[target_rows].to(logits.device)
+                total += float((self.draft.target_ids(logits.argmax(-1)) == predictions).sum())
             else:
                 target_probabilities = trace.probabilities.index_select(0, target_rows).to(logits)
                 total += float(calibrated(logits, target_probabilities).clamp_(max=target_probabilities).sum())
@@ -147,7 +147,7 @@ class Scorer:
                     f"The draft's logits are NaN or infinite in {self.head.dtype}. Try --dtype float32."
                 )
             target_rows = slice(start + step, stop + step)
-            hits.append(self.draft.target_ids(logits.argmax(-1)) == trace.choices[target_rows].to(logits.device))
+            hits.append(self.draft.target_ids(logits.argmax(-1)) == trace.predictions[target_rows].to(logits.device))
             if trace.probabilities is not None:
                 overlaps.append(torch.minimum(logits.softmax(-1), trace.probabilities[target_rows].to(logits)).sum(-1))
         return torch.cat(hits), torch.cat(overlaps) if overlaps else None
@@ -178,6 +178,7 @@ def calibrated(logits: Tensor, target_probabilities: Tensor) -> Tensor:
     settings that only make the draft more confident, and the KL divergence those that make it less confident.
     """
     row_weights = target_probabilities.sum(-1)
+    # At the best temperature, the expected logit under the draft's probabilities equals that under the target's.
     goal = float(target_probabilities.flatten() @ logits.flatten())
     scale = 1.0  # the inverse of the temperature
     scaled = torch.empty_like(logits)  # this buffer is reused, because the search calls this function very often
@@ -220,7 +221,7 @@ def _count_rounds(runs: list[int], is_answer: list[bool], steps: int) -> Tally:
 
 def _count_greedy_tokens(trace: Trace) -> Tally:
     next_tokens = trace.tokens[trace.first_row + 2 :].cpu()
-    return _tally(next_tokens == trace.choices[: len(next_tokens)].cpu(), trace.scored[trace.first_row + 1 :].cpu())
+    return _tally(next_tokens == trace.predictions[: len(next_tokens)].cpu(), trace.scored[trace.first_row + 1 :].cpu())
 
 
 @dataclass(frozen=True)
@@ -267,6 +268,7 @@ def pooled_gain(new: Sequence[Tally], old: Sequence[Tally]) -> Estimate:
     old_mean = pooled_mean(old)
 
     def influence(tally: Tally, estimate: Estimate) -> float:
+        """Return how far one sequence moves the pooled mean. These sum to 0, so they affect only the margin."""
         return (tally.total - estimate.mean * tally.count) / max(estimate.count, 1)
 
     influences = (influence(a, new_mean) - influence(b, old_mean) for a, b in zip(new, old, strict=True))

@@ -1,7 +1,7 @@
 """Search for the settings that fit a draft's weights best.
 
-The search compares settings by their fit, which `Scorer.fit` defines. The fit reacts to a wrong setting much earlier
-than the accept length does.
+The search compares settings by their fit: the chance that a sampled draft token is accepted (see `Scorer.fit`). The
+fit reacts to a wrong setting much earlier than the accept length does.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,10 +16,10 @@ from eagle3_spec.commands.probe.trace import TraceStore
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.spec.draft import Taps
 
-_MAX_ROUNDS = 8
+_MAX_PASSES = 8
 _MAX_TAP_MOVE = 3
 _MAX_PERMUTED_TAPS = 4
-# A comparison stops after this many sequences if its result is already clear.
+# After each of these numbers of sequences, a comparison stops if its result is already clear.
 _EARLY_STOPS = (8, 16, 32)
 # A margin is half the width of a 95% confidence interval. A difference is clear if it exceeds this many margins, or
 # about three standard errors. The bar is high because the search makes many comparisons.
@@ -32,8 +32,6 @@ _USUAL_TRIALS_PER_SEQUENCE = 20
 
 @dataclass(frozen=True)
 class Outcome:
-    """The result of comparing new settings with old settings."""
-
     gain: Estimate
     """The fit of the new settings minus the fit of the old settings."""
     is_clear: bool
@@ -84,8 +82,7 @@ class Trials:
         return sum(self._fit(settings, step, index) for index in sequences) / max(len(sequences), 1)
 
     def gain(self, new: Settings, old: Settings, sequences: Sequence[int]) -> Estimate:
-        """Return how much better `new` fits than `old`."""
-        step = new.first_affected_step(old)
+        step = new.comparison_step(old)
         return paired_mean(self._fit(new, step, index) - self._fit(old, step, index) for index in sequences)
 
     def compare(self, new: Settings, old: Settings, sequences: Sequence[int] | None = None) -> Outcome:
@@ -109,7 +106,7 @@ class Trials:
         return gain.margin is not None and gain.mean > max(gain.margin, self._min_gain(new, old, self.held_out))
 
     def _min_gain(self, new: Settings, old: Settings, sequences: Sequence[int]) -> float:
-        return _MIN_RELATIVE_GAIN * self.fit(old, sequences, new.first_affected_step(old))
+        return _MIN_RELATIVE_GAIN * self.fit(old, sequences, new.comparison_step(old))
 
 
 @dataclass(frozen=True)
@@ -124,7 +121,6 @@ class SearchSpace:
     """The values to try for each setting other than the taps."""
 
     def first_step_names(self, settings: Settings) -> list[str]:
-        """Return the names in `values` that affect the first draft step."""
         return [name for name in self.values if name not in settings.later_step_flags]
 
     def with_other_values(self, settings: Settings, name: str) -> list[Settings]:
@@ -182,7 +178,7 @@ def find_best_fit(trials: Trials, current: Settings, space: SearchSpace) -> Sett
     """Improve one setting at a time, and repeat, because one wrong setting can hide the effect of another."""
     best = current
     seen: set[Settings] = set()
-    while best not in seen and len(seen) < _MAX_ROUNDS:
+    while best not in seen and len(seen) < _MAX_PASSES:
         seen.add(best)
         best = _best_of(trials, best, [*space.with_all_taps_changed(best), *with_taps_reordered(best)])
         for name in space.first_step_names(best):

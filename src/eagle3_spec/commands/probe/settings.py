@@ -8,7 +8,6 @@ from typing import Any
 from eagle3_spec.engines.checks import captured_taps
 from eagle3_spec.engines.issues import EngineFailure
 from eagle3_spec.engines.loading import load_tensors
-from eagle3_spec.engines.verdicts import EngineResult
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError
 from eagle3_spec.rules.runner import CheckResult
 from eagle3_spec.spec.draft import DraftSpec, Taps
@@ -71,8 +70,8 @@ class Settings:
         value = self.value(name)
         return f"{value:.0f}" if isinstance(value, float) and value.is_integer() else show(value)
 
-    def first_affected_step(self, other: "Settings") -> int:
-        """Return the draft step, counted from 1, at which to compare these settings with `other`."""
+    def comparison_step(self, other: "Settings") -> int:
+        """Return the draft step at which to compare the two: 2 if they differ in a later-step flag, and otherwise 1."""
         return 2 if any(self.value(name) != other.value(name) for name in self.later_step_flags) else 1
 
 
@@ -96,9 +95,10 @@ def variant_in_config(validated: CheckResult) -> ModelVariant:
     return ModelVariant(layout, settings, EMBEDDING if spec.tie_word_embeddings else HEAD)
 
 
-def variant_in_engine(validated: CheckResult, engine_result: EngineResult) -> ModelVariant:
+def variant_in_engine(validated: CheckResult, engine_key: str) -> ModelVariant:
     """Return the model that the engine builds when it is started with the flags that `launch` prints."""
     draft = validated.draft
+    engine_result = validated.engine_results[engine_key]
     engine = engine_result.engine
     issues = engine_result.issues_with_flags
     if failure := next((issue for issue in issues if issue.effect == "fails"), None):
@@ -115,7 +115,8 @@ def variant_in_engine(validated: CheckResult, engine_result: EngineResult) -> Mo
     needed = [name for name, row in layout.table.items() if row.required or name in (*tensors, EMBEDDING, HEAD)]
     has_all_tensors = all(layout.fits(name) for name in needed if name != "t2d" and not from_target.get(name))
     other_problems = [issue for issue in engine.other_issues(draft, spec, flags) if issue.effect == "degrades"]
-    if other_problems or not has_all_tensors or (from_target[HEAD] and spec.reduced) or not spec.uses_taps:
+    has_wrong_head = from_target[HEAD] and spec.reduced  # the target's lm_head has rows for the full vocabulary
+    if other_problems or not has_all_tensors or has_wrong_head or not spec.uses_taps:
         cause = next(iter(other_problems or issues), None)
         detail = f"it {cause.reason}" if cause else "the engine's tensors differ from the checkpoint's"
         raise CannotCheckError(printable(f"The probe cannot reproduce how {engine.label} loads this draft: {detail}."))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.io.arrays import row_bytes
+from eagle3_spec.io.arrays import row_bytes, tensor_bytes
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
@@ -38,8 +38,7 @@ class TargetTables:
 
     def _read_rows(self, table: StoredTensor, start: int, stop: int) -> Tensor:
         row_size = table.nbytes // table.shape[0]
-        raw = self._target.location.source.read(table.file, table.offset + start * row_size, (stop - start) * row_size)
-        return _to_tensor(table, raw)
+        return _to_tensor(table, tensor_bytes(self._target.location.source, table, start * row_size, stop * row_size))
 
     def embed(self, tokens: Tensor) -> Tensor | None:
         if (table := self.embedding) is None:
@@ -63,7 +62,7 @@ class TargetTables:
         if self._has_bias(name):
             raise CannotCheckError(f"The target's {label} has a bias, {_CANNOT_COMPUTE}")
 
-    def predict(self, final_state: Tensor, draft_tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def predict(self, final_state: Tensor, draft_vocab: Tensor) -> tuple[Tensor, Tensor]:
         """Return the target's most likely token for each row, and its probabilities of the draft's tokens.
 
         lm_head is read one block of rows at a time, so the logits of the full vocabulary are never all in memory.
@@ -73,8 +72,8 @@ class TargetTables:
         if key := output.unknown_key:
             raise CannotCheckError(f"The target's config sets {clip(key)}, whose effect is unknown, {_CANNOT_COMPUTE}")
         final_state = final_state.to(self._device, torch.float32)
-        draft_tokens = draft_tokens.to(self._device)
-        draft_token_logits = final_state.new_empty(len(final_state), len(draft_tokens))
+        draft_vocab = draft_vocab.to(self._device)
+        draft_vocab_logits = final_state.new_empty(len(final_state), len(draft_vocab))
         log_sums = []
         max_logits = []
         best_tokens = []
@@ -82,13 +81,14 @@ class TargetTables:
             logits = final_state @ block.to(final_state).T * output.scale
             if output.cap:
                 logits = output.cap * torch.tanh(logits / output.cap)
-            in_block = (draft_tokens >= start) & (draft_tokens < start + len(block))
-            draft_token_logits[:, in_block] = logits[:, draft_tokens[in_block] - start]
+            in_block = (draft_vocab >= start) & (draft_vocab < start + len(block))
+            draft_vocab_logits[:, in_block] = logits[:, draft_vocab[in_block] - start]
             log_sums.append(logits.logsumexp(-1))
             max_logits.append(logits.amax(-1))
             best_tokens.append(logits.argmax(-1) + start)
-        choices = torch.stack(best_tokens).gather(0, torch.stack(max_logits).argmax(0, keepdim=True))[0]
-        return choices, (draft_token_logits - torch.stack(log_sums).logsumexp(0)[:, None]).exp()
+        best_block = torch.stack(max_logits).argmax(0, keepdim=True)
+        predictions = torch.stack(best_tokens).gather(0, best_block)[0]
+        return predictions, (draft_vocab_logits - torch.stack(log_sums).logsumexp(0)[:, None]).exp()
 
     def _head_blocks(self) -> Iterator[tuple[int, Tensor]]:
         """Yield (first row, weights) for each block of lm_head."""

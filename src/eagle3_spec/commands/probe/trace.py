@@ -26,12 +26,12 @@ class Trace:
     """The taps that `states` contains, in order."""
     states: Tensor
     """The hidden states, of the shape [taps, N, the target's hidden size]."""
-    choices: Tensor
+    predictions: Tensor
     """The target's most likely token for each row from `first_row` on. The last row may be missing."""
     embeds: Tensor | None = None
     """The tokens' embeddings from the target's table, of the shape [N, the target's hidden size]."""
     probabilities: Tensor | None = None
-    """The target's probabilities of the tokens in the draft's vocabulary, for the same rows as `choices`."""
+    """The target's probabilities of the tokens in the draft's vocabulary, for the same rows as `predictions`."""
 
     @property
     def first_row(self) -> int:
@@ -55,7 +55,7 @@ class Trace:
         row that it has reached are scored. The mask leaves out the chains that have run past the end of the sequence.
         """
         scored = self.scored[self.first_row :]
-        chains = max(len(self.choices) - step, 0)
+        chains = max(len(self.predictions) - step, 0)
         return scored[:chains] & scored[step : step + chains]
 
 
@@ -73,6 +73,7 @@ class TraceStore:
         self._folder.mkdir(exist_ok=True)
         self._paths.append(self._folder / str(len(self)))
         tensors = {name: tensor.cpu() for name, tensor in vars(trace).items() if tensor is not None}
+        # safetensors rejects tensors that share memory or are not contiguous.
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
         save_file(copies, self._paths[-1])
 
