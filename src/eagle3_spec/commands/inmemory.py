@@ -8,7 +8,6 @@ from eagle3_spec.errors import UsageError
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, config_in_memory, locate
-from eagle3_spec.report.validation import Report
 
 
 @runtime_checkable
@@ -31,18 +30,12 @@ def locate_draft(source: SourceLike | ConfigLike, weights: object, may_download:
         config = source if isinstance(source, Mapping) else _as_saved(source.to_dict(), weights)
         location = config_in_memory("config in memory", _as_json(config))
     else:
-        location = locate(source, may_download and weights is None)
+        location = locate(source, may_download=may_download and weights is None)
     if weights is None:
         return location
     from eagle3_spec.runtime.inmemory import TensorSource, draft_tensors  # it imports torch
 
-    return Location("draft in memory", TensorSource(_read_config(location), draft_tensors(weights)))
-
-
-def without_lines(report: Report) -> Report:
-    """Return the report without line numbers, which mean nothing for a config that is not a file."""
-    findings = [finding.model_copy(update={"line": None}) for finding in report.findings]
-    return report.model_copy(update={"findings": findings})
+    return Location("draft in memory", TensorSource(_config_bytes(location), draft_tensors(weights)))
 
 
 def _as_saved(config: object, weights: object) -> dict[str, Any]:
@@ -67,8 +60,10 @@ def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _json_value(value: object) -> object:
     """Convert a value that the json module does not know, but that is common in a config object."""
-    if isinstance(value, Mapping | HasDict):
-        return dict(value) if isinstance(value, Mapping) else value.to_dict()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, HasDict):
+        return value.to_dict()
     if hasattr(value, "tolist"):  # a numpy or torch scalar or array
         return value.tolist()
     if str(value).startswith("torch.") and type(value).__name__ == "dtype":
@@ -76,12 +71,12 @@ def _json_value(value: object) -> object:
     raise TypeError(f"it contains a {type(value).__name__}")
 
 
-def _read_config(location: Location) -> bytes:
+def _config_bytes(location: Location) -> bytes:
     source = location.source
     name = location.config_name
     if location.config_container or not (location.is_config_only or name in source.names):
         raise UsageError(f"{location.label} has no {CONFIG}. When you pass weights=, give the draft's config first.")
-    try:
+    try:  # one byte over the limit is enough for the check to report that the config is too large
         return source.read(name, 0, min(source.size(name), MAX_CONFIG_BYTES + 1))
     except FileFault as fault:
         raise UsageError(f"{fault.message} {fault.hint}") from None

@@ -61,7 +61,7 @@ def spec_sheet(
     location = locate(source)
     engines = tuple(key for key in ENGINES if opened_target and ENGINES[key].loads(location.config_container))
     result = check(location, Options(location.header_depth, opened_target, engines, tp, report_verdicts=False))
-    if result.draft.parameters is None:
+    if result.draft.parameters is None:  # errors are allowed, unless they prevent counting the parameters
         result.report.raise_for_errors()
     if opened_target:
         result.raise_if_undecided()
@@ -74,6 +74,7 @@ def _describe(result: CheckResult, launches: dict[str, Launch], memory: Memory |
     spec = draft.from_weights
     rope = spec.rope
     by_role = _parameters_by_role(spec, counted_rows(spec, draft.complete_layout))
+    by_component = {label: sum(by_role.get(role, 0) for role in roles) for label, roles in COMPONENTS.items()}
     embedding: Origin = "own" if "embedding" in by_role else "target"
     head: Origin = "own"
     if "head" not in by_role:
@@ -99,7 +100,7 @@ def _describe(result: CheckResult, launches: dict[str, Launch], memory: Memory |
         embedding=_ORIGIN_LABELS[embedding],
         head=_ORIGIN_LABELS[head],
         parameters=count_parameters(spec, draft.complete_layout),
-        components=_parameters_by_component(by_role),
+        components={label: size for label, size in by_component.items() if size},
         kv_cache_bytes_per_token=cache_bytes(spec),
         launch=launches,
         embedding_origin=embedding,
@@ -119,7 +120,7 @@ def _describe(result: CheckResult, launches: dict[str, Launch], memory: Memory |
 
 
 def _id_list_labels(spec: DraftSpec) -> dict[ConfigPath, str]:
-    """Return a label for each list of aux layer ids: its key if an engine reads it, and otherwise its trainer."""
+    """Label each list of aux layer ids by its place in the config, or by its trainer if no engine reads the list."""
     labels = {trainer_format.ids_path: trainer_format.title for trainer_format in spec.algorithm.formats}
     for key in DEFAULT_ENGINES:
         if path := engine_for(key).ids_path:
@@ -170,20 +171,15 @@ def _parameters_by_role(spec: DraftSpec, rows: list[Row]) -> dict[str, int]:
     return dict(sizes)
 
 
-def _parameters_by_component(by_role: dict[str, int]) -> dict[str, int]:
-    sizes = {label: sum(by_role.get(role, 0) for role in roles) for label, roles in COMPONENTS.items()}
-    return {label: size for label, size in sizes.items() if size}
-
-
 def _memory_per_gpu(draft: Checkpoint, tp: int, tokens: int) -> Memory:
     weights = weights_bytes(draft.layout_or_assumed, tp)
     cache = tokens * cache_bytes(draft.from_weights, tp)
-    splits = not any(uneven_sizes(engine_for(key), draft.from_weights, None, tp) for key in DEFAULT_ENGINES)
+    splits_evenly = not any(uneven_sizes(engine_for(key), draft.from_weights, None, tp) for key in DEFAULT_ENGINES)
     return Memory(
         tp=tp,
         cached_tokens=tokens,
         weights_bytes=weights,
         cache_bytes=cache,
         total_bytes=weights + cache,
-        splits=splits,
+        splits=splits_evenly,
     )

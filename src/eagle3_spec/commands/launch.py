@@ -82,6 +82,7 @@ def plan_launch(result: CheckResult, key: str, is_public: bool = False) -> Launc
     errors = [error.finding for error in result.draft_errors]
     launch = partial(Launch, engine=engine.name, version=engine.version)
     if blocking := engine_result.blocking_issues:
+        # An issue that comes from a finding only points to that finding, so the error's own message is more useful.
         obstacles = [error.message.removesuffix(".") for error in errors]
         obstacles += [engine_result.sentence(issue) for issue in blocking if not issue.from_finding]
         obstacles = obstacles or list(map(engine_result.sentence, blocking))
@@ -99,13 +100,13 @@ def plan_launch(result: CheckResult, key: str, is_public: bool = False) -> Launc
 
 
 def _general_notes(result: CheckResult, engine_result: EngineResult) -> Iterator[str]:
-    """Yield the notes on a command that can apply to any engine."""
+    """Yield the notes that are not specific to one engine."""
     draft = result.draft
     engine = engine_result.engine
     flags = engine_result.needed_flags
-    if doubt := draft.from_weights.taps_ambiguity:
-        layers = show(draft.from_weights.taps)
-        yield f"{doubt} This command assumes that the draft was trained on layers {layers}. Check that first."
+    if ambiguity := draft.from_weights.taps_ambiguity:
+        taps = show(draft.from_weights.taps)
+        yield f"{ambiguity} This command assumes that the draft was trained on layers {taps}. Check that first."
     if flags.remote_code:
         yield "The target needs its custom code to load, so this command trusts remote code. Read that code first."
     elif draft.target and draft.target.remote_code and engine.native_container is None:
@@ -118,9 +119,9 @@ def _general_notes(result: CheckResult, engine_result: EngineResult) -> Iterator
 
 
 def _model_argument(location: Location, placeholder: str, engine: Engine, is_public: bool) -> _ModelArgument:
-    """Return the path or Hub id that the engine should load, with the commit if the user chose a revision."""
+    """Return the path or Hub id that the engine should load, or a placeholder if the command cannot name the model."""
     hide_path = is_public and not location.hub
-    if location.config_container and engine.loads(location.config_container):
+    if location.config_container and engine.loads(location.config_container):  # a single file, such as a GGUF
         folder = Path() if location.hub or hide_path else _folder(location)
         return _ModelArgument(str(folder / location.config_name))
     if hide_path:

@@ -52,13 +52,15 @@ def _constraints(draft: Checkpoint) -> dict[ConfigPath, dict[str, Any]]:
             default = getattr(spec, key, None if field.is_required() else field.get_default())
             constraints[path] = {"enum": list(dict.fromkeys([None, default]))}
 
+    # A value that the draft sets is pinned exactly. That includes the class and the lists of layer ids, unless a list
+    # is inside an object that is already pinned as a whole.
     class_and_id_paths = (("architectures",), ("speculators_model_type",), *spec.ids)
     without_pinned_parent = [path for path in class_and_id_paths if path[:-1] not in constraints]
     for path in (*constraints, *without_pinned_parent):
         if (value := lookup(parsed.data, path)) not in (ABSENT, None):
             constraints[path] = {"const": value}
 
-    # speculators_config is not pinned, but `synth` needs a value for it. The target's name may be a local path.
+    # speculators_config is only a default, for `synth`. The target's name is removed, because it may be a local path.
     if isinstance(speculators_config := parsed.data.get("speculators_config"), dict):
         constraints[("speculators_config",)] = {"default": replaced(speculators_config, VERIFIER_NAME[1:], None)}
     return constraints

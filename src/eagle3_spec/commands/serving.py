@@ -32,14 +32,15 @@ class Subject:
 
 
 def with_command(explicit: Subject, text: str, config: object = None) -> Subject:
-    """Fill in what the user's explicit arguments leave open from the serving command in `text`.
+    """Complete the user's explicit arguments with the values in the serving command `text`.
 
     The explicit arguments take precedence, because the paths in the command may be on another machine. `config` is the
-    draft's config, if the caller passed it as an object instead of a path.
+    draft's config, if the caller passed an object instead of a path.
     """
     from eagle3_spec.engines.read_command import read_command  # tree-sitter and PyYAML are slow to import
 
     in_newest_release = read_command(text)
+    # Use the release that --engine names, or else the release of the command's docker image, or else the default.
     engines = explicit.engines
     key = next((key for key in engines if key.partition("@")[0] == in_newest_release.engine), None)
     if key is None:
@@ -115,12 +116,11 @@ def _detect_speculators_draft(
     model_config = None if is_unresolved(model) else _read_config(_local_path(command, model) or model)
     assumes_draft = model_config is None
     if assumes_draft:  # the model may be a copy of SOURCE on another machine
-        model_config = config
-        if explicit.source is not None and config is None:
+        if config is not None:
+            model_config = config.to_dict() if hasattr(config, "to_dict") else config
+        elif explicit.source is not None:
             model_config = _read_config(explicit.source)
-        elif explicit.source is not None and hasattr(config, "to_dict"):
-            model_config = config.to_dict()
-    verifier = lookup(model_config, VERIFIER_NAME)
+    verifier = lookup(model_config, VERIFIER_NAME)  # speculators calls the target the verifier
     if not isinstance(verifier, str):
         return command, serving
     target_names = [PurePath(str(name)).name.lower() for name in (verifier, explicit.target) if name]
@@ -165,7 +165,8 @@ def _model_source(command: Command, role: str, path: str | None, revision: str |
         )
     if local_path := _local_path(command, path):
         return local_path
-    if not re.match(r"\w[\w.-]*/\w|\w+://", path) or path.endswith(".gguf"):
+    is_hub_name = re.match(r"\w[\w.-]*/\w|\w+://", path) and not path.endswith(".gguf")
+    if not is_hub_name:
         # A single word is not printed, because it may be the misplaced value of another flag, such as an API key.
         shown = f", {show_safely(path)}," if re.search(r"/|\.gguf$", path) else ""
         raise UsageError(f"The command's {role}{shown} does not exist on this machine. Pass the {role} as {argument}.")

@@ -33,25 +33,20 @@ def synthesise(out: Path, config: str | None, profile: str | None, seed: int, pr
     spec = result.draft.from_config
     if spec.quantised:
         raise UsageError("synth cannot write quantised weights. Remove quantization_config from the config.")
-    size = _write_checkpoint(out, result.draft.parsed.data, spec, seed, progress)
-    return count_parameters(spec, None).total, size
 
-
-def _write_checkpoint(out: Path, config: dict[str, Any], spec: DraftSpec, seed: int, progress: Progress) -> int:
-    """Write the config and the weights, and return the size of the weights file."""
     table = tensor_table(spec)
     tensors = aligned_order(usual_tensors(spec))
     header = header_bytes(tensors, {"format": "pt", "synthetic": f"random weights, seed {seed}"})
-    total = len(header) + sum(tensor.nbytes for tensor in tensors)
-    with new_folder(out, total, allow_empty=True) as folder, (folder / WEIGHTS).open("wb") as file:
-        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    size = len(header) + sum(tensor.nbytes for tensor in tensors)
+    with new_folder(out, size, allow_empty=True) as folder, (folder / WEIGHTS).open("wb") as file:
+        (folder / CONFIG).write_text(json.dumps(result.draft.parsed.data, indent=2) + "\n", encoding="utf-8")
         file.write(header)
         for index, tensor in enumerate(tensors):
             row = table[spec.names.split(tensor.name).canonical]
             for chunk in _random_chunks(row, tensor, spec, seed, index):
                 file.write(chunk.data)
-                progress("Writing weights", file.tell(), total)
-    return total
+                progress("Writing weights", file.tell(), size)
+    return count_parameters(spec, None).total, size
 
 
 def _random_chunks(row: Row, tensor: StoredTensor, spec: DraftSpec, seed: int, index: int) -> Iterator[NDArray[Any]]:
@@ -60,13 +55,13 @@ def _random_chunks(row: Row, tensor: StoredTensor, spec: DraftSpec, seed: int, i
         yield _vocabulary_map(row, spec, seed)
         return
     generator = np.random.default_rng([seed, 1, index])
-    # The values are uniform. A matrix preserves the variance of its input, so activations stay moderate at any size.
-    centre, spread = (1.0, 0.5) if row.kind == "norm" else (0.0, math.sqrt(12 / row.shape[-1]))
+    # The values are uniform. A matrix gets the variance 1 / columns, so activations stay moderate at any size.
+    centre, width = (1.0, 0.5) if row.kind == "norm" else (0.0, math.sqrt(12 / row.shape[-1]))
     for start in range(0, row.elements, _CHUNK_ELEMENTS):
         values = generator.random(min(_CHUNK_ELEMENTS, row.elements - start), np.float32)
-        values *= spread
-        values += centre - spread / 2
-        if tensor.dtype == "BF16":
+        values *= width
+        values += centre - width / 2
+        if tensor.dtype == "BF16":  # numpy has no bfloat16, which is the upper half of a float32
             yield (values.view(np.uint32) >> 16).astype("<u2")
         else:
             yield values.astype(tensor.type_name)

@@ -6,7 +6,7 @@ from typing import get_args
 
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_choice, check_device, check_positive
-from eagle3_spec.commands.inmemory import ConfigLike, HasDict, locate_draft, without_lines
+from eagle3_spec.commands.inmemory import ConfigLike, HasDict, locate_draft
 from eagle3_spec.commands.serving import Subject, with_command
 from eagle3_spec.engines import engine_keys
 from eagle3_spec.errors import SourceError
@@ -88,7 +88,7 @@ def validate_checkpoint(
     check_positive("expect_parameters", expect_parameters)
     check_positive("tp", tp)
 
-    # CONFIG stands in for a config in memory, so that the draft named in the serving command does not replace it.
+    # A config in memory gets a dummy path. Without one, `with_command` would use the draft that the command names.
     config, path = (source, CONFIG) if isinstance(source, Mapping | HasDict) else (None, source)
     subject = Subject(path, target, engine_keys(engines), tp)
     selected = rule_names(select, "select")
@@ -99,7 +99,8 @@ def validate_checkpoint(
         raise SourceError(f"No draft was given. Give {needed}.")
 
     ignored = ignored_rules(ignore)
-    flag_of_rule: dict[str, object] = {
+    # An argument such as `target` also selects the rule or family that checks it, unless the rule's family is ignored.
+    argument_for: dict[str, object] = {
         "target": subject.target,
         "tensor-parallel": subject.tp,
         "engine-verdict": subject.engines,
@@ -109,7 +110,7 @@ def validate_checkpoint(
         "serving-command": command,
     }
     in_ignored_family = {name for name, rule in RULES.items() if rule.family.name in ignored}
-    selected_by_flags = tuple(name for name, value in flag_of_rule.items() if value and name not in in_ignored_family)
+    selected_by_flags = tuple(name for name, value in argument_for.items() if value and name not in in_ignored_family)
 
     loaded_profile = None if profile is None else load_profile(profile)
     if depth is None and str(device) not in ("auto", "cpu"):  # only the forward pass uses a GPU
@@ -133,8 +134,9 @@ def validate_checkpoint(
         progress=progress or no_progress,
     )
     result = check(location, options)
-    if config is not None:
-        result.report = without_lines(result.report)
+    if config is not None:  # line numbers mean nothing for a config that is not a file
+        findings = [finding.model_copy(update={"line": None}) for finding in result.report.findings]
+        result.report = result.report.model_copy(update={"findings": findings})
     elif weights is None and any(recorded.fixable for recorded in result.found):  # `fix` works only on files
         from eagle3_spec.commands.fix.advice import with_fix_advice  # not imported for a valid draft
 

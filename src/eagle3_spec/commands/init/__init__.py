@@ -87,12 +87,13 @@ def propose(
         raise UsageError(
             f"Trainers cannot read a target from a {container.title}. Give the model that it was converted from."
         )
-    spec = opened_target.spec
-    target_config = language_model(opened_target.config)
+    target_spec = opened_target.spec
     reference = None if like is None else _open_reference(like)
 
-    choices = choose_settings(spec, target_config, reference, chosen_trainer, draft_vocab_size)
-    choices += chosen_trainer.choose_taps(spec, requested_taps, reference, chosen_trainer)
+    choices = choose_settings(
+        target_spec, language_model(opened_target.config), reference, chosen_trainer, draft_vocab_size
+    )
+    choices += chosen_trainer.choose_taps(target_spec, requested_taps, reference, chosen_trainer)
     values = _PLAIN_DRAFT | {key: value for choice in choices for key, value in choice.values.items()}
     config = chosen_trainer.build_config(values, opened_target)
 
@@ -100,7 +101,8 @@ def propose(
     if errors := result.draft_errors:
         raise UsageError(printable(f"init cannot make a valid config from these inputs. {errors[0].finding.message}"))
     assert result.report.parameters is not None
-    cautions = [*_size_cautions(result.draft.from_weights, spec), *_serving_cautions(result, spec, chosen_trainer)]
+    cautions = list(_size_cautions(result.draft.from_weights, target_spec))
+    cautions += _serving_cautions(result, target_spec, chosen_trainer)
     return Proposal(config, list(map(str, choices)), cautions, result.report.parameters.total)
 
 

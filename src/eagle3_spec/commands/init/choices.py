@@ -1,6 +1,7 @@
 """Choose each setting of a new draft, with a reason for the user. The algorithm's `Trainer` chooses the taps.
 
-`target_config` is the part of the target's config.json that describes its language model.
+`reference` is the draft that --like names. `target_config` is the part of the target's config.json that describes
+its language model.
 """
 
 import math
@@ -68,12 +69,13 @@ def choose_settings(
 
 
 def _check_value_types(target_config: Config) -> None:
-    """Reject a value of the wrong type. It would be treated as missing, and the draft would silently get a default."""
+    """Reject a value of the wrong type, which would otherwise be silently replaced by a default."""
 
     def reject(key: str, value: object, expected: str) -> UsageError:
         return UsageError(f"The target's {key} is {show(value)}, but should be {expected}. Correct its config.")
 
-    if isinstance(theta := rope_settings(target_config).get("rope_theta") or target_config.get("rope_theta"), str):
+    theta = rope_settings(target_config).get("rope_theta") or target_config.get("rope_theta")
+    if isinstance(theta, str):
         raise reject("rope_theta", theta, "a number")
     for key in _NUMBER_KEYS:
         if not isinstance(target_config.get(key), int | float | None):
@@ -103,8 +105,6 @@ def _draft_vocab_size(target: TargetSpec, requested: int | None, reference: Refe
 
 
 class _AttentionSizes(NamedTuple):
-    """The sizes of the attention, named after their config keys."""
-
     num_attention_heads: int
     num_key_value_heads: int
     head_dim: int
@@ -179,7 +179,7 @@ def _reference_options(reference: Reference, trainer: Trainer) -> list[Choice]:
         options["num_hidden_layers"] = spec.num_hidden_layers
     kept = {key: value for key, value in options.items() if key in trainer.options}
     conflicting = [key for key in trainer.exclusive_options if key in kept]
-    for key in conflicting[1:]:
+    for key in conflicting[1:]:  # the trainer supports only one of these at a time
         del kept[key]
     choices = [Choice(kept, f"copied from {reference.name}")] if kept else []
     if dropped := [_OPTION_TITLES.get(key, key) for key in options if key not in kept]:
@@ -236,11 +236,12 @@ def _portable_scaling(rope_type: str, target: TargetSpec, target_config: Config)
 
 
 def _dtype(target: TargetSpec) -> Choice:
-    # SGLang crashes unless both models run in one dtype. With --dtype auto, that may not be the dtype in the config.
-    in_sglang = engine_for("sglang").forced_dtype(target) or auto_dtype(target.dtype, target.model_type)
-    if target.dtype in ("bfloat16", "float16", "float32") and auto_dtype(target.dtype, "llama") == in_sglang:
+    # SGLang crashes unless both models run in the same dtype, and it may not run the target in its config's dtype.
+    target_runs_in = engine_for("sglang").forced_dtype(target) or auto_dtype(target.dtype, target.model_type)
+    is_usual = target.dtype in ("bfloat16", "float16", "float32")
+    if is_usual and auto_dtype(target.dtype, "llama") == target_runs_in:  # the draft is a Llama model
         return Choice({"dtype": target.dtype}, _FROM_TARGET)
-    dtype = "float16" if in_sglang == "float16" else "bfloat16"
+    dtype = "float16" if target_runs_in == "float16" else "bfloat16"
     return Choice({"dtype": dtype}, "the dtype that SGLang runs the target in")
 
 
