@@ -1,4 +1,4 @@
-"""A lazy view of one draft and its target. Each part is read at most once."""
+"""A lazy view of one draft and its target."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -11,13 +11,13 @@ from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.sidefiles import side_map, side_quantisation
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.io.arrays import has_numbers, read_maps, read_vector
+from eagle3_spec.io.arrays import can_unpack, is_within_file, read_maps, read_vector
 from eagle3_spec.io.containers import Container
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.jsondoc import JsonDocument
 from eagle3_spec.io.locate import Location, read_config_file
 from eagle3_spec.io.runs import nested_checkpoints
-from eagle3_spec.io.weights import Weights, nested_checkpoints_note, not_checked, read_weights, unsafe_pickles
+from eagle3_spec.io.weights import Weights, nested_checkpoints_note, not_checked_note, read_weights, unsafe_pickles
 from eagle3_spec.report.validation import Contract, Parameters
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
@@ -47,7 +47,7 @@ class Checkpoint:
         self._config_is_in_weights = location.config_container is not None
         # If the config is in the weights file, reading its header gives the list of tensors too.
         self.with_weights = (with_weights or self._config_is_in_weights) and not location.is_config_only
-        self.target_files = target
+        self.target_files = target  # the target's files, whereas `target` only describes its config
         self.target = target.spec if target else None
         self._stops_at_config = not with_weights
         self.similarity = cache(self._similarity)
@@ -56,7 +56,7 @@ class Checkpoint:
     def _config(self) -> JsonDocument | FileFault | None:
         """The config, or the reason why it cannot be read. None if the config is in an unreadable weights file."""
         if self._config_is_in_weights:
-            data = self._files.config
+            data = self._weights.config
             return None if data is None else JsonDocument(self.location.config_name, "{}", data, [])
         if not self.location.is_config_only and self.location.config_name not in self.source.names:
             return _missing_config(self.location)
@@ -70,12 +70,12 @@ class Checkpoint:
         return self._config if isinstance(self._config, JsonDocument) else None
 
     @cached_property
-    def _files(self) -> Weights:
+    def _weights(self) -> Weights:
         return read_weights(self.source, self.location.chosen)
 
     @property
     def weights(self) -> Weights | None:
-        return self._files if self.with_weights else None
+        return self._weights if self.with_weights else None
 
     @property
     def stored_tensors(self) -> dict[str, StoredTensor]:
@@ -91,23 +91,21 @@ class Checkpoint:
     def stored_weight_shape(self, tensor: StoredTensor) -> tuple[int, ...] | None:
         """Return the shape that a packed matrix's weight_shape tensor holds, or None if it cannot be read."""
         is_readable = tensor.shape == (2,) and tensor.dtype in INTEGERS and not tensor.strides
-        is_within_file = is_readable and tensor.offset + tensor.span <= self.source.size(tensor.file)
-        return read_vector(self.source, tensor) if is_within_file else None
+        return read_vector(self.source, tensor) if is_readable and is_within_file(self.source, tensor) else None
 
     @cached_property
     def faults(self) -> list[FileFault]:
-        """All problems with the draft's files."""
         if self._config is None:
             # At depth config, only config problems are reported, so a damaged header must count as one.
             damage = ("file-corrupt", "file-truncated") if self._stops_at_config else ()
-            faults = self._files.faults
+            faults = self._weights.faults
             return [replace(fault, kind="config-syntax") if fault.kind in damage else fault for fault in faults]
         faults = list(self._config.faults) if isinstance(self._config, JsonDocument) else [self._config]
         weights = None if self.other_model_kind else self.weights
         if weights:
             faults += weights.faults
         if self.location.other_models:
-            faults.append(not_checked(self.location.other_models))
+            faults.append(not_checked_note(self.location.other_models))
         if self.location.is_one_file:
             return faults
         read_files = weights.files if weights else []
@@ -137,15 +135,15 @@ class Checkpoint:
     def unsupported(self) -> str | None:
         """The reason why this draft's tensors cannot be checked, although they may be valid."""
         if not self.has_config:
-            return self._files.unsupported if self._config_is_in_weights else None
+            return self._weights.unsupported if self._config_is_in_weights else None
         if self.tensors:
             files = [] if self.location.chosen else self.source.names
-            names = [*self.tensors, *(tensor.name for tensor in self._files.shadowed)]
+            names = [*self.tensors, *(tensor.name for tensor in self._weights.shadowed)]
             if adapter := unmerged_adapter(files, names):
                 return adapter
         variant = self.unsupported_structure or unsupported_storage(self.quantisation, self.tensors)
         if not variant and self.tensors:
-            variant = unknown_weights(self._matched)
+            variant = unknown_weights(self._unchecked_layout)
         if variant:
             return f"This is an {self.algorithm.title} variant with {variant}. eagle3-spec cannot check its tensors."
         return self.weights.unsupported if self.weights else None
@@ -158,10 +156,10 @@ class Checkpoint:
 
     def blocked(self) -> Blocked:
         """Return the exception that explains why the config or the tensor layout is not available."""
-        if not self.has_config and not self.unsupported:
-            return Blocked("this is not an EAGLE-3 draft" if self.other_model_kind else "the config could not be read")
         if self.unsupported:
             return Blocked("this variant is unsupported")
+        if not self.has_config:
+            return Blocked("this is not an EAGLE-3 draft" if self.other_model_kind else "the config could not be read")
         if self.location.is_config_only:
             return Blocked("only a config file was given, without weights")
         return Blocked("the weights could not be read")
@@ -174,7 +172,7 @@ class Checkpoint:
 
     @cached_property
     def quantisation(self) -> dict[str, Any]:
-        """The quantiser's settings, from the config or else from hf_quant_config.json."""
+        """The config's quantization_config. If that names no quant_algo, hf_quant_config.json fills in the gaps."""
         in_config = self.document.data.get("quantization_config") if self.document else None
         in_config = in_config if isinstance(in_config, dict) else {}
         if self.location.is_one_file or in_config.get("quant_algo"):
@@ -199,11 +197,12 @@ class Checkpoint:
         """The stored tensors, matched with the tensors that the algorithm expects."""
         if self.weights is None or not self.has_layout:
             raise self.blocked()
-        return self._matched
+        return self._unchecked_layout
 
     @cached_property
-    def _matched(self) -> Layout:
-        return match_tensors(self.from_config, self.tensors, self.parsed.unreadable, self._files.complete)
+    def _unchecked_layout(self) -> Layout:
+        """The layout without the test of `has_layout`, which depends on it through `unsupported`."""
+        return match_tensors(self.from_config, self.tensors, self.parsed.unreadable, self._weights.complete)
 
     @property
     def complete_layout(self) -> Layout | None:
@@ -222,9 +221,8 @@ class Checkpoint:
             return sorted([*self.tensors.values(), *self.weights.shadowed], key=lambda tensor: tensor.file)
         spec = self.from_config
         # With the full vocabulary, tie_word_embeddings or a null draft_vocab_size means that no lm_head is stored.
-        has_no_lm_head = not spec.reduced and (
-            spec.tie_word_embeddings or self.parsed.data.get("draft_vocab_size", 0) is None
-        )
+        is_size_null = self.parsed.data.get("draft_vocab_size", 0) is None
+        has_no_lm_head = not spec.reduced and (spec.tie_word_embeddings or is_size_null)
         return [tensor for tensor in usual_tensors(spec) if not (has_no_lm_head and tensor.name == HEAD)]
 
     @cached_property
@@ -237,7 +235,7 @@ class Checkpoint:
 
     @cached_property
     def contract(self) -> Contract | None:
-        """The lowest contract that the draft meets."""
+        """The lowest contract (schema version) that the draft meets. None if the config is invalid."""
         if not self.has_config or self.parsed.violations:
             return None
         return self.algorithm.contract(self)
@@ -275,7 +273,7 @@ class Checkpoint:
 
     def is_intact(self, tensor: StoredTensor) -> bool:
         """Return False if the tensor is cut off, or if its file is so damaged that its bytes may have shifted."""
-        return tensor.file not in self._damaged_files and tensor.offset + tensor.span <= self.source.size(tensor.file)
+        return tensor.file not in self._damaged_files and is_within_file(self.source, tensor)
 
     @cached_property
     def _damaged_files(self) -> set[str | None]:
@@ -309,7 +307,7 @@ class Checkpoint:
         """Return whether two norm weights hold the same values."""
         if (first.shape, first.dtype) != (second.shape, second.dtype) or len(first.shape) != 1:
             return False
-        is_readable = has_numbers(first) and self.has_layout
+        is_readable = can_unpack(first) and self.has_layout
         return is_readable and read_vector(self.source, first) == read_vector(self.source, second)
 
 

@@ -15,16 +15,16 @@ from eagle3_spec.spec.tensors.table import FC, FINAL_NORM, HEAD
 
 # The sample consists of this many pairs of adjacent rows.
 PAIRS = 128
-# docs/weights.md gives the measurements behind these thresholds.
+# docs/evidence.md gives the measurements behind these thresholds.
 _MIN_MISPLACED = 4
 _SAME_ROW_COSINE = 0.8
 _OTHER_ROW_COSINE = 0.55
-_MIN_NONZERO_ROWS = 0.9
+_MIN_NONZERO_SHARE = 0.9
 # These limit how much is read.
 _FC_COLUMNS = 768
 _SEARCHED_COLUMNS = 512
 _SEARCHED_TOKENS = 64
-_BAND_ROWS = 1024
+_ROWS_PER_READ = 1024
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,11 @@ class Misplaced:
 
 @dataclass(frozen=True)
 class HeadMatch:
-    """All the measures of how well lm_head matches the vocabulary map and the target."""
-
     direct: list[Match]
     """Comparisons of the Gram matrices, then of the rows. Only the first works for an lm_head trained from scratch."""
     through_fc: list[Match]
     """For each aux hidden state, the comparison after projecting the rows back through the final norm and fc."""
     misplaced: list[Misplaced]
-    """The misplaced rows that were found for the sampled tokens."""
 
     @property
     def has_misplaced_rows(self) -> bool:
@@ -66,53 +63,53 @@ class HeadMatch:
 
 
 def match_head(
-    draft: Checkpoint, tokens: list[int], target: Source, table: StoredTensor, sure_evidence: float
+    draft: Checkpoint, tokens: list[int], target: Source, target_head: StoredTensor, strong_evidence: float
 ) -> HeadMatch | None:
-    """Compare the draft's lm_head with the target's, which is `table`. Return None if the target's rows are damaged.
+    """Compare the draft's lm_head with the target's. Return None if the target's rows are damaged.
 
-    `tokens` holds the target token of each draft row. `sure_evidence` is the evidence that proves a match.
+    `tokens` holds the target token of each draft row. Evidence of at least `strong_evidence` proves a match.
     """
     rows = [2 * pair + side for pair in spread(len(tokens) // 2, PAIRS) for side in (0, 1)]
     draft_rows = read_rows(draft.source, draft.layout.tensors[HEAD], rows)
-    target_rows = read_rows(target, table, [tokens[row] for row in rows])
-    if not np.isfinite(target_rows).all() or target_rows.any(1).mean() < _MIN_NONZERO_ROWS:
+    target_rows = read_rows(target, target_head, [tokens[row] for row in rows])
+    if not np.isfinite(target_rows).all() or target_rows.any(1).mean() < _MIN_NONZERO_SHARE:
         return None
-    direct = [_match(_gram(draft_rows), _gram(target_rows))]
-    if draft_rows.shape == target_rows.shape:
-        direct.append(_match(draft_rows, target_rows))
-    match = HeadMatch(direct, _through_fc(draft, draft_rows, target_rows), [])
+    gram_match = _match(_gram(draft_rows), _gram(target_rows))
+    through_fc = _through_fc(draft, draft_rows, target_rows)
     if draft_rows.shape != target_rows.shape:
-        return match
+        return HeadMatch([gram_match], through_fc, [])
+    match = HeadMatch([gram_match, _match(draft_rows, target_rows)], through_fc, [])
     cosines = (_centred_unit(draft_rows) * _centred_unit(target_rows)).sum(1)
     # If lm_head matches the map but its rows differ from the target's, it was trained from scratch. It then has no
     # copied rows that could be misplaced.
-    if match.evidence >= sure_evidence and np.count_nonzero(cosines > _SAME_ROW_COSINE) < _MIN_MISPLACED:
+    if match.evidence >= strong_evidence and np.count_nonzero(cosines > _SAME_ROW_COSINE) < _MIN_MISPLACED:
         return match
     dissimilar = [rows[index] for index in np.flatnonzero(cosines < _OTHER_ROW_COSINE)]
-    return replace(match, misplaced=_find_misplaced(draft, tokens, target, table, dissimilar, target_rows.mean(0)))
+    misplaced = _find_misplaced(draft, tokens, target, target_head, dissimilar, target_rows.mean(0))
+    return replace(match, misplaced=misplaced)
 
 
 def _find_misplaced(
-    draft: Checkpoint, tokens: list[int], target: Source, table: StoredTensor, dissimilar: list[int], centre: Values
+    draft: Checkpoint, tokens: list[int], target: Source, target_head: StoredTensor, dissimilar: list[int], mean: Values
 ) -> list[Misplaced]:
-    """For draft rows that do not resemble their token's target row, search all of lm_head for a row that does."""
+    """Search the draft's lm_head for the target's rows of the tokens that the `dissimilar` rows are mapped to."""
     if len(dissimilar) < _MIN_MISPLACED:
         return []
     head = draft.layout.tensors[HEAD]
-    columns = np.array(spread(table.shape[1], _SEARCHED_COLUMNS))
+    columns = np.array(spread(target_head.shape[1], _SEARCHED_COLUMNS))
 
     def directions(source: Source, tensor: StoredTensor, rows: Iterable[int]) -> Values:
-        return _normalised(read_rows(source, tensor, rows, columns) - centre[columns])
+        return _normalised(read_rows(source, tensor, rows, columns) - mean[columns])
 
     searched_tokens = [tokens[dissimilar[index]] for index in spread(len(dissimilar), _SEARCHED_TOKENS)]
-    target_rows = directions(target, table, searched_tokens)
-    bands = (range(start, min(start + _BAND_ROWS, len(tokens))) for start in range(0, len(tokens), _BAND_ROWS))
-    cosines = np.concatenate([directions(draft.source, head, band) @ target_rows.T for band in bands])
+    target_rows = directions(target, target_head, searched_tokens)
+    parts = (range(start, min(start + _ROWS_PER_READ, len(tokens))) for start in range(0, len(tokens), _ROWS_PER_READ))
+    cosines = np.concatenate([directions(draft.source, head, rows) @ target_rows.T for rows in parts])
     best_rows = cosines.argmax(0).tolist()
     best_cosines = cosines.max(0)
     # Similar tokens have similar rows, so the row must also be clearly less similar to the token that it is mapped to.
     mapped_tokens = [tokens[row] for row in best_rows]
-    as_mapped = (directions(draft.source, head, best_rows) * directions(target, table, mapped_tokens)).sum(1)
+    as_mapped = (directions(draft.source, head, best_rows) * directions(target, target_head, mapped_tokens)).sum(1)
     is_misplaced = (best_cosines > _SAME_ROW_COSINE) & (best_cosines - as_mapped > _SAME_ROW_COSINE - _OTHER_ROW_COSINE)
     return [Misplaced(best_rows[index], searched_tokens[index]) for index in np.flatnonzero(is_misplaced)]
 
@@ -147,7 +144,7 @@ def _normalised(rows: Values) -> Values:
 
 
 def _gram(rows: Values) -> Values:
-    """Return the cosine between every two rows, with 0 for rows of the same pair."""
+    """Return the Gram matrix: the cosine between every two rows, but 0 for rows of the same pair."""
     unit = _centred_unit(rows)
     pair = np.arange(len(rows)) // 2
     gram: Values = (unit @ unit.T) * (pair[:, None] != pair)
@@ -160,7 +157,7 @@ def _match(draft_rows: Values, target_rows: Values) -> Match:
     The neighbour in the map is the baseline, because neighbouring tokens have similar rows even under a wrong map.
     """
     draft_rows, target_rows = _centred_unit(draft_rows), _centred_unit(target_rows)
-    neighbours = target_rows[np.arange(len(target_rows)) ^ 1]
+    neighbours = target_rows[np.arange(len(target_rows)) ^ 1]  # the other row of each pair
     by_pair = np.sort((draft_rows * (target_rows - neighbours)).sum(1).reshape(-1, 2).mean(1))
     # An outdated map is still right for some rows. A trimmed mean, with Yuen's standard error, ignores those rows.
     kept = by_pair[len(by_pair) // 5 : -(len(by_pair) // 5)]

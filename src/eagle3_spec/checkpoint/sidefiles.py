@@ -1,4 +1,4 @@
-"""Read the optional files next to config.json: quantisation settings, tokenizer settings and vocabulary maps."""
+"""Read the optional "side files" next to config.json, such as quantisation settings and vocabulary maps."""
 
 from contextlib import suppress
 from typing import Any
@@ -21,7 +21,7 @@ _QUANTISER_FILES = {
 }
 
 
-def _read_optional_json(location: Location, name: str) -> dict[str, Any] | None:
+def read_optional_json(location: Location, name: str) -> dict[str, Any] | None:
     """Return a JSON file's content: None if the file is missing, and an empty dict if it cannot be read."""
     if location.is_config_only or name not in location.source.names:
         return None
@@ -34,17 +34,12 @@ def _read_optional_json(location: Location, name: str) -> dict[str, Any] | None:
 def side_quantisation(location: Location, only: str | None = None) -> dict[str, Any]:
     """Return the first quantiser file's settings as a quantization_config. `only` limits the search to one method."""
     for name, method in _QUANTISER_FILES.items():
-        if only in (None, method) and (content := _read_optional_json(location, name)) is not None:
+        if only in (None, method) and (content := read_optional_json(location, name)) is not None:
             nested = content.get("quantization")
             settings = nested if isinstance(nested, dict) else content
             is_kv_cache_only = "quant_algo" in settings and not settings["quant_algo"]
             return {} if is_kv_cache_only else settings | {"quant_method": method}
     return {}
-
-
-def has_tokenizer_code(location: Location) -> bool:
-    """Return whether the tokenizer has custom code, which needs trust_remote_code."""
-    return bool((_read_optional_json(location, "tokenizer_config.json") or {}).get("auto_map"))
 
 
 def side_map(source: Source, rows: int, vocab_size: int) -> tuple[str, list[int]] | None:
@@ -53,7 +48,7 @@ def side_map(source: Source, rows: int, vocab_size: int) -> tuple[str, list[int]
 
     for name in (name for name in MAP_FILES if name in source.names):
         with suppress(FileFault, UnsupportedFile):
-            for tensor in read_torch_file(source, name, skip_others=True).tensors:
+            for tensor in read_torch_file(source, name, only_tensors=True).tensors:
                 if (tensor.name, tensor.shape) == (MAP_IN_FILE, (rows,)) and tensor.dtype in INTEGERS:
                     tokens = list(read_vector(source, tensor))
                     return (name, tokens) if all(0 <= token < vocab_size for token in tokens) else None

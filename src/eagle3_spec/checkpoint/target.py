@@ -10,9 +10,9 @@ from typing import Any
 
 from eagle3_spec.algorithms import ALGORITHMS
 from eagle3_spec.caching import cached_property
-from eagle3_spec.checkpoint.sidefiles import has_tokenizer_code, side_quantisation
+from eagle3_spec.checkpoint.sidefiles import read_optional_json, side_quantisation
 from eagle3_spec.errors import CannotCheckError, UsageError
-from eagle3_spec.io.arrays import row_bytes, spread, unpack
+from eagle3_spec.io.arrays import is_within_file, row_bytes, spread, unpack
 from eagle3_spec.io.containers import CONTAINERS, holds_config
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, unreadable
 from eagle3_spec.io.jsondoc import read_json
@@ -59,7 +59,8 @@ class Target:
 
     @cached_property
     def has_tokenizer_code(self) -> bool:
-        return has_tokenizer_code(self.location)
+        """Whether the tokenizer has custom code, which needs trust_remote_code."""
+        return bool((read_optional_json(self.location, "tokenizer_config.json") or {}).get("auto_map"))
 
     @cached_property
     def _weight_map(self) -> dict[str, str] | None:
@@ -96,7 +97,7 @@ class Target:
             return None
         with suppress(FileFault, UnsupportedFile):  # for example, a clone that has only Git LFS pointers
             stored = self._find(_NAME_ENDINGS[name])
-            if (first := next(stored, None)) is None:
+            if (first := next(stored, None)) is None:  # a tied lm_head is not stored
                 return self.table(EMBEDDING) if name == HEAD and self.spec.may_be_tied else None
             return next(filter(self._is_readable, chain([first], stored)), None)
         return None
@@ -132,10 +133,10 @@ class Target:
 
     def _is_readable(self, tensor: StoredTensor) -> bool:
         is_plain_float = tensor.dtype in FLOATS and not tensor.strides and tensor.shape[-1:] == (self.spec.hidden_size,)
-        return is_plain_float and tensor.offset + tensor.span <= self.location.source.size(tensor.file)
+        return is_plain_float and is_within_file(self.location.source, tensor)
 
     def compare(self, name: str, source: Source, draft_tensor: StoredTensor) -> Similarity | None:
-        """Compare a sample of the draft's rows with the target's. Return None if they cannot be compared."""
+        """Compare a sample of the rows of `draft_tensor`, which is in `source`, with the target's, if possible."""
         target_tensor = self.table(name)
         if target_tensor is None or draft_tensor.shape[1:] != target_tensor.shape[1:]:
             return None

@@ -17,9 +17,12 @@ _STRUCT_CODES = {
 _MAX_MAP_BYTES = 16_000_000
 
 
-def has_numbers(tensor: StoredTensor) -> bool:
-    """Return whether `unpack` can decode the tensor's dtype."""
+def can_unpack(tensor: StoredTensor) -> bool:
     return tensor.dtype in _STRUCT_CODES or tensor.dtype == "BF16"
+
+
+def is_within_file(source: Source, tensor: StoredTensor) -> bool:
+    return tensor.offset + tensor.span <= source.size(tensor.file)
 
 
 def unpack(dtype: str, raw: bytes) -> tuple[Any, ...]:
@@ -53,9 +56,8 @@ def row_bytes(source: Source, tensor: StoredTensor, rows: Iterable[int]) -> byte
 def tensor_ranges(source: Source, tensor: StoredTensor, ranges: list[Range]) -> Iterator[bytes]:
     """Yield the bytes of each range. Positions count from the start of the tensor."""
     if tensor.strides is None:
-        return source.read_ranges(
-            tensor.file, [(tensor.offset + start, tensor.offset + stop) for start, stop in ranges]
-        )
+        in_file = [(tensor.offset + start, tensor.offset + stop) for start, stop in ranges]
+        return source.read_ranges(tensor.file, in_file)
     return (tensor_bytes(source, tensor, start, stop) for start, stop in ranges)
 
 
@@ -98,7 +100,7 @@ def read_maps(source: Source, layout: Layout) -> VocabMaps:
 
 
 def _read_map(source: Source, layout: Layout, name: str) -> tuple[Any, ...] | None:
-    if not layout.fits(name) or not has_numbers(tensor := layout.tensors[name]):
+    if not layout.fits(name) or not can_unpack(tensor := layout.tensors[name]):
         return None
     if tensor.span > _MAX_MAP_BYTES:
         raise CannotCheckError(f"The vocabulary map {name} has {tensor.elements:,} entries, which is too many to read.")

@@ -14,7 +14,7 @@ FaultKind = Literal["config-missing", "weights-missing", "gguf-tokenizer"] | _An
 
 FETCH_AGAIN = "Download or export the file again."
 EXPORT_HINT = "Export the draft with its trainer's export command, and validate the folder that it writes."
-SNIFF_BYTES = 256
+SNIFF_BYTES = 256  # enough of a file's start to recognise its type
 
 
 @dataclass(eq=False)

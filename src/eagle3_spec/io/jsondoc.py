@@ -18,6 +18,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 _MAX_DUPLICATES = 20
 
+# The patterns for comments and commas also match whole strings, so that they find nothing inside a string.
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _RAW_STRING = re.compile(_STRING.encode())
 _COMMENT = re.compile(rf"{_STRING}|(//[^\n]*+|#[^\n]*+|/\*(?s:.*?)(?:\*/|\Z))")
@@ -25,6 +26,9 @@ _TRAILING_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[\]}}])")
 _GAP = re.compile(r"[ \t\r\n,:]*")
 _DECODER = json.JSONDecoder()
 _SAVE_AS_UTF8 = "Save the file as UTF-8 without a byte-order mark, because transformers reads no other encoding."
+
+_Members = dict[str | int, tuple[int, int]]
+"""For each key of an object or index of a list: (start of the member, start of its value) in the text."""
 
 
 @dataclass
@@ -36,22 +40,20 @@ class JsonDocument:
     """The file's text with comments and trailing commas blanked out, so that line numbers stay the same."""
     data: dict[str, Any]
     faults: list[FileFault]
-    _children: dict[int, dict[str | int, tuple[int, int]]] = field(default_factory=dict)
+    _members_at: dict[int, _Members] = field(default_factory=dict)
+    """A cache of `_members`, by the position of the object or list in `text`."""
 
     def line(self, path: ConfigPath) -> int | None:
         """Return the line of the key at this path. If the key is missing, return the line of its nearest parent."""
         value_start = _skip_gap(self.text, 0)
         key_start = None
         for step in path:
-            if step not in (children := self._children_at(value_start)):
+            if value_start not in self._members_at:
+                self._members_at[value_start] = _members(self.text, value_start)
+            if step not in (members := self._members_at[value_start]):
                 break
-            key_start, value_start = children[step]
+            key_start, value_start = members[step]
         return None if key_start is None else _line_at(self.text, key_start)
-
-    def _children_at(self, start: int) -> dict[str | int, tuple[int, int]]:
-        if start not in self._children:
-            self._children[start] = {step: (key, value) for step, key, value in _members(self.text, start)}
-        return self._children[start]
 
 
 def read_json(source: Source, name: str, limit: int = MAX_CONFIG_BYTES, max_values: int = MAX_VALUES) -> JsonDocument:
@@ -65,18 +67,18 @@ def read_json(source: Source, name: str, limit: int = MAX_CONFIG_BYTES, max_valu
 def check_values(name: str, raw: bytes, limit: int) -> None:
     """Check the number of JSON values before parsing, because parsed JSON takes far more memory than its text."""
 
-    def values(start: int, end: int) -> int:
+    def count_values(start: int, end: int) -> int:
         return raw.count(b",", start, end) + raw.count(b"[", start, end) + raw.count(b"{", start, end)
 
-    if values(0, len(raw)) <= limit:
+    if count_values(0, len(raw)) <= limit:
         return
     seen = start = 0
     for string in _RAW_STRING.finditer(raw):  # count again, without the commas and brackets inside strings
-        seen += values(start, string.start())
+        seen += count_values(start, string.start())
         start = string.end()
         if seen > limit:
             break
-    if seen + values(start, len(raw)) > limit:
+    if seen + count_values(start, len(raw)) > limit:
         raise over_limit(name, "contains too many JSON values", f"{limit:,}")
 
 
@@ -162,9 +164,8 @@ def _blank_out(name: str, text: str, pattern: re.Pattern[str], description: str,
         line = _line_at(text, starts[0])
         more = f" (and {len(starts) - 1:,} more)" if len(starts) > 1 else ""
         message = f"{name} has {description} on line {line}{more}, which JSON does not allow."
-        faults.append(
-            FileFault("config-syntax", name, message, f"Remove the {description.removeprefix('a ')}.", line=line)
-        )
+        hint = f"Remove the {description.removeprefix('a ')}."
+        faults.append(FileFault("config-syntax", name, message, hint, line=line))
     return blanked
 
 
@@ -200,7 +201,8 @@ def _duplicate_faults(document: JsonDocument, duplicates: _Duplicates) -> Iterat
         return
     for path, value in walk(document.data):
         _, pairs = duplicates.get(id(value), (None, []))
-        for key in (key for key, times in Counter(key for key, _ in pairs).items() if times > 1):
+        key_counts = Counter(key for key, _ in pairs)
+        for key in (key for key, times in key_counts.items() if times > 1):
             first = next(pair_value for pair_key, pair_value in pairs if pair_key == key)
             key_path = (*path, key)
             values = f"it is set to {show(first)} first and to {show(value[key])} last. Only the last value is used"
@@ -224,19 +226,19 @@ def _line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def _members(text: str, start: int) -> Iterator[tuple[str | int, int, int]]:
-    """Yield (key or index, start of the member, start of its value) for the object or list that begins at `start`."""
+def _members(text: str, start: int) -> _Members:
+    """Locate the members of the object or list that begins at `start`. Any other value has none."""
+    members: _Members = {}
     if text[start] not in "{[":
-        return
+        return members
     position = _skip_gap(text, start + 1)
-    index = 0
     while text[position] not in "}]":
-        step: str | int = index
+        step: str | int = len(members)
         member_start = position
         if text[start] == "{":
             step, position = _DECODER.raw_decode(text, position)
             position = _skip_gap(text, position)
-        yield step, member_start, position
+        members[step] = member_start, position
         _, value_end = _DECODER.raw_decode(text, position)
         position = _skip_gap(text, value_end)
-        index += 1
+    return members

@@ -38,12 +38,12 @@ class Location:
     hub: HubName | None = None
     """The Hub repository, if any. Its `file` is the subfolder that holds the model."""
     other_models: tuple[str, ...] = ()
-    """If a single-file model was picked from a folder: the other single-file models there, and any config.json."""
+    """If a single-file model, such as a GGUF, was picked from a folder: the others there, and any config.json."""
 
     @property
     def folder(self) -> Path | None:
-        """The absolute path of the folder. None unless the source is a local folder."""
-        if isinstance(self.source, LocalSource) and not self.source.revision:
+        """The absolute path of a local folder, or None for any other source."""
+        if isinstance(self.source, LocalSource) and not self.source.revision:  # the Hub's cache has a revision
             return self.source.folder.resolve()
         return None
 
@@ -128,7 +128,7 @@ def config_in_memory(label: str, config: dict[str, Any]) -> Location:
 
 
 def local_checkpoint(reference: str) -> Path | None:
-    """Return the folder of a local source, or the file itself for a config file with no weights next to it."""
+    """Return a local source's folder, or its config file if no weights are next to it. None if it is not local."""
     if not os.path.lexists(path := os.path.expanduser(reference)):  # noqa: PTH111
         return None
     if os.path.isdir(path):  # noqa: PTH112 (`locate` might read the header of every weights file in it)
@@ -165,11 +165,9 @@ def _locate_on_hub(label: str, name: HubName, may_download: bool, is_draft: bool
         raise SourceError(f"{name.repo} has no file or folder {path}.")
     location = Location(label, Subfolder(source, folder) if folder else source, hub=replace(name, file=folder or None))
     # People often link to the page of config.json or of the README when they mean the whole repository.
-    return (
-        _locate_file(location, file)
-        if file != CONFIG and _is_config_or_weights(file)
-        else _locate_in_folder(location, is_draft)
-    )
+    if file != CONFIG and _is_config_or_weights(file):
+        return _locate_file(location, file)
+    return _locate_in_folder(location, is_draft)
 
 
 def _locate_in_folder(folder: Location, is_draft: bool) -> Location:

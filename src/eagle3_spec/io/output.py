@@ -33,7 +33,10 @@ def _remove_at_exit(folder: str) -> Iterator[None]:
 
 @contextmanager
 def new_folder(out: Path, nbytes: int, allow_empty: bool = False) -> Iterator[Path]:
-    """Yield a temporary folder to write `nbytes` into. If the block succeeds, move the content to `out`."""
+    """Yield a temporary folder to write `nbytes` into. If the block succeeds, move the content to `out`.
+
+    With `allow_empty`, `out` may be an empty folder. That folder is kept, and the files are moved into it.
+    """
     try:
         refuse_existing(out, allow_empty)
         parent = out if out.is_dir() else out.parent
@@ -76,7 +79,7 @@ def replace_file(out: Path, data: bytes) -> None:
 def _replace_by_renaming(out: Path, data: bytes) -> bool:
     """Write a temporary file and rename it to `out`.
 
-    Return False if `out` must be written in place: it is a device, a pipe, a mounted file or in a read-only folder.
+    Return False if `out` is a device, a pipe, a mounted file, a read-only file or in a read-only folder.
     """
     destination = out.resolve()
     is_stream = out.absolute().match("/dev/std*") or out.parent.name == "fd"  # even if redirected to a file

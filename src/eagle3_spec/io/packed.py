@@ -12,7 +12,6 @@ from eagle3_spec.spec.tensors.packed import INTEGER_BITS, NVFP4, PACKED_INTEGERS
 from eagle3_spec.spec.tensors.stored import FP8, GGUF_SCALES, TORCH_NAMES, StoredTensor
 
 Values = NDArray[np.float32]
-Mask = NDArray[np.bool_]
 
 # The value of each 4-bit NVFP4 code.
 _E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
@@ -21,11 +20,11 @@ _E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2
 @cache
 def _fp8_values(dtype: str) -> Values:
     """Return a table of the value of each of the 256 bytes in this FP8 type."""
-    bits = 3 if "E4" in dtype else 2
-    bias = 2 ** (6 - bits) - (0 if "FNUZ" in dtype else 1)
-    exponent, mantissa = np.divmod(np.arange(128), 2**bits)
+    mantissa_bits = 3 if "E4" in dtype else 2
+    bias = 2 ** (6 - mantissa_bits) - (0 if "FNUZ" in dtype else 1)
+    exponent, mantissa = np.divmod(np.arange(128), 2**mantissa_bits)
     # A zero exponent marks a subnormal number, which has no leading 1.
-    magnitudes = ((exponent > 0) + mantissa / 2**bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    magnitudes = ((exponent > 0) + mantissa / 2**mantissa_bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
     if dtype == "F8_E5M2":
         magnitudes[0x7C] = np.inf
         magnitudes[0x7D:] = np.nan
@@ -45,7 +44,7 @@ def as_floats(dtype: str, raw: bytes) -> Values:
 
 def unpack_rows(source: Source, tensor: StoredTensor, start: int, stop: int) -> Values:
     """Return the dequantised values of rows `start` to `stop` of a packed matrix."""
-    raw = np.frombuffer(_row_bytes(source, tensor, start, stop), np.uint8).reshape(stop - start, -1)
+    raw = np.frombuffer(_read_row_range(source, tensor, start, stop), np.uint8).reshape(stop - start, -1)
     if tensor.dtype in GGUF_SCALES:
         import gguf  # slow to import
 
@@ -56,10 +55,10 @@ def unpack_rows(source: Source, tensor: StoredTensor, start: int, stop: int) -> 
     scale, *extras = tensor.scales
     has_one_scale = len(scale.shape) < 2
     scale_rows = (0, 1) if has_one_scale else (start, stop)
-    factors = as_floats(scale.dtype, _row_bytes(source, scale, *scale_rows))
+    factors = as_floats(scale.dtype, _read_row_range(source, scale, *scale_rows))
     if tensor.dtype == NVFP4:
         values = _E2M1[_nibbles(raw)]
-        factors = factors * as_floats(extras[0].dtype, _row_bytes(source, extras[0], 0, 1))
+        factors = factors * as_floats(extras[0].dtype, _read_row_range(source, extras[0], 0, 1))
     else:
         values = _integers(tensor.dtype, raw).astype(np.float32)
     groups = values.reshape(len(factors), -1)  # a view, so changing it changes `values`
@@ -69,7 +68,7 @@ def unpack_rows(source: Source, tensor: StoredTensor, start: int, stop: int) -> 
     return values
 
 
-def _row_bytes(source: Source, tensor: StoredTensor, start: int, stop: int) -> bytes:
+def _read_row_range(source: Source, tensor: StoredTensor, start: int, stop: int) -> bytes:
     row_size = tensor.nbytes // (tensor.shape[0] if tensor.shape else 1)
     return tensor_bytes(source, tensor, start * row_size, stop * row_size)
 
@@ -82,16 +81,16 @@ def _integers(dtype: str, raw: NDArray[np.uint8]) -> NDArray[np.int16]:
     if dtype == SIGNED_INT8:
         return raw.view(np.int8).astype(np.int16)
     bits = PACKED_INTEGERS[dtype]
-    return (_nibbles(raw) if bits == 4 else raw).astype(np.int16) - np.int16(1 << bits - 1)
+    return (_nibbles(raw) if bits == 4 else raw).astype(np.int16) - np.int16(2 ** (bits - 1))  # stored with an offset
 
 
 def _zero_points(source: Source, tensor: StoredTensor, start: int, stop: int) -> NDArray[Any]:
     """Return the zero points of these rows. Packed zero points run down the columns, not along the rows."""
     zero_points = tensor.scales[1]
     if zero_points.dtype == "I8":
-        return np.frombuffer(_row_bytes(source, zero_points, start, stop), np.int8)
+        return np.frombuffer(_read_row_range(source, zero_points, start, stop), np.int8)
     per_word = 32 // INTEGER_BITS[tensor.dtype]
-    words = np.frombuffer(_row_bytes(source, zero_points, start // per_word, -(-stop // per_word)), "<i4")
+    words = np.frombuffer(_read_row_range(source, zero_points, start // per_word, -(-stop // per_word)), "<i4")
     by_column = np.ascontiguousarray(words.reshape(-1, zero_points.shape[1]).T).view(np.uint8)
     return _integers(tensor.dtype, by_column).T[start % per_word :][: stop - start]
 
@@ -121,7 +120,7 @@ def block_scales(tensor: StoredTensor, raw: bytes) -> list[NDArray[np.uint16]]:
     return [blocks[:, position] & 0x7FFF for position in GGUF_SCALES[tensor.dtype]]
 
 
-def zero_units(tensor: StoredTensor, raw: bytes) -> Mask:
+def zero_units(tensor: StoredTensor, raw: bytes) -> NDArray[np.bool_]:
     """Return a mask of the units whose values are all zero, or whose bytes are all zero."""
     if scales := block_scales(tensor, raw):
         return np.asarray(np.bitwise_or.reduce(scales) == 0, bool)

@@ -58,7 +58,7 @@ def _find_checkpoints(run: Path, label: str) -> RunFolder:
     subfolders = _subfolders(children)
     draft_folders = _draft_folders(subfolders, run)
     weights = [path for path in children if is_weight_file(path.name)]
-    single_files = [path for path in weights if holds_config(path.name)]
+    single_files = [path for path in weights if holds_config(path.name)]  # whole models, such as GGUF files
     has_only_single_files = bool(single_files) and single_files == weights
     # An incomplete draft at the top level may be a failed final save, so it is validated too.
     has_top_draft = not has_only_single_files and _has_draft_files(run)
@@ -84,10 +84,10 @@ def _subfolders(children: list[Path]) -> list[Path]:
     """Return the visible folders and broken links among `children` and in "checkpoints", in natural order."""
     paths = []
     for child in children:
-        is_collection = child.name == "checkpoints" and child.is_dir()
-        if not is_collection or _has_draft_files(child):
+        is_checkpoints_folder = child.name == "checkpoints" and child.is_dir()
+        if not is_checkpoints_folder or _has_draft_files(child):
             paths.append(child)
-        if is_collection:
+        if is_checkpoints_folder:
             paths += child.iterdir()
     visible = (path for path in paths if not path.name.startswith("."))
     return sorted((path for path in visible if os.path.isdir(path) or not os.path.exists(path)), key=_natural_order)
@@ -96,7 +96,8 @@ def _subfolders(children: list[Path]) -> list[Path]:
 def _draft_folders(subfolders: list[Path], run: Path) -> list[Path]:
     """Return the folder of the draft for each subfolder that is a checkpoint.
 
-    A subfolder that is named like a checkpoint counts even if it is empty, so that a failed save fails the run.
+    An empty subfolder counts too, so that a failed save fails the run. It needs a usual name for a checkpoint, or a
+    name that differs only in its numbers from that of a subfolder with files.
     """
     draft_in = {path: _find_draft_folder(path) for path in subfolders}
     with_files = {path for path in subfolders if _has_draft_files(draft_in[path])}
@@ -109,7 +110,7 @@ def _draft_folders(subfolders: list[Path], run: Path) -> list[Path]:
     # If several names lead to one draft, the last wins: a real folder beats a link such as "latest".
     checkpoints.sort(key=lambda path: (not path.is_symlink(), _is_numbered(path)))
     unique = {_real_path(draft_in[path]): path for path in checkpoints}
-    unique.pop(run.resolve(), None)
+    unique.pop(run.resolve(), None)  # a link back to the run's own folder
     return [draft_in[path] for path in sorted(unique.values(), key=_natural_order)]
 
 
@@ -122,7 +123,7 @@ def _find_draft_folder(checkpoint: Path) -> Path:
 
 
 def _has_draft_files(folder: Path) -> bool:
-    """Return whether the folder has a draft's weights or a draft's config."""
+    """Return whether the folder has a draft's weights or config, or is a numbered save of the training state."""
     names = [path.name for path in folder.glob("*")]
     if any(map(_DRAFT_WEIGHTS.fullmatch, names)) or (_is_numbered(folder) and any(map(is_training_state, names))):
         return True

@@ -14,9 +14,9 @@ from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 # A sample has up to this many rows and columns. The rows are read in blocks of consecutive rows.
-ROWS = 256
-COLUMNS = 1024
-_BLOCK = 16
+_ROWS = 256
+_COLUMNS = 1024
+_BLOCK_ROWS = 16
 # The share of non-zero values that `non_randomness` needs, and the share that `true_dtype` needs.
 MIN_DENSITY = 0.6
 _MIN_DENSITY_FOR_DTYPE = 0.8
@@ -32,7 +32,7 @@ _WIDE_RATIO = 300
 _TINY_MEDIAN = 1e-7
 _USUAL_MEDIANS = (1e-4, 30)
 _BELOW_FP8_PRECISION = 2**20 - 1  # all but the first three of float32's 23 fraction bits
-# Random values are exact powers of two at most this many times as often as they are comparable values.
+# In random values, powers of two are at most this many times as common as the values that `_rounding` compares.
 _MOST_BY_CHANCE = 1.5
 
 Columns = NDArray[np.int64]
@@ -40,8 +40,6 @@ Columns = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Sample:
-    """The statistics of a sample of one weight."""
-
     rms: float
     evenness: float
     """The mean magnitude divided by the RMS: 0.8 for a normal distribution, and 1 if all magnitudes are equal."""
@@ -67,17 +65,17 @@ class Sample:
 
 def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns: Columns | None = None) -> Values:
     """Return these rows of a floating-point or packed tensor as float32. A vector counts as one row."""
-    # Up to _BLOCK consecutive rows share one read.
-    groups = groupby(enumerate(rows), lambda numbered: (numbered[1] - numbered[0], numbered[0] // _BLOCK))
+    # Up to _BLOCK_ROWS consecutive rows share one read. For consecutive rows, row minus index is constant.
+    groups = groupby(enumerate(rows), lambda numbered: (numbered[1] - numbered[0], numbered[0] // _BLOCK_ROWS))
     runs = [[row for _, row in group] for _, group in groups]
     if tensor.block:
         unpacked = (unpack_rows(source, tensor, run[0], run[-1] + 1) for run in runs)
         return np.concatenate([block if columns is None else block.take(columns, 1) for block in unpacked])
     width = tensor.shape[-1]
     dtype = np.dtype("<u2" if tensor.dtype == "BF16" else tensor.type_name)
-    length = width * dtype.itemsize
+    row_size = width * dtype.itemsize
     blocks = []
-    for raw in tensor_ranges(source, tensor, [(run[0] * length, (run[-1] + 1) * length) for run in runs]):
+    for raw in tensor_ranges(source, tensor, [(run[0] * row_size, (run[-1] + 1) * row_size) for run in runs]):
         block = np.frombuffer(raw, dtype).reshape(-1, width)
         blocks.append(block if columns is None else block.take(columns, 1))
     stored = np.concatenate(blocks)
@@ -90,15 +88,15 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     """Read evenly spaced rows and columns of the tensor, and return their statistics."""
     width = tensor.shape[-1]
     height = tensor.elements // width
-    starts = (block * _BLOCK for block in spread(math.ceil(height / _BLOCK), ROWS // _BLOCK))
-    rows = [row for start in starts for row in range(start, min(start + _BLOCK, height))]
-    values = read_rows(source, tensor, rows, np.array(spread(width, COLUMNS)))
+    starts = (block * _BLOCK_ROWS for block in spread(math.ceil(height / _BLOCK_ROWS), _ROWS // _BLOCK_ROWS))
+    rows = [row for start in starts for row in range(start, min(start + _BLOCK_ROWS, height))]
+    values = read_rows(source, tensor, rows, np.array(spread(width, _COLUMNS)))
     peak = float(max(values.max(), -values.min())) or 1.0
     not_positive = float(np.count_nonzero(values <= 0) / values.size)
     rounding = 0.0 if tensor.block else _rounding(values)
     has_equal_rows = len(values) > 1 and bool((values == values[0]).all())
 
-    subsample = values[::_BLOCK].ravel()
+    subsample = values[::_BLOCK_ROWS].ravel()
     nonzero = subsample[subsample != 0]
     grid = _grid(nonzero) if len(nonzero) >= _MIN_VALUES else None
     # Pruning leaves only large values. They hardly vary, so they would look like a mislabelled dtype.
@@ -157,7 +155,7 @@ def _rounding(values: Values) -> float:
     values doubles. So count the powers of two, and compare them with the next representable value or, for values on
     a coarse grid, with 1.5 times a power of two. In random values, these are about equally common.
     """
-    fractions = values.view(np.uint32) & 0x7F_FFFF
+    fractions = values.view(np.uint32) & 0x7F_FFFF  # the fraction bits, which are all 0 in a power of two
     powers = np.count_nonzero(fractions == 0) - np.count_nonzero(values == 0)
     comparable = max(np.count_nonzero(fractions == fraction) for fraction in (0x01_0000, 0x40_0000))
     return float((powers - _MOST_BY_CHANCE * comparable) / math.sqrt(powers + _MOST_BY_CHANCE**2 * comparable + 1))

@@ -27,7 +27,7 @@ _FLOAT16_OVERFLOW = 65520.0
 class _Limits:
     """Thresholds for one float type, as bit patterns without the sign. Such patterns sort like the magnitudes."""
 
-    infinite: int | None
+    infinite: int | None  # None if the type has no infinity
     nan: int
     large: int | None = None
     """The smallest magnitude that overflows float16."""
@@ -69,8 +69,6 @@ class Tally:
 
 @dataclass
 class Scan:
-    """The result of scanning one tensor's values."""
-
     nan: Tally = field(default_factory=Tally)
     infinite: Tally = field(default_factory=Tally)
     large: Tally = field(default_factory=Tally)
@@ -149,10 +147,11 @@ def _scan(source: Source, tensor: StoredTensor, start: int, stop: int) -> Scan:
     limits = _LIMITS[tensor.dtype]
     item_size = BITS[tensor.dtype] // 8
     sign = 1 << (8 * item_size - 1)
-    first_suspect = limits.large or limits.infinite or limits.nan
+    first_non_finite = limits.infinite or limits.nan
+    first_special = limits.large or first_non_finite
     unsigned, signed = np.dtype(f"<u{item_size}"), np.dtype(f"<i{item_size}")
     word_mask = np.full(8 // item_size, value_mask(tensor.dtype), unsigned).view("<u8")[0]
-    has_short_rows = tensor.shape[-1:] < (MIN_ZERO_RUN,)
+    has_short_rows = tensor.shape[-1:] < (MIN_ZERO_RUN,)  # _may_have_zero_run could miss such a row of zeros
     scan = Scan()
     offset = start // item_size
     peak = 0
@@ -160,18 +159,20 @@ def _scan(source: Source, tensor: StoredTensor, start: int, stop: int) -> Scan:
         bits = np.frombuffer(chunk, unsigned)
         # The unsigned maximum is the negative value of largest magnitude. The signed maximum is the largest positive.
         negative, positive = int(bits.max()) - sign, int(bits.view(signed).max())
-        scan.all_zero &= max(negative, positive) <= 0
+        largest = max(negative, positive)
+        scan.all_zero &= largest <= 0
         if has_short_rows or _may_have_zero_run(bits, word_mask):
             scan.chunks_with_zeros.append((offset, offset + len(bits)))
         scan.any_negative |= negative > 0
-        if max(negative, positive) < (limits.infinite or limits.nan):
-            peak = max(peak, negative, positive)
+        if largest < first_non_finite:
+            peak = max(peak, largest)
         if limits.negative_zero_is_nan:
             scan.nan.add_mask(bits == sign, offset)
-        elif max(negative, positive) >= first_suspect:
+        elif largest >= first_special:
             _count_special_values(bits & (sign - 1), limits, scan, offset)
         offset += len(bits)
-    scan.peak = _magnitude(tensor.dtype, peak)
+    decode = as_floats if tensor.dtype in FP8 else unpack  # as_floats would overflow on a large float64
+    scan.peak = float(decode(tensor.dtype, peak.to_bytes(item_size, "little"))[0])
     return scan
 
 
@@ -192,13 +193,7 @@ def _may_have_zero_run(bits: NDArray[Any], mask: np.uint64) -> bool:
     return len(bits) < MIN_ZERO_RUN or int(np.count_nonzero(words & mask)) < len(words)
 
 
-def _magnitude(dtype: str, bits: int) -> float:
-    raw = bits.to_bytes(BITS[dtype] // 8, "little")
-    return float((as_floats if dtype in FP8 else unpack)(dtype, raw)[0])
-
-
 def _count_special_values(magnitudes: NDArray[Any], limits: _Limits, scan: Scan, offset: int) -> None:
-    """Count the NaN, infinite and very large values, and add them to the scan."""
     scan.nan.add_mask(magnitudes >= limits.nan, offset)
     if limits.infinite:
         scan.infinite.add_mask(magnitudes == limits.infinite, offset)

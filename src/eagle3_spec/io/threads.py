@@ -18,7 +18,7 @@ _BYTES_PER_READ = 4 * 2**20
 
 @contextmanager
 def thread_pool(threads: int | None = None) -> Iterator[ThreadPoolExecutor]:
-    """Yield a pool, by default with one thread per core. An error or an interrupt cancels the waiting tasks."""
+    """Yield a pool whose waiting tasks are cancelled after an error or an interrupt."""
     pool = ThreadPoolExecutor(threads or min(os.cpu_count() or 1, _MAX_THREADS))
     try:
         yield pool
@@ -44,8 +44,9 @@ def read_in_parallel(path: Path, name: str, start: int, buffer: memoryview) -> N
             if file.readinto(part) < len(part):
                 raise unreadable(name, "it became shorter while it was being read")
 
+    offsets = list(range(0, len(buffer), _BYTES_PER_READ))
     try:
         with thread_pool() as pool:
-            list(map_large(pool, fill, list(range(0, len(buffer), _BYTES_PER_READ)), lambda _: len(buffer)))
+            list(map_large(pool, fill, offsets, lambda _: len(buffer)))
     except OSError as error:
         raise unreadable(name, error.strerror) from None

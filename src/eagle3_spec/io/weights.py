@@ -19,6 +19,7 @@ from eagle3_spec.wording import are, clip, count, listing
 MAX_INDEX_BYTES = 64_000_000
 _SKIPPED_BY_ENGINES = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
 _TRAINING_STATE = re.compile(r"training_state.*\.pt|.*(optim|scheduler|model)_state.*\.pt|.*\.(distcp|ckpt)")
+# The files that a trainer saves next to the weights, so that it can resume.
 _OPTIMISER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state)[^/]*\.(pt|pth|bin)")
 _SHARD = re.compile(r"(?P<prefix>.*-)(?P<number>[0-9]{5})(?P<suffix>-of-(?P<total>[0-9]{5})\..*)")
 _SAVE_AGAIN = "Save the checkpoint again, so that the index and the shards agree."
@@ -60,11 +61,6 @@ def is_weight_file(name: str) -> bool:
     return container_of(name) is not None and name not in _SKIPPED_BY_ENGINES and not name.startswith(".")
 
 
-def is_optimiser_state(name: str) -> bool:
-    """Return whether this is a file that a trainer saves next to the weights so that it can resume."""
-    return _OPTIMISER_STATE.fullmatch(name) is not None
-
-
 def is_training_state(name: str) -> bool:
     """Return whether this is a raw training checkpoint, which holds both the weights and the trainer's state."""
     return _TRAINING_STATE.fullmatch(name) is not None
@@ -93,23 +89,26 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
     # A single-file model is usually published next to other versions of itself, so those are not reported here.
     if files and not container.holds_config:
         weights.faults += _report_other_weights(source, container, files)
-    if source.partial and not weights.complete:
-        _excuse_missing_downloads(weights)
+    # Do not blame the draft for files that are missing from the Hub's cache. They may never have been downloaded.
+    missing = [fault for fault in weights.faults if fault.kind in ("weights-missing", "shard-index")]
+    if source.partial and not weights.complete and missing:
+        weights.faults = [fault for fault in weights.faults if fault not in missing]
+        weights.unsupported = "Some weights are not in the Hub's cache, and offline mode (HF_HUB_OFFLINE) is on."
     return weights
 
 
 def _report_other_weights(source: Source, container: Container, loaded: list[str]) -> Iterator[FileFault]:
     """Yield a fault for each other set of weights in the folder, to say that it was not checked."""
-    unchecked = [name for name in _weights_files(source) if name not in loaded]
+    unchecked = [name for name in _model_files(source) if name not in loaded]
     if single_files := [name for name in unchecked if holds_config(name)]:
-        yield not_checked(single_files)
-    if others := [name for name in unchecked if not holds_config(name) and not is_optimiser_state(name)]:
+        yield not_checked_note(single_files)
+    if others := [name for name in unchecked if not holds_config(name) and not _OPTIMISER_STATE.fullmatch(name)]:
         why = "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
         message = f"{are(others)} next to the {container.suffix} weights, and not checked. {why}"
         yield _stray(others[0], message, "warning", hint="Publish only one set of weights.")
 
 
-def not_checked(names: Sequence[str]) -> FileFault:
+def not_checked_note(names: Sequence[str]) -> FileFault:
     hint = "To check another file, give its path as the source."
     return _stray(names[0], f"{are(names)} in the folder too, and not checked.", "note", hint=hint)
 
@@ -126,7 +125,7 @@ def single_file_models(source: Source, prefer_draft: bool) -> list[str]:
     The list starts with a draft or with a target, as `prefer_draft` says. If there is no such model and the folder
     has a config.json, the list is empty: the folder is then treated as a checkpoint whose weights are missing.
     """
-    names = _weights_files(source)
+    names = _model_files(source)
     has_config = "config.json" in source.names
     has_index = any(container.index_name in source.names for container in CONTAINERS)
     if has_index or any(not holds_config(name) for name in names):
@@ -142,14 +141,6 @@ def is_single_file_draft(source: Source, name: str) -> bool:
         return read_contents(source, name).is_draft
     except (FileFault, UnsupportedFile):
         return True  # validating the file then reports why it cannot be read
-
-
-def _excuse_missing_downloads(weights: Weights) -> None:
-    """Do not blame the draft for files that are missing from the Hub's cache. They may never have been downloaded."""
-    missing = [fault for fault in weights.faults if fault.kind in ("weights-missing", "shard-index")]
-    if missing:
-        weights.faults = [fault for fault in weights.faults if fault not in missing]
-        weights.unsupported = "Some weights are not in the Hub's cache, and offline mode (HF_HUB_OFFLINE) is on."
 
 
 def unsafe_pickles(source: Source, chosen: str | None, already_read: list[str]) -> list[FileFault]:
@@ -171,7 +162,8 @@ def unsafe_pickles(source: Source, chosen: str | None, already_read: list[str]) 
     return faults
 
 
-def _weights_files(source: Source) -> list[str]:
+def _model_files(source: Source) -> list[str]:
+    """Return the weights files, without separate vocabulary maps and raw training checkpoints."""
     names = (name for name in source.names if is_weight_file(name) and name not in MAP_FILES)
     return [name for name in names if not is_training_state(name)]
 
@@ -180,7 +172,7 @@ def _files_to_load(source: Source, chosen: str | None) -> tuple[Container, list[
     """Return the container and the files that the engines load: every file of the first container that is present."""
     if chosen and (container := container_of(chosen)) and container.holds_config:
         return container, [chosen]
-    names = [name for name in _weights_files(source) if not holds_config(name)]
+    names = [name for name in _model_files(source) if not holds_config(name)]
     if chosen and chosen not in names:
         names.append(chosen)
     for container in CONTAINERS:
@@ -256,13 +248,14 @@ def _read_with_index(source: Source, weights: Weights, weight_map: dict[str, str
     if missing_shards := [shard for shard in shards if shard not in present]:
         is_stale_index = missing_shards == shards and weights.container.usual_name in files
         weights.add_unreadable(_missing_shards_fault(weights, missing_shards, is_stale_index))
-    names_in: dict[str, set[str]] = {}
+    tensors_in_shard: dict[str, set[str]] = {}
     for shard in sorted(set(shards) & present):
         if (tensors := _read_file(source, weights, shard)) is not None:
-            names_in[shard] = {tensor.name for tensor in tensors}
+            tensors_in_shard[shard] = {tensor.name for tensor in tensors}
             if duplicates := _add_tensors(weights, tensors):
                 report_mismatch(duplicates, f"duplicated: stored in {shard} and in another shard")
-    if not_found := [name for name, shard in weight_map.items() if shard in names_in and name not in names_in[shard]]:
+    in_readable_shards = ((name, shard) for name, shard in weight_map.items() if shard in tensors_in_shard)
+    if not_found := [name for name, shard in in_readable_shards if name not in tensors_in_shard[shard]]:
         report_mismatch(not_found, f"missing from the shard that {weights.index} points to")
         weights.complete = weights.complete and all(name in weights.tensors for name in not_found)
     elif unlisted := [name for name in weights.tensors if name not in weight_map]:
@@ -283,6 +276,7 @@ def _missing_shards_fault(weights: Weights, missing: list[str], is_stale_index: 
 
 def _read_without_index(source: Source, weights: Weights, files: list[str], chosen: str | None) -> None:
     usual_name = weights.container.usual_name
+    # The draft's own file is read first, so that any duplicate tensors are blamed on the other files.
     for name in sorted(files, key=lambda name: (name != chosen, name != usual_name, name)):
         tensors = _read_file(source, weights, name) or []
         may_be_stray = name not in (chosen, usual_name)
@@ -322,4 +316,5 @@ def _missing_shards_by_name(files: list[str]) -> list[str]:
 
 
 def _stray(file: str, message: str, severity: Severity, names: Sequence[str] = (), hint: str = _MOVE_OUT) -> FileFault:
+    """Describe a stray file: a weights file in the draft's folder that does not belong to the draft."""
     return FileFault("stray-weights", file, message, hint, tensors=names, severity=severity, fatal=False)

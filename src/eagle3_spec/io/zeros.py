@@ -15,7 +15,7 @@ from eagle3_spec.spec.tensors.stored import BITS, StoredTensor
 
 # With fewer values than this, a row or a column of a sparse matrix can be all zeros by chance.
 _MIN_LENGTH = 32
-# In a matrix with at least this share of zeros, only this many adjacent zero columns count as damage.
+# In a matrix with at least _SPARSE_SHARE zeros, it takes _MIN_SPARSE_COLUMNS adjacent zero columns to count as damage.
 _SPARSE_SHARE = 0.4
 _MIN_SPARSE_COLUMNS = 8
 
@@ -27,7 +27,7 @@ class Zeros:
     rows: list[Span]
     columns: list[Span]
     runs: list[Span]
-    """The flat indices of long runs that begin or end within a row, and that zero columns do not explain."""
+    """The long runs of zeros that neither zero rows nor zero columns explain, as indices into the flattened tensor."""
 
     def __bool__(self) -> bool:
         return bool(self.rows or self.columns or self.runs)
@@ -49,10 +49,7 @@ def find_zeros(source: Source, tensor: StoredTensor, scan: Scan, is_scale: bool 
         outside_zero_columns = is_zero & (~columns | is_zero_row[:, None])
         spans = _spans(outside_zero_columns.ravel(), min(width, MIN_ZERO_RUN), keep_ends=True)
         runs += [(first_row * width + start, first_row * width + stop) for start, stop in spans]
-    runs = [
-        run for run in _merge_spans(runs) if _overhang(run, width) > _MIN_LENGTH and run[1] - run[0] >= MIN_ZERO_RUN
-    ]
-    return Zeros(_spans(rows), _spans(columns), [run for run in runs if not _is_rounded(source, tensor, run)])
+    return Zeros(_spans(rows), _spans(columns), [run for run in _merge_spans(runs) if _is_damage(source, tensor, run)])
 
 
 def zero_shares(source: Source, tensor: StoredTensor, zeros: Zeros) -> NDArray[np.float64]:
@@ -64,20 +61,18 @@ def zero_shares(source: Source, tensor: StoredTensor, zeros: Zeros) -> NDArray[n
     return np.asarray((counts[counts < width] - zero_columns) / max(width - zero_columns, 1))
 
 
-def _is_rounded(source: Source, tensor: StoredTensor, run: Span) -> bool:
-    """Return whether quantisation caused the run.
-
-    One outlier can make the rest of its row round to the integer 0. Unlike damage, that is not stored as zero bytes.
-    """
-    middle = sum(run) // 2 * tensor.nbytes // tensor.elements
-    return tensor.dtype in PACKED_INTEGERS and any(tensor_bytes(source, tensor, middle, middle + 1))
-
-
-def _overhang(run: Span, width: int) -> int:
-    """Return how many of a run's zeros are outside whole rows. In a sparse matrix, a few are there by chance."""
+def _is_damage(source: Source, tensor: StoredTensor, run: Span) -> bool:
+    """Return whether a run of zeros is long, and is explained neither by zero rows nor by quantisation."""
     start, stop = run
-    whole_rows = max(stop // width + (-start // width), 0)
-    return stop - start - whole_rows * width
+    width = tensor.shape[-1]
+    first_whole_row = -(-start // width)
+    whole_rows = max(stop // width - first_whole_row, 0)
+    # In a sparse matrix, a few zeros next to a zero row are there by chance.
+    if stop - start < MIN_ZERO_RUN or stop - start - whole_rows * width <= _MIN_LENGTH:
+        return False
+    # One outlier can make the rest of its row round to the integer 0. Unlike damage, that is not stored as zero bytes.
+    middle = (start + stop) // 2 * tensor.nbytes // tensor.elements
+    return tensor.dtype not in PACKED_INTEGERS or not any(tensor_bytes(source, tensor, middle, middle + 1))
 
 
 def _suspect_rows(scan: Scan, width: int, height: int) -> list[Span]:

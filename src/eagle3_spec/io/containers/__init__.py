@@ -10,8 +10,6 @@ from eagle3_spec.io.sources.base import Source
 
 @dataclass(frozen=True)
 class Container:
-    """A file format that holds tensors."""
-
     suffix: str
     read: Callable[[Source, str], Contents]
     """The function that lists a file's tensors without reading their values. It raises FileFault for a broken file."""
@@ -21,7 +19,7 @@ class Container:
     """Whether loading such a file can run code. If so, the file is checked at every depth."""
 
     holds_config: bool = False
-    """Whether each file is a whole model with its own config, and so is never loaded together with another file."""
+    """Whether each file is a "single-file model": it has its own config, and is never loaded with another file."""
     title: str = ""
     """The format's name in messages, for a container that holds the config."""
     magic: bytes = b""

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +31,7 @@ from eagle3_spec.wording import clip, listing, show
 _CONVERT_AGAIN = "Convert the draft again, with a current convert_hf_to_gguf.py."
 _ROPE_DIVISORS = "rope_freqs.weight"
 _MAX_ROPE_DIVISORS = 2048
+_DTYPE_NAMES = {dtype.value: dtype.name for dtype in GGMLQuantizationType}
 _STANDARD_NAMES = {f"{module}.weight": f"{standard}.weight" for module, standard in TARGET_MODULES.items()}
 
 _MERGES, _SCORES, _TOKEN_TYPES = (f"tokenizer.ggml.{name}" for name in ("merges", "scores", "token_type"))
@@ -53,35 +53,38 @@ def read_gguf(source: Source, name: str) -> Contents:
     metadata = {key: value for key, value in header.metadata.items() if not isinstance(value, LongList)}
     if isinstance(tokens := header.metadata.get(TOKENS), LongList):
         metadata[TOKENS] = tokens.length
-    data_start = _data_start(name, header)
-    if (draft := gguf_architecture(metadata)) is None:
+    alignment = header.metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
+        raise corrupt(name, "its general.alignment is not a power of two")
+    data_start = header.end + -header.end % alignment
+    if (architecture := gguf_architecture(metadata)) is None:  # the file is not a draft
         tensors = [_listed_tensor(name, entry, data_start) for entry in header.entries]
         return Contents(tensors, config=config_of(metadata), standard_names=_STANDARD_NAMES)
-    _check_metadata(name, metadata, header, draft)
+    _check_metadata(name, metadata, header, architecture)
     tensors = [_draft_tensor(name, entry, data_start) for entry in header.entries]
-    faults = _layout_faults(name, source.size(name), tensors, data_start, _alignment(header))
+    faults = _layout_faults(name, source.size(name), tensors, data_start, alignment)
     stored = {tensor.name: tensor for tensor in tensors}
     rope_tensor = stored.pop(_ROPE_DIVISORS, None)
     rope_divisors = _rope_divisors(source, rope_tensor, metadata) if rope_tensor and not faults else None
-    if problem := next(_tokenizer_problems(source, name, header), None):
+    if problem := _tokenizer_problem(source, name, header):
         message = f"llama.cpp cannot load the tokenizer in {name}: {problem}."
         hint = "Convert the draft again, with the target's tokenizer files in the --target-model-dir folder."
         faults.append(FileFault("gguf-tokenizer", name, message, hint))
     shapes = {tensor.name: tensor.shape for tensor in stored.values()}
-    config = config_of(metadata, draft, shapes, rope_divisors)
+    config = config_of(metadata, architecture, shapes, rope_divisors)
     return Contents(list(stored.values()), faults, config=config, is_draft=True)
 
 
-def _check_metadata(name: str, metadata: dict[str, Any], header: Header, draft: Architecture) -> None:
+def _check_metadata(name: str, metadata: dict[str, Any], header: Header, architecture: Architecture) -> None:
     if metadata.get("split.count", 1) not in (0, 1):
         raise UnsupportedFile(f"{name} is one part of a split GGUF. Join the parts with `llama-gguf-split --merge`.")
-    if missing_keys := missing_metadata_keys(metadata, draft):
+    if missing_keys := missing_metadata_keys(metadata, architecture):
         empty = "" if header.entries else " The file has no tensors either."
         keys = listing(missing_keys, 8)
-        message = f"{name} is a GGUF of the architecture {draft.name}, but its metadata lacks {keys}.{empty}"
+        message = f"{name} is a GGUF of the architecture {architecture.name}, but its metadata lacks {keys}.{empty}"
         raise FileFault("config-missing", name, message, _CONVERT_AGAIN)
-    if fault := next(metadata_errors(metadata, header.types, draft), None):
-        raise FileFault("config-syntax", name, f"In {name}, {fault}.", _CONVERT_AGAIN)
+    if problem := next(metadata_errors(metadata, header.types, architecture), None):
+        raise FileFault("config-syntax", name, f"In {name}, {problem}.", _CONVERT_AGAIN)
 
 
 def _rope_divisors(source: Source, tensor: StoredTensor, metadata: dict[str, Any]) -> tuple[float, ...]:
@@ -95,25 +98,10 @@ def _rope_divisors(source: Source, tensor: StoredTensor, metadata: dict[str, Any
     return values
 
 
-def _alignment(header: Header) -> int:
-    """Return the alignment of the tensors in bytes, or 0 if the metadata's value is invalid."""
-    value = header.metadata.get("general.alignment", 32)
-    return value if type(value) is int and value > 0 and value.bit_count() == 1 else 0
-
-
-def _data_start(name: str, header: Header) -> int:
-    if not (alignment := _alignment(header)):
-        raise corrupt(name, "its general.alignment is not a power of two")
-    return header.end + -header.end % alignment
-
-
-def _type_name(entry: Entry) -> str:
-    return next((dtype.name for dtype in GGMLQuantizationType if dtype == entry.type_id), f"number {entry.type_id}")
-
-
 def _listed_tensor(file: str, entry: Entry, data_start: int) -> StoredTensor:
     """Describe a tensor without its block size. That is enough for a target, whose quantised tensors are not read."""
-    return StoredTensor(entry.name, _type_name(entry), entry.shape, file, data_start + entry.offset)
+    dtype = _DTYPE_NAMES.get(entry.type_id, f"number {entry.type_id}")
+    return StoredTensor(entry.name, dtype, entry.shape, file, data_start + entry.offset)
 
 
 def _draft_tensor(file: str, entry: Entry, data_start: int) -> StoredTensor:
@@ -145,33 +133,27 @@ def _layout_faults(
     return [truncated(file, size, end)] if tensors and size < end else []
 
 
-def _tokenizer_problems(source: Source, name: str, header: Header) -> Iterator[str]:
-    """Yield the reasons why llama.cpp (src/llama-vocab.cpp) would reject the tokenizer. Take only the first."""
+def _tokenizer_problem(source: Source, name: str, header: Header) -> str | None:
+    """Return the first reason why llama.cpp (src/llama-vocab.cpp) would reject the tokenizer."""
     metadata = header.metadata
     if (model := metadata.get(TOKENIZER)) in _WITHOUT_TOKENS:
-        return
+        return None
     for key, allowed in _TOKENIZER_KEY_TYPES.items():
         if (actual := header.types.get(key, allowed[0])) not in allowed:
-            yield f"{key} has the type {actual}, not {allowed[0]}"
+            return f"{key} has the type {actual}, not {allowed[0]}"
     needs_merges = model == "gemma4" or (model in BPE_TOKENIZERS and metadata.get(PRE_TOKENIZER) != "kimi-k2")
     for key in (TOKENIZER, TOKENS, *([_MERGES] if needs_merges else [])):
         if key not in metadata:
-            yield f"{key} is missing"
+            return f"{key} is missing"
     tokens: LongList = metadata[TOKENS]
     for key in (_SCORES, _TOKEN_TYPES):
-        if (length := _length(metadata.get(key, tokens))) < tokens.length:
-            yield f"{key} has {length:,} entries for {tokens.length:,} tokens"
-    if duplicate := _duplicate_token(source, name, tokens):
-        yield f"{TOKENS} lists {show(duplicate.decode(errors='replace'))} twice"
-
-
-def _duplicate_token(source: Source, name: str, tokens: LongList) -> bytes | None:
+        items = metadata.get(key, tokens)  # these two keys are optional
+        length = items.length if isinstance(items, LongList) else len(items)
+        if length < tokens.length:
+            return f"{key} has {length:,} entries for {tokens.length:,} tokens"
     # llama.cpp reads each token as a C string. It renames each empty token, so empty tokens may repeat.
     texts = Counter(token.partition(b"\0")[0] for token in read_strings(source, name, tokens))
     if len(texts) == tokens.length:
         return None
-    return next((text for text, times in texts.items() if text and times > 1), None)
-
-
-def _length(items: Sized | LongList) -> int:
-    return items.length if isinstance(items, LongList) else len(items)
+    duplicate = next((text for text, times in texts.items() if text and times > 1), None)
+    return f"{TOKENS} lists {show(duplicate.decode(errors='replace'))} twice" if duplicate else None

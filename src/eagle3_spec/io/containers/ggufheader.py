@@ -99,21 +99,21 @@ class _Reader:
             return ""
         return self.take(length).decode(errors="replace")
 
-    def skip_strings(self, number: int) -> None:
+    def skip_strings(self, count: int) -> None:
         """Skip an array of strings. A tokenizer has hundreds of thousands, so the inner loop must stay minimal."""
-        self.strings_seen += number
+        self.strings_seen += count
         if self.strings_seen > MAX_STRINGS:
             raise over_limit(self.name, "lists too many strings", f"{MAX_STRINGS:,}")
         length_at = _LENGTH.unpack_from
-        while number:
-            self.skip(self.number("Q"))
-            number -= 1
+        while count:
+            self.skip(self.number("Q"))  # reading this string's length refills the buffer
+            count -= 1
             buffer = self.buffer
             offset = self.position - self.buffer_start
             with suppress(struct.error, OverflowError):  # raised at the end of the buffer
-                while number:
+                while count:
                     offset += 8 + length_at(buffer, offset)[0]
-                    number -= 1
+                    count -= 1
             self.skip(self.buffer_start + offset - self.position)
 
     def value(self) -> tuple[Any, str]:
@@ -152,7 +152,7 @@ class _Reader:
 def read_header(source: Source, name: str) -> Header:
     reader = _Reader(source, name)
     check_placeholder(name, source.read(name, 0, min(reader.size, SNIFF_BYTES)))
-    if not b"GGUF".startswith(reader.take(min(reader.size, 4))):
+    if not b"GGUF".startswith(reader.take(min(reader.size, 4))):  # if the file is just "GG", the next read fails
         raise corrupt(name, "it does not start with the GGUF magic bytes")
     _check_version(name, reader.number("I"))
     tensor_count = reader.number("Q")
@@ -181,7 +181,7 @@ def read_strings(source: Source, name: str, strings: LongList) -> Iterator[bytes
 
 
 def _check_version(name: str, version: int) -> None:
-    if version in (2 << 24, 3 << 24):
+    if version in (2 << 24, 3 << 24):  # 2 or 3 with its bytes reversed
         raise UnsupportedFile(f"{name} is a big-endian GGUF, which eagle3-spec does not read.")
     if 3 < version < 100:
         raise UnsupportedFile(f"{name} uses GGUF version {version}, but eagle3-spec reads only versions 2 and 3.")

@@ -2,7 +2,7 @@
 
 import pickletools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, BinaryIO
@@ -105,6 +105,7 @@ class TensorView:
 
 def check_tensor_count(raw: bytes) -> None:
     """Reject a pickle with too many tensors early, because interpreting all of its opcodes would take seconds."""
+    # Counting the byte of BINPERSID is much faster than the pattern, and gives an upper bound.
     if raw.count(b"Q") > MAX_TENSORS and _STORAGE_REFERENCE.subn(b"", raw)[1] > MAX_TENSORS:
         raise HugePickle
 
@@ -113,22 +114,17 @@ def read_pickle(stream: BinaryIO) -> Any:
     """Read the next pickle as plain dicts, lists and tuples, with a TensorView in place of each tensor."""
     machine = _Machine()
     try:
-        for name, argument in _opcodes(stream):
-            machine.run(name, argument)
+        for number, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+            if number > _MAX_OPCODES:
+                raise HugePickle
+            machine.run(opcode.name, argument)
         return machine.stack.pop()
     except (IndexError, KeyError, ValueError, TypeError, OverflowError, DeprecationWarning) as error:
         raise BadPickle(str(error) if type(error) is ValueError else "its sequence of opcodes is invalid") from None
 
 
-def _opcodes(stream: BinaryIO) -> Iterator[tuple[str, Any]]:
-    for number, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-        if number > _MAX_OPCODES:
-            raise HugePickle
-        yield opcode.name, argument
-
-
 class _Machine:
-    """pickle's stack machine, limited to the opcodes that torch.save writes."""
+    """pickle's stack machine, limited to the opcodes that torch.save writes. Invalid operands raise TypeError."""
 
     def __init__(self) -> None:
         self.stack: list[Any] = []
@@ -142,7 +138,7 @@ class _Machine:
             self.stack.append(_CONSTANTS[name])
         elif name in _ACTIONS:
             _ACTIONS[name](self, argument)
-        elif name in ("INST", "EXT1", "EXT2", "EXT4"):
+        elif name in ("INST", "EXT1", "EXT2", "EXT4"):  # like GLOBAL, these import an object
             raise UnsafePickle(str(argument).replace(" ", "."))
         else:
             raise BadPickle(f"it uses the opcode {name}, which torch.save does not write for tensors")
@@ -158,9 +154,10 @@ class _Machine:
     def push_global(self, module: Any, name: Any) -> None:
         if not isinstance(module, str) or not isinstance(name, str):
             raise TypeError
-        if f"{module}.{name}" not in _ALLOWED and not _SAFE_BUT_UNSUPPORTED.fullmatch(f"{module}.{name}"):
-            raise UnsafePickle(f"{module}.{name}")
-        self.stack.append(_Global(f"{module}.{name}"))
+        full_name = f"{module}.{name}"
+        if full_name not in _ALLOWED and not _SAFE_BUT_UNSUPPORTED.fullmatch(full_name):
+            raise UnsafePickle(full_name)
+        self.stack.append(_Global(full_name))
 
     def set_items(self, items: list[Any]) -> None:
         # Allow only strings and integers as keys, because hashing a deeply nested tuple can take forever.
@@ -208,12 +205,13 @@ def _describe_call(function: Any, arguments: Any) -> Any:
         return None
     if function.name == _META:
         return OtherTensor.META
-    if function.name not in _ALLOWED:
+    if function.name not in _ALLOWED:  # so push_global found it in _SAFE_BUT_UNSUPPORTED
         return OtherTensor.UNSUPPORTED
     raise TypeError
 
 
 def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView | OtherTensor:
+    """Describe the result of a _rebuild_tensor call. If `dtype` is None, the tensor has its storage's dtype."""
     storage, offset, shape, strides = arguments[:4]
     if storage is OtherTensor.UNSUPPORTED or (isinstance(dtype, _Global) and dtype.name not in _DTYPES):
         return OtherTensor.UNSUPPORTED
@@ -230,8 +228,7 @@ def _view(arguments: tuple[Any, ...], dtype: Any) -> TensorView | OtherTensor:
     return TensorView(storage.key, storage.nbytes, type_name, offset, shape, strides)
 
 
-_Action = Callable[[_Machine, Any], object]
-_ACTIONS: dict[str, _Action] = {
+_ACTIONS: dict[str, Callable[[_Machine, Any], object]] = {
     **dict.fromkeys(("PROTO", "FRAME", "STOP"), lambda m, _: None),
     **dict.fromkeys(("PUT", "BINPUT", "LONG_BINPUT"), lambda m, index: m.memo.__setitem__(index, m.stack[-1])),
     **dict.fromkeys(("GET", "BINGET", "LONG_BINGET"), lambda m, index: m.stack.append(m.memo[index])),

@@ -69,7 +69,8 @@ def _header_length(name: str, first_bytes: bytes, nbytes: int) -> int:
         raise FileFault("file-corrupt", name, message, "Rename it to pytorch_model.bin, or export to safetensors.")
     if nbytes < 8:
         raise truncated(name, nbytes, 8, exact=False)
-    if length <= nbytes - 8 or first_bytes[8:9] == b"{":
+    may_be_real_header = length <= nbytes - 8 or first_bytes[8:9] == b"{"
+    if may_be_real_header:
         faults.check_size(name, "declares a header of", length, MAX_HEADER_BYTES)
     if length > MAX_HEADER_BYTES:
         raise corrupt(name, f"it is not a safetensors file, and starts with {first_bytes[:24]!r}")
@@ -91,7 +92,7 @@ def _parse_header(name: str, raw: bytes) -> _Pairs:
         raise corrupt(name, f"its header is not valid JSON ({clip(str(error))})") from None
     if not isinstance(pairs, _Pairs):
         raise corrupt(name, "its header is not a JSON object")
-    if len(pairs) - any(key == METADATA for key, _ in pairs) > MAX_TENSORS:
+    if len(pairs) - any(key == METADATA for key, _ in pairs) > MAX_TENSORS:  # the metadata is not a tensor
         raise _too_many(name)
     return pairs
 
@@ -105,7 +106,8 @@ def _reject(text: str) -> None:
 
 
 def _integer(text: str) -> int | float:
-    return _float(text) if text == "-0" or len(text) > 20 else int(text)  # as the library does
+    """Parse an integer like the library, which reads -0 and any number too long for 64 bits as a float."""
+    return _float(text) if text == "-0" or len(text) > 20 else int(text)
 
 
 def _float(text: str) -> float:
@@ -128,6 +130,7 @@ def _is_parsable(value: Any, depth: int) -> bool:
 
 
 def _metadata(name: str, values: list[Any]) -> dict[str, str]:
+    """Return the header's metadata. `values` has one item for each time that its key occurs."""
     if not values or values == [None]:
         return {}
     if len(values) > 1 or not isinstance(values[0], _Pairs):

@@ -18,19 +18,20 @@ from eagle3_spec.spec.tensors.stored import BITS, MAX_TENSORS, StoredTensor
 from eagle3_spec.wording import clip, listing
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_TRUNCATED_PICKLE_BYTES = 256 * 1024
+_TRUNCATED_PICKLE_BYTES = 256 * 1024  # how much of a truncated file is read to find its pickle
 _LEGACY_PICKLES = 5
 _NEWEST_VERSION = 10
 # The small entries that torch reads before the pickle, and the content that it accepts in each.
 _RECORDS = {
     **dict.fromkeys(("version", ".data/version"), rb"[1-9]\d{0,3}\s*"),
-    **{"byteorder": rb"little|big", ".storage_alignment": rb"\d+\s*"},
+    "byteorder": rb"little|big",
+    ".storage_alignment": rb"\d+\s*",
     **dict.fromkeys((".format_version", ".data/serialization_id"), rb"[\0-\x7f]*"),
 }
 
 
-def read_torch_file(source: Source, name: str, skip_others: bool = False) -> Contents:
-    """List the tensors of a .bin or .pt file. With `skip_others`, values that are not tensors are ignored."""
+def read_torch_file(source: Source, name: str, only_tensors: bool = False) -> Contents:
+    """List the tensors of a .bin or .pt file. With `only_tensors`, values that are not tensors are ignored."""
     nbytes = source.size(name)
     first_bytes = source.read(name, 0, min(nbytes, faults.SNIFF_BYTES))
     faults.check_placeholder(name, first_bytes)
@@ -41,16 +42,16 @@ def read_torch_file(source: Source, name: str, skip_others: bool = False) -> Con
         raw = archive.read("data.pkl")
         pickles.check_tensor_count(raw)
         state = pickles.read_pickle(io.BytesIO(raw))
-        if skip_others and isinstance(state, dict):
+        if only_tensors and isinstance(state, dict):
             state = {key: value for key, value in state.items() if isinstance(value, TensorView)}
     # Check for damage only after reading the pickle: torch ignores checksums, so it would still run an unsafe one.
-    archive.verified("data.pkl", raw)
+    archive.verify("data.pkl", raw)
     archive.check_directory()
     _check_records(archive)
     views = _tensor_views(name, state)
     tensors = [_locate_tensor(archive, key, view) for key, view in views.items()]
     contents = Contents(tensors, checksums=list(_checksums(archive, views)))
-    if raw.startswith((b"\x80\x04", b"\x80\x05")):
+    if raw.startswith((b"\x80\x04", b"\x80\x05")):  # the opcode PROTO and its argument
         message = f"{name} uses pickle protocol {raw[1]}, which torch.load(weights_only=True) rejects."
         hint = "Save the weights as safetensors."
         contents.faults.append(FileFault("file-corrupt", name, message, hint, severity="warning"))
@@ -94,16 +95,14 @@ def _tensor_views(name: str, state: Any) -> dict[str, TensorView]:
     if len(state) > MAX_TENSORS:
         raise _too_many(name)
     if meta_tensors := [key for key, value in state.items() if value is OtherTensor.META]:
-        message = (
-            f"{name} has no values for {listing(meta_tensors)}, because the weights were saved from the meta device."
-        )
+        shown = listing(meta_tensors)
+        message = f"{name} has no values for {shown}, because the weights were saved from the meta device."
         raise FileFault("weights-missing", name, message, "Load or gather the weights, and save them again.")
     if unread := [key for key, value in state.items() if value is OtherTensor.UNSUPPORTED]:
         message = f"{name} stores {listing(unread)} in an unsupported form, such as a sparse tensor."
         raise UnsupportedFile(f"{message} Save plain dense tensors.")
-    if non_tensors := [
-        key for key, value in state.items() if not (isinstance(key, str) and isinstance(value, TensorView))
-    ]:
+    non_tensors = [key for key, value in state.items() if not (isinstance(key, str) and isinstance(value, TensorView))]
+    if non_tensors:
         shown = listing(key if isinstance(key, str) else "a number" for key in non_tensors)
         message = f"{name} is a raw training checkpoint, not an export: it has {shown} where tensors are expected."
         raise FileFault("weights-missing", name, message, faults.EXPORT_HINT)
@@ -136,7 +135,7 @@ def _minimum_size(source: Source, name: str) -> int:
 
 def _check_records(archive: Archive) -> None:
     """Check the small entries that torch reads before the pickle."""
-    records = {key: archive.verified(key, archive.read(key)) for key in _RECORDS if key in archive.entries}
+    records = {key: archive.verify(key, archive.read(key)) for key in _RECORDS if key in archive.entries}
     if not records.keys() & {"version", ".data/version"}:
         raise corrupt(archive.name, "its zip archive has no version entry")
     if invalid := [key for key, data in records.items() if not re.fullmatch(_RECORDS[key], data)]:
@@ -163,7 +162,8 @@ def _locate_tensor(archive: Archive, key: str, view: TensorView) -> StoredTensor
 
 
 def _checksums(archive: Archive, views: dict[str, TensorView]) -> Iterator[Checksum]:
-    for entry, key in {f"data/{view.storage}": key for key, view in views.items()}.items():
+    tensor_in = {f"data/{view.storage}": key for key, view in views.items()}  # several tensors may share a storage
+    for entry, key in tensor_in.items():
         if (info := archive.entries[entry]).CRC:  # 0 means that checksums were turned off in torch
             yield Checksum(StoredTensor(key, "U8", (info.file_size,), archive.name, archive.start(entry)), info.CRC)
 
@@ -172,6 +172,6 @@ def _is_contiguous(view: TensorView) -> bool:
     expected = 1
     for length, stride in zip(reversed(view.shape), reversed(view.strides), strict=True):
         if length != 1 and stride != expected:
-            return 0 in view.shape
+            return 0 in view.shape  # the strides of an empty tensor do not matter
         expected *= length
     return True

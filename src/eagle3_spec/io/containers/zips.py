@@ -15,7 +15,7 @@ MAGIC = b"PK\x03\x04"
 LOCAL_HEADER = struct.Struct("<4s4xH16xHH")
 """An entry's own header: (magic, compression method, length of the name, length of the extra field)."""
 RESAVE = "Load the file with torch.load(weights_only=True), and save it as safetensors."
-_DIRECTORY_ENTRY = struct.Struct("<28xHHH12x")
+_DIRECTORY_ENTRY = struct.Struct("<28xHHH12x")  # unpacks to the three lengths that `_lengths` returns
 # The directory is followed by zip64's end record and locator, which torch always writes, or by the older end record.
 _END_64 = struct.Struct("<4sQ4xIIQQ16x4s4xQI")
 _END = struct.Struct("<4sHHHH")
@@ -92,16 +92,12 @@ class Archive:
             raise corrupt(self.name, "the records at its end do not match its zip directory")
 
     def _end_records_match(self) -> bool:
-        """Return whether the last entry is complete, and the end records give one disk and the right entry count."""
+        """Return whether the last entry is complete, and is followed by end records for one disk and all entries."""
         count = len(self._listed)
         last_lengths = _lengths(self._listed[-1])
         end = self._directory_start + sum(_DIRECTORY_ENTRY.size + sum(_lengths(entry)) for entry in self._listed)
-        if (
-            _DIRECTORY_ENTRY.unpack(
-                self._source.read(self.name, end - sum(last_lengths) - _DIRECTORY_ENTRY.size, _DIRECTORY_ENTRY.size)
-            )
-            != last_lengths
-        ):
+        last_start = end - sum(last_lengths) - _DIRECTORY_ENTRY.size
+        if _DIRECTORY_ENTRY.unpack(self._source.read(self.name, last_start, _DIRECTORY_ENTRY.size)) != last_lengths:
             return False
         tail = self._source.read(self.name, end, min(_END_64.size, self._source.size(self.name) - end))
         tail = tail.ljust(_END_64.size)
@@ -113,7 +109,7 @@ class Archive:
             check_size(self.name, "contains a pickle of", self.entries[key].file_size, MAX_PICKLE_BYTES)
         return self._source.read(self.name, self.start(key), self.entries[key].file_size)
 
-    def verified(self, key: str, data: bytes) -> bytes:
+    def verify(self, key: str, data: bytes) -> bytes:
         """Check an entry's data against its checksum, and return the data."""
         if self.entries[key].CRC not in (0, zlib.crc32(data)):  # 0 means that checksums were turned off in torch
             raise corrupt(self.name, f"its entry {key} does not match its checksum")

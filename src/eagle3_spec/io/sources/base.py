@@ -20,7 +20,7 @@ Progress = Callable[[str, int, int], None]
 
 
 def no_progress(task: str, done: int, total: int) -> None:
-    """Ignore a progress update. This is the default for callers that show no progress."""
+    """Ignore a progress update."""
 
 
 class Source(ABC):
@@ -90,5 +90,5 @@ class Source(ABC):
         return []
 
     def tree(self) -> tuple[list[str], list[str]]:
-        """Return (paths inside the folder, links that point outside it), including those in subfolders."""
+        """Return (the paths of the files, the links that lead outside the folder), including those in subfolders."""
         return self.names, []

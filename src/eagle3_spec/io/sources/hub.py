@@ -70,7 +70,7 @@ class HubSource(Source):
         self._cache = _CachedFiles(name, listing.commit, listing.checksums)
         self._prefixes: dict[str, bytes] = {}
         self._failure: CannotCheckError | None = None
-        # To write its hints, validate tries out `fix`, which reads the vocabulary maps and the sampled rows again.
+        # Small ranges are kept, because `validate` tries out `fix` for its hints, and so reads many of them twice.
         self._fetch_small = lru_cache(maxsize=64)(self._fetch)
 
     @property
@@ -84,6 +84,7 @@ class HubSource(Source):
         return self._cache.changed_files()
 
     def _is_cached(self, name: str) -> bool:
+        """Return whether the whole file is in the Hub's cache. With `may_download`, raise if that copy is damaged."""
         if not self._cache.has(name):
             return False
         if self._may_download:  # a run that reads only headers should not have to hash the whole file

@@ -88,6 +88,7 @@ def list_files(name: HubName) -> Listing:
         model = _ModelInfo.model_validate_json(response.content, strict=True)
     except ValidationError:
         raise BadResponse("the response is not a repository listing. Check HF_ENDPOINT and any proxy") from None
+    # The Hub's API calls a repository's files "siblings", and a file's relative path "rfilename".
     files = [file for file in model.siblings if not _UNSAFE_PATH.search(file.rfilename)]
     listed = {file.rfilename: file.lfs.sha256 or "" for file in files if file.lfs}
     # Some listings replace the checksums with asterisks.
@@ -96,7 +97,7 @@ def list_files(name: HubName) -> Listing:
 
 
 def timeout() -> float:
-    """Return the timeout for small requests. It is capped, because a long one would only delay the error message."""
+    """Return how many seconds a request may stall. The cap keeps a long timeout from delaying the error message."""
     return float(min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _MAX_TIMEOUT))
 
 
@@ -148,9 +149,8 @@ def _run_with_deadline(name: HubName, request: Callable[[], T], deadline: float)
     until = min(_FIRST_NOTICE, deadline)
     while not wait([outcome], until - waited).done:
         if until == deadline:
-            raise _DeadlinePassed(
-                f"a response was still not complete after {until:.0f} s. Check the network and any proxy"
-            )
+            hint = "Check the network and any proxy"
+            raise _DeadlinePassed(f"a response was still not complete after {until:.0f} s. {hint}")
         logging.getLogger("eagle3_spec").warning("Still waiting for %s from the Hub, after %d s.", name.repo, until)
         waited = until
         until = min(until + _NOTICE_INTERVAL, deadline)
@@ -179,6 +179,7 @@ def _error_for_user(name: HubName, error: BaseException, attempts: int) -> Eagle
         return SourceError(f"{name.repo} has no revision {name.revision}. Give a branch, a tag or a commit.")
     status = _http_status(error)
     is_rejected = status in (401, 403)
+    # A rejected org/name counts as missing, because it may be a mistyped local path.
     is_missing = isinstance(error, errors.RepositoryNotFoundError) or status == 404 or (name.bare and is_rejected)
     if is_missing and not isinstance(error, errors.EntryNotFoundError):
         not_local = "does not exist as a path, and " if name.bare else ""

@@ -86,21 +86,18 @@ class LocalSource(Source):
             raise unreadable(name, error.strerror) from None
 
     def path(self, name: str) -> Path:
+        """Return the file's path. The first call records the file's status, for `changed_files`."""
         if name not in self._first_status:
             self._first_status.setdefault(name, _status(self.folder / name))
         return self.folder / name
 
     def changed_files(self) -> list[str]:
-        return [
-            name for name, before in self._first_status.items() if _has_changed(before, _status(self.folder / name))
-        ]
+        statuses = self._first_status.items()
+        return [name for name, before in statuses if _has_changed(before, _status(self.folder / name))]
 
     def tree(self) -> tuple[list[str], list[str]]:
-        """Return (paths inside the folder, links that point outside it), including those in subfolders.
-
-        Copying such a link could publish a private file. The folders .git and .cache are single entries in the first
-        list, with a trailing slash, so that `fix` can report that it leaves them out.
-        """
+        # Links that lead outside are listed apart, because copying one could publish a private file. The folders .git
+        # and .cache are single entries with a trailing slash, so that `fix` can report that it leaves them out.
         root = self.folder.resolve()
         allowed_roots = [root]
         if root.parent.name == "snapshots":  # in the Hub's cache, every file is a link to ../../blobs
@@ -109,9 +106,9 @@ class LocalSource(Source):
         outside: list[str] = []
         for parent, folders, files in os.walk(root):
             links = [name for name in folders if Path(parent, name).is_symlink()]
-            hidden = [name for name in folders if name in (".git", ".cache") and name not in links]
-            inside += [f"{Path(parent, name).relative_to(root).as_posix()}/" for name in hidden]
-            folders[:] = [name for name in folders if name not in hidden]
+            not_walked = [name for name in folders if name in (".git", ".cache") and name not in links]
+            inside += [f"{Path(parent, name).relative_to(root).as_posix()}/" for name in not_walked]
+            folders[:] = [name for name in folders if name not in not_walked]
             for path in (Path(parent, name) for name in (*files, *links)):
                 is_inside = path.is_file() and any(map(path.resolve().is_relative_to, allowed_roots))
                 (inside if is_inside else outside).append(path.relative_to(root).as_posix())

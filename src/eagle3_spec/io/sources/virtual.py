@@ -8,8 +8,6 @@ from eagle3_spec.io.sources.base import Range, Source
 
 
 class MemorySource(Source):
-    """Files that exist only as bytes in memory."""
-
     def __init__(self, files: dict[str, bytes]) -> None:
         self._files = files
 
