@@ -111,7 +111,7 @@ class LatentAttention(nn.Module):
         super().__init__()
         self.spec = spec
         heads = spec.num_attention_heads
-        nope_dim = spec.qk_nope_head_dim
+        nope_dim = spec.qk_nope_head_dim  # the channels that RoPE does not rotate
         rope_dim = spec.qk_rope_head_dim
         self.scale = (nope_dim + rope_dim) ** -0.5 * spec.attention_scale
         if spec.q_lora_rank is None:

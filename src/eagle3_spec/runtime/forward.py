@@ -39,14 +39,14 @@ def run_forward(source: Source, layout: Layout, device: torch.device) -> Forward
 
 
 def _chain(draft: Proposer) -> list[StepFault]:
-    """Draft a chain of tokens after a short prompt. Random values replace the target's states and tables."""
+    """Draft a few tokens after a short prompt. Random values replace whatever the target would provide."""
     spec = draft.spec
     head = draft.head
     if head is None:
         rows = min(_STAND_IN_HEAD_ROWS, spec.draft_vocab_size)
-        head = _random_values(draft, -1, rows, spec.hidden_size) * spec.hidden_size**-0.5
+        head = _random_values(draft, (rows, spec.hidden_size), seed=-1) * spec.hidden_size**-0.5
     tokens = [spec.vocab_size * (row + 1) // (2 * PREFILL_ROWS) for row in range(PREFILL_ROWS)]
-    states = _random_values(draft, -2, 1, PREFILL_ROWS, spec.input_width)
+    states = _random_values(draft, (1, PREFILL_ROWS, spec.input_width), seed=-2)
     return [_find_problem(*outputs) for outputs in draft.propose(partial(_embed, draft), tokens, states, head, STEPS)]
 
 
@@ -67,10 +67,10 @@ def _embed(draft: Proposer, tokens: list[int]) -> Tensor:
     if draft.embed_tokens is not None:
         return draft.embed_tokens.weight[tokens][None]
     # A whole random table would take gigabytes, so only the rows for these tokens are generated.
-    return torch.stack([_random_values(draft, token, draft.spec.hidden_size) for token in tokens])[None]
+    return torch.stack([_random_values(draft, (draft.spec.hidden_size,), seed=token) for token in tokens])[None]
 
 
-def _random_values(draft: Proposer, seed: int, *shape: int) -> Tensor:
+def _random_values(draft: Proposer, shape: tuple[int, ...], seed: int) -> Tensor:
     """Return random values on the draft's device. They are drawn on the CPU, so every device gets the same values."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
     return values.to(draft.norm.weight)

@@ -37,16 +37,14 @@ def draft_tensors(weights: object) -> dict[str, Tensor]:
     entries = [(str(key), value) for key, value in state.items() if not str(key).endswith("_extra_state")]
     if nested := [repr(key) for key, value in entries if isinstance(value, Mapping)]:
         raise UsageError(f"weights has nested dictionaries under {listing(nested)}. Pass only the draft's state dict.")
-    is_specforge = any(_SPECFORGE_PREFIX.match(str(key)) for key in state)
+    if any(_SPECFORGE_PREFIX.match(str(key)) for key in state):
+        entries = [(key, value) for key, value in entries if _SPECFORGE_PREFIX.match(key)]
     tensors: dict[str, Tensor] = {}
     for key, value in entries:
-        if is_specforge and not _SPECFORGE_PREFIX.match(key):
-            continue
         name = _WRAPPER_PREFIXES.sub("", _SPECFORGE_PREFIX.sub("", key, 1))
         if name in tensors:
-            raise UsageError(
-                f"weights contains {clip(name)} twice, under different prefixes. Pass the tensors of one draft only."
-            )
+            hint = "Pass the tensors of one draft only."
+            raise UsageError(f"weights contains {clip(name)} twice, under different prefixes. {hint}")
         tensors[name] = _readable_tensor(clip(key), value)
     if not tensors:
         raise UsageError(f"weights has no tensors. With FSDP, only rank 0 may have received them. {_GATHER_HINT}")
@@ -72,22 +70,19 @@ def _readable_tensor(name: str, value: object) -> Tensor:
     if torch.nn.parameter.is_lazy(value):
         raise UsageError(f"{name} has not been initialised. Run the module once, or load its weights.")
     if value.is_meta:
-        raise UsageError(
-            f"{name} is on the meta device, so it has no values. Load the weights, or pass only the config."
-        )
+        hint = "Load the weights, or pass only the config."
+        raise UsageError(f"{name} is on the meta device, so it has no values. {hint}")
     # DeepSpeed's ZeRO-3 replaces each sharded parameter with an empty tensor.
     is_sharded = type(value).__name__ in ("DTensor", "ShardedTensor") or "_flat_param" in name or value.shape == (0,)
     if is_sharded:
         raise UsageError(f"{name} is sharded, so this process holds only a part of it. {_GATHER_HINT}")
     if str(value.dtype) not in _SAFETENSORS_DTYPES or value.layout != torch.strided:
         raise UsageError(f"{name} is a {value.layout} tensor of {value.dtype}, which safetensors cannot store.")
-    last_index = value.storage_offset() + sum(
-        (size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True)
-    )
+    extents = ((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    last_index = value.storage_offset() + sum(extents)
     if value.numel() and value.untyped_storage().nbytes() < (last_index + 1) * value.itemsize:
-        raise UsageError(
-            f"The memory of {name} has been freed, as FSDP and offloading do between steps. {_GATHER_HINT}"
-        )
+        problem = f"The memory of {name} has been freed, as FSDP and offloading do between steps."
+        raise UsageError(f"{problem} {_GATHER_HINT}")
     return value.detach()
 
 
@@ -138,7 +133,7 @@ def _bytes_of(tensor: Tensor, start: int, stop: int) -> memoryview:
 
     A contiguous CPU tensor is not copied. For any other tensor, only the rows that contain the range are copied.
     """
-    rows = tensor.view(-1) if tensor.is_contiguous() else tensor
+    rows = tensor.view(-1) if tensor.is_contiguous() else tensor  # in a flat view, each element is a row
     row_bytes = rows.nbytes // len(rows)
     first = start // row_bytes
     part = rows[first : -(-stop // row_bytes)]

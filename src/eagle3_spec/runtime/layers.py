@@ -15,14 +15,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), partial(functional.gelu, approximate="tanh"))
 
 
-def _uninitialised(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape), requires_grad=False)
-
-
 class Embedding(nn.Module):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
-        self.weight = _uninitialised(rows, width)
+        self.weight = nn.Parameter(torch.empty(rows, width), requires_grad=False)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.weight[ids]
@@ -31,7 +27,7 @@ class Embedding(nn.Module):
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
-        self.weight = _uninitialised(width)
+        self.weight = nn.Parameter(torch.empty(width), requires_grad=False)
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:

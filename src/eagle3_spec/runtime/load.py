@@ -50,10 +50,7 @@ def load_draft(
 def build_draft(
     source: Source, layout: Layout, device: torch.device, dtype: torch.dtype | None, unread: Collection[str] = ()
 ) -> Proposer:
-    """Build the model on the meta device, and then assign the checkpoint's tensors to it.
-
-    The matrices named in `unread` are not read. They stay on the meta device, for `StreamedWeights` to read later.
-    """
+    """Build the model on the meta device, and then assign the checkpoint's tensors to it, except those in `unread`."""
     with torch.device("meta"):
         draft = layout.spec.algorithm.model(layout.spec, layout.tensors)
     tensors = state_dict(source, layout, device, dtype or stored_dtype(layout), unread)

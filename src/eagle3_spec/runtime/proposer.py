@@ -27,7 +27,7 @@ class Proposer(nn.Module, ABC):
     """The decoder layers, which the subclass builds. Each has the modules `self_attn` and `mlp`."""
 
     def __init__(self, spec: DraftSpec, stored: Collection[str]) -> None:
-        """Build the shared modules. An optional tensor is built only if `stored`, the checkpoint's names, lists it."""
+        """Build the shared modules. `stored` names the checkpoint's tensors, and so says which optional ones exist."""
         super().__init__()
         self.spec = spec
         hidden_size = spec.hidden_size

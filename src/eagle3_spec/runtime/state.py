@@ -41,7 +41,10 @@ def read_tensor(source: Source, tensor: StoredTensor) -> Tensor:
 def state_dict(
     source: Source, layout: Layout, device: torch.device, dtype: torch.dtype, unread: Collection[str]
 ) -> dict[str, Tensor]:
-    """Return the tensors that the model uses, dequantised and with fused projections split."""
+    """Return the tensors that the model uses, dequantised and with fused projections split.
+
+    The tensors named in `unread` are left on the meta device, for `StreamedWeights` to read later.
+    """
     state: dict[str, Tensor] = {}
     for name, stored in layout.tensors.items():
         if name == "t2d" or not layout.table[name].used:  # only training uses t2d
@@ -53,14 +56,14 @@ def state_dict(
         tensor = _as_trained(layout.spec, name, tensor)
         if stored.dtype in FP8 and (scale := scale_of(layout, name)):
             block = block_shape(layout.spec, stored.shape, scale.shape)
-            tensor = _dequantised(tensor, read_tensor(source, scale), block)
+            tensor = _scaled(tensor, read_tensor(source, scale), block)
         tensor = tensor.to(device, torch.int64 if name == "d2t" else dtype)
         state |= {part: tensor[rows.start : rows.stop] for part, rows in unfused(layout.spec, name, len(tensor))}
     return state
 
 
 def _unpacked(source: Source, stored: StoredTensor, dtype: torch.dtype) -> Tensor:
-    """Dequantise a GGUF matrix a few rows at a time, to avoid a float32 copy of the whole matrix."""
+    """Dequantise a packed matrix a few rows at a time, to avoid a float32 copy of the whole matrix."""
     result = torch.empty(stored.shape, dtype=dtype, device="cpu")
     step = max(_VALUES_AT_ONCE // stored.shape[1], 1)
     for start in range(0, len(result), step):
@@ -78,7 +81,7 @@ def _as_trained(spec: DraftSpec, name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _dequantised(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -> Tensor:
+def _scaled(weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -> Tensor:
     """Multiply an FP8 matrix by its scales. Each scale covers one `block` of rows and columns."""
     rows, columns = weight.shape
     height, width = block or (rows, columns)

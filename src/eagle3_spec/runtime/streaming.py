@@ -23,9 +23,9 @@ def streamable(source: Source, layout: Layout) -> list[str]:
     type_name = str(stored_dtype(layout)).removeprefix("torch.")
 
     def is_used_as_stored(name: str, tensor: StoredTensor) -> bool:
-        is_permuted = spec.trainer_format.interleaved_qk and name.endswith(("q_proj.weight", "k_proj.weight"))
+        is_interleaved = spec.trainer_format.interleaved_qk and name.endswith(("q_proj.weight", "k_proj.weight"))
         is_fused = [part for part, _ in unfused(spec, name, tensor.shape[0])] != [name]
-        return tensor.type_name == type_name and not (tensor.strides or is_permuted or is_fused)
+        return tensor.type_name == type_name and not (tensor.strides or is_interleaved or is_fused)
 
     names = []
     for name, tensor in layout.tensors.items():
@@ -41,19 +41,19 @@ class StreamedWeights(TorchFunctionMode):
     def __init__(self, draft: nn.Module, source: Source, layout: Layout, names: Collection[str]) -> None:
         super().__init__()
         self._source = source
-        self._stored = {id(draft.get_parameter(name)): layout.tensors[name] for name in names}
-        row_bytes = (tensor.nbytes // tensor.shape[0] for tensor in self._stored.values())
+        self._stored_by_id = {id(draft.get_parameter(name)): layout.tensors[name] for name in names}
+        row_bytes = (tensor.nbytes // tensor.shape[0] for tensor in self._stored_by_id.values())
         self._buffer = torch.empty(max([BAND_BYTES, *row_bytes]), dtype=torch.uint8, device="cpu")
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func is nn.functional.linear and id(args[1]) in self._stored:
+        if func is nn.functional.linear and id(args[1]) in self._stored_by_id:
             return self._linear(*args, **kwargs or {})
         return func(*args, **kwargs or {})
 
     def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        stored = self._stored[id(weight)]
+        stored = self._stored_by_id[id(weight)]
         outputs = []
         row_bytes = stored.nbytes // len(weight)
         band_rows = len(self._buffer) // row_bytes
