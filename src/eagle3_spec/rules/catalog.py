@@ -1,11 +1,13 @@
 """All the rules, in the order in which they run."""
 
 from importlib import import_module
+from itertools import chain
 
 from eagle3_spec.algorithms import ALGORITHMS
 from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.rules.registry import Rule, rules_in
 
+# The modules of families/, in the order in which their rules run.
 _MODULES = ["files", "fields", "config", "rope", "tensors", "shapes", "vocab", "quantisation", "values"]
 _MODULES += ["zeros", "plausibility", "head", "parameters", "target", "forward", "engines"]
 _SHARED = [rule for name in _MODULES for rule in rules_in(vars(import_module(f"{__package__}.families.{name}")))]
@@ -14,7 +16,7 @@ _SHARED = [rule for name in _MODULES for rule in rules_in(vars(import_module(f"{
 def rules_for(*algorithms: Algorithm) -> dict[str, Rule]:
     """Return the shared rules and the given algorithms' own rules, by slug."""
     rules = list(_SHARED)
-    for rule in (rule for algorithm in algorithms for rule in algorithm.rules):
+    for rule in chain.from_iterable(algorithm.rules for algorithm in algorithms):
         slugs = [other.slug for other in rules]
         if rule.slug in slugs:  # the algorithm's extended copy replaces the shared rule
             rules[slugs.index(rule.slug)] = rule

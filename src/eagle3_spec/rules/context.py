@@ -75,7 +75,7 @@ class Options:
     select: tuple[str, ...] = ()
     """The selected rules and families. Without any, every rule counts."""
     selected_by_flags: tuple[str, ...] = ()
-    """What other arguments add to `select`. For example, a target adds the family `target`."""
+    """The names that other options add to `select`. For example, --target adds the family `target`."""
     ignore: Mapping[str, str] = field(default_factory=dict)
     """The ignored rules and families, each with the user's reason, which may be empty."""
     fail_on: FailOn = "error"
@@ -96,6 +96,7 @@ class RecordedFinding:
     explains: Topic | None
     fixable: Fixable
     unselected: bool
+    """Whether --select leaves the finding out of the report."""
     ignored: bool
     hint_after_fix: str | None = None
 
@@ -116,19 +117,14 @@ class Run:
     """Warnings that engine-verdict has repeated in an error. The report omits them, so one cause gives one finding."""
 
     @property
-    def gating_engines(self) -> tuple[str, ...]:
-        """The engines that decide whether the draft passes: the named ones, or else the default ones."""
-        return self.options.engines or tuple(self.engine_results)
-
-    @property
     def errors(self) -> list[RecordedFinding]:
         """The errors that the user has not chosen to ignore."""
         return [record for record in self.found if record.finding.severity == "error" and not record.ignored]
 
     def errors_from(self, *names: str) -> list[str]:
-        """Return the slugs of the rules that have found a blocking error, among the named rules and families.
+        """Return the slugs of the rules that have found an error, among the named rules and families.
 
-        An error blocks later rules even if it is ignored. The exception is an ignored error at depth values.
+        An ignored error counts too, unless its rule is about the weights' values: such a draft can still be loaded.
         """
         errors = (record for record in self.found if record.finding.severity == "error")
         blocking = (error for error in errors if not (error.ignored and error.depth == "values"))
@@ -138,7 +134,7 @@ class Run:
     def spec_from_config(self, *fields: str) -> DraftSpec:
         """Return the draft as its config describes it.
 
-        Block the rule if one of the given fields is invalid, or if the weights imply another value for it.
+        Block the rule if one of the given fields is invalid in the config, or if the weights imply another value.
         """
         wrong_fields = set(self.draft.parsed.unreadable)
         if self.draft.has_layout:
@@ -156,7 +152,7 @@ class Run:
         """
         implied_values = self.draft.layout.implied if self.draft.has_layout else []
         corrected = {implied.field for implied in implied_values if not implied.alternatives}
-        self.spec_from_config(*(name for name in fields if name not in corrected))
+        self.spec_from_config(*(name for name in fields if name not in corrected))  # only to block the rule
         return self.draft.from_weights
 
     @property
@@ -202,7 +198,7 @@ class Run:
 
     @cached_property
     def scans(self) -> dict[str, "Scan"]:
-        """The result of scanning all the values of each intact tensor, by stored name."""
+        """The statistics of all the values of each intact floating-point or packed tensor, by stored name."""
         from eagle3_spec.io.scan import scan_tensors  # numpy is slow to import
 
         if self.draft.weights is None or self.draft.other_model_kind:
@@ -217,13 +213,14 @@ class Run:
 
     @cached_property
     def samples(self) -> dict[str, "Sample"]:
-        """Statistics of each matrix and norm that is not FP8 and has no NaN or infinity, by stored name."""
+        """The statistics of a sample of each matrix and norm that `_can_sample` accepts, by stored name."""
         from eagle3_spec.io.samples import sample_of  # numpy is slow to import
 
         tensors = filter(self._can_sample, self.weights_of_kind("matrix", "norm"))
         return {tensor.name: sample_of(self.draft.source, tensor) for tensor in tensors}
 
     def _can_sample(self, tensor: StoredTensor) -> bool:
+        """Return whether the values are finite and can be decoded. FP8 is never decoded."""
         float_parts = (part for part in (tensor, *tensor.scales) if part.dtype not in INTEGERS)
         is_finite = all(part.name in self.scans and self.scans[part.name].is_finite for part in float_parts)
         has_intact_scales = bool(tensor.scales) and all(map(self.draft.is_intact, tensor.scales))

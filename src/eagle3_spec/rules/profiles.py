@@ -43,7 +43,6 @@ class Profile:
 
     @property
     def counts(self) -> dict[str, int]:
-        """The parameter counts that the profile pins."""
         return dict(self.schema.get(COUNTS_KEY, {}))
 
     def deviations(self, config: dict[str, Any]) -> list[Deviation]:
@@ -58,7 +57,7 @@ class Profile:
             deviations = [deviation for error in validator.iter_errors(config) for deviation in _deviations(error)]
         except (Unresolvable, RecursionError):
             raise UsageError(f"The profile {self.name} has a $ref that cannot be resolved, or is circular.") from None
-        # If a key has several deviations, prefer one that names the expected value.
+        # The dict keeps each key's last deviation, so sort those that name the expected value to the end.
         deviations.sort(key=lambda deviation: deviation.expected is not ABSENT)
         return list({deviation.path: deviation for deviation in deviations}.values())
 
@@ -72,6 +71,7 @@ class Profile:
         return config_in_memory(f"The config made from the profile {self.name}", self.example())
 
     def _example(self, schema: Any, depth: int) -> Any:
+        """Return a value for one node of the schema, or ABSENT. `depth` stops a circular $ref."""
         if not isinstance(schema, dict) or depth < 0:
             return ABSENT
         for key in ("const", "default"):
@@ -86,6 +86,7 @@ class Profile:
 
 
 def _deviations(error: "ValidationError") -> list[Deviation]:
+    """Convert one error of jsonschema. An error about required keys gives a deviation for each missing key."""
     path: ConfigPath = tuple(error.absolute_path)
     schema: Any = error.schema
     if error.validator != "required":
@@ -144,8 +145,8 @@ def _check_schema(name: str, schema: dict[str, Any]) -> None:
     counts = schema.get(COUNTS_KEY, {})
     if not isinstance(counts, dict) or not all(key in _COUNTS and type(n) is int for key, n in counts.items()):
         raise UsageError(f"In the profile {name}, {COUNTS_KEY} may only have integers for {listing(_COUNTS)}.")
-    constraints = set(Draft202012Validator.VALIDATORS) - {"type", "format"}
-    if not counts and constraints.isdisjoint(schema):
+    constraining_keywords = set(Draft202012Validator.VALIDATORS) - {"type", "format"}
+    if not counts and constraining_keywords.isdisjoint(schema):
         example = f"`eagle3-spec schema {schemas.PROFILES[0]}`"
         raise UsageError(f"The profile {name} does not require any value. Run {example} to see an example.")
     for path, value in walk(schema):

@@ -27,7 +27,7 @@ class Problem:
     hint: str
     """What the user should do, starting with the action. It is printed under the message."""
     path: ConfigPath | None = None
-    """The config key that is wrong. Without a path, the finding points at the file that holds its first tensor."""
+    """The config key that is wrong. Without a path, the finding points at the file that holds `tensors[0]`."""
     _: KW_ONLY
     tensors: Sequence[str] = ()
     expected: object = None
@@ -35,7 +35,7 @@ class Problem:
     engine: str | None = None
     hint_after_fix: str | None = None
     """The text that follows a recommendation to run `fix`. By default, `hint` is offered as the alternative."""
-    # Set any of these three to override the value that the rule declares.
+    # Set any of these three to override the value that the rule declares. effect="none" removes the rule's effect.
     severity: Severity | None = None
     effect: Effect | Literal["none"] | None = None
     fixable: Fixable | None = None
@@ -72,7 +72,7 @@ class Rule:
     effect: Effect | None = None
     """What a problem with the rule's declared severity does in every engine. With None, each engine's code decides."""
     explains: Topic | None = None
-    """The topic of the engine issues that have the same cause as this rule's findings, and are not reported again."""
+    """If this rule finds something, the engines' issues on this topic have the same cause and are not reported."""
     fixable: Fixable = False
     also_in: tuple[str, ...] = ()
     """Other families. Selecting one of them also selects this rule."""

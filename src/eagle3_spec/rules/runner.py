@@ -82,7 +82,6 @@ def check(location: Location, options: Options) -> CheckResult:
 def _run_rule(rule: Rule, run: Run) -> _Outcome:
     """Run one rule, add all its findings to the run, and return what the report should show."""
     outcome = _Outcome()
-    skipped = None
     records: list[RecordedFinding] = []
     try:
         if not reaches(run.options.depth, rule.depth):
@@ -94,25 +93,25 @@ def _run_rule(rule: Rule, run: Run) -> _Outcome:
         if len(records) == _MAX_FINDINGS_PER_RULE:
             raise Skipped("cut-short", f"stopped after {_MAX_FINDINGS_PER_RULE} findings")
     except Skipped as reason:
-        skipped = reason
+        outcome.skip = Skip(rule=rule.slug, reason=str(reason), kind=reason.kind)
     except Blocked as reason:
-        skipped = Skipped("blocked", str(reason))
+        outcome.skip = Skip(rule=rule.slug, reason=str(reason), kind="blocked")
         outcome.blocked = True
     except (CannotCheckError, FileFault) as error:  # a FileFault here means that a file changed during the check
-        skipped = Skipped("failed", "could not be completed")
+        outcome.skip = Skip(rule=rule.slug, reason="could not be completed", kind="failed")
         outcome.failure = str(error)
     run.found += records
 
     excluded = exclusion(rule, run.options)
     if excluded is None:
         outcome.findings = [record.finding for record in records]
-        outcome.skip = Skip(rule=rule.slug, reason=str(skipped), kind=skipped.kind) if skipped else None
         return outcome
+    # --select can leave out a rule and still cover some of its findings, through `Family.keys`.
     at_selected_keys = [record.finding for record in records if not record.unselected]
     if excluded.kind == "unselected" and at_selected_keys:
         return _Outcome(at_selected_keys)
-    hidden = f", with {severity_counts(record.finding for record in records)}" if records else ""
-    skip = Skip(rule=rule.slug, reason=f"{excluded}{hidden}", kind=excluded.kind)
+    hidden_counts = f", with {severity_counts(record.finding for record in records)}" if records else ""
+    skip = Skip(rule=rule.slug, reason=f"{excluded}{hidden_counts}", kind=excluded.kind)
     # If the forward pass could not run, the report is incomplete even when its rule is ignored.
     return replace(outcome, skip=skip) if rule.depth == "forward" else _Outcome(skip=skip)
 
@@ -129,6 +128,7 @@ def _record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFindi
     else:
         fields = _finding_fields(problem, run.draft)
         fixable = rule.fixable if problem.fixable is None else problem.fixable
+        # The rule's effect applies only to problems that have the rule's own severity.
         default_effect = rule.effect if problem.severity in (None, rule.severity) else None
         effect = None if problem.effect == "none" else problem.effect or default_effect
         subject = dotted(problem.path) if problem.path else next(iter(problem.tensors), "the weights")
@@ -141,7 +141,7 @@ def _record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFindi
 
     ignored = is_ignored(rule, run.options)
     issue = None
-    # Ignoring a rule says that the draft is intentionally like this. That does not help an engine that cannot load it.
+    # An ignored problem is intended, so it counts against an engine only if the draft cannot be loaded or read.
     if effect and not (ignored and effect in ("degrades", "unknown")):
         reason = f"{_EFFECT_REASONS[effect].format(clip(subject))} (see {rule.slug})"
         issue = Issue(effect, reason, None, getattr(problem, "path", None), from_finding=True)
@@ -200,12 +200,13 @@ def _build_report(run: Run, outcomes: dict[str, _Outcome], read_failure: str | N
     failed = any(finding.fails(options.fail_on) for finding in findings)
     incomplete = draft.unsupported or read_failure or _why_incomplete(run, outcomes, failed)
     ok = not failed and not incomplete
+    deciding_engines = options.engines or run.engine_results
     return Report(
         source=draft.location.label,
         folder=str(draft.location.folder or "") or None,
         revision=draft.source.revision,
         ok=ok,
-        passed_for=[key for key in run.gating_engines if ok and run.engine_results[key].serves_with_flags],
+        passed_for=[key for key in deciding_engines if ok and run.engine_results[key].serves_with_flags],
         depth=options.depth,
         fail_on=options.fail_on,
         incomplete=incomplete,
@@ -223,7 +224,7 @@ def _build_report(run: Run, outcomes: dict[str, _Outcome], read_failure: str | N
 
 
 def _why_incomplete(run: Run, outcomes: dict[str, _Outcome], failed: bool) -> str | None:
-    """Return why the check could not be completed, or None if its result stands."""
+    """Return why the check could not be completed, or None if it was. `failed` says whether the draft has failed."""
     if run.draft.location.is_config_only and run.options.depth != "config":
         return f"--depth {run.options.depth} needs weights, but this is only a config file. Give the draft's folder."
     if failure := next((outcome.failure for outcome in outcomes.values() if outcome.failure), None):
@@ -232,7 +233,7 @@ def _why_incomplete(run: Run, outcomes: dict[str, _Outcome], failed: bool) -> st
         return None
     if blocked := [slug for slug, outcome in outcomes.items() if outcome.blocked]:
         return f"{listing(blocked)} could not run because of an error that is ignored or not selected. Fix that error."
-    # The rules that --target adds to a selection must not hide that the user's own selection checked nothing.
+    # At least one of the user's own selected rules must have run. The rules that --target adds do not count here.
     own_selection = replace(run.options, selected_by_flags=())
     rules = rules_for(run.draft.algorithm)
     requested = [

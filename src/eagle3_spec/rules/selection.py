@@ -18,7 +18,7 @@ def _selected(options: Options) -> set[str]:
 
 
 def is_ignored(rule: Rule, options: Options) -> bool:
-    # --ignore FAMILY hides only the rules whose own family it is. A rule's other families count only for --select.
+    # Only the rule's own family counts here, not `other_families`. Selecting a rule by name overrides its family.
     return rule.slug in options.ignore or (rule.family.name in options.ignore and rule.slug not in _selected(options))
 
 

@@ -27,8 +27,9 @@ def architecture(run: Run) -> Iterator[Problem]:
     Fix: Set `architectures` to the class that matches the draft's tensors. The finding names that class.
     """
     spec = run.spec_from_config("architectures")
-    engines = (name for name, engine in ENGINES.items() if engine.algorithm == spec.algorithm.name)
-    json_engines = [name for name in engines if ENGINES[name].native_container is None]
+    engines = {name: engine for name, engine in ENGINES.items() if engine.algorithm == spec.algorithm.name}
+    # An engine with its own container, such as llama.cpp, does not read config.json.
+    json_engines = [name for name, engine in engines.items() if engine.native_container is None]
     if not json_engines:
         raise Skipped("unavailable", f"the engines' classes for {spec.algorithm.title} are not known")
     is_known = any(engine_for(name).layer_kind(spec.architecture) for name in json_engines)
@@ -40,7 +41,8 @@ def architecture(run: Run) -> Iterator[Problem]:
     expected = run.draft.from_weights.portable_class
     message = f"The class {actual} in architectures is not an EAGLE-3 draft class in any known engine."
     hint = f'Set architectures to ["{expected}"], unless your engine registers the current name.'
-    severity: Severity | None = "warning" if spec.algorithm.name in spec.architecture.lower() else None
+    names_the_algorithm = spec.algorithm.name in spec.architecture.lower()
+    severity: Severity | None = "warning" if names_the_algorithm else None
     yield Problem(message, hint, ("architectures",), expected=expected, actual=actual, severity=severity)
 
 
@@ -105,7 +107,9 @@ def head_size(run: Run) -> Iterator[Problem]:
     run.require_json_config()
     heads = spec.num_attention_heads
     has_head_dim = "head_dim" not in spec.defaulted
-    if spec.mla or spec.hidden_size % heads == 0 or (has_head_dim and spec.model_type != "llama"):
+    if spec.mla or spec.hidden_size % heads == 0:
+        return
+    if has_head_dim and spec.model_type != "llama":
         return
     mismatch = f"hidden_size {spec.hidden_size} is not a multiple of num_attention_heads {heads}"
     if has_head_dim:
@@ -193,7 +197,7 @@ def ignored_layer_count(run: Run) -> Iterator[Problem]:
     Fix: Set num_hidden_layers to 1.
     """
     in_config = run.draft.parsed.flat.num_hidden_layers
-    spec = run.draft.from_config
+    spec = run.draft.from_config  # this has the number of layers that the trainer built
     if in_config != spec.num_hidden_layers:
         message = (
             f"num_hidden_layers is {in_config}. {spec.trainer_format.title} ignores that value and trains one layer, "
@@ -212,7 +216,8 @@ def tied_head(run: Run) -> Iterator[Problem]:
     Fix: Set tie_word_embeddings to false. The value was probably copied from the target.
     """
     spec = run.draft.from_config
-    if spec.tie_word_embeddings and (spec.reduced or (run.draft.has_layout and HEAD in run.draft.layout.tensors)):
+    stores_head = run.draft.has_layout and HEAD in run.draft.layout.tensors
+    if spec.tie_word_embeddings and (spec.reduced or stores_head):
         reason = "has a reduced vocabulary" if spec.reduced else "stores its own lm_head"
         message = (
             f"tie_word_embeddings is true, but the draft {reason}. "

@@ -1,5 +1,6 @@
 """Rules that report the engines' verdicts as findings."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -38,15 +39,15 @@ def tensor_parallel(run: Run) -> Iterator[Problem]:
     failing = {key: sizes for key, sizes in sizes_by_engine.items() if sizes}
     if not failing:
         return
-    titles_by_sizes: dict[str, list[str]] = {}  # engines that fail on the same sizes share a sentence
+    titles_by_sizes = defaultdict(list)  # engines that fail on the same sizes share a sentence
     for key, sizes in failing.items():
-        titles_by_sizes.setdefault(listing(sizes.values(), 6), []).append(engines[key].title)
+        titles_by_sizes[listing(sizes.values(), 6)].append(engines[key].title)
     message = " ".join(
         f"{listing(dict.fromkeys(titles))} cannot split {sizes} over {tp} GPUs."
         for sizes, titles in titles_by_sizes.items()
     )
     first_field = next(name for sizes in failing.values() for name in sizes)
-    path = spec.path_of(first_field) if first_field else None
+    path = spec.path_of(first_field) if first_field else None  # None stands for the target's number of heads
     only_engine = next(iter(failing)) if len(failing) == 1 and len(engines) > 1 else None
     yield Problem(message, "Choose another tensor-parallel size (--tp).", path, engine=only_engine)
 
@@ -66,10 +67,10 @@ def serving_command(run: Run) -> Iterator[Problem]:
         raise Skipped("option", "no serving command was given")
     for key in run.options.engines:
         engine_result = run.engine_results[key]
-        uncertain = [*engine_result.gpu_issues, *engine_result.flags.warnings]
-        for issue in [*engine_result.issues, *uncertain]:
+        minor_issues = [*engine_result.gpu_issues, *engine_result.flags.warnings]
+        for issue in [*engine_result.issues, *minor_issues]:
             if _is_caused_by_command(run, engine_result, issue):
-                severity: Severity | None = None if issue.is_certain and issue not in uncertain else "warning"
+                severity: Severity | None = None if issue.is_certain and issue not in minor_issues else "warning"
                 message = f"With this command, {engine_result.engine.label} {issue.reason}."
                 yield Problem(message, str(issue.fix), issue.path, engine=key, severity=severity)
 
@@ -120,7 +121,7 @@ def _check_named_engines(run: Run) -> Iterator[Problem]:
 def _check_default_engines(run: Run) -> Iterator[Problem]:
     """Yield errors if no default engine serves the draft. Otherwise yield a warning for each one that does not."""
     if run.errors:
-        if all(error.unselected for error in run.errors):
+        if all(error.unselected for error in run.errors):  # the report shows no error, but the draft must not pass
             raise Blocked(f"{run.errors[0].finding.rule} failed")
         raise Skipped("explained", _ALREADY_REPORTED)
     if run.draft.target is None:
@@ -136,7 +137,8 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
     if not any(engine_result.serves_with_flags for engine_result in engine_results):
         advice = "If you have tested the draft in your engine, add --ignore engine-verdict."
         raise CannotCheckError(f"Cannot tell whether any engine serves this draft. {_first_issues(run)} {advice}")
-    if len(warnings) < sum(engine_result.outcome in ("fails", "degrades") for engine_result in engine_results):
+    engines_with_problems = sum(engine_result.outcome in ("fails", "degrades") for engine_result in engine_results)
+    if len(warnings) < engines_with_problems:
         raise Skipped("explained", _ALREADY_REPORTED)
 
 
@@ -157,15 +159,15 @@ def _unexplained_warnings(run: Run) -> Iterator[Problem]:
     """Yield a warning for each engine that has an issue which no other finding explains."""
     explained = {record.explains for record in run.found if record.explains and not record.unselected}
     for key, engine_result in run.engine_results.items():
-        decided = _certain(engine_result.issues)
-        if issues := [issue for issue in decided if not issue.from_finding and issue.topic not in explained]:
+        certain = _certain(engine_result.issues)
+        if issues := [issue for issue in certain if not issue.from_finding and issue.topic not in explained]:
             yield _engine_problem(key, engine_result, issues, suggest_other_engine=True)
 
 
 def _engine_error(run: Run, key: str, issues: list[Issue]) -> Problem:
     """Return an engine's issues as an error. If warnings already report every cause, the error replaces them."""
     engine_result = run.engine_results[key]
-    # Without --engine, an error means that every default engine has a problem.
+    # Without --engine, an error means that every default engine has a problem, so there is no other one to suggest.
     problem = _engine_problem(key, engine_result, issues, suggest_other_engine=bool(run.options.engines))
     problem = replace(problem, severity="error")
     topics = {issue.topic for issue in issues}

@@ -44,7 +44,8 @@ def config_field(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, missing[0], actual="absent")
         violations = [violation for violation in violations if violation.value is not ABSENT]
     for violation in violations:
-        if violation.path == ("architectures",) and violation.value in (ABSENT, None, []) and run.draft.complete_layout:
+        has_no_class = violation.path == ("architectures",) and violation.value in (ABSENT, None, [])
+        if has_no_class and run.draft.complete_layout:  # the tensors then show which class is right
             expected = show([run.draft.from_weights.portable_class])
             message = "architectures is missing or empty."
             hint = f"Set architectures to {expected}, the class that matches the draft's tensors."
@@ -61,6 +62,7 @@ def _missing_field(run: Run, path: ConfigPath) -> Problem:
     typo = run.misspelling(path)
     hint = f"Rename {dotted(typo)} to {key}." if typo else f"Add {dotted(path)} with the value used in training."
     is_size = key in run.draft.algorithm.spec_class.size_fields()
+    # transformers uses Llama's default for a missing size. Each engine's code then checks the tensors against that.
     has_default = is_size and path == (key,) and run.draft.parsed.flat.model_type == "llama"
     effect = "none" if has_default else _effect(run, path, is_rejected=key in ("architectures", "model_type"))
     message = f"{dotted(path)} is missing.{evidence}"
@@ -100,13 +102,10 @@ def _value_from_weights(run: Run, key: str | int) -> tuple[int | None, str]:
 
 
 def _effect(run: Run, path: ConfigPath, is_rejected: bool) -> Effect | Literal["none"]:
-    """Return what an invalid value does in the engines.
-
-    `is_rejected` says whether transformers and the engines notice this kind of mistake in the keys that they check.
-    """
+    """Return an invalid value's effect. `is_rejected` says if such a mistake is fatal in `_TYPE_CHECKED_KEYS`."""
     if path[0] in run.draft.algorithm.informational_keys:  # these only record how the draft was trained
         return "none"
-    key = path[1] if path[0] == LAYER_KEY and len(path) > 1 else path[0]
+    key = path[1] if path[0] == LAYER_KEY and len(path) > 1 else path[0]  # speculators nests the layer's keys
     return "fails" if is_rejected and key in _TYPE_CHECKED_KEYS else "unreadable"
 
 

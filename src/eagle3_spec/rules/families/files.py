@@ -21,14 +21,14 @@ def _faults(run: Run, kind: FaultKind) -> list[FileFault]:
 
 
 def _config_faults(run: Run, kind: FaultKind) -> list[FileFault]:
-    """Return the problems of this kind. If there are none, the rule passes only if the config could be read."""
+    """Return the faults of this kind. If there are none, the rule passes only if the config could be read."""
     if not (faults := _faults(run, kind)) and run.draft.document is None:
         raise Blocked("the config could not be read")
     return faults
 
 
 def _weight_faults(run: Run, kind: FaultKind) -> list[FileFault]:
-    """Return the problems of this kind. If there are none, the rule passes only if every weights file was read."""
+    """Return the faults of this kind. If there are none, the rule passes only if every weights file was read."""
     if not (faults := _faults(run, kind)):
         run.require_all_files()
     return faults
@@ -155,7 +155,8 @@ def weights_missing(run: Run) -> list[FileFault]:
     Fix: Export the draft with its trainer. To check only the config, add `--depth config`.
     """
     faults = _weight_faults(run, "weights-missing")
-    if faults and not any(fault.file for fault in faults) and _faults(run, "config-missing"):
+    has_no_weights_file = faults and not any(fault.file for fault in faults)
+    if has_no_weights_file and _faults(run, "config-missing"):  # config-missing alone reports such a folder
         raise Blocked("the folder contains no draft")
     return faults
 

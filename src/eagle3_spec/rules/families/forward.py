@@ -26,20 +26,20 @@ def forward_pass(run: Run) -> Iterator[Problem]:
     """
     layout = run.complete_layout
     assert run.options.run_forward is not None
-    summary, step_faults = run.options.run_forward(run.draft.source, layout)
-    run.forward = summary
+    forward, step_faults = run.options.run_forward(run.draft.source, layout)
+    run.forward = forward
     hint = "Check the training run, and export a checkpoint from before it went wrong."
     index, fault = next(((index, fault) for index, fault in enumerate(step_faults) if fault), (0, None))
     step = f"draft step {index}" if index else "the prefill"
     if fault == "not finite":
-        message = f"The logits or hidden states of {step} are not finite in {summary.dtype}."
+        message = f"The logits or hidden states of {step} are not finite in {forward.dtype}."
         yield Problem(message, hint, expected="finite logits", actual="NaN or infinity")
     elif fault:
         message = f"The logits of {step} are the same for every {fault}."
         yield Problem(message, hint, expected="varied logits", actual="constant logits")
     rows = [layout.table[name] for name in layout.tensors if name not in MAPS]
     expected = sum(row.elements for row in rows if row.used)
-    if summary.weights != expected:
-        message = f"The torch model has {summary.weights:,} weights, but the config gives {expected:,}."
+    if forward.weights != expected:
+        message = f"The torch model has {forward.weights:,} weights, but the config gives {expected:,}."
         hint = "Report this as a bug in eagle3-spec."
-        yield Problem(message, hint, expected=expected, actual=summary.weights, effect="none")
+        yield Problem(message, hint, expected=expected, actual=forward.weights, effect="none")

@@ -38,10 +38,10 @@ def head_mismatch(run: Run) -> Iterator[Problem]:
     layout = run.draft.layout
     is_well_trained = (run.samples[layout.tensors[HEAD].name].non_randomness or 0) >= _WELL_TRAINED_NON_RANDOMNESS
     # The evidence depends on fc, so a low figure means nothing if another rule has found a problem in fc.
-    is_conclusive = is_well_trained and layout.tensors.get(FC) in (None, *weights_without_findings(run))
+    is_fc_usable = FC not in layout.tensors or layout.tensors[FC] in weights_without_findings(run)
     if match.has_misplaced_rows:
         yield _misplaced_rows(run, match.misplaced[0])
-    elif match.evidence < _NO_EVIDENCE and is_conclusive:
+    elif match.evidence < _NO_EVIDENCE and is_well_trained and is_fc_usable:
         message = (
             f"{HEAD} does not match the target's lm_head under this vocabulary map (d2t). Its rows resemble the "
             f"target's rows for the mapped tokens no more than those for other tokens. The score is "
@@ -67,9 +67,8 @@ def _compare_with_target(run: Run) -> "HeadMatch | None":
     spec = draft.layout.spec
     if (head := draft.layout.tensors.get(HEAD)) is None or draft.target_files is None:
         return None
-    sizes_match = (
-        spec.vocab_size == target.vocab_size and getattr(spec, spec.target_hidden_size_key) == target.hidden_size
-    )
+    input_size = getattr(spec, spec.target_hidden_size_key)
+    sizes_match = spec.vocab_size == target.vocab_size and input_size == target.hidden_size
     if run.errors or not sizes_match or head not in weights_without_findings(run):
         raise Skipped("explained", "other findings must be fixed first")
     if (sample := run.samples.get(head.name)) is None or sample.non_randomness is None or head.shape[0] < 2 * PAIRS:
@@ -104,7 +103,7 @@ def _misplaced_rows(run: Run, example: "Misplaced") -> Problem:
 def _check_fc_order(run: Run, blocks: list["Match"]) -> Iterator[Problem]:
     """Warn if an earlier block of fc's columns matches the target's lm_head much better than the last block does.
 
-    Each block reads one target layer. The latest layer is the closest to lm_head, so its block should match best.
+    Each block reads one tap. If the taps are in ascending order, the last is closest to lm_head and should match best.
     """
     if max(block.evidence for block in blocks) < _STRONG_EVIDENCE:
         raise Skipped("unavailable", "lm_head matches the target, but the order of fc's inputs could not be determined")

@@ -59,7 +59,7 @@ def parameter_count(run: Run) -> Iterator[Problem]:
         expectations.insert(0, ("total", options.expect_parameters, "--expect-parameters"))
     if not expectations:
         raise Skipped("option", "no expected parameter count was given")
-    # `after` would report this rule as blocked even when there is no count to check.
+    # This is not done with `after=`, which would report the rule as blocked even when there is no count to check.
     if failed_rules := run.errors_from("profile-mismatch", "weights-imply", "flag-mismatch"):
         raise Blocked(f"{listing(failed_rules)} failed")
     spec = run.spec_from_config(*run.draft.from_config.size_fields())

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 MIN_TRAINING_SCORE = 6  # a matrix's distance from independent random values, in standard errors
 _MIN_RMS = 1e-4
 _MAX_RMS = 100
-_MAX_EVENNESS = 0.97
+_MAX_EVENNESS = 0.97  # 1 means that all values have the same magnitude, and a normal distribution has 0.8
 # If all values are FP8 numbers or integers, and the largest reaches this size, their scales were never applied.
 _MIN_UNSCALED_PEAK = {"FP8": 64, "integer": 7}
 _MAX_NOT_POSITIVE_SHARE = 0.25
-# Three limits on a norm's root mean square, which `_is_centred_on_zero` combines.
-_NORM_AROUND_ZERO = 0.5
-_SMALL_NORM = 0.25
-_TINY_NORM = 0.04
+# Limits on the root mean square of norm weights. Each is enough for `_is_centred_on_zero`.
+_NORM_AROUND_ZERO = 0.5  # for one post-attention or final norm that is also often negative
+_SMALL_NORM = 0.25  # for all norms, including the final norm
+_TINY_NORM = 0.04  # for all the layers' norms, if there are at least three
 
 
 def weights_without_findings(run: Run, kind: Kind = "matrix") -> list[StoredTensor]:
@@ -35,6 +35,11 @@ def weights_without_findings(run: Run, kind: Kind = "matrix") -> list[StoredTens
     findings = (record.finding for record in run.found if record.family is FAMILY)
     reported = {name for finding in findings if finding.severity != "note" for name in finding.tensors}
     return [tensor for tensor in run.weights_of_kind(kind) if tensor.name not in reported]
+
+
+def _samples_without_findings(run: Run, kind: Kind = "matrix") -> dict[str, "Sample"]:
+    names = (tensor.name for tensor in weights_without_findings(run, kind))
+    return {name: run.samples[name] for name in names if name in run.samples}
 
 
 @Rule("weight-scale", FAMILY, "error", "values", effect="degrades")
@@ -48,9 +53,7 @@ def weight_scale(run: Run) -> Iterator[Problem]:
     Why: The engines load such values without an error, and the target then rejects nearly all draft tokens.
     Fix: Export the draft again. When you change the dtype, convert the values instead of relabelling them.
     """
-    samples = {
-        tensor.name: run.samples[tensor.name] for tensor in weights_without_findings(run) if tensor.name in run.samples
-    }
+    samples = _samples_without_findings(run)
     hint = "Export the draft again, and check that the export converts the values and applies any quantisation scales."
     if corrupted := {name: cause for name in samples if (cause := _describe_corruption(run, name))}:
         first, *others = corrupted
@@ -96,8 +99,8 @@ def untrained(run: Run) -> Iterator[Problem]:
     Fix: Export the trained checkpoint, and check that the export script loads every trained tensor.
     """
     matrices = [tensor.name for tensor in weights_without_findings(run)]
-    sampled = (name for name in matrices if name in run.samples)
-    scores = {name: score for name in sampled if (score := run.samples[name].training_score) is not None}
+    samples = _samples_without_findings(run)
+    scores = {name: sample.training_score for name, sample in samples.items() if sample.training_score is not None}
     random_scores = {name: score for name, score in scores.items() if score < MIN_TRAINING_SCORE}
     if run.draft.weights and "synthetic" in run.draft.weights.metadata and random_scores == scores:
         message = "These are synthetic weights from `eagle3-spec synth`, so the draft cannot predict anything."
@@ -124,9 +127,9 @@ def _untrained_problem(run: Run, scores: dict[str, float], *, is_whole_draft: bo
     head = EMBEDDING if HEAD not in layout.tensors and layout.spec.tie_word_embeddings else HEAD
     if layout.stored_names([head])[0] in names:
         return Problem(f"{message} With a random lm_head, a draft predicts almost nothing.", hint, tensors=names)
-    is_one_layer_matrix = len(names) == 1 and names[0] not in layout.stored_names([FC, EMBEDDING])
+    is_single_decoder_matrix = len(names) == 1 and names[0] not in layout.stored_names([FC, EMBEDDING])
     hint += " A briefly trained draft can look like this too. Run `eagle3-spec probe` to check."
-    return Problem(message, hint, tensors=names, severity="note" if is_one_layer_matrix else "warning")
+    return Problem(message, hint, tensors=names, severity="note" if is_single_decoder_matrix else "warning")
 
 
 @Rule("norm-values", FAMILY, "error", "values", after=("weight-scale",), effect="degrades")
@@ -141,12 +144,8 @@ def norm_values(run: Run) -> Iterator[Problem]:
     Fix: Add 1 to the norm weights when you export the draft.
     """
     layout = run.draft.layout
-    norms = weights_without_findings(run, "norm")
-    samples = {
-        name: run.samples[tensor.name]
-        for name, tensor in layout.tensors.items()
-        if tensor in norms and tensor.name in run.samples
-    }
+    by_stored_name = _samples_without_findings(run, "norm")
+    samples = {name: sample for name, tensor in layout.tensors.items() if (sample := by_stored_name.get(tensor.name))}
     hint = "Add 1 to the norm weights when you export the draft, if your trainer's norms multiply by 1 + weight."
     often_negative = [name for name, sample in samples.items() if sample.not_positive > _MAX_NOT_POSITIVE_SHARE]
     if _is_centred_on_zero(samples, often_negative):

@@ -73,10 +73,11 @@ def _config_mismatches(run: Run, config_name: str) -> Iterator[tuple[StoredTenso
     settings = run.draft.quantisation
     layout = run.draft.layout
     scales = {tensor.name: tensor for tensor in layout.scales.values()}
+    # quantization_config lists the modules that must stay unquantised.
     ignored_names = {f"{layout.spec.names.split(name).canonical}.weight" for name in ignored_modules(settings)}
     for tensor in (*_fp8_matrices(layout).values(), *_packed_matrices(layout)):
         name = layout.spec.names.split(tensor.name).canonical
-        # Each engine has its own names for fc and lm_head, so its verdict says whether the ignore list covers them.
+        # fc and lm_head are left to the engines' verdicts, because each engine has its own names for them.
         is_in_layer = layer_of(name) is not None
         if is_in_layer and (name in ignored_names or is_ignored(settings, tensor.name.removesuffix(".weight"))):
             yield tensor, f"is quantised, but {config_name} lists it under {ignore_key(settings)}"
@@ -180,12 +181,13 @@ def scale_values(run: Run) -> Iterator[Problem]:
     }
     for matrix in _packed_matrices(layout):
         if matrix.scales:
+            # A matrix has one scale, or two that multiply. An integer zero point may follow, but has no scan.
             factors = [scans[scale.name].peak for scale in matrix.scales if scale.name in scans]
             peaks[matrix.scales[len(factors) - 1].name] = math.prod(factors) * LARGEST_LEVEL[matrix.dtype]
     if too_large := {name: peak for name, peak in peaks.items() if peak > _MAX_PLAUSIBLE_WEIGHT}:
         largest = max(too_large.values())
-        is_one = any(scans[name].peak == 1 for name in too_large if name in scans)
-        cause = "A scale of exactly 1 was never calibrated, or was lost" if is_one else "The scale may be inverted"
+        scale_is_1 = any(scans[name].peak == 1 for name in too_large if name in scans)
+        cause = "A scale of exactly 1 was never calibrated, or was lost" if scale_is_1 else "The scale may be inverted"
         message = f"Scaling by {listing(too_large)} gives weights of up to {largest:.3g}, which is too large. {cause}."
-        severity: Severity | None = None if is_one or largest > FLOAT16_MAX else "warning"
+        severity: Severity | None = None if scale_is_1 or largest > FLOAT16_MAX else "warning"
         yield Problem(message, _QUANTISE_AGAIN, tensors=list(too_large), severity=severity)

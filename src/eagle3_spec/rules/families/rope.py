@@ -44,6 +44,7 @@ def rope_conflict(run: Run) -> Iterator[Problem]:
     if len(objects) < 2 or types_differ:
         return
     only_in_parameters = [key for key, paths in settings.items() if all("rope_parameters" in path for path in paths)]
+    # Losing a value does no harm if it equals the default.
     is_default = {
         "rope_type": kind_of(objects["rope_parameters"]) == "default",
         "rope_theta": objects["rope_parameters"].rope_theta == DEFAULT_THETA,
@@ -65,7 +66,7 @@ def _values_by_setting(parsed: ParsedConfig) -> dict[str, dict[ConfigPath, objec
     settings: dict[str, dict[ConfigPath, object]] = {}
     for object_key, options in _rope_objects(parsed).items():
         for key, value in options.model_dump(exclude_unset=True, exclude_none=True).items():
-            is_type = key in ("rope_type", "type")
+            is_type = key in ("rope_type", "type")  # two names for one setting, whose value mrope means no scaling
             values = settings.setdefault("rope_type" if is_type else key, {})
             values[parsed.path_of(object_key, key)] = "default" if is_type and value == "mrope" else value
     for key in ALSO_AT_TOP_LEVEL:
@@ -96,7 +97,7 @@ def rope_settings(run: Run) -> Iterator[Problem]:
         message = f"{dotted(path)} has a factor but no rope_type, so transformers 5 silently applies no scaling."
         yield Problem(message, _COPY_FROM_TRAINING, path, effect="degrades")
     theta_paths = [(*path, "rope_theta")]
-    if "rope_theta" in spec.defaulted:
+    if "rope_theta" in spec.defaulted:  # a null at the top level matters only if no other key sets the base
         theta_paths.append(spec.path_of("rope_theta"))
     if null_paths := [theta_path for theta_path in theta_paths if lookup(run.draft.parsed.data, theta_path) is None]:
         message = f"{dotted(null_paths[0])} is null, which makes the engines crash."

@@ -41,7 +41,7 @@ def weights_imply(run: Run) -> Iterator[Problem]:
         is_absent = lookup(run.draft.parsed.data, path) in (ABSENT, None)
         evidence = _evidence(layout, spec, implied)
         in_config = f"is not set and defaults to {actual}" if is_absent else f"is {actual}"
-        message = f"{field} {in_config}, but the weights imply {_describe(candidates)}.{evidence}"
+        message = f"{field} {in_config}, but the weights imply {_describe_values(candidates)}.{evidence}"
         if is_absent and (typo := run.misspelling(path)):
             hint = f"Rename {dotted(typo)} to {field}, and set it to {implied.value}."
         else:
@@ -75,7 +75,7 @@ def _wrong_shape(tensor: StoredTensor, row: Row) -> str:
     return f"{clip(tensor.name)} has the shape {show(tensor.shape)}, but the config needs {expected}."
 
 
-def _describe(candidates: Sequence[ImpliedValue]) -> str:
+def _describe_values(candidates: Sequence[ImpliedValue]) -> str:
     return " or ".join(f"{candidate.field} {candidate.value}" for candidate in candidates)
 
 
@@ -84,6 +84,7 @@ def _config_edit(spec: DraftSpec, candidates: Sequence[ImpliedValue]) -> str:
     edits = []
     for candidate in candidates:
         path = spec.path_of(candidate.field)
+        # Without a top-level key for the number of taps, that number usually comes from a list of layer ids.
         if candidate.field == spec.tap_count_field and path != (candidate.field,):
             edits.append(f"list {count(candidate.value, 'layer')} in {dotted(path)}")
         else:
@@ -106,7 +107,8 @@ def tensor_shape(run: Run) -> Iterator[Problem]:
     names_by_mismatch = defaultdict(list)
     for name, tensor in layout.tensors.items():
         row = layout.table[name]
-        if tensor.shape != row.shape and (row.used or name != FC):
+        is_unused_fc = name == FC and not row.used
+        if tensor.shape != row.shape and not is_unused_fc:
             names_by_mismatch[_mismatch_key(row, tensor.shape)].append(name)
     if names_by_mismatch:
         _require_valid_sizes(run)
@@ -132,7 +134,7 @@ def _shape_problem(layout: Layout, names: list[str]) -> Problem:
         message += " The tensor is transposed."
         hint = "Store matrices as [outputs, inputs]."
     elif candidates:
-        message += f" If the tensor is correct, the weights imply {_describe(candidates)}."
+        message += f" If the tensor is correct, the weights imply {_describe_values(candidates)}."
         edit = _config_edit(layout.spec, candidates)
         hint = f"In the config, {edit}. If the config is correct, export the draft again."
     else:

@@ -97,7 +97,7 @@ def target_taps(run: Run) -> Iterator[Problem]:
     layers = run.target.layers
     spec = run.draft.from_config
     taps = spec.taps or ()
-    # If the ids are ambiguous, use the interpretation that gives the lowest taps, where each id is itself a tap.
+    # If it is not clear how the ids are numbered, assume the lowest taps that they can mean: id t is tap t.
     lowest_taps = [layer_id for ids in spec.ids.values() for layer_id in ids] if spec.taps_ambiguity else taps
     if spec.uses_default_taps and (len(set(taps)) < len(taps) or min(taps) < 0 or max(taps) > layers):
         message = (
@@ -123,6 +123,7 @@ def target_context(run: Run) -> Iterator[Problem]:
     command = run.options.command
     draft_context = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
     engine_keys = run.options.engines if command and run.options.engines else DEFAULT_ENGINES
+    # The context length to which each engine lowers the server's, because the draft's RoPE scaling ends there.
     rope_limits = {key: limit for key in engine_keys if (limit := engine_for(key).context_cap(run.draft))}
     if draft_context < target.context and not command:
         message = f"The draft's context length is {draft_context:,}, but the target's is {target.context:,}."
@@ -160,6 +161,7 @@ def target_dtype(run: Run) -> Iterator[Problem]:
     _require_json_configs(run)
     _skip_if_command_given(run)
     served_dtype = auto_dtype(target.dtype, target.model_type)
+    # If an engine forces one dtype on both models, their configs do not matter.
     is_forced = any(engine_for(key).forced_dtype(target) for key in DEFAULT_ENGINES)
     if target.dtype and not is_forced and auto_dtype(spec.dtype, spec.model_type) != served_dtype:
         message = f"The draft's dtype is {spec.dtype or 'not set'}, but the target's is {target.dtype}."
@@ -185,7 +187,7 @@ def target_rope(run: Run) -> Iterator[Problem]:
         return  # MLA rotates only a small part of each head, so a draft with standard attention rarely copies its RoPE
     theta = spec.rope.theta
     path = spec.path_of("rope_theta")
-    if target.rope_theta in (None, theta):
+    if target.rope_theta in (None, theta):  # the bases do not differ, so compare the scaling
         if target.rope_scaling and spec.rope.kind == "default":
             message = f"The target has RoPE scaling of type {clip(target.rope_scaling)}, but the draft has none."
             hint = "Check that no converter dropped rope_scaling. If the draft was trained without it, change nothing."

@@ -53,11 +53,11 @@ def tensor_prefix(run: Run) -> Iterator[Problem]:
         stored = layout.stored_names(names)
         example = clip(stored[0])
         sglang_accepts = prefix == "model." and {HEAD, *MAPS}.isdisjoint(names)
+        message = f"The prefix {show(prefix)} is on {count(len(names), 'tensor name')}, such as {example}."
         if sglang_accepts:
-            effect = "SGLang removes this prefix, but vLLM crashes."
+            message += " SGLang removes this prefix, but vLLM crashes."
         else:
-            effect = "Neither SGLang nor vLLM loads such a draft correctly."
-        message = f"The prefix {show(prefix)} is on {count(len(names), 'tensor name')}, such as {example}. {effect}"
+            message += " Neither SGLang nor vLLM loads such a draft correctly."
         hint = f"Remove {show(prefix)} from the tensor names."
         problem = Problem(message, hint, tensors=stored, expected=stored[0].removeprefix(prefix), actual=example)
         yield replace(problem, severity="warning") if sglang_accepts else problem
@@ -129,7 +129,7 @@ def tensor_missing(run: Run) -> Iterator[Problem]:
     layout = run.complete_layout
     # map-missing reports the maps, and flag-mismatch reports the tensors of a flag that seems wrong.
     rows = [row for row in layout.missing if row.name not in MAPS and row.when not in layout.flags]
-    # These sizes decide whether the draft needs its own lm_head and embedding table.
+    # If one of these sizes is invalid, we cannot tell whether the draft needs its own lm_head and embedding table.
     invalid = run.draft.parsed.unreadable & {"vocab_size", "draft_vocab_size", "hidden_size", "target_hidden_size"}
     if invalid:
         rows = [row for row in rows if row.name not in (HEAD, EMBEDDING)]

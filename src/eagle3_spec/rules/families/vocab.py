@@ -17,7 +17,9 @@ from eagle3_spec.wording import count
 
 FAMILY = Family("vocab", keys=("vocab_size", "draft_vocab_size"))
 _RESTORE_MAP = "Restore the map that lm_head was trained with. A newly built map would not match the rows of lm_head."
-_SIZE_RULES = ("draft-vocab-size",)
+# The rules that check the ids in d2t against the vocabulary's range, and all the rules that check d2t by itself.
+_RANGE_RULES = ("draft-vocab-size", "map-absolute", "map-range")
+_D2T_RULES = (*_RANGE_RULES, "map-placeholder", "map-duplicates")
 
 
 def _usable_maps(run: Run) -> VocabMaps:
@@ -25,7 +27,7 @@ def _usable_maps(run: Run) -> VocabMaps:
     layout = run.draft.layout
     if run.draft.maps.d2t is None and ("d2t" in layout.tensors or layout.spec.reduced):
         raise Blocked("d2t is missing or invalid")
-    if "vocab_size" in run.draft.parsed.unreadable - {implied.field for implied in layout.implied}:
+    if "vocab_size" in run.draft.parsed.unreadable and all(implied.field != "vocab_size" for implied in layout.implied):
         raise blocked_by_key("vocab_size")
     return run.draft.maps
 
@@ -89,7 +91,7 @@ def map_dtype(run: Run) -> Iterator[Problem]:
         yield Problem(" ".join(sentences), hint, tensors=names, expected=expected, actual=first.type_name)
 
 
-@Rule("map-placeholder", FAMILY, "error", "structure", after=_SIZE_RULES, effect="degrades")
+@Rule("map-placeholder", FAMILY, "error", "structure", after=("draft-vocab-size",), effect="degrades")
 def map_placeholder(run: Run) -> Iterator[Problem]:
     """Checks that the maps of a reduced vocabulary were filled in.
 
@@ -117,7 +119,7 @@ def map_placeholder(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, tensors=names, effect="none", expected=f"{len(maps.d2t)} true", actual=contents)
 
 
-@Rule("map-absolute", FAMILY, "error", "structure", after=_SIZE_RULES, effect="degrades", fixable=True)
+@Rule("map-absolute", FAMILY, "error", "structure", after=("draft-vocab-size",), effect="degrades", fixable=True)
 def map_absolute(run: Run) -> Iterator[Problem]:
     """Checks that d2t contains offsets, not absolute token ids.
 
@@ -129,7 +131,7 @@ def map_absolute(run: Run) -> Iterator[Problem]:
     maps = _usable_maps(run)
     hint = "Subtract each entry's index: d2t − arange(draft_vocab_size)."
     if run.draft.from_weights.trainer_format.absolute_d2t:
-        # Offsets never decrease and often repeat, whereas absolute ids never repeat.
+        # `targets` has the ids as the file stores them. Offsets never decrease and often repeat, but ids never repeat.
         values = maps.targets
         if values == sorted(values) and len(set(values)) < 0.9 * len(values):
             message = "d2t seems to contain offsets, but a GGUF needs absolute token ids."
@@ -147,7 +149,7 @@ def map_absolute(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, tensors=_stored_names(run, "d2t"), severity="warning", fixable=False)
 
 
-@Rule("map-range", FAMILY, "error", "structure", after=(*_SIZE_RULES, "map-absolute"), effect="degrades")
+@Rule("map-range", FAMILY, "error", "structure", after=("draft-vocab-size", "map-absolute"), effect="degrades")
 def map_range(run: Run) -> Iterator[Problem]:
     """Checks that d2t maps every draft token to a token in the target's vocabulary.
 
@@ -166,9 +168,7 @@ def map_range(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, tensors=_stored_names(run, "d2t"), expected=valid_range, actual=token)
 
 
-@Rule(
-    "map-duplicates", FAMILY, "error", "structure", after=(*_SIZE_RULES, "map-absolute", "map-range"), effect="degrades"
-)
+@Rule("map-duplicates", FAMILY, "error", "structure", after=_RANGE_RULES, effect="degrades")
 def map_duplicates(run: Run) -> Iterator[Problem]:
     """Checks that d2t does not map two draft tokens to the same target token.
 
@@ -187,14 +187,7 @@ def map_duplicates(run: Run) -> Iterator[Problem]:
         yield Problem(message, _RESTORE_MAP, tensors=names, expected=f"{len(targets)} distinct", actual=distinct)
 
 
-@Rule(
-    "map-agreement",
-    FAMILY,
-    "error",
-    "structure",
-    after=(*_SIZE_RULES, "map-placeholder", "map-absolute", "map-range", "map-duplicates"),
-    effect="unknown",
-)
+@Rule("map-agreement", FAMILY, "error", "structure", after=_D2T_RULES, effect="unknown")
 def map_agreement(run: Run) -> Iterator[Problem]:
     """Checks that t2d and d2t select the same tokens, in the same order.
 
@@ -207,9 +200,10 @@ def map_agreement(run: Run) -> Iterator[Problem]:
     spec = run.draft.layout.spec
     if maps.t2d is None and "t2d" in run.draft.layout.tensors:
         raise Blocked("t2d is invalid")
+    # Without d2t, draft token i is target token i.
     targets = list(range(spec.vocab_size)) if maps.d2t is None and maps.t2d else maps.targets
-    # With the full vocabulary, some trainers leave t2d all false.
-    if maps.t2d is None or maps.kept == targets or not (maps.kept or spec.reduced):
+    is_unused_mask = not spec.reduced and not maps.kept  # with the full vocabulary, some trainers leave t2d all false
+    if maps.t2d is None or maps.kept == targets or is_unused_mask:
         return
     hint = "Export both maps from the run that trained lm_head."
     names = _stored_names(run, "d2t", "t2d")

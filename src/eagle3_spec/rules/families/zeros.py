@@ -1,7 +1,8 @@
 """The rule that finds stretches of zeros in damaged weights, and tells them apart from padding and pruning.
 
-A span is a (start, stop) range of indices. An MLP unit is one of the intermediate_size neurons of an MLP: a row of
-gate_proj, the same row of up_proj, and a column of down_proj.
+A stretch is a zero row, a zero column, or one of `Zeros.runs`: consecutive zeros that begin or end within a row. A span
+is a (start, stop) range of indices. An MLP unit is one of the intermediate_size neurons of an MLP: a row of gate_proj,
+the same row of up_proj, and a column of down_proj.
 """
 
 from bisect import bisect_right
@@ -47,8 +48,6 @@ _DAMAGE_HINT = (
 
 
 class _TensorZeros(NamedTuple):
-    """The zero stretches of one weight."""
-
     tensor: StoredTensor
     """The tensor that contains the zeros: the weight itself, or its quantisation scale."""
     zeros: "Zeros"
@@ -67,7 +66,7 @@ def zero_stretch(run: Run) -> Iterator[Problem]:
     by_weight = _find_zeros_in_weights(run)
     removed_units = _removed_units(run, by_weight)
     for name, (tensor, zeros) in by_weight.items():
-        if tensor == run.draft.layout.tensors[name]:
+        if tensor == run.draft.layout.tensors[name]:  # the zeros are in the weight itself, not in its scale
             zeros = _without_pruning(run, tensor, zeros)
         if ".self_attn." in name:
             zeros = _without_removed_heads(run, name, zeros, by_weight)
@@ -117,11 +116,12 @@ def _is_pruned_by_magnitude(run: Run, tensor: StoredTensor, zeros: "Zeros") -> b
     from eagle3_spec.io.samples import MIN_DENSITY  # numpy is slow to import
     from eagle3_spec.io.zeros import zero_shares
 
-    row_shares: list[float] = sorted(zero_shares(run.draft.source, tensor, zeros))
+    row_shares: list[float] = sorted(zero_shares(run.draft.source, tensor, zeros))  # for each row that is not all zero
     if tensor.block:  # the scan finds only all-zero blocks, so count the single zeros in the unpacked sample
         sample = run.samples.get(tensor.name)
-        nonzero_share = len(row_shares) / tensor.shape[0] * (1 - _total_length(zeros.columns) / tensor.shape[1])
-        return sample is not None and sample.density < MIN_DENSITY * nonzero_share
+        nonzero_rows = len(row_shares) / tensor.shape[0]
+        nonzero_columns = 1 - _total_length(zeros.columns) / tensor.shape[1]
+        return sample is not None and sample.density < MIN_DENSITY * (nonzero_rows * nonzero_columns)
     if not row_shares:
         return False
     # Structured pruning such as 2:4 zeroes the same share of every row, so it cannot explain a zero row.
@@ -204,6 +204,7 @@ def _vocab_problem(run: Run, name: str, tensor: StoredTensor, zeros: "Zeros") ->
     if rows and rows[-1][1] == height and _total_length(rows[-1:]) <= max_padding:
         rows = rows[:-1]
     max_unused = 1 if is_reduced else max(height * _MAX_UNUSED_SHARE, 1)
+    # None means that only the target's weights could tell, and they are not available.
     are_unused = _total_length(rows) <= max_unused or _are_zero_in_target(run, name, sorted(_indices(rows)))
     if not (message := _describe(replace(zeros, rows=[] if are_unused else rows), tensor)):
         return None
@@ -236,7 +237,7 @@ def _describe(zeros: "Zeros", tensor: StoredTensor) -> str | None:
         amount = _amount(zeros.runs, "zero", tensor.elements)
         start_index = element_index(tensor, zeros.runs[0][0])
         clauses.append(f"has {amount} in {count(len(zeros.runs), 'long run')}, starting at index {start_index}")
-    # Do not repeat rows that are inside a run. A position is inside a run if an odd number of edges precede it.
+    # Do not repeat rows that are inside a run. That is so if an odd number of the runs' starts and stops precede them.
     run_edges = [edge for span in zeros.runs for edge in span]
     rows = [span for span in zeros.rows if bisect_right(run_edges, span[0] * tensor.shape[-1]) % 2 == 0]
     for noun, spans, axis in (("row", rows, 0), ("column", zeros.columns, -1)):
