@@ -25,19 +25,20 @@ _SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/sche
 
 def render_github(reports: list[Report], root: Path, verbose: bool) -> str:
     """Return workflow commands, which GitHub Actions shows as annotations, and a summary for the log."""
-    pairs = [(report, finding) for report in reports for finding in report.findings]
+    findings = [(report, finding) for report in reports for finding in report.findings]
     # GitHub shows only the first few annotations of a step, so the errors go first.
-    pairs.sort(key=lambda pair: SEVERITIES.index(pair[1].severity))
+    findings.sort(key=lambda pair: SEVERITIES.index(pair[1].severity))
     lines = [
         _workflow_command("error", {"title": "Not checked"}, f"{report.source}: {report.incomplete}")
         for report in reports
         if report.incomplete
     ]
-    lines += [_annotation(report, finding, root) for report, finding in pairs]
+    lines += [_annotation(report, finding, root) for report, finding in findings]
     for report in reports:
         lines.append(safe_line(f"{summary.result_line(report)} ({report.source})"))
         lines += [safe_line(f"  {label:<14} {text}") for label, text in detail_rows(report, verbose)]
-    lines += [safe_line(summary.outcome_of_all(reports))] if len(reports) > 1 else []
+    if len(reports) > 1:
+        lines.append(safe_line(summary.outcome_of_all(reports)))
     return "\n".join(lines) + "\n"
 
 
@@ -63,10 +64,8 @@ def _annotation(report: Report, finding: Finding, root: Path) -> str:
 
 
 def _workflow_command(name: str, properties: dict[str, str], text: str) -> str:
-    pairs = (
-        f"{key}={_escape_for_github(value).replace(':', '%3A').replace(',', '%2C')}"
-        for key, value in properties.items()
-    )
+    separators = str.maketrans({":": "%3A", ",": "%2C"})
+    pairs = (f"{key}={_escape_for_github(value).translate(separators)}" for key, value in properties.items())
     return f"::{name} {','.join(pairs)}::{_escape_for_github(text)}"
 
 
@@ -95,9 +94,8 @@ def _junit_suite(report: Report) -> Element:
         case = SubElement(suite, "testcase", classname=source, name=rule)
         findings = [finding for finding in report.findings if finding.rule == rule]
         if failures := [finding for finding in findings if finding.fails(report.fail_on)]:
-            SubElement(case, "failure", message=safe_line(failures[0].message), type=rule).text = _junit_details(
-                findings
-            )
+            failure = SubElement(case, "failure", message=safe_line(failures[0].message), type=rule)
+            failure.text = _junit_details(findings)
             continue
         if rule in skips:
             SubElement(case, "skipped", message=safe_line(skips[rule]))
@@ -149,8 +147,8 @@ def _sarif_notifications(report: Report) -> list[dict[str, Any]]:
 
 
 def _sarif_result(report: Report, finding: Finding, root: Path) -> dict[str, Any]:
-    on_the_hub = Path(finding.file or "config.json"), finding.line or 1
-    path, line = _repository_location(report, finding, root) or on_the_hub
+    hub_location = Path(finding.file or "config.json"), finding.line or 1
+    path, line = _repository_location(report, finding, root) or hub_location
     uri = path.as_uri() if path.is_absolute() else quote(path.as_posix())
     location: dict[str, Any] = {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": line}}}
     if finding.tensors:

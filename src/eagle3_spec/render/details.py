@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from eagle3_spec.algorithms import format_label
 from eagle3_spec.engines import engine_title
 from eagle3_spec.engines.checks import NEEDS_TARGET
-from eagle3_spec.render.summary import is_selection
+from eagle3_spec.render.summary import has_unselected_rules
 from eagle3_spec.report.validation import Depth, Parameters, Report, Skip, Verdict, reaches
 from eagle3_spec.wording import count, listing
 
@@ -18,8 +18,8 @@ _ADDED_AT_DEPTH: dict[Depth, str] = {
     "values": "the weights' values",
     "forward": "a forward pass",
 }
-# A rule that was skipped for one of these causes leaves a gap that no other row of the report mentions.
-_GAPS = ("unavailable", "blocked", "cut-short", "failed", None)
+# The kinds of skip that no other row of the report mentions. None is the kind in a report from an older release.
+_UNMENTIONED_SKIPS = ("unavailable", "blocked", "cut-short", "failed", None)
 
 
 def detail_rows(report: Report, verbose: bool) -> list[LabelledRow]:
@@ -31,7 +31,7 @@ def detail_rows(report: Report, verbose: bool) -> list[LabelledRow]:
     if report.forward:
         rows.append(("forward pass", f"ran on {report.forward.device} in {report.forward.dtype}"))
     if verbose:
-        rows += _statistics(report)
+        rows += _verbose_rows(report)
     rows += _with_label("ignored", _by_reason([skip for skip in report.skipped if skip.kind == "ignored"]))
     rows += _with_label("not checked", list(_not_checked(report, verbose)))
     if verbose:
@@ -58,6 +58,7 @@ def _engine_rows(report: Report, key: str, verbose: bool) -> list[LabelledRow]:
         return []
     title = engine_title(key)
     reasons = [reason.replace(title, "it", 1) for reason in verdict.reasons or verdict.undecided]
+    # Only a finding of engine-verdict has the verdict in `actual`, and that finding already gives the reasons.
     has_finding = any(finding.engine == key and finding.actual == verdict.verdict for finding in report.findings)
     taps = f"it reads the target after layers {listing(verdict.taps, len(verdict.taps))}" if verdict.taps else ""
     if has_finding:
@@ -77,7 +78,7 @@ def _engine_rows(report: Report, key: str, verbose: bool) -> list[LabelledRow]:
         lines.append(f"{title} {verdict.works_from} is the first later release that serves the draft")
     if verdict.evidence != "run":
         lines.append("this verdict is based on the engine's source code, which was not run")
-    if verbose or not report.failures:  # the errors come first
+    if verbose or not report.failures:  # caveats would distract from the errors
         lines += [f"note: {caveat}" for caveat in verdict.caveats]
     return _with_label(f"{title} {verdict.version}", lines)
 
@@ -93,7 +94,7 @@ def _parameters(counted: Parameters, verbose: bool) -> str:
     return text
 
 
-def _statistics(report: Report) -> Iterator[LabelledRow]:
+def _verbose_rows(report: Report) -> Iterator[LabelledRow]:
     if forward := report.forward:
         yield "", f"a module of {forward.weights:,} weights ran a prefill and {forward.steps} draft steps"
         if forward.stand_ins:
@@ -110,12 +111,11 @@ def _statistics(report: Report) -> Iterator[LabelledRow]:
 
 def _not_checked(report: Report, verbose: bool) -> Iterator[str]:
     kinds = {skip.kind for skip in report.skipped}
-    if is_selection(report):
+    if has_unselected_rules(report):
         yield "the rules that --select leaves out"
-    if "depth" in kinds:
-        deeper = {depth: what for depth, what in _ADDED_AT_DEPTH.items() if not reaches(report.depth, depth)}
-        if deeper:
-            yield listing(f"{what} (--depth {depth})" for depth, what in deeper.items())
+    deeper = {depth: what for depth, what in _ADDED_AT_DEPTH.items() if not reaches(report.depth, depth)}
+    if "depth" in kinds and deeper:
+        yield listing(f"{what} (--depth {depth})" for depth, what in deeper.items())
     titles = [engine_title(key) for key, verdict in report.engines.items() if _only_lacks_target(report, verdict)]
     if titles:
         yield f"whether {listing(dict.fromkeys(titles))} will serve the draft (--target)"
@@ -123,8 +123,8 @@ def _not_checked(report: Report, verbose: bool) -> Iterator[str]:
         yield "whether the draft fits its target (--target)"
     if flags := list(dict.fromkeys(name for verdict in report.engines.values() for name in verdict.unchecked_flags)):
         yield f"the effect of {listing(flags, len(flags))} in the command"
-    if not verbose and (gaps := [skip for skip in report.skipped if skip.kind in _GAPS]):
-        rules = f"the rule `{gaps[0].rule}`, which" if len(gaps) == 1 else f"{len(gaps)} rules that"
+    if not verbose and (skips := [skip for skip in report.skipped if skip.kind in _UNMENTIONED_SKIPS]):
+        rules = f"the rule `{skips[0].rule}`, which" if len(skips) == 1 else f"{len(skips)} rules that"
         yield f"{rules} could not run in full (--verbose says why)"
 
 
@@ -137,7 +137,7 @@ def _by_reason(skips: list[Skip]) -> list[str]:
 
 def _next_step(report: Report) -> str:
     """Return the one further check that is most likely to find what this run could not."""
-    if is_selection(report):
+    if has_unselected_rules(report):
         return "Run the check without --select, so that every rule counts."
     if report.target is None:
         return "Add --target MODEL, the model that the draft speeds up, to see whether the engines will serve it."

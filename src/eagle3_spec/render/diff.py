@@ -16,7 +16,6 @@ _PERCENT_WIDTH = 8
 
 
 def diff_text(comparison: Comparison, terminal: Terminal) -> str:
-    """Return the comparison as text for a terminal."""
     lines = [terminal.paint(f"A  {comparison.a}", "bold"), terminal.paint(f"B  {comparison.b}", "bold")]
     longest_label = max(map(len, [*comparison.tensors, "max_position_embeddings"]))
     column = min(longest_label, _MAX_LABEL_WIDTH) + 4
@@ -53,7 +52,7 @@ def _outcome(comparison: Comparison) -> tuple[str, str]:
         if changed_tensors := sum(change.status != "same" for change in comparison.tensors.values()):
             differing.append(f"{changed_tensors:,} of {count(len(comparison.tensors), 'tensor')}")
         scope = f"in {listing(differing)}"
-    findings = summary.severities(comparison.findings, comparison.fail_on)
+    findings = summary.finding_counts(comparison.findings, comparison.fail_on)
     not_compared = "".join(f". {sentence.removesuffix('.')}" for sentence in comparison.not_compared)
     return status, f"{scope}: {findings}{not_compared}"
 
@@ -79,7 +78,7 @@ def _tensor_rows(changes: dict[str, TensorChange], bar_width: int) -> dict[str, 
     largest_change = max(change.relative_change or 0 for change in changes.values())
     rows = {name: _tensor_text(change, largest_change, bar_width) for name, change in changes.items()}
     was_trained = any(change.relative_change and change.dtype_a == change.dtype_b for change in changes.values())
-    if was_trained:  # then an unchanged weight was frozen. The vocabulary maps, which have no dot, are never trained.
+    if was_trained:  # then an unchanged weight was frozen. The vocabulary maps are never trained, and have no dot.
         rows |= {name: "frozen" for name, text in rows.items() if text == "same" and "." in name}
     return rows
 

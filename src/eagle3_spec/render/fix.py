@@ -1,8 +1,8 @@
 """The result of `fix`, as text or Markdown."""
 
-from eagle3_spec.render.markdown import render_markdown, without_paths
+from eagle3_spec.render.markdown import render_markdown, shorten_paths
 from eagle3_spec.render.markup import escape
-from eagle3_spec.render.summary import report_names
+from eagle3_spec.render.summary import draft_names
 from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.render.text import render_text
 from eagle3_spec.report.fix import FixResult
@@ -17,15 +17,12 @@ def _changes(result: FixResult) -> list[str]:
 
 
 def fix_text(result: FixResult, terminal: Terminal) -> str:
-    lines = [
-        terminal.paint(_title(result, result.report.source), "bold"),
-        *(terminal.row("-", item, 4) for item in _changes(result)),
-    ]
-    return "\n".join([*lines, "", render_text([result.report], terminal)])
+    title = terminal.paint(_title(result, result.report.source), "bold")
+    items = (terminal.row("-", change, 4) for change in _changes(result))
+    return "\n".join([title, *items, "", render_text([result.report], terminal)])
 
 
 def fix_markdown(result: FixResult) -> str:
-    items = (f"- {without_paths(item, [])}" for item in _changes(result))
-    return "\n".join(
-        [escape(_title(result, report_names([result.report])[0])), "", *items, "", render_markdown([result.report])]
-    )
+    title = escape(_title(result, draft_names([result.report])[0]))
+    items = (f"- {escape(shorten_paths(change))}" for change in _changes(result))
+    return "\n".join([title, "", *items, "", render_markdown([result.report])])

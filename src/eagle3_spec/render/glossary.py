@@ -45,7 +45,7 @@ def _schema_keys() -> Iterator[tuple[str, str]]:
         where = "config.json" if is_config else f"the JSON format {name}"
         schema = schemas.schema(name)
         keys = dict(_described_keys(schema, schema, ()))
-        # A key's last part alone means the key that is nearest to the top level.
+        # The first entry for a name wins, so a name without dots means the key that is nearest to the top level.
         for path in sorted(keys, key=len):
             meaning = f"The key {dotted(path)} of {where}. {keys[path]}"
             if len(path) == 1 and (nested := [dotted(other) for other in keys if other[1:] == path]):
@@ -75,6 +75,7 @@ def normalised(word: str) -> str:
 
 def look_up(query: str, entries: Mapping[str, str]) -> tuple[str, str] | None:
     """Return the term that a query names, and its meaning. For a dotted name, use its last known part."""
+    # If several names have the same normalised form, a glossary term wins, and otherwise the first entry.
     names = {normalised(name): name for name in reversed([*entries])}
     for name, term in terms().items():
         names |= dict.fromkeys(map(normalised, (name, *term.synonyms)), name)

@@ -1,31 +1,24 @@
 """The output of `inspect`: the spec sheet of one draft, or of several side by side."""
 
 import io
-from dataclasses import dataclass
 
 from eagle3_spec.algorithms import format_label
 from eagle3_spec.io.containers import container_of
 from eagle3_spec.render.markup import escape, fenced, table
-from eagle3_spec.render.summary import engine_label, public_names
+from eagle3_spec.render.summary import draft_names, engine_label
 from eagle3_spec.render.terminal import Terminal, bar, safe_line
 from eagle3_spec.report.inspection import COMPONENTS, Inspection
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.wording import count, size
 
-DIFFERS = "≠"
+_DIFFERS = "≠"
 _LABEL_WIDTH = 27
 _ABSENT = "–"
 
 
-@dataclass(frozen=True)
-class _Row:
-    label: str
-    cells: list[str]
-
-    @property
-    def differs(self) -> bool:
-        # A percentage and its bar change whenever the total does, so only the count in front of them is compared.
-        return len({cell.strip().split("  ")[0] for cell in self.cells}) > 1
+def _differ(cells: list[str]) -> bool:
+    # A percentage and its bar change whenever the total does, so only the count in front of them is compared.
+    return len({cell.strip().split("  ")[0] for cell in cells}) > 1
 
 
 def _value(value: object) -> str:
@@ -35,7 +28,7 @@ def _value(value: object) -> str:
 
 
 def _parameters(sheet: Inspection, largest: int, bar_width: int) -> dict[str, str]:
-    """Return each component's count, percentage and bar. If `bar_width` is negative, only the counts fit."""
+    """Return each component's count, share and bar. A negative `bar_width` means that only the counts fit."""
     total = sheet.parameters.total
     width = len(f"{total:,}")
     cells = {}
@@ -61,9 +54,11 @@ def _memory(sheet: Inspection) -> dict[str, str]:
 
 
 def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict[str, str]]:
-    kept = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
+    vocabulary = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
     assumed = "  (assumed)" if sheet.parameters.assumed else ""
     ids = {f"layer ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
+    if not ids and sheet.aux_states:
+        ids = {"layer ids": "the engines' default"}
     summary = {
         "commit": sheet.revision,
         "trainer format": format_label(sheet.dialect),
@@ -81,9 +76,9 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
         "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
         "Inputs and outputs": {
             "aux hidden states": str(sheet.aux_states),
-            **(ids or ({"layer ids": "the engines' default"} if sheet.aux_states else {})),
+            **ids,
             **({"taps": str(sheet.taps)} if sheet.taps else {}),
-            "draft vocabulary": kept,
+            "draft vocabulary": vocabulary,
             "embedding": sheet.embedding + assumed,
             "lm_head": sheet.head + assumed,
         },
@@ -92,14 +87,15 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
     }
 
 
-def _rows(sheets: list[Inspection], bar_width: int) -> dict[str, list[_Row]]:
+def _rows(sheets: list[Inspection], bar_width: int) -> dict[str, dict[str, list[str]]]:
+    """Return the rows of each section. A row is a label, and a cell for each sheet."""
     largest = max(number for sheet in sheets for number in sheet.components.values())
     columns = [_sections(sheet, largest, bar_width) for sheet in sheets]
     result = {}
     for section in columns[0]:
         order = [*COMPONENTS, "total"] if section == "Parameters" else _merged([list(c[section]) for c in columns])
         labels = [label for label in order if any(label in column[section] for column in columns)]
-        result[section] = [_Row(label, [column[section].get(label, _ABSENT) for column in columns]) for label in labels]
+        result[section] = {label: [column[section].get(label, _ABSENT) for column in columns] for label in labels}
     return result
 
 
@@ -146,11 +142,12 @@ def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:
     grid.add_column(max_width=terminal.width and _LABEL_WIDTH, no_wrap=True)
     for title in _titles(sheets):
         grid.add_column(Text(safe_line(title)), overflow="fold")
-    for section, rows in _rows(sheets, min((width - _LABEL_WIDTH) // len(sheets) - 22, 24)).items():
+    bar_width = min((width - _LABEL_WIDTH) // len(sheets) - 22, 24)  # leave 22 characters for the count and the share
+    for section, rows in _rows(sheets, bar_width).items():
         grid.add_row(Text(section, "bold blue"))
-        for row in rows:
-            label = f"{DIFFERS if row.differs else ' '} {safe_line(row.label)}"
-            grid.add_row(*map(Text, [label, *map(safe_line, row.cells)]), style="yellow" if row.differs else "")
+        for label, cells in rows.items():
+            heading = f"{_DIFFERS if _differ(cells) else ' '} {safe_line(label)}"
+            grid.add_row(*map(Text, [heading, *map(safe_line, cells)]), style="yellow" if _differ(cells) else "")
     output = io.StringIO()
     system = "standard" if terminal.colour else None
     Console(file=output, width=width, force_terminal=terminal.colour, color_system=system).print(grid)  # type: ignore[arg-type]
@@ -164,19 +161,16 @@ def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:
 
 def sheets_markdown(sheets: list[Inspection]) -> str:
     """Return Markdown for a model card. It shows no local folder."""
-    names = public_names([sheet.source for sheet in sheets])
-    sheets = [
-        sheet.model_copy(update={} if sheet.revision else {"source": name})
-        for sheet, name in zip(sheets, names, strict=True)
-    ]
+    names = draft_names(sheets)
+    sheets = [sheet.model_copy(update={"source": name}) for sheet, name in zip(sheets, names, strict=True)]
     titles = [escape(title) for title in _titles(sheets)]
     blocks = []
-    for section, rows in _rows(sheets, 12).items():
-        cells = []
-        for row in rows:
-            label = f"**{escape(row.label)}** {DIFFERS}" if row.differs else escape(row.label)
-            cells.append([label, *(escape(" ".join(cell.split())) for cell in row.cells)])
-        blocks.append(table([section, *(titles if len(sheets) > 1 else [""])], cells))
+    for section, rows in _rows(sheets, bar_width=12).items():
+        body = []
+        for label, cells in rows.items():
+            heading = f"**{escape(label)}** {_DIFFERS}" if _differ(cells) else escape(label)
+            body.append([heading, *(escape(" ".join(cell.split())) for cell in cells)])
+        blocks.append(table([section, *(titles if len(sheets) > 1 else [""])], body))
     for title, launch in _launches(sheets):
         blocks += [f"**{escape(title)}**", fenced(launch.command, "sh") if launch.command else escape(_refusal(launch))]
         blocks += map(escape, launch.notes)

@@ -9,11 +9,12 @@ from eagle3_spec.render.details import detail_rows
 from eagle3_spec.render.markup import escape, table
 from eagle3_spec.report.validation import Finding, Report
 
+# The folder part of a path that starts with /, ~/ or ../: either inside double quotes, or without any spaces.
 _FOLDERS = re.compile(r'(?<=")(?:~|\.\.)?/[^"]*/|(?<![^\s(])(?:~|\.\.)?/(?:[^\s/]+/)+')
 
 
 def render_markdown(reports: list[Report], verbose: bool = False) -> str:
-    names = summary.report_names(reports)
+    names = summary.draft_names(reports)
     blocks = [_report(report, name, verbose) for report, name in zip(reports, names, strict=True)]
     if len(reports) > 1:
         rows = ([escape(cell) for cell in row] for row in summary.overview(reports))
@@ -21,11 +22,7 @@ def render_markdown(reports: list[Report], verbose: bool = False) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def without_paths(text: str, known: Iterable[str | None]) -> str:
-    return escape(shorten_paths(text, known))
-
-
-def shorten_paths(text: str, known: Iterable[str | None]) -> str:
+def shorten_paths(text: str, known: Iterable[str | None] = ()) -> str:
     """Shorten each path to its last part. A path with spaces is recognised only if it is quoted or in `known`."""
     for path in filter(None, known):
         text = text.replace(path, f"…/{PurePath(path).name}") if path.startswith(("/", "~/", "../")) else text
@@ -36,7 +33,7 @@ def _report(report: Report, name: str, verbose: bool) -> str:
     status = summary.status(report)
     blocks = [f"### {escape(name)}", f"**{status}**{escape(summary.result_line(report).removeprefix(status))}"]
     if report.incomplete:
-        blocks.append(f"Not completed: {without_paths(report.incomplete, (report.source, report.target))}")
+        blocks.append(f"Not completed: {escape(shorten_paths(report.incomplete, (report.source, report.target)))}")
     if report.findings:
         blocks.append(findings_table(report.findings))
     if rows := detail_rows(report, verbose):
@@ -51,4 +48,4 @@ def findings_table(findings: list[Finding]) -> str:
 
 def _row(finding: Finding) -> list[str]:
     texts = (summary.file_and_line(finding), finding.message, finding.hint)
-    return [finding.severity, f"`{finding.rule}`", *(without_paths(text, ()) for text in texts)]
+    return [finding.severity, f"`{finding.rule}`", *(escape(shorten_paths(text)) for text in texts)]

@@ -93,8 +93,8 @@ def _accept_length_meaning(report: ProbeReport) -> str:
 
 def _notes(report: ProbeReport) -> Iterator[tuple[str, str]]:
     """Yield (text, command) for each note, with the most important note first. Most notes have no command."""
-    # With a diagnosis, the command is not part of a note. It belongs to the last note, which names the cause.
     notes = list(report.notes)
+    # A diagnosis stores the `fix` command separately. Show it under the last note, which names the cause.
     if report.diagnosis and report.diagnosis.mends:
         notes[-1:] = [" ".join([*notes[-1:], COMMAND_INTRO, report.diagnosis.mends[0]])]
     for note in reversed(notes):
@@ -152,7 +152,8 @@ def _conclusion(diagnosis: Diagnosis) -> list[str]:
 
 
 def _expected_gain(diagnosis: Diagnosis) -> Iterator[str]:
-    old, new = diagnosis.present_accept_length, diagnosis.accept_length
+    old = diagnosis.present_accept_length
+    new = diagnosis.accept_length
     if not (old and new):
         return
     gain = _number(new - old, diagnosis.gain_interval, "+.2f")

@@ -15,7 +15,7 @@ from eagle3_spec.wording import listing
 DOCUMENTED_RULES = [*RULES.values(), *DIFF_RULES.values()]
 
 
-def first_sentence(rule: Rule) -> str:
+def _first_sentence(rule: Rule) -> str:
     first, period, _ = rule.sections[0].partition(". ")
     return first + period.strip()
 
@@ -26,7 +26,7 @@ def rules_list(rules: Iterable[Rule], terminal: Terminal) -> str:
         lines.append(terminal.paint(family, "bold"))
         for rule in members:
             label = f"{rule.slug:<23}{rule.severity}"
-            lines.append(terminal.row(label, first_sentence(rule), 34, SEVERITY_STYLES[rule.severity]))
+            lines.append(terminal.row(label, _first_sentence(rule), 34, SEVERITY_STYLES[rule.severity]))
     return "\n".join(lines) + "\n"
 
 
@@ -38,9 +38,8 @@ def rules_explained(rules: Iterable[Rule], output_format: str, terminal: Termina
     return "\n".join(_rule_text(rule, terminal) for rule in rules)
 
 
-def _facts(rule: Rule) -> str:
-    """Return the rule's severity, and when it runs."""
-    if rule.slug not in RULES:
+def _severity_and_depth(rule: Rule) -> str:
+    if rule.slug in DIFF_RULES:
         return f"{rule.severity}, reported by `diff`"
     selection = f", also selected with {listing(rule.other_families)}" if rule.other_families else ""
     return f"{rule.severity}, runs from depth {rule.depth}{selection}"
@@ -54,7 +53,7 @@ def _rule_json(rule: Rule) -> str:
 
 def _rule_text(rule: Rule, terminal: Terminal) -> str:
     checks, why, fix = rule.sections
-    title = f"{terminal.paint(rule.slug, 'bold')} (family {rule.family.name}, {_facts(rule)})"
+    title = f"{terminal.paint(rule.slug, 'bold')} (family {rule.family.name}, {_severity_and_depth(rule)})"
     lines = [title, terminal.paragraph(checks, 2), terminal.row("why:", why, 8), terminal.row("help:", fix, 8, "green")]
     return "\n".join(lines) + "\n"
 
@@ -65,7 +64,8 @@ def rules_markdown(rules: Iterable[Rule]) -> str:
         blocks.append(f"## {family}")
         for rule in members:
             checks, why, fix = rule.sections
-            blocks += [f"### {rule.slug}", f"*{_facts(rule)}.* {checks}", f"- **Why:** {why}\n- **Fix:** {fix}"]
+            summary = f"*{_severity_and_depth(rule)}.* {checks}"
+            blocks += [f"### {rule.slug}", summary, f"- **Why:** {why}\n- **Fix:** {fix}"]
     return "\n\n".join(blocks) + "\n"
 
 

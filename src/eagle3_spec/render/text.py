@@ -37,7 +37,7 @@ def _report(
     if report.incomplete:
         blocks.append([terminal.paint("not completed", "yellow"), terminal.paragraph(report.incomplete, 2)])
     blocks += [finding_lines(finding, terminal, verbose) for finding in findings]
-    separator = "\n\n" if len(blocks) > 1 else "\n"
+    separator = "\n\n" if len(blocks) > 1 else "\n"  # a complete report without findings has no blank lines
     if rows:
         column = max(len(label) for label, _ in rows) + 4
         blocks.append([terminal.row(label, text, column) for label, text in rows])
@@ -50,16 +50,10 @@ def _overview(reports: list[Report], terminal: Terminal) -> str:
     rows = [(safe_line(name), status, detail) for name, status, detail in summary.overview(reports)]
     name_width = max(len(name) for name, _, _ in rows)
     status_width = max(len(status) for _, status, _ in rows)
-    lines = [
-        "  ".join(
-            [
-                name.ljust(name_width),
-                terminal.paint(status.ljust(status_width), _STATUS_STYLES[status]),
-                safe_line(detail),
-            ]
-        )
-        for name, status, detail in rows
-    ]
+    lines = []
+    for name, status, detail in rows:
+        painted_status = terminal.paint(status.ljust(status_width), _STATUS_STYLES[status])
+        lines.append(f"{name.ljust(name_width)}  {painted_status}  {safe_line(detail)}")
     return "\n".join([*lines, terminal.paint(summary.outcome_of_all(reports), "bold")])
 
 
@@ -67,7 +61,7 @@ def finding_lines(finding: Finding, terminal: Terminal, verbose: bool = False) -
     title = terminal.paint(f"{finding.severity}[{finding.rule}]", SEVERITY_STYLES[finding.severity])
     path = terminal.paint(summary.file_and_line(finding), "dim")
     lines = [f"{title} {path}".rstrip(), terminal.paragraph(finding.message, 2)]
-    # The message usually names the first tensors and counts the others.
+    # A message usually names only the first few tensors, so --verbose adds a longer list.
     if verbose and any(name not in finding.message for name in finding.tensors):
         lines.append(terminal.row("tensors:", listing(finding.tensors, _MAX_LISTED_TENSORS), 11))
     return [*lines, terminal.row("help:", finding.hint, 8, "green")]

@@ -9,6 +9,7 @@ from eagle3_spec.wording import encodable
 # Building each validator on first use keeps start-up short. Before pydantic 2.14, that was not thread-safe.
 DEFER_BUILD = tuple(map(int, VERSION.split(".")[:2])) >= (2, 14)
 
+# A string that may come from a user's file, and so may contain characters that UTF-8 cannot encode.
 Text = Annotated[str, BeforeValidator(lambda value: encodable(value) if isinstance(value, str) else value)]
 
 

@@ -9,7 +9,7 @@ from eagle3_spec.report.launch import Launch
 from eagle3_spec.report.validation import Parameters
 
 Origin = Literal["own", "tied", "target"]
-# The keys of `components` in their order, each with the tensor roles that it adds up.
+# The keys of `Inspection.components` in display order, each with the roles in the tensor table that it adds up.
 COMPONENTS = {
     "embedding": ("embedding",),
     "fc": ("fc",),

@@ -27,6 +27,7 @@ DEPTHS: tuple[Depth, ...] = get_args(Depth)
 
 
 def reaches(depth: Depth, needed: Depth) -> bool:
+    """Return whether `depth` is at least as deep as `needed`."""
     return DEPTHS.index(depth) >= DEPTHS.index(needed)
 
 
