@@ -3,13 +3,13 @@
 import argparse
 import re
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from eagle3_spec.engines import ENGINES
 from eagle3_spec.io.sources.hubname import HUB_SYNTAX
 from eagle3_spec.report.validation import FailOn
 
-Arguments = argparse.ArgumentParser | argparse._ArgumentGroup
+ParserOrGroup = argparse.ArgumentParser | argparse._ArgumentGroup
 
 WEIGHTS_HELP = f"a draft's folder, a weights file in that folder, a GGUF file, or a Hub repository ({HUB_SYNTAX})"
 SOURCE_HELP = f"{WEIGHTS_HELP}. A config file without weights also works"
@@ -20,44 +20,49 @@ DEVICE_HELP = "cpu, cuda, cuda:N, mps, or auto, which tries CUDA, then MPS, then
 TAPS_HELP = "2,30,58 means that the draft reads the target's hidden states after 2, 30 and 58 layers"
 
 
-def add_source(parser: Arguments) -> None:
+def as_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the arguments for the command's Python function. Each flag has the name of a parameter."""
+    return {name: value for name, value in vars(arguments).items() if name not in ("run", "format")}
+
+
+def add_source(parser: ParserOrGroup) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
 
 
-def add_target(parser: Arguments, required: bool = False) -> None:
+def add_target(parser: ParserOrGroup, required: bool = False) -> None:
     text = "the model that the draft speeds up: its folder, its Hub repository, or only its config file"
     parser.add_argument("--target", required=required, metavar="SOURCE", help=text)
 
 
-def add_engines(parser: Arguments, purpose: str) -> None:
+def add_engines(parser: ParserOrGroup, purpose: str) -> None:
     text = f"{purpose}. Repeat the flag for several engines. {ENGINE_HELP}"
     parser.add_argument("--engine", action="append", default=[], dest="engines", metavar="NAME[@VERSION]", help=text)
 
 
-def add_ignore(parser: Arguments) -> None:
+def add_ignore(parser: ParserOrGroup) -> None:
     text = "do not count the findings of these rules or rule families"
     parser.add_argument("--ignore", action="append", default=[], metavar="RULE", help=text)
 
 
-def add_fail_on(parser: Arguments, default: FailOn | None) -> None:
+def add_fail_on(parser: ParserOrGroup, default: FailOn | None) -> None:
     text = "the lowest severity that fails the run (default: error)"
     parser.add_argument("--fail-on", choices=get_args(FailOn), default=default, help=text)
 
 
-def add_tp(parser: Arguments) -> None:
+def add_tp(parser: ParserOrGroup) -> None:
     text = "the tensor-parallel size: the number of GPUs that the model is split over"
     parser.add_argument("--tp", type=positive_number, metavar="N", help=text)
 
 
-def add_taps(parser: Arguments, purpose: str) -> None:
+def add_taps(parser: ParserOrGroup, purpose: str) -> None:
     parser.add_argument("--taps", type=tap_list, metavar="A,B,C", help=f"{purpose}. {TAPS_HELP}")
 
 
-def add_format(parser: Arguments, formats: tuple[str, ...] = ("text", "json", "markdown")) -> None:
+def add_format(parser: ParserOrGroup, formats: tuple[str, ...] = ("text", "json", "markdown")) -> None:
     parser.add_argument("--format", choices=formats, default="text", help="the output format (default: text)")
 
 
-def add_new_file(parser: Arguments) -> None:
+def add_new_file(parser: ParserOrGroup) -> None:
     text = "write to this new file (default: standard output)"
     parser.add_argument("--output", type=_file_name, metavar="FILE", help=text)
 

@@ -63,7 +63,6 @@ def write(text: str) -> None:
 
 
 def write_document(document: dict[str, Any], output: Path | None) -> None:
-    """Write indented JSON to a new file, or to standard output if no file is named."""
     text = json.dumps(document, indent=2) + "\n"
     if output:
         write_new_file(output, text.encode())
@@ -72,7 +71,7 @@ def write_document(document: dict[str, Any], output: Path | None) -> None:
 
 
 def show(output_format: str, results: T, text: Callable[[T, Terminal], str], markdown: Callable[[T], str]) -> None:
-    """Print one result, or a list of them, in the format that was asked for."""
+    """Print one result, or a list of them. `text` and `markdown` render those two formats."""
     if output_format == "json":
         write(render_json(results if isinstance(results, list) else [results]))
     else:

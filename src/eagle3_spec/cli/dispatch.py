@@ -53,6 +53,7 @@ def build_parser(loaded: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
 def dispatch(argv: Sequence[str] | None) -> int:
     console.prepare_streams()
     try:
+        # Parsing imports the command's code. A caller that passes `argv` owns the process, so it is not tuned.
         with _tuned_process() if argv is None else nullcontext():
             arguments = _parse(sys.argv[1:] if argv is None else argv)
         return int(arguments.run(arguments))
@@ -77,7 +78,7 @@ def _unexpected_error_message(error: Exception) -> str:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     try:
-        parser = build_parser([word for word in argv if word in COMMANDS][:1])
+        parser = build_parser(loaded=[word for word in argv if word in COMMANDS][:1])
         arguments, unknown = parser.parse_known_args(argv)
         if unknown:
             parser.error(_unknown_arguments_message(unknown))
@@ -95,9 +96,9 @@ def _unknown_arguments_message(words: list[str]) -> str:
 
 @contextmanager
 def _tuned_process() -> Iterator[None]:
-    """Handle SIGTERM and tune the interpreter for a short run. This is only safe in the command's own process."""
+    """Treat SIGTERM like Ctrl-C, and tune the interpreter for a short run. Pause garbage collection in the block."""
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written output is removed
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # the exception removes half-written output
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # the search for plugins reads every package's metadata
     gc.disable()  # otherwise the collector scans every imported module many times
     try:

@@ -19,7 +19,7 @@ _HUB_CACHE = re.compile(r"/models--[^/]+/(snapshots|blobs|refs)/")
 _MODEL_FILE_NAME = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|index\.json)|(.*[-_])?(config|tokenizer)\.json", re.IGNORECASE
 )
-# This matches JSON that has a key of a model's config. It does not match our own reports, which escape those quotes.
+# This matches JSON that has a key of a model's config. Our reports name such keys only in strings, with escaped quotes.
 _MODEL_CONFIG = re.compile(
     rb'(?s)(\xef\xbb\xbf)?\s*(\{|//|/\*).*?"(architectures|model_type|hidden_size|vocab_size)"\s*:'
 )
@@ -52,7 +52,8 @@ def _describe_model_file(path: Path) -> str | None:
 
 
 def _is_input(output: Path, inputs: list[Path]) -> bool:
-    # Check the path both with and without following it: in the Hub's cache, a checkpoint's files are links.
+    """Return whether the output is one of the inputs, is inside one, or is in the Hub's cache."""
+    # The output may be a link, as files in the Hub's cache are. So check both the linked file and the link itself.
     paths = (output.resolve(), output.parent.resolve() / output.name)
     if any(_HUB_CACHE.search(path.as_posix()) or any(map(path.is_relative_to, inputs)) for path in paths):
         return True

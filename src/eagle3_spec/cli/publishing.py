@@ -13,11 +13,6 @@ from eagle3_spec.cli import console
 from eagle3_spec.errors import EXIT_FAILED, EXIT_PASSED
 
 
-def _keyword_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the arguments for the command's Python function. Each flag has the name of a parameter."""
-    return {name: value for name, value in vars(arguments).items() if name not in ("run", "format")}
-
-
 def add_fix_arguments(parser: argparse.ArgumentParser) -> None:
     from eagle3_spec.commands.fix.overrides import SETTABLE
 
@@ -71,7 +66,7 @@ def run_fix(arguments: argparse.Namespace) -> int:
 
     arguments.settings = dict(arguments.settings)
     with console.progress_bar() as progress:
-        result = fix_checkpoint(**_keyword_arguments(arguments), progress=progress)
+        result = fix_checkpoint(**shared.as_keywords(arguments), progress=progress)
     console.show(arguments.format, result, fix_text, fix_markdown)
     return EXIT_PASSED
 
@@ -88,7 +83,7 @@ def run_diff(arguments: argparse.Namespace) -> int:
     from eagle3_spec.render.diff import diff_markdown, diff_text
 
     with console.progress_bar() as progress:
-        comparison = compare_checkpoints(**_keyword_arguments(arguments), progress=progress)
+        comparison = compare_checkpoints(**shared.as_keywords(arguments), progress=progress)
     console.show(arguments.format, comparison, diff_text, diff_markdown)
     return EXIT_PASSED if comparison.ok else EXIT_FAILED
 
@@ -142,7 +137,7 @@ def run_probe(arguments: argparse.Namespace) -> int:
     from eagle3_spec.render.probe import probe_markdown, probe_text
 
     with console.progress_bar() as progress:
-        report = probe_checkpoint(**_keyword_arguments(arguments), progress=progress)
+        report = probe_checkpoint(**shared.as_keywords(arguments), progress=progress)
     console.show(arguments.format, report, probe_text, probe_markdown)
     return EXIT_PASSED if report.ok else EXIT_FAILED
 
@@ -164,7 +159,7 @@ def run_inspect(arguments: argparse.Namespace) -> int:
     from eagle3_spec.commands.inspect import spec_sheet
     from eagle3_spec.render.inspection import sheets_markdown, sheets_text
 
-    is_public = arguments.format == "markdown"
+    is_public = arguments.format == "markdown"  # Markdown is for a model card, which must not show local paths
     sheets = [
         spec_sheet(source, arguments.target, arguments.tp, arguments.cached_tokens, is_public)
         for source in arguments.sources

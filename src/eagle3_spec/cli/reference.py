@@ -1,9 +1,9 @@
 """The reference commands: explain, rules and schema. `schema` must start without importing pydantic."""
 
 import argparse
-from collections.abc import Iterator
 
 from eagle3_spec.cli import console
+from eagle3_spec.cli.catalog import COMMANDS
 from eagle3_spec.errors import EXIT_PASSED, UsageError
 from eagle3_spec.spec import schemas
 from eagle3_spec.wording import clip, suggestion
@@ -50,10 +50,13 @@ def run_explain(arguments: argparse.Namespace) -> int:
     query = " ".join([arguments.rule, *arguments.more])
     names = {name.strip() for name in query.split(",")}
     rules = [rule for rule in render.DOCUMENTED_RULES if {rule.slug, rule.family.name} & names]
-    entries = glossary.all_entries() | dict(_command_entries())
+    entries = glossary.all_entries() | {
+        name: f"{command.summary} `eagle3-spec {name} --help` lists its options." for name, command in COMMANDS.items()
+    }
     entries["glossary"] = f"The terms that `explain` knows: {', '.join(glossary.terms())}."
-    is_rule_name = any(rule.slug == query for rule in rules)  # the rule model-type is not the key model_type
-    entry = None if is_rule_name and query not in entries else glossary.look_up(query, entries)
+    # `look_up` ignores punctuation, so it would mistake the rule model-type for the config key model_type.
+    is_only_a_rule = any(rule.slug == query for rule in rules) and query not in entries
+    entry = None if is_only_a_rule else glossary.look_up(query, entries)
     if not rules and not entry:
         # People also paste a finding's heading, such as "error[tied-head]", or write a rule's name with spaces.
         key = glossary.normalised(query.rstrip("]").rpartition("[")[2])
@@ -71,10 +74,3 @@ def run_explain(arguments: argparse.Namespace) -> int:
         blocks.append(render.rules_explained(rules, arguments.format, console.terminal()))
     console.write("\n".join(blocks))
     return EXIT_PASSED
-
-
-def _command_entries() -> Iterator[tuple[str, str]]:
-    from eagle3_spec.cli.catalog import COMMANDS
-
-    for name, command in COMMANDS.items():
-        yield name, f"{command.summary} `eagle3-spec {name} --help` lists its options."

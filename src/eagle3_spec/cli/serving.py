@@ -29,14 +29,7 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_launch(arguments: argparse.Namespace) -> int:
-    launch = launch_command(
-        arguments.source,
-        arguments.target,
-        arguments.engine,
-        arguments.tp,
-        arguments.draft_tokens,
-        ignore=arguments.ignore,
-    )
+    launch = launch_command(**shared.as_keywords(arguments))
     if arguments.format == "json":
         console.write(render_json([launch]))
     elif launch.command:

@@ -60,7 +60,7 @@ def find_settings_file(start: Path, checkpoints: list[Path]) -> Path | None:
 
 
 def unread_settings_files(checkpoints: list[Path], in_use: Path | None) -> list[Path]:
-    """Return each pyproject.toml in a checkpoint that seems to have our table but is not used. None is parsed."""
+    """Return each unused pyproject.toml in a checkpoint that has our heading. These files are searched, not parsed."""
     unread = []
     for path in (checkpoint / "pyproject.toml" for checkpoint in dict.fromkeys(checkpoints)):
         with suppress(OSError):
@@ -81,7 +81,8 @@ def read_settings(path: Path) -> Settings:
     except UsageError as error:
         raise UsageError(f"In {path}, [tool.{TABLE}]: {error}") from None
     sources = {key: value for key in ("target", "profile") if (value := getattr(settings, key))}
-    return settings.model_copy(update={key: _resolve(path.absolute().parent, value) for key, value in sources.items()})
+    folder = path.absolute().parent
+    return settings.model_copy(update={key: _resolve_source(folder, value) for key, value in sources.items()})
 
 
 def _read_table(path: Path) -> Any:
@@ -102,7 +103,7 @@ def _read_table(path: Path) -> Any:
         raise UsageError(f"{problem}: the file is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
         raise UsageError(f"{problem}: {error}. Correct the TOML, and save the file as UTF-8.") from None
-    for key in keys:
+    for key in keys:  # a misspelt heading would otherwise be ignored silently
         if key != ("tool", TABLE) and re.fullmatch(r"(tools?\.)?eagle.?3.?spec", dotted(key).lower()):
             raise UsageError(f"In {path}, write [tool.{TABLE}], not [{dotted(key)}].")
     return lookup(document, ("tool", TABLE))
@@ -120,7 +121,10 @@ def _describe(error: ValidationError) -> str:
     return f"{key} {requirement}, but it is {show(first['input'])}."
 
 
-def _resolve(folder: Path, source: str) -> str:
-    """Interpret a relative path from the settings file's folder, so that it works from every subfolder."""
+def _resolve_source(folder: Path, source: str) -> str:
+    """Make a path that is relative to the settings file's folder relative to the working directory instead.
+
+    An absolute path, a profile's name or a Hub repository is returned unchanged.
+    """
     is_path = source not in PROFILES and (os.path.lexists(folder / source) or source.startswith("."))
     return os.path.relpath(folder / source) if is_path and not Path(source).is_absolute() else source

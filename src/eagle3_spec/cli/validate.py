@@ -113,9 +113,10 @@ def run_validate(arguments: argparse.Namespace) -> int:
             console.write_stderr(str(error))
             has_usage_error |= isinstance(error, SourceError)
             depth: Depth = options["depth"] or "config"
-            unread = Report(source=without_credentials(source), ok=False, depth=depth, incomplete=str(error))
-            reports.append(error.report or unread)
+            empty_report = Report(source=without_credentials(source), ok=False, depth=depth, incomplete=str(error))
+            reports.append(error.report or empty_report)
     output.set_step_outputs(reports)
+    # If the only source does not exist, the error message says everything, and no report is printed.
     if not has_usage_error or len(reports) > 1 or arguments.output:
         try:
             output.write_reports(reports, arguments)
@@ -126,7 +127,7 @@ def run_validate(arguments: argparse.Namespace) -> int:
 
 
 def _validate(source: str, options: dict[str, Any], arguments: argparse.Namespace) -> Report:
-    # A config file has no weights. A depth from the settings is lowered for it, but --depth is not.
+    # The depth in the settings file must not fail a source that is only a config. An explicit --depth still applies.
     if options["depth"] and not arguments.depth and is_config_only(source):
         options = options | {"depth": "config"}
     with console.progress_bar() as progress:
@@ -178,9 +179,9 @@ def _other_inputs(source: str, options: dict[str, Any], settings_file: Path | No
 def _options(arguments: argparse.Namespace, settings: Settings | None) -> dict[str, Any]:
     """Return the arguments for `validate_checkpoint`. A flag replaces its setting, but --ignore adds to it."""
     defaults = dict(settings or {})
-    if arguments.command:
+    if arguments.command:  # the serving command names these itself
         defaults |= {"target": None, "engines": (), "tp": None}
-    if arguments.device not in ("auto", "cpu"):
+    if arguments.device not in ("auto", "cpu"):  # naming a GPU implies --depth forward
         defaults["depth"] = None
     options = {name: getattr(arguments, name) for name in _FORWARDED_FLAGS}
     options |= {name: defaults[name] for name in options.keys() & defaults.keys() if options[name] in (None, [])}
