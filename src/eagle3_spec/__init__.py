@@ -5,7 +5,7 @@ The names exported here, and `eagle3_spec.runtime.load_draft`, are the public AP
 
 # Each name is imported on first use, for two reasons. A call loads only the code of its own command. And `python -m`
 # can remove the working directory from the module path before anything is imported from it.
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # for the second reason, not even `typing` is imported
 if TYPE_CHECKING:
     from eagle3_spec.commands.diff import compare_checkpoints
     from eagle3_spec.commands.fix import fix_checkpoint

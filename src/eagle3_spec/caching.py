@@ -1,4 +1,7 @@
-"""A cached property without a lock."""
+"""A cached property without a lock.
+
+On Python 3.11, `functools.cached_property` shares one lock among all instances, so a slow read blocks other threads.
+"""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -7,11 +10,6 @@ T = TypeVar("T")
 
 
 class cached_property(Generic[T]):
-    """A replacement for `functools.cached_property`.
-
-    On Python 3.11, that class shares one lock among all instances, so one slow read would block every other thread.
-    """
-
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute = compute
         self.__doc__ = compute.__doc__

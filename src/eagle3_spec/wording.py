@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 
 def clip(text: str, width: int = 120) -> str:
-    """Shorten text that is longer than `width`, and mark the cut."""
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
@@ -40,6 +39,7 @@ def lower_first(sentence: str) -> str:
 
 
 def size(nbytes: int) -> str:
+    """Return "2.38 GB" or "12 bytes"."""
     for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if nbytes >= factor:
             return f"{nbytes / factor:.2f} {unit}"
@@ -75,7 +75,7 @@ def shell_join(words: list[str]) -> str:
 
 def _quote(word: str) -> str:
     """Quote a shell word so that it stays on one line, and no terminal or CI runner reads a command in it."""
-    if word.isprintable() and "##" not in word:
+    if word.isprintable() and "##" not in word:  # in a CI log, ## can start a command for the runner
         return shlex.quote(word)
     raw = word.encode(errors="surrogateescape")
     escaped = (chr(byte) if 32 <= byte < 127 and byte not in b"'\\#" else f"\\x{byte:02x}" for byte in raw)

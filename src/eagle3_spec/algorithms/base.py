@@ -26,11 +26,7 @@ if TYPE_CHECKING:
 
 
 class Algorithm(ABC):
-    """A drafting algorithm, such as EAGLE-3.
-
-    A subclass sets the attributes, and implements `matches`, `read_config`, `build_spec`, `tensors` and `model`. The
-    other methods have defaults.
-    """
+    """A drafting algorithm, such as EAGLE-3. A subclass sets the attributes, and implements the abstract methods."""
 
     name: str
     """The algorithm's name in the engines' flags and in speculators' configs."""
@@ -39,7 +35,6 @@ class Algorithm(ABC):
     how_to_recognise: str
     """A sentence that tells a user what the files of such a draft look like."""
     spec_class: type[DraftSpec]
-    """The subclass of `DraftSpec` that adds the algorithm's own settings."""
     formats: Sequence[TrainerFormat]
     names: TensorNames
     classes: Mapping[str, str]
@@ -87,7 +82,7 @@ class Algorithm(ABC):
         return self.build_spec(self.read_config(config), target)
 
     def contract(self, draft: Checkpoint) -> Contract | None:
-        """Return the lowest contract that the draft meets. The draft's config must be valid."""
+        """Return the lowest schema version (`--contract`) that the draft meets. The draft's config must be valid."""
         return None
 
     @abstractmethod

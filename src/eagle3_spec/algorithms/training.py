@@ -39,8 +39,6 @@ class Reference:
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
-    """A training framework that `init` can write a config for."""
-
     title: str
     build_config: Callable[[Config, "Target"], Config]
     """A function that arranges the chosen values in the trainer's config format."""

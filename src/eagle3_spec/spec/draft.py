@@ -31,7 +31,7 @@ def ascending(ids: Taps) -> Taps:
 
 
 ComputeSettings = dict[str, Any]
-"""The settings, by name, that change a draft's output but that no tensor's shape shows."""
+"""The result of `DraftSpec.computation`."""
 
 
 def differences(first: ComputeSettings, second: ComputeSettings) -> list[str]:
@@ -90,9 +90,9 @@ class DraftSpec(DecoderSettings):
     """The config's lists of target layer ids, by their path in the standard config."""
 
     optional_flags: frozenset[str]
-    """The flags that the config leaves open. Each is on if the checkpoint has its tensors."""
+    """The flags (mla, qk_norm) that the config hints at but does not require. Each is on if its tensors are stored."""
     paths: Mapping[str, ConfigPath]
-    """The path at which config.json has, or would have, each field."""
+    """The path at which config.json has, or would have, each field. Read it with `path_of`."""
     defaulted: frozenset[str]
     """The fields that the config does not set."""
 
@@ -133,7 +133,7 @@ class DraftSpec(DecoderSettings):
 
     @property
     def target_dependent_ids(self) -> Taps:
-        """The layer ids whose taps depend on the target's class. Empty if there are none."""
+        """The layer ids that can be converted to taps only if the target's class is known. Empty if there are none."""
         return ()
 
     @property
@@ -207,11 +207,10 @@ class DraftSpec(DecoderSettings):
         }
 
     def path_of(self, field: str) -> ConfigPath:
-        """Return the path at which config.json has, or would have, this field."""
         return self.paths.get(field, (field,))
 
     def with_value(self, field: str, value: Any) -> Self:
-        """Return the spec as if the config set this value. Defaults that depend on the value are computed again."""
+        """Return the spec as if the config set this value. A size that the config does not set is derived again."""
         spec = replace(self, defaulted=self.defaulted - {field}, **{field: value})
         derived: dict[str, Any] = {
             "num_key_value_heads": spec.num_attention_heads,

@@ -24,7 +24,7 @@ def decoder_fields(parsed: ParsedConfig, spec_class: type[DraftSpec], *, qk_norm
     config = parsed.flat
     dtype = config.dtype or config.torch_dtype
     sizes = _configured_sizes(parsed, mla)
-    allowed_flags = {"qk_norm": config.model_type == "qwen3" or config.use_qk_norm, "mla": config.kv_lora_rank}
+    hinted_flags = {"qk_norm": config.model_type == "qwen3" or config.use_qk_norm, "mla": config.kv_lora_rank}
     required_flags = {"qk_norm": qk_norm, "mla": mla}
     copied: dict[str, Any] = {key: getattr(config, key) for key in _COPIED}
     copied |= read_settings(parsed, spec_class) | required_flags
@@ -46,7 +46,7 @@ def decoder_fields(parsed: ParsedConfig, spec_class: type[DraftSpec], *, qk_norm
         windows={} if parsed.trainer_format.ignores_window else configured_windows(config),
         quantised=bool(config.quantization_config),
         scale_block=_scale_block(config),
-        optional_flags=frozenset(flag for flag in allowed_flags if allowed_flags[flag] and not required_flags[flag]),
+        optional_flags=frozenset(flag for flag in hinted_flags if hinted_flags[flag] and not required_flags[flag]),
         paths=_field_paths(parsed, spec_class),
         defaulted=_defaulted_fields(parsed, sizes),
     )
@@ -55,7 +55,7 @@ def decoder_fields(parsed: ParsedConfig, spec_class: type[DraftSpec], *, qk_norm
 def read_settings(
     parsed: ParsedConfig, spec_class: type[DraftSpec], is_read: Callable[[ConfigPath], bool] = lambda _: True
 ) -> dict[str, Any]:
-    """Return the value of each plain setting. To imitate an engine that ignores some keys, pass `is_read`."""
+    """Return the value of each of `field_settings`. To imitate an engine that ignores some keys, pass `is_read`."""
     values = {}
     for row in spec_class.field_settings():
         key = _deciding_key(parsed, row, filter(is_read, row.keys))
@@ -82,15 +82,16 @@ def _value_at(parsed: ParsedConfig, row: Setting, key: ConfigPath) -> Any:
 
 
 def _configured_sizes(parsed: ParsedConfig, mla: bool) -> dict[str, Any]:
-    """Return each size that can be derived from another size. The value is None if it must be derived."""
+    """Return each of `_DERIVED_SIZES` as the config or its class sets it, or None if it must be derived."""
     config = parsed.flat
-    # The config classes of some model types have a fixed default where Llama computes one. MLA uses neither.
+    # Some config classes have a fixed default, such as Qwen3's head_dim. An MLA layer does not use those sizes.
     defaults = {} if mla else class_defaults(config.model_type)
     return {key: getattr(config, key) or (None if parsed.has_key(key) else defaults.get(key)) for key in _DERIVED_SIZES}
 
 
 def _defaulted_fields(parsed: ParsedConfig, sizes: dict[str, Any]) -> frozenset[str]:
     config = parsed.flat
+    # The derived sizes and rope_theta can also get a value from elsewhere, so a missing key is not enough for them.
     unset = {key for key, value in sizes.items() if value is None}
     unset |= set(type(config).model_fields) - config.model_fields_set - {*_DERIVED_SIZES, "rope_theta"}
     if not (resolve_rope(config).options.rope_theta or config.rope_theta):
@@ -127,13 +128,12 @@ def _scale_block(config: DraftConfig) -> tuple[int, int] | None:
         if is_block_key and is_pair and all(type(size) is int and size > 0 for size in value):
             return value[0], value[1]
         if path[-1:] == ("weights",) and isinstance(value, dict) and value.get("strategy") == "group":
-            size = value.get("group_size")
+            size = value.get("group_size")  # a group is a block of one row
             return (1, size) if type(size) is int and size > 0 else None
     return None
 
 
 def _field_paths(parsed: ParsedConfig, spec_class: type[DraftSpec]) -> dict[str, ConfigPath]:
-    """Return the path at which the config has, or would have, each field of the spec."""
     config = parsed.flat
     paths = {key: parsed.path_of(key) for key in type(config).model_fields}
     paths["mla"] = paths["qk_norm"] = parsed.path_of(parsed.trainer_format.class_key)

@@ -16,7 +16,6 @@ NEEDED_KEYS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": ("short_factor", "long_factor"),
 }
-"""The keys that each scaling type requires."""
 UNSCALED_YARN = {"mscale": 0.0, "mscale_all_dim": 0.0, "attention_factor": 1.0}
 """The options with which YaRN changes the frequencies, but does not scale the attention."""
 
@@ -31,6 +30,7 @@ class Rope:
     rotary_fraction: float
     """The fraction of each attention head's channels that RoPE rotates."""
     original_length: float
+    """The context length before scaling extended it to `max_length`."""
     max_length: int
     options: RopeConfig
 

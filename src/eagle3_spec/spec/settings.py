@@ -19,8 +19,6 @@ DEFAULT_CONTEXT = 2048
 
 @dataclass(frozen=True)
 class Setting:
-    """One row of the table."""
-
     name: str
     default: Any
     """The value that applies if the config does not set one, or if an engine does not read the key."""
@@ -72,7 +70,7 @@ class DecoderSettings:
     def field_settings(cls) -> tuple[Setting, ...]:
         """Return the settings that are fields of this class. RoPE and the sliding window are not among them."""
         rows = (replace(declared.metadata["row"], name=declared.name) for declared in fields(cls) if declared.metadata)
-        # Reports list the settings in this order: by what they change, and flags before other values.
+        # Reports list the settings in this order: by `affects`, and then booleans before other values.
         return tuple(
             sorted(rows, key=lambda row: (get_args(Affects).index(row.affects), type(row.default) is not bool))
         )
@@ -84,16 +82,14 @@ class DecoderSettings:
 
     @classmethod
     def tensor_flags(cls) -> list[str]:
-        """Return the flags that add tensors."""
         return [row.name for row in cls.field_settings() if row.affects == "tensors"]
 
     @classmethod
     def layer_flags(cls) -> list[str]:
-        """Return the flags that add something to the plain Llama layer."""
+        """Return the flags that are off in a plain Llama layer, and that add tensors or change the computation."""
         return [row.name for row in cls.field_settings() if row.default is False and row.affects != "inputs"]
 
     def settings_in_use(self) -> list[Setting]:
-        """Return the settings whose value is not the default."""
         return [row for row in self.field_settings() if getattr(self, row.name) != row.default]
 
 
@@ -101,7 +97,7 @@ def _rope_keys(name: str) -> tuple[str, ...]:
     return name, f"rope_parameters.{name}", f"rope_scaling.{name}"
 
 
-# These settings depend on each other, so they are not separate fields. `DraftSpec.rope` and `.windows` hold them.
+# These settings depend on each other, so they are combined in `DraftSpec.rope` and `DraftSpec.windows`.
 _POSITION_SETTINGS = (
     _row("rope_theta", DEFAULT_THETA, *_rope_keys("rope_theta"), in_contract_v1=True, settable_by_fix=True),
     _row("rope_scaling", None, "rope_scaling", "rope_parameters", in_contract_v1=True),

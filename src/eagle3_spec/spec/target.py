@@ -19,6 +19,7 @@ _ZERO_CENTRED_NORMS = re.compile(r"(recurrent_|vault)?gemma([23](_text)?)?|(qwen
 _LOGIT_FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 _LOGIT_DIVISORS = ("logits_scaling", "logits_mup_width_multiplier")
 _KNOWN_LOGIT_KEYS = (*_LOGIT_FACTORS, *_LOGIT_DIVISORS, "final_logit_softcapping", "num_logits_to_keep")
+# A key that seems to change the output logits, as opposed to those of the attention or of a router.
 _LOGIT_KEY = re.compile(r"(?!.*(attn|attention|router|gate)).*(logit|(^|_)mup_|output_mult|width_mult|norm_head)")
 _NOT_DENSE = re.compile(r"experts|^(linear|mamba|hybrid|ssm|conv)_")
 _MAX_LAYERS = 10_000
@@ -38,6 +39,7 @@ class OutputStage:
     subtracts_mean: bool
     """Whether the final norm is a LayerNorm instead of an RMSNorm."""
     scale: float
+    """The factor that multiplies the logits."""
     cap: float | None
     """The value of final_logit_softcapping."""
     unknown_key: str | None
@@ -63,6 +65,7 @@ class TargetSpec:
     """The top-level original_max_position_embeddings."""
     rope_theta: float | None
     rope_scaling: str | None
+    """The scaling type, such as yarn. None if RoPE is not scaled."""
     token_ids: dict[str, frozenset[int]]
     output: OutputStage
     tied: bool
@@ -92,7 +95,7 @@ class TargetSpec:
 
 def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = None) -> TargetSpec:
     """Read a target's config. `side_settings` are the quantisation settings from a separate file, if there is one."""
-    text = language_model(config)
+    text = language_model(config)  # in this module, `text` is the config of the text model
     layers = first_size(text, "num_hidden_layers", "num_layers", "n_layer") or _listed_layers(text)
     hidden_size = first_size(text, "hidden_size", "n_embd")
     vocab_size = first_size(text, "vocab_size")
@@ -102,7 +105,7 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
     heads = first_size(text, "num_attention_heads", "n_head")
     dtype = text.get("dtype") or text.get("torch_dtype")
     quantisation = (side_settings or {}) | _object(text, "quantization_config")
-    deepstack = _object(text, "vision_config").get("deepstack_visual_indexes")
+    early_vision = _object(text, "vision_config").get("deepstack_visual_indexes")
     return TargetSpec(
         architecture=class_name(config),
         model_type=str(config.get("model_type", "")),
@@ -128,7 +131,7 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         quantisation_method=str(quantisation.get("quant_method", "")),
         rotated=bool(_ROTATED.search(str(quantisation))),
         reads_images=bool(_object(text, "vision_config")),
-        early_vision_layers=len(deepstack) if isinstance(deepstack, list) else 0,
+        early_vision_layers=len(early_vision) if isinstance(early_vision, list) else 0,
         remote_code=bool(config.get("auto_map")),
         built_in=is_built_in(config.get("model_type")) and is_built_in(text.get("model_type")),
     )
@@ -139,7 +142,7 @@ def language_model(config: dict[str, Any]) -> dict[str, Any]:
     text = dict(config)
     for key in _NESTED_CONFIGS:
         text |= {name: value for name, value in _object(text, key).items() if value is not None}
-    # A config that sets none of the three sizes is more likely the wrong file than a model of the default size.
+    # A config without any size is probably the wrong file, so it gets no defaults that would make it look valid.
     has_sizes = first_size(text, "num_hidden_layers", "hidden_size", "vocab_size")
     return class_defaults(text.get("model_type")) | text if has_sizes else text
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import ClassVar
 
-INDEX = r"(0|[1-9][0-9]{0,5})"
+INDEX = r"(0|[1-9][0-9]{0,5})"  # a layer index, without leading zeros
 _LAYER = re.compile(rf"layers\.{INDEX}\.")
 _SHARED_MODULES = ("fc", "norm", "lm_head", "embed_tokens")
 _ROTARY_CACHES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
@@ -19,12 +19,9 @@ _SCALES = (
 
 @dataclass(frozen=True)
 class Name:
-    """A stored tensor name, split in two."""
-
     prefix: str
     """The prefix that a wrapper module added, such as 'module.'."""
     canonical: str
-    """The name in the tensor table."""
 
 
 class TensorNames:
@@ -41,7 +38,6 @@ class TensorNames:
         self._top_level = re.compile(rf"({'|'.join((*_SHARED_MODULES, *self.own_modules))})\.(weight|bias)|d2t|t2d")
 
     def split(self, stored: str) -> Name:
-        """Split a stored name into a wrapper's prefix and the name in the tensor table."""
         if (root := self._root.search(stored)) is None:
             return Name("", stored)
         return Name(stored[: root.start()], self.table_name(stored[root.start() :]))
@@ -63,7 +59,7 @@ class TensorNames:
         return canonical
 
     def in_model(self, canonical: str) -> str:
-        """Return the name in the torch model. It differs only for a tensor that has two names in the table."""
+        """Return the name in the torch model. It differs from `canonical` only for a row that has an `other_name`."""
         return canonical
 
 

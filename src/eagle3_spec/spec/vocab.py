@@ -48,7 +48,7 @@ class VocabMaps:
             return sorted(self.d2t) == self.kept and sorted(self.targets) != self.kept
         # In a small map, a single invalid offset is more likely corruption than a sign that d2t holds token ids.
         invalid = len(self.targets) - len({token for token in self.targets if 0 <= token < self.vocab_size})
-        return invalid > 0 and (invalid > 1 or len(self.d2t) >= _MIN_TOKENS)
+        return invalid >= (2 if len(self.d2t) < _MIN_TOKENS else 1)
 
     @property
     def is_ambiguous(self) -> bool:

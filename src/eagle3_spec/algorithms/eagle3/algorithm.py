@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from eagle3_spec.algorithms.base import Algorithm
-from eagle3_spec.algorithms.eagle3 import identity, parse, taps
+from eagle3_spec.algorithms.eagle3 import identity, parse
 from eagle3_spec.algorithms.eagle3.config import PORTABLE_CLASSES
 from eagle3_spec.algorithms.eagle3.config_v1 import ConfigV1, features_beyond_v1
 from eagle3_spec.algorithms.eagle3.formats import FORMATS, GGUF_ARCHITECTURE
 from eagle3_spec.algorithms.eagle3.spec import TOP_LEVEL_IDS, Eagle3Spec, as_eagle3
-from eagle3_spec.algorithms.eagle3.taps import ids_for_taps
+from eagle3_spec.algorithms.eagle3.taps import could_be_default, default_taps, ids_for_taps
 from eagle3_spec.algorithms.eagle3.tensors import NAMES, tensor_rows
 from eagle3_spec.report.validation import Contract
 from eagle3_spec.spec.config.parse import ParsedConfig, violations_of
@@ -46,8 +46,8 @@ class Eagle3(Algorithm):
     unsupported_structure = staticmethod(identity.unsupported_structure)
     read_config = staticmethod(parse.read_config)
     id_lists = staticmethod(parse.id_lists)
-    default_taps = staticmethod(taps.default_taps)
-    could_be_default_taps = staticmethod(taps.could_be_default)
+    default_taps = staticmethod(default_taps)
+    could_be_default_taps = staticmethod(could_be_default)
 
     @property
     def rules(self) -> Sequence[Rule]:
@@ -69,10 +69,9 @@ class Eagle3(Algorithm):
 
     def contract(self, draft: Checkpoint) -> Contract:
         parsed = draft.parsed
-        is_v2 = (
-            parsed.trainer_format.is_speculators or features_beyond_v1(draft) or violations_of(ConfigV1, parsed.data)
-        )
-        return "v2" if is_v2 else "v1"
+        if parsed.trainer_format.is_speculators or features_beyond_v1(draft) or violations_of(ConfigV1, parsed.data):
+            return "v2"
+        return "v1"
 
     def tensors(self, spec: DraftSpec, stored: Collection[str]) -> Iterable[Row]:
         return tensor_rows(as_eagle3(spec), stored)

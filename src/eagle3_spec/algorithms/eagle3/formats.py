@@ -13,8 +13,6 @@ from eagle3_spec.spec.paths import ConfigPath
 
 @dataclass(frozen=True, eq=False)
 class Eagle3Format(TrainerFormat):
-    """A `TrainerFormat` with extra fields for EAGLE-3."""
-
     model: type[DraftFields] = ConfigV2
     ids_path: ConfigPath = EAGLE_CONFIG_IDS
     id_offset: int | None = None
@@ -23,7 +21,7 @@ class Eagle3Format(TrainerFormat):
     If None, ids in eagle_config get the offset that SGLang uses for the target (usually 1), and other ids get 0.
     """
     ids_key_is_unambiguous: bool = True
-    """Whether to read layer ids from `ids_path` even in a config of another format."""
+    """Whether `ids_path` has the same meaning in a config of another format, and so is read there too."""
     embeds_in_each_layer: bool = False
     """Whether every layer reads the token embeddings. In a standard draft, only the first layer does."""
     redefines_norm_output: bool = False

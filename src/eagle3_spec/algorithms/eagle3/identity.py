@@ -44,10 +44,10 @@ def other_model_kind(config: dict[str, Any], tensors: Tensors) -> str | None:
     if (architecture := config.get(gguf.ARCHITECTURE)) is not None:
         return _kind_from_gguf(str(architecture))
     labels = _type_labels(config)
-    labels += [label for key, label in OTHER_DRAFT_KEYS.items() if config.get(key) and not _claims_eagle3(labels)]
-    for pattern, kind in OTHER_DRAFTS.items():
-        if any(re.search(pattern, label) for label in labels):
-            return kind
+    if not _claims_eagle3(labels):
+        labels += [label for key, label in OTHER_DRAFT_KEYS.items() if config.get(key)]
+    if kind := _other_draft_kind(labels):
+        return kind
     if config.get("speculators_model_type") == "eagle":
         return _EAGLE_1
     names = {NAMES.split(name).canonical for name in tensors}
@@ -71,8 +71,12 @@ def _type_labels(config: dict[str, Any]) -> list[str]:
 def _kind_from_gguf(name: str) -> str | None:
     if name == GGUF_ARCHITECTURE.name:
         return None
-    kinds = (kind for pattern, kind in OTHER_DRAFTS.items() if re.search(pattern, name))
-    return f"{next(kinds, 'another model')} in GGUF, with the architecture {show(name)}"
+    return f"{_other_draft_kind([name]) or 'another model'} in GGUF, with the architecture {show(name)}"
+
+
+def _other_draft_kind(labels: list[str]) -> str | None:
+    kinds = (kind for pattern, kind in OTHER_DRAFTS.items() for label in labels if re.search(pattern, label))
+    return next(kinds, None)
 
 
 def _claims_eagle3(labels: list[str]) -> bool:
@@ -131,6 +135,7 @@ def _unsupported_attention(config: dict[str, Any], tensors: Tensors) -> str | No
     query, output, norm = (
         shapes.get(f"layers.0.self_attn.{name}.weight", ()) for name in ("q_proj", "o_proj", "q_norm")
     )
+    # A gate doubles the rows of q_proj. A norm for each head has head_dim values, and not one for each row of q_proj.
     if config.get("attn_output_gate") and len(output) == 2 and query[:1] == (2 * output[1],):
         return "an output gate inside q_proj"
     if norm and norm == query[:1] and config.get("num_attention_heads") != 1:

@@ -53,8 +53,8 @@ class Eagle3Draft(Proposer):
         eps = spec.rms_norm_eps
         has_fc = spec.use_aux_hidden_state
         self.input_norm = RMSNorm(spec.input_width, eps) if has_fc and spec.norm_before_fc else nn.Identity()
-        fc_norms = spec.num_aux_hidden_states if has_fc and spec.fc_norm else 0
-        self.fc_norm = nn.ModuleList(RMSNorm(spec.target_hidden_size, eps) for _ in range(fc_norms))
+        fc_norm_count = spec.num_aux_hidden_states if has_fc and spec.fc_norm else 0
+        self.fc_norm = nn.ModuleList(RMSNorm(spec.target_hidden_size, eps) for _ in range(fc_norm_count))
         self.fc = nn.Linear(spec.input_width, spec.hidden_size, spec.bias) if has_fc else nn.Identity()
         self.layers = nn.ModuleList(
             DecoderLayer(spec, index == 0, spec.attention_bias or f"layers.{index}.self_attn.o_proj.bias" in stored)
@@ -78,7 +78,7 @@ class Eagle3Draft(Proposer):
     def step(
         self, embeds: Tensor, hidden: Tensor, cache: Cache, start: int | None = None, visible: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Run new rows through the layers, and return lm_head's input and the hidden states for the next step.
+        """Run new rows (one for each token) through the layers. Return lm_head's input and the next step's states.
 
         By default, the new rows follow the cached rows and attention is causal. To change that, pass the position of
         the first new row as `start`, and an attention mask of the shape [new rows, all rows] as `visible`.

@@ -29,6 +29,7 @@ def read_config(config: dict[str, Any]) -> ParsedConfig:
 def build_spec(algorithm: "Algorithm", parsed: ParsedConfig, target: TargetSpec | None) -> Eagle3Spec:
     fields = decoder_fields(parsed, Eagle3Spec, qk_norm=_has_qk_norm(parsed), mla=_is_mla(parsed))
     counts = aux_counts(parsed)
+    # Findings about the number of taps point to the key that sets it, or else to where the layer ids belong.
     default_path = TOP_LEVEL_IDS if parsed.trainer_format.ids_path == TOP_LEVEL_IDS else EAGLE_CONFIG_IDS
     fields["paths"]["num_aux_hidden_states"] = next(iter(counts), default_path)
     tap_count = next(iter(counts.values()), 3)
@@ -82,6 +83,6 @@ def _has_qk_norm(parsed: ParsedConfig) -> bool:
 def _is_mla(parsed: ParsedConfig) -> bool:
     """Return whether the config selects a layer with multi-head latent attention (MLA)."""
     name = parsed.flat.architectures[0]
-    # With a Llama class, kv_lora_rank may be left over from the target. But NeMo Automodel uses one class for all.
+    # With a Llama class, kv_lora_rank may be left over from the target. But Automodel has no other class for MLA.
     class_allows_mla = "llama" not in name.lower() or name == AUTOMODEL_CLASS
     return "deepseek" in name.lower() or (parsed.flat.kv_lora_rank is not None and class_allows_mla)

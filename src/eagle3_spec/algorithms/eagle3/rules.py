@@ -43,7 +43,7 @@ def contract_version(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, ("speculators_config",))
         return
     invalid_keys = {violation.path[0] for violation in parsed.violations}  # config-field reports these
-    violations = [v1_only for v1_only in violations_of(ConfigV1, parsed.data) if v1_only.path[0] not in invalid_keys]
+    violations = [found for found in violations_of(ConfigV1, parsed.data) if found.path[0] not in invalid_keys]
     for violation in violations:
         actual = show(violation.value)
         message = f"{dotted(violation.path)} is {actual}, but contract v1 requires it to be {violation.requirement}."
@@ -126,12 +126,12 @@ def norm_output(run: Run) -> Iterator[Problem]:
     if not spec.trainer_format.redefines_norm_output or is_from_other_trainer or data.get("norm_output") is None:
         return
     if spec.norm_output:
-        effect = "the engines pass the normalised hidden state to the next step, but SpecForge 0.2.0 does not"
+        consequence = "the engines pass the normalised hidden state to the next step, but SpecForge 0.2.0 does not"
         hint = "Remove the key if SpecForge 0.2.0 trained this draft. Otherwise add --ignore norm-output."
     else:
-        effect = "SpecForge 0.2.0 trains without the final norm, but the engines always apply it"
+        consequence = "SpecForge 0.2.0 trains without the final norm, but the engines always apply it"
         hint = "Train the draft again without the key if SpecForge 0.2.0 trained it. Otherwise just remove the key."
-    yield Problem(f"With norm_output set to {show(spec.norm_output)}, {effect}.", hint, ("norm_output",))
+    yield Problem(f"With norm_output set to {show(spec.norm_output)}, {consequence}.", hint, ("norm_output",))
 
 
 @tensors.tensor_name.extend

@@ -32,8 +32,11 @@ def eagle_config_taps(ids: Taps, target: TargetSpec | None, sglang: Release | No
     SpecForge captures its training data with SGLang, so by default the newest SGLang release decides what the ids mean.
     """
     sglang = sglang or load_release("sglang")
-    if not ids or target is None:
-        adds_one = not ids or ids[0] == 1 or all(capture.numbering == "add-one" for capture in sglang.targets.values())
+    if not ids:
+        return ()
+    if target is None:
+        # A list that starts with 1 is taken to be in the usual numbering, in which SGLang adds one to each id.
+        adds_one = ids[0] == 1 or all(capture.numbering == "add-one" for capture in sglang.targets.values())
         return ascending(shifted(ids)) if adds_one else None
     # SGLang adds one to each id, unless the target's class numbers its layers in one of these ways.
     ids_are_taps = {"as-given": True, "first-id": ids[0] != 1, "last-id": max(ids) == target.layers}
@@ -67,24 +70,24 @@ def _with_eagle_config_taps(spec: Eagle3Spec, target: TargetSpec | None, top_lev
     """Take the taps from the ids in eagle_config, and record any reason to think that the ids mean other taps."""
     ids = spec.ids[EAGLE_CONFIG_IDS]
     taps = eagle_config_taps(ids, target)
-    if top_level_taps == (taps or ascending(shifted(ids))):
+    if top_level_taps == (taps or ascending(shifted(ids))):  # both lists agree; without a target, assume id + 1
         return replace(spec, taps=top_level_taps)
     offset = spec.trainer_format.id_offset if spec.trainer_format.ids_path == EAGLE_CONFIG_IDS else None
     if offset is not None:  # the trainer has its own numbering, which does not depend on the target
         taps = ascending(shifted(ids, offset))
-    doubt = None
+    ambiguity = None
     if top_level_taps and top_level_taps != (taps or ascending(ids)):
         described = f"layers {show(taps)}" if taps else "other layers"
-        doubt = (
+        ambiguity = (
             f"The top-level ids make the draft read the target after layers {show(top_level_taps)}, "
             f"but the ids in eagle_config mean {described}."
         )
     elif target and offset is None and ascending(ids) == default_taps(target) and taps != default_taps(target):
-        doubt = (
+        ambiguity = (
             f"The ids {show(ids)} in eagle_config equal the default taps, but SGLang numbers this target's layers "
             f"differently, and reads the target after layers {show(taps)}."
         )
-    return replace(spec, taps=taps, taps_ambiguity=doubt)
+    return replace(spec, taps=taps, taps_ambiguity=ambiguity)
 
 
 def ids_for_taps(spec: Eagle3Spec, target: TargetSpec | None, path: ConfigPath, taps: Taps) -> Taps | None:

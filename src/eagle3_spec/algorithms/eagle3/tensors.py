@@ -42,14 +42,14 @@ class Eagle3Names(TensorNames):
         return canonical.replace("layers.0.", "midlayer.", 1) if layers == 1 else canonical
 
     def in_model(self, canonical: str) -> str:
-        return canonical.replace("hidden_norm", "input_layernorm") if layer_of(canonical) else canonical
+        is_in_later_layer = layer_of(canonical) not in (None, 0)
+        return canonical.replace("hidden_norm", "input_layernorm") if is_in_later_layer else canonical
 
 
 NAMES = Eagle3Names()
 
 
 def is_numbered_midlayer(stored: str) -> bool:
-    """Return whether a stored name has the form midlayer.N."""
     match = _MIDLAYER.match(stored.removeprefix(NAMES.split(stored).prefix))
     return match is not None and match[1] is not None
 

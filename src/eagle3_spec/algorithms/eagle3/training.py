@@ -16,7 +16,7 @@ from eagle3_spec.wording import count, listing, show
 if TYPE_CHECKING:
     from eagle3_spec.checkpoint.target import Target
 
-_LAYERS_AFTER_LAST_TAP = 3  # with the default taps
+_LAYERS_AFTER_LAST_TAP = 3  # the last default tap is N − 3
 
 
 def _choose_taps(
@@ -76,6 +76,7 @@ def _taps_like(reference: Reference, target: TargetSpec, trainer: Trainer) -> tu
     spec = reference.spec
     name = reference.name
     ids = spec.ids.get(EAGLE_CONFIG_IDS, ())
+    # The reference's own target is unknown, so its ids may be either its taps or one less than its taps.
     possible_taps = [ascending(spec.taps)] if spec.taps else [ascending(ids), ascending(shifted(ids))]
     reference_taps = ascending(with_taps(as_eagle3(spec), target).taps or ())
 

@@ -75,5 +75,4 @@ def required(description: str) -> Any:
 
 
 def description_of(model: type[ConfigModel], name: str) -> str:
-    """Return a field's description, for a field of another model that has the same meaning."""
     return str(model.model_fields[name].description)

@@ -22,7 +22,6 @@ class TrainerFormat:
     matches: Callable[[dict[str, Any]], bool]
     """A function that returns whether this trainer wrote a config. It gets raw JSON, with values of any type."""
     model: type[DraftFields]
-    """The pydantic model that the config is checked against."""
     ids_path: ConfigPath
     """The key in which this trainer lists the target layers that the draft reads."""
     top_level_keys: tuple[str, ...] = ()
@@ -61,7 +60,6 @@ def class_name(config: dict[str, Any]) -> str:
 
 
 def is_speculators(config: dict[str, Any]) -> bool:
-    """Return whether the config is in the speculators format."""
     has_speculators_key = any(key in config for key in (LAYER_KEY, "speculators_config", "speculators_model_type"))
     # A config that was converted to the standard format may still have speculators_config, for information.
     is_standard = "hidden_size" in config and "model_type" in config

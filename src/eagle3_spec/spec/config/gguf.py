@@ -84,7 +84,6 @@ def tensor_names(algorithm_modules: Mapping[str, str]) -> dict[str, str]:
 
 
 def missing_metadata_keys(metadata: Mapping[str, Any], draft: Architecture) -> list[str]:
-    """Return the metadata keys that llama.cpp requires in a draft and that are missing."""
     required = (f"{draft.name}.{name}" for name in (*_REQUIRED_KEYS.values(), _TAPS))
     return [key for key in required if key not in metadata]
 
@@ -129,7 +128,7 @@ def config_of(
     config |= _rope_scaling(values, rope_divisors)
     if draft is None:
         return config | {"architectures": [architecture]}
-    draft_keys = {draft.taps_key: _TAPS} | {flag: flag for flag in draft.flags}
+    draft_keys = {draft.taps_key: _TAPS} | {flag: flag for flag in draft.flags}  # config key: metadata key
     config |= {key: values[name] for key, name in draft_keys.items() if name in values}
     config |= {key: metadata[key] for key in (TOKENIZER, PRE_TOKENIZER) if key in metadata}
     # The metadata has no draft_vocab_size, so it comes from the first axis of d2t or of lm_head.
@@ -144,7 +143,7 @@ def _values_under(prefix: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _round_float32(value: Any) -> Any:
-    """Round a float32 to the decimal that it was converted from, such as 1e-05. Leave other values unchanged."""
+    """Round a float32 to the decimal that it was converted from, such as 1e-05."""
     return float(f"{value:.7g}") if isinstance(value, float) else value
 
 

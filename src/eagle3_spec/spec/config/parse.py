@@ -56,8 +56,6 @@ class Violation:
 
 @dataclass(frozen=True)
 class ParsedConfig:
-    """A config after each of its fields has been checked."""
-
     data: dict[str, Any]
     """The JSON exactly as it is in the file."""
     trainer_format: TrainerFormat
@@ -71,11 +69,11 @@ class ParsedConfig:
 
     def path_of(self, key: str | int, *inner: str | int) -> ConfigPath:
         """Return the path at which this file has, or would have, a key of the standard config."""
-        is_only_in_layer = self.data.get(str(key)) is None and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
-        is_layer_key = key not in self.trainer_format.top_level_keys
-        if self.trainer_format.is_speculators and (
-            is_layer_key or (is_only_in_layer and key in LayerConfig.model_fields)
-        ):
+        if not self.trainer_format.is_speculators:
+            return (key, *inner)
+        # A few keys, such as dtype, are valid at both levels. The nested one counts if the top level does not set it.
+        is_set_only_in_layer = self.data.get(str(key)) is None and lookup(self.data, (LAYER_KEY, key)) is not ABSENT
+        if key not in self.trainer_format.top_level_keys or (is_set_only_in_layer and key in LayerConfig.model_fields):
             return (LAYER_KEY, key, *inner)
         return (key, *inner)
 
@@ -111,7 +109,7 @@ def violations_of(model: type[ConfigModel], data: dict[str, Any]) -> list[Violat
             error_type = error["type"]
             path = error["loc"] if error_type == "missing" else _path_in_data(data, error["loc"])
             earlier = by_field.get(_field_path(path))
-            if earlier is None or len(path) > len(earlier.path):
+            if earlier is None or len(path) > len(earlier.path):  # keep the most specific error
                 value = lookup(data, path)
                 requirement = _REQUIREMENTS.get(error_type, "valid").format(**error.get("ctx", {})).replace("'", '"')
                 wrong_type = error_type.endswith("_type") or error_type == "literal_error"
@@ -135,7 +133,6 @@ def _field_path(path: ConfigPath) -> ConfigPath:
 
 
 def _correction(value: Any, error_type: str, requirement: str) -> Any:
-    """Return the value that was clearly intended, or ABSENT."""
     if isinstance(value, str) and error_type == "list_type" and value.isidentifier():
         return [value]
     if isinstance(value, str) and error_type == "literal_error":
@@ -155,10 +152,7 @@ def _correction(value: Any, error_type: str, requirement: str) -> Any:
 def _make_valid(
     model: type[ConfigModel], data: dict[str, Any], violations: list[Violation], placeholders: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[ConfigPath]]:
-    """Return a valid copy of the config, and the paths that were dropped or replaced by placeholders.
-
-    Each pass corrects or drops every invalid field, so only a few passes are needed.
-    """
+    """Return a valid copy of the config, and the paths that were dropped or replaced by placeholders."""
     dropped: list[ConfigPath] = []
     while violations:
         for violation in violations:
@@ -168,8 +162,9 @@ def _make_valid(
             field = _field_path(violation.path)
             if len(field) > 3:  # the field is inside a list of objects, so drop the whole list in one step
                 field = field[:2]
-            is_required = violation.value is ABSENT and field == violation.path
-            data = replaced(data, field, placeholders[str(field[-1])] if is_required else ABSENT)
+            # An invalid field is dropped. If it is required, the next pass finds it missing and adds the placeholder.
+            is_missing = violation.value is ABSENT and field == violation.path
+            data = replaced(data, field, placeholders[str(field[-1])] if is_missing else ABSENT)
             dropped.append(field)
         violations = violations_of(model, data)
     return data, dropped
@@ -207,12 +202,11 @@ def near_misses(model: BaseModel, data: dict[str, Any], path: ConfigPath = ()) -
 
 
 def _intended_key(key: str, known_keys: list[str], siblings: dict[str, Any]) -> str | None:
-    """Return the known key that `key` is probably a typo of, if there is one."""
     if key in _NOT_TYPOS or len(key) > 64:
         return None
     normalised = key.strip().lower().replace("-", "_")
-    if reordered := [name for name in known_keys if sorted(name) == sorted(normalised)]:
-        return reordered[0]
+    if anagrams := [name for name in known_keys if sorted(name) == sorted(normalised)]:
+        return anagrams[0]
     closest = next(iter(difflib.get_close_matches(normalised, known_keys, n=1, cutoff=_MIN_SIMILARITY)), None)
     # Models have many special tokens whose names differ by a letter, such as eod_token_id and eos_token_id.
     if closest and key.endswith("_token_id") and (closest in siblings or len(key) == len(closest)):

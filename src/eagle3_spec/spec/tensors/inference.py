@@ -27,17 +27,17 @@ class ImpliedValue:
     """Values of other fields that would explain the same tensors equally well."""
 
 
-def infer_sizes(spec: DraftSpec, shapes: Shapes, unknown: frozenset[str]) -> tuple[DraftSpec, list[ImpliedValue]]:
+def infer_sizes(spec: DraftSpec, shapes: Shapes, invalid: frozenset[str]) -> tuple[DraftSpec, list[ImpliedValue]]:
     """Return the spec with each size that several tensors agree on, and the list of those changes.
 
-    One tensor is enough for a field in `unknown`, whose value in the config is missing or invalid.
+    One tensor is enough for a field in `invalid`, because the config has no usable value for it.
     """
     adopted: list[ImpliedValue] = []
-    for _ in spec.size_fields():
-        trusted = [size for size in implied_sizes(spec, shapes) if len(size.tensors) > 1 or size.field in unknown]
+    for _ in spec.size_fields():  # each pass changes one field
+        trusted = [size for size in implied_sizes(spec, shapes) if len(size.tensors) > 1 or size.field in invalid]
         if not trusted:
             break
-        best = max(trusted, key=lambda size: (len(size.tensors), size.field in unknown))
+        best = max(trusted, key=lambda size: (len(size.tensors), size.field in invalid))
         alternatives = tuple(size for size in trusted if size is not best and size.tensors == best.tensors)
         adopted.append(replace(best, alternatives=alternatives))
         spec = spec.with_value(best.field, best.value)
@@ -46,7 +46,8 @@ def infer_sizes(spec: DraftSpec, shapes: Shapes, unknown: frozenset[str]) -> tup
 
 def implied_sizes(spec: DraftSpec, shapes: Shapes) -> list[ImpliedValue]:
     """Return each change of a single field that makes the axes which depend on that field match the tensors."""
-    table = tensor_table(_first_layers(spec), shapes)
+    spec = replace(spec, num_hidden_layers=min(spec.num_hidden_layers, 2))  # later layers repeat the second's shapes
+    table = tensor_table(spec, shapes)
     # A transposed tensor is not evidence that the config is wrong.
     shapes = {name: shape for name, shape in shapes.items() if not (name in table and table[name].is_transpose(shape))}
     before = _axes(spec, shapes)
@@ -58,7 +59,8 @@ def implied_sizes(spec: DraftSpec, shapes: Shapes) -> list[ImpliedValue]:
         affected = [axis for axis in after if axis not in before or after[axis].value != before[axis].value]
         mismatched = [axis for axis in affected if after[axis].value != _stored_length(shapes, axis)]
         supporting = tuple(dict.fromkeys(axis[0] for axis in affected if axis not in mismatched))
-        # An axis that was already wrong may depend on a second wrong field, so it does not have to match yet.
+        # Two fields may be wrong at once. So if three tensors support the value, accept axes that still do not match,
+        # provided that they were already wrong and also depend on another field.
         has_other_cause = all(axis in wrong and set(after[axis].fields) != {field} for axis in mismatched)
         explains_shapes = not mismatched or (len(supporting) > 2 and has_other_cause)
         if supporting and explains_shapes and _is_possible(changed, field, len(supporting)):
@@ -67,7 +69,10 @@ def implied_sizes(spec: DraftSpec, shapes: Shapes) -> list[ImpliedValue]:
 
 
 def _is_possible(spec: DraftSpec, field: str, tensor_count: int) -> bool:
-    """Return whether a real draft could have the spec's new value for this field."""
+    """Reject more key/value heads than query heads, and a draft vocabulary above the target's.
+
+    Such a vocabulary is still accepted if several tensors imply it.
+    """
     if field in ("num_attention_heads", "num_key_value_heads"):
         return spec.mla or spec.num_key_value_heads <= spec.num_attention_heads
     return "vocab" not in field or tensor_count > 1 or spec.draft_vocab_size <= spec.vocab_size
@@ -77,16 +82,11 @@ def _stored_length(shapes: Shapes, axis: Axis) -> int:
     return shapes[axis[0]][axis[1]]
 
 
-def _first_layers(spec: DraftSpec) -> DraftSpec:
-    """Limit the spec to two layers, to save time. All later layers have the same shapes as the second."""
-    return replace(spec, num_hidden_layers=min(spec.num_hidden_layers, 2))
-
-
 def _axes(spec: DraftSpec, shapes: Shapes) -> dict[Axis, Dim]:
     """Return the expected size of each axis of the stored tensors."""
     return {
         (name, index): dim
-        for name, row in tensor_table(_first_layers(spec), shapes).items()
+        for name, row in tensor_table(spec, shapes).items()
         if name in shapes and len(shapes[name]) == len(row.dims)
         for index, dim in enumerate(row.dims)
     }

@@ -11,7 +11,7 @@ from eagle3_spec.spec.tensors.inference import ImpliedValue, implied_sizes, infe
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import HEAD, Row, tensor_table
 
-_MAX_CANDIDATES = 32
+_MAX_CANDIDATES = 32  # comparing names is slow, and a file can have thousands of unknown tensors
 
 
 @dataclass
@@ -51,7 +51,6 @@ class Layout:
         return [self.table[name] for name in absent if all(name in table and table[name].required for table in tables)]
 
     def fits(self, name: str) -> bool:
-        """Return whether the tensor is stored, and has the shape that the table expects."""
         return name in self.tensors and self.tensors[name].shape == self.table[name].shape
 
     def stored_names(self, names: Iterable[str]) -> list[str]:
@@ -63,8 +62,8 @@ class Layout:
         for stored, canonical in self.spec.trainer_format.tensor_names.items():
             if canonical == name:
                 return stored
-        numbered = any("layers.0." in tensor.name for tensor in self.tensors.values())
-        return name if numbered else self.spec.names.portable(name, self.spec.num_hidden_layers)
+        uses_numbered_layers = any("layers.0." in tensor.name for tensor in self.tensors.values())
+        return name if uses_numbered_layers else self.spec.names.portable(name, self.spec.num_hidden_layers)
 
 
 def match_tensors(
@@ -107,6 +106,7 @@ def _collect_tensors(layout: Layout, stored: Mapping[str, StoredTensor]) -> None
         first = group.setdefault(name.canonical, tensor)
         if first is tensor:
             continue
+        # Under an unrelated prefix, the same name belongs to another model and is not a duplicate.
         if name.prefix in (layout.spec.names.split(first.name).prefix, "model."):
             layout.duplicates.append((first, tensor))
         else:
@@ -120,8 +120,9 @@ def _infer_layer_count(layout: Layout, unreadable: frozenset[str]) -> None:
     projections = [name for name in layout.tensors if name.endswith("_proj.weight")]
     layers = {index: name for name in projections if (index := layer_of(name)) is not None}
     layer_count = len(layers)
+    has_no_gaps = set(layers) == set(range(layer_count))
     differs = layer_count != spec.num_hidden_layers or "num_hidden_layers" in unreadable
-    if 0 < layer_count <= MAX_LAYERS and layer_count == max(layers) + 1 and differs:
+    if 0 < layer_count <= MAX_LAYERS and has_no_gaps and differs:
         layout.spec = spec.with_value("num_hidden_layers", layer_count)
         layout.implied.append(ImpliedValue("num_hidden_layers", layer_count, tuple(layers.values())))
 
@@ -129,15 +130,16 @@ def _infer_layer_count(layout: Layout, unreadable: frozenset[str]) -> None:
 def _infer_flag(layout: Layout, flag: str, complete: bool) -> None:
     """Turn a flag on or off in the spec if the stored tensors contradict the config."""
     spec = layout.spec
-    on = tensor_table(spec.with_value(flag, True), layout.tensors)
-    off = tensor_table(spec.with_value(flag, False), layout.tensors)
-    added = [name for name, row in on.items() if row.required and not (name in off and off[name].required)]
+    table_if_on = tensor_table(spec.with_value(flag, True), layout.tensors)
+    table_if_off = tensor_table(spec.with_value(flag, False), layout.tensors)
+    always_required = {name for name, row in table_if_off.items() if row.required}
+    added = [name for name, row in table_if_on.items() if row.required and name not in always_required]
     present = [name for name in added if name in layout.tensors]
     if getattr(spec, flag):
         if added and not present and complete:
             layout.spec = spec.with_value(flag, False)
             layout.flags[flag] = added
-    elif unexpected := [name for name in present if name not in off]:
+    elif unexpected := [name for name in present if name not in table_if_off]:
         layout.spec = replace(spec.with_value(flag, True), optional_flags=spec.optional_flags - {flag})
         if flag not in spec.optional_flags:
             layout.flags[flag] = unexpected
@@ -156,6 +158,7 @@ def _pair_misnamed(layout: Layout) -> None:
     ]
     paired: set[str] = set()
     for similarity, row, tensor in sorted(pairs, key=lambda pair: -pair[0]):
+        # For an optional tensor other than lm_head, the shape alone is too little evidence.
         is_plausible = row.required or row.name == HEAD or similarity > 0.75
         if is_plausible and row.name not in layout.tensors and tensor.name not in paired:
             layout.tensors[row.name] = tensor

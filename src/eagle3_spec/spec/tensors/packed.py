@@ -19,6 +19,7 @@ PACKED_INTEGERS = {"INT4": 4, "INT8": 8}
 """The bits per value. Each value is stored with half of its range added, starting at the low bits of an int32."""
 INTEGER_BITS = PACKED_INTEGERS | {SIGNED_INT8: 8}
 LARGEST_LEVEL = {NVFP4: 6} | {packed_type: 2 ** (bits - 1) for packed_type, bits in INTEGER_BITS.items()}
+"""The largest magnitude that a value of each type can have before it is scaled."""
 _BLOCKS = {NVFP4: (2, 1), "INT4": (2, 1), "INT8": (1, 1), SIGNED_INT8: (1, 1)}
 """The `StoredTensor.block` of each type: a number of values, and the number of bytes that hold them."""
 
@@ -83,8 +84,9 @@ def _bits_per_value(
     Return None for any other number of bits, and if the rows are padded.
     """
     width = weight_shape[-1] if weight_shape else 0
-    if matching := [bits for bits in (4, 8) if math.ceil(width * bits / 32) == int32_columns]:
-        return next((bits for bits in matching if width * bits == 32 * int32_columns), None)
+    if possible := [bits for bits in (4, 8) if math.ceil(width * bits / 32) == int32_columns]:
+        unpadded = (bits for bits in possible if width * bits == 32 * int32_columns)
+        return next(unpadded, None)
     configured = [group["weights"].get("num_bits") for group in schemes(settings)]
     return next((bits for bits in (4, 8) if bits in configured), None)
 
@@ -102,6 +104,7 @@ def scale_mismatches(matrix: StoredTensor, tensors: Tensors) -> Iterator[tuple[s
         else:
             yield f"{name}_2", "is missing"
     else:
+        # The scale's own width gives the number of groups in a row, if that width divides the matrix's columns.
         groups = scale.shape[-1] if scale.shape and scale.shape[-1] and columns % scale.shape[-1] == 0 else 1
         yield from _check_scale(scale, FLOATS, (rows, groups), (1,), ())
         if zero_point := tensors.get(f"{matrix.name}_zero_point"):
@@ -111,7 +114,6 @@ def scale_mismatches(matrix: StoredTensor, tensors: Tensors) -> Iterator[tuple[s
 
 
 def _check_scale(tensor: StoredTensor, types: Collection[str], *shapes: tuple[int, ...]) -> Iterator[tuple[str, str]]:
-    """Yield a problem unless the tensor has one of these types and one of these shapes."""
     if tensor.shape not in shapes or tensor.strides:
         yield tensor.name, f"has the shape {show(tensor.shape)}, but should have {show(shapes[0])}"
     elif tensor.dtype not in types:

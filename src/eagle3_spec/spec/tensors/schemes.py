@@ -26,26 +26,18 @@ from eagle3_spec.wording import show
 FLOAT8 = "FP8"
 COMPRESSED_TENSORS = "compressed-tensors"
 _MODELOPT_METHODS = ("modelopt", "modelopt_fp8", "modelopt_fp4")
-# These methods store special tensors, such as qweight. A draft in any format that we can read does not use them.
+# These methods store special tensors, such as qweight. So they did not produce a matrix that we can read.
 _WITH_SPECIAL_TENSORS = ("gptq", "gptq_marlin", "awq", "awq_marlin", "bitsandbytes", "auto-round", "mxfp4")
-# These methods always quantise some weights, so a checkpoint of plain floats does not use them.
-_ALWAYS_QUANTISED = (
-    *_WITH_SPECIAL_TENSORS,
-    *_MODELOPT_METHODS,
-    "fp8",
-    "fbgemm_fp8",
-    "w4afp8",
-    "w8a8_int8",
-    "w8a8_fp8",
-    "quark",
-)
-_UNPACKED_FORMATS = ("int-quantized", "float-quantized", "naive-quantized")
+# These methods always quantise some weights, so they did not produce a checkpoint of plain floats.
+_ALWAYS_QUANTISED = (*_MODELOPT_METHODS, "fp8", "fbgemm_fp8", "w4afp8", "w8a8_int8", "w8a8_fp8", "quark")
+_UNPACKED_FORMATS = {"int-quantized", "float-quantized", "naive-quantized"}
 _STRATEGIES = {
     FLOAT8: ("tensor", "channel", "block"),
     "INT4": ("channel", "group"),
     "INT8": ("channel", "group"),
     SIGNED_INT8: ("tensor", "channel"),
 }
+# The stored type for each (type, num_bits, format) in a compressed-tensors config.
 _STORED_TYPES = {
     ("float", 8, "float-quantized"): FLOAT8,
     ("float", 8, "naive-quantized"): FLOAT8,
@@ -80,14 +72,6 @@ def unsupported_scheme(settings: Mapping[str, Any]) -> str | None:
     except _Unsupported as error:
         return str(error)
     return None
-
-
-def _supported_schemes(settings: Mapping[str, Any]) -> list[Scheme]:
-    """Return the schemes in a quantisation config, or an empty list if any part of it is not supported."""
-    try:
-        return list(_read_schemes(settings))
-    except _Unsupported:
-        return []
 
 
 def _read_schemes(settings: Mapping[str, Any]) -> Iterator[Scheme]:
@@ -199,9 +183,9 @@ def contradicts_method(settings: Mapping[str, Any], tensors: Tensors) -> bool:
         return all(tensor.dtype in FLOATS or tensor.is_quantised for tensor in matrices)
     has_packed_integers = any(tensor.dtype in PACKED_INTEGERS for tensor in matrices)
     formats = [str(group.get("format") or settings.get("format")) for group in schemes(settings)]
-    if method == COMPRESSED_TENSORS and has_packed_integers and formats and {*formats} <= {*_UNPACKED_FORMATS}:
+    if method == COMPRESSED_TENSORS and has_packed_integers and formats and set(formats) <= _UNPACKED_FORMATS:
         return True
-    is_compressed = method == COMPRESSED_TENSORS and bool(schemes(settings)) and settings.get("format") != "dense"
+    is_compressed = method == COMPRESSED_TENSORS and bool(formats) and settings.get("format") != "dense"
     is_plain = all(tensor.dtype in FLOATS for tensor in matrices) and not any(map(is_scale, tensors))
     return is_plain and (method in _ALWAYS_QUANTISED or is_compressed)
 
@@ -215,7 +199,10 @@ def scheme_mismatch(matrix: StoredTensor, tensors: Tensors, settings: Mapping[st
     stored_type = FLOAT8 if matrix.dtype in FP8 else matrix.dtype
     if not settings:
         return f"is stored as {stored_type}, but the config has no quantization_config, so its scales would be ignored"
-    configured = _supported_schemes(settings)
+    try:
+        configured = list(_read_schemes(settings))
+    except _Unsupported:
+        configured = []
     if not (candidates := [scheme for scheme in configured if scheme.stored_type == stored_type]):
         types = " and ".join(sorted({scheme.stored_type for scheme in configured}))
         described = f"{types} weights" if types else f"another format of {show(settings.get('quant_method'))}"
@@ -248,7 +235,6 @@ def _mismatches(scheme: Scheme, matrix: StoredTensor, tensors: Tensors, where: s
 
 
 def _fits_strategy(scheme: Scheme, matrix: StoredTensor, scale: StoredTensor) -> bool:
-    """Return whether a scale has the shape that the scheme's strategy needs."""
     rows, columns = matrix.shape
     if scheme.strategy == "group":
         return scale.shape == (rows, math.ceil(columns / (scheme.group_size or NVFP4_GROUP)))

@@ -64,6 +64,7 @@ def _kv_heads_per_gpu(spec: DraftSpec, tp: int) -> int:
 
 def _fraction_per_gpu(row: Row, spec: DraftSpec, tp: int) -> float:
     """Return the fraction of a tensor that each GPU holds under tensor parallelism."""
+    # The outputs of o_proj and down_proj are summed over the GPUs, so their biases are not split.
     is_summed_bias = row.kind == "bias" and (row.role == "output" or ".down_proj." in row.name)
     if row.role in ("fc", "norm", "map") or is_summed_bias or any(name in row.name for name in _UNSPLIT_MODULES):
         return 1

@@ -52,7 +52,7 @@ class StoredTensor:
 
     @property
     def nbytes(self) -> int:
-        block_values, block_bytes = self.block or (8, BITS[self.dtype])
+        block_values, block_bytes = self.block or (8, BITS[self.dtype])  # 8 values of N bits take N bytes
         return self.elements * block_bytes // block_values
 
     @property

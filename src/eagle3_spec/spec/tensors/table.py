@@ -45,8 +45,6 @@ TWO = Dim("2", 2)
 
 @dataclass(frozen=True)
 class Row:
-    """One tensor in the table."""
-
     name: str
     """The canonical name. It always starts with layers.N for a layer's tensor, whatever name the checkpoint uses."""
     dims: tuple[Dim, ...]
@@ -78,10 +76,7 @@ class Row:
         return shape != self.shape and shape[::-1] == self.shape
 
     def excess(self, shape: tuple[int, ...]) -> int:
-        """Return how much too long a shape is along the split axis.
-
-        The result is negative if the shape is too short, and 0 if another axis is wrong.
-        """
+        """Return the actual minus the expected length along the split axis, or 0 if another axis is wrong."""
         axis = self.split_axis
         if axis is None or len(shape) != 2 or shape[1 - axis] != self.shape[1 - axis]:
             return 0
@@ -156,7 +151,6 @@ def embedding_row(spec: DraftSpec) -> Row:
 
 
 def attention_rows(spec: DraftSpec, module: str, input_size: Dim, stored: Collection[str]) -> Iterator[Row]:
-    """Yield the tensors of one attention module."""
     if spec.mla:
         return _latent_attention_rows(spec, module, input_size)
     return _grouped_attention_rows(spec, module, input_size, stored)
@@ -182,20 +176,20 @@ def _latent_attention_rows(spec: DraftSpec, module: str, input_size: Dim) -> Ite
     heads = dim_of(spec, "num_attention_heads")
     latent = dim_of(spec, "kv_lora_rank")
     nope, rope, value = (dim_of(spec, key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    queries = heads * (nope + rope)
+    hidden = dim_of(spec, "hidden_size")
     bias = "attention_bias" if spec.attention_bias else None
     if spec.q_lora_rank is None:
-        yield from _linear_rows(f"{module}.q_proj", "query", (heads * (nope + rope), input_size), split_axis=0)
+        yield from _linear_rows(f"{module}.q_proj", "query", (queries, input_size), split_axis=0)
     else:
         rank = dim_of(spec, "q_lora_rank")
         yield from _linear_rows(f"{module}.q_a_proj", "query", (rank, input_size), bias)
         yield norm_row(f"{module}.q_a_layernorm", rank)
-        yield from _linear_rows(f"{module}.q_b_proj", "query", (heads * (nope + rope), rank))
+        yield from _linear_rows(f"{module}.q_b_proj", "query", (queries, rank))
     yield from _linear_rows(f"{module}.kv_a_proj_with_mqa", "key_value", (latent + rope, input_size), bias)
     yield norm_row(f"{module}.kv_a_layernorm", latent)
     yield from _linear_rows(f"{module}.kv_b_proj", "key_value", (heads * (nope + value), latent))
-    yield from _linear_rows(
-        f"{module}.o_proj", "output", (dim_of(spec, "hidden_size"), heads * value), bias, split_axis=1
-    )
+    yield from _linear_rows(f"{module}.o_proj", "output", (hidden, heads * value), bias, split_axis=1)
 
 
 def mlp_rows(spec: DraftSpec, module: str, stored: Collection[str]) -> Iterator[Row]:

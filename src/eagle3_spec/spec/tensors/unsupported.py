@@ -45,7 +45,7 @@ def unknown_weights(layout: Layout) -> str | None:
         for tensor in candidates
         if not _has_known_module(names.split(tensor.name), names, prefixes, layer_modules)
     ]
-    # If a flag's tensors are missing, these may be the same tensors under wrong names. The rules report that case.
+    # The unknown weights may be a flag's missing tensors under wrong names. The rules report that case.
     missing_for_flags = [name for group in layout.flags.values() for name in group if name not in layout.tensors]
     if len(unknown) <= len(missing_for_flags):
         return None
@@ -59,7 +59,7 @@ def is_training_only(tensor: StoredTensor) -> bool:
 
 
 def _has_known_module(name: Name, names: TensorNames, prefixes: set[str], layer_modules: set[str]) -> bool:
-    """Return whether an unexpected tensor belongs to a known module, as an extra bias does. The rules report those."""
+    """Return whether an unexpected tensor belongs to a known module, as an extra bias does. A rule reports it."""
     if name.prefix not in prefixes:
         return False
     in_layer = _IN_LAYER.fullmatch(name.canonical)
