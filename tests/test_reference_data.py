@@ -93,7 +93,7 @@ def test_complete_listings_match_the_table(reference_data):
             for name, t in item["tensors"].items()
         }
         layout = match_tensors(spec, stored, frozenset(), True)
-        assert not (layout.missing or layout.unknown or layout.misnamed or layout.implied or layout.flags)
+        assert not (layout.missing or layout.unknown or layout.misnamed or layout.implied or layout.contradicted_flags)
         assert all(map(layout.fits, layout.tensors))
         counted, reported = count_parameters(spec, layout), item.get("reported", {})
         payload = sum(tensor.nbytes for tensor in layout.tensors.values())

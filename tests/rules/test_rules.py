@@ -123,6 +123,11 @@ CASES = [
     error("weights-imply", "the weights imply head_dim 32", lambda d: d.head_dim(32).unset("head_dim")),
     error("weights-imply", "imply num_key_value_heads 2", lambda d: d.set(num_key_value_heads=3)),
     error("weights-imply", "imply num_attention_heads 4", lambda d: d.set(num_attention_heads=8)),
+    error(
+        "weights-imply",
+        "set eagle_config.num_aux_hidden_states to 3",
+        lambda d: d.ids().set(eagle_config={"num_aux_hidden_states": 4}),
+    ),
     error("weights-imply", "imply hidden_size 64", lambda d: d.set(hidden_size=128)),
     error("weights-imply", "imply hidden_size 64.", lambda d: d.set(hidden_size=32).unset("head_dim")),
     error("weights-imply", "imply intermediate_size 96", lambda d: d.set(intermediate_size=128)),

@@ -202,7 +202,7 @@ class Checkpoint:
     @cached_property
     def _unchecked_layout(self) -> Layout:
         """The layout without the test of `has_layout`, which depends on it through `unsupported`."""
-        return match_tensors(self.from_config, self.tensors, self.parsed.unreadable, self._weights.complete)
+        return match_tensors(self.from_config, self.tensors, self.parsed.invalid_keys, self._weights.complete)
 
     @property
     def complete_layout(self) -> Layout | None:
@@ -222,7 +222,7 @@ class Checkpoint:
         spec = self.from_config
         # With the full vocabulary, tie_word_embeddings or a null draft_vocab_size means that no lm_head is stored.
         is_size_null = self.parsed.data.get("draft_vocab_size", 0) is None
-        has_no_lm_head = not spec.reduced and (spec.tie_word_embeddings or is_size_null)
+        has_no_lm_head = not spec.has_reduced_vocab and (spec.tie_word_embeddings or is_size_null)
         return [tensor for tensor in usual_tensors(spec) if not (has_no_lm_head and tensor.name == HEAD)]
 
     @cached_property
@@ -251,7 +251,7 @@ class Checkpoint:
         """The parameter counts. None if the sizes in the config cannot be read."""
         if not self.has_config or self.unsupported:
             return None
-        if self.parsed.unreadable & {*self.from_config.size_fields(), "num_hidden_layers"}:
+        if self.parsed.invalid_keys & {*self.from_config.size_fields(), "num_hidden_layers"}:
             return None
         spec = self.from_config
         if self.complete_layout:  # the stored tensors show which optional parts the draft really has

@@ -54,7 +54,7 @@ class Target:
     def __init__(self, location: Location, config: dict[str, Any]) -> None:
         self.location = location
         self.config = config
-        self.table = cache(self._table)
+        self.shared_tensor = cache(self._shared_tensor)
         self.spec = target_spec(config, side_quantisation(location))
 
     @cached_property
@@ -91,19 +91,19 @@ class Target:
         except FileFault as fault:
             raise CannotCheckError(printable(f"The target cannot be read: {fault.message} {fault.hint}")) from None
 
-    def _table(self, name: str) -> StoredTensor | None:
+    def _shared_tensor(self, name: str) -> StoredTensor | None:
         """Return the target's embedding table, lm_head or final norm, if it is available and is not quantised."""
         if self.location.is_config_only:
             return None
         with suppress(FileFault, UnsupportedFile):  # for example, a clone that has only Git LFS pointers
             stored = self._find(_NAME_ENDINGS[name])
             if (first := next(stored, None)) is None:  # a tied lm_head is not stored
-                return self.table(EMBEDDING) if name == HEAD and self.spec.may_be_tied else None
+                return self.shared_tensor(EMBEDDING) if name == HEAD and self.spec.may_be_tied else None
             return next(filter(self._is_readable, chain([first], stored)), None)
         return None
 
     def has_bias(self, name: str) -> bool:
-        """Return whether lm_head or the final norm has a bias. Call this only if `table(name)` found the weight."""
+        """Return whether lm_head or the final norm has a bias. Call this only if `shared_tensor` found the weight."""
         with suppress(FileFault, UnsupportedFile):  # a second copy of the weights may be unreadable
             return any(self._find(tuple(ending.replace(".weight", ".bias") for ending in _NAME_ENDINGS[name])))
         return False
@@ -137,7 +137,7 @@ class Target:
 
     def compare(self, name: str, source: Source, draft_tensor: StoredTensor) -> Similarity | None:
         """Compare a sample of the rows of `draft_tensor`, which is in `source`, with the target's, if possible."""
-        target_tensor = self.table(name)
+        target_tensor = self.shared_tensor(name)
         if target_tensor is None or draft_tensor.shape[1:] != target_tensor.shape[1:]:
             return None
         if draft_tensor.dtype not in FLOATS or draft_tensor.strides:

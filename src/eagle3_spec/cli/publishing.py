@@ -156,12 +156,12 @@ def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_inspect(arguments: argparse.Namespace) -> int:
-    from eagle3_spec.commands.inspect import spec_sheet
+    from eagle3_spec.commands.inspect import describe_draft
     from eagle3_spec.render.inspection import sheets_markdown, sheets_text
 
-    is_public = arguments.format == "markdown"  # Markdown is for a model card, which must not show local paths
+    hide_local_paths = arguments.format == "markdown"  # Markdown is for a model card, which must not show local paths
     sheets = [
-        spec_sheet(source, arguments.target, arguments.tp, arguments.cached_tokens, is_public)
+        describe_draft(source, arguments.target, arguments.tp, arguments.cached_tokens, hide_local_paths)
         for source in arguments.sources
     ]
     console.show(arguments.format, sheets, sheets_text, sheets_markdown)

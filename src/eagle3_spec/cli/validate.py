@@ -144,8 +144,8 @@ def _checkpoints_in(source: str) -> list[str]:
     """Return the checkpoints of a training run's folder, or else the source itself."""
     run_folder = read_run_folder(source)
     if skipped := run_folder.skipped:
-        fact = f"In {source}, {listing(skipped, len(skipped))} did not look like a draft's checkpoint"
-        console.write_stderr(f"{fact}, and was skipped. To check a skipped entry, give it as SOURCE.")
+        fact = f"In {source}, skipped {listing(skipped, len(skipped))}, which did not look like a draft's checkpoint."
+        console.write_stderr(f"{fact} To check a skipped entry, give it as SOURCE.")
     return run_folder.checkpoints or [source]
 
 

@@ -48,25 +48,25 @@ def inspect_checkpoint(
         InvalidCheckpointError: The files are too broken to describe.
         CannotCheckError: The draft could not be read, or is an unsupported variant.
     """
-    return spec_sheet(source, target, tp, cached_tokens, is_public=False)
+    return describe_draft(source, target, tp, cached_tokens, hide_local_paths=False)
 
 
-def spec_sheet(
-    source: SourceLike, target: SourceLike | None, tp: int | None, cached_tokens: int | None, is_public: bool
+def describe_draft(
+    source: SourceLike, target: SourceLike | None, tp: int | None, cached_tokens: int | None, hide_local_paths: bool
 ) -> Inspection:
-    """Do the work of `inspect_checkpoint`. With `is_public`, as for a model card, the commands have no local paths."""
+    """Do the work of `inspect_checkpoint`. A model card needs `hide_local_paths` for its launch commands."""
     check_positive("tp", tp)
     check_positive("cached_tokens", cached_tokens)
     opened_target = None if target is None else open_target(target)
     location = locate(source)
-    engines = tuple(key for key in ENGINES if opened_target and ENGINES[key].loads(location.config_container))
+    engines = tuple(key for key in ENGINES if opened_target and ENGINES[key].can_serve(location.config_container))
     result = check(location, Options(location.header_depth, opened_target, engines, tp, report_verdicts=False))
     if result.draft.parameters is None:  # errors are allowed, unless they prevent counting the parameters
         result.report.raise_for_errors()
     if opened_target:
         result.raise_if_undecided()
     memory = _memory_per_gpu(result.draft, tp or 1, cached_tokens or 0) if tp or cached_tokens else None
-    return _describe(result, {key: plan_launch(result, key, is_public) for key in engines}, memory)
+    return _describe(result, {key: plan_launch(result, key, hide_local_paths) for key in engines}, memory)
 
 
 def _describe(result: CheckResult, launches: dict[str, Launch], memory: Memory | None) -> Inspection:

@@ -71,10 +71,10 @@ def launch_command(
     return plan_launch(result, key)
 
 
-def plan_launch(result: CheckResult, key: str, is_public: bool = False) -> Launch:
+def plan_launch(result: CheckResult, key: str, hide_local_paths: bool = False) -> Launch:
     """Return the launch command for a checked draft, or the obstacles if the engine has a blocking issue.
 
-    With `is_public`, the command has placeholders instead of local paths, so that it can be published.
+    With `hide_local_paths`, the command has placeholders instead of local paths, so that it can be published.
     """
     engine_result = result.engine_results[key]
     engine = engine_result.engine
@@ -89,8 +89,8 @@ def plan_launch(result: CheckResult, key: str, is_public: bool = False) -> Launc
         later_release = f"{engine.title} {engine_result.works_from} is the first later release that serves this draft."
         return launch(command=None, obstacles=obstacles, notes=[later_release] if engine_result.works_from else [])
     assert draft.target_files is not None
-    draft_argument = _model_argument(draft.location, "DRAFT", engine, is_public)
-    target_argument = _model_argument(draft.target_files.location, "TARGET", engine, is_public)
+    draft_argument = _model_argument(draft.location, "DRAFT", engine, hide_local_paths)
+    target_argument = _model_argument(draft.target_files.location, "TARGET", engine, hide_local_paths)
     serving = Serving(draft_argument.path, draft_argument.revision, target_argument.path, target_argument.revision)
     notes = [f"This command may not work: {engine.label} {issue.reason}." for issue in engine_result.issues_with_flags]
     notes += [f"{engine.title} tolerates this error: {error.message} {error.hint}" for error in errors]
@@ -118,10 +118,10 @@ def _general_notes(result: CheckResult, engine_result: EngineResult) -> Iterator
         yield f"This command is based on the source code of {engine.title} {engine.release.version}, and is untested."
 
 
-def _model_argument(location: Location, placeholder: str, engine: Engine, is_public: bool) -> _ModelArgument:
+def _model_argument(location: Location, placeholder: str, engine: Engine, hide_local_paths: bool) -> _ModelArgument:
     """Return the path or Hub id that the engine should load, or a placeholder if the command cannot name the model."""
-    hide_path = is_public and not location.hub
-    if location.config_container and engine.loads(location.config_container):  # a single file, such as a GGUF
+    hide_path = hide_local_paths and not location.hub
+    if location.config_container and engine.can_serve(location.config_container):  # a single file, such as a GGUF
         folder = Path() if location.hub or hide_path else _folder(location)
         return _ModelArgument(str(folder / location.config_name))
     if hide_path:

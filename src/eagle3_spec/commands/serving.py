@@ -63,7 +63,7 @@ def with_command(explicit: Subject, text: str, config: object = None) -> Subject
         raise _no_draft_error(flags)
 
     warnings = (
-        *_warn_if_different(command, "draft", serving.draft, None if config else explicit.source),
+        *_warn_if_different(command, "draft", serving.draft, explicit.source if config is None else None),
         *_warn_if_different(command, "target", serving.target, explicit.target),
     )
     is_rejected = flags.is_rejected or flags.unsupported
@@ -97,7 +97,7 @@ def _warn_if_different(command: Command, role: str, path: str | None, checked: S
 
 
 def _no_draft_error(flags: Flags) -> Eagle3SpecError:
-    issues = (*flags.unsupported, *flags.faults)
+    issues = (*flags.unsupported, *flags.command_issues)
     causes = "".join(f"With this command, the engine {issue.reason}. {issue.fix} " for issue in issues)
     message = f"{causes}No draft was found in the command. Correct the command, or pass the draft as SOURCE."
     return UsageError(message) if flags.is_complete else CannotCheckError(message)

@@ -62,7 +62,7 @@ class Engine(ABC):
         return known_versions(cls.name)
 
     @classmethod
-    def loads(cls, container: Container | None) -> bool:
+    def can_serve(cls, container: Container | None) -> bool:
         """Return whether the engine can serve a model in this container. None means a checkpoint folder."""
         return container in (None, cls.native_container)
 
@@ -125,7 +125,7 @@ class Engine(ABC):
         norms = {f"layers.{index}.{self.later_norm}.weight" for index in range(1, in_engine.num_hidden_layers)}
         return parameter_table(self.release, draft, in_engine, fused | norms)
 
-    def opens(self, file: str, draft: Checkpoint) -> bool:
+    def reads_file(self, file: str, draft: Checkpoint) -> bool:
         """Return whether the engine loads this weights file. SGLang and vLLM load every file of the same format."""
         return True
 

@@ -23,15 +23,15 @@ NEEDS_TARGET = "cannot be checked against the target's layers, hidden size, cont
 
 def find_issues(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
     """Yield every issue, up to the first one that makes the engine crash while it loads the draft."""
-    yield from flags.faults
+    yield from flags.command_issues
     if flags.remote_code is False and needs_remote_code(engine.release, draft):
         fix = "Read that code, and if you trust it, add --trust-remote-code."
         yield Issue("fails", "cannot load this target without running the target's custom code", fix=fix)
-    if (container := draft.location.config_container) and not engine.loads(container):
+    if (container := draft.location.config_container) and not engine.can_serve(container):
         reason = f"cannot load {draft.algorithm.title} drafts from a {container.title}"
         yield Issue("fails", f"{reason}, and needs the checkpoint that the file was converted from")
         return
-    if (container := draft.target_container) and not engine.loads(container):
+    if (container := draft.target_container) and not engine.can_serve(container):
         yield Issue("unknown", f"cannot be checked with a target in the {container.title} format")
         return
     try:

@@ -50,7 +50,7 @@ class Flags:
     """False if an unread file or variable may set more flags, so that a flag which seems missing may be set."""
     is_rejected: bool = False
     """Whether the engine's parser rejects the command. The other fields may then differ from what the user meant."""
-    faults: tuple[Issue, ...] = ()
+    command_issues: tuple[Issue, ...] = ()
     """The mistakes in a user's command that do not depend on the draft, and the parts that could not be read."""
     unsupported: tuple[Issue, ...] = ()
     """The flags and values that this release rejects, but that another release may accept."""

@@ -47,7 +47,7 @@ def load_tensors(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, parame
     """Match the stored tensors to the engine's parameters. Raise `EngineFailure` if the engine crashes on one."""
     loaded = {}
     for tensor in draft.tensors_to_load:
-        if not engine.opens(tensor.file, draft):
+        if not engine.reads_file(tensor.file, draft):
             continue
         try:
             name = engine.parameter_for(tensor.name, in_engine, parameters)
@@ -86,7 +86,7 @@ def _unused_tensors(draft: Checkpoint, loaded: Loaded, parameters: dict[str, Row
     unused = []
     for name, tensor in layout.tensors.items():
         row = layout.table[name]
-        if name in (*_SHAREABLE, "t2d") or not row.used or (name == "d2t" and not layout.spec.reduced):
+        if name in (*_SHAREABLE, "t2d") or not row.used or (name == "d2t" and not layout.spec.has_reduced_vocab):
             continue
         # A norm may be stored under two names. The engine needs only one of them if both hold the same values.
         in_use = next((loaded[key] for key in (name, row.other_name) if key in loaded and parameters[key].used), None)
@@ -122,7 +122,7 @@ def _target_tensor_issues(draft: Checkpoint, name: str, from_target: str) -> Ite
 def _replacement_issues(draft: Checkpoint, name: str) -> Iterator[Issue]:
     """Check a stored tensor that the engine replaces with the target's. That is harmless if the two are equal."""
     reason = f"replaces the draft's {name} with the target's"
-    if name == HEAD and draft.from_weights.reduced:
+    if name == HEAD and draft.from_weights.has_reduced_vocab:
         yield Issue("degrades", reason, "tensors")
     elif (similarity := draft.similarity(name)) is None:
         yield Issue("unknown", f"{reason}, and eagle3-spec could not compare the two")

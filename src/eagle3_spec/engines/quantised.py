@@ -12,7 +12,7 @@ from typing import Any
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.issues import Effect, Issue
 from eagle3_spec.spec.tensor_names import WEIGHT_SCALES
-from eagle3_spec.spec.tensors.packed import is_nvfp4, schemes
+from eagle3_spec.spec.tensors.packed import is_nvfp4, weight_groups
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
 from eagle3_spec.wording import clip, listing
@@ -42,9 +42,9 @@ def _is_modelopt(settings: dict[str, Any]) -> bool:
 
 def _selected_modules(settings: dict[str, Any]) -> list[str]:
     """Return the patterns of the modules to quantise. Every method but compressed-tensors quantises each Linear."""
-    if settings.get("quant_method") != "compressed-tensors" or not schemes(settings):
+    if settings.get("quant_method") != "compressed-tensors" or not weight_groups(settings):
         return ["Linear"]
-    return [name for group in schemes(settings) for name in _patterns(group.get("targets"))]
+    return [name for group in weight_groups(settings) for name in _patterns(group.get("targets"))]
 
 
 def _matches(pattern: str, module: str) -> bool:

@@ -38,7 +38,7 @@ class CheckInputs:
         return replace(
             flags,
             tp=self.flags.tp,  # the caller has already combined --tp with the command's tensor-parallel size
-            faults=(*rejected, *flags.faults),
+            command_issues=(*rejected, *flags.command_issues),
             is_rejected=flags.is_rejected or any(issue.is_certain for issue in rejected),
             is_complete=flags.is_complete and not rejected,
         )
@@ -146,7 +146,7 @@ def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> En
     if not draft.has_config or draft.unsupported or (draft.weights and not draft.has_layout):
         issues = fatal or [Issue("unknown", f"cannot be checked, because {draft.blocked()}")]
         # A command that the engine's parser rejects fails with any draft.
-        parse_errors = [issue for issue in flags.faults if issue.effect == "fails" and flags.is_rejected]
+        parse_errors = [issue for issue in flags.command_issues if issue.effect == "fails" and flags.is_rejected]
         return EngineResult(engine, [*parse_errors, *issues], issues, draft_has_errors=inputs.has_errors)
     if engine.algorithm != draft.algorithm.name:
         reason = f"cannot be checked, because eagle3-spec does not know how it handles {draft.algorithm.title} drafts"
@@ -154,7 +154,7 @@ def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> En
         return EngineResult(engine, issues, issues, draft_has_errors=inputs.has_errors)
     needed_flags = engine.needed_flags(draft, flags)
     issues = fatal or [*find_issues(engine, draft, flags), *rule_issues]
-    has_readable_taps = draft.algorithm.taps_key[-1] not in draft.parsed.unreadable
+    has_readable_taps = draft.algorithm.taps_key[-1] not in draft.parsed.invalid_keys
     return EngineResult(
         engine,
         issues=_allow_for_unread_flags(issues, flags),
@@ -170,7 +170,7 @@ def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> En
 
 def _allow_for_unread_flags(issues: list[Issue], flags: Flags) -> list[Issue]:
     """Do not blame a missing flag for certain if the user's command was rejected, or could not be read completely."""
-    depends_on_flags = [issue for issue in issues if issue.fix and issue not in flags.faults]
+    depends_on_flags = [issue for issue in issues if issue.fix and issue not in flags.command_issues]
     if flags.is_rejected:
         return [issue for issue in issues if issue not in depends_on_flags]
     if not flags.is_complete:  # a variable or a file may set the missing flag

@@ -91,7 +91,7 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
         weights.faults += _report_other_weights(source, container, files)
     # Do not blame the draft for files that are missing from the Hub's cache. They may never have been downloaded.
     missing = [fault for fault in weights.faults if fault.kind in ("weights-missing", "shard-index")]
-    if source.partial and not weights.complete and missing:
+    if source.may_lack_files and not weights.complete and missing:
         weights.faults = [fault for fault in weights.faults if fault not in missing]
         weights.unsupported = "Some weights are not in the Hub's cache, and offline mode (HF_HUB_OFFLINE) is on."
     return weights

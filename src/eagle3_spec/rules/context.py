@@ -136,7 +136,7 @@ class Run:
 
         Block the rule if one of the given fields is invalid in the config, or if the weights imply another value.
         """
-        wrong_fields = set(self.draft.parsed.unreadable)
+        wrong_fields = set(self.draft.parsed.invalid_keys)
         if self.draft.has_layout:
             for implied in (*self.draft.layout.implied, *self.draft.layout.weakly_implied):
                 wrong_fields.update(candidate.field for candidate in (implied, *implied.alternatives))

@@ -11,7 +11,7 @@ from eagle3_spec.report.validation import Depth, Finding, Severity
 from eagle3_spec.rules.registry import Family, Rule, rules_in
 
 FAMILY = Family("diff")
-_CONVERT_AGAIN = "If B is a conversion of A, check how the converter names, splits and reshapes tensors."
+CHECK_CONVERTER = "If B is a conversion of A, check how the converter names, splits and reshapes tensors."
 _SEVERITY_DEPENDS = "This is an error if both drafts have the same weights, and a warning if B was trained further."
 
 
@@ -132,7 +132,7 @@ TENSOR_LOST = _rule(
     what="Checks that the later draft (B) has every tensor of the earlier one (A), if B was made from A. A missing "
     "embedding table is only a warning, because it is often a copy of the target's.",
     why="A converter can skip a tensor whose name it does not know. B may still load, but computes something else.",
-    fix=_CONVERT_AGAIN,
+    fix=CHECK_CONVERTER,
 )
 TENSOR_ZEROED = _rule(
     "diff-tensor-zeroed",
@@ -140,7 +140,7 @@ TENSOR_ZEROED = _rule(
     "values",
     what="Checks that no tensor is all zeros in the later draft (B), unless it is all zeros in the earlier one (A).",
     why="The tensor was probably allocated but never filled. Engines load it without an error.",
-    fix=_CONVERT_AGAIN,
+    fix=CHECK_CONVERTER,
 )
 TENSORS_SWAPPED = _rule(
     "diff-tensors-swapped",
@@ -148,7 +148,7 @@ TENSORS_SWAPPED = _rule(
     "values",
     what="Checks that the later draft (B) does not store a tensor of the earlier one (A) under another tensor's name.",
     why="Tensors of the same shape, such as gate_proj and up_proj, load without an error when they are swapped.",
-    fix=_CONVERT_AGAIN,
+    fix=CHECK_CONVERTER,
 )
 TENSOR_REORDERED = _rule(
     "diff-tensor-reordered",
@@ -157,7 +157,7 @@ TENSOR_REORDERED = _rule(
     what="Checks that no tensor in the later draft (B) is a transposed or permuted copy of the tensor in the earlier "
     "one (A). The rows of lm_head may move with the vocabulary map, and the blocks of fc with the order of the taps.",
     why="A reordered tensor has the same statistics and often the same shape, so a check of B alone cannot find it.",
-    fix=_CONVERT_AGAIN,
+    fix=CHECK_CONVERTER,
 )
 TENSOR_REPLACED = _rule(
     "diff-tensor-replaced",

@@ -162,7 +162,7 @@ class DraftSpec(DecoderSettings):
         return self.uses_taps and not any(self.ids.values())
 
     @property
-    def reduced(self) -> bool:
+    def has_reduced_vocab(self) -> bool:
         """Whether the draft can propose only part of the target's vocabulary."""
         return self.draft_vocab_size < self.vocab_size
 

@@ -74,7 +74,7 @@ def _value_at(parsed: ParsedConfig, row: Setting, key: ConfigPath) -> Any:
     value: Any = parsed.flat
     for step in key:
         value = getattr(value, str(step), ABSENT)
-    if value is ABSENT and key[0] not in parsed.unreadable:
+    if value is ABSENT and key[0] not in parsed.invalid_keys:
         value = lookup(parsed.data, parsed.path_of(*key))  # the config model has no field for this key
         if type(value) is int and type(row.default) is float and abs(value) < 2**53:
             value = float(value)

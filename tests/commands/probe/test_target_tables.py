@@ -70,7 +70,7 @@ def test_the_embedding_table_never_replaces_a_quantised_lm_head(tmp_path):
     edit_config(tmp_path, lambda config: config | {"tie_word_embeddings": True})
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"].char()}, tmp_path / "model.safetensors")
-    assert open_target(tmp_path).table("lm_head.weight") is None
+    assert open_target(tmp_path).shared_tensor("lm_head.weight") is None
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_random_text_is_split_as_in_bash_or_reported_as_unknown(tmp_path, pieces
 )
 def test_the_server_is_found_in_every_supported_kind_of_text(text):
     command = read_command(text)
-    assert (command.invocation.words, command.flags.faults, command.flags.warnings) == (WORDS, (), ())
+    assert (command.invocation.words, command.flags.command_issues, command.flags.warnings) == (WORDS, (), ())
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def _could_be_later_checkpoint(pair: Pair) -> bool:
 def _is_redundant_map(name: str, pair: Pair) -> bool:
     """Return whether this is an optional map that only one draft stores, while both drafts propose the same tokens."""
     has_same_tokens = pair.vocabulary_change is not None and not pair.vocabulary_change.has_changed
-    is_optional = name == "t2d" or (name == "d2t" and not pair.b.from_weights.reduced)
+    is_optional = name == "t2d" or (name == "d2t" and not pair.b.from_weights.has_reduced_vocab)
     return has_same_tokens and is_optional and pair.changes[name].status in ("only_a", "only_b")
 
 
@@ -178,5 +178,5 @@ def _not_compared(pair: Pair) -> Iterator[str]:
     if pair.changes and pair.vocabulary_change is None:
         yield "The vocabularies were not compared, because one of the drafts has no usable vocabulary map (d2t)."
     for side, draft in drafts.items():
-        if keys := sorted(draft.parsed.unreadable):
+        if keys := sorted(draft.parsed.invalid_keys):
             yield f"In {side}'s config, {are(keys)} invalid, so the default value was compared instead."

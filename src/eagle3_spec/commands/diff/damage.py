@@ -11,6 +11,7 @@ from eagle3_spec.commands.diff.vocabulary import Vocabularies
 from eagle3_spec.report.diff import TensorChange, VocabularyChange
 from eagle3_spec.report.validation import Finding, Severity
 from eagle3_spec.rules.diff import (
+    CHECK_CONVERTER,
     NOT_FINITE,
     TENSOR_LOST,
     TENSOR_REORDERED,
@@ -22,8 +23,6 @@ from eagle3_spec.spec.draft import ascending
 from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
 from eagle3_spec.wording import are, listing
-
-_CONVERT_AGAIN = "If B is a conversion of A, check how the converter names, splits and reshapes tensors."
 
 # The largest relative change that a cast to another float dtype causes, and the largest that quantisation causes.
 _MAX_CAST_CHANGE = 0.01
@@ -108,22 +107,22 @@ def damage_findings(pair: Pair) -> Iterator[Finding]:
         if change.status != "same" and not _is_expected_to_move(name, pair)
     ]
     if zeroed := [name for name in suspects if name in pair.distances and not pair.distances[name].squared_norm_b]:
-        yield TENSOR_ZEROED.finding(f"{are(zeroed)} all zeros in B, but not in A.", _CONVERT_AGAIN, tensors=zeroed)
+        yield TENSOR_ZEROED.finding(f"{are(zeroed)} all zeros in B, but not in A.", CHECK_CONVERTER, tensors=zeroed)
 
     suspects = [name for name in suspects if name not in zeroed]
     if origins := {name: origin for name in suspects if (origin := _swapped_with(name, pair))}:
         swaps = listing(f"{name} has the values of A's {origin}" for name, origin in origins.items())
-        yield TENSORS_SWAPPED.finding(f"In B, {swaps}.", _CONVERT_AGAIN, tensors=origins)
+        yield TENSORS_SWAPPED.finding(f"In B, {swaps}.", CHECK_CONVERTER, tensors=origins)
 
     suspects = [name for name in suspects if name not in origins]
     if reordered := [name for name in suspects if _is_permuted(name, pair) or _is_transposed(name, pair)]:
         message = f"In B, {are(reordered)} transposed or permuted: the values match A's, but their order does not."
-        yield TENSOR_REORDERED.finding(message, _CONVERT_AGAIN, tensors=reordered)
+        yield TENSOR_REORDERED.finding(message, CHECK_CONVERTER, tensors=reordered)
 
     suspects = [name for name in suspects if name not in reordered]
     if reset := [name for name in suspects if _was_reset(name, pair)]:
         message = f"{are(reset)} all ones in B, like a newly initialised norm, but not in A."
-        yield TENSOR_REPLACED.finding(message, _CONVERT_AGAIN, tensors=reset)
+        yield TENSOR_REPLACED.finding(message, CHECK_CONVERTER, tensors=reset)
 
     suspects = [name for name in suspects if name not in reset and name in pair.distances]
     most_are_unchanged = 2 * sum(map(pair.keeps_values, pair.weight_changes)) > len(pair.weight_changes)
@@ -148,7 +147,7 @@ def _lost(pair: Pair) -> Iterator[Finding]:
         if change.status == "only_a" and "." in name and name not in unused  # the dot excludes d2t and t2d
     ]
     if needed := [name for name in lost if name != EMBEDDING]:
-        yield TENSOR_LOST.finding(f"{are(needed)} in A, but missing from B.", _CONVERT_AGAIN, tensors=needed)
+        yield TENSOR_LOST.finding(f"{are(needed)} in A, but missing from B.", CHECK_CONVERTER, tensors=needed)
     if EMBEDDING in lost:
         yield TENSOR_LOST.finding(
             f"{EMBEDDING} is in A, but missing from B, so the engines will use the target's embedding table.",
@@ -232,7 +231,7 @@ def _was_reset(name: str, pair: Pair) -> bool:
 def _replaced_in_conversion(suspects: list[str], pair: Pair) -> Iterator[Finding]:
     """Yield findings for the tensors that changed by more than rounding, although most tensors did not."""
     hints: dict[Severity, str] = {
-        "error": _CONVERT_AGAIN,
+        "error": CHECK_CONVERTER,
         "warning": "Convert A again, unless you fine-tuned only these tensors on purpose.",
     }
     severities = {name: _replacement_severity(name, pair) for name in suspects if not pair.keeps_values(name)}

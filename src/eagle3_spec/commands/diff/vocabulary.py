@@ -123,10 +123,10 @@ def _trained_tokens(draft: Checkpoint) -> Sequence[int] | None:
     maps = draft.maps
     spec = draft.from_weights
     if "d2t" not in draft.layout.tensors:
-        return (maps.kept or None) if spec.reduced else range(spec.vocab_size)
+        return (maps.kept or None) if spec.has_reduced_vocab else range(spec.vocab_size)
     if not maps.d2t:
         return None
-    if spec.reduced and maps.mask_is_uniform and not any(maps.d2t):  # the trainer never filled in the maps
+    if spec.has_reduced_vocab and maps.mask_is_uniform and not any(maps.d2t):  # the trainer never filled in the maps
         return None
     tokens = maps.d2t if maps.holds_absolute_ids else maps.targets
     return tokens if maps.is_token_list(tokens) else None

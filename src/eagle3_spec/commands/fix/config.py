@@ -115,7 +115,7 @@ def _fix_errors(rewrite: Rewrite) -> None:
     if spec.rope != resolve_rope(fields):  # the config asks for attention scaling, but the trainer ignores that
         for key, value in UNSCALED_YARN.items():
             rewrite.set((active_key(fields), key), value, f"{trainer} trains without YaRN's attention scaling")
-    if "class" in rewrite.error_topics or "architectures" in draft.parsed.unreadable:
+    if "class" in rewrite.error_topics or "architectures" in draft.parsed.invalid_keys:
         rewrite.set(("architectures",), [spec.portable_class], _CLASS_REASON)
 
 

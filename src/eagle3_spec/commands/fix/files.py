@@ -125,7 +125,7 @@ def plan_files(rewrite: Rewrite) -> PlannedFiles:
     files[CONFIG] = _config_file(rewrite)
 
     tensors_changed = rewrite.tensors != {name: OutputTensor(tensor) for name, tensor in weights.tensors.items()}
-    engines_open_files = all(engine.opens(name, draft) for engine in rewrite.engines for name in weights_files)
+    engines_open_files = all(engine.reads_file(name, draft) for engine in rewrite.engines for name in weights_files)
     if weights.container is not SAFETENSORS or tensors_changed or not engines_open_files:
         files = {name: parts for name, parts in files.items() if name not in weights_files}
         files[WEIGHTS] = _safetensors_file(rewrite.tensors, {"format": "pt"} | weights.metadata)

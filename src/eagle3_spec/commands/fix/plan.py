@@ -87,9 +87,9 @@ def _require_fixable(result: CheckResult, overrides: Overrides) -> None:
         )
     result.raise_if_undecided()
     if draft.location.is_config_only:
-        is_readable = draft.has_config and not draft.parsed.unreadable
+        is_readable = draft.has_config and not draft.parsed.invalid_keys
     else:
-        is_readable = draft.has_layout and draft.parsed.unreadable <= {"architectures"}  # the tensors show the class
+        is_readable = draft.has_layout and draft.parsed.invalid_keys <= {"architectures"}  # the tensors show the class
     dropped_tensors = draft.layout.stored_names([EMBEDDING]) if is_readable and overrides.drop_embedding else None
     reasons = []
     for error in result.draft_errors:

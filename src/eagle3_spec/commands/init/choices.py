@@ -92,7 +92,7 @@ def _draft_vocab_size(target: TargetSpec, requested: int | None, reference: Refe
         size = requested
         reason = "as requested"
     elif reference:
-        size = reference.spec.draft_vocab_size if reference.spec.reduced else target.vocab_size
+        size = reference.spec.draft_vocab_size if reference.spec.has_reduced_vocab else target.vocab_size
         reason = f"copied from {reference.name}"
     else:
         size = _USUAL_DRAFT_VOCAB_SIZE

@@ -96,7 +96,7 @@ class _Probe:
             module = model.get_input_embeddings() if name == EMBEDDING else model.get_output_embeddings()
             if not module.weight.is_meta:  # an offloaded weight has no values, so it is read from its file below
                 return torch.as_tensor(module.weight)
-        table = target.table(name)
+        table = target.shared_tensor(name)
         if table is None or target.location.hub:
             raise CannotCheckError(
                 "The draft uses the target's lm_head. Pass a local --target folder that contains it."

@@ -143,9 +143,8 @@ class Scorer:
             stop = min(start + _ROWS_AT_ONCE, chains)
             logits = logits_of(slice(start, stop))
             if not logits.isfinite().all():
-                raise CannotCheckError(
-                    f"The draft's logits are NaN or infinite in {self.head.dtype}. Try --dtype float32."
-                )
+                dtype = str(self.head.dtype).removeprefix("torch.")
+                raise CannotCheckError(f"The draft's logits are NaN or infinite in {dtype}. Try --dtype float32.")
             target_rows = slice(start + step, stop + step)
             hits.append(self.draft.target_ids(logits.argmax(-1)) == trace.predictions[target_rows].to(logits.device))
             if trace.probabilities is not None:

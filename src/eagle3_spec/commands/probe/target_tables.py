@@ -32,9 +32,9 @@ class TargetTables:
         self._device = device
         self._progress = progress
         self._has_bias = cache(target.has_bias)
-        self.embedding = target.table(EMBEDDING)
-        self.norm = target.table(FINAL_NORM)
-        self.head = target.table(HEAD)
+        self.embedding = target.shared_tensor(EMBEDDING)
+        self.norm = target.shared_tensor(FINAL_NORM)
+        self.head = target.shared_tensor(HEAD)
 
     def _read_rows(self, table: StoredTensor, start: int, stop: int) -> Tensor:
         row_size = table.nbytes // table.shape[0]

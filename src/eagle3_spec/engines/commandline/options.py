@@ -220,7 +220,7 @@ class Options(ArgumentParser):
         unchecked = [name for name, _ in self.used_flags if self.flags[name].setting not in self._checked_settings]
         return replace(
             flags,
-            faults=tuple(dict.fromkeys([*errors, *problems])),
+            command_issues=tuple(dict.fromkeys([*errors, *problems])),
             unsupported=tuple({issue.reason: issue for issue in self.unsupported}.values()),
             warnings=tuple(ignored),
             unchecked=tuple(dict.fromkeys([*unchecked, *self.unchecked])),

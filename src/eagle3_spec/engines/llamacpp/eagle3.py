@@ -23,7 +23,7 @@ from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.paths import dotted
 from eagle3_spec.spec.rope import Rope
 from eagle3_spec.spec.tensor_names import is_scale
-from eagle3_spec.spec.tensors.packed import PACKED_INTEGERS, schemes
+from eagle3_spec.spec.tensors.packed import PACKED_INTEGERS, weight_groups
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, Row, tensor_table
 from eagle3_spec.wording import clip, listing, show
@@ -67,7 +67,7 @@ class LlamaCpp(LlamaCppServer):
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
         return {name: row for name, row in tensor_table(in_engine).items() if name != "t2d"}
 
-    def opens(self, file: str, draft: Checkpoint) -> bool:
+    def reads_file(self, file: str, draft: Checkpoint) -> bool:
         if _is_gguf(draft) or not draft.has_layout or (draft.weights and draft.weights.index):
             return True
         return bool(_CONVERTED_FILE.fullmatch(file))
@@ -106,7 +106,7 @@ class LlamaCpp(LlamaCppServer):
         yield from self._tokenizer_issues(draft) if _is_gguf(draft) else _converter_issues(draft)
         if not draft.from_config.uses_taps:
             yield Issue("fails", "cannot run a draft that uses no aux hidden states")
-        if in_engine.reduced and HEAD not in tensors:
+        if in_engine.has_reduced_vocab and HEAD not in tensors:
             yield Issue("fails", "uses the target's lm_head, which does not fit the vocabulary map (d2t)", "tensors")
         if in_engine.target_hidden_size != in_engine.hidden_size and {EMBEDDING, HEAD} - {*tensors}:
             yield Issue("fails", "uses the target's embedding table or lm_head, whose hidden size is not the draft's")
@@ -181,7 +181,7 @@ def _quantisation_issues(draft: Checkpoint) -> Iterator[Issue]:
     is_packed = any(matrix.dtype in PACKED_INTEGERS for matrix in matrices)
     if is_fp8 and (scales := [name for name in draft.tensors if name.endswith(".weight_scale")]):
         yield Issue("fails", f"rejects {clip(scales[0])}, because it converts FP8 weights only with weight_scale_inv")
-    elif is_packed and [group["weights"].get("strategy") for group in schemes(draft.quantisation)] != ["group"]:
+    elif is_packed and [group["weights"].get("strategy") for group in weight_groups(draft.quantisation)] != ["group"]:
         reason = 'converts packed integer weights only if they have one config group, with the strategy "group"'
         yield Issue("fails", reason)
     elif other_types := {matrix.type_name for matrix in matrices if matrix.is_quantised} - {*PACKED_INTEGERS}:

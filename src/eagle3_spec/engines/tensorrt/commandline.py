@@ -61,7 +61,7 @@ def _unsupported_as_unknown(flags: Flags) -> Flags:
     caveat = "in the one commit that eagle3-spec knows, but your version may differ"
     unknown = [Issue("unknown", f"{issue.reason} {caveat}", fix=issue.fix) for issue in flags.unsupported]
     is_complete = flags.is_complete and not unknown
-    return replace(flags, faults=(*flags.faults, *unknown), unsupported=(), is_complete=is_complete)
+    return replace(flags, command_issues=(*flags.command_issues, *unknown), unsupported=(), is_complete=is_complete)
 
 
 def _check_required_settings(

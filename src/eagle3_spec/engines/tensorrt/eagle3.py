@@ -71,7 +71,7 @@ class TensorRTLLM(Engine):
                 yield Issue("unknown", f"ignores {weights.index}, so it also loads {listing(unlisted)}")
         if weights and weights.container.suffix == ".pt":
             yield Issue("fails", "does not load .pt files")
-        if draft.from_config.reduced and "d2t" not in draft.layout_or_assumed.tensors:
+        if draft.from_config.has_reduced_vocab and "d2t" not in draft.layout_or_assumed.tensors:
             yield Issue("fails", "needs the vocabulary map (d2t) for a reduced vocabulary, but the checkpoint has none")
         if features := _untested_features(draft):
             reason = f"has not been tested by eagle3-spec, so its handling of {listing(features)} is unknown"

@@ -26,7 +26,7 @@ _EXAMPLE = f"""{CONFIG} '{{"method": "eagle3", "model": "DRAFT", "num_speculativ
 _REPLACEMENTS = {"--tp": TP, "--tp-size": TP, "--context-length": "--max-model-len", "--model-path": "--model"}
 _REPLACEMENTS |= dict.fromkeys(("--speculative-model", "--num-speculative-tokens", "--speculative-algorithm"), _EXAMPLE)
 _METHOD_HINT = f'Set "method": "eagle3" in {CONFIG}.'
-_DRAFT_TP_HINT = "Remove that key. The draft always uses the target's tensor-parallel size."
+_DRAFT_TP_HINT = "Remove that key. The draft then uses the target's tensor-parallel size."
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _JSON_STRING_OR_VARIABLE = re.compile(rf'(?P<string>"(?:[^"\\]|\\.)*")|{UNRESOLVED}[^\s,}}]*')
 

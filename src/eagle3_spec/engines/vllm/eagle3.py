@@ -141,7 +141,7 @@ class VLLM(VLLMServer):
         if self.has("own-embedding-and-head"):
             return None if is_stored else name
         # Older releases use the target's tensor whenever it has the right shape.
-        has_same_rows = name == EMBEDDING or not in_engine.reduced
+        has_same_rows = name == EMBEDDING or not in_engine.has_reduced_vocab
         return name if has_same_rows and in_engine.target_hidden_size == in_engine.hidden_size else None
 
     def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:

@@ -100,7 +100,7 @@ def _draft_token_issues(draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
             yield Issue("fails", reason, path=("n_predict",), fix=f"Set num_speculative_tokens to {allowed}.")
         return
     has_default = draft.parsed.has_key("n_predict") or draft.from_weights.trainer_format.is_speculators
-    if not has_default and not flags.faults:  # another mistake in the command may have hidden the number
+    if not has_default and not flags.command_issues:  # another mistake in the command may have hidden the number
         yield Issue("fails", "needs the number of draft tokens", fix=f'Set "num_speculative_tokens" in {CONFIG}.')
 
 

@@ -28,7 +28,7 @@ class Source(ABC):
 
     revision: str | None = None
     """The Hub commit that every read is pinned to. None if the files do not come from the Hub."""
-    partial: bool = False
+    may_lack_files: bool = False
     """Whether files may be missing only because they were never downloaded, as in the Hub's cache."""
 
     @property

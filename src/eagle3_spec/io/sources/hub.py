@@ -51,7 +51,7 @@ def open_hub(name: HubName, may_download: bool) -> Source:
         message = f"{name.repo} is not in the Hub's cache, and offline mode (HF_HUB_OFFLINE) is on."
         raise CannotCheckError(message + (" There is no local path of that name either." if name.bare else ""))
     source.revision = commit
-    source.partial = True
+    source.may_lack_files = True
     return source
 
 

@@ -29,7 +29,7 @@ class WithFile(Source):
         self._original = original
         self._replaced = MemorySource({name: data})
         self.revision = original.revision
-        self.partial = original.partial
+        self.may_lack_files = original.may_lack_files
 
     def _source_of(self, name: str) -> Source:
         return self._replaced if name in self._replaced.names else self._original
@@ -43,6 +43,9 @@ class WithFile(Source):
 
     def read(self, name: str, start: int, length: int) -> bytes:
         return self._source_of(name).read(name, start, length)
+
+    def read_ranges(self, name: str, ranges: list[Range]) -> Iterator[bytes]:
+        return self._source_of(name).read_ranges(name, ranges)
 
     def chunks(self, name: str, start: int, stop: int) -> Iterator[bytes | memoryview]:
         return self._source_of(name).chunks(name, start, stop)
@@ -64,7 +67,7 @@ class Subfolder(Source):
         self._parent = parent
         self._prefix = f"{folder}/"
         self.revision = parent.revision
-        self.partial = parent.partial
+        self.may_lack_files = parent.may_lack_files
 
     @cached_property
     def _files(self) -> list[str]:

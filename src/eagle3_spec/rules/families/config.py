@@ -217,8 +217,8 @@ def tied_head(run: Run) -> Iterator[Problem]:
     """
     spec = run.draft.from_config
     stores_head = run.draft.has_layout and HEAD in run.draft.layout.tensors
-    if spec.tie_word_embeddings and (spec.reduced or stores_head):
-        reason = "has a reduced vocabulary" if spec.reduced else "stores its own lm_head"
+    if spec.tie_word_embeddings and (spec.has_reduced_vocab or stores_head):
+        reason = "has a reduced vocabulary" if spec.has_reduced_vocab else "stores its own lm_head"
         message = (
             f"tie_word_embeddings is true, but the draft {reason}. "
             "SGLang would use the embedding table instead of lm_head."

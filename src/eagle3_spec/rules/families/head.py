@@ -76,7 +76,7 @@ def _compare_with_target(run: Run) -> "HeadMatch | None":
     if not _is_trained(run, HEAD):
         raise Skipped("unavailable", "lm_head is too close to its random initialisation to check")
     tokens = draft.proposed_tokens or list(range(head.shape[0]))
-    target_head = draft.target_files.table(HEAD)
+    target_head = draft.target_files.shared_tensor(HEAD)
     if target_head is None or max(tokens) >= target_head.shape[0]:
         raise Skipped("unavailable", "the target's lm_head is quantised or not available")
     match = match_head(draft, tokens, draft.target_files.location.source, target_head, _STRONG_EVIDENCE)

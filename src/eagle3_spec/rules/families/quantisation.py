@@ -139,7 +139,7 @@ def packed_scales(run: Run) -> Iterator[Problem]:
             problems.append((f"{matrix.name}_shape", "is missing"))
     if problems:
         (first, description), *others = problems
-        more = f" This rule also fails for {count(len(others), 'more tensor')}." if others else ""
+        more = f" There is also a problem with {count(len(others), 'other tensor')}." if others else ""
         yield Problem(f"{first} {description}.{more}", _QUANTISE_AGAIN, tensors=[name for name, _ in problems])
 
 

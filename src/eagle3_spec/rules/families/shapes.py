@@ -32,7 +32,7 @@ def weights_imply(run: Run) -> Iterator[Problem]:
     if layout.implied:
         _require_valid_sizes(run)
     for implied in layout.implied:
-        if implied.field in run.draft.parsed.unreadable:  # config-field reports it
+        if implied.field in run.draft.parsed.invalid_keys:  # config-field reports it
             continue
         field = implied.field
         actual = getattr(spec, field)
@@ -55,7 +55,7 @@ def weights_imply(run: Run) -> Iterator[Problem]:
 def _require_valid_sizes(run: Run) -> None:
     """Block the rule if a size is invalid and the weights do not imply it, because no shape can then be derived."""
     implied_fields = {implied.field for implied in run.draft.layout.implied}
-    if invalid := run.draft.parsed.unreadable.intersection(run.draft.from_config.size_fields()) - implied_fields:
+    if invalid := run.draft.parsed.invalid_keys.intersection(run.draft.from_config.size_fields()) - implied_fields:
         raise blocked_by_key(min(invalid))
 
 
@@ -84,11 +84,12 @@ def _config_edit(spec: DraftSpec, candidates: Sequence[ImpliedValue]) -> str:
     edits = []
     for candidate in candidates:
         path = spec.path_of(candidate.field)
-        # Without a top-level key for the number of taps, that number usually comes from a list of layer ids.
-        if candidate.field == spec.tap_count_field and path != (candidate.field,):
-            edits.append(f"list {count(candidate.value, 'layer')} in {dotted(path)}")
-        else:
+        if candidate.field != spec.tap_count_field:
             edits.append(f"set {candidate.field} to {candidate.value}")
+        elif path[-1] == candidate.field:
+            edits.append(f"set {dotted(path)} to {candidate.value}")
+        else:  # the number of taps comes from a list of layer ids
+            edits.append(f"list {count(candidate.value, 'layer')} in {dotted(path)}")
     return " or ".join(edits) + (", whichever the draft was trained with" if len(edits) > 1 else "")
 
 

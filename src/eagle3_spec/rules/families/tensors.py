@@ -96,9 +96,9 @@ def flag_mismatch(run: Run) -> Iterator[Problem]:
     """
     layout = run.complete_layout
     spec = run.draft.from_config
-    for flag, names in layout.flags.items():
+    for flag, names in layout.contradicted_flags.items():
         path = spec.path_of(flag)
-        if run.draft.parsed.unreadable & {flag, *map(str, path)}:  # config-field reports it
+        if run.draft.parsed.invalid_keys & {flag, *map(str, path)}:  # config-field reports it
             continue
         key = dotted(path)
         is_on = getattr(spec, flag)
@@ -128,9 +128,9 @@ def tensor_missing(run: Run) -> Iterator[Problem]:
     """
     layout = run.complete_layout
     # map-missing reports the maps, and flag-mismatch reports the tensors of a flag that seems wrong.
-    rows = [row for row in layout.missing if row.name not in MAPS and row.when not in layout.flags]
+    rows = [row for row in layout.missing if row.name not in MAPS and row.when not in layout.contradicted_flags]
     # If one of these sizes is invalid, we cannot tell whether the draft needs its own lm_head and embedding table.
-    invalid = run.draft.parsed.unreadable & {"vocab_size", "draft_vocab_size", "hidden_size", "target_hidden_size"}
+    invalid = run.draft.parsed.invalid_keys & {"vocab_size", "draft_vocab_size", "hidden_size", "target_hidden_size"}
     if invalid:
         rows = [row for row in rows if row.name not in (HEAD, EMBEDDING)]
     if rows:

@@ -25,9 +25,11 @@ _D2T_RULES = (*_RANGE_RULES, "map-placeholder", "map-duplicates")
 def _usable_maps(run: Run) -> VocabMaps:
     """Return the maps' values. Block the rule if d2t or vocab_size has an error that another rule reports."""
     layout = run.draft.layout
-    if run.draft.maps.d2t is None and ("d2t" in layout.tensors or layout.spec.reduced):
+    if run.draft.maps.d2t is None and ("d2t" in layout.tensors or layout.spec.has_reduced_vocab):
         raise Blocked("d2t is missing or invalid")
-    if "vocab_size" in run.draft.parsed.unreadable and all(implied.field != "vocab_size" for implied in layout.implied):
+    if "vocab_size" in run.draft.parsed.invalid_keys and all(
+        implied.field != "vocab_size" for implied in layout.implied
+    ):
         raise blocked_by_key("vocab_size")
     return run.draft.maps
 
@@ -48,7 +50,7 @@ def map_missing(run: Run) -> Iterator[Problem]:
     """
     layout = run.complete_layout
     spec = layout.spec
-    if "vocab_size" in run.draft.parsed.unreadable:
+    if "vocab_size" in run.draft.parsed.invalid_keys:
         raise blocked_by_key("vocab_size")
     if not any(row.name == "d2t" for row in layout.missing):
         return
@@ -101,7 +103,7 @@ def map_placeholder(run: Run) -> Iterator[Problem]:
     Fix: Load the vocabulary mapping before you export the draft.
     """
     maps = _usable_maps(run)
-    if not run.draft.layout.spec.reduced or maps.d2t is None:
+    if not run.draft.layout.spec.has_reduced_vocab or maps.d2t is None:
         return
     if not any(maps.d2t):
         contents = "only counts up from 0" if run.draft.from_weights.trainer_format.absolute_d2t else "is all zeros"
@@ -202,7 +204,9 @@ def map_agreement(run: Run) -> Iterator[Problem]:
         raise Blocked("t2d is invalid")
     # Without d2t, draft token i is target token i.
     targets = list(range(spec.vocab_size)) if maps.d2t is None and maps.t2d else maps.targets
-    is_unused_mask = not spec.reduced and not maps.kept  # with the full vocabulary, some trainers leave t2d all false
+    is_unused_mask = (
+        not spec.has_reduced_vocab and not maps.kept
+    )  # with the full vocabulary, some trainers leave t2d all false
     if maps.t2d is None or maps.kept == targets or is_unused_mask:
         return
     hint = "Export both maps from the run that trained lm_head."

@@ -197,7 +197,7 @@ def _layer_problem(run: Run, name: str, tensor: StoredTensor, zeros: "Zeros") ->
 
 def _vocab_problem(run: Run, name: str, tensor: StoredTensor, zeros: "Zeros") -> Problem | None:
     """Report zeros in the embedding table or lm_head. Padding at the end and rows for unused tokens are allowed."""
-    is_reduced = name == HEAD and run.draft.layout.spec.reduced
+    is_reduced = name == HEAD and run.draft.layout.spec.has_reduced_vocab
     height = tensor.shape[0]
     max_padding = min(_MAX_REDUCED_PADDING_ROWS if is_reduced else _MAX_PADDING_ROWS, height // 4)
     rows = zeros.rows
@@ -220,7 +220,7 @@ def _are_zero_in_target(run: Run, name: str, rows: list[int]) -> bool | None:
     from eagle3_spec.io.samples import read_rows  # numpy is slow to import
 
     draft = run.draft
-    if draft.target_files is None or (table := draft.target_files.table(name)) is None:
+    if draft.target_files is None or (table := draft.target_files.shared_tensor(name)) is None:
         return None
     sampled_rows = [rows[index] for index in spread(len(rows), _MAX_COMPARED_ROWS)]
     token_of_row = draft.proposed_tokens if name == HEAD else []

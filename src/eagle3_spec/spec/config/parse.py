@@ -64,7 +64,7 @@ class ParsedConfig:
     flat: DraftConfig
     """The same values as a standard config."""
     violations: list[Violation]
-    unreadable: frozenset[str]
+    invalid_keys: frozenset[str]
     """The keys whose values were dropped or replaced by placeholders, and the keys of the objects that hold them."""
 
     def path_of(self, key: str | int, *inner: str | int) -> ConfigPath:

@@ -35,7 +35,7 @@ class Layout:
     """The values that the tensors agree on and that differ from the config. `spec` has these values."""
     weakly_implied: list[ImpliedValue] = field(default_factory=list)
     """The values that only one tensor implies. Either that tensor or the config may be wrong."""
-    flags: dict[str, list[str]] = field(default_factory=dict)
+    contradicted_flags: dict[str, list[str]] = field(default_factory=dict)
     """The flags that the tensors contradict, each with the tensors that are unexpected or missing."""
 
     @property
@@ -67,20 +67,20 @@ class Layout:
 
 
 def match_tensors(
-    spec: DraftSpec, stored: Mapping[str, StoredTensor], unreadable: frozenset[str], complete: bool
+    spec: DraftSpec, stored: Mapping[str, StoredTensor], invalid_keys: frozenset[str], complete: bool
 ) -> Layout:
     """Match the stored tensors with the table.
 
-    `unreadable` has the config keys whose values are missing or invalid. `complete` is false if a file could not be
+    `invalid_keys` has the config keys whose values are missing or invalid. `complete` is false if a file could not be
     read, in which case a tensor that is not in `stored` may still exist.
     """
     layout = Layout(spec)
     _collect_tensors(layout, stored)
     if complete:
-        _infer_layer_count(layout, unreadable)
+        _infer_layer_count(layout, invalid_keys)
     for flag in spec.tensor_flags():
         _infer_flag(layout, flag, complete)
-    layout.spec, sizes = infer_sizes(layout.spec, layout.shapes, unreadable)
+    layout.spec, sizes = infer_sizes(layout.spec, layout.shapes, invalid_keys)
     layout.implied += sizes
     layout.weakly_implied = implied_sizes(layout.spec, layout.shapes)
     layout.table = tensor_table(layout.spec, layout.tensors)
@@ -113,7 +113,7 @@ def _collect_tensors(layout: Layout, stored: Mapping[str, StoredTensor]) -> None
             layout.unknown.append(tensor)
 
 
-def _infer_layer_count(layout: Layout, unreadable: frozenset[str]) -> None:
+def _infer_layer_count(layout: Layout, invalid_keys: frozenset[str]) -> None:
     """Set the spec's number of layers to the number that is stored."""
     spec = layout.spec
     # Only attention and MLP projections count as evidence of a layer. A stray norm does not.
@@ -121,7 +121,7 @@ def _infer_layer_count(layout: Layout, unreadable: frozenset[str]) -> None:
     layers = {index: name for name in projections if (index := layer_of(name)) is not None}
     layer_count = len(layers)
     has_no_gaps = set(layers) == set(range(layer_count))
-    differs = layer_count != spec.num_hidden_layers or "num_hidden_layers" in unreadable
+    differs = layer_count != spec.num_hidden_layers or "num_hidden_layers" in invalid_keys
     if 0 < layer_count <= MAX_LAYERS and has_no_gaps and differs:
         layout.spec = spec.with_value("num_hidden_layers", layer_count)
         layout.implied.append(ImpliedValue("num_hidden_layers", layer_count, tuple(layers.values())))
@@ -138,11 +138,11 @@ def _infer_flag(layout: Layout, flag: str, complete: bool) -> None:
     if getattr(spec, flag):
         if added and not present and complete:
             layout.spec = spec.with_value(flag, False)
-            layout.flags[flag] = added
+            layout.contradicted_flags[flag] = added
     elif unexpected := [name for name in present if name not in table_if_off]:
         layout.spec = replace(spec.with_value(flag, True), optional_flags=spec.optional_flags - {flag})
         if flag not in spec.optional_flags:
-            layout.flags[flag] = unexpected
+            layout.contradicted_flags[flag] = unexpected
 
 
 def _pair_misnamed(layout: Layout) -> None:

@@ -24,7 +24,7 @@ _BLOCKS = {NVFP4: (2, 1), "INT4": (2, 1), "INT8": (1, 1), SIGNED_INT8: (1, 1)}
 """The `StoredTensor.block` of each type: a number of values, and the number of bytes that hold them."""
 
 
-def schemes(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+def weight_groups(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return the config_groups of a compressed-tensors config that quantise weights."""
     groups = settings.get("config_groups")
     candidates = groups.values() if isinstance(groups, dict) else ()
@@ -72,7 +72,7 @@ def is_nvfp4(settings: Mapping[str, Any]) -> bool:
 
 def nvfp4_group(settings: Mapping[str, Any]) -> int:
     """Return the number of NVFP4 values that share one scale."""
-    sizes = [part.get("group_size") for part in (settings, *(group["weights"] for group in schemes(settings)))]
+    sizes = [part.get("group_size") for part in (settings, *(group["weights"] for group in weight_groups(settings)))]
     return next((size for size in sizes if type(size) is int and size > 0), NVFP4_GROUP)
 
 
@@ -87,7 +87,7 @@ def _bits_per_value(
     if possible := [bits for bits in (4, 8) if math.ceil(width * bits / 32) == int32_columns]:
         unpadded = (bits for bits in possible if width * bits == 32 * int32_columns)
         return next(unpadded, None)
-    configured = [group["weights"].get("num_bits") for group in schemes(settings)]
+    configured = [group["weights"].get("num_bits") for group in weight_groups(settings)]
     return next((bits for bits in (4, 8) if bits in configured), None)
 
 

@@ -18,7 +18,7 @@ from eagle3_spec.spec.tensors.packed import (
     SIGNED_INT8,
     Tensors,
     nvfp4_group,
-    schemes,
+    weight_groups,
 )
 from eagle3_spec.spec.tensors.stored import FLOATS, FP8, StoredTensor
 from eagle3_spec.wording import show
@@ -89,7 +89,7 @@ def _read_schemes(settings: Mapping[str, Any]) -> Iterator[Scheme]:
 
 
 def _modelopt_scheme(settings: Mapping[str, Any]) -> Scheme:
-    groups = schemes(settings)
+    groups = weight_groups(settings)
     is_weight_only = bool(groups) and not any(group.get("input_activations") for group in groups)
     by_algorithm = {
         "FP8": Scheme(FLOAT8, "tensor", has_input_scale=True),
@@ -109,7 +109,7 @@ def _compressed_tensors_schemes(settings: Mapping[str, Any]) -> Iterator[Scheme]
         raise _Unsupported("a transform_config")
     if isinstance(sparsity, dict) and sparsity.get("format", "dense") != "dense":
         raise _Unsupported(f"the sparsity format {show(sparsity['format'])}")
-    if not (groups := schemes(settings)):
+    if not (groups := weight_groups(settings)):
         raise _Unsupported("no config_groups that quantise weights")
     return (_group_scheme(group, str(group.get("format") or settings.get("format"))) for group in groups)
 
@@ -182,7 +182,7 @@ def contradicts_method(settings: Mapping[str, Any], tensors: Tensors) -> bool:
     if method in _WITH_SPECIAL_TENSORS:
         return all(tensor.dtype in FLOATS or tensor.is_quantised for tensor in matrices)
     has_packed_integers = any(tensor.dtype in PACKED_INTEGERS for tensor in matrices)
-    formats = [str(group.get("format") or settings.get("format")) for group in schemes(settings)]
+    formats = [str(group.get("format") or settings.get("format")) for group in weight_groups(settings)]
     if method == COMPRESSED_TENSORS and has_packed_integers and formats and set(formats) <= _UNPACKED_FORMATS:
         return True
     is_compressed = method == COMPRESSED_TENSORS and bool(formats) and settings.get("format") != "dense"

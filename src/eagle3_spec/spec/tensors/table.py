@@ -97,7 +97,7 @@ def tensor_table(spec: DraftSpec, stored: Collection[str] = ()) -> dict[str, Row
 
 def usual_rows(spec: DraftSpec) -> list[Row]:
     """Return the rows of the tensors that a draft is assumed to have if only its config is available."""
-    usual = {HEAD, *(MAPS if spec.reduced else ())}
+    usual = {HEAD, *(MAPS if spec.has_reduced_vocab else ())}
     return [row for row in tensor_table(spec).values() if row.required or row.name in usual]
 
 
@@ -209,8 +209,10 @@ def output_rows(spec: DraftSpec) -> Iterator[Row]:
     hidden = dim_of(spec, "hidden_size")
     draft_vocab = dim_of(spec, "draft_vocab_size")
     when = "optional at the full vocabulary"
-    can_use_target_head = not spec.reduced and (spec.target_hidden_size == spec.hidden_size or spec.tie_word_embeddings)
+    can_use_target_head = not spec.has_reduced_vocab and (
+        spec.target_hidden_size == spec.hidden_size or spec.tie_word_embeddings
+    )
     yield norm_row("norm", hidden)
     yield Row(HEAD, (draft_vocab, hidden), "matrix", "head", when, required=not can_use_target_head)
-    yield Row("d2t", (draft_vocab,), "offsets", "map", when, required=spec.reduced)
+    yield Row("d2t", (draft_vocab,), "offsets", "map", when, required=spec.has_reduced_vocab)
     yield Row("t2d", (dim_of(spec, "vocab_size"),), "mask", "map", "optional", required=False)

@@ -46,7 +46,9 @@ def unknown_weights(layout: Layout) -> str | None:
         if not _has_known_module(names.split(tensor.name), names, prefixes, layer_modules)
     ]
     # The unknown weights may be a flag's missing tensors under wrong names. The rules report that case.
-    missing_for_flags = [name for group in layout.flags.values() for name in group if name not in layout.tensors]
+    missing_for_flags = [
+        name for group in layout.contradicted_flags.values() for name in group if name not in layout.tensors
+    ]
     if len(unknown) <= len(missing_for_flags):
         return None
     return f"the unknown weight{'s' * (len(unknown) > 1)} {listing(unknown, 3)}"
