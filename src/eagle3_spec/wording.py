@@ -23,7 +23,7 @@ def listing(names: Iterable[object], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
-def are(names: Sequence[object]) -> str:
+def names_are(names: Sequence[object]) -> str:
     """Return "a is" or "a and b are"."""
     return f"{listing(names)} {'is' if len(names) == 1 else 'are'}"
 

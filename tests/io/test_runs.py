@@ -65,7 +65,7 @@ def test_a_gguf_at_the_top_does_not_hide_the_checkpoints(cli, tmp_path):
     write_gguf(tmp_path / "draft.gguf", converted(draft))
     write_gguf(tmp_path / "target.gguf", {}, architecture="llama")
     assert sources(cli, draft.save().parent) == [str(draft.folder), str(tmp_path / "draft.gguf")]
-    assert "target.gguf did not look like" in cli("validate", tmp_path)[2]
+    assert "skipped target.gguf, which" in cli("validate", tmp_path)[2]
 
 
 @pytest.mark.parametrize("name", ["final", "best", "exported"])
@@ -99,7 +99,7 @@ def test_evaluations_and_the_vocabulary_map_do_not_fail_a_run(cli, tmp_path):
 def test_drafts_in_deeper_folders_are_listed_as_skipped(cli, tmp_path):
     for name in ("epoch_1", "exports/a", "exports/b"):
         Draft(tmp_path / name).save()
-    assert "exports did not look like" in cli("validate", tmp_path)[2]
+    assert "skipped exports, which" in cli("validate", tmp_path)[2]
 
 
 def test_the_python_api_does_not_search_a_run_folder(tmp_path):

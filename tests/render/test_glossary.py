@@ -68,6 +68,13 @@ def test_every_label_of_a_report_is_explained(draft, target, cli):
     assert [label for label in labels if cli("explain", label)[0]] == []
 
 
+def test_every_label_of_inspect_is_explained(draft, target, cli):
+    out = cli("inspect", draft.ids().save(), "--target", target)[1]
+    labels = re.findall(r"(?m)^  (\w+(?: \w+)*)  ", out)
+    assert len(labels) > 20
+    assert [label for label in labels if cli("explain", label)[0]] == []
+
+
 def test_every_key_and_tensor_that_a_finding_names_is_explained(tmp_path, cli):
     entries = all_entries()
     names = set()

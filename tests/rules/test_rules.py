@@ -124,7 +124,7 @@ CASES = [
     error("weights-imply", "imply num_key_value_heads 2", lambda d: d.set(num_key_value_heads=3)),
     error("weights-imply", "imply num_attention_heads 4", lambda d: d.set(num_attention_heads=8)),
     error(
-        "weights-imply",
+        "tensor-shape",
         "set eagle_config.num_aux_hidden_states to 3",
         lambda d: d.ids().set(eagle_config={"num_aux_hidden_states": 4}),
     ),

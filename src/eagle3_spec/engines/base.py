@@ -41,7 +41,7 @@ class Engine(ABC):
     handled_keys: ClassVar[tuple[str, ...]] = ("intermediate_size_mlp",)
     """The config keys that this class simulates, although the pydantic config models do not declare them."""
     aliases: ClassVar[tuple[str, ...]] = ()
-    later_norm: ClassVar[str] = "input_layernorm"
+    later_layers_norm_name: ClassVar[str] = "input_layernorm"
     """The engine's name for the norm before attention, in the draft's second and later layers."""
     native_container: ClassVar[Container | None] = None
     """The file format that a checkpoint must be converted to for this engine. None if it loads checkpoints."""
@@ -122,7 +122,9 @@ class Engine(ABC):
         """Return the engine's parameters by name. A parameter is required if its initial value is unusable."""
         stored = {in_engine.names.split(tensor.name).canonical for tensor in draft.tensors_to_load}
         fused = {name for name in stored if "qkv_proj" in name or "gate_up_proj" in name}
-        norms = {f"layers.{index}.{self.later_norm}.weight" for index in range(1, in_engine.num_hidden_layers)}
+        norms = {
+            f"layers.{index}.{self.later_layers_norm_name}.weight" for index in range(1, in_engine.num_hidden_layers)
+        }
         return parameter_table(self.release, draft, in_engine, fused | norms)
 
     def reads_file(self, file: str, draft: Checkpoint) -> bool:

@@ -14,7 +14,7 @@ from eagle3_spec.io.sources.base import Source
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.spec.tensors.stored import MAX_TENSORS, StoredTensor
 from eagle3_spec.spec.vocab import MAP_FILES
-from eagle3_spec.wording import are, clip, count, listing
+from eagle3_spec.wording import clip, count, listing, names_are
 
 MAX_INDEX_BYTES = 64_000_000
 _SKIPPED_BY_ENGINES = ("training_args.bin", "optimizer.bin", "optimizer.pt", "scheduler.pt", "scaler.pt")
@@ -104,13 +104,13 @@ def _report_other_weights(source: Source, container: Container, loaded: list[str
         yield not_checked_note(single_files)
     if others := [name for name in unchecked if not holds_config(name) and not _OPTIMISER_STATE.fullmatch(name)]:
         why = "The engines prefer safetensors, but the original EAGLE code prefers pytorch_model.bin."
-        message = f"{are(others)} next to the {container.suffix} weights, and not checked. {why}"
+        message = f"{names_are(others)} next to the {container.suffix} weights, and not checked. {why}"
         yield _stray(others[0], message, "warning", hint="Publish only one set of weights.")
 
 
 def not_checked_note(names: Sequence[str]) -> FileFault:
     hint = "To check another file, give its path as the source."
-    return _stray(names[0], f"{are(names)} in the folder too, and not checked.", "note", hint=hint)
+    return _stray(names[0], f"{names_are(names)} in the folder too, and not checked.", "note", hint=hint)
 
 
 def nested_checkpoints_note(subfolders: Sequence[str]) -> FileFault:
@@ -122,8 +122,8 @@ def nested_checkpoints_note(subfolders: Sequence[str]) -> FileFault:
 def single_file_models(source: Source, prefer_draft: bool) -> list[str]:
     """Return the folder's single-file models (such as GGUF files), or nothing if it also has other weights.
 
-    The list starts with a draft or with a target, as `prefer_draft` says. If there is no such model and the folder
-    has a config.json, the list is empty: the folder is then treated as a checkpoint whose weights are missing.
+    A draft comes first if `prefer_draft` is true, and otherwise a target. If no file is of that kind and the folder
+    has a config.json, return an empty list, so that the folder counts as a checkpoint whose weights are missing.
     """
     names = _model_files(source)
     has_config = "config.json" in source.names
@@ -169,7 +169,7 @@ def _model_files(source: Source) -> list[str]:
 
 
 def _files_to_load(source: Source, chosen: str | None) -> tuple[Container, list[str]]:
-    """Return the container and the files that the engines load: every file of the first container that is present."""
+    """Return the file format and the files that the engines load: all files of the first format that is present."""
     if chosen and (container := container_of(chosen)) and container.holds_config:
         return container, [chosen]
     names = [name for name in _model_files(source) if not holds_config(name)]
@@ -239,7 +239,7 @@ def _add_tensors(weights: Weights, tensors: list[StoredTensor]) -> list[str]:
 def _read_with_index(source: Source, weights: Weights, weight_map: dict[str, str], files: list[str]) -> None:
     def report_mismatch(names: list[str], problem: str) -> None:
         # This is not fatal, because the engines read only the file names from an index.
-        message = f"{are(names)} {problem}."
+        message = f"{names_are(names)} {problem}."
         weights.faults.append(FileFault("shard-index", weights.index, message, _SAVE_AGAIN, tensors=names, fatal=False))
 
     weights.listed = set(weight_map)
@@ -261,7 +261,7 @@ def _read_with_index(source: Source, weights: Weights, weight_map: dict[str, str
     elif unlisted := [name for name in weights.tensors if name not in weight_map]:
         report_mismatch(unlisted, f"stored in a shard, but not listed in {weights.index}")
     if not missing_shards and (strays := [name for name in files if name not in shards]):
-        message = f"{are(strays)} not in the index and not checked."
+        message = f"{names_are(strays)} not in the index and not checked."
         message += " TensorRT-LLM ignores the index and loads every file."
         weights.faults.append(_stray(strays[0], message, "warning"))
 
@@ -271,7 +271,9 @@ def _missing_shards_fault(weights: Weights, missing: list[str], is_stale_index: 
         message = f"{weights.index} lists paths, which may lead outside its own folder: {listing(paths)}."
         return FileFault("shard-index", weights.index, message, "List only file names in the index, without folders.")
     hint = "Delete the index if it is left over from an earlier save." if is_stale_index else _COPY_ALL
-    return FileFault("shard-index", weights.index, f"{are(missing)} listed in {weights.index}, but missing.", hint)
+    return FileFault(
+        "shard-index", weights.index, f"{names_are(missing)} listed in {weights.index}, but missing.", hint
+    )
 
 
 def _read_without_index(source: Source, weights: Weights, files: list[str], chosen: str | None) -> None:
@@ -293,7 +295,7 @@ def _read_without_index(source: Source, weights: Weights, files: list[str], chos
             message = f"{problem} Without an index, the engines load both files, and the later file silently wins."
             weights.faults.append(_stray(name, message, "error", duplicates))
     if missing := _missing_shards_by_name(files):  # not fatal: without an index, the engines do not notice
-        weights.add_unreadable(FileFault("shard-index", None, f"{are(missing)} missing.", _COPY_ALL, fatal=False))
+        weights.add_unreadable(FileFault("shard-index", None, f"{names_are(missing)} missing.", _COPY_ALL, fatal=False))
 
 
 def _report_as_stray(weights: Weights, name: str) -> None:

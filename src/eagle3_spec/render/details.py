@@ -88,7 +88,7 @@ def _parameters(counted: Parameters, verbose: bool) -> str:
     if verbose:
         text += f" ({counted.weights:,} weights and {counted.vocab_maps:,} entries in the vocabulary maps)"
     if counted.assumed:
-        return f"{text}, if the checkpoint has {counted.assumed}"
+        return f"{text} according to the config (this counts {counted.assumed})"
     if counted.stored != counted.total:
         return f"{text} according to the config, but the files hold {counted.stored:,}"
     return text

@@ -58,11 +58,11 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
     assumed = "  (assumed)" if sheet.parameters.assumed else ""
     ids = {f"layer ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
     if not ids and sheet.aux_states:
-        ids = {"layer ids": "the engines' default"}
+        ids = {"layer ids in the config": "none, so the engines use their default"}
     summary = {
         "commit": sheet.revision,
         "trainer format": format_label(sheet.dialect),
-        "contract": sheet.contract or "none",
+        "config schema": sheet.contract or "none",
     }
     is_config_only = len(sheet.files) == 1 and not container_of(next(iter(sheet.files)))
     if sheet.errors:
@@ -75,7 +75,7 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
         "Files": {"config.json" if is_config_only else name: size(n) for name, n in sheet.files.items()},
         "Architecture": {key: _value(value) for key, value in sheet.architecture.items() if value is not None},
         "Inputs and outputs": {
-            "aux hidden states": str(sheet.aux_states),
+            "number of taps": str(sheet.aux_states),
             **ids,
             **({"taps": str(sheet.taps)} if sheet.taps else {}),
             "draft vocabulary": vocabulary,

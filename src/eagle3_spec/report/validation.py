@@ -113,7 +113,9 @@ class Verdict(Record):
     )
     reasons: list[Text] = Field(default=[], description="Why the engine fails or degrades.")
     undecided: list[Text] = Field(default=[], description="What could not be determined from the given files.")
-    flags_mend: bool = Field(default=False, description="True if the flags that launch prints fix every reason.")
+    flags_mend: bool = Field(
+        default=False, description="True if the flags from `eagle3-spec launch` solve every problem in `reasons`."
+    )
     caveats: list[Text] = Field(default=[], description="Limits of the verdict, such as a crash on some GPUs.")
     works_from: str | None = Field(
         default=None, description="The first later release that serves the draft, if this one does not."
@@ -134,7 +136,7 @@ class Report(Result):
     ok: bool = Field(description="True if the check was completed with no finding at or above fail_on.")
     passed_for: list[str] | None = Field(
         default=None,
-        description="The keys in `engines` for which the draft passed, with any flags from launch. "
+        description="The engines for which the draft passed, if they are started as `eagle3-spec launch` says. "
         "Empty without a target, or if the draft did not pass. Null in an older report.",
     )
     depth: Depth = Field(description="The depth that was asked for, or the source's default.")
@@ -151,7 +153,8 @@ class Report(Result):
     forward: Forward | None = Field(default=None, description="The forward pass. Null if none ran.")
     head_evidence: float | None = Field(
         default=None,
-        description="The evidence that lm_head matches the target's head and the vocabulary map, in standard errors.",
+        description="A z-score for how much more lm_head's rows resemble the target's rows for the same tokens than "
+        "chance would give. Near 0 means no match, and 6 or more is a clear match. Null if it was not measured.",
     )
     target: Text | None = Field(default=None, description="The target, as it was given.")
     engines: dict[str, Verdict] = Field(default={}, description="The verdicts of sglang, vllm and any named engine.")

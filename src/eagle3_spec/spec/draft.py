@@ -90,7 +90,7 @@ class DraftSpec(DecoderSettings):
     """The config's lists of target layer ids, by their path in the standard config."""
 
     optional_flags: frozenset[str]
-    """The flags (mla, qk_norm) that the config hints at but does not require. Each is on if its tensors are stored."""
+    """The settings (mla, qk_norm) that the config leaves undecided. Each is on if the checkpoint has its tensors."""
     paths: Mapping[str, ConfigPath]
     """The path at which config.json has, or would have, each field. Read it with `path_of`."""
     defaulted: frozenset[str]

@@ -96,13 +96,13 @@ class TargetSpec:
 def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = None) -> TargetSpec:
     """Read a target's config. `side_settings` are the quantisation settings from a separate file, if there is one."""
     text = language_model(config)  # in this module, `text` is the config of the text model
-    layers = first_size(text, "num_hidden_layers", "num_layers", "n_layer") or _listed_layers(text)
-    hidden_size = first_size(text, "hidden_size", "n_embd")
-    vocab_size = first_size(text, "vocab_size")
+    layers = first_positive_int(text, "num_hidden_layers", "num_layers", "n_layer") or _listed_layers(text)
+    hidden_size = first_positive_int(text, "hidden_size", "n_embd")
+    vocab_size = first_positive_int(text, "vocab_size")
     if not (layers and hidden_size and vocab_size) or layers > _MAX_LAYERS:
         raise NotATarget
     scaling_type = _scaling_type(text)
-    heads = first_size(text, "num_attention_heads", "n_head")
+    heads = first_positive_int(text, "num_attention_heads", "n_head")
     dtype = text.get("dtype") or text.get("torch_dtype")
     quantisation = (side_settings or {}) | _object(text, "quantization_config")
     early_vision = _object(text, "vision_config").get("deepstack_visual_indexes")
@@ -114,10 +114,10 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         heads=heads,
-        head_dim=first_size(text, "head_dim") or (hidden_size // heads if heads else None),
+        head_dim=first_positive_int(text, "head_dim") or (hidden_size // heads if heads else None),
         dtype=DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else None,
         context=context_length(text),
-        original_context=first_size(text, "original_max_position_embeddings"),
+        original_context=first_positive_int(text, "original_max_position_embeddings"),
         rope_theta=_positive_number(rope_settings(text).get("rope_theta")) or _positive_number(text.get("rope_theta")),
         rope_scaling=None if scaling_type in ("default", "mrope") else scaling_type,
         token_ids={key: token_set(text.get(key)) for key in ("bos_token_id", "eos_token_id")},
@@ -143,7 +143,7 @@ def language_model(config: dict[str, Any]) -> dict[str, Any]:
     for key in _NESTED_CONFIGS:
         text |= {name: value for name, value in _object(text, key).items() if value is not None}
     # A config without any size is probably the wrong file, so it gets no defaults that would make it look valid.
-    has_sizes = first_size(text, "num_hidden_layers", "hidden_size", "vocab_size")
+    has_sizes = first_positive_int(text, "num_hidden_layers", "hidden_size", "vocab_size")
     return class_defaults(text.get("model_type")) | text if has_sizes else text
 
 
@@ -175,9 +175,9 @@ def _output_stage(text: dict[str, Any], hidden_size: int) -> OutputStage:
 
 def context_length(config: dict[str, Any]) -> int:
     """Return the maximum context length of a target or a draft, computed as SGLang does."""
-    if not first_size(config, *_CONTEXT_KEYS):
+    if not first_positive_int(config, *_CONTEXT_KEYS):
         config = class_defaults(config.get("model_type")) | config
-    length = first_size(config, *_CONTEXT_KEYS, "n_positions") or 2048
+    length = first_positive_int(config, *_CONTEXT_KEYS, "n_positions") or 2048
     rope = rope_settings(config)
     is_extended = _scaling_type(config) in ("linear", "dynamic") and "original_max_position_embeddings" not in rope
     # Gemma 3's config class moves the scaling into the settings of its full-attention layers, which the engines skip.
@@ -217,6 +217,6 @@ def _positive_number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) and 0 < value < 1e18 else None
 
 
-def first_size(config: dict[str, Any], *keys: str) -> int | None:
+def first_positive_int(config: dict[str, Any], *keys: str) -> int | None:
     """Return the value of the first of these keys that holds a positive number."""
     return next((int(number) for key in keys if (number := _positive_number(config.get(key)))), None)

@@ -17,7 +17,7 @@ from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.diff import NEW_ERROR, NOTHING_LEARNT
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.tensors.table import HEAD, MAPS
-from eagle3_spec.wording import are, clip, listing, printable
+from eagle3_spec.wording import clip, listing, names_are, printable
 
 # A tensor whose relative change is below this has not been trained.
 _NEGLIGIBLE_CHANGE = 1e-5
@@ -179,4 +179,4 @@ def _not_compared(pair: Pair) -> Iterator[str]:
         yield "The vocabularies were not compared, because one of the drafts has no usable vocabulary map (d2t)."
     for side, draft in drafts.items():
         if keys := sorted(draft.parsed.invalid_keys):
-            yield f"In {side}'s config, {are(keys)} invalid, so the default value was compared instead."
+            yield f"In {side}'s config, {names_are(keys)} invalid, so the default value was compared instead."

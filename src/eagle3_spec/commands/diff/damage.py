@@ -22,7 +22,7 @@ from eagle3_spec.rules.diff import (
 from eagle3_spec.spec.draft import ascending
 from eagle3_spec.spec.tensors.stored import FLOATS
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
-from eagle3_spec.wording import are, listing
+from eagle3_spec.wording import listing, names_are
 
 # The largest relative change that a cast to another float dtype causes, and the largest that quantisation causes.
 _MAX_CAST_CHANGE = 0.01
@@ -107,7 +107,9 @@ def damage_findings(pair: Pair) -> Iterator[Finding]:
         if change.status != "same" and not _is_expected_to_move(name, pair)
     ]
     if zeroed := [name for name in suspects if name in pair.distances and not pair.distances[name].squared_norm_b]:
-        yield TENSOR_ZEROED.finding(f"{are(zeroed)} all zeros in B, but not in A.", CHECK_CONVERTER, tensors=zeroed)
+        yield TENSOR_ZEROED.finding(
+            f"{names_are(zeroed)} all zeros in B, but not in A.", CHECK_CONVERTER, tensors=zeroed
+        )
 
     suspects = [name for name in suspects if name not in zeroed]
     if origins := {name: origin for name in suspects if (origin := _swapped_with(name, pair))}:
@@ -116,12 +118,14 @@ def damage_findings(pair: Pair) -> Iterator[Finding]:
 
     suspects = [name for name in suspects if name not in origins]
     if reordered := [name for name in suspects if _is_permuted(name, pair) or _is_transposed(name, pair)]:
-        message = f"In B, {are(reordered)} transposed or permuted: the values match A's, but their order does not."
+        message = (
+            f"In B, {names_are(reordered)} transposed or permuted: the values match A's, but their order does not."
+        )
         yield TENSOR_REORDERED.finding(message, CHECK_CONVERTER, tensors=reordered)
 
     suspects = [name for name in suspects if name not in reordered]
     if reset := [name for name in suspects if _was_reset(name, pair)]:
-        message = f"{are(reset)} all ones in B, like a newly initialised norm, but not in A."
+        message = f"{names_are(reset)} all ones in B, like a newly initialised norm, but not in A."
         yield TENSOR_REPLACED.finding(message, CHECK_CONVERTER, tensors=reset)
 
     suspects = [name for name in suspects if name not in reset and name in pair.distances]
@@ -147,7 +151,7 @@ def _lost(pair: Pair) -> Iterator[Finding]:
         if change.status == "only_a" and "." in name and name not in unused  # the dot excludes d2t and t2d
     ]
     if needed := [name for name in lost if name != EMBEDDING]:
-        yield TENSOR_LOST.finding(f"{are(needed)} in A, but missing from B.", CHECK_CONVERTER, tensors=needed)
+        yield TENSOR_LOST.finding(f"{names_are(needed)} in A, but missing from B.", CHECK_CONVERTER, tensors=needed)
     if EMBEDDING in lost:
         yield TENSOR_LOST.finding(
             f"{EMBEDDING} is in A, but missing from B, so the engines will use the target's embedding table.",
@@ -264,7 +268,7 @@ def _replaced_in_fine_tune(suspects: list[str], pair: Pair) -> Iterator[Finding]
     matrices = (name for name in suspects if _is_matrix(pair.weight_changes[name]))
     if names := [name for name in matrices if pair.distances[name].cosine < _UNRELATED_COSINE]:
         yield TENSOR_REPLACED.finding(
-            f"Most of B's weights are close to A's, but {are(names)} unrelated to A's values.",
+            f"Most of B's weights are close to A's, but {names_are(names)} unrelated to A's values.",
             "Convert A again, unless you trained these tensors from scratch on purpose.",
             severity="warning",
             tensors=names,

@@ -48,7 +48,10 @@ class Matrix:
     first_row: int = 0
     """The row at which this weight starts in a fused tensor, such as qkv_proj."""
     interleaved_rows: int = 1
-    """The rows per attention head in a GGUF's interleaved q or k, and otherwise 1. `rows` needs whole heads."""
+    """head_dim for a GGUF's q_proj or k_proj, whose rows are interleaved within each head, and otherwise 1.
+
+    The start and stop that are passed to `rows()` must be multiples of this.
+    """
     scale: Fp8Scale | None = None
 
     @property

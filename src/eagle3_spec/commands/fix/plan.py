@@ -62,8 +62,8 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
             "training used them"
         )
     if draft.contract not in (None, report.contract):
-        change = f"the config now fits eagle3-spec's schema {report.contract} instead of {draft.contract}"
-        rewrite.changes.append(f"note: {change}, which matters only to a check with --contract")
+        change = f"the copy's config follows eagle3-spec's schema {report.contract} instead of {draft.contract}"
+        rewrite.changes.append(f"note: {change}; engines do not use this version, but `validate --contract` does")
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
 

@@ -46,7 +46,8 @@ def _rename_tensors(rewrite: Rewrite) -> None:
     spec = layout.spec
     unknown = {tensor.name for tensor in layout.unknown}
     new_names = {old: spec.names.split(old).canonical for old in rewrite.tensors if old not in unknown}
-    # A speculators draft keeps the canonical names, because speculators itself loads only layers.N.
+    # speculators accepts only the canonical names, such as layers.0.mlp. Any other draft gets the portable names,
+    # such as midlayer.mlp, which the most engine releases accept.
     if not rewrite.draft.algorithm.read_config(rewrite.config).trainer_format.is_speculators:
         new_names = {old: spec.names.portable(new, spec.num_hidden_layers) for old, new in new_names.items()}
     rewrite.tensors = {new_names.get(old, old): output for old, output in rewrite.tensors.items()}
@@ -61,7 +62,7 @@ def _copy_norms_to_aliases(rewrite: Rewrite) -> None:
     From the second layer on, the engines use different names for the norm before attention.
     """
     layout = rewrite.draft.layout
-    suffixes_read = tuple(f".{engine.later_norm}.weight" for engine in rewrite.engines)
+    suffixes_read = tuple(f".{engine.later_layers_norm_name}.weight" for engine in rewrite.engines)
     for name, tensor in layout.tensors.items():
         alias = layout.table[name].other_name
         if not (alias and layout.table[name].used and alias.endswith(suffixes_read)):

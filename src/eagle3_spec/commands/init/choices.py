@@ -14,7 +14,7 @@ from eagle3_spec.algorithms.training import Choice, Config, Reference, Trainer
 from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import UsageError
 from eagle3_spec.spec.config.models import RopeConfig
-from eagle3_spec.spec.target import EPS_KEYS, TargetSpec, auto_dtype, first_size, rope_settings, token_set
+from eagle3_spec.spec.target import EPS_KEYS, TargetSpec, auto_dtype, first_positive_int, rope_settings, token_set
 from eagle3_spec.wording import clip, listing, show
 
 _FROM_TARGET = "copied from the target"
@@ -36,8 +36,8 @@ _PORTABLE_SCALING: dict[str, dict[str, float | None]] = {
     "llama3": {"factor": None, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     "yarn": {"factor": None, "beta_fast": 32.0, "beta_slow": 1.0},
 }
-# YaRN's usual attention scaling, in the only keys that every release reads in the same way. In a Llama layer, these
-# values scale the attention scores as much as DeepSeek's mscale_all_dim of 1 does in an MLA layer.
+# YaRN's usual attention scaling, written with the only keys that all engine releases read alike. mscale_all_dim is 0 on
+# purpose: a Llama layer then scales its attention scores as much as DeepSeek's MLA layer does with the value 1.
 _USUAL_YARN = {"mscale": 1.0, "mscale_all_dim": 0.0}
 
 
@@ -123,7 +123,7 @@ def _attention(target: TargetSpec, target_config: Config, reference: Reference |
         if target.hidden_size % like.num_attention_heads == 0:
             return Choice(preferred._asdict(), reason)
     elif target.heads and not target.mla and target.head_dim in _COMMON_HEAD_DIMS:
-        kv_heads = first_size(target_config, "num_key_value_heads") or target.heads
+        kv_heads = first_positive_int(target_config, "num_key_value_heads") or target.heads
         preferred = _AttentionSizes(target.heads, kv_heads, target.head_dim)
         reason = _FROM_TARGET
     else:
@@ -156,8 +156,10 @@ def _nearest(preferred: float, candidates: Iterable[int]) -> int:
 def _intermediate_size(target: TargetSpec, target_config: Config, reference: Reference | None) -> Choice:
     if reference:
         return Choice({"intermediate_size": reference.spec.intermediate_size}, f"copied from {reference.name}")
-    has_experts = any("expert" in key and first_size(target_config, key) for key in target_config)
-    preferred = first_size(target_config, "intermediate_size_mlp", "intermediate_size", "ffn_hidden_size", "n_inner")
+    has_experts = any("expert" in key and first_positive_int(target_config, key) for key in target_config)
+    preferred = first_positive_int(
+        target_config, "intermediate_size_mlp", "intermediate_size", "ffn_hidden_size", "n_inner"
+    )
     # In a mixture of experts, a small intermediate_size is the size of one expert.
     if preferred and (not has_experts or preferred >= 2 * target.hidden_size):
         reason = "copied from the target's dense layers" if has_experts else _FROM_TARGET
@@ -192,7 +194,7 @@ def _rope_theta(target: TargetSpec, target_config: Config) -> Choice:
     theta = target.rope_theta
     # Gemma has separate RoPE settings for its sliding and full-attention layers. A draft uses full attention.
     if not theta and isinstance(full_attention := rope_settings(target_config).get("full_attention"), dict):
-        theta = first_size(full_attention, "rope_theta")
+        theta = first_positive_int(full_attention, "rope_theta")
     if theta and theta > 1:
         return Choice({"rope_theta": float(theta)}, _FROM_TARGET)
     reason = "a value that suits long contexts, because the target's config has no single rope_theta"
@@ -228,7 +230,9 @@ def _portable_scaling(rope_type: str, target: TargetSpec, target_config: Config)
     if not factor:
         return None
     length_key = "original_max_position_embeddings"
-    original_length = first_size(in_target, length_key) or first_size(target_config, length_key) or target.context
+    original_length = (
+        first_positive_int(in_target, length_key) or first_positive_int(target_config, length_key) or target.context
+    )
     if rope_type == "yarn":  # vLLM serves no position beyond original_length × factor
         values |= _USUAL_YARN | {"factor": max(factor, target.context / original_length)}
     scaling = {"rope_type": rope_type} | {key: float(value or 0) for key, value in values.items()}

@@ -24,7 +24,7 @@ from eagle3_spec.wording import clip, show
 
 class SGLang(SGLangServer):
     algorithm = "eagle3"
-    later_norm = "hidden_norm"
+    later_layers_norm_name = "hidden_norm"
     ids_path = EAGLE_CONFIG_IDS
 
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:

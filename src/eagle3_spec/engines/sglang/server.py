@@ -236,7 +236,7 @@ def _supports(backend: str, draft: Checkpoint) -> bool:
 def _issue_for_backends(backends: Mapping[str, str], problem: str, fix: str) -> tuple[Issue, bool]:
     """Return (issue, affects_all_gpus) for a problem with these backends, which are keyed by the kind of GPU."""
     affects_all_gpus = len(backends) == len(_GPUS)
-    reason = f"{problem} with the attention backend {listing(sorted({*backends.values()}))}"
+    reason = f"{problem} when it uses the attention backend {listing(sorted({*backends.values()}))}"
     if not affects_all_gpus:
-        reason += f", which it chooses on {listing(backends)} GPUs"
+        reason += f", which is its default on {listing(backends)} GPUs"
     return Issue("fails", reason, "attention", fix=fix), affects_all_gpus

@@ -29,7 +29,7 @@ class TensorRTLLM(Engine):
     algorithm = "eagle3"
     name = "tensorrt-llm"
     title = "TensorRT-LLM"
-    later_norm = "hidden_norm"
+    later_layers_norm_name = "hidden_norm"
     aliases = ("trtllm", "trt-llm", "tensorrt")
 
     def build(self, draft: Checkpoint, flags: Flags) -> DraftSpec:

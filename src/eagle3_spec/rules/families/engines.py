@@ -190,7 +190,7 @@ def _engine_problem(
     effect = "cannot serve this draft" if engine_result.outcome == "fails" else "would silently run this draft wrongly"
     message = f"{engine_result.engine.label} {effect}. It {_reasons(engine_result, issues)}"
     topics = {issue.topic for issue in issues}
-    change = "Choose another target" if "target" in topics else "Change the draft"
+    change = "Choose another target" if "target" in topics else "Change the draft so that it avoids this problem"
     if topics == {"split"}:
         hint = "Choose another tensor-parallel size."
     elif not engine_result.blocking_issues:

@@ -11,7 +11,7 @@ from eagle3_spec.rules.registry import Problem, Rule
 from eagle3_spec.spec.tensor_names import layer_of
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, FINAL_NORM, HEAD, Kind
-from eagle3_spec.wording import are, count, listing
+from eagle3_spec.wording import count, listing, names_are
 
 if TYPE_CHECKING:
     from eagle3_spec.io.samples import Sample
@@ -119,9 +119,9 @@ def _untrained_problem(run: Run, scores: dict[str, float], *, is_whole_draft: bo
     layout = run.draft.layout
     names = list(scores)
     message = (
-        f"{'The whole' if is_whole_draft else 'Part of the'} draft looks untrained: {are(names)} indistinguishable "
-        f"from random values (within {max(scores.values()):.1f} standard errors, where training gives more than "
-        f"{MIN_TRAINING_SCORE})."
+        f"{'The whole' if is_whole_draft else 'Part of the'} draft looks untrained: {names_are(names)} "
+        f"indistinguishable from random values (within {max(scores.values()):.1f} standard errors, where training "
+        f"gives more than {MIN_TRAINING_SCORE})."
     )
     hint = "Export the trained checkpoint, and check that the export includes every trained tensor."
     head = EMBEDDING if HEAD not in layout.tensors and layout.spec.tie_word_embeddings else HEAD
@@ -198,5 +198,5 @@ def copied_tensor(run: Run) -> Iterator[Problem]:
         copies = [other.name for other in others if {first, other} != may_be_tied and same_bytes(source, first, other)]
         if copies:
             hint = "Export the draft again, and check how the converter renames and splits the tensors."
-            yield Problem(f"{are(copies)} an exact copy of {first.name}.", hint, tensors=[*copies, first.name])
+            yield Problem(f"{names_are(copies)} an exact copy of {first.name}.", hint, tensors=[*copies, first.name])
     run.require_intact_files()

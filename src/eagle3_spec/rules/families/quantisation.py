@@ -13,7 +13,7 @@ from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.packed import LARGEST_LEVEL, PACKED_INTEGERS, scale_mismatches
 from eagle3_spec.spec.tensors.schemes import block_grid, block_shape, scale_of, scheme_mismatch
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, FLOATS, FP8, GGUF_SCALES, StoredTensor
-from eagle3_spec.wording import are, count, listing, show
+from eagle3_spec.wording import count, listing, names_are, show
 
 FAMILY = Family("quantisation", keys=("quantization_config",))
 _QUANTISE_AGAIN = "Quantise and export the draft again."
@@ -56,7 +56,9 @@ def quantisation_config(run: Run) -> Iterator[Problem]:
     elif settings and covers_every_layer(settings):
         in_layers = (tensor for name, tensor in layout.tensors.items() if layer_of(name) is not None)
         if unquantised := [tensor.name for tensor in in_layers if len(tensor.shape) == 2 and not tensor.is_quantised]:
-            message = f"{config_name} applies to every matrix in the layers, but {are(unquantised)} not quantised."
+            message = (
+                f"{config_name} applies to every matrix in the layers, but {names_are(unquantised)} not quantised."
+            )
             yield Problem(message, _QUANTISE_AGAIN, _CONFIG_PATH, tensors=unquantised, effect="none")
     if mismatches := list(_config_mismatches(run, config_name)):
         (first, description), *others = mismatches
@@ -97,7 +99,7 @@ def fp8_scales(run: Run) -> Iterator[Problem]:
     layout = run.complete_layout
     scales = {name: scale_of(layout, name) for name in _fp8_matrices(layout)}
     if unscaled := layout.stored_names(name for name, scale in scales.items() if scale is None):
-        yield Problem(f"{are(unscaled)} stored as FP8, with no weight_scale.", _QUANTISE_AGAIN, tensors=unscaled)
+        yield Problem(f"{names_are(unscaled)} stored as FP8, with no weight_scale.", _QUANTISE_AGAIN, tensors=unscaled)
     misshapen = {
         scale: layout.table[name].shape
         for name, scale in scales.items()
@@ -154,7 +156,7 @@ def unused_scales(run: Run) -> Iterator[Problem]:
     used = {scale_of(layout, name) for name in _fp8_matrices(layout)} | _packed_scales(run)
     weight_scales = (scale for scale in layout.scales.values() if scale.name.endswith(WEIGHT_SCALES))
     if unused := [scale.name for scale in weight_scales if scale not in used]:
-        message = f"{are(unused)} not used, because there is no quantised weight to scale."
+        message = f"{names_are(unused)} not used, because there is no quantised weight to scale."
         yield Problem(message, "Remove the scales if the weights are already dequantised.", tensors=unused)
 
 

@@ -11,7 +11,7 @@ from eagle3_spec.spec.tensors.inference import ImpliedValue
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import FLOATS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, MAPS, Row, tensor_table
-from eagle3_spec.wording import are, clip, count, show
+from eagle3_spec.wording import clip, count, names_are, show
 
 FAMILY = Family("shapes", part_of=("tensors",))
 # If the config omits one of these, the weights show its value for certain, so `fix` can add it.
@@ -141,7 +141,7 @@ def _shape_problem(layout: Layout, names: list[str]) -> Problem:
     else:
         hint = EXPORT_AGAIN
     if len(names) > 1:
-        message += f" {are(layout.stored_names(names[1:]))} wrong in the same way."
+        message += f" {names_are(layout.stored_names(names[1:]))} wrong in the same way."
     return Problem(
         message,
         hint,
@@ -178,10 +178,10 @@ def tensor_dtype(run: Run) -> Iterator[Problem]:
         elif is_matrix and name != EMBEDDING and spec.dtype and tensor.type_name not in config_dtypes:
             other_float[tensor.type_name].append(tensor.name)
     for dtype, names in not_float.items():
-        message = f"{are(names)} stored as {dtype}, but must have a floating-point dtype of at least 16 bits."
+        message = f"{names_are(names)} stored as {dtype}, but must have a floating-point dtype of at least 16 bits."
         yield Problem(message, EXPORT_AGAIN, tensors=names, expected=spec.dtype or "a float type", actual=dtype)
     for dtype, names in other_float.items():
-        message = f"The config's dtype is {spec.dtype}, but {are(names)} stored as {dtype}, and will be cast."
+        message = f"The config's dtype is {spec.dtype}, but {names_are(names)} stored as {dtype}, and will be cast."
         hint = f"Store the weights as {spec.dtype}, or set the config's dtype to {dtype}."
         path = spec.path_of("dtype")
         yield Problem(message, hint, path, tensors=names, expected=spec.dtype, actual=dtype, severity="warning")

@@ -10,7 +10,7 @@ from eagle3_spec.rules.registry import EXPORT_AGAIN, Family, Problem, Rule
 from eagle3_spec.spec.paths import dotted
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS
 from eagle3_spec.spec.tensors.unsupported import is_training_only
-from eagle3_spec.wording import are, clip, count, listing, show
+from eagle3_spec.wording import clip, count, listing, names_are, show
 
 FAMILY = Family("tensors")
 # A draft can usually use the target's copy of these two tensors. The sentences say why this draft cannot.
@@ -74,7 +74,7 @@ def tensor_name(run: Run) -> Iterator[Problem]:
     if layout.misnamed:
         renames = {layout.tensors[name].name: layout.proper_name(name) for name in layout.misnamed}
         stored, correct = next(iter(renames.items()))
-        message = f"{are(list(renames.values()))} missing, but probably stored as {listing(renames)}."
+        message = f"{names_are(list(renames.values()))} missing, but probably stored as {listing(renames)}."
         hint = f"Rename {clip(stored)} to {correct}, if it is that tensor."
         if len(renames) > 1:
             hint += " Rename the others in the same way."
@@ -103,7 +103,7 @@ def flag_mismatch(run: Run) -> Iterator[Problem]:
         key = dotted(path)
         is_on = getattr(spec, flag)
         stored = layout.stored_names(names)
-        evidence = f"{are(stored)} {'missing' if is_on else 'stored'}"
+        evidence = f"{names_are(stored)} {'missing' if is_on else 'stored'}"
         if variant := _LAYER_VARIANTS.get(flag):
             if spec.trainer_format.class_key == "architectures":
                 expected = spec.algorithm.classes["llama" if is_on else variant.layer_kind]
@@ -139,7 +139,7 @@ def tensor_missing(run: Run) -> Iterator[Problem]:
         detail = f" Its shape should be {shape}.{_WHY_NEEDED.get(rows[0].name, '')}" if len(rows) == 1 else ""
         only_biases = all(row.kind == "bias" for row in rows)
         hint = "Store zeros for these biases if the draft was trained without them." if only_biases else EXPORT_AGAIN
-        yield Problem(f"{are(names)} missing.{detail}", hint, tensors=names, expected=shape, actual="absent")
+        yield Problem(f"{names_are(names)} missing.{detail}", hint, tensors=names, expected=shape, actual="absent")
     elif invalid:
         raise blocked_by_key(min(invalid))
 
@@ -156,7 +156,7 @@ def tensor_unexpected(run: Run) -> Iterator[Problem]:
     """
     unknown = run.complete_layout.unknown
     if weights := [tensor.name for tensor in unknown if not is_training_only(tensor)]:
-        message = f"{are(weights)} stored, but the model that this config describes has no such weight."
+        message = f"{names_are(weights)} stored, but the model that this config describes has no such weight."
         hint = (
             "Remove any such tensor that was not trained. "
             "If it was trained, either the config is wrong or the engines cannot serve this draft."
@@ -164,5 +164,5 @@ def tensor_unexpected(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, tensors=weights, severity="error", effect="degrades")
     if leftovers := [tensor.name for tensor in unknown if is_training_only(tensor)]:
         title = run.draft.algorithm.title
-        message = f"{are(leftovers)} not part of an {title} draft. vLLM crashes on most unexpected tensors."
+        message = f"{names_are(leftovers)} not part of an {title} draft. vLLM crashes on most unexpected tensors."
         yield Problem(message, "Export the draft without the extra tensors.", tensors=leftovers)

@@ -9,7 +9,7 @@ from eagle3_spec.rules.context import Run
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.tensor_names import WEIGHT_SCALES
 from eagle3_spec.spec.tensors.stored import FLOAT16_MAX, StoredTensor
-from eagle3_spec.wording import are, clip, count, listing, show
+from eagle3_spec.wording import clip, count, listing, names_are, show
 
 FAMILY = Family("values")
 _MAX_SEPARATE_FINDINGS = 4
@@ -61,7 +61,9 @@ def all_zero(run: Run) -> Iterator[Problem]:
     zeroed = {name for name, scan in run.scans.items() if scan.all_zero}
     if names := [tensor.name for tensor in (*weights, *scales) if tensor.elements and tensor.name in zeroed]:
         hint = "Export the draft again, and check that the weights were trained and gathered from every rank."
-        yield Problem(f"{are(names)} all zeros.", hint, tensors=names, expected="trained values", actual="all zeros")
+        yield Problem(
+            f"{names_are(names)} all zeros.", hint, tensors=names, expected="trained values", actual="all zeros"
+        )
     run.require_intact_files()
 
 

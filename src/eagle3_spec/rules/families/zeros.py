@@ -1,8 +1,9 @@
 """The rule that finds stretches of zeros in damaged weights, and tells them apart from padding and pruning.
 
-A stretch is a zero row, a zero column, or one of `Zeros.runs`: consecutive zeros that begin or end within a row. A span
-is a (start, stop) range of indices. An MLP unit is one of the intermediate_size neurons of an MLP: a row of gate_proj,
-the same row of up_proj, and a column of down_proj.
+- A stretch is an all-zero row, an all-zero column, or a long sequence of zeros that starts or stops partway through a
+  row. `Zeros.runs` lists the last kind.
+- A span is a (start, stop) range of indices.
+- An MLP unit is one of an MLP's neurons: a row of gate_proj, the same row of up_proj, and a column of down_proj.
 """
 
 from bisect import bisect_right
@@ -29,7 +30,7 @@ _MAX_PADDING_ROWS = 1024
 _MAX_REDUCED_PADDING_ROWS = 256
 # Up to this share of a vocabulary's rows may be zero because their tokens are unused.
 _MAX_UNUSED_SHARE = 0.005
-# Up to this share, such rows are only a warning if they cannot be compared with the target's.
+# If the target's weights are not available, zero rows up to this share give a warning instead of an error.
 _MAX_WARNING_SHARE = 0.03
 # Values below this can round to zero in float16, or in a block of a GGUF.
 _NEARLY_ZERO = 1e-5
@@ -38,7 +39,7 @@ _MAX_COMPARED_ROWS = 512
 _SMALLEST_SHARD = 1 / 8
 # A matrix counts as pruned if at least this share of a typical row is zero.
 _MIN_PRUNED_SHARE = 0.05
-# Zero MLP units in a single matrix are only a warning if they are this rare, and this few are adjacent.
+# All-zero MLP units in one matrix give a warning instead of an error if they stay within both of these limits.
 _MAX_ISOLATED_UNITS_SHARE = 0.05
 _MAX_ADJACENT_UNITS = 3
 _DAMAGE_HINT = (
@@ -91,7 +92,7 @@ def _find_zeros_in_weights(run: Run) -> dict[str, _TensorZeros]:
         scale = scale_of(layout, name) if weight.dtype in FP8 else next(iter(weight.scales), None)
         tensors = [weight, scale] if scale and len(scale.shape) == 2 and scale.name in run.scans else [weight]
         for tensor in tensors:
-            if run.scans[tensor.name].all_zero:  # all-zero reports it
+            if run.scans[tensor.name].all_zero:  # the rule `all-zero` reports it
                 break
             if zeros := find_zeros(run.draft.source, tensor, run.scans[tensor.name], is_scale=tensor is not weight):
                 by_weight[name] = _TensorZeros(tensor, zeros)
@@ -237,7 +238,7 @@ def _describe(zeros: "Zeros", tensor: StoredTensor) -> str | None:
         amount = _amount(zeros.runs, "zero", tensor.elements)
         start_index = element_index(tensor, zeros.runs[0][0])
         clauses.append(f"has {amount} in {count(len(zeros.runs), 'long run')}, starting at index {start_index}")
-    # Do not repeat rows that are inside a run. That is so if an odd number of the runs' starts and stops precede them.
+    # Skip the rows that a run already covers. A row is inside a run if an odd number of run edges come before it.
     run_edges = [edge for span in zeros.runs for edge in span]
     rows = [span for span in zeros.rows if bisect_right(run_edges, span[0] * tensor.shape[-1]) % 2 == 0]
     for noun, spans, axis in (("row", rows, 0), ("column", zeros.columns, -1)):
