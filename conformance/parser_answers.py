@@ -61,8 +61,8 @@ def _flag_words(rng: random.Random, name: str, flag) -> list[str]:
     """Return a flag with its values. About a third are written wrongly, or in an unusual way."""
     if flag is None:  # this release does not have the flag
         count = 1
-    elif isinstance(flag.values, int):
-        count = flag.values
+    elif isinstance(flag.nargs, int):
+        count = flag.nargs
     else:
         count = rng.randint(0, 2)
     valid_values = list(flag.choices) if flag and flag.choices else ["2"]
@@ -102,7 +102,7 @@ def _is_checked(flag) -> bool:
     """Return whether our parser fully checks this flag's values. It does not check free text or the content of JSON."""
     if flag.kind == "json" or flag.setting == "help":
         return False
-    return bool(flag.kind or flag.choices or not flag.values)
+    return bool(flag.kind or flag.choices or not flag.nargs)
 
 
 def write_answers(engine: str) -> None:

@@ -170,7 +170,7 @@ def _value_facts(action: argparse.Action) -> dict:
         facts["any_case"] = _convert(action, choices[0].swapcase()) == choices[0] != choices[0].swapcase()
     if facts["kind"] or "choices" in facts:
         special_words = [text for text in ("", "None", "none", "auto") if text not in choices]
-        facts["also"] = [text for text in special_words if _accepts(action, text)]
+        facts["special_values"] = [text for text in special_words if _accepts(action, text)]
     return facts
 
 
@@ -197,7 +197,7 @@ def _describe_flag(parser: argparse.ArgumentParser, action: argparse.Action) -> 
     names = [name for name, owner in parser._option_string_actions.items() if owner is action]
     facts = {"names": names, "setting": action.dest, "required": action.required}
     if action.nargs != 0:
-        facts |= {"values": action.nargs or 1, **_value_facts(action)}
+        facts |= {"nargs": action.nargs or 1, **_value_facts(action)}
     if facts.get("kind") == "json":  # vLLM passes the config class to the converting function as a default argument
         classes = getattr(_innermost(action.type), "__defaults__", None) or ()
         facts["keys"] = sorted({key for config in classes for key in _json_keys(action, config)})

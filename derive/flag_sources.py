@@ -146,7 +146,7 @@ def llama_server_flags(root: Path) -> list[dict]:
             "removed": "arg_removed(" in text,
         }
         flag |= {
-            "values": 0 if "bool" in handler_parameters else handler_parameters.count(","),
+            "nargs": 0 if "bool" in handler_parameters else handler_parameters.count(","),
             "variable": variable and variable[1],
         }
         flag["kind"] = "leading-integer" if re.match(r", int\b", handler_parameters) else None
@@ -167,7 +167,7 @@ def llama_converter_flags(root: Path) -> list[dict]:
             options = {keyword.arg: keyword.value for keyword in node.keywords}
             flag = {"names": names, "setting": names[0]}
             if "action" not in options:
-                flag["values"] = 1
+                flag["nargs"] = 1
             if "choices" in options:
                 flag["choices"] = ast.literal_eval(options["choices"])
             if names[0].startswith("-"):

@@ -56,7 +56,7 @@ def test_the_cache_of_an_mla_draft_holds_the_latent_vector(draft, cli):
 
 
 def test_a_draft_with_an_error_is_described_with_a_warning(draft, cli):
-    assert "finds 1 error" in cli("inspect", draft.drop(Q).save())[1]
+    assert "1 error, which" in cli("inspect", draft.drop(Q).save())[1]
     status, _, err = cli("inspect", draft.set(architectures=["MedusaModel"]).save())
     assert status == 1
     assert "Medusa" in err

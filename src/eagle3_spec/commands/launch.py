@@ -92,7 +92,9 @@ def plan_launch(result: CheckResult, key: str, hide_local_paths: bool = False) -
     draft_argument = _model_argument(draft.location, "DRAFT", engine, hide_local_paths)
     target_argument = _model_argument(draft.target_files.location, "TARGET", engine, hide_local_paths)
     serving = Serving(draft_argument.path, draft_argument.revision, target_argument.path, target_argument.revision)
-    notes = [f"This command may not work: {engine.label} {issue.reason}." for issue in engine_result.issues_with_flags]
+    notes = [
+        f"This command may not work: {engine.label} {issue.reason}." for issue in engine_result.issues_despite_flags
+    ]
     notes += [f"{engine.title} tolerates this error: {error.message} {error.hint}" for error in errors]
     notes += [argument.note for argument in (draft_argument, target_argument) if argument.note]
     notes += [*_general_notes(result, engine_result), *engine.notes(draft, serving, engine_result.needed_flags)]

@@ -64,7 +64,7 @@ class EngineResult:
     engine: Engine
     issues: list[Issue]
     """The issues with the engine's default flags, or with the flags of the user's command."""
-    issues_with_flags: list[Issue]
+    issues_despite_flags: list[Issue]
     """The issues that remain with the flags that `launch` prints."""
     taps: Taps | None = None
     draft_has_errors: bool = False
@@ -88,12 +88,12 @@ class EngineResult:
     @property
     def serves_with_flags(self) -> bool:
         """Whether the engine is known to serve the draft as it was trained, with or without the flags of `launch`."""
-        return not self.issues or not self.issues_with_flags
+        return not self.issues or not self.issues_despite_flags
 
     @property
     def blocking_issues(self) -> list[Issue]:
         """The issues that stop `launch` from printing a command. If the draft has an error, uncertain ones count."""
-        return [issue for issue in self.issues_with_flags if issue.is_certain or self.draft_has_errors]
+        return [issue for issue in self.issues_despite_flags if issue.is_certain or self.draft_has_errors]
 
     def sentence(self, issue: Issue) -> str:
         return f"{self.engine.title} {issue.reason}"
@@ -126,10 +126,10 @@ def check_engine(engine: Engine, inputs: CheckInputs) -> EngineResult:
     if engine.release is engine.next_release:  # both are the oldest release if no known release is earlier
         issues = [Issue("unknown", f"is older than the oldest known release, {engine.release.version}")]
         engine_result = _check_release(engine, inputs, engine)
-        return replace(engine_result, issues=issues, issues_with_flags=issues, taps=None, gpu_issues=[])
+        return replace(engine_result, issues=issues, issues_despite_flags=issues, taps=None, gpu_issues=[])
     earlier, *later = (_check_release(neighbour, inputs, engine) for neighbour in engine.neighbours)
     engine_result = replace(_combine(earlier, later[0]) if later else earlier, engine=engine)
-    if any(issue.is_certain and not issue.from_finding for issue in engine_result.issues_with_flags):
+    if any(issue.is_certain and not issue.from_finding for issue in engine_result.issues_despite_flags):
         return replace(engine_result, works_from=_first_working_version(engine, inputs))
     return engine_result
 
@@ -158,7 +158,7 @@ def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> En
     return EngineResult(
         engine,
         issues=_allow_for_unread_flags(issues, flags),
-        issues_with_flags=fatal or [*find_issues(engine, draft, needed_flags), *rule_issues],
+        issues_despite_flags=fatal or [*find_issues(engine, draft, needed_flags), *rule_issues],
         taps=captured_taps(engine, draft, flags) if has_readable_taps else None,
         draft_has_errors=inputs.has_errors,
         needed_flags=needed_flags,
@@ -195,7 +195,7 @@ def _combine(earlier: EngineResult, later: EngineResult) -> EngineResult:
     return replace(
         earlier,
         issues=earlier.issues if earlier.outcome == later.outcome else doubt,
-        issues_with_flags=earlier.issues_with_flags if agree_with_flags else doubt,
+        issues_despite_flags=earlier.issues_despite_flags if agree_with_flags else doubt,
         taps=earlier.taps if earlier.taps == later.taps else None,
     )
 
@@ -206,7 +206,7 @@ def _first_working_version(engine: Engine, inputs: CheckInputs) -> str | None:
         key = (engine.name, version)
         if key not in inputs.works_cache:
             later = type(engine)(engine.load(version))
-            issues = _check_release(later, inputs, later).issues_with_flags
+            issues = _check_release(later, inputs, later).issues_despite_flags
             if not inputs.draft.target:  # every release then has an uncertain issue, so only the certain ones count
                 issues = [issue for issue in issues if issue.is_certain]
             inputs.works_cache[key] = not issues

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from eagle3_spec.io.arrays import tensor_bytes
 from eagle3_spec.io.sources.base import Source
-from eagle3_spec.spec.tensors.packed import INTEGER_BITS, NVFP4, PACKED_INTEGERS, SIGNED_INT8
+from eagle3_spec.spec.tensors.packed import INTEGER_BITS, NVFP4, PACKED_INTEGERS, UNPACKED_INT8
 from eagle3_spec.spec.tensors.stored import FP8, GGUF_SCALES, TORCH_NAMES, StoredTensor
 
 Values = NDArray[np.float32]
@@ -78,7 +78,7 @@ def _nibbles(raw: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _integers(dtype: str, raw: NDArray[np.uint8]) -> NDArray[np.int16]:
-    if dtype == SIGNED_INT8:
+    if dtype == UNPACKED_INT8:
         return raw.view(np.int8).astype(np.int16)
     bits = PACKED_INTEGERS[dtype]
     return (_nibbles(raw) if bits == 4 else raw).astype(np.int16) - np.int16(2 ** (bits - 1))  # stored with an offset

@@ -66,9 +66,9 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
     }
     is_config_only = len(sheet.files) == 1 and not container_of(next(iter(sheet.files)))
     if sheet.errors:
-        summary["validate"] = (
-            f"finds {count(sheet.errors, 'error')}. If the config and the weights disagree, the values below come from "
-            "the weights."
+        summary["findings"] = (
+            f"{count(sheet.errors, 'error')}, which `eagle3-spec validate` describes. Any size below that the config "
+            "has wrong is taken from the weights."
         )
     return {
         "Checkpoint": {label: text for label, text in summary.items() if text},
@@ -129,7 +129,7 @@ def _launches(sheets: list[Inspection]) -> list[tuple[str, Launch]]:
 
 
 def _refusal(launch: Launch) -> str:
-    return f"No launch flag makes this engine serve the draft as it was trained: {'; '.join(launch.obstacles)}."
+    return f"This engine cannot serve the draft as it was trained, with any flags. {'. '.join(launch.obstacles)}."
 
 
 def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:

@@ -75,8 +75,8 @@ def _engine_problems(report: Report) -> str:
     clauses = []
     for key, verdict in report.engines.items():
         if verdict.verdict in _EFFECTS:
-            condition = " without the flags from `eagle3-spec launch`" if verdict.flags_mend else ""
-            clauses.append(f"{engine_title(key)} {_EFFECTS[verdict.verdict]}{condition}")
+            effect = "needs the flags from `eagle3-spec launch`" if verdict.flags_mend else _EFFECTS[verdict.verdict]
+            clauses.append(f"{engine_title(key)} {effect}")
     return ", and ".join(clauses)
 
 

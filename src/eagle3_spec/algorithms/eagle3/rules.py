@@ -126,7 +126,7 @@ def norm_output(run: Run) -> Iterator[Problem]:
     if not spec.trainer_format.redefines_norm_output or is_from_other_trainer or data.get("norm_output") is None:
         return
     if spec.norm_output:
-        consequence = "the engines pass the normalised hidden state to the next step, but SpecForge 0.2.0 does not"
+        consequence = "the engines normalise the hidden state between draft steps, unlike training in SpecForge 0.2.0"
         hint = "Remove the key if SpecForge 0.2.0 trained this draft. Otherwise add --ignore norm-output."
     else:
         consequence = "SpecForge 0.2.0 trains without the final norm, but the engines always apply it"

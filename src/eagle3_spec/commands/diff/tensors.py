@@ -48,7 +48,7 @@ class Matrix:
     first_row: int = 0
     """The row at which this weight starts in a fused tensor, such as qkv_proj."""
     interleaved_rows: int = 1
-    """head_dim for a GGUF's q_proj or k_proj, whose rows are interleaved within each head, and otherwise 1.
+    """The size of each group of interleaved rows: head_dim for q_proj and k_proj in a GGUF, and otherwise 1.
 
     The start and stop that are passed to `rows()` must be multiples of this.
     """
@@ -237,7 +237,10 @@ def _bands_by_task(a: Matrix, b: Matrix) -> list[list[_Band]]:
 
 
 def checksum(matrix: Matrix) -> bytes:
-    """Return a checksum that does not depend on the order of the values: the sum of their bits, and of the squares."""
+    """Return a checksum that does not depend on the order of the values.
+
+    It reads each value's bit pattern as an integer, and takes the sum and the sum of squares of those integers.
+    """
 
     def band_sums(bands: list[_Band]) -> NDArray[np.uint64]:
         total = np.zeros(2, np.uint64)  # the sums may wrap around, which gives the same result in any order

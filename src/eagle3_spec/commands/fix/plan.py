@@ -62,8 +62,8 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
             "training used them"
         )
     if draft.contract not in (None, report.contract):
-        change = f"the copy's config follows eagle3-spec's schema {report.contract} instead of {draft.contract}"
-        rewrite.changes.append(f"note: {change}; engines do not use this version, but `validate --contract` does")
+        effect = "accepts the copy, unlike the original" if report.contract == "v1" else "will reject the copy"
+        rewrite.changes.append(f"note, only if you pin the config schema: `validate --contract v1` {effect}")
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
 

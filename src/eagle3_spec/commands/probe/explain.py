@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _COMMON_THETAS = (DEFAULT_THETA, 1e6)
 # Agreement is how often the draft's first token is the target's choice. Coverage is the fraction of the answer tokens
-# in the draft's vocabulary. Below either value, the result counts as low even without --min-accept-length.
+# in the draft's vocabulary. If either is below its threshold, the result is low even without --min-accept-length.
 _LOW_AGREEMENT = 0.25
 _LOW_COVERAGE = 0.5
 _GAIN_WORTH_MENTIONING = 0.1
@@ -89,8 +89,8 @@ class Explainer:
         keeps_order = has_same_tap_order(self.recommendation.recommended, self.recommendation.current)
         if self.request.hidden_states and not keeps_order:
             yield (
-                "The wrong order may be in the captured files and not in the draft. Check that the files store the "
-                "lowest layer first."
+                "The files of captured hidden states, rather than the draft, may have the layers in the wrong order. "
+                "Check that the files store the lowest layer first."
             )
         engine_taps = {ascending(result.taps) for result in self.validated.engine_results.values() if result.taps}
         if self.space.target_layers is None and engine_taps - {ascending(self.in_config.taps)}:
@@ -139,7 +139,7 @@ def _has_two_embedding_tables(validated: CheckResult, scorer: Scorer, trace: Tra
 def engine_notes(validated: CheckResult, measured_engine: str | None) -> Iterator[str]:
     """Yield a note for each way in which an engine loads the draft differently from config.json."""
     for key, engine_result in validated.engine_results.items():
-        issues = engine_result.issues_with_flags
+        issues = engine_result.issues_despite_flags
         label = engine_result.engine.label
         reasons = "; it ".join(issue.reason for issue in issues if issue.is_certain)
         if key == measured_engine:
@@ -164,7 +164,7 @@ def _causes_in_files(validated: CheckResult, coverage: float) -> Iterator[str]:
 
 
 def _cause_in_engine(validated: CheckResult, engine: str | None) -> Iterator[str]:
-    if engine and any(issue.is_certain for issue in validated.engine_results[engine].issues_with_flags):
+    if engine and any(issue.is_certain for issue in validated.engine_results[engine].issues_despite_flags):
         yield (
             f"A likely cause is that {validated.engine_results[engine].engine.label} loads the draft incorrectly. "
             "Run the probe without --engine to compare, and then run `eagle3-spec fix`."

@@ -100,7 +100,7 @@ def variant_in_engine(validated: CheckResult, engine_key: str) -> ModelVariant:
     draft = validated.draft
     engine_result = validated.engine_results[engine_key]
     engine = engine_result.engine
-    issues = engine_result.issues_with_flags
+    issues = engine_result.issues_despite_flags
     if failure := next((issue for issue in issues if issue.effect == "fails"), None):
         message = f"{engine.label} would not serve this draft, so there is nothing to measure: it {failure.reason}."
         hint = "Run `eagle3-spec validate` with the same --engine to see how to fix this."

@@ -14,8 +14,8 @@ from eagle3_spec.spec.draft import Taps
 class Trace:
     """What the target computed for one sequence of N tokens.
 
-    The sequence has N − 1 rows. At row t, the draft reads the target's hidden states at position t and the token at
-    position t + 1. The draft's prediction is compared with the target's prediction at position t + 1.
+    A row is one prediction of the draft, so there are N − 1 rows. At row t, the draft reads the target's hidden
+    states at position t and the token at position t + 1. Its prediction is compared with the target's at t + 1.
     """
 
     tokens: Tensor
@@ -27,7 +27,10 @@ class Trace:
     states: Tensor
     """The hidden states, of the shape [taps, N, the target's hidden size]."""
     predictions: Tensor
-    """The target's most likely token for each row from `first_row` on. The last row may be missing."""
+    """The target's most likely token for each row from `first_row` on.
+
+    If the target's logits are not available, these are the sequence's own next tokens, and the last row has none.
+    """
     embeds: Tensor | None = None
     """The tokens' embeddings from the target's table, of the shape [N, the target's hidden size]."""
     probabilities: Tensor | None = None

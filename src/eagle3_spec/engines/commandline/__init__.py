@@ -2,9 +2,9 @@
 
 The work has three steps, and `engines.read_command` is the entry point:
 
-1. Find the server in the pasted text: `documents` reads YAML and Dockerfiles, `shell` and `words` read bash, and
-   `programs` looks behind wrappers such as ssh and docker. The result is a `ServerInvocation`.
-2. Parse the server's arguments with the flags of one release: `parsing` and `options`.
+1. Find the server in the pasted text: documents.py reads YAML and Dockerfiles, shell.py and words.py parse bash,
+   and programs.py unwraps commands such as ssh and docker. The result is a `ServerInvocation`.
+2. Parse the server's arguments with the flags of one release: parsing.py and options.py.
 3. Turn the arguments into `Flags`: each engine's own `commandline.py`.
 
 This module is imported at start-up, so it holds only the shared types and the markers for unknown text.
@@ -35,8 +35,8 @@ UNRESOLVED_WORDS = f"{UNRESOLVED}@"
 """The marker for unknown text that can expand to any number of words, such as "$@"."""
 UNRESOLVED_OUTPUT = f"{UNRESOLVED}…"
 """The marker for unknown text that has no name, such as the output of $(...) or a template's placeholder."""
-ANY_VARIABLE = UNRESOLVED
-"""A key that is added to an environment when a file, such as docker's --env-file, may set more variables."""
+HAS_UNKNOWN_VARIABLES = UNRESOLVED
+"""A sentinel key in an environment. It means that a file, such as docker's --env-file, may set more variables."""
 
 _FLAG_INSIDE_VALUE = re.compile(r"(?s)\s+[-–—]+[A-Za-z].*")
 
@@ -92,7 +92,7 @@ class ServerInvocation:
     verifier: str | None = None
     """For `vllm serve DRAFT` with a speculators draft, the target that the draft's config names."""
     assumes_draft: bool = False
-    """True if the model in `vllm serve DRAFT` could not be read, and is assumed to be the draft passed as SOURCE."""
+    """True if the model in `vllm serve MODEL` could not be read, so it is assumed to be the draft being checked."""
 
 
 @dataclass(frozen=True)

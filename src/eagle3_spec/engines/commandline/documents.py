@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from eagle3_spec.engines.commandline import ANY_VARIABLE, UNRESOLVED, ServerInvocation
+from eagle3_spec.engines.commandline import HAS_UNKNOWN_VARIABLES, UNRESOLVED, ServerInvocation
 from eagle3_spec.engines.commandline.files import Files, InvalidYaml, UnreadableFile, load_yaml
 from eagle3_spec.engines.commandline.programs import Container, ServerFinder, parse_volume
 from eagle3_spec.engines.commandline.words import cannot_follow, split_words
@@ -147,7 +147,7 @@ def _mounts(service: Mapping[str, Any]) -> dict[str, str]:
 
 def _environment(service: Mapping[str, Any]) -> dict[str, str]:
     """Return a service's variables, which can be a mapping, a list of NAME=VALUE, or a list of name and value keys."""
-    environment = {ANY_VARIABLE: ""} if service.keys() & {"env_file", "envFrom"} else {}
+    environment = {HAS_UNKNOWN_VARIABLES: ""} if service.keys() & {"env_file", "envFrom"} else {}
     pairs: list[tuple[Any, Any]] = []
     for section in (service.get("environment"), service.get("env"), service.get("envs")):
         if isinstance(section, dict):

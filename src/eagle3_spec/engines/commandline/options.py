@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from eagle3_spec.engines.commandline import (
-    ANY_VARIABLE,
+    HAS_UNKNOWN_VARIABLES,
     UNRESOLVED,
     ServerInvocation,
     is_unresolved,
@@ -105,7 +105,7 @@ class Options(ArgumentParser):
     def env_enabled(self, variable: str) -> bool | None:
         """Return whether an environment variable is turned on, or None if its value is unknown or a file may set it."""
         environment = self.invocation.environment
-        value = environment.get(variable, UNRESOLVED if ANY_VARIABLE in environment else "")
+        value = environment.get(variable, UNRESOLVED if HAS_UNKNOWN_VARIABLES in environment else "")
         return None if is_unresolved(value) else value.lower() in ("1", "true", "yes", "y")
 
     def check_overrides(self, name: str) -> None:

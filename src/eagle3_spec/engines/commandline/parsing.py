@@ -95,7 +95,10 @@ class ArgumentParser:
         self.add_unsupported(f"does not recognise {subject} in {flag_name}", fix)
 
     def _may_expand_to_flags(self, word: str) -> bool:
-        """Return whether a word has a variable that may hold flags. A variable in the model's place is the model."""
+        """Return whether a word has a shell variable that may hold flags.
+
+        A variable in the position of the model argument is assumed to hold the model's path.
+        """
         if not is_unresolved(word.partition("=")[0]):
             return False
         return word.startswith("-") or UNRESOLVED_WORDS in word or len(self.positionals) >= self.max_positionals
@@ -148,12 +151,12 @@ class ArgumentParser:
             return None
         name = matches[0]
         flag = self.flags[name]
-        values = [attached_value] if equals else self._pop_values(remaining, flag.values)
-        min_values = flag.values if isinstance(flag.values, int) else int(flag.values == "+")
+        values = [attached_value] if equals else self._pop_values(remaining, flag.nargs)
+        min_values = flag.nargs if isinstance(flag.nargs, int) else int(flag.nargs == "+")
         if flag.removed:
             self._pop_values(remaining)
             self.add_unsupported(f"no longer accepts {name}", f"Remove {name}.{self._releases_hint(name)}")
-        elif equals and flag.values == 0:
+        elif equals and flag.nargs == 0:
             self.add_unsupported(f"does not accept a value for {name}", f"Write {name} alone, or leave it out.")
         elif len(values) < min_values:
             dash_hint = f" If the value starts with a dash, write {name}=VALUE." if self.syntax == "argparse" else ""
@@ -172,7 +175,7 @@ class ArgumentParser:
             reason = f"reads the next flag as another value of {name}, because that flag starts with a typographic dash"
             self.ignored.append(Issue("degrades", reason, fix="Replace the dash with plain hyphens."))
         for value in values:
-            if not is_unresolved(value) and value not in flag.also:
+            if not is_unresolved(value) and value not in flag.special_values:
                 self._check_value(name, flag, value)
         self.used_flags.append((name, values))
         self.values[flag.setting] = values
@@ -273,7 +276,10 @@ def parse_number(flag: Flag, value: str) -> float | None:
 
 
 def _unknown_keys(value: object, known_keys: Sequence[str], prefix: str = "") -> Iterator[str]:
-    """Yield the dotted name of each unknown key in a JSON value. An object without any known keys accepts every key."""
+    """Yield the dotted name of each unknown key in a JSON value.
+
+    If `known_keys` lists nothing under `prefix`, that object's keys are not checked.
+    """
     if not isinstance(value, dict) or not any(key.startswith(prefix) for key in known_keys):
         return
     for key, child in value.items():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from eagle3_spec.engines.commandline import (
-    ANY_VARIABLE,
+    HAS_UNKNOWN_VARIABLES,
     UNRESOLVED,
     BrokenContinuation,
     Program,
@@ -272,7 +272,7 @@ def _parse_docker_run(words: list[str], command: SimpleCommand) -> Container:
             variable, equals, text = value.partition("=")
             environment[variable] = text if equals else command.environment.get(variable, UNRESOLVED + variable)
         elif name == "--env-file":
-            environment[ANY_VARIABLE] = ""
+            environment[HAS_UNKNOWN_VARIABLES] = ""
         elif name in ("-v", "--volume"):
             mounts |= parse_volume(value)
         elif name == "--entrypoint":

@@ -9,7 +9,7 @@ import tree_sitter
 import tree_sitter_bash
 from tree_sitter import Node
 
-from eagle3_spec.engines.commandline import ANY_VARIABLE, UNRESOLVED, UNRESOLVED_OUTPUT, UNRESOLVED_WORDS
+from eagle3_spec.engines.commandline import HAS_UNKNOWN_VARIABLES, UNRESOLVED, UNRESOLVED_OUTPUT, UNRESOLVED_WORDS
 from eagle3_spec.engines.commandline.files import Files
 from eagle3_spec.engines.commandline.words import cannot_follow, expand_here_document, expand_word, split_words
 from eagle3_spec.errors import UsageError
@@ -205,7 +205,7 @@ class _Script:
             elif node.type == "unset_command":
                 self.variables[name] = ""
             if is_export:
-                self.exported.add(ANY_VARIABLE if UNRESOLVED in name else name)
+                self.exported.add(HAS_UNKNOWN_VARIABLES if UNRESOLVED in name else name)
 
     def _visit_command(self, node: Node, redirects: Sequence[Node]) -> Iterator[SimpleCommand]:
         variables = {name: self.variables.get(name, UNRESOLVED + name) for name in self.exported}
@@ -260,7 +260,7 @@ class _Script:
     def _update_variables(self, program: str, arguments: list[str]) -> None:
         activates_venv = arguments and arguments[0].endswith("activate")
         if program in ("source", ".") and not activates_venv:  # any other sourced script may export any variable
-            self.exported.add(ANY_VARIABLE)
+            self.exported.add(HAS_UNKNOWN_VARIABLES)
         elif program == "set" and "-a" in arguments:
             self.exports_all = True
         elif program in ("read", "mapfile", "readarray"):

@@ -52,7 +52,7 @@ def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
 def _arguments_from_environment(invocation: ServerInvocation, facts: ParserFacts) -> Iterator[str]:
     """Yield the flag and the value for each variable that sets a flag, such as LLAMA_ARG_MODEL."""
     for name, flag in facts.flags.items():
-        if name == flag.setting and flag.values == 1 and flag.variable and flag.variable in invocation.environment:
+        if name == flag.setting and flag.nargs == 1 and flag.variable and flag.variable in invocation.environment:
             yield from (name, invocation.environment[flag.variable])
 
 

@@ -98,7 +98,7 @@ def _config_file_words(options: Options, facts: ParserFacts, settings: Mapping[A
             reason = f"does not accept {name} in a {CONFIG_FILE} file"
             options.add_unsupported(reason, f"Pass {name} on the command line.")
         elif isinstance(value, bool):
-            is_switch = flag and flag.values == 0
+            is_switch = flag and flag.nargs == 0
             if "config-booleans" in facts.behaviours and not is_switch:
                 yield from (name, str(value).lower())
             elif value:

@@ -45,8 +45,8 @@ class Flag:
     names: Sequence[str]
     setting: str
     """The name of what the flag sets, like argparse's `dest`. Several flags can share a setting."""
-    values: int | Literal["?", "*", "+"] = 0
-    """The number of values, like argparse's `nargs`."""
+    nargs: int | Literal["?", "*", "+"] = 0
+    """The number of values, as in argparse."""
     kind: Literal["integer", "leading-integer", "number", "size", "json"] | None = None
     """The type of each value. A size may end in a unit, as in 32k. After a leading integer, any text is ignored."""
     units: Mapping[str, int] = field(default_factory=dict)
@@ -56,8 +56,8 @@ class Flag:
     """The valid keys of a JSON value, with dots for nesting. An object that has no keys here accepts every key."""
     any_case: bool = False
     """Whether the choices are case-insensitive."""
-    also: Sequence[str] = ()
-    """The special values that are accepted regardless of `kind` and `choices`, such as None."""
+    special_values: Sequence[str] = ()
+    """The values that are accepted regardless of `kind` and `choices`, such as None."""
     off: Sequence[str] = ()
     """The names that turn a switch off, such as --no-trust-remote-code."""
     required: bool = False

@@ -105,7 +105,7 @@ class TensorView:
 
 def check_tensor_count(raw: bytes) -> None:
     """Reject a pickle with too many tensors early, because interpreting all of its opcodes would take seconds."""
-    # Counting the byte of BINPERSID is much faster than the pattern, and gives an upper bound.
+    # Counting b"Q", the BINPERSID opcode, gives an upper bound much faster than the regular expression does.
     if raw.count(b"Q") > MAX_TENSORS and _STORAGE_REFERENCE.subn(b"", raw)[1] > MAX_TENSORS:
         raise HugePickle
 

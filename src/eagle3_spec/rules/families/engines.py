@@ -128,9 +128,9 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
         yield from _unexplained_warnings(run)
         raise Skipped("target", "no target was given")
     engine_results = run.engine_results.values()
-    if all(_certain(engine_result.issues_with_flags) for engine_result in engine_results):
+    if all(_certain(engine_result.issues_despite_flags) for engine_result in engine_results):
         for key, engine_result in run.engine_results.items():
-            yield _engine_error(run, key, _certain(engine_result.issues_with_flags))
+            yield _engine_error(run, key, _certain(engine_result.issues_despite_flags))
         return
     warnings = list(_unexplained_warnings(run))
     yield from warnings
@@ -144,7 +144,7 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
 
 def _first_issues(run: Run) -> str:
     """Describe each engine's first issue. An issue that all the engines share is described once."""
-    issues = [(result, result.issues_with_flags[0]) for result in run.engine_results.values()]
+    issues = [(result, result.issues_despite_flags[0]) for result in run.engine_results.values()]
     if len(issues) > 1 and len({issue.reason for _, issue in issues}) == 1:
         (first, issue), *others = issues
         return f"{first.sentence(issue)}. The same is true of {listing(other.engine.title for other, _ in others)}."

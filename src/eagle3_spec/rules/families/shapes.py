@@ -40,7 +40,7 @@ def weights_imply(run: Run) -> Iterator[Problem]:
         candidates = (implied, *implied.alternatives)
         is_absent = lookup(run.draft.parsed.data, path) in (ABSENT, None)
         evidence = _evidence(layout, spec, implied)
-        in_config = f"is not set and defaults to {actual}" if is_absent else f"is {actual}"
+        in_config = f"is not set and defaults to {actual}" if is_absent else f"is {actual} in the config"
         message = f"{field} {in_config}, but the weights imply {_describe_values(candidates)}.{evidence}"
         if is_absent and (typo := run.misspelling(path)):
             hint = f"Rename {dotted(typo)} to {field}, and set it to {implied.value}."

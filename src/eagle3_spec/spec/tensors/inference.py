@@ -28,7 +28,7 @@ class ImpliedValue:
 
 
 def infer_sizes(spec: DraftSpec, shapes: Shapes, invalid: frozenset[str]) -> tuple[DraftSpec, list[ImpliedValue]]:
-    """Return the spec with each size that several tensors agree on, and the list of those changes.
+    """Correct each size for which several tensors imply another value. Return the new spec and the corrections.
 
     One tensor is enough for a field in `invalid`, because the config has no usable value for it.
     """
@@ -69,9 +69,10 @@ def implied_sizes(spec: DraftSpec, shapes: Shapes) -> list[ImpliedValue]:
 
 
 def _is_possible(spec: DraftSpec, field: str, tensor_count: int) -> bool:
-    """Reject more key/value heads than query heads, and a draft vocabulary above the target's.
+    """Return whether a corrected size is plausible.
 
-    Such a vocabulary is still accepted if several tensors imply it.
+    A draft cannot have more key/value heads than query heads. A draft vocabulary that is larger than the target's is
+    believed only if several tensors imply it.
     """
     if field in ("num_attention_heads", "num_key_value_heads"):
         return spec.mla or spec.num_key_value_heads <= spec.num_attention_heads

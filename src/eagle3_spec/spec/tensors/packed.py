@@ -14,13 +14,14 @@ ReadShape = Callable[[StoredTensor], tuple[int, ...] | None]
 
 NVFP4 = "NVFP4"
 NVFP4_GROUP = 16
-SIGNED_INT8 = "scaled int8"
+UNPACKED_INT8 = "scaled int8"
+"""Plain int8 values with a scale, as opposed to "INT8", which is packed into int32."""
 PACKED_INTEGERS = {"INT4": 4, "INT8": 8}
-"""The bits per value. Each value is stored with half of its range added, starting at the low bits of an int32."""
-INTEGER_BITS = PACKED_INTEGERS | {SIGNED_INT8: 8}
+"""The bits per value. A value is stored unsigned, offset by 2**(bits − 1). An int32 is filled from its low bits."""
+INTEGER_BITS = PACKED_INTEGERS | {UNPACKED_INT8: 8}
 LARGEST_LEVEL = {NVFP4: 6} | {packed_type: 2 ** (bits - 1) for packed_type, bits in INTEGER_BITS.items()}
 """The largest magnitude that a value of each type can have before it is scaled."""
-_BLOCKS = {NVFP4: (2, 1), "INT4": (2, 1), "INT8": (1, 1), SIGNED_INT8: (1, 1)}
+_BLOCKS = {NVFP4: (2, 1), "INT4": (2, 1), "INT8": (1, 1), UNPACKED_INT8: (1, 1)}
 """The `StoredTensor.block` of each type: a number of values, and the number of bytes that hold them."""
 
 
@@ -55,7 +56,7 @@ def _as_matrix(
         packed_type = NVFP4
         columns *= 2
     elif name == tensor.name and tensor.dtype == "I8" and settings.get("quant_method") == "compressed-tensors":
-        packed_type = SIGNED_INT8
+        packed_type = UNPACKED_INT8
     else:
         return None
     matrix = replace(tensor, name=name, dtype=packed_type, shape=(rows, columns), block=_BLOCKS[packed_type])

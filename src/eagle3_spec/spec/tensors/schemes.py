@@ -15,7 +15,7 @@ from eagle3_spec.spec.tensors.packed import (
     NVFP4,
     NVFP4_GROUP,
     PACKED_INTEGERS,
-    SIGNED_INT8,
+    UNPACKED_INT8,
     Tensors,
     nvfp4_group,
     weight_groups,
@@ -35,7 +35,7 @@ _STRATEGIES = {
     FLOAT8: ("tensor", "channel", "block"),
     "INT4": ("channel", "group"),
     "INT8": ("channel", "group"),
-    SIGNED_INT8: ("tensor", "channel"),
+    UNPACKED_INT8: ("tensor", "channel"),
 }
 # The stored type for each (type, num_bits, format) in a compressed-tensors config.
 _STORED_TYPES = {
@@ -43,7 +43,7 @@ _STORED_TYPES = {
     ("float", 8, "naive-quantized"): FLOAT8,
     ("int", 4, "pack-quantized"): "INT4",
     ("int", 8, "pack-quantized"): "INT8",
-    ("int", 8, "int-quantized"): SIGNED_INT8,
+    ("int", 8, "int-quantized"): UNPACKED_INT8,
 }
 
 
@@ -128,7 +128,7 @@ def _group_scheme(group: Mapping[str, Any], storage_format: str) -> Scheme:
     is_symmetric = weights.get("symmetric", True) is True
     if strategy not in _STRATEGIES[stored_type] or (strategy == "group" and not (type(size) is int and size > 0)):
         raise _Unsupported(f"{stored_type} weights with the strategy {show(strategy)} and the group_size {show(size)}")
-    if not is_symmetric and stored_type in (FLOAT8, SIGNED_INT8):
+    if not is_symmetric and stored_type in (FLOAT8, UNPACKED_INT8):
         raise _Unsupported(f"{stored_type} weights that are not symmetric")
     if group.get("output_activations") or weights.get("dynamic") or weights.get("actorder") in ("group", "dynamic"):
         raise _Unsupported("quantised outputs, dynamic weights or reordered groups")
@@ -160,9 +160,9 @@ def _check_activations(stored_type: str, number_type: str, inputs: Any) -> None:
     Packed integers need unquantised activations, and int8 weights need int8 activations. FP8 weights work with FP8 or
     unquantised activations.
     """
-    if not inputs and stored_type != SIGNED_INT8:
+    if not inputs and stored_type != UNPACKED_INT8:
         return
-    if isinstance(inputs, dict) and stored_type in (FLOAT8, SIGNED_INT8):
+    if isinstance(inputs, dict) and stored_type in (FLOAT8, UNPACKED_INT8):
         strategies = ("token", "tensor", "group") if inputs.get("dynamic") else ("tensor",)
         has_same_type = inputs.get("type", "int") == number_type and inputs.get("num_bits", 8) == 8
         if has_same_type and _strategy(inputs) in strategies:
