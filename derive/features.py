@@ -24,9 +24,9 @@ _PATTERNS = {
     "vllm": {
         "yarn-mscale": (_VLLM_ROPE, r"(?s)class YaRN.*attention_factor"),
         "draft-quantisation": (_VLLM_DRAFT, "get_draft_quant_config"),
-        "own-embedding-and-head": (_VLLM_DRAFT, "process_eagle_weight"),
+        "shares-only-missing-tensors": (_VLLM_DRAFT, "process_eagle_weight"),
         "aux-ids": (_VLLM_RUNNERS, r"hf_config.{1,4}eagle_aux_hidden_state_layer_ids"),
-        "other-drafters-ids": (_VLLM_RUNNERS, r'hf_config, "target_layer_ids"'),
+        "reads-target-layer-ids": (_VLLM_RUNNERS, r'hf_config, "target_layer_ids"'),
         "nested-ids-in-one-runner": (_VLLM_RUNNERS, r'eagle_config.get\("eagle_aux'),
         "dynamic-rope": (_VLLM_ROPE, "max_trained_positions"),
         "long-rope-throughout": (_VLLM_ROPE, "use_long_rope"),

@@ -22,7 +22,7 @@ def test_kimi_has_the_published_count(write):
     report = validate(write("kimi.json", KIMI), profile="kimi-k2-instruct", expect_parameters=1_191_144_704)
     counted = report.parameters
     assert (counted.total, counted.weights, counted.vocab_maps) == (1_191_144_704, 1_190_948_864, 32_000 + 163_840)
-    assert counted.assumed == "lm_head, d2t and t2d, but not embed_tokens"
+    assert counted.assumed == "lm_head, d2t and t2d, and leaves out embed_tokens"
     assert (report.findings, report.depth, report.contract) == ([], "config", "v1")
 
 

@@ -32,7 +32,7 @@ class Match:
     """One measure of how similar the rows of the draft's lm_head are to the target's rows."""
 
     above_chance: float
-    """The typical similarity with the draft's vocabulary map, minus the similarity with the map shifted by one."""
+    """The typical cosine of a draft row with its token's target row, minus its cosine with the neighbour's row."""
     evidence: float
     """The same difference, in standard errors."""
 
@@ -92,7 +92,7 @@ def match_head(
 def _find_misplaced(
     draft: Checkpoint, tokens: list[int], target: Source, target_head: StoredTensor, dissimilar: list[int], mean: Values
 ) -> list[Misplaced]:
-    """Search the draft's lm_head for the target's rows of the tokens that the `dissimilar` rows are mapped to."""
+    """For the token of each `dissimilar` row, look for the target's row elsewhere in the draft's lm_head."""
     if len(dissimilar) < _MIN_MISPLACED:
         return []
     head = draft.layout.tensors[HEAD]

@@ -53,7 +53,8 @@ def build_parser(loaded: Collection[str] = COMMANDS) -> argparse.ArgumentParser:
 def dispatch(argv: Sequence[str] | None) -> int:
     console.prepare_streams()
     try:
-        # Parsing imports the command's code. A caller that passes `argv` owns the process, so it is not tuned.
+        # Parsing imports the command's code, which is faster without garbage collection. If another program calls
+        # this function with `argv`, leave that program's garbage collection and signal handlers alone.
         with _tuned_process() if argv is None else nullcontext():
             arguments = _parse(sys.argv[1:] if argv is None else argv)
         return int(arguments.run(arguments))
@@ -90,15 +91,16 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _unknown_arguments_message(words: list[str]) -> str:
     """Name the unknown options. Leave out their values, because an unquoted serving command may contain an API key."""
     if options := [word.split("=")[0].split()[0] for word in words if word.startswith("--")]:
-        return f"unrecognized arguments: {' '.join(options)}. If they belong to --command, put its line in quotes."
-    return "unrecognized arguments. Put every SOURCE before the options, and the line after --command in quotes."
+        return f"unrecognized arguments: {' '.join(options)}. If they belong to --command, quote that command."
+    return "unrecognized arguments. Put the drafts before the options, and quote the whole value of --command."
 
 
 @contextmanager
 def _tuned_process() -> Iterator[None]:
     """Treat SIGTERM like Ctrl-C, and tune the interpreter for a short run. Pause garbage collection in the block."""
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # the exception removes half-written output
+        # SIGTERM then raises KeyboardInterrupt, so that the clean-up code deletes half-written files.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # the search for plugins reads every package's metadata
     gc.disable()  # otherwise the collector scans every imported module many times
     try:

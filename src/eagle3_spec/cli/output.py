@@ -19,7 +19,8 @@ _HUB_CACHE = re.compile(r"/models--[^/]+/(snapshots|blobs|refs)/")
 _MODEL_FILE_NAME = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|gguf|index\.json)|(.*[-_])?(config|tokenizer)\.json", re.IGNORECASE
 )
-# This matches JSON that has a key of a model's config. Our reports name such keys only in strings, with escaped quotes.
+# This recognises a model's config.json by its keys. It does not match our own JSON reports, which have these names
+# only inside strings, so a report can be overwritten.
 _MODEL_CONFIG = re.compile(
     rb'(?s)(\xef\xbb\xbf)?\s*(\{|//|/\*).*?"(architectures|model_type|hidden_size|vocab_size)"\s*:'
 )

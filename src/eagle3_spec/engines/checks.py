@@ -18,7 +18,7 @@ from eagle3_spec.spec.settings import DEFAULT_THETA
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import clip, listing, show
 
-NEEDS_TARGET = "cannot be checked against the target's layers, hidden size, context length and dtype without a target"
+NEEDS_TARGET = "needs a target whose layers, hidden size, context length and dtype fit the draft, and none was given"
 
 
 def find_issues(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:

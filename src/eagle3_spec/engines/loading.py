@@ -28,7 +28,7 @@ def weight_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec) -> It
     loaded = load_tensors(engine, draft, in_engine, parameters)
     yield from _shape_issues(engine, loaded, parameters)
     if unused := _unused_tensors(draft, loaded, parameters):
-        yield Issue("degrades", f"does not use the checkpoint's {listing(unused, 1)}", "tensors")
+        yield Issue("degrades", f"ignores the checkpoint's {listing(unused, 1)}", "tensors")
     if missing := [name for name, row in parameters.items() if row.required and name not in {*loaded, *_SHAREABLE}]:
         names = listing(map(draft.layout_or_assumed.proper_name, missing), 1)
         if engine.missing_weight_effect == "fails":
@@ -99,7 +99,7 @@ def _own_tensor_issues(draft: Checkpoint, name: str, loaded: Loaded) -> Iterator
     """Check the embedding table or lm_head, for an engine that loads it from the draft."""
     stored = draft.layout_or_assumed.tensors.get(name)
     if stored and loaded.get(name) != stored:
-        yield Issue("degrades", f"does not use the checkpoint's {stored.name}", "tensors")
+        yield Issue("degrades", f"ignores the checkpoint's {stored.name}", "tensors")
     elif name not in loaded:
         reason = f"runs with an uninitialised {_SHAREABLE[name]}, because the checkpoint has no {name}"
         yield Issue("degrades", reason, path=("draft_vocab_size",) if name == HEAD else None)

@@ -19,9 +19,9 @@ Feature = Literal[
     "draft-backend-flag",  # SGLang has --speculative-draft-attention-backend
     "serve-command",  # SGLang has `sglang serve`
     "aux-ids",  # vLLM reads the top-level eagle_aux_hidden_state_layer_ids
-    "other-drafters-ids",  # without the key of aux-ids, vLLM reads target_layer_ids
+    "reads-target-layer-ids",  # without the key of aux-ids, vLLM reads target_layer_ids
     "nested-ids-in-one-runner",  # without the key of aux-ids, only vLLM's V1 model runner reads eagle_config's ids
-    "own-embedding-and-head",  # vLLM uses the draft's own embedding table and lm_head if the checkpoint has them
+    "shares-only-missing-tensors",  # vLLM uses the draft's own embedding table and lm_head if the checkpoint has them
     "dynamic-rope",  # vLLM does not rescale the base of dynamic RoPE
     "long-rope-throughout",  # on a server with a long context, vLLM uses longrope's long factors at every position
     "unscaled-mla-yarn",  # an attention_factor of 1 stops vLLM from scaling MLA's attention for YaRN

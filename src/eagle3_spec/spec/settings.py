@@ -38,7 +38,7 @@ class Setting:
     affects_first_step: bool = True
     """Whether the setting affects the first draft token. If false, it affects only the later ones."""
     bias_of: str | None = None
-    """For a setting that adds biases, one of the modules that get a bias. The files in facts/ list biases by module."""
+    """A module to which this setting adds a bias. A release supports the setting if its facts list that bias."""
     first_key_decides: bool = False
     """Whether the first key that is present wins, even if its value is the default."""
 

@@ -180,7 +180,7 @@ def taps_ambiguous(run: Run) -> Iterator[Problem]:
         )
         yield Problem(spec.taps_ambiguity, hint, path, fixable="with --taps")
     elif spec.uses_default_taps and not run.errors:
-        layers = listing(spec.taps) if spec.taps else "2, N // 2 and N − 3, where N is its number of layers"
+        layers = listing(spec.taps) if spec.taps else "2, N // 2 and N − 3, where N is the target's number of layers"
         message = (
             f"The config has no {spec.trainer_format.ids_path[-1]}, so the engines use their default: "
             f"the draft reads the target after layers {layers}."

@@ -62,8 +62,10 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
             "training used them"
         )
     if draft.contract not in (None, report.contract):
-        effect = "accepts the copy, unlike the original" if report.contract == "v1" else "will reject the copy"
-        rewrite.changes.append(f"note, only if you pin the config schema: `validate --contract v1` {effect}")
+        rewrite.changes.append(
+            f"note: the copy's keys belong to {report.contract} of eagle3-spec's config schema, not "
+            f"{draft.contract}. This matters only if you require a version with `validate --contract`"
+        )
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
 

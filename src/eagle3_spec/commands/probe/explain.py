@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _COMMON_THETAS = (DEFAULT_THETA, 1e6)
 # Agreement is how often the draft's first token is the target's choice. Coverage is the fraction of the answer tokens
-# in the draft's vocabulary. If either is below its threshold, the result is low even without --min-accept-length.
+# that the draft's vocabulary contains. If either is below its threshold, the report calls the accept length low.
 _LOW_AGREEMENT = 0.25
 _LOW_COVERAGE = 0.5
 _GAIN_WORTH_MENTIONING = 0.1
@@ -191,7 +191,7 @@ def unproven_gain(result: Recommendation) -> Iterator[str]:
     """Yield a note if other settings seem to raise the accept length, but the gain may be noise."""
     if result.gain and result.gain.mean > _GAIN_WORTH_MENTIONING:
         yield (
-            f"The draft fits better with {listing(result.recommended.describe_changes(result.current), 5)}. The accept "
-            f"length rose by {result.gain.mean:.2f}, but there is too little text to be sure. Run the probe with "
+            f"The draft may do better with {listing(result.recommended.describe_changes(result.current), 5)}. The "
+            f"accept length rose by {result.gain.mean:.2f}, but there is too little text to be sure. Run the probe with "
             "--diagnose and with more or longer prompts."
         )

@@ -138,7 +138,7 @@ class VLLM(VLLMServer):
         raise EngineFailure(f"crashes on the unexpected tensor {clip(stored)}")
 
     def target_tensor_for(self, name: str, draft: Checkpoint, in_engine: DraftSpec, is_stored: bool) -> str | None:
-        if self.has("own-embedding-and-head"):
+        if self.has("shares-only-missing-tensors"):
             return None if is_stored else name
         # Older releases use the target's tensor whenever it has the right shape.
         has_same_rows = name == EMBEDDING or not in_engine.has_reduced_vocab
@@ -152,7 +152,7 @@ class VLLM(VLLMServer):
     def _possible_taps(self, draft: Checkpoint, flags: Flags) -> list[Taps | None]:
         """Return the taps that vLLM may use: one entry, or [V1's, V2's] if its two model runners disagree."""
         top_level_ids = draft.from_weights.ids.get(TOP_LEVEL_IDS)  # these may also come from target_layer_ids
-        is_read = standard_config(draft.parsed).eagle_aux_hidden_state_layer_ids or self.has("other-drafters-ids")
+        is_read = standard_config(draft.parsed).eagle_aux_hidden_state_layer_ids or self.has("reads-target-layer-ids")
         if top_level_ids and is_read and self.has("aux-ids"):
             return [ascending(top_level_ids)]
         default = super().taps(draft, flags)
@@ -175,7 +175,7 @@ class VLLM(VLLMServer):
             yield Issue("fails", "crashes on the first drafting step, because d2t points beyond vocab_size")
         if "d2t" in tensors and tensors["d2t"].dtype in ("BF16", "F16"):
             yield Issue("degrades", "gets wrong token ids from d2t, because its 16-bit floats round the offsets")
-        uses_target_tensor = self.has("own-embedding-and-head") and not {EMBEDDING, HEAD} <= tensors.keys()
+        uses_target_tensor = self.has("shares-only-missing-tensors") and not {EMBEDDING, HEAD} <= tensors.keys()
         if uses_target_tensor and in_engine.target_hidden_size != in_engine.hidden_size:
             yield Issue("fails", "uses the target's embedding table or lm_head, whose hidden size is not the draft's")
         if in_engine.mla and in_engine.rope.rotary_fraction != 1:

@@ -16,7 +16,7 @@ class Container:
     usual_name: str | None = None
     """The name of an unsharded file. The name of the shard index is derived from it."""
     pickled: bool = False
-    """Whether loading such a file can run code. If so, the file is checked at every depth."""
+    """Whether loading such a file can run code. If so, it is scanned for unsafe code at every --depth."""
 
     holds_config: bool = False
     """Whether each file is a "single-file model": it has its own config, and is never loaded with another file."""

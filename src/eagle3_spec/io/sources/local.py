@@ -96,8 +96,8 @@ class LocalSource(Source):
         return [name for name, before in statuses if _has_changed(before, _status(self.folder / name))]
 
     def tree(self) -> tuple[list[str], list[str]]:
-        # Links that lead outside are listed apart, because copying one could publish a private file. The folders .git
-        # and .cache are single entries with a trailing slash, so that `fix` can report that it leaves them out.
+        # Copying a link that points outside the folder could publish a private file, so such links get their own list.
+        # .git and .cache are single entries with a trailing slash, so that `fix` can report that it leaves them out.
         root = self.folder.resolve()
         allowed_roots = [root]
         if root.parent.name == "snapshots":  # in the Hub's cache, every file is a link to ../../blobs

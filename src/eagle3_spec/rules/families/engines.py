@@ -136,7 +136,8 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
     yield from warnings
     if not any(engine_result.serves_with_flags for engine_result in engine_results):
         advice = "If you have tested the draft in your engine, add --ignore engine-verdict."
-        raise CannotCheckError(f"Cannot tell whether any engine serves this draft. {_first_issues(run)} {advice}")
+        doubt = "Cannot tell whether any engine serves this draft, even with the flags from `eagle3-spec launch`."
+        raise CannotCheckError(f"{doubt} {_first_issues(run)} {advice}")
     engines_with_problems = sum(engine_result.outcome in ("fails", "degrades") for engine_result in engine_results)
     if len(warnings) < engines_with_problems:
         raise Skipped("explained", _ALREADY_REPORTED)
@@ -190,13 +191,13 @@ def _engine_problem(
     effect = "cannot serve this draft" if engine_result.outcome == "fails" else "would silently run this draft wrongly"
     message = f"{engine_result.engine.label} {effect}. It {_reasons(engine_result, issues)}"
     topics = {issue.topic for issue in issues}
-    change = "Choose another target" if "target" in topics else "Change the draft so that it avoids this problem"
+    change = "Choose another target" if "target" in topics else "Train or export the draft differently"
     if topics == {"split"}:
         hint = "Choose another tensor-parallel size."
     elif not engine_result.blocking_issues:
         hint = f"Start the engine with the flags that `eagle3-spec launch --engine {key}` prints."
     elif suggest_other_engine:
-        hint = f"{change}, or use another engine. No launch flag solves this."
+        hint = f"Use another engine, or {lower_first(change)}. No launch flag solves this."
     else:
         hint = f"{change}. No launch flag solves this. To check another engine or release, add --engine."
     caution = ""

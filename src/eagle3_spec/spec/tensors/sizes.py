@@ -39,8 +39,8 @@ def _assumed_tensors(rows: list[Row]) -> str:
     names = {row.name for row in rows}
     optional = {"lm_head": True, "d2t": "d2t" in names, "t2d": "d2t" in names, "embed_tokens": EMBEDDING in names}
     present = listing(name for name, is_counted in optional.items() if is_counted)
-    absent = " or ".join(name for name, is_counted in optional.items() if not is_counted)
-    return f"{present}, but not {absent}" if absent else present
+    absent = listing(name for name, is_counted in optional.items() if not is_counted)
+    return f"{present}, and leaves out {absent}" if absent else present
 
 
 def cache_bytes(spec: DraftSpec, tp: int = 1) -> int:
