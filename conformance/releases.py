@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 from conformance import ROOT
@@ -18,6 +19,7 @@ from derive.wheels import CACHE, source_of
 
 RELEASES_FILE = ROOT / "src/eagle3_spec/facts/releases.json"
 _KNOWN_VERSIONS = {engine: json.loads(RELEASES_FILE.read_text())[engine]["known"] for engine in ("sglang", "vllm")}
+_INSTALL_LOCK = threading.Lock()
 _TRANSFORMERS_4 = "4.57.1"
 
 
@@ -34,7 +36,8 @@ def python_path(engine: str, version: str | None) -> str:
         folders.append(source)
         needed = _required_transformers(source)
         if needed and f"transformers=={needed}" not in (ROOT / "conformance/requirements.txt").read_text().split():
-            folders.append(_install_transformers(needed))
+            with _INSTALL_LOCK:  # two releases that run at the same time may need the same transformers
+                folders.append(_install_transformers(needed))
     folders += [ROOT, ROOT / "src", os.environ.get("PYTHONPATH")]
     return os.pathsep.join(str(folder) for folder in folders if folder)
 

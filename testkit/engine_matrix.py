@@ -7,6 +7,7 @@ are keys in those files, so do not rename them.
 from functools import reduce
 
 from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
+from eagle3_spec.algorithms.eagle3.config import TOP_LEVEL_KEYS
 from eagle3_spec.facts.releases import known_versions
 from eagle3_spec.spec.paths import replaced
 from testkit.drafts import IDS, Draft
@@ -15,7 +16,8 @@ from testkit.engine_cases import Case, targets_embedding, unchanged
 ENGINES = ("sglang", "vllm", "llama.cpp")
 TAPS = (2, 6, 9)
 # The keys that stay at the top level of a speculators config.
-_TOP_LEVEL = ("fc_norm", "norm_before_fc", "norm_output", "norm_before_residual", IDS, "quantization_config")
+_TOP_LEVEL = [row.name for row in EAGLE3.spec_class.field_settings() if row.name in TOP_LEVEL_KEYS]
+_TOP_LEVEL += [IDS, "quantization_config"]
 
 
 def _chain(*changes):

@@ -68,7 +68,7 @@ def test_the_last_line_of_a_run_names_the_engines_that_serve_every_checkpoint(tm
 
 def test_a_target_that_no_engine_is_known_to_serve_gives_no_pass(draft, tmp_path):
     target = write_target(tmp_path / "target", architectures=["BrandNewForCausalLM"])
-    with pytest.raises(CannotCheckError, match=r"Cannot tell whether any engine serves.*The same is true of vLLM"):
+    with pytest.raises(CannotCheckError, match=r"Cannot tell whether any engine can.*The same is true of vLLM"):
         validate_checkpoint(draft.save(), target=target)
     report = validate_checkpoint(draft.folder, target=target, ignore=["engine-verdict"])
     assert (

@@ -164,7 +164,7 @@ def test_fix_is_advised_for_the_one_engine_that_can_serve_the_draft(draft):
 @pytest.mark.parametrize(
     ("change", "indifferent", "needy", "words"),
     [
-        (lambda d: d.ids([0, 3, 7]), "sglang", "vllm", "v2 of eagle3-spec's config schema, not v1"),
+        (lambda d: d.ids([0, 3, 7]), "sglang", "vllm", "fits v2 instead of v1"),
         (lambda d: d.ids(top=[1, 4, 8]), "vllm", "sglang", "makes SGLang read the target after"),
         (lambda d: d.set(tie_word_embeddings=True), "vllm", "sglang", "tie_word_embeddings: true → false"),
         (lambda d: d.full_vocab(maps=True), "sglang", "vllm", "d2t and t2d removed"),

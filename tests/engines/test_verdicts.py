@@ -109,7 +109,7 @@ def test_a_named_engine_decides_the_exit_status(draft, target, cli):
     assert [cli(*command, *flags)[0] for flags in ([], ["--engine=sglang"], ["--engine=vllm"])] == [0, 0, 1]
     status, _, err = cli("validate", draft.folder, "--engine=sglang")
     assert status == 3
-    assert "none was given" in err
+    assert "without a target" in err
     status, _, err = cli(*command, "--engine=vllm@newest")
     assert status == 2
     assert " or vllm@installed" in err

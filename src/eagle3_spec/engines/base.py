@@ -92,7 +92,7 @@ class Engine(ABC):
         versions = self.known_versions()
         return versions[versions.index(self.release.version) + 1 :]
 
-    def nearest_run_releases(self) -> Iterator[Self]:
+    def nearest_tested_releases(self) -> Iterator[Self]:
         """For a release whose real loader was never run, yield the nearest earlier and later release that was run."""
         if self.release.evidence == "run":
             return
@@ -206,7 +206,7 @@ class Engine(ABC):
             if not names:
                 raise EngineFailure(f"has no draft class for {spec.layer_kind} layers")
             best = spec.portable_class if spec.portable_class in names else names[0]
-            yield ("architectures",), [best], f"{self.title} loads these tensors with this class"
+            yield ("architectures",), [best], f"{self.title} needs the new class to load this draft"
         if self.release.transformers == 4:
             yield from transformers_4_edits(draft)
         for path, value in required_setting_edits(self.release, draft):

@@ -18,7 +18,7 @@ from eagle3_spec.spec.settings import DEFAULT_THETA
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.wording import clip, listing, show
 
-NEEDS_TARGET = "needs a target whose layers, hidden size, context length and dtype fit the draft, and none was given"
+NEEDS_TARGET = "cannot be checked without a target, whose layers, hidden size, context length and dtype matter"
 
 
 def find_issues(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
@@ -57,8 +57,8 @@ def _model_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags
 
 
 def _untested_release_issues(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
-    """Yield an issue if this release was never run, and one of the nearest releases that were run has a problem."""
-    for tested in engine.nearest_run_releases():
+    """Yield an issue if we have not tested this release, and one of the nearest tested releases has a problem."""
+    for tested in engine.nearest_tested_releases():
         try:
             issues = _model_issues(tested, draft, tested.build(draft, flags), flags)
         except EngineFailure as failure:
@@ -160,7 +160,7 @@ def _changed_setting_issue(engine: Engine, draft: Checkpoint, flags: Flags, name
     elif on_in_training:
         reason = f"ignores {path[-1]}"
     else:
-        reason = f"turns {name} on when the config does not set it"
+        reason = f"turns {name} on when the config does not set it, but the draft was trained with it off"
     return Issue("degrades", reason, path=path, fix=fix)
 
 
@@ -173,7 +173,7 @@ def captured_taps(engine: Engine, draft: Checkpoint, flags: Flags) -> Taps | Non
     last = max(requested)
     if target := draft.target:
         capture = engine.release.capture(target.architecture)
-        first = 0 if capture.first_tap else 1
+        first = 0 if capture.first_tap else 1  # first_tap and last_tap say whether the engine can read those taps
         last = target.layers if capture.last_tap else target.layers - 1
     taps = [tap for tap in requested if first <= tap <= last]
     return tuple(sorted({*taps}) if engine.sorts_taps else taps)
@@ -216,7 +216,8 @@ def _tap_issues_without_target(engine: Engine, spec: DraftSpec, flags: Flags) ->
     if not cause or spec.uses_default_taps or flags.taps:
         return
     ids = ascending(spec.target_dependent_ids)
-    candidates = [spec.taps] if spec.taps else [ids, shifted(ids)]  # the target's class decides the numbering
+    # For most target classes, SGLang's id i means tap i + 1. Without the target, either meaning is possible.
+    candidates = [spec.taps] if spec.taps else [ids, shifted(ids)]
     if not any(map(spec.algorithm.could_be_default_taps, candidates)):
         reason = f"reads the target after its default layers instead of those that the draft was trained on ({cause})"
         yield Issue("degrades", reason, "taps" if spec.taps_ambiguity else None, spec.taps_path)

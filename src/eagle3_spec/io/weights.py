@@ -292,7 +292,7 @@ def _read_without_index(source: Source, weights: Weights, files: list[str], chos
         elif duplicates := _add_tensors(weights, tensors):
             first_file = clip(weights.tensors[duplicates[0]].file)
             problem = f"{name} repeats {count(len(duplicates), 'tensor')} of {first_file}."
-            message = f"{problem} Without an index, the engines load both files, and the later file silently wins."
+            message = f"{problem} Without an index, the engines load both files, and one silently overwrites the other."
             weights.faults.append(_stray(name, message, "error", duplicates))
     if missing := _missing_shards_by_name(files):  # not fatal: without an index, the engines do not notice
         weights.add_unreadable(FileFault("shard-index", None, f"{names_are(missing)} missing.", _COPY_ALL, fatal=False))

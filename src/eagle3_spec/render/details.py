@@ -124,8 +124,7 @@ def _not_checked(report: Report, verbose: bool) -> Iterator[str]:
     if flags := list(dict.fromkeys(name for verdict in report.engines.values() for name in verdict.unchecked_flags)):
         yield f"the effect of {listing(flags, len(flags))} in the command"
     if not verbose and (skips := [skip for skip in report.skipped if skip.kind in _UNMENTIONED_SKIPS]):
-        rules = f"the rule `{skips[0].rule}`, which" if len(skips) == 1 else f"{len(skips)} rules that"
-        yield f"{rules} could not run in full (--verbose says why)"
+        yield f"{count(len(skips), 'rule')} that could not run in full (--verbose says which, and why)"
 
 
 def _by_reason(skips: list[Skip]) -> list[str]:

@@ -93,7 +93,7 @@ class RecordedFinding:
     depth: Depth
     effect: Issue | None
     """The issue that this finding causes in every engine."""
-    explains: Topic | None
+    engine_topic: Topic | None
     fixable: Fixable
     unselected: bool
     """Whether --select leaves the finding out of the report."""

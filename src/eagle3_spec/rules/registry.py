@@ -71,7 +71,7 @@ class Rule:
     """Other rules or families. If one of them finds an error, this rule is skipped."""
     effect: Effect | None = None
     """What a problem with the rule's declared severity does in every engine. With None, each engine's code decides."""
-    explains: Topic | None = None
+    engine_topic: Topic | None = None
     """If this rule finds something, the engines' issues on this topic have the same cause and are not reported."""
     fixable: Fixable = False
     also_in: tuple[str, ...] = ()

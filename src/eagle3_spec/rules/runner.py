@@ -148,7 +148,7 @@ def _record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFindi
     unselected = is_unselected(rule, finding, run.options)
     hint_after_fix = problem.hint_after_fix if isinstance(problem, Problem) else None
     return RecordedFinding(
-        finding, rule.family, rule.depth, issue, rule.explains, fixable, unselected, ignored, hint_after_fix
+        finding, rule.family, rule.depth, issue, rule.engine_topic, fixable, unselected, ignored, hint_after_fix
     )
 
 

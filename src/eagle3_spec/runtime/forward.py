@@ -53,7 +53,7 @@ def _chain(draft: Proposer) -> list[StepFault]:
 def _find_problem(logits: Tensor, next_state: Tensor) -> StepFault:
     """Return what is wrong with the outputs of one forward pass, or None if nothing is.
 
-    "token" means that every token has the same logit. "input" means that every input row gives the same logits.
+    "token" and "input" complete the message "The logits are the same for every ...".
     """
     if not (logits.isfinite().all() and next_state.isfinite().all()):
         return "not finite"

@@ -161,7 +161,9 @@ def unused_fc(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, layout.spec.path_of("use_aux_hidden_state"), tensors=layout.stored_names([FC]))
 
 
-@Rule("taps-ambiguous", target.FAMILY, "warning", "config", after=_ID_RULES, explains="taps", before="target-context")
+@Rule(
+    "taps-ambiguous", target.FAMILY, "warning", "config", after=_ID_RULES, engine_topic="taps", before="target-context"
+)
 def taps_ambiguous(run: Run) -> Iterator[Problem]:
     """Checks that the config says unambiguously which target layers the draft reads.
 

@@ -63,8 +63,8 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
         )
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(
-            f"note: the copy's keys belong to {report.contract} of eagle3-spec's config schema, not "
-            f"{draft.contract}. This matters only if you require a version with `validate --contract`"
+            f"note: eagle3-spec's config schema has two versions, and the copy fits {report.contract} instead of "
+            f"{draft.contract}. The engines are not affected, but `validate --contract v1` is"
         )
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 
@@ -119,7 +119,7 @@ def _start_rewrite(result: CheckResult, engines: tuple[str, ...], requested_taps
         draft=draft,
         engines=releases,
         requested_taps=requested_taps,
-        error_topics={error.explains for error in result.draft_errors if error.explains},
+        error_topics={error.engine_topic for error in result.draft_errors if error.engine_topic},
         config=draft.parsed.data,
         tensors={name: OutputTensor(tensor) for name, tensor in draft.stored_tensors.items()},
     )

@@ -192,6 +192,6 @@ def unproven_gain(result: Recommendation) -> Iterator[str]:
     if result.gain and result.gain.mean > _GAIN_WORTH_MENTIONING:
         yield (
             f"The draft may do better with {listing(result.recommended.describe_changes(result.current), 5)}. The "
-            f"accept length rose by {result.gain.mean:.2f}, but there is too little text to be sure. Run the probe with "
-            "--diagnose and with more or longer prompts."
+            f"accept length rose by {result.gain.mean:.2f}, but there is too little text to be sure. Run the probe "
+            "with --diagnose and with more or longer prompts."
         )

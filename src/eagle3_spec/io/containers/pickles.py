@@ -170,7 +170,7 @@ class _Machine:
         self.set_items(items)
 
     def build(self) -> None:
-        """Allow BUILD only on a dict, where it sets _metadata. On a tensor, it would replace the values."""
+        """Ignore BUILD on a dict, where torch only sets _metadata. Reject it on a tensor, whose values it replaces."""
         if not isinstance(self.pop(1)[0], dict) or not isinstance(self.stack[-1], dict):
             raise TypeError
 

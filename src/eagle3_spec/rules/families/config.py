@@ -16,7 +16,7 @@ from eagle3_spec.wording import clip, show
 FAMILY = Family("config")
 
 
-@Rule("architecture", FAMILY, "error", "config", explains="class", fixable=True)
+@Rule("architecture", FAMILY, "error", "config", engine_topic="class", fixable=True)
 def architecture(run: Run) -> Iterator[Problem]:
     """Checks that `architectures` names a draft class that an engine knows.
 
@@ -28,7 +28,7 @@ def architecture(run: Run) -> Iterator[Problem]:
     """
     spec = run.spec_from_config("architectures")
     engines = {name: engine for name, engine in ENGINES.items() if engine.algorithm == spec.algorithm.name}
-    # An engine with its own container, such as llama.cpp, does not read config.json.
+    # An engine with its own file format, such as llama.cpp with GGUF, does not read config.json.
     json_engines = [name for name, engine in engines.items() if engine.native_container is None]
     if not json_engines:
         raise Skipped("unavailable", f"the engines' classes for {spec.algorithm.title} are not known")
@@ -61,7 +61,7 @@ def model_type(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, spec.path_of("model_type"), expected="llama", actual=clip(spec.model_type))
 
 
-@Rule("activation", FAMILY, "warning", "config", explains="activation")
+@Rule("activation", FAMILY, "warning", "config", engine_topic="activation")
 def activation(run: Run) -> Iterator[Problem]:
     """Checks that the MLP's activation function is silu.
 
@@ -94,13 +94,13 @@ def head_counts(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, path, expected=f"a divisor of {heads}", actual=kv_heads)
 
 
-@Rule("head-size", FAMILY, "error", "config", explains="heads")
+@Rule("head-size", FAMILY, "error", "config", engine_topic="heads")
 def head_size(run: Run) -> Iterator[Problem]:
     """Checks that hidden_size is a multiple of num_attention_heads.
 
     If the config sets head_dim, a mismatch is only a warning.
 
-    Why: Otherwise the default head_dim is rounded down. transformers 5 also rejects such a llama config.
+    Why: If it is not a multiple, the default head_dim is rounded down, and transformers 5 rejects a llama config.
     Fix: Set head_dim. For transformers 5, train with a number of heads that divides hidden_size.
     """
     spec = run.spec_from_config("hidden_size", "num_attention_heads", "head_dim")
@@ -187,7 +187,7 @@ def layer_settings(run: Run) -> Iterator[Problem]:
         yield Problem(f"layer_types has a sliding_attention layer, but {cause}.", hint, path, effect="unknown")
 
 
-@Rule("ignored-layer-count", FAMILY, "warning", "config", explains="tensors", fixable=True)
+@Rule("ignored-layer-count", FAMILY, "warning", "config", engine_topic="tensors", fixable=True)
 def ignored_layer_count(run: Run) -> Iterator[Problem]:
     """Checks that num_hidden_layers is 1 if the trainer always builds one layer.
 
@@ -206,7 +206,7 @@ def ignored_layer_count(run: Run) -> Iterator[Problem]:
         yield Problem(message, "Set num_hidden_layers to 1.", ("num_hidden_layers",), expected=1, actual=in_config)
 
 
-@Rule("tied-head", FAMILY, "warning", "config", explains="tied head", fixable=True)
+@Rule("tied-head", FAMILY, "warning", "config", engine_topic="tied head", fixable=True)
 def tied_head(run: Run) -> Iterator[Problem]:
     """Checks that tie_word_embeddings is false if the draft has its own lm_head.
 

@@ -19,7 +19,7 @@ FAMILY = Family("engines", needs_verdicts=True)
 _ALREADY_REPORTED = "other findings already report the cause"
 
 
-@Rule("tensor-parallel", FAMILY, "error", "config", explains="split")
+@Rule("tensor-parallel", FAMILY, "error", "config", engine_topic="split")
 def tensor_parallel(run: Run) -> Iterator[Problem]:
     """Checks that the draft can be split over the number of GPUs given with `--tp`.
 
@@ -100,7 +100,7 @@ def engine_verdict(run: Run) -> Iterator[Problem]:
 def _check_named_engines(run: Run) -> Iterator[Problem]:
     """Yield an error for each named engine that does not serve the draft. Raise if a verdict is unknown."""
     engine_results = {key: run.engine_results[key] for key in run.options.engines}
-    is_tp_reported = any(error.explains == "split" and not error.unselected for error in run.errors)
+    is_tp_reported = any(error.engine_topic == "split" and not error.unselected for error in run.errors)
     for key, engine_result in engine_results.items():
         tp_issues = [issue for issue in engine_result.issues if is_tp_reported and issue.topic == "split"]
         unreported = [
@@ -136,7 +136,7 @@ def _check_default_engines(run: Run) -> Iterator[Problem]:
     yield from warnings
     if not any(engine_result.serves_with_flags for engine_result in engine_results):
         advice = "If you have tested the draft in your engine, add --ignore engine-verdict."
-        doubt = "Cannot tell whether any engine serves this draft, even with the flags from `eagle3-spec launch`."
+        doubt = "Cannot tell whether any engine can be made to serve this draft as it was trained."
         raise CannotCheckError(f"{doubt} {_first_issues(run)} {advice}")
     engines_with_problems = sum(engine_result.outcome in ("fails", "degrades") for engine_result in engine_results)
     if len(warnings) < engines_with_problems:
@@ -158,7 +158,7 @@ def _certain(issues: list[Issue]) -> list[Issue]:
 
 def _unexplained_warnings(run: Run) -> Iterator[Problem]:
     """Yield a warning for each engine that has an issue which no other finding explains."""
-    explained = {record.explains for record in run.found if record.explains and not record.unselected}
+    explained = {record.engine_topic for record in run.found if record.engine_topic and not record.unselected}
     for key, engine_result in run.engine_results.items():
         certain = _certain(engine_result.issues)
         if issues := [issue for issue in certain if not issue.from_finding and issue.topic not in explained]:
@@ -172,9 +172,11 @@ def _engine_error(run: Run, key: str, issues: list[Issue]) -> Problem:
     problem = _engine_problem(key, engine_result, issues, suggest_other_engine=bool(run.options.engines))
     problem = replace(problem, severity="error")
     topics = {issue.topic for issue in issues}
-    warnings = [record for record in run.found if record.finding.severity == "warning" and record.explains]
-    causes = [record for record in warnings if record.explains in topics and not (record.ignored or record.unselected)]
-    if {cause.explains for cause in causes} != topics:
+    warnings = [record for record in run.found if record.finding.severity == "warning" and record.engine_topic]
+    causes = [
+        record for record in warnings if record.engine_topic in topics and not (record.ignored or record.unselected)
+    ]
+    if {cause.engine_topic for cause in causes} != topics:
         return problem
     run.restated += [cause.finding for cause in causes]
     details = [cause.finding.message for cause in causes if cause.finding.message not in problem.message]

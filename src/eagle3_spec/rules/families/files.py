@@ -193,7 +193,7 @@ def shard_index(run: Run) -> list[FileFault]:
     return _weight_faults(run, "shard-index")
 
 
-@Rule("stray-weights", FAMILY, "error", "structure", effect="fails", explains="tensors")
+@Rule("stray-weights", FAMILY, "error", "structure", effect="fails", engine_topic="tensors")
 def stray_weights(run: Run) -> list[FileFault]:
     """Checks that the folder has no extra weights file that an engine would load.
 

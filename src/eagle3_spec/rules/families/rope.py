@@ -75,7 +75,7 @@ def _values_by_setting(parsed: ParsedConfig) -> dict[str, dict[ConfigPath, objec
     return settings
 
 
-@Rule("rope-settings", FAMILY, "error", "config", effect="fails", explains="mrope")
+@Rule("rope-settings", FAMILY, "error", "config", effect="fails", engine_topic="mrope")
 def rope_settings(run: Run) -> Iterator[Problem]:
     """Checks that the RoPE settings are complete and fit the attention heads.
 

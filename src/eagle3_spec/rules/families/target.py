@@ -110,7 +110,7 @@ def target_taps(run: Run) -> Iterator[Problem]:
         yield Problem(message, _CHECK_TARGET, spec.taps_path, expected=f"taps up to {layers}", actual=show(taps))
 
 
-@Rule("target-context", FAMILY, "warning", "config", explains="context")
+@Rule("target-context", FAMILY, "warning", "config", engine_topic="context")
 def target_context(run: Run) -> Iterator[Problem]:
     """Checks that the draft's context length is at least the target's.
 
@@ -148,7 +148,7 @@ def _describe_rope_limit(engine_key: str, limit: int) -> str:
     return f"The draft's RoPE scaling covers {limit:,} positions, so {title} limits the context length to that."
 
 
-@Rule("target-dtype", FAMILY, "warning", "config", explains="dtype")
+@Rule("target-dtype", FAMILY, "warning", "config", engine_topic="dtype")
 def target_dtype(run: Run) -> Iterator[Problem]:
     """Checks that the draft has the same dtype as the target.
 
@@ -201,7 +201,7 @@ def target_rope(run: Run) -> Iterator[Problem]:
         yield Problem(message, SET_ROPE_THETA, path, expected=target.rope_theta, actual=theta)
 
 
-@Rule("target-embedding", FAMILY, "warning", "structure", after=_SIZE_RULES, explains="embedding")
+@Rule("target-embedding", FAMILY, "warning", "structure", after=_SIZE_RULES, engine_topic="embedding")
 def target_embedding(run: Run) -> Iterator[Problem]:
     """Checks that the draft's embedding table, if it stores one, equals the target's.
 

@@ -34,7 +34,7 @@ _LAYER_VARIANTS = {
 }
 
 
-@Rule("tensor-prefix", FAMILY, "error", "structure", explains="tensors", fixable=True)
+@Rule("tensor-prefix", FAMILY, "error", "structure", engine_topic="tensors", fixable=True)
 def tensor_prefix(run: Run) -> Iterator[Problem]:
     """Checks that tensor names have no prefix from a wrapper module.
 
@@ -63,7 +63,7 @@ def tensor_prefix(run: Run) -> Iterator[Problem]:
         yield replace(problem, severity="warning") if sglang_accepts else problem
 
 
-@Rule("tensor-name", FAMILY, "error", "structure", explains="tensors")
+@Rule("tensor-name", FAMILY, "error", "structure", engine_topic="tensors")
 def tensor_name(run: Run) -> Iterator[Problem]:
     """Checks that each tensor is stored once, under a name that the engines know.
 
@@ -144,11 +144,11 @@ def tensor_missing(run: Run) -> Iterator[Problem]:
         raise blocked_by_key(min(invalid))
 
 
-@Rule("tensor-unexpected", FAMILY, "warning", "structure", explains="tensors")
+@Rule("tensor-unexpected", FAMILY, "warning", "structure", engine_topic="tensors")
 def tensor_unexpected(run: Run) -> Iterator[Problem]:
     """Checks that the files contain no tensors beyond those that the config calls for.
 
-    A tensor that only training uses is a warning. An extra tensor of a known module, such as a bias, is an error. If a
+    A leftover from training gives a warning. An extra tensor of a known module, such as a bias, is an error. If a
     weight belongs to an unknown module, the draft is reported as unsupported instead.
 
     Why: vLLM crashes on an unknown tensor. SGLang skips it, and may then compute something other than what was trained.

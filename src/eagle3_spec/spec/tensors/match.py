@@ -36,7 +36,7 @@ class Layout:
     weakly_implied: list[ImpliedValue] = field(default_factory=list)
     """The values that only one tensor implies. Either that tensor or the config may be wrong."""
     contradicted_flags: dict[str, list[str]] = field(default_factory=dict)
-    """The flags that the tensors contradict, each with the tensors that are unexpected or missing."""
+    """The boolean config keys that the tensors contradict, each with the tensors that are unexpected or missing."""
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -44,7 +44,7 @@ class Layout:
 
     @property
     def missing(self) -> list[Row]:
-        """The absent tensors that are required, and would still be required if a weakly implied value is correct."""
+        """The required tensors that are absent, apart from those that only a wrong size in the config may require."""
         specs = (self.spec.with_value(implied.field, implied.value) for implied in self.weakly_implied)
         tables = [self.table, *(tensor_table(spec, self.tensors) for spec in specs)]
         absent = (name for name in self.table if name not in self.tensors)
