@@ -13,11 +13,11 @@ import eagle3_spec
 from eagle3_spec.engines import ENGINES
 from testkit.drafts import Draft
 
-ROW = '    halve_logits: bool = setting(False, "halve_logits", settable_by_fix=True)\n'
+ROW = '    test_halving: bool = setting(False, "test_halving", settable_by_fix=True)\n'
 IN_MODEL = """
 
 _logits = Eagle3Draft.logits
-Eagle3Draft.logits = lambda self, *inputs: _logits(self, *inputs) / (2 if self.spec.halve_logits else 1)
+Eagle3Draft.logits = lambda self, *inputs: _logits(self, *inputs) / (2 if self.spec.test_halving else 1)
 """
 SCRIPT = """
 import json, sys, torch
@@ -42,7 +42,7 @@ print(json.dumps({
     "invented": verdicts(invented),
     "is_computed": torch.equal(logits[0], 2 * logits[1]),
     "diff": [(finding.rule, finding.severity) for finding in lost],
-    "fix": eagle3_spec.fix_checkpoint(invented, out, target, settings={"halve_logits": False}).changes,
+    "fix": eagle3_spec.fix_checkpoint(invented, out, target, settings={"test_halving": False}).changes,
     "inspect": eagle3_spec.inspect_checkpoint(invented).model_dump_json(),
     "probe": Settings.from_spec(load_draft(invented).spec, False).flags,
 }))
@@ -51,14 +51,14 @@ print(json.dumps({
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, target):
-    """Add the setting halve_logits to a copy of the package, and return what SCRIPT prints with that copy."""
+    """Add the setting test_halving to a copy of the package, and return what SCRIPT prints with that copy."""
     folder = tmp_path_factory.mktemp("invented")
     package = shutil.copytree(Path(eagle3_spec.__file__).parent, folder / "src" / "eagle3_spec")
     table = package / "algorithms/eagle3/spec.py"
     model = package / "algorithms/eagle3/model.py"
     table.write_text(table.read_text().replace("    norm_before_residual:", f"{ROW}    norm_before_residual:"))
     model.write_text(model.read_text() + IN_MODEL)
-    drafts = Draft(folder / "plain").ids().save(), Draft(folder / "invented").ids().set(halve_logits=True).save()
+    drafts = Draft(folder / "plain").ids().save(), Draft(folder / "invented").ids().set(test_halving=True).save()
     engines = [f"{name}@{version}" for name, engine in ENGINES.items() for version in engine.known_versions()]
     command = [sys.executable, "-c", SCRIPT, *drafts, target, folder / "out", *engines]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder / "src")}, capture_output=True, text=True)
@@ -81,6 +81,6 @@ def test_the_new_setting_is_outside_contract_v1(results):
 
 def test_diff_fix_inspect_and_probe_know_the_new_setting(results):
     assert results["diff"] == [["diff-setting-lost", "error"]]
-    assert results["fix"][0] == "halve_logits: true → false (as requested)"
-    assert "halve_logits" in results["inspect"]
-    assert "halve_logits" in results["probe"]
+    assert results["fix"][0] == "test_halving: true → false (as requested)"
+    assert "test_halving" in results["inspect"]
+    assert "test_halving" in results["probe"]
