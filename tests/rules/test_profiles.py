@@ -121,3 +121,10 @@ def test_a_profile_whose_ref_leads_to_no_schema(draft, tmp_path, pointer):
     (tmp_path / "profile.json").write_text(json.dumps(profile))
     with pytest.raises(UsageError, match=r"\$ref"):
         draft.validate(profile=tmp_path / "profile.json")
+
+
+def test_the_choices_of_a_profile_are_shown_as_json(draft, tmp_path):
+    profile = tmp_path / "profile.json"
+    profile.write_text('{"properties": {"norm_output": {"enum": [null, false]}}}')
+    (failure,) = draft.set(norm_output=True).validate(profile=profile).failures
+    assert failure.message.endswith("the value must be one of [null, false].")

@@ -13,7 +13,7 @@ from eagle3_spec.io.locate import Location, SourceLike, config_in_memory
 from eagle3_spec.io.sources.local import LocalSource
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup, walk
-from eagle3_spec.wording import clip, listing, suggestion
+from eagle3_spec.wording import clip, listing, show, suggestion
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -91,7 +91,10 @@ def _deviations(error: "ValidationError") -> list[Deviation]:
     schema: Any = error.schema
     if error.validator != "required":
         pinned = schema.get("const", ABSENT) if isinstance(schema, dict) else ABSENT
-        return [Deviation(path, pinned, error.instance, clip(error.message))]
+        reason = error.message
+        if error.validator == "enum":  # jsonschema's own message shows the choices as Python values
+            reason = f"the value must be one of {show(error.validator_value)}"
+        return [Deviation(path, pinned, error.instance, clip(reason))]
     absent = [key for key in schema["required"] if lookup(error.instance, (key,)) is ABSENT]
     values = {key: lookup(schema, ("properties", key, "const")) for key in absent}
     return [Deviation((*path, key), value, ABSENT, "the key is required") for key, value in values.items()]

@@ -60,7 +60,7 @@ def test_a_correct_command_passes_however_it_is_written(check, line):
         (f"{SGLANG} --tp 8 --dp 8 --enable-dp-attention", "fails", "Remove --enable-dp-attention"),
         (f"{SGLANG} --speculative-draft x", "fails", "Write the flag's full name"),
         (f"{SGLANG} --mem-fraction-statik 0.8", "fails", "Write --mem-fraction-static"),
-        (f"{SGLANG} --trust-remote-code true", "fails", "Delete the extra word"),
+        (f"{SGLANG} --trust-remote-code true", "fails", "Otherwise delete it"),
         (f"{SGLANG} --context-length 4K", "fails", "The number may end in"),
         (f"{SGLANG} --quantization awq", "fails", "Set --speculative-draft-model-quantization unquant"),
         (f"{SGLANG} {CHAIN} --prefill-attention-backend trtllm_mla", "fails", "draft-attention-backend triton"),

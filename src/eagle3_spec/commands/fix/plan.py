@@ -64,7 +64,7 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
     if draft.contract not in (None, report.contract):
         rewrite.changes.append(
             f"note: eagle3-spec's config schema has two versions, and the copy fits {report.contract} instead of "
-            f"{draft.contract}. The engines are not affected, but `validate --contract v1` is"
+            f"{draft.contract}. This matters only if you use `validate --contract v1`"
         )
     return Plan(files, rewrite.changes, rewrite.left_out, computation, report)
 

@@ -134,7 +134,7 @@ class ArgumentParser:
             fix = "Move the comment out of the command."
             self.add_parse_error(f"receives a comment as an argument {position}", fix)
         else:
-            fix = "Delete the extra word. If it is part of a value, put the whole value in quotes."
+            fix = "If the word is part of a value, put the whole value in quotes. Otherwise delete it."
             self.add_parse_error(f"receives an unexpected word {position}", fix)
 
     def _add_flag(self, word: str, remaining: deque[str], position: str) -> str | None:
