@@ -39,7 +39,7 @@ class Engine(ABC):
     algorithm: ClassVar[str]
     """The name of the drafting algorithm whose drafts this class can check."""
     handled_keys: ClassVar[tuple[str, ...]] = ("intermediate_size_mlp",)
-    """The config keys that this class simulates, although the pydantic config models do not declare them."""
+    """Config keys that are not in the schemas, but whose effect on this engine the class predicts."""
     aliases: ClassVar[tuple[str, ...]] = ()
     later_layers_norm_name: ClassVar[str] = "input_layernorm"
     """The engine's name for the norm before attention, in the draft's second and later layers."""
@@ -119,7 +119,7 @@ class Engine(ABC):
         """Return the model that the engine builds from the config. Raise `EngineFailure` if the engine crashes."""
 
     def parameters(self, draft: Checkpoint, in_engine: DraftSpec) -> dict[str, Row]:
-        """Return the engine's parameters by name. A parameter is required if its initial value is unusable."""
+        """Return the engine's parameters by name. `required` means that the checkpoint must supply it."""
         stored = {in_engine.names.split(tensor.name).canonical for tensor in draft.tensors_to_load}
         fused = {name for name in stored if "qkv_proj" in name or "gate_up_proj" in name}
         norms = {
@@ -128,7 +128,7 @@ class Engine(ABC):
         return parameter_table(self.release, draft, in_engine, fused | norms)
 
     def reads_file(self, file: str, draft: Checkpoint) -> bool:
-        """Return whether the engine loads this weights file. SGLang and vLLM load every file of the same format."""
+        """Return whether the engine loads this weights file. SGLang and vLLM load every file of one format."""
         return True
 
     @abstractmethod
@@ -164,7 +164,10 @@ class Engine(ABC):
         return ()
 
     def effect_of(self, finding: Issue, draft: Checkpoint) -> Issue:
-        """Adjust a rule's finding for this engine, because the rules assume that transformers reads the config."""
+        """Return a rule's finding with the effect that it has in this engine.
+
+        The rules assume that transformers parses the config, so an engine with its own parser overrides this method.
+        """
         return finding
 
     def gpu_issues(self, draft: Checkpoint, flags: Flags) -> Iterable[Issue]:

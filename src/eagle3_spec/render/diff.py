@@ -78,7 +78,7 @@ def _tensor_rows(changes: dict[str, TensorChange], bar_width: int) -> dict[str, 
     largest_change = max(change.relative_change or 0 for change in changes.values())
     rows = {name: _tensor_text(change, largest_change, bar_width) for name, change in changes.items()}
     was_trained = any(change.relative_change and change.dtype_a == change.dtype_b for change in changes.values())
-    if was_trained:  # then an unchanged weight was frozen. The vocabulary maps are never trained, and have no dot.
+    if was_trained:  # then an unchanged weight was frozen. Skip d2t and t2d, the only names without a ".".
         rows |= {name: "frozen" for name, text in rows.items() if text == "same" and "." in name}
     return rows
 

@@ -37,11 +37,11 @@ class Step(Record):
 class Comparison(Record):
     """How well other settings fit the same weights, measured on the held-out sequences."""
 
-    reading: str = Field(description="The settings that differ from the measured settings.")
+    reading: str = Field(description="How this alternative differs from the current settings.")
     step: int = Field(description="The draft step at which the fit is compared.")
     gain: float = Field(
-        description="The change in fit from the measured settings. The fit is the overlap at the temperature that "
-        "suits the draft best."
+        description="The change in fit from the current settings. The fit is the overlap after the draft's logits are "
+        "scaled by the one temperature that best matches the target, which stays at temperature 1."
     )
     interval: Interval | None = Field(description="The 95% confidence interval of gain, paired by sequence.")
 
@@ -120,7 +120,7 @@ class ProbeReport(Result):
         default=None, description="The fraction of the answer tokens that are in the draft's vocabulary."
     )
     notes: list[Text] = Field(
-        description="Limits of the measurement, engines that load the draft differently, and last the likely causes of "
-        "a low accept length."
+        description="In order: the limits of the measurement, engines that load the draft differently, and "
+        "likely causes of a low accept length."
     )
     diagnosis: Diagnosis | None = Field(default=None, description="The result of --diagnose. Null without that flag.")

@@ -12,7 +12,7 @@ from eagle3_spec.rules.registry import Family, Rule, rules_in
 
 FAMILY = Family("diff")
 CHECK_CONVERTER = "If B is a conversion of A, check how the converter names, splits and reshapes tensors."
-_SEVERITY_DEPENDS = "This is an error if both drafts have the same weights, and a warning if B was trained further."
+_SEVERITY_DEPENDS = "A difference is an error if the weights are unchanged, and a warning if B was trained further."
 
 
 @dataclass(eq=False, kw_only=True)
@@ -113,7 +113,7 @@ STALE_HEAD = _rule(
     "error",
     "values",
     what="Checks that the rows of lm_head moved with their tokens, if the later draft (B) has a different vocabulary "
-    "map (d2t) from the earlier one (A). It is only a warning if training has changed the rows a lot.",
+    "map (d2t) from the earlier one (A). If training has changed the rows a lot, the finding is a warning.",
     why="Each row of lm_head is trained for one token. With a new map and the old rows, B proposes the wrong tokens.",
     fix="Restore A's d2t and t2d. Or reorder the rows for the new map, and train the rows of the new tokens.",
 )
@@ -165,8 +165,8 @@ TENSOR_REPLACED = _rule(
     "values",
     what="Checks that no tensor changed far more than the others, if the later draft (B) was made from the earlier one "
     "(A). It is an error if an RMSNorm was reset to ones. It is also an error if all three of these hold: the other "
-    "tensors are unchanged apart from rounding; this one changed by over 50%; and it has a new dtype or the same "
-    "magnitude as before. Otherwise it is a warning.",
+    "tensors are unchanged apart from rounding; its values differ from A's by over 50%; and it has a new dtype or "
+    "about the same overall magnitude. Otherwise it is a warning.",
     why="A loader that cannot find a tensor often leaves it at its initial values, which are then saved.",
     fix="Convert A again, unless you trained only this tensor on purpose.",
 )

@@ -74,7 +74,7 @@ def aux_ids(run: Run) -> Iterator[Problem]:
     hidden states.
 
     Why: The engines capture a repeated layer only once, so fc receives too few hidden states.
-    Fix: List each target layer that the draft was trained on once.
+    Fix: List the target layers that the draft was trained on, without duplicates.
     """
     parsed = run.draft.parsed
     for path in trainer_id_offsets(format_of(parsed.data)):

@@ -119,7 +119,7 @@ def _tap_ranges(trials: Trials, space: SearchSpace, result: Recommendation, move
 
 def _tap_doubts(ranges: TapRanges) -> Iterator[str]:
     if not ranges:
-        yield "The taps were not tested, because captured files contain no other layers."
+        yield "Other taps were not tried, because the captured hidden states cover only the current taps."
     for number, layers in enumerate(ranges, 1):
         if len(layers) > 1:
             are_consecutive = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
@@ -130,7 +130,7 @@ def _tap_doubts(ranges: TapRanges) -> Iterator[str]:
 def _other_doubts(
     trials: Trials, space: SearchSpace, recommended: Settings, moves: list[TapMoves], ranges: TapRanges
 ) -> Iterator[str]:
-    # A layer that is not clearly worse is missing from a range only if the tap would have to pass its neighbour.
+    # A range leaves out a plausible layer only if that layer would swap two taps, so another order is possible.
     may_pass_neighbour = any(
         not outcome.is_worse and layer not in layers
         for tap_moves, layers in zip(moves, ranges, strict=True)

@@ -112,7 +112,9 @@ class SGLang(SGLangServer):
         elif in_engine.mla and kv_b_proj and kv_b_proj.is_quantised:
             yield Issue("fails", "crashes on a quantised kv_b_proj")
         if is_quantised and omits_layers(draft.quantisation):
-            reason = "crashes because quantization_config lists the decoder layers neither as targets nor as ignored"
+            reason = (
+                "crashes because the decoder layers are in neither quantization_config's targets nor its ignore list"
+            )
             yield Issue("fails", reason, path=("quantization_config",))
         if "d2t" in tensors and tensors["d2t"].dtype not in INTEGERS:
             yield Issue("degrades", "does not convert d2t to integers, so the drafted token ids are floats")

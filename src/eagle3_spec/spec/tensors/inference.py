@@ -45,7 +45,7 @@ def infer_sizes(spec: DraftSpec, shapes: Shapes, invalid: frozenset[str]) -> tup
 
 
 def implied_sizes(spec: DraftSpec, shapes: Shapes) -> list[ImpliedValue]:
-    """Return each change of a single field that makes the axes which depend on that field match the tensors."""
+    """Try changing one field at a time. Return the changes after which the affected axes match the tensors."""
     spec = replace(spec, num_hidden_layers=min(spec.num_hidden_layers, 2))  # later layers repeat the second's shapes
     table = tensor_table(spec, shapes)
     # A transposed tensor is not evidence that the config is wrong.
