@@ -56,8 +56,8 @@ def tensor_prefix(run: Run) -> Iterator[Problem]:
         message = f"The prefix {show(prefix)} is on {count(len(names), 'tensor name')}, such as {example}."
         if sglang_accepts:
             message += " SGLang removes this prefix, but vLLM crashes."
-        elif prefix == "model.":
-            message += " SGLang does not remove this prefix from lm_head or the vocabulary maps, and vLLM crashes."
+        elif prefix == "model." and HEAD in names:
+            message += " SGLang does not remove this prefix from lm_head, and vLLM crashes."
         else:
             message += " Neither SGLang nor vLLM loads such a draft correctly."
         hint = f"Remove {show(prefix)} from the tensor names."
