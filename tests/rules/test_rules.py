@@ -333,7 +333,7 @@ def test_hint_leads_with_an_upgrade_if_a_later_release_serves_the_draft(draft, t
     report = draft.set(fc_norm=True).fc_norms().validate(target=target, engines=["vllm@0.11.0"])
     upgrade, _, alternative = only(report).hint.partition("If you cannot upgrade, ")
     assert upgrade.startswith(f"Upgrade to vLLM {report.engines['vllm@0.11.0'].works_from},")
-    assert alternative.startswith("change the draft")
+    assert alternative.startswith("use another engine")
 
 
 def test_each_of_an_engines_reasons_gets_its_own_sentence(draft, target):

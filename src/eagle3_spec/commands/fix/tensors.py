@@ -47,7 +47,7 @@ def _rename_tensors(rewrite: Rewrite) -> None:
     unknown = {tensor.name for tensor in layout.unknown}
     new_names = {old: spec.names.split(old).canonical for old in rewrite.tensors if old not in unknown}
     # speculators accepts only the canonical names, such as layers.0.mlp. Any other draft gets the portable names,
-    # such as midlayer.mlp, which the most engine releases accept.
+    # which are those that the most engine releases accept.
     if not rewrite.draft.algorithm.read_config(rewrite.config).trainer_format.is_speculators:
         new_names = {old: spec.names.portable(new, spec.num_hidden_layers) for old, new in new_names.items()}
     rewrite.tensors = {new_names.get(old, old): output for old, output in rewrite.tensors.items()}
