@@ -53,6 +53,12 @@ def row_bytes(source: Source, tensor: StoredTensor, rows: Iterable[int]) -> byte
     return b"".join(tensor_ranges(source, tensor, [(row * row_size, (row + 1) * row_size) for row in rows]))
 
 
+def row_range_bytes(source: Source, tensor: StoredTensor, start: int, stop: int) -> bytes:
+    """Return the bytes of the rows from `start` to `stop`. A scalar counts as one row."""
+    row_size = tensor.nbytes // (tensor.shape[0] if tensor.shape else 1)
+    return tensor_bytes(source, tensor, start * row_size, stop * row_size)
+
+
 def tensor_ranges(source: Source, tensor: StoredTensor, ranges: list[Range]) -> Iterator[bytes]:
     """Yield the bytes of each range. Positions count from the start of the tensor."""
     if tensor.strides is None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from eagle3_spec.io.arrays import tensor_bytes
+from eagle3_spec.io.arrays import row_range_bytes
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.packed import INTEGER_BITS, NVFP4, PACKED_INTEGERS, UNPACKED_INT8
 from eagle3_spec.spec.tensors.stored import FP8, GGUF_SCALES, TORCH_NAMES, StoredTensor
@@ -44,7 +44,7 @@ def as_floats(dtype: str, raw: bytes) -> Values:
 
 def unpack_rows(source: Source, tensor: StoredTensor, start: int, stop: int) -> Values:
     """Return the dequantised values of rows `start` to `stop` of a packed matrix."""
-    raw = np.frombuffer(_read_row_range(source, tensor, start, stop), np.uint8).reshape(stop - start, -1)
+    raw = np.frombuffer(row_range_bytes(source, tensor, start, stop), np.uint8).reshape(stop - start, -1)
     if tensor.dtype in GGUF_SCALES:
         import gguf  # slow to import
 
@@ -55,10 +55,10 @@ def unpack_rows(source: Source, tensor: StoredTensor, start: int, stop: int) -> 
     scale, *extras = tensor.scales
     has_one_scale = len(scale.shape) < 2
     scale_rows = (0, 1) if has_one_scale else (start, stop)
-    factors = as_floats(scale.dtype, _read_row_range(source, scale, *scale_rows))
+    factors = as_floats(scale.dtype, row_range_bytes(source, scale, *scale_rows))
     if tensor.dtype == NVFP4:
         values = _E2M1[_nibbles(raw)]
-        factors = factors * as_floats(extras[0].dtype, _read_row_range(source, extras[0], 0, 1))
+        factors = factors * as_floats(extras[0].dtype, row_range_bytes(source, extras[0], 0, 1))
     else:
         values = _integers(tensor.dtype, raw).astype(np.float32)
     groups = values.reshape(len(factors), -1)  # a view, so changing it changes `values`
@@ -66,11 +66,6 @@ def unpack_rows(source: Source, tensor: StoredTensor, start: int, stop: int) -> 
         groups -= _zero_points(source, tensor, *scale_rows).reshape(-1, 1)
     groups *= factors[:, None]
     return values
-
-
-def _read_row_range(source: Source, tensor: StoredTensor, start: int, stop: int) -> bytes:
-    row_size = tensor.nbytes // (tensor.shape[0] if tensor.shape else 1)
-    return tensor_bytes(source, tensor, start * row_size, stop * row_size)
 
 
 def _nibbles(raw: NDArray[np.uint8]) -> NDArray[np.uint8]:
@@ -88,9 +83,9 @@ def _zero_points(source: Source, tensor: StoredTensor, start: int, stop: int) ->
     """Return the zero points of these rows. Packed zero points run down the columns, not along the rows."""
     zero_points = tensor.scales[1]
     if zero_points.dtype == "I8":
-        return np.frombuffer(_read_row_range(source, zero_points, start, stop), np.int8)
+        return np.frombuffer(row_range_bytes(source, zero_points, start, stop), np.int8)
     per_word = 32 // INTEGER_BITS[tensor.dtype]
-    words = np.frombuffer(_read_row_range(source, zero_points, start // per_word, -(-stop // per_word)), "<i4")
+    words = np.frombuffer(row_range_bytes(source, zero_points, start // per_word, -(-stop // per_word)), "<i4")
     by_column = np.ascontiguousarray(words.reshape(-1, zero_points.shape[1]).T).view(np.uint8)
     return _integers(tensor.dtype, by_column).T[start % per_word :][: stop - start]
 

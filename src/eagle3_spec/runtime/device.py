@@ -11,6 +11,11 @@ from eagle3_spec.errors import CannotCheckError, UsageError
 _OUT_OF_MEMORY = "out of memory|can't allocate memory|cannot allocate memory|alloc_failed"
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return a name such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
 def choose_device(name: str | torch.device) -> torch.device:
     """Return the device of that name. A device that is not available is an error, so nothing falls back to the CPU."""
     if name == "auto":

@@ -8,7 +8,7 @@ from torch import Tensor
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.report.validation import Forward
 from eagle3_spec.rules.context import ForwardResult, StepFault
-from eagle3_spec.runtime.device import device_failures
+from eagle3_spec.runtime.device import device_failures, dtype_name
 from eagle3_spec.runtime.load import build_draft
 from eagle3_spec.runtime.proposer import Proposer
 from eagle3_spec.runtime.streaming import StreamedWeights, streamable
@@ -30,7 +30,7 @@ def run_forward(source: Source, layout: Layout, device: torch.device) -> Forward
     tables = {EMBEDDING: draft.embed_tokens, HEAD: draft.head}
     summary = Forward(
         device=str(device),
-        dtype=str(draft.norm.weight.dtype).removeprefix("torch."),
+        dtype=dtype_name(draft.norm.weight.dtype),
         steps=len(steps) - 1,
         weights=sum(parameter.numel() for parameter in draft.parameters()),
         stand_ins=[name for name, table in tables.items() if table is None],

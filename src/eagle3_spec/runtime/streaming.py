@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from eagle3_spec.io.sources.base import Source
+from eagle3_spec.runtime.device import dtype_name
 from eagle3_spec.runtime.state import stored_dtype
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import StoredTensor
@@ -20,7 +21,7 @@ BAND_BYTES = 128 * 2**20
 def streamable(source: Source, layout: Layout) -> list[str]:
     """Return the names of the matrices that are larger than a band and can be used without any conversion."""
     spec = layout.spec
-    type_name = str(stored_dtype(layout)).removeprefix("torch.")
+    type_name = dtype_name(stored_dtype(layout))
 
     def is_used_as_stored(name: str, tensor: StoredTensor) -> bool:
         is_interleaved = spec.trainer_format.interleaved_qk and name.endswith(("q_proj.weight", "k_proj.weight"))

@@ -21,7 +21,7 @@ from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError, UsageError
 from eagle3_spec.report.probe import MIN_AGREEMENT, ProbeReport, Step
 from eagle3_spec.rules.runner import CheckResult
-from eagle3_spec.runtime.device import choose_device, device_failures
+from eagle3_spec.runtime.device import choose_device, device_failures, dtype_name
 from eagle3_spec.runtime.load import build_draft
 from eagle3_spec.runtime.state import read_tensor
 from eagle3_spec.spec.draft import Taps, ascending
@@ -199,7 +199,7 @@ class _Probe:
             ok=ok,
             min_accept_length=request.min_accept_length,
             device=str(self.device),
-            dtype=str(self.scorer.head.dtype).removeprefix("torch."),
+            dtype=dtype_name(self.scorer.head.dtype),
             taps=list(self.settings.taps),
             sequences=len(scores),
             steps=steps,

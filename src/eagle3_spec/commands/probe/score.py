@@ -14,6 +14,7 @@ from eagle3_spec.commands.probe.settings import Settings
 from eagle3_spec.commands.probe.trace import Trace
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.report.probe import Interval
+from eagle3_spec.runtime.device import dtype_name
 from eagle3_spec.runtime.proposer import Proposer, StepLogits
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -143,7 +144,7 @@ class Scorer:
             stop = min(start + _ROWS_AT_ONCE, chains)
             logits = logits_of(slice(start, stop))
             if not logits.isfinite().all():
-                dtype = str(self.head.dtype).removeprefix("torch.")
+                dtype = dtype_name(self.head.dtype)
                 raise CannotCheckError(f"The draft's logits are NaN or infinite in {dtype}. Try --dtype float32.")
             target_rows = slice(start + step, stop + step)
             hits.append(self.draft.target_ids(logits.argmax(-1)) == trace.predictions[target_rows].to(logits.device))

@@ -115,9 +115,8 @@ def variant_in_engine(validated: CheckResult, engine_key: str) -> ModelVariant:
     needed = [name for name, row in layout.table.items() if row.required or name in (*tensors, EMBEDDING, HEAD)]
     has_all_tensors = all(layout.fits(name) for name in needed if name != "t2d" and not from_target.get(name))
     other_problems = [issue for issue in engine.other_issues(draft, spec, flags) if issue.effect == "degrades"]
-    has_wrong_head = (
-        from_target[HEAD] and spec.has_reduced_vocab
-    )  # the target's lm_head has rows for the full vocabulary
+    # The target's lm_head has rows for the full vocabulary.
+    has_wrong_head = from_target[HEAD] and spec.has_reduced_vocab
     if other_problems or not has_all_tensors or has_wrong_head or not spec.uses_taps:
         cause = next(iter(other_problems or issues), None)
         detail = f"it {cause.reason}" if cause else "the engine's tensors differ from the checkpoint's"

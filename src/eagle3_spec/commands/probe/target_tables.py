@@ -13,7 +13,7 @@ from torch import Tensor
 
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.io.arrays import row_bytes, tensor_bytes
+from eagle3_spec.io.arrays import row_bytes, row_range_bytes
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FINAL_NORM, HEAD
@@ -37,8 +37,7 @@ class TargetTables:
         self.head = target.shared_tensor(HEAD)
 
     def _read_rows(self, table: StoredTensor, start: int, stop: int) -> Tensor:
-        row_size = table.nbytes // table.shape[0]
-        return _to_tensor(table, tensor_bytes(self._target.location.source, table, start * row_size, stop * row_size))
+        return _to_tensor(table, row_range_bytes(self._target.location.source, table, start, stop))
 
     def embed(self, tokens: Tensor) -> Tensor | None:
         if (table := self.embedding) is None:

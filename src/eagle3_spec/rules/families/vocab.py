@@ -27,9 +27,7 @@ def _usable_maps(run: Run) -> VocabMaps:
     layout = run.draft.layout
     if run.draft.maps.d2t is None and ("d2t" in layout.tensors or layout.spec.has_reduced_vocab):
         raise Blocked("d2t is missing or invalid")
-    if "vocab_size" in run.draft.parsed.invalid_keys and all(
-        implied.field != "vocab_size" for implied in layout.implied
-    ):
+    if "vocab_size" in run.draft.parsed.invalid_keys - {implied.field for implied in layout.implied}:
         raise blocked_by_key("vocab_size")
     return run.draft.maps
 
@@ -204,9 +202,8 @@ def map_agreement(run: Run) -> Iterator[Problem]:
         raise Blocked("t2d is invalid")
     # Without d2t, draft token i is target token i.
     targets = list(range(spec.vocab_size)) if maps.d2t is None and maps.t2d else maps.targets
-    is_unused_mask = (
-        not spec.has_reduced_vocab and not maps.kept
-    )  # with the full vocabulary, some trainers leave t2d all false
+    # With the full vocabulary, some trainers leave t2d all false.
+    is_unused_mask = not spec.has_reduced_vocab and not maps.kept
     if maps.t2d is None or maps.kept == targets or is_unused_mask:
         return
     hint = "Export both maps from the run that trained lm_head."
