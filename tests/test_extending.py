@@ -56,7 +56,8 @@ def test_a_toy_engine_owns_its_splits(toy, draft, target):
 
 
 def test_a_toy_engine_chooses_its_config_edits(toy, draft, target, tmp_path):
-    assert "--engine toy`" in only(draft.ids([0, 3, 7]).validate(target=target, engines=["toy"])).hint
+    hint = only(draft.ids([0, 3, 7]).validate(target=target, engines=["toy"])).hint
+    assert "`eagle3-spec fix DRAFT COPY --target TARGET --engine toy`" in hint
     fix_checkpoint(draft.folder, tmp_path / "out", target, ["toy"])
     assert json.loads((tmp_path / "out" / "config.json").read_text()) == draft.config | {"toy_taps": [1, 4, 8]}
     assert launch_command(tmp_path / "out", target, "toy").command

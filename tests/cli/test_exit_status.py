@@ -71,10 +71,7 @@ def test_a_target_that_no_engine_is_known_to_serve_gives_no_pass(draft, tmp_path
     with pytest.raises(CannotCheckError, match=r"Cannot tell whether any engine can.*The same is true of vLLM"):
         validate_checkpoint(draft.save(), target=target)
     report = validate_checkpoint(draft.folder, target=target, ignore=["engine-verdict"])
-    assert (
-        report.ok,
-        "verdicts did not count" in last_line(str(report)),
-    ) == (True, True)
+    assert (report.ok, "verdicts did not count" in last_line(str(report))) == (True, True)
 
 
 @pytest.mark.parametrize("name", ["DFlashDraftModel", "Qwen3DSparkModel", "MedusaModel"])
@@ -101,7 +98,8 @@ def test_an_unknown_module_outside_the_layer_is_not_passed(draft, target, change
 def test_a_wrong_split_and_a_tied_head_each_give_one_finding(draft, target):
     assert found(draft.validate(target=target, tp=3, engines=["sglang", "vllm"])) == ["tensor-parallel"]
     finding = only(draft.set(tie_word_embeddings=True).validate(target=target, engines=["sglang"]))
-    assert (finding.severity, "set tie_word_embeddings to false" in finding.hint) == ("error", True)
+    assert finding.severity == "error"
+    assert finding.hint.partition("Alternatively, ")[2].startswith("set tie_word_embeddings to false")
 
 
 def test_ignore_clears_the_verdicts_and_works_in_every_command(draft, target, cli, tmp_path):

@@ -19,6 +19,7 @@ def test_a_valid_draft_exits_0_and_says_what_was_not_checked(draft, cli):
     status, out, err = cli("validate", draft.save())
     assert (status, err) == (0, "")
     assert "parameters   55,872" in out
+    assert "55,872 (55,552 weights and 320 entries in the vocabulary" in cli("validate", draft.folder, "--verbose")[1]
     assert "a forward pass (--depth forward)" in out
     assert out.splitlines()[-1].startswith("PASSED: checked the config, the tensors and every weight")
 

@@ -37,8 +37,8 @@ def as_module(tensors):
 
 
 def outcome(report):
-    """Return the report without paths, line numbers and hints. Only the hints for a file can recommend `fix`."""
-    findings = [finding.model_copy(update={"line": None, "hint": ""}) for finding in report.findings]
+    """Return the report without the parts that only files have: paths and line numbers."""
+    findings = [finding.model_copy(update={"line": None}) for finding in report.findings]
     return report.model_copy(update={"source": "", "folder": None, "findings": findings})
 
 
@@ -54,7 +54,9 @@ def outcome(report):
         lambda draft: draft.speculators(),
     ],
 )
-def test_the_report_matches_the_report_for_the_saved_draft(draft, target, depth, change):
+def test_the_report_matches_the_report_for_the_saved_draft(draft, target, depth, change, monkeypatch):
+    # Only the hints for files recommend `fix`. Without that advice, every hint must be the same.
+    monkeypatch.setattr("eagle3_spec.commands.fix.advice.with_fix_advice", lambda result: result.report)
     saved = change(draft).validate(depth=depth, target=target)
     assert outcome(validate(draft.config, weights=draft.tensors, depth=depth, target=target)) == outcome(saved)
 

@@ -340,7 +340,8 @@ def test_each_of_an_engines_reasons_gets_its_own_sentence(draft, target):
     draft.set(norm_before_residual=True, norm_output=True, speculators_version="0.1")
     report = draft.validate(target=target, engines=["sglang@0.5.4"])
     first, second = (reason.removeprefix("SGLang ") for reason in report.engines["sglang@0.5.4"].reasons)
-    assert only(report).message.endswith(f" It {first}. SGLang also {second}.")
+    effect = "SGLang 0.5.4 would silently run this draft wrongly."
+    assert only(report).message == f"{effect} It {first}. SGLang also {second}."
 
 
 def test_one_run_reports_every_independent_problem(draft):

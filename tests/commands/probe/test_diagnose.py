@@ -135,7 +135,7 @@ def test_an_uncertain_gain_is_mentioned_without_a_command():
     current = Settings(taps=TAPS, rope_theta=1e4, own_embedding=False)
     reversed_taps = current.with_value("taps", TAPS[::-1])
     (note,) = unproven_gain(Recommendation(current, reversed_taps, reversed_taps, Estimate(0.3, 0.35, 12)))
-    assert ("better with taps [5, 3, 1]" in note, "eagle3-spec fix" in note) == (True, False)
+    assert ("may do better with taps [5, 3, 1]" in note, "eagle3-spec fix" in note) == (True, False)
 
 
 @pytest.mark.parametrize("diagnose", [[], ["--diagnose"]])
