@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from eagle3_spec.report.validation import Contract
 from eagle3_spec.spec.config.formats import TrainerFormat
@@ -17,12 +17,24 @@ from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensor_names import TensorNames
 from eagle3_spec.spec.tensors.packed import Tensors
 from eagle3_spec.spec.tensors.table import Row
+from eagle3_spec.spec.training_record import TrainingRecord
 
 if TYPE_CHECKING:
     from eagle3_spec.algorithms.training import Trainer
     from eagle3_spec.checkpoint.draft import Checkpoint
     from eagle3_spec.rules.registry import Rule
     from eagle3_spec.runtime.proposer import Proposer
+
+
+class TrainedValue(NamedTuple):
+    """A value that SpecForge trained with, although the config has another value or none."""
+
+    path: ConfigPath
+    value: Any
+    """`ABSENT` if SpecForge trained as if the config did not have the key."""
+    reason: str
+    ignored_setting: str | None = None
+    """The setting's name, if SpecForge ignores it and its own exporter still copies it."""
 
 
 class Algorithm(ABC):
@@ -80,6 +92,12 @@ class Algorithm(ABC):
 
     def parse(self, config: dict[str, Any], target: TargetSpec | None = None) -> DraftSpec:
         return self.build_spec(self.read_config(config), target)
+
+    def trained_values(
+        self, config: dict[str, Any], record: TrainingRecord, is_trained_config: bool
+    ) -> list[TrainedValue]:
+        """Return the changes that make the config describe what SpecForge trained, for a training state."""
+        return []
 
     def contract(self, draft: Checkpoint) -> Contract | None:
         """Return the lowest schema version (`--contract`) that the draft meets. The draft's config must be valid."""

@@ -6,29 +6,39 @@ from functools import cache
 from typing import Any
 
 from eagle3_spec.algorithms import DEFAULT_ALGORITHM, describe_other_model, find_algorithm
-from eagle3_spec.algorithms.base import Algorithm
+from eagle3_spec.algorithms.base import Algorithm, TrainedValue
 from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.sidefiles import side_map, side_quantisation
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.arrays import can_unpack, is_within_file, read_maps, read_vector
 from eagle3_spec.io.containers import Container
+from eagle3_spec.io.containers.specforge import STATE_FILE
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.jsondoc import JsonDocument
+from eagle3_spec.io.jsondoc import JsonDocument, parse_json
 from eagle3_spec.io.locate import Location, read_config_file
 from eagle3_spec.io.runs import nested_checkpoints
-from eagle3_spec.io.weights import Weights, nested_checkpoints_note, not_checked_note, read_weights, unsafe_pickles
+from eagle3_spec.io.weights import (
+    Weights,
+    is_training_state,
+    nested_checkpoints_note,
+    not_checked_note,
+    read_weights,
+    unsafe_pickles,
+)
 from eagle3_spec.report.validation import Contract, Parameters
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.paths import replaced
 from eagle3_spec.spec.tensors.match import Layout, match_tensors
 from eagle3_spec.spec.tensors.packed import as_matrices
 from eagle3_spec.spec.tensors.sizes import count_parameters
 from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
-from eagle3_spec.spec.tensors.table import HEAD, MAPS, usual_tensors
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS, usual_tensors
 from eagle3_spec.spec.tensors.unsupported import unknown_weights, unmerged_adapter, unsupported_storage
+from eagle3_spec.spec.training_record import TrainingRecord
 from eagle3_spec.spec.vocab import VocabMaps
-from eagle3_spec.wording import listing
+from eagle3_spec.wording import clip, listing
 
 
 class Blocked(Exception):
@@ -54,11 +64,17 @@ class Checkpoint:
 
     @cached_property
     def _config(self) -> JsonDocument | FileFault | None:
-        """The config, or the reason why it cannot be read. None if the config is in an unreadable weights file."""
+        """The config, or the reason why it cannot be read. None if there is no config file to blame.
+
+        That is the case if the config is in an unreadable weights file, or if a training state comes without a config.
+        """
         if self._config_is_in_weights:
             data = self._weights.config
             return None if data is None else JsonDocument(self.location.config_name, "{}", data, [])
-        if not self.location.is_config_only and self.location.config_name not in self.source.names:
+        if self.location.is_training_state:
+            if not self.location.config_name:
+                return None
+        elif not self.location.is_config_only and self.location.config_name not in self.source.names:
             return _missing_config(self.location)
         try:
             return read_config_file(self.location)
@@ -76,6 +92,33 @@ class Checkpoint:
     @property
     def weights(self) -> Weights | None:
         return self._weights if self.with_weights else None
+
+    @property
+    def training_record(self) -> TrainingRecord | None:
+        """What a training state records about its run. None for an export, or if the state cannot be read."""
+        return self._weights.training if self.location.is_training_state else None
+
+    @cached_property
+    def stored_config(self) -> bytes:
+        """The content of the config file, before any edit in memory."""
+        name = self.location.config_name
+        return self.location.original_config or self.source.read(name, 0, self.source.size(name))
+
+    @cached_property
+    def has_trained_config(self) -> bool:
+        """Whether a training state confirms that its run was started with this config."""
+        if not (self.training_record and self.document):
+            return False
+        stored = self.stored_config
+        return self.training_record.has_config(stored, parse_json(self.location.config_name, stored).data)
+
+    @cached_property
+    def trained_values(self) -> list[TrainedValue]:
+        """For a training state, the values that replace the config's in `parsed`, and so in the export."""
+        is_applied = self.location.original_config is not None  # `fix` applies them before it edits the config
+        if is_applied or not (self.training_record and self.document):
+            return []
+        return self.algorithm.trained_values(self.document.data, self.training_record, self.has_trained_config)
 
     @property
     def stored_tensors(self) -> dict[str, StoredTensor]:
@@ -97,7 +140,7 @@ class Checkpoint:
     def faults(self) -> list[FileFault]:
         if self._config is None:
             # At depth config, only config problems are reported, so a damaged header must count as one.
-            damage = ("file-corrupt", "file-truncated") if self._stops_at_config else ()
+            damage = ("file-corrupt", "file-truncated", "weights-missing") if self._stops_at_config else ()
             faults = self._weights.faults
             return [replace(fault, kind="config-syntax") if fault.kind in damage else fault for fault in faults]
         faults = list(self._config.faults) if isinstance(self._config, JsonDocument) else [self._config]
@@ -134,8 +177,10 @@ class Checkpoint:
     @cached_property
     def unsupported(self) -> str | None:
         """The reason why this draft's tensors cannot be checked, although they may be valid."""
+        if self._config is None and self.location.is_training_state and self._weights.complete:
+            return _ask_for_config(self.location, self.training_record)
         if not self.has_config:
-            return self._weights.unsupported if self._config_is_in_weights else None
+            return self._weights.unsupported if self._config is None else None
         if self.tensors:
             files = [] if self.location.chosen else self.source.names
             names = [*self.tensors, *(tensor.name for tensor in self._weights.shadowed)]
@@ -156,6 +201,8 @@ class Checkpoint:
 
     def blocked(self) -> Blocked:
         """Return the exception that explains why the config or the tensor layout is not available."""
+        if self._config is None and self.location.is_training_state:
+            return Blocked("no config was given for the training state")
         if self.unsupported:
             return Blocked("this variant is unsupported")
         if not self.has_config:
@@ -168,7 +215,10 @@ class Checkpoint:
     def parsed(self) -> ParsedConfig:
         if self.document is None or self.other_model_kind:
             raise self.blocked()
-        return self.algorithm.read_config(self.document.data)
+        config = self.document.data
+        for trained in self.trained_values:
+            config = replaced(config, trained.path, trained.value)
+        return self.algorithm.read_config(config)
 
     @cached_property
     def quantisation(self) -> dict[str, Any]:
@@ -308,6 +358,17 @@ class Checkpoint:
             return None
         return self.target_files.compare(name, self.source, tensor)
 
+    @property
+    def has_copied_embedding(self) -> bool:
+        """Whether the draft stores a copy of the target's embedding table, judging by a sample of its rows."""
+        if not (self.target and self.has_layout and EMBEDDING in self.layout.tensors):
+            return False
+        is_needed = self.layout.table[EMBEDDING].required or HEAD not in self.layout.tensors
+        if is_needed or self.parsed.data.get("embed_requires_grad") is True:  # training may have changed only some rows
+            return False
+        similarity = self.similarity(EMBEDDING)
+        return similarity is not None and similarity.same
+
     def same_vector(self, first: StoredTensor, second: StoredTensor) -> bool:
         """Return whether two norm weights hold the same values."""
         if (first.shape, first.dtype) != (second.shape, second.dtype) or len(first.shape) != 1:
@@ -324,7 +385,18 @@ def _missing_config(location: Location) -> FileFault:
         similar_files += [str(path.relative_to(folder)) for path in nested]
     listed = f" The folder has {listing(similar_files)}." if similar_files else ""
     hint = f"Give the folder that holds {name} and the weights, or add the draft's {name} to this one."
-    if "training_state.pt" in location.source.names:
-        export = "specforge export --to sglang --checkpoint FOLDER --draft-config CONFIG --output-dir NEW"
-        hint = f"Export the draft with `{export}`. This folder holds only SpecForge's training state."
+    training_files = list(filter(is_training_state, location.source.names))
+    if STATE_FILE in training_files and location.hub:
+        hint = "Publish an export, which `eagle3-spec fix` writes. To check the training state, add --draft-config."
+    elif STATE_FILE not in training_files and any(name.startswith("training_state_rank") for name in training_files):
+        listed = f" There is no {STATE_FILE} either, so SpecForge did not finish saving this checkpoint."
+        hint = "Use another checkpoint of the run."
     return FileFault("config-missing", name, f"There is no {name}.{listed}", hint)
+
+
+def _ask_for_config(location: Location, record: TrainingRecord | None) -> str:
+    used = f" The run used {clip(record.config.path, 300)}." if record and record.config else ""
+    return (
+        f"{location.label} is a SpecForge training state, which does not contain the draft's config.{used} Give that "
+        "config with --draft-config, or copy it into the run's folder as config.json."
+    )

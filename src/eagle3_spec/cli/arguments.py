@@ -1,6 +1,7 @@
 """The arguments and argument types that several commands share."""
 
 import argparse
+import json
 import re
 from pathlib import Path
 from typing import Any, get_args
@@ -11,7 +12,10 @@ from eagle3_spec.report.validation import FailOn
 
 ParserOrGroup = argparse.ArgumentParser | argparse._ArgumentGroup
 
-WEIGHTS_HELP = f"a draft's folder, a weights file in that folder, a GGUF file, or a Hub repository ({HUB_SYNTAX})"
+WEIGHTS_HELP = (
+    "a draft's folder, a weights file in that folder, a SpecForge checkpoint, a GGUF file, or a Hub repository "
+    f"({HUB_SYNTAX})"
+)
 SOURCE_HELP = f"{WEIGHTS_HELP}. A config file without weights also works"
 ENGINE_HELP = (
     f"NAME is one of {', '.join(ENGINES)}. VERSION is a release number or 'installed' (default: the newest known)"
@@ -27,6 +31,14 @@ def as_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_source(parser: ParserOrGroup) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+
+
+def add_draft_config(parser: ParserOrGroup) -> None:
+    text = (
+        "for a SpecForge training state, the config that the run was started with (default: the config.json in the "
+        "checkpoint's folder, or else in the run's folder)"
+    )
+    parser.add_argument("--draft-config", metavar="FILE", help=text)
 
 
 def add_target(parser: ParserOrGroup, required: bool = False) -> None:
@@ -56,6 +68,25 @@ def add_tp(parser: ParserOrGroup) -> None:
 
 def add_taps(parser: ParserOrGroup, purpose: str) -> None:
     parser.add_argument("--taps", type=tap_list, metavar="A,B,C", help=f"{purpose}. {TAPS_HELP}")
+
+
+def add_set(parser: ParserOrGroup, text: str) -> None:
+    parser.add_argument(
+        "--set", type=_key_and_value, action="append", default=[], dest="settings", metavar="KEY=VALUE", help=text
+    )
+
+
+def _key_and_value(text: str) -> tuple[str, Any]:
+    """Parse KEY=VALUE. The value is JSON in any letter case, or a single word such as silu."""
+    key, _, value = (part.strip() for part in text.partition("="))
+    try:
+        return key, json.loads(value.lower())
+    except (ValueError, RecursionError):
+        if re.fullmatch(r"[A-Za-z]\w*", value):
+            return key, value
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not of the form rope_theta=10000. The value must be a number, true, false, a word or JSON"
+        ) from None
 
 
 def add_format(parser: ParserOrGroup, formats: tuple[str, ...] = ("text", "json", "markdown")) -> None:

@@ -29,6 +29,7 @@ def add_probe_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help=f"{shared.WEIGHTS_HELP}. Give several drafts or a training run's folder to rank them",
     )
+    shared.add_draft_config(parser)
     add("--target", metavar="SOURCE", help="the target's folder or Hub repository. It is required without --server")
     add(
         "--engine",

@@ -4,13 +4,12 @@ Each function imports its command's code itself, so that one command does not lo
 """
 
 import argparse
-import json
 from pathlib import Path
-from typing import Any
 
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console
 from eagle3_spec.errors import EXIT_FAILED, EXIT_PASSED
+from eagle3_spec.io.locate import locate_all
 
 
 def add_fix_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +22,7 @@ def add_fix_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a folder that does not exist yet, or a new .json file if SOURCE is a config",
     )
+    shared.add_draft_config(parser)
     shared.add_target(parser)
     shared.add_engines(parser, "an engine that must be able to serve the copy (default: sglang and vllm)")
     shared.add_taps(parser, "the taps that the draft was trained on")
@@ -31,15 +31,7 @@ def add_fix_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="fc was trained with the taps in the order given to --taps: move its columns into ascending order",
     )
-    parser.add_argument(
-        "--set",
-        type=_key_and_value,
-        action="append",
-        default=[],
-        dest="settings",
-        metavar="KEY=VALUE",
-        help=f"change a setting in the copy. KEY is one of {', '.join(SETTABLE)}",
-    )
+    shared.add_set(parser, f"change a setting in the copy. KEY is one of {', '.join(SETTABLE)}")
     parser.add_argument(
         "--drop-embedding",
         action="store_true",
@@ -48,16 +40,6 @@ def add_fix_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the changes, but write nothing")
     shared.add_ignore(parser)
     shared.add_format(parser)
-
-
-def _key_and_value(text: str) -> tuple[str, Any]:
-    key, _, value = text.partition("=")
-    try:
-        return key.strip(), json.loads(value.lower())
-    except (ValueError, RecursionError):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not of the form rope_theta=10000. The value must be a number, true or false"
-        ) from None
 
 
 def run_fix(arguments: argparse.Namespace) -> int:
@@ -74,6 +56,7 @@ def run_fix(arguments: argparse.Namespace) -> int:
 def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("a", metavar="A", help=f"the earlier draft: {shared.SOURCE_HELP}")
     parser.add_argument("b", metavar="B", help="the later draft")
+    shared.add_draft_config(parser)
     shared.add_fail_on(parser, default="error")
     shared.add_format(parser)
 
@@ -90,6 +73,7 @@ def run_diff(arguments: argparse.Namespace) -> int:
 
 def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=shared.SOURCE_HELP)
+    shared.add_draft_config(parser)
     shared.add_target(parser)
     shared.add_tp(parser)
     parser.add_argument(
@@ -102,13 +86,15 @@ def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_inspect(arguments: argparse.Namespace) -> int:
-    from eagle3_spec.commands.inspect import describe_draft
+    from eagle3_spec.commands.inspect import check_headers, describe_draft
     from eagle3_spec.render.inspection import sheets_markdown, sheets_text
 
     hide_local_paths = arguments.format == "markdown"  # Markdown is for a model card, which must not show local paths
     sheets = [
-        describe_draft(source, arguments.target, arguments.tp, arguments.cached_tokens, hide_local_paths)
-        for source in arguments.sources
+        describe_draft(
+            check_headers(location, arguments.target, arguments.tp), arguments.cached_tokens, hide_local_paths
+        )
+        for location in locate_all(arguments.sources, draft_config=arguments.draft_config)
     ]
     console.show(arguments.format, sheets, sheets_text, sheets_markdown)
     return EXIT_PASSED

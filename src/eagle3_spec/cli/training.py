@@ -1,14 +1,20 @@
 """The commands for the time before training: init and synth."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 from eagle3_spec.algorithms import DEFAULT_ALGORITHM
+from eagle3_spec.algorithms.training import TRAINING_DATA, Step
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console
-from eagle3_spec.commands.init import propose
+from eagle3_spec.commands.init import ATTENTION_KINDS, Proposal, propose
+from eagle3_spec.commands.init.next_steps import next_steps
+from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import EXIT_PASSED
-from eagle3_spec.wording import size
+from eagle3_spec.wording import listing, size
+
+_USUAL_CONFIG_PATH = "draft/config.json"
 
 
 def add_init_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,22 +34,54 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         "--draft-vocab-size",
         type=shared.positive_number,
         metavar="N",
-        help="how many of the target's tokens the draft can propose (default: 32000)",
+        help="how many of the target's tokens the draft can propose (default: 32000, or all of them for TorchSpec)",
+    )
+    parser.add_argument(
+        "--attention",
+        choices=ATTENTION_KINDS,
+        help="mla is the multi-head latent attention of DeepSeek and Kimi, which needs --trainer torchspec (default: "
+        "standard, or the attention of --like)",
     )
     shared.add_taps(parser, "the taps to train on (default: an early, the middle and a late layer)")
+    shared.add_set(
+        parser,
+        "replace a chosen value, such as num_key_value_heads=4. A setting that the trainer would ignore is refused",
+    )
     shared.add_new_file(parser)
 
 
 def run_init(arguments: argparse.Namespace) -> int:
-    proposal = propose(arguments.target, arguments.like, arguments.trainer, arguments.draft_vocab_size, arguments.taps)
-    console.write_document(proposal.config, arguments.output)
-    start = f"Wrote {arguments.output}, a" if arguments.output else "This is a"
-    trainer = DEFAULT_ALGORITHM.trainers[arguments.trainer]
-    lines = [f"{start} {trainer.title} config for a draft of {proposal.parameters:,} parameters."]
-    lines += [f"  {reason}" for reason in proposal.reasons]
-    lines += [f"Caution: {caution}" for caution in proposal.cautions]
-    console.write_stderr("\n".join(lines))
+    arguments.settings = dict(arguments.settings)
+    options = shared.as_keywords(arguments)
+    output = options.pop("output")
+    proposal = propose(**options)
+    steps = next_steps(proposal, str(output or _USUAL_CONFIG_PATH))
+    console.write_document(proposal.config, output)
+    console.write_stderr("\n".join([*_describe(proposal, output), "", *_describe_steps(steps, output)]))
     return EXIT_PASSED
+
+
+def _describe(proposal: Proposal, output: Path | None) -> Iterator[str]:
+    title = proposal.trainer.title
+    start = f"Wrote {output}, a" if output else "This is a"
+    summary = f"{start} {title} config for a draft of {proposal.parameters:,} parameters."
+    if embedding := proposal.embedding_parameters:
+        summary += f" Of those, {embedding:,} are the target's embedding table, which {title} saves with the draft."
+    yield summary
+    yield from (f"  {reason}" for reason in proposal.reasons)
+    if proposal.changed_defaults:
+        yield proposal.changed_defaults
+    if engines := proposal.serving_engines:
+        yield f"{listing(engine_for(key).label for key in engines)} will serve the trained draft."
+    yield from (f"Caution: {caution}" for caution in proposal.cautions)
+
+
+def _describe_steps(steps: list[Step], output: Path | None) -> Iterator[str]:
+    config = "" if output else f"the config in {_USUAL_CONFIG_PATH} and "
+    yield f"Next steps, with {config}your chats in {TRAINING_DATA}:"
+    for number, step in enumerate(steps, 1):
+        yield f"{number}. {step.text}"
+        yield from (f"   {command}" for command in step.commands)
 
 
 def add_synth_arguments(parser: argparse.ArgumentParser) -> None:

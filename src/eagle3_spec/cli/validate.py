@@ -21,8 +21,9 @@ from eagle3_spec.errors import (
     SourceError,
     UsageError,
 )
-from eagle3_spec.io.locate import is_config_only, local_checkpoint
+from eagle3_spec.io.locate import is_config_only, local_checkpoint, locate
 from eagle3_spec.io.sources.hubname import without_credentials
+from eagle3_spec.io.training_states import given_config
 from eagle3_spec.report.validation import DEPTHS, Contract, Depth, Report
 from eagle3_spec.rules.selection import rule_names
 from eagle3_spec.spec.schemas import PROFILES
@@ -35,6 +36,7 @@ def add_validate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sources", nargs="*", metavar="SOURCE", help=f"{shared.SOURCE_HELP}, and so does the folder of a training run"
     )
+    shared.add_draft_config(parser)
     _add_serving_arguments(parser)
     checks = parser.add_argument_group("what to check")
     add = checks.add_argument
@@ -101,13 +103,14 @@ def run_validate(arguments: argparse.Namespace) -> int:
     run_folders = [path for source in given if source not in sources and (path := local_checkpoint(source))]
     settings_file = _settings_file(arguments, [*checkpoints, *run_folders])
     options = _options(arguments, read_settings(settings_file) if settings_file else None)
+    draft_configs = _draft_configs(sources, arguments.draft_config)
     if arguments.output:
         output.check_output(arguments.output, [*checkpoints, *_other_inputs(sources[0], options, settings_file)])
     reports = []
     has_usage_error = False
     for source in sources:
         try:
-            reports.append(_validate(source, options, arguments))
+            reports.append(_validate(source, options | {"draft_config": draft_configs.get(source)}, arguments))
         except (CannotCheckError, SourceError) as error:  # the other sources are still checked
             console.write_stderr(str(error))
             has_usage_error |= isinstance(error, SourceError)
@@ -123,6 +126,20 @@ def run_validate(arguments: argparse.Namespace) -> int:
             console.write_stderr(str(error))
             return _exit_status(reports) or EXIT_COULD_NOT_CHECK
     return EXIT_USAGE_ERROR if has_usage_error else _exit_status(reports)
+
+
+def _draft_configs(sources: list[str], draft_config: str | None) -> dict[str, str]:
+    """Return --draft-config for each source that is a training state. A run's folder may have exports too."""
+    if draft_config is None:
+        return {}
+    given_config(draft_config)  # report a missing file once, and not for each checkpoint
+    states = []
+    for source in sources:
+        with suppress(SourceError, CannotCheckError):
+            locate(source, draft_config=draft_config)
+            states.append(source)
+    # If no source is a training state, validating each of them reports that the flag does not apply.
+    return dict.fromkeys(states or sources, draft_config)
 
 
 def _validate(source: str, options: dict[str, Any], arguments: argparse.Namespace) -> Report:

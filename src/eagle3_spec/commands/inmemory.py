@@ -20,17 +20,21 @@ class HasDict(Protocol):
 ConfigLike = Mapping[str, Any] | HasDict
 
 
-def locate_draft(source: SourceLike | ConfigLike, weights: object, may_download: bool) -> Location:
+def locate_draft(
+    source: SourceLike | ConfigLike, weights: object, may_download: bool, draft_config: SourceLike | None
+) -> Location:
     """Return the draft's location. The config, the weights or both may be objects in memory instead of files."""
     if hasattr(source, "state_dict"):
         raise UsageError("The first argument must be the draft's config. Pass the module as weights=.")
     if isinstance(source, Mapping) and any(getattr(value, "ndim", 0) > 1 for value in source.values()):
         raise UsageError("The first argument must be the draft's config. Pass the state dict as weights=.")
+    if draft_config is not None and (weights is not None or isinstance(source, Mapping | HasDict)):
+        raise UsageError("draft_config is only for a training state on disk. Pass the config as the first argument.")
     if isinstance(source, Mapping | HasDict):
         config = source if isinstance(source, Mapping) else _as_saved(source.to_dict(), weights)
-        location = config_in_memory("config in memory", _as_json(config))
+        location = config_in_memory("config in memory", as_json(config))
     else:
-        location = locate(source, may_download=may_download and weights is None)
+        location = locate(source, may_download=may_download and weights is None, draft_config=draft_config)
     if weights is None:
         return location
     from eagle3_spec.runtime.inmemory import TensorSource, draft_tensors  # it imports torch
@@ -48,7 +52,7 @@ def _as_saved(config: object, weights: object) -> dict[str, Any]:
     return saved
 
 
-def _as_json(config: Mapping[str, Any]) -> dict[str, Any]:
+def as_json(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config as it would be read back from config.json."""
     try:
         return dict(json.loads(json.dumps(config, default=_json_value)))
@@ -74,7 +78,8 @@ def _json_value(value: object) -> object:
 def _config_bytes(location: Location) -> bytes:
     source = location.source
     name = location.config_name
-    if location.config_container or not (location.is_config_only or name in source.names):
+    has_config = bool(name) if location.is_training_state else location.is_config_only or name in source.names
+    if location.config_container or not has_config:
         raise UsageError(f"{location.label} has no {CONFIG}. When you pass weights=, give the draft's config first.")
     try:  # one byte over the limit is enough for the check to report that the config is too large
         return source.read(name, 0, min(source.size(name), MAX_CONFIG_BYTES + 1))

@@ -11,7 +11,7 @@ from eagle3_spec.engines import DEFAULT_ENGINES, ENGINES, engine_for
 from eagle3_spec.engines.checks import uneven_sizes
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.locate import SourceLike, locate
+from eagle3_spec.io.locate import Location, SourceLike, locate
 from eagle3_spec.report.inspection import COMPONENTS, Inspection, Memory, Origin, RopeSettings
 from eagle3_spec.report.launch import Launch
 from eagle3_spec.report.vocab import Script
@@ -20,7 +20,13 @@ from eagle3_spec.rules.families.vocab import FAMILY as VOCAB_FAMILY
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.paths import ConfigPath, pointer
-from eagle3_spec.spec.tensors.sizes import cache_bytes, count_parameters, counted_rows, weights_bytes
+from eagle3_spec.spec.tensors.sizes import (
+    cache_bytes,
+    count_parameters,
+    counted_rows,
+    target_cache_bytes,
+    weights_bytes,
+)
 from eagle3_spec.spec.tensors.table import Row, usual_tensors
 
 _SIZES = ("num_hidden_layers", "hidden_size", "target_hidden_size", "intermediate_size", "num_attention_heads")
@@ -28,7 +34,12 @@ _ORIGIN_LABELS = {"own": "its own", "tied": "tied", "target": "the target's"}
 
 
 def inspect_checkpoint(
-    source: SourceLike, target: SourceLike | None = None, tp: int | None = None, *, cached_tokens: int | None = None
+    source: SourceLike,
+    target: SourceLike | None = None,
+    tp: int | None = None,
+    *,
+    cached_tokens: int | None = None,
+    draft_config: SourceLike | None = None,
 ) -> Inspection:
     """Describe a draft: its architecture, taps, vocabulary, parameter counts and memory use.
 
@@ -43,6 +54,8 @@ def inspect_checkpoint(
             a command here.
         tp: The tensor-parallel size, which is used for the launch commands and for the memory on each GPU.
         cached_tokens: The number of tokens in the server's KV cache, which is used for the memory on each GPU.
+        draft_config: For a SpecForge training state, the config file that the run was started with. The default is
+            the config.json in the checkpoint's folder, or else in the run's folder.
 
     Returns:
         The description. `memory` is None unless `tp` or `cached_tokens` is given.
@@ -52,25 +65,31 @@ def inspect_checkpoint(
         InvalidCheckpointError: The files are too broken to describe.
         CannotCheckError: The draft could not be read, or is an unsupported variant.
     """
-    return describe_draft(source, target, tp, cached_tokens, hide_local_paths=False)
+    result = check_headers(locate(source, draft_config=draft_config), target, tp)
+    return describe_draft(result, cached_tokens, hide_local_paths=False)
 
 
-def describe_draft(
-    source: SourceLike, target: SourceLike | None, tp: int | None, cached_tokens: int | None, hide_local_paths: bool
-) -> Inspection:
-    """Do the work of `inspect_checkpoint`. A model card needs `hide_local_paths` for its launch commands."""
+def check_headers(location: Location, target: SourceLike | None, tp: int | None) -> CheckResult:
+    """Check the draft without its weights' values, against every engine that can load its file format."""
     check_positive("tp", tp)
-    check_positive("cached_tokens", cached_tokens)
     opened_target = None if target is None else open_target(target)
-    location = locate(source)
     engines = tuple(key for key in ENGINES if opened_target and ENGINES[key].can_serve(location.config_container))
     result = check(location, Options(location.header_depth, opened_target, engines, tp, report_verdicts=False))
-    if result.draft.parameters is None:  # errors are allowed, unless they prevent counting the parameters
+    # Errors are allowed, unless they prevent counting the parameters or show that the config is another draft's.
+    if result.draft.parameters is None or result.errors_from("trained-config"):
         result.report.raise_for_errors()
     if opened_target:
         result.raise_if_undecided()
+    return result
+
+
+def describe_draft(result: CheckResult, cached_tokens: int | None, hide_local_paths: bool) -> Inspection:
+    """Return the spec sheet of a checked draft. Text that gets published needs `hide_local_paths` for its commands."""
+    check_positive("cached_tokens", cached_tokens)
+    tp = result.options.tp
     memory = _memory_per_gpu(result.draft, tp or 1, cached_tokens or 0) if tp or cached_tokens else None
-    return _describe(result, {key: plan_launch(result, key, hide_local_paths) for key in engines}, memory)
+    launches = {key: plan_launch(result, key, hide_local_paths) for key in result.options.engines}
+    return _describe(result, launches, memory)
 
 
 def _describe(result: CheckResult, launches: dict[str, Launch], memory: Memory | None) -> Inspection:
@@ -101,7 +120,7 @@ def _describe(result: CheckResult, launches: dict[str, Launch], memory: Memory |
         taps=list(spec.taps) if spec.taps else None,
         vocab_size=spec.vocab_size,
         draft_vocab_size=spec.draft_vocab_size,
-        embedding=_ORIGIN_LABELS[embedding],
+        embedding="a copy of the target's" if draft.has_copied_embedding else _ORIGIN_LABELS[embedding],
         head=_ORIGIN_LABELS[head],
         parameters=count_parameters(spec, draft.complete_layout),
         components={label: size for label, size in by_component.items() if size},
@@ -121,6 +140,8 @@ def _describe(result: CheckResult, launches: dict[str, Launch], memory: Memory |
         weights_bytes=sum(tensor.nbytes for tensor in tensors),
         scripts=_scripts(result),
         memory=memory,
+        target_kv_cache_bytes_per_token=target_cache_bytes(spec, draft.target) if draft.target else None,
+        embedding_is_copy=draft.has_copied_embedding,
     )
 
 

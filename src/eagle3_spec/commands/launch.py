@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_positive
-from eagle3_spec.engines import engine_key
+from eagle3_spec.engines import engine_for, engine_key
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.flags import DRAFT_TOKENS, Serving
 from eagle3_spec.engines.verdicts import EngineResult
@@ -19,7 +19,7 @@ from eagle3_spec.rules.selection import ignored_rules
 from eagle3_spec.wording import show
 
 
-class _ModelArgument(NamedTuple):
+class ModelArgument(NamedTuple):
     """How the command refers to the draft or the target."""
 
     path: str
@@ -57,6 +57,12 @@ def launch_command(
     key = engine_key(engine)
     target_files = open_target(target)
     location = locate(source)
+    if location.is_training_state:
+        chosen = engine_for(key)
+        obstacle = (
+            f"{location.label} is a SpecForge training state. Export it with `eagle3-spec fix`, and serve the copy"
+        )
+        return Launch(engine=chosen.name, version=chosen.version, command=None, obstacles=[obstacle], notes=[])
     options = Options(
         location.default_depth,
         target_files,
@@ -89,8 +95,8 @@ def plan_launch(result: CheckResult, key: str, hide_local_paths: bool = False) -
         later_release = f"{engine.title} {engine_result.works_from} is the first later release that serves this draft."
         return launch(command=None, obstacles=obstacles, notes=[later_release] if engine_result.works_from else [])
     assert draft.target_files is not None
-    draft_argument = _model_argument(draft.location, "DRAFT", engine, hide_local_paths)
-    target_argument = _model_argument(draft.target_files.location, "TARGET", engine, hide_local_paths)
+    draft_argument = model_argument(draft.location, "DRAFT", engine, hide_local_paths)
+    target_argument = model_argument(draft.target_files.location, "TARGET", engine, hide_local_paths)
     serving = Serving(draft_argument.path, draft_argument.revision, target_argument.path, target_argument.revision)
     notes = [
         f"This command may not work: {engine.label} {issue.reason}." for issue in engine_result.issues_despite_flags
@@ -120,24 +126,26 @@ def _general_notes(result: CheckResult, engine_result: EngineResult) -> Iterator
         yield f"This command is based on the source code of {engine.title} {engine.release.version}, and is untested."
 
 
-def _model_argument(location: Location, placeholder: str, engine: Engine, hide_local_paths: bool) -> _ModelArgument:
+def model_argument(location: Location, placeholder: str, engine: Engine, hide_local_paths: bool) -> ModelArgument:
     """Return the path or Hub id that the engine should load, or a placeholder if the command cannot name the model."""
     hide_path = hide_local_paths and not location.hub
     if location.config_container and engine.can_serve(location.config_container):  # a single file, such as a GGUF
         folder = Path() if location.hub or hide_path else _folder(location)
-        return _ModelArgument(str(folder / location.config_name))
+        return ModelArgument(str(folder / location.config_name))
     if hide_path:
         replacement = f"the {placeholder.lower()}'s Hub id or folder"
+    elif location.is_training_state:
+        replacement = "the folder of the export, which `eagle3-spec fix` writes"
     elif location.hub and location.hub.file and engine.native_container is None:
         replacement = f"the path of a downloaded copy of {location.label}"
     elif location.config_name != CONFIG:
         replacement = f"the folder or Hub id that {location.config_name} belongs to"
     elif location.hub:
-        return _ModelArgument(location.hub.repo, None if location.hub.revision == "main" else location.source.revision)
+        return ModelArgument(location.hub.repo, None if location.hub.revision == "main" else location.source.revision)
     else:
         path = str(_folder(location))
-        return _ModelArgument(f"./{path}" if path.startswith("-") else path)  # so that it is not parsed as a flag
-    return _ModelArgument(placeholder, note=f"Replace {placeholder} with {replacement}.")
+        return ModelArgument(f"./{path}" if path.startswith("-") else path)  # so that it is not parsed as a flag
+    return ModelArgument(placeholder, note=f"Replace {placeholder} with {replacement}.")
 
 
 def _folder(location: Location) -> Path:

@@ -25,6 +25,7 @@ def validate_checkpoint(
     source: SourceLike | ConfigLike | None = None,
     *,
     weights: object = None,
+    draft_config: SourceLike | None = None,
     depth: Depth | None = None,
     device: str = "auto",
     profile: SourceLike | None = None,
@@ -44,11 +45,13 @@ def validate_checkpoint(
     An invalid draft does not raise an exception. Read `ok` on the report, or call its `raise_for_errors()`.
 
     Args:
-        source: The draft: a checkpoint folder, a weights file in one, a GGUF file, a config file or a Hub repository
-            (`hf://org/name[/subfolder][@revision]`). It can also be the config itself, as a mapping or as an object
-            with a `to_dict()` method.
+        source: The draft: a checkpoint folder, a weights file in one, a SpecForge training state, a GGUF file, a config
+            file or a Hub repository (`hf://org/name[/subfolder][@revision]`). It can also be the config itself, as a
+            mapping or as an object with a `to_dict()` method.
         weights: A torch module or a state dict, on any device, to check instead of the weights files. Nothing is
             written or changed. The name prefixes that wrappers such as DDP and `torch.compile` add are ignored.
+        draft_config: For a SpecForge training state, the config file that the run was started with. The default is
+            the config.json in the checkpoint's folder, or else in the run's folder.
         depth: How much to check. `config` reads only the config, `structure` adds the tensor names, shapes and
             vocabulary maps, `values` adds every weight, and `forward` adds a forward pass in torch. The default is
             `values` for a local checkpoint, `structure` for the Hub and `config` for a config without weights.
@@ -116,7 +119,7 @@ def validate_checkpoint(
     if depth is None and str(device) not in ("auto", "cpu"):  # only the forward pass uses a GPU
         depth = "forward"
     may_download = depth in ("values", "forward")
-    location = locate_draft(subject.source if config is None else config, weights, may_download)
+    location = locate_draft(subject.source if config is None else config, weights, may_download, draft_config)
     options = Options(
         depth=depth or location.default_depth,
         target=None if subject.target is None else open_target(subject.target),

@@ -47,7 +47,8 @@ def load_tensors(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, parame
     """Match the stored tensors to the engine's parameters. Raise `EngineFailure` if the engine crashes on one."""
     loaded = {}
     for tensor in draft.tensors_to_load:
-        if not engine.reads_file(tensor.file, draft):
+        # A training state is checked as its export, whose file every engine reads.
+        if not (draft.location.is_training_state or engine.reads_file(tensor.file, draft)):
             continue
         try:
             name = engine.parameter_for(tensor.name, in_engine, parameters)

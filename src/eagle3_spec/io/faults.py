@@ -13,7 +13,10 @@ _WeightsKind = Literal["file-truncated", "file-corrupt", "unsafe-pickle", "shard
 FaultKind = Literal["config-missing", "weights-missing", "gguf-tokenizer"] | _AnyFileKind | _WeightsKind
 
 FETCH_AGAIN = "Download or export the file again."
-EXPORT_HINT = "Export the draft with its trainer's export command, and validate the folder that it writes."
+EXPORT_HINT = (
+    "Export the draft with its trainer's export command, and validate the folder that it writes. Only SpecForge's "
+    "training_state.pt can be checked as it is, and `eagle3-spec fix` exports it."
+)
 SNIFF_BYTES = 256  # enough of a file's start to recognise its type
 
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +10,14 @@ from typing import Any
 
 from eagle3_spec.errors import CannotCheckError, SourceError
 from eagle3_spec.io.containers import CONTAINERS, Container, container_of, holds_config
-from eagle3_spec.io.jsondoc import JsonDocument, read_json
+from eagle3_spec.io.containers.specforge import STATE_FILE, is_specforge_state
+from eagle3_spec.io.jsondoc import MAX_CONFIG_BYTES, JsonDocument, read_json
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.io.sources.hubname import HubName, parse_hub_name, without_credentials
 from eagle3_spec.io.sources.local import LocalSource
-from eagle3_spec.io.sources.virtual import MemorySource, Subfolder
-from eagle3_spec.io.weights import is_weight_file, single_file_models
+from eagle3_spec.io.sources.virtual import MemorySource, Subfolder, WithFile
+from eagle3_spec.io.training_states import config_near, given_config, has_only_state, step_folders
+from eagle3_spec.io.weights import has_model_files, is_weight_file, single_file_models
 from eagle3_spec.report.validation import Depth
 from eagle3_spec.wording import clip, listing, printable
 
@@ -32,13 +34,26 @@ class Location:
     """The path or address as the user wrote it, for messages."""
     source: Source
     config_name: str = CONFIG
+    """For a training state, this is a path relative to the state's folder, or empty if no config was found."""
     chosen: str | None = None
     """The weights file that the user named, if any."""
     is_config_only: bool = False
     hub: HubName | None = None
     """The Hub repository, if any. Its `file` is the subfolder that holds the model."""
     other_models: tuple[str, ...] = ()
-    """If a single-file model, such as a GGUF, was picked from a folder: the others there, and any config.json."""
+    """If a single-file model, such as a GGUF, was picked from a folder: the others there, and any config.json.
+
+    If the newest checkpoint was picked from a SpecForge run: the run's other checkpoints.
+    """
+    draft_config: str | None = None
+    """The value of --draft-config, which only a training state can have."""
+    original_config: bytes | None = None
+    """The config file as it is stored, if `source` has an edited version of it."""
+
+    @property
+    def is_training_state(self) -> bool:
+        """Whether the weights are in a SpecForge training state, which no engine can load."""
+        return self.chosen is not None and is_specforge_state(self.chosen)
 
     @property
     def folder(self) -> Path | None:
@@ -70,12 +85,83 @@ class Location:
         return "structure" if self.source.revision else "values"
 
 
-def locate(reference: SourceLike, may_download: bool = False, is_draft: bool = True) -> Location:
+def locate(
+    reference: SourceLike, may_download: bool = False, is_draft: bool = True, draft_config: SourceLike | None = None
+) -> Location:
     """Return the location of a folder, a file or a Hub repository.
 
     With `may_download`, a whole file is downloaded if the server ignores Range requests. `is_draft` says whether to
-    pick the draft or the target from a folder of single-file models.
+    pick the draft or the target from a folder of single-file models. `draft_config` is the config of a training state.
     """
+    (location,) = locate_all([reference], may_download, is_draft, draft_config)
+    return location
+
+
+def locate_all(
+    references: Sequence[SourceLike],
+    may_download: bool = False,
+    is_draft: bool = True,
+    draft_config: SourceLike | None = None,
+) -> list[Location]:
+    """Locate several models. `draft_config` applies to the training states among them, and there must be one."""
+    locations = [_locate(reference, may_download, is_draft) for reference in references]
+    if is_draft:
+        locations = [_as_training_state(location, draft_config) for location in locations]
+    if draft_config is not None and not any(location.is_training_state for location in locations):
+        problem = f"{listing(location.label for location in locations)} has no SpecForge training state ({STATE_FILE})."
+        hint = f"Remove --draft-config, because an exported draft is always served with its own {CONFIG}."
+        raise SourceError(printable(f"{problem} {hint}"))
+    return locations
+
+
+def _as_training_state(location: Location, draft_config: SourceLike | None) -> Location:
+    """Return the location of the training state and its config. Return any other draft's location unchanged."""
+    if location.chosen is None and not location.is_config_only:
+        location = _pick_training_state(location, draft_config is not None)
+    if not location.is_training_state:
+        return location
+    folder = location.source.folder if isinstance(location.source, LocalSource) and not location.hub else None
+    if draft_config is None:
+        if folder is None:
+            has_own_config = CONFIG in location.source.names and not has_model_files(location.source.names)
+            return replace(location, config_name=CONFIG if has_own_config else "")
+        config = config_near(folder)
+    else:
+        config = given_config(draft_config)
+        location = replace(location, draft_config=os.fsdecode(draft_config))
+    if config is None:
+        return replace(location, config_name="")
+    if folder is None:
+        return replace(location, source=WithFile(location.source, CONFIG, _read_start(config)))
+    return replace(location, config_name=os.path.relpath(config.parent.resolve() / config.name, folder.resolve()))
+
+
+def _pick_training_state(folder: Location, has_draft_config: bool) -> Location:
+    """Choose the folder's training state, or the newest one in a run's folder, unless it has exported weights."""
+    if folder.hub or not isinstance(folder.source, LocalSource):
+        # A published repository that has only a training state is broken, unless the user asks about that state.
+        names = folder.source.names if has_draft_config else []
+        is_state = STATE_FILE in names and not has_model_files(names)
+        return replace(folder, chosen=STATE_FILE) if is_state else folder
+    if has_only_state(folder.source.folder):
+        return replace(folder, chosen=STATE_FILE)
+    if not (steps := step_folders(folder.source.folder)):
+        return folder
+    *older, newest = steps
+    label = str(Path(folder.label, newest.name))
+    return Location(label, LocalSource(newest), chosen=STATE_FILE, other_models=tuple(step.name for step in older))
+
+
+def _read_start(config: Path) -> bytes:
+    """Read a config file. One byte over the limit is enough for the check to report that it is too large."""
+    try:
+        with config.open("rb") as file:
+            return file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise SourceError(printable(f"{config} cannot be read: {error.strerror}. Check its permissions.")) from None
+
+
+def _locate(reference: SourceLike, may_download: bool, is_draft: bool) -> Location:
     if not isinstance(reference, str | os.PathLike) or not (label := os.fsdecode(reference)) or "\0" in label:
         raise SourceError(f"A source must be a folder, a file or a Hub repository, not {clip(repr(reference))}.")
     path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises for an unknown user)

@@ -13,17 +13,17 @@ from pathlib import Path
 
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.containers import holds_config
+from eagle3_spec.io.containers.specforge import STATE_FILE
 from eagle3_spec.io.locate import CONFIG
 from eagle3_spec.io.sources.local import LocalSource
-from eagle3_spec.io.weights import is_single_file_draft, is_training_state, is_weight_file
+from eagle3_spec.io.training_states import has_export, has_only_state
+from eagle3_spec.io.weights import is_exported_weights, is_single_file_draft, is_training_state, is_weight_file
 from eagle3_spec.wording import printable
 
 _STEP = r"(?:epoch|checkpoint|ckpt|(?:global[-_]?)?step|iter|iteration)[-_=]?[0-9]+"
 _HAS_STEP = re.compile(rf"(?:^|[-_.]){_STEP}", re.IGNORECASE)
 _NAMED_SAVE = r"(?:(?:checkpoint|ckpt|model)[-_])?(?:final|best|last|latest)(?:[-_](?:checkpoint|ckpt|model))?"
 _CHECKPOINT_NAME = re.compile(rf"{_STEP}(?:[-_]{_STEP})*|{_NAMED_SAVE}", re.IGNORECASE)
-# A run also saves other tensor files, such as its vocabulary map, so only these names count as a draft's weights.
-_DRAFT_WEIGHTS = re.compile(r"(?:pytorch_)?model(?:-[0-9]+-of-[0-9]+)?\.(?:safetensors|bin|pt)(?:\.index\.json)?")
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ def _find_checkpoints(run: Path, label: str) -> RunFolder:
     # An incomplete draft at the top level may be a failed final save, so it is validated too.
     has_top_draft = not has_only_single_files and _has_draft_files(run)
     is_run = has_top_draft or single_files or any(map(_has_checkpoint_name, subfolders))
+    if any(map(has_only_state, draft_folders)) and not (has_export(run) or has_only_state(run)):
+        has_top_draft = False  # a config.json without weights is the config of the training states
     if not (draft_folders and is_run):
         return RunFolder()
 
@@ -123,9 +125,10 @@ def _find_draft_folder(checkpoint: Path) -> Path:
 
 
 def _has_draft_files(folder: Path) -> bool:
-    """Return whether the folder has a draft's weights or config, or is a numbered save of the training state."""
+    """Return whether the folder has a draft's weights or config, or is a save of the training state."""
     names = [path.name for path in folder.glob("*")]
-    if any(map(_DRAFT_WEIGHTS.fullmatch, names)) or (_is_numbered(folder) and any(map(is_training_state, names))):
+    has_state = STATE_FILE in names or (_is_numbered(folder) and any(map(is_training_state, names)))
+    if has_state or any(map(is_exported_weights, names)):
         return True
     try:
         if not (folder / CONFIG).is_file():

@@ -1,18 +1,20 @@
 """Pick a folder's weights files in the same way as the engines, and list the tensors in them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from eagle3_spec.algorithms import is_draft_name
 from eagle3_spec.io.containers import CONTAINERS, SAFETENSORS, Container, container_of, holds_config
 from eagle3_spec.io.containers.base import Checksum, Contents
+from eagle3_spec.io.containers.specforge import is_specforge_state
 from eagle3_spec.io.faults import EXPORT_HINT, FileFault, UnsupportedFile, over_limit
 from eagle3_spec.io.jsondoc import read_json
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.spec.tensors.stored import MAX_TENSORS, StoredTensor
+from eagle3_spec.spec.training_record import TrainingRecord
 from eagle3_spec.spec.vocab import MAP_FILES
 from eagle3_spec.wording import clip, count, listing, names_are
 
@@ -21,6 +23,7 @@ _SKIPPED_BY_ENGINES = ("training_args.bin", "optimizer.bin", "optimizer.pt", "sc
 _TRAINING_STATE = re.compile(r"training_state.*\.pt|.*(optim|scheduler|model)_state.*\.pt|.*\.(distcp|ckpt)")
 # The files that a trainer saves next to the weights, so that it can resume.
 _OPTIMISER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state)[^/]*\.(pt|pth|bin)")
+_EXPORTED_WEIGHTS = re.compile(r"(?:pytorch_)?model(?:-[0-9]+-of-[0-9]+)?\.(?:safetensors|bin|pt)(?:\.index\.json)?")
 _SHARD = re.compile(r"(?P<prefix>.*-)(?P<number>[0-9]{5})(?P<suffix>-of-(?P<total>[0-9]{5})\..*)")
 _SAVE_AGAIN = "Save the checkpoint again, so that the index and the shards agree."
 _COPY_ALL = "Download or copy every shard."
@@ -50,6 +53,7 @@ class Weights:
     checksums: list[Checksum] = field(default_factory=list)
     config: dict[str, Any] | None = None
     """The config, if the weights file holds it."""
+    training: TrainingRecord | None = None
 
     def add_unreadable(self, fault: FileFault) -> None:
         self.faults.append(fault)
@@ -64,6 +68,11 @@ def is_weight_file(name: str) -> bool:
 def is_training_state(name: str) -> bool:
     """Return whether this is a raw training checkpoint, which holds both the weights and the trainer's state."""
     return _TRAINING_STATE.fullmatch(name) is not None
+
+
+def is_exported_weights(name: str) -> bool:
+    """Return whether this is a draft's weights file. A run also saves other tensor files, such as a vocabulary map."""
+    return _EXPORTED_WEIGHTS.fullmatch(name) is not None
 
 
 def read_contents(source: Source, name: str) -> Contents:
@@ -87,7 +96,7 @@ def read_weights(source: Source, chosen: str | None = None) -> Weights:
     except FileFault as fault:
         weights.add_unreadable(fault)
     # A single-file model is usually published next to other versions of itself, so those are not reported here.
-    if files and not container.holds_config:
+    if files and not container.holds_config and not weights.training:
         weights.faults += _report_other_weights(source, container, files)
     # Do not blame the draft for files that are missing from the Hub's cache. They may never have been downloaded.
     missing = [fault for fault in weights.faults if fault.kind in ("weights-missing", "shard-index")]
@@ -146,8 +155,8 @@ def is_single_file_draft(source: Source, name: str) -> bool:
 def unsafe_pickles(source: Source, chosen: str | None, already_read: list[str]) -> list[FileFault]:
     """Return a fault for each unsafe pickle that some loader would open, even if it is not part of the draft."""
     _, loaded = _files_to_load(source, chosen)
-    if any(name.endswith(".pt") for name in loaded):  # the engines then load every .pt file
-        loaded += MAP_FILES
+    if any(name.endswith(".pt") and not is_specforge_state(name) for name in loaded):
+        loaded += MAP_FILES  # the engines then load every .pt file
     faults = []
     for name in source.names:
         container = container_of(name)
@@ -164,13 +173,21 @@ def unsafe_pickles(source: Source, chosen: str | None, already_read: list[str]) 
 
 def _model_files(source: Source) -> list[str]:
     """Return the weights files, without separate vocabulary maps and raw training checkpoints."""
-    names = (name for name in source.names if is_weight_file(name) and name not in MAP_FILES)
-    return [name for name in names if not is_training_state(name)]
+    return list(filter(_is_model_file, source.names))
+
+
+def _is_model_file(name: str) -> bool:
+    return is_weight_file(name) and name not in MAP_FILES and not is_training_state(name)
+
+
+def has_model_files(names: Iterable[str]) -> bool:
+    """Return whether a checkpoint's folder has weights that an engine would load, under any name."""
+    return any(_is_model_file(name) and not _OPTIMISER_STATE.fullmatch(name) for name in names)
 
 
 def _files_to_load(source: Source, chosen: str | None) -> tuple[Container, list[str]]:
     """Return the file format and the files that the engines load: all files of the first format that is present."""
-    if chosen and (container := container_of(chosen)) and container.holds_config:
+    if chosen and (container := container_of(chosen)) and (container.holds_config or is_specforge_state(chosen)):
         return container, [chosen]
     names = [name for name in _model_files(source) if not holds_config(name)]
     if chosen and chosen not in names:
@@ -224,6 +241,7 @@ def _read_file(source: Source, weights: Weights, name: str) -> list[StoredTensor
     weights.checksums += contents.checksums
     weights.metadata = weights.metadata or contents.metadata
     weights.config = contents.config
+    weights.training = contents.training
     if len(weights.tensors) + len(weights.shadowed) + len(contents.tensors) > MAX_TENSORS:
         raise over_limit(name, "adds too many tensors", f"{MAX_TENSORS:,}")
     return contents.tensors

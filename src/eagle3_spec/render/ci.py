@@ -1,6 +1,7 @@
 """The report formats that CI systems read: GitHub annotations, JUnit XML and SARIF 2.1.0."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -172,5 +173,6 @@ def _repository_location(report: Report, finding: Finding, root: Path) -> tuple[
     if report.folder is None:
         return None
     in_weights = finding.file is None or (container_of(finding.file) and not holds_config(finding.file))
-    path = Path(report.folder, "config.json" if in_weights else str(finding.file))
+    # The config of a training state is outside its folder, so its path starts with "..".
+    path = Path(os.path.normpath(Path(report.folder, "config.json" if in_weights else str(finding.file))))
     return path.relative_to(root) if path.is_relative_to(root) else path, finding.line or 1

@@ -15,6 +15,7 @@ from eagle3_spec.wording import count, size
 _DIFFERS = "≠"
 _LABEL_WIDTH = 27
 _ABSENT = "–"
+_DROP_EMBEDDING = ", which `eagle3-spec fix --drop-embedding` removes"
 
 
 def _differ(cells: list[str]) -> bool:
@@ -42,6 +43,8 @@ def _parameters(sheet: Inspection, largest: int, bar_width: int) -> dict[str, st
 def _memory(sheet: Inspection) -> dict[str, str]:
     cells = {} if sheet.weights_bytes is None else {"weights": size(sheet.weights_bytes)}
     cells["KV cache"] = f"{sheet.kv_cache_bytes_per_token:,} bytes/token"
+    if target_bytes := sheet.target_kv_cache_bytes_per_token:
+        cells["KV cache"] += f", {sheet.kv_cache_bytes_per_token / target_bytes:.0%} of the target's {target_bytes:,}"
     if (memory := sheet.memory) is None:
         return cells
     if not memory.splits:
@@ -81,7 +84,7 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
             **({"taps": str(sheet.taps)} if sheet.taps else {}),
             "draft vocabulary": vocabulary,
             **({"scripts": describe_scripts(sheet.scripts)} if sheet.scripts else {}),
-            "embedding": sheet.embedding + assumed,
+            "embedding": sheet.embedding + (_DROP_EMBEDDING if sheet.embedding_is_copy else assumed),
             "lm_head": sheet.head + assumed,
         },
         "Parameters": _parameters(sheet, largest, bar_width),

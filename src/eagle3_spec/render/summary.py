@@ -20,6 +20,7 @@ _CHECKED_AT_DEPTH = {
     "forward": "checked the config, the tensors and every weight, and ran the draft",
 }
 _EFFECTS = {"fails": "cannot serve this draft", "degrades": "would silently run this draft wrongly"}
+_EXPORT_FIRST = "The engines cannot load a training state, so export it with `eagle3-spec fix`."
 
 
 def status(report: Report) -> str:
@@ -56,6 +57,8 @@ def _limits_of_pass(report: Report) -> Iterator[str]:
         yield f"Ignored the findings of {ignored}."
     if problems := _engine_problems(report):
         yield f"{problems}."
+    if report.training_state:
+        yield _EXPORT_FIRST
     if report.target is None:
         yield "No target was given, so this does not show that an engine will serve the draft."
     elif report.passed_for == []:  # None would mean a report from an older release

@@ -84,6 +84,14 @@ class Inspection(Result):
         description="The draft vocabulary's tokens by script. Null without weights, or if the target's tokenizer is "
         "not on this machine.",
     )
+    target_kv_cache_bytes_per_token: int | None = Field(
+        default=None,
+        description="The target's key/value cache for one token, in the draft's dtype. Only layers that attend to the "
+        "whole context count. Null without a target.",
+    )
+    embedding_is_copy: bool = Field(
+        default=False, description="True if the draft stores an embedding table whose sampled rows equal the target's."
+    )
     memory: Memory | None = Field(
         default=None, description="The memory on each GPU. Null unless tp or cached_tokens is given."
     )

@@ -156,6 +156,10 @@ class Report(Result):
         description="A z-score for how much more lm_head's rows resemble the target's rows for the same tokens than "
         "chance would give. Near 0 means no match, and 6 or more is a clear match. Null if it was not measured.",
     )
+    training_state: bool = Field(
+        default=False,
+        description="True for a SpecForge training state. No engine loads it, so the verdicts apply to its export.",
+    )
     target: Text | None = Field(default=None, description="The target, as it was given.")
     engines: dict[str, Verdict] = Field(default={}, description="The verdicts of sglang, vllm and any named engine.")
 

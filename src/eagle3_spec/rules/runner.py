@@ -131,7 +131,8 @@ def _record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFindi
         # The rule's effect applies only to problems that have the rule's own severity.
         default_effect = rule.effect if problem.severity in (None, rule.severity) else None
         effect = None if problem.effect == "none" else problem.effect or default_effect
-        subject = dotted(problem.path) if problem.path else next(iter(problem.tensors), "the weights")
+        whole = "the config" if rule.depth == "config" else "the weights"
+        subject = dotted(problem.path) if problem.path else next(iter(problem.tensors), whole)
         container = run.draft.location.config_container
         if container and rule.family.name not in ("files", "target"):
             hint += f" To change a {container.title}, correct the original checkpoint and convert it again."
@@ -218,6 +219,7 @@ def _build_report(run: Run, outcomes: dict[str, _Outcome], read_failure: str | N
         skipped=[outcome.skip for outcome in outcomes.values() if outcome.skip],
         forward=run.forward,
         head_evidence=run.head_evidence,
+        training_state=draft.location.is_training_state,
         target=options.target.location.label if options.target else None,
         engines={key: engine_result.verdict() for key, engine_result in run.engine_results.items()},
     )

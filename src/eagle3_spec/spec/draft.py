@@ -20,6 +20,9 @@ Taps = tuple[int, ...]
 # A config can set any head size. This limit keeps an absurd one from making `computation` slow.
 _MAX_ROTARY_WIDTH = 4096
 
+MLA_SIZES = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+STANDARD_ATTENTION_SIZES = ("num_key_value_heads", "head_dim")
+
 
 def shifted(ids: Taps, by: int = 1) -> Taps:
     return tuple(index + by for index in ids)
@@ -154,8 +157,7 @@ class DraftSpec(DecoderSettings):
     @property
     def attention_sizes(self) -> tuple[str, ...]:
         """The fields that set the sizes of this draft's attention, apart from num_attention_heads."""
-        mla_sizes = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-        return mla_sizes if self.mla else ("num_key_value_heads", "head_dim")
+        return MLA_SIZES if self.mla else STANDARD_ATTENTION_SIZES
 
     @property
     def uses_default_taps(self) -> bool:

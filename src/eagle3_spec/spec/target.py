@@ -47,6 +47,21 @@ class OutputStage:
 
 
 @dataclass(frozen=True)
+class TargetCache:
+    """The part of a target's KV cache that grows with the context."""
+
+    layers: int
+    """The number of layers that attend to the whole context."""
+    kv_heads: int
+    values_per_kv_head: int
+    """The number of values that one layer caches for one token and one key/value head."""
+
+    @property
+    def values_per_token(self) -> int:
+        return self.layers * self.kv_heads * self.values_per_kv_head
+
+
+@dataclass(frozen=True)
 class TargetSpec:
     """The sizes and features of a target model."""
 
@@ -59,6 +74,8 @@ class TargetSpec:
     vocab_size: int
     heads: int | None
     head_dim: int | None
+    cache: TargetCache | None
+    """None if the config does not give the attention's sizes."""
     dtype: str | None
     context: int
     original_context: int | None
@@ -103,6 +120,7 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         raise NotATarget
     scaling_type = _scaling_type(text)
     heads = first_positive_int(text, "num_attention_heads", "n_head")
+    head_dim = first_positive_int(text, "head_dim") or (hidden_size // heads if heads else None)
     dtype = text.get("dtype") or text.get("torch_dtype")
     quantisation = (side_settings or {}) | _object(text, "quantization_config")
     early_vision = _object(text, "vision_config").get("deepstack_visual_indexes")
@@ -114,7 +132,8 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         heads=heads,
-        head_dim=first_positive_int(text, "head_dim") or (hidden_size // heads if heads else None),
+        head_dim=head_dim,
+        cache=_cache(text, layers, heads, head_dim) if heads and head_dim else None,
         dtype=DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else None,
         context=context_length(text),
         original_context=first_positive_int(text, "original_max_position_embeddings"),
@@ -151,6 +170,23 @@ def _listed_layers(text: dict[str, Any]) -> int | None:
     """Count the layers of a hybrid model whose config only lists the type of each layer."""
     lists = (text.get(key) for key in ("layers_block_type", "hybrid_override_pattern", "layer_types"))
     return next((len(types) for types in lists if isinstance(types, list | str)), None)
+
+
+def _cache(text: dict[str, Any], layers: int, heads: int, head_dim: int) -> TargetCache:
+    cache_layers = _full_attention_layers(text, layers)
+    if rank := first_positive_int(text, "kv_lora_rank"):  # MLA caches the latent and one rotary key
+        return TargetCache(cache_layers, 1, rank + (first_positive_int(text, "qk_rope_head_dim") or 0))
+    kv_heads = first_positive_int(text, "num_key_value_heads", "num_attention_groups") or heads
+    return TargetCache(cache_layers, kv_heads, 2 * head_dim)
+
+
+def _full_attention_layers(text: dict[str, Any], layers: int) -> int:
+    """Count the layers that attend to the whole context. If none does, every layer counts."""
+    keys = ("layer_types", "layers_block_type", "hybrid_override_pattern", "hybrid_layer_pattern")
+    kinds = next((text[key] for key in keys if text.get(key)), None)
+    if not isinstance(kinds, list | str):
+        return layers
+    return sum(kind in ("full_attention", "attention", "*", 0) for kind in kinds[:layers]) or layers
 
 
 def _output_stage(text: dict[str, Any], hidden_size: int) -> OutputStage:

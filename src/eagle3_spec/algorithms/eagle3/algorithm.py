@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from eagle3_spec.algorithms.base import Algorithm
-from eagle3_spec.algorithms.eagle3 import identity, parse
+from eagle3_spec.algorithms.base import Algorithm, TrainedValue
+from eagle3_spec.algorithms.eagle3 import identity, parse, specforge
 from eagle3_spec.algorithms.eagle3.config import PORTABLE_CLASSES
 from eagle3_spec.algorithms.eagle3.config_v1 import ConfigV1, features_beyond_v1
 from eagle3_spec.algorithms.eagle3.formats import FORMATS, GGUF_ARCHITECTURE
@@ -20,6 +20,7 @@ from eagle3_spec.spec.paths import ConfigPath
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors.packed import Tensors
 from eagle3_spec.spec.tensors.table import Row
+from eagle3_spec.spec.training_record import TrainingRecord
 
 if TYPE_CHECKING:
     from eagle3_spec.algorithms.training import Trainer
@@ -66,6 +67,12 @@ class Eagle3(Algorithm):
 
     def build_spec(self, parsed: ParsedConfig, target: TargetSpec | None) -> DraftSpec:
         return parse.build_spec(self, parsed, target)
+
+    def trained_values(
+        self, config: dict[str, Any], record: TrainingRecord, is_trained_config: bool
+    ) -> list[TrainedValue]:
+        parsed = parse.read_config(config)
+        return list(specforge.trained_values(parsed, parse.build_spec(self, parsed, None), record, is_trained_config))
 
     def contract(self, draft: Checkpoint) -> Contract:
         parsed = draft.parsed

@@ -7,9 +7,10 @@ from eagle3_spec.algorithms.eagle3.config_v1 import ConfigV1, features_beyond_v1
 from eagle3_spec.algorithms.eagle3.formats import format_of, trainer_id_offsets
 from eagle3_spec.algorithms.eagle3.parse import aux_counts, id_lists
 from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY, as_eagle3
+from eagle3_spec.algorithms.eagle3.specforge import contradicts, recorded_taps
 from eagle3_spec.algorithms.eagle3.tensors import is_numbered_midlayer
 from eagle3_spec.rules.context import Run, Skipped
-from eagle3_spec.rules.families import config, fields, target, tensors
+from eagle3_spec.rules.families import config, fields, target, tensors, training
 from eagle3_spec.rules.registry import Problem, Rule, rules_in
 from eagle3_spec.spec.config.parse import violations_of
 from eagle3_spec.spec.paths import ABSENT, ConfigPath, dotted, lookup
@@ -50,6 +51,40 @@ def contract_version(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, violation.path, expected=violation.requirement, actual=actual)
     if not violations and (features := features_beyond_v1(run.draft)):
         yield Problem(f"The draft has {listing(features)}, which contract v1 does not allow.", hint, ("architectures",))
+
+
+@Rule(
+    "trained-taps",
+    training.FAMILY,
+    "error",
+    "config",
+    after=("trained-config",),
+    effect="degrades",
+    fixable="with --taps",
+)
+def trained_taps(run: Run) -> Iterator[Problem]:
+    """Checks that the config gives the taps that a SpecForge run captured.
+
+    Only a run that captures the hidden states while it trains records their layers. Captured files do not record them.
+
+    Why: SpecForge's option model.aux_hidden_state_layer_ids overrides the config during training, but the engines
+    read only the config.
+    Fix: Export the draft with `eagle3-spec fix --taps`, and give the taps that the finding names.
+    """
+    layer_ids = training.training_record(run).layer_ids
+    if layer_ids is None:
+        raise Skipped("unavailable", "a run that trains on captured files does not record their layers")
+    spec = as_eagle3(run.spec_from_config(IDS_KEY))
+    is_wrong = contradicts(spec, layer_ids, run.draft.target)
+    if is_wrong is None:
+        raise Skipped("target", "no target was given")
+    if is_wrong:
+        taps = recorded_taps(layer_ids, run.draft.target)
+        captured = f"the taps {show(taps)}" if taps else f"SGLang's layer ids {show(layer_ids)}"
+        configured = f"the taps {show(spec.taps)}" if spec.taps else "other layers"
+        message = f"The run captured {captured}, but the config gives {configured}."
+        hint = "Export the draft with `eagle3-spec fix --taps`, and give the taps that the run captured."
+        yield Problem(message, hint, spec.taps_path, expected=captured, actual=configured, hint_after_fix="")
 
 
 @fields.near_miss_key.extend

@@ -4,7 +4,20 @@ from typing import TYPE_CHECKING
 
 from eagle3_spec.algorithms.eagle3.config import PORTABLE_CLASSES, TOP_LEVEL_KEYS
 from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY, as_eagle3
-from eagle3_spec.algorithms.eagle3.taps import could_be_default, default_taps, eagle_config_taps, with_taps
+from eagle3_spec.algorithms.eagle3.specforge import SGLANG_VERSION
+from eagle3_spec.algorithms.eagle3.taps import (
+    could_be_default,
+    default_taps,
+    eagle_config_ids,
+    eagle_config_taps,
+    with_taps,
+)
+from eagle3_spec.algorithms.eagle3.training_steps import (
+    specforge_steps,
+    speculators_steps,
+    torchspec_cautions,
+    torchspec_steps,
+)
 from eagle3_spec.algorithms.training import Choice, Config, Reference, Trainer
 from eagle3_spec.errors import UsageError
 from eagle3_spec.facts.releases import known_versions, load_release
@@ -17,12 +30,14 @@ if TYPE_CHECKING:
     from eagle3_spec.checkpoint.target import Target
 
 _LAYERS_AFTER_LAST_TAP = 3  # the last default tap is N − 3
+_SPECULATORS_KEYS = (*TOP_LEVEL_KEYS, "embed_requires_grad")
+_MAX_LAYERS = 1000
 
 
 def _choose_taps(
     target: TargetSpec, requested: Taps | None, reference: Reference | None, trainer: Trainer
 ) -> list[Choice]:
-    """Return two choices: the taps, and how they are passed to the engine that captures the hidden states."""
+    """Return the choice of the taps and, if the trainer reads SGLang's list of layer ids, the choice of that list."""
     if requested:
         taps, reason = requested, "as requested"
     elif reference:
@@ -34,9 +49,7 @@ def _choose_taps(
     taps_choice = Choice({IDS_KEY: list(taps)}, reason, f"taps {show(taps)} ({explanation})")
     if trainer.sglang_version:
         return [taps_choice, _eagle_config_ids(taps, target, reference, trainer)]
-    flag = f"--target-layer-ids {' '.join(map(str, taps))}"
-    instruction = "pass this to the speculators script that launches vLLM to capture the hidden states"
-    return [taps_choice, Choice({}, instruction, flag)]
+    return [taps_choice]
 
 
 def _lowest_tap(target: TargetSpec) -> int:
@@ -154,6 +167,28 @@ def _standard_config(values: Config, target: "Target") -> Config:
     return {"architectures": [PORTABLE_CLASSES["llama"]], "model_type": "llama"} | values
 
 
+def _torchspec_config(values: Config, target: "Target") -> Config:
+    # Without TorchSpec's mark, the config would look like SpecForge's, in which norm_output means something else.
+    config = _standard_config(values, target) | {"_torchspec_version": "unknown"}
+    if ids := eagle_config_ids(tuple(values[IDS_KEY]), target.spec):
+        config["eagle_config"] = {IDS_KEY: list(ids), "use_aux_hidden_state": True}
+    if "kv_lora_rank" not in values:
+        return config
+    # kimi_k2 selects the same config class as deepseek_v3, which vLLM would treat as a multi-token prediction model.
+    mla_class = {"architectures": [PORTABLE_CLASSES["mla"]], "model_type": "kimi_k2"}
+    return config | mla_class | {"num_key_value_heads": values["num_attention_heads"]}
+
+
+def _speculators_layer(values: Config) -> Config:
+    layer = {"model_type": "qwen3" if values.get("qk_norm") else "llama"}
+    layer |= {key: value for key, value in values.items() if key not in (*_SPECULATORS_KEYS, "qk_norm")}
+    layers = values["num_hidden_layers"]
+    if not (values.get("sliding_window") and type(layers) is int and layers <= _MAX_LAYERS):
+        return layer
+    # speculators applies the window only to the layers that layer_types marks.
+    return layer | {"use_sliding_window": True, "layer_types": ["sliding_attention"] * layers}
+
+
 def _speculators_config(values: Config, target: "Target") -> Config:
     hub = target.location.hub
     target_name = hub.repo if hub and not hub.file else None  # a subfolder has no Hub id
@@ -167,9 +202,9 @@ def _speculators_config(values: Config, target: "Target") -> Config:
             "verifier": {"architectures": [target.spec.architecture], "name_or_path": target_name},
         },
         "norm_before_residual": False,  # always written, because vLLM and speculators have different defaults
-        **{key: value for key, value in values.items() if key in TOP_LEVEL_KEYS},
+        **{key: value for key, value in values.items() if key in _SPECULATORS_KEYS},
         "tie_word_embeddings": False,
-        LAYER_KEY: {"model_type": "llama"} | {key: value for key, value in values.items() if key not in TOP_LEVEL_KEYS},
+        LAYER_KEY: _speculators_layer(values),
     }
 
 
@@ -178,15 +213,49 @@ TRAINERS = {
         title="SpecForge",
         build_config=_standard_config,
         choose_taps=_choose_taps,
-        options=("fc_norm",),  # not norm_output, which means something else in SpecForge than in the engines
-        sglang_version="0.5.14",
+        steps=specforge_steps,
+        options=("fc_norm",),
+        options_on_request=("initializer_range",),
+        misread_settings={
+            "norm_output": "SpecForge uses norm_output to turn the final norm on or off, but the engines use it to "
+            "choose the next step's input",
+        },
+        sglang_version=SGLANG_VERSION,
         tap_count=3,
     ),
     "speculators": Trainer(
         title="speculators",
         build_config=_speculators_config,
         choose_taps=_choose_taps,
+        steps=speculators_steps,
         options=("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output", "num_hidden_layers"),
+        options_on_request=(
+            "sliding_window",
+            "qk_norm",
+            "attention_bias",
+            "mlp_bias",
+            "embed_requires_grad",
+            "initializer_range",
+        ),
         exclusive_options=("fc_norm", "norm_before_fc"),
+        own_defaults={
+            "norm_before_residual": True,
+            "norm_before_fc": True,
+            "norm_output": True,
+            "sliding_window": 2048,
+        },
+        saves_embedding=True,
+    ),
+    "torchspec": Trainer(
+        title="TorchSpec",
+        build_config=_torchspec_config,
+        choose_taps=_choose_taps,
+        steps=torchspec_steps,
+        options=("norm_output",),
+        cautions=torchspec_cautions,
+        tap_count=3,
+        trains_mla=True,
+        saves_embedding=True,
+        full_vocabulary_reason="the target's full vocabulary, as in TorchSpec's own recipes",
     ),
 }

@@ -13,7 +13,12 @@ from eagle3_spec.report.validation import FailOn
 
 
 def compare_checkpoints(
-    a: SourceLike, b: SourceLike, *, fail_on: FailOn = "error", progress: Progress | None = None
+    a: SourceLike,
+    b: SourceLike,
+    *,
+    draft_config: SourceLike | None = None,
+    fail_on: FailOn = "error",
+    progress: Progress | None = None,
 ) -> Comparison:
     """Compare the settings, weights and vocabulary of two drafts.
 
@@ -25,6 +30,8 @@ def compare_checkpoints(
         a: The earlier draft: a checkpoint folder, a weights file in one, a GGUF file, a config file or a Hub
             repository. If either draft is a config file, only the settings are compared.
         b: The later draft, such as a fine-tune, a later epoch or a conversion of `a`.
+        draft_config: For a SpecForge training state, the config file that the run was started with. The default is
+            the config.json in the checkpoint's folder, or else in the run's folder.
         fail_on: The lowest severity that makes `ok` false: `error` or `warning`. With `warning`, a changed setting
             also fails the comparison.
         progress: A function that is called during long tasks, as `progress(task_name, done, total)`.
@@ -40,4 +47,4 @@ def compare_checkpoints(
     from eagle3_spec.commands.diff.compare import compare  # it imports numpy, which is slow
 
     check_choice("fail_on", fail_on, get_args(FailOn))
-    return compare(a, b, fail_on, progress or no_progress)
+    return compare(a, b, draft_config, fail_on, progress or no_progress)

@@ -9,12 +9,13 @@ from eagle3_spec.commands.diff.tensors import Matrix, matrices_of, tensor_change
 from eagle3_spec.commands.diff.vocabulary import compare_vocabularies, map_changes
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.io.faults import FileFault
-from eagle3_spec.io.locate import Location, SourceLike, locate, unchanged
+from eagle3_spec.io.locate import Location, SourceLike, locate_all, unchanged
 from eagle3_spec.io.sources.base import Progress
 from eagle3_spec.report.diff import Comparison
 from eagle3_spec.report.validation import SEVERITIES, FailOn, Finding
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.diff import NEW_ERROR, NOTHING_LEARNT
+from eagle3_spec.rules.families.training import FAMILY as TRAINING_FAMILY
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.tensors.table import HEAD, MAPS
 from eagle3_spec.wording import clip, listing, names_are, printable
@@ -23,9 +24,10 @@ from eagle3_spec.wording import clip, listing, names_are, printable
 _NEGLIGIBLE_CHANGE = 1e-5
 
 
-def compare(source_a: SourceLike, source_b: SourceLike, fail_on: FailOn, progress: Progress) -> Comparison:
-    location_a = locate(source_a, may_download=True)
-    location_b = locate(source_b, may_download=True)
+def compare(
+    source_a: SourceLike, source_b: SourceLike, draft_config: SourceLike | None, fail_on: FailOn, progress: Progress
+) -> Comparison:
+    location_a, location_b = locate_all([source_a, source_b], may_download=True, draft_config=draft_config)
     with unchanged(location_a, location_b):
         try:
             return _compare(_open(location_a), _open(location_b), fail_on, progress)
@@ -40,8 +42,10 @@ def _open(location: Location) -> CheckResult:
     is_intact = location.is_config_only or (
         draft.complete_layout and all(map(draft.is_intact, draft.stored_tensors.values()))
     )
-    if draft.parameters is None or not is_intact:
-        errors = (f"{error.finding.message} {error.finding.hint}" for error in result.draft_errors)
+    # With the wrong config, the comparison would describe settings that the training state does not have.
+    wrong_config = [error for error in result.draft_errors if error.family is TRAINING_FAMILY]
+    if draft.parameters is None or not is_intact or wrong_config:
+        errors = (f"{error.finding.message} {error.finding.hint}" for error in wrong_config or result.draft_errors)
         cause = draft.unsupported or next(errors, result.report.incomplete)
         raise CannotCheckError(printable(f"{location.label} cannot be compared. {cause}"), result.report)
     return result

@@ -37,7 +37,7 @@ def extrapolations(setup: Setup, measured: MeasuredSetups) -> Iterator[Extrapola
         yield Extrapolation(f"No measurement used {engine_title(setup.engine)}, so vLLM's estimate is used.")
     for feature in target.unmodelled:
         yield Extrapolation(f"The target has {feature}, which the estimate does not account for.")
-    if target.cache_layers < target.layers and not target.unmodelled:
+    if target.cache.layers < target.layers and not target.unmodelled:
         yield Extrapolation(
             "No measured target has sliding-window layers. Their KV cache is not counted.", is_modelled=True
         )

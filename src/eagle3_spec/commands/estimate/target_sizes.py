@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from eagle3_spec.errors import CannotCheckError
-from eagle3_spec.spec.target import first_positive_int, language_model, target_spec
+from eagle3_spec.spec.target import TargetCache, first_positive_int, language_model, target_spec
 
 QUANTISATIONS = {"bf16": 16, "fp16": 16, "fp8": 8, "int8": 8, "int4": 4, "fp4": 4}
 """The bits for each weight, by the name that the user can give."""
@@ -37,13 +37,9 @@ class TargetSizes:
     """The bits for each quantised weight, or 16."""
     only_experts_quantised: bool
     is_fp8: bool
-    cache_layers: int
-    """The number of layers whose KV cache grows with the context."""
+    cache: TargetCache
     context_length: int
     heads: int
-    kv_heads: int
-    values_per_kv_head: int
-    """The number of values that one layer caches for one token and one key/value head."""
     attention_flops: int
     """The FLOPs that one token needs for each token of its context, in all layers."""
     unmodelled: list[str]
@@ -66,14 +62,14 @@ class TargetSizes:
 
     def cache_bytes(self, tp: int) -> float:
         """Return the bytes of 16-bit KV cache for one token on each GPU. Each GPU holds at least one whole head."""
-        return 2 * self.cache_layers * self.values_per_kv_head * max(self.kv_heads / tp, 1)
+        return 2 * self.cache.layers * self.cache.values_per_kv_head * max(self.cache.kv_heads / tp, 1)
 
 
 def target_sizes(config: dict[str, Any], side_quantisation: dict[str, Any], quantisation: str | None) -> TargetSizes:
     """`side_quantisation` comes from a separate file. The user's `quantisation` overrides the files."""
     text_config = language_model(config)
     spec = target_spec(config)
-    if not (spec.heads and spec.head_dim):
+    if not (spec.heads and spec.head_dim and spec.cache):
         raise CannotCheckError("The target's config has no num_attention_heads, so its speed cannot be estimated.")
 
     def size(*keys: str) -> int:
@@ -87,13 +83,9 @@ def target_sizes(config: dict[str, Any], side_quantisation: dict[str, Any], quan
         query = size("q_lora_rank") * (hidden + query_width) or hidden * query_width
         key_value = hidden * (rank + rope) + rank * heads * (size("qk_nope_head_dim") + size("v_head_dim"))
         attention = query + key_value + heads * size("v_head_dim") * hidden
-        kv_heads = 1
-        values_per_kv_head = rank + rope
         flops_per_layer = 2 * heads * (2 * rank + rope)
     else:
-        kv_heads = size("num_key_value_heads", "num_attention_groups") or heads
-        attention = 2 * hidden * spec.head_dim * (heads + kv_heads)
-        values_per_kv_head = 2 * spec.head_dim
+        attention = 2 * hidden * spec.head_dim * (heads + spec.cache.kv_heads)
         flops_per_layer = 4 * heads * spec.head_dim
 
     experts = size("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
@@ -115,7 +107,6 @@ def target_sizes(config: dict[str, Any], side_quantisation: dict[str, Any], quan
     described = quantisation or _describe_quantisation(settings, text_config.get("expert_dtype"))
     bits = 4 if _FOUR_BITS.search(described) else 8 if _EIGHT_BITS.search(described) else 16
     skips_attention = bool(_SKIPS_ATTENTION.search(str([settings.get(key) for key in _SKIPPED_KEYS])))
-    cache_layers = _full_attention_layers(text_config, spec.layers)
     unmodelled = {
         "recurrent or linear-attention layers": any(
             value and _RECURRENT_KEY.match(key) for key, value in text_config.items()
@@ -134,12 +125,10 @@ def target_sizes(config: dict[str, Any], side_quantisation: dict[str, Any], quan
         bits=bits,
         only_experts_quantised=bool(moe_layers) and skips_attention,
         is_fp8=bits == 8 and bool(_FP8.search(described)),
-        cache_layers=cache_layers,
+        cache=spec.cache,
         context_length=spec.context,
         heads=heads,
-        kv_heads=kv_heads,
-        values_per_kv_head=values_per_kv_head,
-        attention_flops=cache_layers * flops_per_layer,
+        attention_flops=spec.cache.layers * flops_per_layer,
         unmodelled=[feature for feature, is_present in unmodelled.items() if is_present],
     )
 
@@ -162,12 +151,3 @@ def _moe_layers(text_config: dict[str, Any], layers: int) -> int:
     dense_layers = first_positive_int(text_config, "first_k_dense_replace") or 0
     step = first_positive_int(text_config, "moe_layer_freq", "decoder_sparse_step", "interleave_moe_layer_step") or 1
     return max(layers - dense_layers, 0) // step
-
-
-def _full_attention_layers(text_config: dict[str, Any], layers: int) -> int:
-    """Count the layers that attend to the whole context. If none does, every layer counts."""
-    keys = ("layer_types", "layers_block_type", "hybrid_override_pattern", "hybrid_layer_pattern")
-    kinds = next((text_config[key] for key in keys if text_config.get(key)), None)
-    if not isinstance(kinds, list | str):
-        return layers
-    return sum(kind in ("full_attention", "attention", "*", 0) for kind in kinds[:layers]) or layers

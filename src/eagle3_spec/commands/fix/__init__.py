@@ -39,6 +39,7 @@ def fix_checkpoint(
     taps: Sequence[int] | None = None,
     dry_run: bool = False,
     *,
+    draft_config: SourceLike | None = None,
     settings: SettingValues | None = None,
     reorder_fc: bool = False,
     drop_embedding: bool = False,
@@ -51,8 +52,11 @@ def fix_checkpoint(
     your arguments show what is right. The weights' values change only with `reorder_fc` or `drop_embedding`. Files
     that a release does not need, such as optimizer states and logs, are not copied. The source is never changed.
 
+    For a SpecForge training state, the copy is the export: it has the draft's weights in the trained dtype.
+
     Args:
-        source: The draft: a checkpoint folder, a weights file in one, a config file or a Hub repository.
+        source: The draft: a checkpoint folder, a weights file in one, a config file, a Hub repository, or a SpecForge
+            checkpoint. The folder of a SpecForge run stands for its newest checkpoint.
         out: The folder to create, which must not exist yet. If `source` is a config file, this may instead be a new
             file whose name ends in `.json`.
         target: The model that the draft was trained for: a folder, a config file or a Hub repository. It is required
@@ -62,6 +66,8 @@ def fix_checkpoint(
         taps: The taps that the draft was trained on, if its config does not show them. For example, `[2, 30, 58]`
             means that the draft reads the target's hidden states after 2, 30 and 58 layers.
         dry_run: Return the list of changes without writing anything.
+        draft_config: For a SpecForge training state, the config file that the run was started with. The default is
+            the config.json in the checkpoint's folder, or else in the run's folder.
         settings: Config values to overwrite, such as the trained `rope_theta` or a new `max_position_embeddings`.
             `eagle3-spec fix --help` lists the keys.
         reorder_fc: Reorder the column blocks of `fc` into ascending order of taps, which the engines expect. Use it if
@@ -84,7 +90,7 @@ def fix_checkpoint(
     overrides = Overrides(checked_taps(taps, reorder_fc, _UNSORTED_TAPS_HINT), reorder_fc, drop_embedding)
     check_settings(settings or {})
     opened_target = None if target is None else open_target(target)
-    location = locate(source, may_download=not dry_run)
+    location = locate(source, may_download=not dry_run, draft_config=draft_config)
     out_path = _checked_output_path(location, out, overrides)
     options = Options(
         location.default_depth if dry_run or location.is_config_only else "values",
@@ -105,10 +111,17 @@ def fix_checkpoint(
     folder = None if _writes_single_file(location, out_path) else str(out_path.resolve())
     return FixResult(
         written=not dry_run,
-        changes=[*setting_changes, *plan.changes],
+        changes=[*_chosen_checkpoint(location), *setting_changes, *plan.changes],
         left_out=plan.left_out,
         report=report.model_copy(update={"folder": folder}),
     )
+
+
+def _chosen_checkpoint(location: Location) -> list[str]:
+    """Say which checkpoint of a run is exported, if the user named the whole run."""
+    if location.is_training_state and location.other_models:
+        return [f"note: the copy is made from {Path(location.label).name}, the run's newest checkpoint"]
+    return []
 
 
 def _refusal_message(refusal: Refusal | FileFault, result: CheckResult, overrides: Overrides) -> str:

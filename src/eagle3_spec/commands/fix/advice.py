@@ -81,6 +81,8 @@ def _resolves(plan: Plan | None, finding: Finding) -> bool:
 
 def _advice(engines: tuple[str, ...], needs_taps: bool, result: CheckResult) -> str:
     words = ["eagle3-spec fix DRAFT COPY"]
+    if result.draft.location.draft_config:
+        words.append("--draft-config CONFIG")
     if result.options.target:
         words.append("--target TARGET")
     if engines:

@@ -121,7 +121,7 @@ def plan_files(rewrite: Rewrite) -> PlannedFiles:
     files_inside, links_outside = source.tree()
     # The config and the weights have been validated, so they are copied even if they link to outside the folder.
     kept = {*weights_files, CONFIG, *_files_to_publish(source, files_inside, rewrite.config)}
-    files = {name: _copied_file(source, name) for name in sorted(kept)}
+    files = {name: _copied_file(source, name) for name in sorted(kept - {CONFIG})}
     files[CONFIG] = _config_file(rewrite)
 
     tensors_changed = rewrite.tensors != {name: OutputTensor(tensor) for name, tensor in weights.tensors.items()}
@@ -150,7 +150,7 @@ def _copied_file(source: Source, name: str) -> list[Part]:
 def _config_file(rewrite: Rewrite) -> list[Part]:
     """Plan config.json. If nothing in it needs changing, its original bytes are kept."""
     draft = rewrite.draft
-    if rewrite.config is draft.parsed.data and not (draft.document and draft.document.faults):
+    if rewrite.config is draft.parsed.data and not (draft.trained_values or (draft.document and draft.document.faults)):
         return _copied_file(draft.source, draft.location.config_name)
     return [(json.dumps(rewrite.config, indent=2) + "\n").encode()]
 

@@ -52,12 +52,19 @@ def check_settings(settings: SettingValues) -> None:
 
 
 def with_settings(location: Location, settings: SettingValues) -> tuple[Location, list[str]]:
-    """Return an in-memory view of the draft whose config has these values, and a line for each change."""
+    """Return an in-memory view of the draft whose config has these values, and a line for each change.
+
+    The config of a training state also gets the values that SpecForge really trained with.
+    """
     draft = Checkpoint(location, with_weights=False, target=None)
-    if not settings or location.config_container or not draft.has_config:
+    if not (settings or location.is_training_state) or location.config_container or not draft.has_config:
         return location, []
     config = draft.parsed.data
-    changes = []
+    assert draft.document is not None
+    changes = [
+        describe_change(trained.path, lookup(draft.document.data, trained.path), trained.value, trained.reason)
+        for trained in draft.trained_values
+    ]
     for key, requested in settings.items():
         value = type(_SETTINGS[key].default)(requested)  # for example, rope_theta 10000 becomes a float
         for path in _paths_of_setting(draft, key):
@@ -67,7 +74,7 @@ def with_settings(location: Location, settings: SettingValues) -> tuple[Location
     if not changes:
         return location, []
     source = WithFile(location.source, location.config_name, (json.dumps(config, indent=2) + "\n").encode())
-    return replace(location, source=source), changes
+    return replace(location, source=source, original_config=draft.stored_config), changes
 
 
 def _paths_of_setting(draft: Checkpoint, key: str) -> list[ConfigPath]:

@@ -1,32 +1,30 @@
 """The `init` command: create the config of a new draft for a target, and validate it."""
 
-import math
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from eagle3_spec.algorithms import DEFAULT_ALGORITHM
 from eagle3_spec.algorithms.training import Reference, Trainer
-from eagle3_spec.checkpoint.target import open_target
+from eagle3_spec.checkpoint.target import Target, open_target
 from eagle3_spec.commands.arguments import check_choice, check_positive, checked_taps
-from eagle3_spec.commands.init.choices import choose_settings, max_tensor_parallel
-from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
-from eagle3_spec.engines.checks import uneven_sizes
+from eagle3_spec.commands.init.choices import choose_settings, requested_scaling
+from eagle3_spec.commands.init.outlook import changed_defaults, config_cautions, engine_outlook
+from eagle3_spec.commands.init.requested import checked_settings, with_requested
 from eagle3_spec.errors import UsageError
-from eagle3_spec.facts.releases import load_release
 from eagle3_spec.io.locate import SourceLike, config_in_memory, locate
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.profiles import is_profile, load_profile
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.target import TargetSpec, language_model
-from eagle3_spec.wording import clip, listing, printable, suggestion
+from eagle3_spec.spec.target import language_model
+from eagle3_spec.wording import printable, suggestion
 
 # The settings of a plain one-layer Llama draft. Every new config starts from these.
 _PLAIN_DRAFT = {"num_hidden_layers": 1, "hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False}
-_GPUS_PER_NODE = 8
-_MAX_MLP_RATIO = 8
+ATTENTION_KINDS = ("standard", "mla")
 
 
 @dataclass(frozen=True)
@@ -34,11 +32,23 @@ class Proposal:
     """A new config, with the explanations that `init` prints."""
 
     config: dict[str, Any]
+    spec: DraftSpec
+    trainer: Trainer
+    target: Target
     reasons: list[str]
     """One line for each choice, which gives the value and why it was chosen."""
+    changed_defaults: str | None
+    """Where the config differs from the one that the trainer would write by itself."""
+    serving_engines: list[str]
+    """The engines that will serve the trained draft with this config and their default flags."""
+    fixable_engines: list[str]
+    """The engines for which `fix` will write a copy of the trained draft."""
     cautions: list[str]
     """Problems that the config cannot solve, such as an engine that does not support the target."""
     parameters: int
+    """The number of parameters that the trainer will save."""
+    embedding_parameters: int
+    """How many of those are a copy of the target's embedding table."""
 
 
 def draft_config(
@@ -47,22 +57,31 @@ def draft_config(
     trainer: str = "specforge",
     draft_vocab_size: int | None = None,
     taps: Sequence[int] | None = None,
+    *,
+    attention: str | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Create the config for training a new draft for a target.
 
     The config is written so that the trainer and the engines interpret it in the same way, and it is validated against
     the target. By default it describes a one-layer Llama draft whose sizes follow the target's. The command
-    `eagle3-spec init` creates the same config, and also explains each choice.
+    `eagle3-spec init` creates the same config, and also explains each choice and prints the next commands.
+
+    Each caution that the command prints, such as an engine that will not serve the draft, is a `UserWarning` here.
 
     Args:
         target: The model to train a draft for: a folder, a config file or a Hub repository.
         like: An existing draft, or the name or path of a profile, to use as a model. The new draft copies its
             attention, MLP and vocabulary sizes, and gets taps at the same relative depths in the new target.
-        trainer: The trainer that will read the config: `specforge` or `speculators`.
+        trainer: The trainer that will read the config: `specforge`, `speculators` or `torchspec`.
         draft_vocab_size: How many of the target's tokens the draft can propose. The default is 32,000, or the size in
-            `like`, and at most the target's vocabulary size.
+            `like`, and at most the target's vocabulary size. For TorchSpec, it is the full vocabulary.
         taps: Where the draft reads the target. For example, `[2, 30, 58]` means the hidden states after 2, 30 and 58
             layers. The default is an early, the middle and a late layer.
+        attention: `standard`, or `mla` for the multi-head latent attention of DeepSeek and Kimi, which only TorchSpec
+            trains. The default is `standard`, unless `like` has MLA and the trainer supports it.
+        settings: Config values that replace the chosen ones, such as `{"num_key_value_heads": 4}`. A setting that the
+            trainer would ignore is refused.
 
     Returns:
         The contents of `config.json`.
@@ -71,39 +90,88 @@ def draft_config(
         UsageError: An argument is invalid, `target` or `like` does not exist, or no valid config can be made from them.
         CannotCheckError: The Hub could not be reached.
     """
-    return propose(target, like, trainer, draft_vocab_size, taps).config
+    proposal = propose(target, like, trainer, draft_vocab_size, taps, attention, {} if settings is None else settings)
+    for caution in proposal.cautions:
+        warnings.warn(printable(caution), stacklevel=2)
+    return proposal.config
 
 
 def propose(
-    target: SourceLike, like: SourceLike | None, trainer: str, draft_vocab_size: int | None, taps: Sequence[int] | None
+    target: SourceLike,
+    like: SourceLike | None,
+    trainer: str,
+    draft_vocab_size: int | None,
+    taps: Sequence[int] | None,
+    attention: str | None,
+    settings: Mapping[str, Any],
 ) -> Proposal:
     """Return the config that `draft_config` describes, together with its explanations."""
     check_choice("trainer", trainer, tuple(DEFAULT_ALGORITHM.trainers))
-    check_positive("draft_vocab_size", draft_vocab_size)
+    check_choice("attention", attention, (None, *ATTENTION_KINDS))
     requested_taps = checked_taps(taps)
     chosen_trainer = DEFAULT_ALGORITHM.trainers[trainer]
+    reference = None if like is None else _open_reference(like)
+    is_mla = _uses_mla(attention, reference, chosen_trainer)
+    requested = checked_settings(settings, chosen_trainer, is_mla)
+    if draft_vocab_size is not None and requested.get("draft_vocab_size", draft_vocab_size) != draft_vocab_size:
+        raise UsageError("--draft-vocab-size and --set draft_vocab_size give different sizes. Remove one of them.")
+    draft_vocab_size = requested.pop("draft_vocab_size", draft_vocab_size)
+    check_positive("draft_vocab_size", draft_vocab_size)
     opened_target = open_target(target)
     if container := opened_target.location.config_container:
         raise UsageError(
             f"Trainers cannot read a target from a {container.title}. Give the model that it was converted from."
         )
     target_spec = opened_target.spec
-    reference = None if like is None else _open_reference(like)
+    target_config = language_model(opened_target.config)
+    if "rope_scaling" in requested:
+        requested["rope_scaling"] = requested_scaling(requested["rope_scaling"], target_spec, is_mla)
 
-    choices = choose_settings(
-        target_spec, language_model(opened_target.config), reference, chosen_trainer, draft_vocab_size
-    )
+    choices = choose_settings(target_spec, target_config, reference, chosen_trainer, draft_vocab_size, is_mla)
+    choices = with_requested(choices, requested, chosen_trainer)
     choices += chosen_trainer.choose_taps(target_spec, requested_taps, reference, chosen_trainer)
     values = _PLAIN_DRAFT | {key: value for choice in choices for key, value in choice.values.items()}
     config = chosen_trainer.build_config(values, opened_target)
 
     result = check(config_in_memory("The new config", config), Options("config", opened_target, report_verdicts=False))
-    if errors := result.draft_errors:
-        raise UsageError(printable(f"init cannot make a valid config from these inputs. {errors[0].finding.message}"))
+    _require_valid(result, bool(requested))
     assert result.report.parameters is not None
-    cautions = list(_size_cautions(result.draft.from_weights, target_spec))
-    cautions += _serving_cautions(result, target_spec, chosen_trainer)
-    return Proposal(config, list(map(str, choices)), cautions, result.report.parameters.total)
+    spec = result.draft.from_weights
+    outlook = engine_outlook(result)
+    embedding_parameters = spec.vocab_size * spec.hidden_size if chosen_trainer.saves_embedding else 0
+    return Proposal(
+        config=config,
+        spec=spec,
+        trainer=chosen_trainer,
+        target=opened_target,
+        reasons=list(map(str, choices)),
+        changed_defaults=changed_defaults(values, requested, target_config, chosen_trainer),
+        serving_engines=outlook.unchanged,
+        fixable_engines=outlook.fixable,
+        cautions=[*config_cautions(result, target_spec, chosen_trainer), *outlook.cautions],
+        parameters=result.report.parameters.total + embedding_parameters,
+        embedding_parameters=embedding_parameters,
+    )
+
+
+def _uses_mla(attention: str | None, reference: Reference | None, trainer: Trainer) -> bool:
+    if attention == "mla" and not trainer.trains_mla:
+        others = " or ".join(name for name, other in DEFAULT_ALGORITHM.trainers.items() if other.trains_mla)
+        raise UsageError(f"{trainer.title} cannot train a draft with MLA. Add --trainer {others}.")
+    if attention is None:
+        return trainer.trains_mla and reference is not None and reference.spec.mla
+    return attention == "mla"
+
+
+def _require_valid(result: CheckResult, has_requested_settings: bool) -> None:
+    if errors := result.draft_errors:
+        hint = " Change the values given with --set." if has_requested_settings else ""
+        problem = f"{errors[0].finding.message}{hint}"
+    elif result.draft.unsupported:
+        problem = result.draft.unsupported
+    else:
+        return
+    raise UsageError(printable(f"init cannot make a valid config from these inputs. {problem}"))
 
 
 def _open_reference(like: SourceLike) -> Reference:
@@ -121,39 +189,3 @@ def _open_reference(like: SourceLike) -> Reference:
     if result.draft.unsupported:
         raise UsageError(printable(f"--like cannot use {like}. {result.draft.unsupported}"))
     return Reference(str(like), result.draft.from_weights)
-
-
-def _size_cautions(spec: DraftSpec, target: TargetSpec) -> Iterator[str]:
-    """Yield a caution if sizes that the user requested, or that came from --like, do not suit this target."""
-    gpus = math.gcd(max_tensor_parallel(target), _GPUS_PER_NODE)
-    uneven = dict.fromkeys(name for key in DEFAULT_ENGINES for name in uneven_sizes(engine_for(key), spec, None, gpus))
-    if uneven:
-        yield (
-            f"The target can be split over {gpus} GPUs with tensor parallelism, but the draft cannot, because of "
-            f"{listing(uneven)}."
-        )
-    if spec.intermediate_size > _MAX_MLP_RATIO * spec.hidden_size:
-        yield (
-            f"intermediate_size is more than {_MAX_MLP_RATIO} times the draft's hidden size. Use --like with a draft "
-            "for a target of a similar size."
-        )
-
-
-def _serving_cautions(result: CheckResult, target: TargetSpec, trainer: Trainer) -> Iterator[str]:
-    """Yield the new config's warnings, and whatever would stop an engine or the trainer from using the draft."""
-    for finding in result.report.findings:
-        if finding.severity == "warning":
-            yield f"{finding.message} {finding.hint}"
-    for key, verdict in result.report.engines.items():
-        engine = engine_for(key).label
-        if result.draft.from_config.trainer_format.is_speculators and key == "sglang":
-            yield f"{engine} cannot read a speculators config. After training, run `eagle3-spec fix` to convert it."
-        elif verdict.flags_mend:
-            yield f"{engine} needs extra flags to serve a draft for this target. `eagle3-spec launch` prints them."
-        else:
-            yield from (f"{reason}." for reason in verdict.reasons or verdict.undecided)
-    if trainer.sglang_version and target.architecture not in load_release("sglang", trainer.sglang_version).targets:
-        yield (
-            f"{trainer.title} runs the target in SGLang {trainer.sglang_version}, which is not known to capture aux "
-            f"hidden states from {clip(target.architecture) or 'this target'}. Consider --trainer speculators."
-        )

@@ -24,7 +24,7 @@ from eagle3_spec.commands.probe.prompts import read_prompts
 from eagle3_spec.commands.probe.request import Request
 from eagle3_spec.engines import engine_key
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError, MissingPackageError, UsageError
-from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
+from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate, locate_all
 from eagle3_spec.io.runs import read_run_folder
 from eagle3_spec.io.sources.base import Progress, no_progress
 from eagle3_spec.report.probe import ProbeReport, Ranking, Unmeasured
@@ -44,6 +44,7 @@ def probe_checkpoint(
     source: SourceLike,
     target: SourceLike,
     *,
+    draft_config: SourceLike | None = None,
     prompts: SourceLike | None = None,
     hidden_states: SourceLike | None = None,
     steps: int = 3,
@@ -65,6 +66,8 @@ def probe_checkpoint(
     Args:
         source: The draft: a checkpoint folder, a weights file in such a folder, or a Hub repository.
         target: The model that the draft was trained for: a folder or a Hub repository.
+        draft_config: For a SpecForge training state, the config file that the run was started with. The default is
+            the config.json in the checkpoint's folder, or else in the run's folder.
         prompts: A UTF-8 text file with one prompt per line, or a chat log or dataset in JSON. The default is a
             built-in set.
         hidden_states: A folder of hidden states that SpecForge or vLLM captured. The target is then not run.
@@ -93,7 +96,7 @@ def probe_checkpoint(
         CannotCheckError: torch or transformers is not installed, or the target cannot be run.
         UsageError: An argument is invalid.
     """
-    location = locate(source, may_download=True)
+    location = locate(source, may_download=True, draft_config=draft_config)
     request = _request(
         target=target,
         prompts=prompts,
@@ -136,9 +139,9 @@ def rank_checkpoints(
         CannotCheckError: torch or transformers is not installed, or the target cannot be run.
         UsageError: An argument is invalid, or a draft does not exist.
     """
-    locations = [locate(source, may_download=True) for source in _checkpoints_in(as_list(sources))]
-    if not locations:
+    if not (checkpoints := _checkpoints_in(as_list(sources))):
         raise UsageError("Give at least one draft to rank.")
+    locations = locate_all(checkpoints, may_download=True, draft_config=options.pop("draft_config", None))
     if unknown := options.keys() - (_request.__kwdefaults__ or {}).keys():
         raise UsageError(f"rank_checkpoints has no argument {listing(sorted(unknown))}.")
     request = _request(target, diagnose=False, **options)

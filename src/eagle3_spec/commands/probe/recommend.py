@@ -206,4 +206,5 @@ def _start_of_command(validated: CheckResult) -> list[str]:
     folder = Path(source.hub.repo.partition("/")[2] if source.hub else str(source.folder))
     if Path.cwd() in folder.parents:
         folder = folder.relative_to(Path.cwd())
-    return ["eagle3-spec", "fix", source.label, f"{folder}-fixed", "--target", target.location.label]
+    draft_config = flag("--draft-config", source.draft_config)
+    return ["eagle3-spec", "fix", source.label, f"{folder}-fixed", *draft_config, "--target", target.location.label]

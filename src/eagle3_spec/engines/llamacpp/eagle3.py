@@ -168,7 +168,7 @@ def _converter_issues(draft: Checkpoint) -> Iterator[Issue]:
     weights = draft.weights
     if weights and weights.listed and weights.listed != weights.tensors.keys():
         yield Issue("fails", f"rejects shards that do not contain exactly the tensors that {weights.index} lists")
-    elif weights and not weights.index:
+    elif weights and not (weights.index or weights.training):
         files = {tensor.file for tensor in weights.tensors.values()}
         if unread := sorted(name for name in files if not _CONVERTED_FILE.fullmatch(name)):
             yield Issue("fails", f"converts only model*.safetensors or pytorch_model*.bin, and not {listing(unread)}")

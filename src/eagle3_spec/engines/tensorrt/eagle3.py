@@ -69,7 +69,7 @@ class TensorRTLLM(Engine):
             files = {name for name in draft.source.names if container_of(name) is SAFETENSORS}
             if unlisted := sorted(files - set(weights.files)):
                 yield Issue("unknown", f"ignores {weights.index}, so it also loads {listing(unlisted)}")
-        if weights and weights.container.suffix == ".pt":
+        if weights and weights.container.suffix == ".pt" and not weights.training:
             yield Issue("fails", "does not load .pt files")
         if draft.from_config.has_reduced_vocab and "d2t" not in draft.layout_or_assumed.tensors:
             yield Issue("fails", "needs the vocabulary map (d2t) for a reduced vocabulary, but the checkpoint has none")

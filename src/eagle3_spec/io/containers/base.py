@@ -8,6 +8,7 @@ from eagle3_spec.io.arrays import tensor_chunks
 from eagle3_spec.io.faults import FileFault
 from eagle3_spec.io.sources.base import Source
 from eagle3_spec.spec.tensors.stored import StoredTensor
+from eagle3_spec.spec.training_record import TrainingRecord
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,5 @@ class Contents:
     """Whether the config describes a draft, and not a target or another model."""
     standard_names: dict[str, str] = field(default_factory=dict)
     """A map from the container's own names for a target's tensors to the names that transformers uses."""
+    training: TrainingRecord | None = None
+    """What the file records about its training run, if it is a SpecForge training state."""

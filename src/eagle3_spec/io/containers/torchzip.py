@@ -11,6 +11,7 @@ from eagle3_spec.io import faults
 from eagle3_spec.io.containers import pickles
 from eagle3_spec.io.containers.base import Checksum, Contents
 from eagle3_spec.io.containers.pickles import MAX_PICKLE_BYTES, OtherTensor, TensorView
+from eagle3_spec.io.containers.specforge import is_specforge_state, split_state
 from eagle3_spec.io.containers.zips import LOCAL_HEADER, MAGIC, RESAVE, Archive, NoDirectory
 from eagle3_spec.io.faults import FileFault, UnsupportedFile, corrupt, truncated
 from eagle3_spec.io.sources.base import Source
@@ -48,10 +49,11 @@ def read_torch_file(source: Source, name: str, only_tensors: bool = False) -> Co
     archive.verify("data.pkl", raw)
     archive.check_directory()
     _check_records(archive)
+    state, training = split_state(state) if is_specforge_state(name) else (state, None)
     views = _tensor_views(name, state)
     tensors = [_locate_tensor(archive, key, view) for key, view in views.items()]
-    contents = Contents(tensors, checksums=list(_checksums(archive, views)))
-    if raw.startswith((b"\x80\x04", b"\x80\x05")):  # the opcode PROTO and its argument
+    contents = Contents(tensors, checksums=list(_checksums(archive, views)), training=training)
+    if not training and raw.startswith((b"\x80\x04", b"\x80\x05")):  # the opcode PROTO and its argument
         message = f"{name} uses pickle protocol {raw[1]}, which torch.load(weights_only=True) rejects."
         hint = "Save the weights as safetensors."
         contents.faults.append(FileFault("file-corrupt", name, message, hint, severity="warning"))
@@ -126,7 +128,7 @@ def _minimum_size(source: Source, name: str) -> int:
     first_bytes = source.read(name, 0, min(source.size(name), _TRUNCATED_PICKLE_BYTES))
     try:
         start: int = LOCAL_HEADER.size + sum(LOCAL_HEADER.unpack_from(first_bytes)[2:])
-        state = pickles.read_pickle(io.BytesIO(first_bytes[start:]))
+        state, _ = split_state(pickles.read_pickle(io.BytesIO(first_bytes[start:])))
     except (struct.error, pickles.BadPickle):
         return 0
     views = [view for view in state.values() if isinstance(view, TensorView)] if isinstance(state, dict) else []

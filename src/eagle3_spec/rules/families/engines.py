@@ -1,15 +1,19 @@
 """Rules that report the engines' verdicts as findings."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from eagle3_spec.checkpoint.draft import Blocked
 from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.engines.checks import uneven_sizes
+from eagle3_spec.engines.commandline import Command
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.verdicts import EngineResult
 from eagle3_spec.errors import CannotCheckError
+from eagle3_spec.io.locate import Location
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
@@ -65,6 +69,9 @@ def serving_command(run: Run) -> Iterator[Problem]:
     """
     if run.options.command is None:
         raise Skipped("option", "no serving command was given")
+    if _serves_training_state(run.options.command, run.draft.location):
+        message = "The command's draft is a SpecForge training state, which no engine can load."
+        yield Problem(message, "Export the draft with `eagle3-spec fix`, and serve the copy.")
     for key in run.options.engines:
         engine_result = run.engine_results[key]
         minor_issues = [*engine_result.gpu_issues, *engine_result.flags.warnings]
@@ -73,6 +80,14 @@ def serving_command(run: Run) -> Iterator[Problem]:
                 severity: Severity | None = None if issue.is_certain and issue not in minor_issues else "warning"
                 message = f"With this command, {engine_result.engine.label} {issue.reason}."
                 yield Problem(message, str(issue.fix), issue.path, engine=key, severity=severity)
+
+
+def _serves_training_state(command: Command, location: Location) -> bool:
+    """Return whether the command names the training state that is being checked, its folder or its run's folder."""
+    if not (location.is_training_state and location.folder and command.serving.draft):
+        return False
+    served = Path(os.path.realpath(command.invocation.files.host_path(command.serving.draft)))
+    return served in (location.folder / str(location.chosen), location.folder, location.folder.parent)
 
 
 def _is_caused_by_command(run: Run, engine_result: EngineResult, issue: Issue) -> bool:

@@ -149,9 +149,9 @@ def not_eagle3(run: Run) -> Iterator[Problem]:
 
 @Rule("weights-missing", FAMILY, "error", "structure", effect="fails")
 def weights_missing(run: Run) -> list[FileFault]:
-    """Checks that the folder contains exported weights.
+    """Checks that the folder contains exported weights, or a SpecForge training state.
 
-    Why: A raw training checkpoint stores the weights together with the optimiser state, and no engine can load that.
+    Why: No engine can load a raw training checkpoint, and eagle3-spec can read only SpecForge's.
     Fix: Export the draft with its trainer. To check only the config, add `--depth config`.
     """
     faults = _weight_faults(run, "weights-missing")

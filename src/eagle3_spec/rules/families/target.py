@@ -7,8 +7,9 @@ from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.families.rope import SET_ROPE_THETA
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.target import auto_dtype, context_length, token_set
+from eagle3_spec.spec.tensors.sizes import cache_bytes, target_cache_bytes
 from eagle3_spec.spec.tensors.table import EMBEDDING
-from eagle3_spec.wording import clip, show
+from eagle3_spec.wording import clip, show, size
 
 FAMILY = Family("target")
 _CHECK_TARGET = "Check that the draft was trained for this target."
@@ -17,6 +18,7 @@ _MAY_NEED_FLAGS = "This is valid, but some engine releases need extra flags for 
 _SIZE_RULES = ("target-hidden-size", "target-vocab")
 _LLAMA_DEFAULT_IDS = {"bos_token_id": 1, "eos_token_id": 2}
 _MIN_RELATED_COSINE = 0.2
+_MAX_CACHE_SHARE = 0.1
 
 
 def _require_json_configs(run: Run) -> None:
@@ -42,9 +44,9 @@ def target_hidden_size(run: Run) -> Iterator[Problem]:
     target = run.target
     spec = run.spec_from_weights("hidden_size", "target_hidden_size")
     field = spec.target_hidden_size_key
-    if (size := getattr(spec, field)) != target.hidden_size:
-        message = f"The draft's {field} is {size}, but the target's hidden_size is {target.hidden_size}."
-        yield Problem(message, _CHECK_TARGET, spec.path_of(field), expected=target.hidden_size, actual=size)
+    if (hidden_size := getattr(spec, field)) != target.hidden_size:
+        message = f"The draft's {field} is {hidden_size}, but the target's hidden_size is {target.hidden_size}."
+        yield Problem(message, _CHECK_TARGET, spec.path_of(field), expected=target.hidden_size, actual=hidden_size)
 
 
 @Rule("target-vocab", FAMILY, "error", "config", also_in=("vocab",))
@@ -230,6 +232,54 @@ def target_embedding(run: Run) -> Iterator[Problem]:
             "If it was trained, avoid SGLang, which replaces it with the target's."
         )
         yield Problem(message, hint, tensors=layout.stored_names([EMBEDDING]))
+
+
+@Rule("embedding-copy", FAMILY, "note", "structure", after=_SIZE_RULES)
+def embedding_copy(run: Run) -> Iterator[Problem]:
+    """Checks that the draft does not store a copy of the target's embedding table.
+
+    The rule compares a sample of 16 rows.
+
+    Why: speculators and TorchSpec save the table, although they do not train it. It is often larger than the rest of
+    the draft, and the engines use the target's table if the draft has none.
+    Fix: Remove the table with `eagle3-spec fix --drop-embedding`.
+    """
+    _ = run.target  # skip the rule without a target
+    layout = run.draft.layout
+    _require_json_configs(run)
+    if run.draft.has_copied_embedding:
+        message = (
+            f"{EMBEDDING} equals the target's embedding table in a sample of rows. This copy adds "
+            f"{size(layout.tensors[EMBEDDING].nbytes)} to every download."
+        )
+        hint = "Remove it with `eagle3-spec fix --drop-embedding`. The engines then use the target's table."
+        yield Problem(message, hint, tensors=layout.stored_names([EMBEDDING]))
+
+
+@Rule("target-cache", FAMILY, "note", "config", after=_SIZE_RULES)
+def target_cache(run: Run) -> Iterator[Problem]:
+    """Checks that the draft's KV cache is small compared with the target's.
+
+    It is a note if the draft's cache is over 10% of the target's, and a draft layer caches more than twice as much as
+    a target layer. Only the target's layers that attend to the whole context count.
+
+    Why: Both caches share the GPUs' memory, so the server can hold fewer tokens and run fewer requests at once.
+    Fix: Train the draft with fewer key/value heads.
+    """
+    target = run.target
+    spec = run.spec_from_weights(*run.draft.from_config.attention_sizes, "num_hidden_layers")
+    if not (target.cache and (target_bytes := target_cache_bytes(spec, target))):
+        raise Skipped("unavailable", "the target's config does not give the sizes of its attention")
+    draft_bytes = cache_bytes(spec)
+    share = draft_bytes / target_bytes
+    if share > max(_MAX_CACHE_SHARE, 2 * spec.num_hidden_layers / target.cache.layers):
+        message = (
+            f"The draft's KV cache takes {draft_bytes:,} bytes for each token, which is {share:.0%} of the target's "
+            f"{target_bytes:,}. In the same memory, the server holds {share / (1 + share):.0%} fewer tokens."
+        )
+        key = "kv_lora_rank" if spec.mla else "num_key_value_heads"
+        hint = f"Train with a smaller {key} than {getattr(spec, key)} if the server is short of KV cache."
+        yield Problem(message, hint, spec.path_of(key))
 
 
 @Rule("target-quantised", FAMILY, "note", "config", also_in=("quantisation",))

@@ -4,6 +4,7 @@ import math
 
 from eagle3_spec.report.validation import Parameters
 from eagle3_spec.spec.draft import DraftSpec
+from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import BITS, float_code
 from eagle3_spec.spec.tensors.table import EMBEDDING, MAPS, Row, tensor_table, usual_rows
@@ -48,6 +49,11 @@ def cache_bytes(spec: DraftSpec, tp: int = 1) -> int:
     mla_values = spec.kv_lora_rank + spec.qk_rope_head_dim  # MLA caches the latent and one rotary key
     values = mla_values if spec.mla else 2 * _kv_heads_per_gpu(spec, tp) * spec.head_dim
     return spec.num_hidden_layers * values * BITS[float_code(spec.dtype)] // 8
+
+
+def target_cache_bytes(spec: DraftSpec, target: TargetSpec) -> int | None:
+    """Return the bytes of the target's KV cache for one token, in the dtype that `cache_bytes` uses."""
+    return target.cache.values_per_token * BITS[float_code(spec.dtype)] // 8 if target.cache else None
 
 
 def weights_bytes(layout: Layout, tp: int) -> int:
