@@ -77,8 +77,9 @@ $(VENV)-trainers/.ready: conformance/trainers.txt
 	$(@D)/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
-trainers: $(VENV)-trainers/.ready
+trainers: $(VENV)-trainers/.ready $(READY)
 	$(WITH_SRC) LOGURU_LEVEL=ERROR $(<D)/bin/python -m conformance.trainers $(ONLY)
+	LOGURU_LEVEL=ERROR $(<D)/bin/python -m conformance.journey $(BIN)/eagle3-spec $(ONLY)
 
 served: served-sglang served-vllm served-llama.cpp served-probe
 served-llama.cpp: $(LLAMA_CPP)/build/bin/llama-server

@@ -2,13 +2,13 @@
 
 A job is a JSON object with these keys:
 
-    kind            "drafts", "families" or "commands"
+    kind            "drafts", "init", "families" or "commands"
     case            a name to print
     draft, target   the folders of the two models
     command         the serving command, or None for the engine's default flags
     predicted       our verdict
     taps            the taps that we expect the engine to capture (optional)
-    reference       for "drafts", the file with the correct outputs of one draft step
+    reference       for "drafts" and "init", the file with the correct outputs of one draft step
     error_pattern   a regular expression that an error must match to count as the engine's failure (optional)
     gpu             for "commands", the GPU that SGLang should see
 """
@@ -21,6 +21,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -29,14 +30,15 @@ from conformance import releases
 from conformance.offline import OFFLINE
 from conformance.tiny_targets import FAMILIES
 from conformance.worker import TOKENS, aux_hidden_states
-from eagle3_spec import cli, launch_command
+from eagle3_spec import cli, draft_config, launch_command
 from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.engines import DEFAULT_ENGINES
 from eagle3_spec.facts.releases import load_release
 from eagle3_spec.runtime import load_draft
 from eagle3_spec.runtime.attention import Cache
 from testkit.drafts import CONFIG, MLA, Draft, validate
-from testkit.engine_cases import CASES, EMBEDDING, HEAD, TARGET_TABLES, write_target
+from testkit.engine_cases import CASES, EMBEDDING, HEAD, TARGET_TABLES, Case, write_target
+from testkit.kimi import KIMI_K25
 
 ENGINES = (*DEFAULT_ENGINES, "llama.cpp")
 
@@ -98,7 +100,7 @@ def write_reference(case, scratch: Path, name: str) -> Path:
     logits = model.logits(normed, None if model.head is not None else TARGET_TABLES[HEAD].float())[0]
     tokens = model.target_ids(torch.arange(logits.shape[1]))
     path = scratch / "reference" / f"{name}.pt"
-    torch.save({"logits": logits, "next_hidden": next_hidden[0], "tokens": tokens}, path)
+    torch.save({"logits": logits, "next_hidden": next_hidden[0], "tokens": tokens, "embedding": embedding}, path)
     return path
 
 
@@ -118,6 +120,32 @@ def _run_cli(*arguments) -> str | None:
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(io.StringIO()):
         status = cli.main([*map(str, arguments)])
     return None if status else output.getvalue()
+
+
+# Init: does the engine load a draft with the config that `init` writes for Kimi-K2.5, at a reduced size?
+
+_INIT_ARGUMENTS = {
+    "kimi-k2.5-mla": {"trainer": "torchspec", "attention": "mla"},
+    "kimi-k2.5-mla-reduced-vocabulary": {"trainer": "torchspec", "attention": "mla", "draft_vocab_size": 64},
+    "kimi-k2.5-llama": {"trainer": "specforge", "draft_vocab_size": 64},
+}
+
+
+def init_jobs(name: str, scratch: Path):
+    """Yield (engine, job) for one config from `init`. The target keeps Kimi-K2.5's RoPE and the sizes of its heads."""
+    target = scratch / "init" / name / "target"
+    target.mkdir(parents=True)
+    family = FAMILIES["kimi-k2.5"]
+    rope = {"rope_theta": 50000.0, "rope_scaling": KIMI_K25["text_config"]["rope_scaling"] | {"factor": 2.0}}
+    (target / "config.json").write_text(json.dumps(family | {"text_config": family["text_config"] | rope}))
+    with warnings.catch_warnings(action="ignore"):
+        config = draft_config(target, **_INIT_ARGUMENTS[name])
+    case = Case(trained=lambda draft: draft.built_from(config))
+    draft = case.write(target.with_name("draft"))
+    job = {"case": name, "draft": str(draft), "target": str(target), "predicted": "ok", "taps": list(case.taps)}
+    job["reference"] = str(write_reference(case, scratch, name))
+    for engine in DEFAULT_ENGINES:
+        yield engine, job | {"command": None}
 
 
 # Families: which hidden states does the engine capture from a tiny target of each model family?
@@ -214,6 +242,7 @@ def _copy_target(name: str, scratch: Path) -> Path:
 
 JOB_KINDS = {
     "drafts": (draft_jobs, list(CASES)),
+    "init": (init_jobs, list(_INIT_ARGUMENTS)),
     "families": (family_jobs, list(FAMILIES)),
     "commands": (command_jobs, REAL_TARGETS),
 }

@@ -2,7 +2,7 @@
 
     python -m conformance.run [NAME ...]
 
-A name is an engine, a kind of job (drafts, families or commands), or a single case. The default is everything.
+A name is an engine, a kind of job (drafts, init, families or commands), or a single case. The default is everything.
 """
 
 import sys

@@ -218,10 +218,13 @@ def prefill_batch(**fields) -> ForwardBatch:
 
 def run_draft_step(job: dict) -> dict:
     arguments, target_config, draft_config = configure(job, "--device=cpu")
-    target = load_target(arguments, target_config, draft_config)
+    target = load_target(arguments, target_config, draft_config, "dummy" if worker.has_random_target(job) else "auto")
+    if worker.has_random_target(job):
+        worker.set_embedding(target.model, job)
     draft = load_model(draft_config)
-    # The Llama class captures the input of each listed layer, so a layer's index is its tap.
-    taps = [tap for tap in range(TARGET_LAYERS) if tap in target.model.model.layers_to_capture]
+    # The Llama and DeepSeek classes capture the input of each listed layer, so a layer's index is its tap.
+    decoder = next(module for module in target.model.modules() if hasattr(module, "layers_to_capture"))
+    taps = [tap for tap in range(TARGET_LAYERS) if tap in decoder.layers_to_capture]
     tokens = share_embedding_and_head(draft, target)
     uses_aux_states = not RUNNER_READS_USE_AUX or eagle_config_of(draft_config).get("use_aux_hidden_state", True)
     states = aux_hidden_states(taps if uses_aux_states else taps[-1:]).to(target_config.dtype)
@@ -268,4 +271,5 @@ if __name__ == "__main__":
     replace_kernels()
     if not IS_OLDER_RELEASE:
         replace_kernels_of_newest_release()
-    worker.main({"drafts": run_draft_step, "families": find_captured_taps, "commands": resolve_command})
+    tasks = {"drafts": run_draft_step, "families": find_captured_taps, "commands": resolve_command}
+    worker.main(tasks | {"init": run_draft_step})

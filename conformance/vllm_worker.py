@@ -23,7 +23,7 @@ stubs.prepare_vllm()
 replace_if_present("vllm.utils.torch_utils:PIN_MEMORY", False)
 
 from vllm import distributed
-from vllm.config import set_current_vllm_config
+from vllm.config import LoadConfig, set_current_vllm_config
 from vllm.engine import arg_utils
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import rotary_embedding
@@ -117,11 +117,11 @@ def configure(job: dict, **overrides):
         return arguments.create_engine_config()
 
 
-def load_target(config):
+def load_target(config, is_random=False):
     if not distributed.model_parallel_is_initialized():
         distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
         distributed.ensure_model_parallel_initialized(1, 1)
-    return get_model(vllm_config=config)
+    return get_model(vllm_config=config, **({"load_config": LoadConfig(load_format="dummy")} if is_random else {}))
 
 
 def uses_shared_target(job: dict) -> bool:
@@ -137,10 +137,10 @@ def load_shared_targets(jobs: list[dict]) -> None:
 
 
 @contextmanager
-def target_with_taps(config, shared_target=None):
+def target_with_taps(config, shared_target=None, is_random=False):
     """Yield the target, after telling it which hidden states to capture in the way that the model runner does."""
     with set_current_vllm_config(config):
-        target = shared_target or load_target(config)
+        target = shared_target or load_target(config, is_random)
         set_taps = set_taps_as_v1_runner if HAS_V1_RUNNER else set_eagle3_aux_hidden_state_layers
         set_taps(target, config.speculative_config)
         yield target
@@ -166,8 +166,14 @@ def load_draft(target, config):
 
 def run_draft_step(job: dict) -> dict:
     rotary_embedding._ROPE_DICT.clear()  # an earlier job may have cached a RoPE table for another context length
-    config = configure(job)
-    with target_with_taps(config, SHARED_TARGETS[job["target"]] if uses_shared_target(job) else None) as target:
+    is_random = worker.has_random_target(job)
+    # Such a target is Kimi-K2.5. On a CPU, vLLM has no chunked prefill for MLA, so one batch must fit any prompt.
+    config = configure(job, **({"language_model_only": True, "max_num_batched_tokens": 2**15} if is_random else {}))
+    with target_with_taps(
+        config, SHARED_TARGETS[job["target"]] if uses_shared_target(job) else None, is_random
+    ) as target:
+        if is_random:
+            worker.set_embedding(target, job)
         draft = load_draft(target, config)
         ids_by_module = (vars(module).get("aux_hidden_state_layers") for module in target.modules())
         taps = sorted(set(next(filter(None, ids_by_module))))
@@ -212,4 +218,5 @@ def resolve_command(job: dict) -> dict:
 
 if __name__ == "__main__":
     tasks = {"drafts": run_draft_step, "families": find_captured_taps, "commands": resolve_command}
+    tasks["init"] = run_draft_step
     worker.main(tasks, prepare=load_shared_targets, can_share=uses_shared_target)

@@ -52,6 +52,18 @@ def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float((actual.float() - expected).norm() / expected.norm())
 
 
+def has_random_target(job: dict) -> bool:
+    """Return whether the job's target is a config without weights, for which the engine must make up the weights."""
+    return job["kind"] == "init"
+
+
+def set_embedding(target: torch.nn.Module, job: dict) -> None:
+    """Give a target with random weights the embedding table with which the reference outputs were computed."""
+    table = torch.load(job["reference"])["embedding"]
+    (parameter,) = (value for name, value in target.named_parameters() if name.endswith("embed_tokens.weight"))
+    parameter[: len(table)] = table
+
+
 def make_layers_count(target: torch.nn.Module) -> None:
     """Make each layer add one to a hidden state that starts at zero. A captured state then equals its tap number."""
     for name, tensor in target.state_dict().items():

@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import save_file
 
 from eagle3_spec import CannotCheckError, validate_checkpoint
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
+from eagle3_spec.spec.tensors.table import usual_tensors
 from testkit import DATA
 
 GOLDEN = DATA / "golden"
@@ -272,6 +274,14 @@ class Draft:
             **settings,
         }
         return self.replace("midlayer", "layers.0")
+
+    def built_from(self, config):
+        """Use this config, with the tensors that a trainer would save for it. Its vocabulary must have 256 tokens."""
+        self.config = copy.deepcopy(config)
+        spec = EAGLE3.parse(config)
+        floats = (tensor for tensor in usual_tensors(spec) if tensor.name not in ("d2t", "t2d"))
+        self.tensors = {tensor.name: weight(tensor.name, *tensor.shape) for tensor in floats}
+        return self.keep(KEPT) if spec.has_reduced_vocab else self
 
     def as_bin(self, **options):
         self.saver = lambda folder, tensors: torch.save(tensors, folder / "pytorch_model.bin", **options)

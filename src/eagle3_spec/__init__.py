@@ -7,6 +7,7 @@ The names exported here, and `eagle3_spec.runtime.load_draft`, are the public AP
 # can remove the working directory from the module path before anything is imported from it.
 TYPE_CHECKING = False  # for the second reason, not even `typing` is imported
 if TYPE_CHECKING:
+    from eagle3_spec.commands.card import model_card
     from eagle3_spec.commands.diff import compare_checkpoints
     from eagle3_spec.commands.estimate import estimate_speedup
     from eagle3_spec.commands.fix import fix_checkpoint
@@ -50,6 +51,7 @@ __all__ = [
     "fix_checkpoint",
     "inspect_checkpoint",
     "launch_command",
+    "model_card",
     "probe_checkpoint",
     "probe_server",
     "rank_checkpoints",
@@ -62,6 +64,7 @@ _MODULE_OF = {
     "draft_config": "commands.init",
     "inspect_checkpoint": "commands.inspect",
     "launch_command": "commands.launch",
+    "model_card": "commands.card",
     **dict.fromkeys(("probe_checkpoint", "rank_checkpoints"), "commands.probe"),
     "probe_server": "commands.probe.server",
     "vocab_coverage": "commands.vocab",

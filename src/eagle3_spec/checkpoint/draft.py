@@ -8,6 +8,7 @@ from typing import Any
 from eagle3_spec.algorithms import DEFAULT_ALGORITHM, describe_other_model, find_algorithm
 from eagle3_spec.algorithms.base import Algorithm, TrainedValue
 from eagle3_spec.caching import cached_property
+from eagle3_spec.checkpoint.card import Card, read_card
 from eagle3_spec.checkpoint.sidefiles import side_map, side_quantisation
 from eagle3_spec.checkpoint.target import Similarity, Target
 from eagle3_spec.errors import CannotCheckError
@@ -155,6 +156,10 @@ class Checkpoint:
         if read_files and self.location.folder and (nested := nested_checkpoints(self.location.folder)):
             faults.append(nested_checkpoints_note(nested))
         return faults + unsafe_pickles(self.source, self.location.chosen, read_files)
+
+    @cached_property
+    def card(self) -> Card | None:
+        return read_card(self.location)
 
     @cached_property
     def other_model_kind(self) -> str | None:

@@ -30,7 +30,9 @@ GROUPS = {
         "diff": Subcommand(
             "publishing", "Compare two epochs, or a draft and its conversion.", "run/epoch_1 run/epoch_2"
         ),
-        "inspect": Subcommand("publishing", "Show the sizes, settings and memory of drafts.", "my-draft --tp 8"),
+        "inspect": Subcommand(
+            "publishing", "Show the sizes, settings and memory of drafts, or write a model card.", "my-draft --tp 8"
+        ),
         "profile": Subcommand(
             "publishing",
             "Save a good draft's settings, to check later drafts against.",

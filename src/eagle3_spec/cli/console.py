@@ -64,6 +64,13 @@ def write(text: str) -> None:
         raise CannotCheckError(f"Cannot write to standard output: {error.strerror}. Redirect it somewhere else.")
 
 
+def write_as_utf8(text: str) -> None:
+    """Write the content of a file that must be UTF-8, whatever the encoding of the console is."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    write(text)
+
+
 def write_document(document: dict[str, Any], output: Path | None) -> None:
     text = json.dumps(document, indent=2) + "\n"
     if output:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console
-from eagle3_spec.errors import EXIT_FAILED, EXIT_PASSED
+from eagle3_spec.errors import EXIT_FAILED, EXIT_PASSED, UsageError
 from eagle3_spec.io.locate import locate_all
 
 
@@ -82,14 +82,22 @@ def add_inspect_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="show the memory on each GPU when the server's KV cache holds N tokens",
     )
-    shared.add_format(parser)
+    shared.add_format(parser, ("text", "json", "markdown", "card"))
+    add = parser.add_argument_group("the model card, with --format card").add_argument
+    add("--probe", metavar="FILE", help="show the acceptance in this output of `probe --format json`")
+    add("--repo-id", metavar="ORG/NAME", help="the Hub id that the draft will have, for the card's launch commands")
+    add("--base-model", metavar="ORG/NAME", help="the target's Hub id, if --target is a local folder")
 
 
 def run_inspect(arguments: argparse.Namespace) -> int:
     from eagle3_spec.commands.inspect import check_headers, describe_draft
     from eagle3_spec.render.inspection import sheets_markdown, sheets_text
 
-    hide_local_paths = arguments.format == "markdown"  # Markdown is for a model card, which must not show local paths
+    if arguments.format == "card":
+        return _write_card(arguments)
+    if arguments.probe or arguments.repo_id or arguments.base_model:
+        raise UsageError("--probe, --repo-id and --base-model apply only to a model card. Add --format card.")
+    hide_local_paths = arguments.format == "markdown"  # Markdown gets published, so it must not show local paths
     sheets = [
         describe_draft(
             check_headers(location, arguments.target, arguments.tp), arguments.cached_tokens, hide_local_paths
@@ -97,6 +105,21 @@ def run_inspect(arguments: argparse.Namespace) -> int:
         for location in locate_all(arguments.sources, draft_config=arguments.draft_config)
     ]
     console.show(arguments.format, sheets, sheets_text, sheets_markdown)
+    return EXIT_PASSED
+
+
+def _write_card(arguments: argparse.Namespace) -> int:
+    from eagle3_spec.commands.card import card_facts
+    from eagle3_spec.render.card import card_markdown, missing_facts
+
+    options = shared.as_keywords(arguments)
+    source, *others = options.pop("sources")
+    if others:
+        raise UsageError("A model card describes one draft. Give only one SOURCE.")
+    facts = card_facts(source, **options)
+    console.write_as_utf8(card_markdown(facts))
+    for sentence in missing_facts(facts):
+        console.write_stderr(sentence)
     return EXIT_PASSED
 
 

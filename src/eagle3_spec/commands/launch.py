@@ -77,10 +77,17 @@ def launch_command(
     return plan_launch(result, key)
 
 
-def plan_launch(result: CheckResult, key: str, hide_local_paths: bool = False) -> Launch:
+def plan_launch(
+    result: CheckResult,
+    key: str,
+    hide_local_paths: bool = False,
+    draft_argument: ModelArgument | None = None,
+    target_argument: ModelArgument | None = None,
+) -> Launch:
     """Return the launch command for a checked draft, or the obstacles if the engine has a blocking issue.
 
-    With `hide_local_paths`, the command has placeholders instead of local paths, so that it can be published.
+    With `hide_local_paths`, the command has placeholders instead of local paths, so that it can be published. The last
+    two arguments give other names for the two models than their locations do.
     """
     engine_result = result.engine_results[key]
     engine = engine_result.engine
@@ -95,8 +102,8 @@ def plan_launch(result: CheckResult, key: str, hide_local_paths: bool = False) -
         later_release = f"{engine.title} {engine_result.works_from} is the first later release that serves this draft."
         return launch(command=None, obstacles=obstacles, notes=[later_release] if engine_result.works_from else [])
     assert draft.target_files is not None
-    draft_argument = model_argument(draft.location, "DRAFT", engine, hide_local_paths)
-    target_argument = model_argument(draft.target_files.location, "TARGET", engine, hide_local_paths)
+    draft_argument = draft_argument or model_argument(draft.location, "DRAFT", engine, hide_local_paths)
+    target_argument = target_argument or model_argument(draft.target_files.location, "TARGET", engine, hide_local_paths)
     serving = Serving(draft_argument.path, draft_argument.revision, target_argument.path, target_argument.revision)
     notes = [
         f"This command may not work: {engine.label} {issue.reason}." for issue in engine_result.issues_despite_flags

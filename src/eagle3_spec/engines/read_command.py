@@ -33,7 +33,7 @@ _SERVER_HINT = (
     "or `trtllm-serve`."
 )
 _MARKDOWN_CODE_BLOCK = re.compile(r"(?ms)^[ \t]*(?:```|~~~) ?(\w*)[^`\n]*\n(.*?)(?:^[ \t]*(?:```|~~~)|\Z)")
-_NON_SHELL_LANGUAGES = ("python", "py", "json", "yaml", "yml", "toml", "log", "diff")
+NON_SHELL_LANGUAGES = ("python", "py", "json", "yaml", "yml", "toml", "log", "diff")
 _SHELL_PROMPT = re.compile(r"(?m)^(?:\([\w.-]+\) )?(?:[$%\u276f]|\[?[\w.-]+@[\w.-]+[: ][^\s$#]*[$#]) ")
 _PLACEHOLDER = re.compile(r"\{\{[^{}\n]*\}\}|(?<![<\w])<[A-Za-z][\w ./-]{0,80}(?<! )>")  # {{ .Values.tp }} or <model>
 _ELLIPSIS = re.compile(r"(?<!\S)(\.\.\.|…)(?!\S)")
@@ -44,25 +44,36 @@ def read_command(text: object) -> Command:
     """Find the server in a pasted text. Nothing in the text is run, and this process's environment is not used."""
     if not isinstance(text, str):
         raise UsageError(f"The command must be a string, not a {type(text).__name__}.")
-    check_length(len(text))
-    if "\0" in text:
-        raise UsageError("The command contains a null character. If it comes from a UTF-16 file, convert it to UTF-8.")
     finder = ServerFinder()
-    try:
-        servers = [server for block in _code_blocks(text) for server in _servers_in_block(block, finder)]
-    except RecursionError:
-        raise cannot_follow("it is nested too deeply", "Pass only the line that starts the server.") from None
-    if len(servers) > 1:
+    commands = find_commands(text, finder)
+    if len(commands) > 1:
         raise UsageError("The command starts more than one server. Check one server at a time.")
-    if servers:
-        engine, reader = _READERS[servers[0].program.split()[0]]
-        return Command(engine, servers[0], reader, known_versions(engine)[-1])
+    if commands:
+        return commands[0]
     if _MAY_START_SERVER.search(text) or any(is_unresolved(words[0]) for words in finder.other_commands):
         raise CannotCheckError(
             "No server command was found, although the text may start a server indirectly, through a script, an image "
             f"or another program. {_SERVER_HINT}"
         )
     raise UsageError(f"The command does not start a supported engine. {_SERVER_HINT}")
+
+
+def find_commands(text: str, finder: ServerFinder | None = None) -> list[Command]:
+    """Return every server that the text starts."""
+    check_length(len(text))
+    if "\0" in text:
+        raise UsageError("The command contains a null character. If it comes from a UTF-16 file, convert it to UTF-8.")
+    finder = finder or ServerFinder()
+    try:
+        servers = [server for block in _code_blocks(text) for server in _servers_in_block(block, finder)]
+    except RecursionError:
+        raise cannot_follow("it is nested too deeply", "Pass only the line that starts the server.") from None
+    return list(map(_as_command, servers))
+
+
+def _as_command(server: ServerInvocation) -> Command:
+    engine, reader = _READERS[server.program.split()[0]]
+    return Command(engine, server, reader, known_versions(engine)[-1])
 
 
 def _code_blocks(text: str) -> list[str]:
@@ -78,7 +89,7 @@ def _code_blocks(text: str) -> list[str]:
         code = _remove_prompts(textwrap.dedent(code))
         if is_document(code):
             documents.append(code)
-        elif language not in _NON_SHELL_LANGUAGES:
+        elif language not in NON_SHELL_LANGUAGES:
             script += code
     return [script, *documents]
 

@@ -134,6 +134,12 @@ def check_engine(engine: Engine, inputs: CheckInputs) -> EngineResult:
     return engine_result
 
 
+def serving_releases(engine: Engine, inputs: CheckInputs) -> list[str]:
+    """Return the engine's known releases that certainly serve the draft, with the flags that `launch` prints."""
+    releases = (type(engine)(engine.load(version)) for version in engine.known_versions())
+    return [release.version for release in releases if _check_release(release, inputs, release).serves_with_flags]
+
+
 def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> EngineResult:
     """Check the draft against one known release. `requested` is the version that the user named."""
     draft = inputs.draft

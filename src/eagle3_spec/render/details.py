@@ -138,6 +138,8 @@ def _next_step(report: Report) -> str:
     """Return the one further check that is most likely to find what this run could not."""
     if has_unselected_rules(report):
         return "Run the check without --select, so that every rule counts."
+    if report.suggested_target:
+        return f"Add --target {report.suggested_target}, the model card's base_model, to check the draft against it."
     if report.target is None:
         return "Add --target MODEL, the model that the draft speeds up, to see whether the engines will serve it."
     if not reaches(report.depth, "values"):

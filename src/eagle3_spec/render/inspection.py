@@ -1,6 +1,7 @@
 """The output of `inspect`: the spec sheet of one draft, or of several side by side."""
 
 import io
+from collections.abc import Collection, Iterator
 
 from eagle3_spec.algorithms import format_label
 from eagle3_spec.io.containers import container_of
@@ -164,18 +165,24 @@ def sheets_text(sheets: list[Inspection], terminal: Terminal) -> str:
     return "".join(f"{safe_line(line) if line.lstrip().startswith('::') else line}\n" for line in lines)
 
 
-def sheets_markdown(sheets: list[Inspection]) -> str:
-    """Return Markdown for a model card. It shows no local folder."""
-    names = draft_names(sheets)
-    sheets = [sheet.model_copy(update={"source": name}) for sheet, name in zip(sheets, names, strict=True)]
+def sheet_tables(sheets: list[Inspection], without: Collection[str] = ()) -> Iterator[str]:
+    """Yield a Markdown table for each section, apart from those in `without`."""
     titles = [escape(title) for title in _titles(sheets)]
-    blocks = []
     for section, rows in _rows(sheets, bar_width=12).items():
+        if section in without:
+            continue
         body = []
         for label, cells in rows.items():
             heading = f"**{escape(label)}** {_DIFFERS}" if _differ(cells) else escape(label)
             body.append([heading, *(escape(" ".join(cell.split())) for cell in cells)])
-        blocks.append(table([section, *(titles if len(sheets) > 1 else [""])], body))
+        yield table([section, *(titles if len(sheets) > 1 else [""])], body)
+
+
+def sheets_markdown(sheets: list[Inspection]) -> str:
+    """Return Markdown that can be published, because it shows no local folder."""
+    names = draft_names(sheets)
+    sheets = [sheet.model_copy(update={"source": name}) for sheet, name in zip(sheets, names, strict=True)]
+    blocks = list(sheet_tables(sheets))
     for title, launch in _launches(sheets):
         blocks += [f"**{escape(title)}**", fenced(launch.command, "sh") if launch.command else escape(_refusal(launch))]
         blocks += map(escape, launch.notes)

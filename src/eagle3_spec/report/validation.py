@@ -161,6 +161,10 @@ class Report(Result):
         description="True for a SpecForge training state. No engine loads it, so the verdicts apply to its export.",
     )
     target: Text | None = Field(default=None, description="The target, as it was given.")
+    suggested_target: Text | None = Field(
+        default=None,
+        description="If no target was given, the base_model in the draft's model card. It was not fetched.",
+    )
     engines: dict[str, Verdict] = Field(default={}, description="The verdicts of sglang, vllm and any named engine.")
 
     @property

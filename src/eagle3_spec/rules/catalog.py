@@ -9,7 +9,7 @@ from eagle3_spec.rules.registry import Rule, rules_in
 
 # The modules of families/, in the order in which their rules run.
 _MODULES = ["files", "training", "fields", "config", "rope", "tensors", "shapes", "vocab", "quantisation", "values"]
-_MODULES += ["zeros", "plausibility", "head", "parameters", "target", "forward", "engines"]
+_MODULES += ["zeros", "plausibility", "head", "parameters", "target", "forward", "engines", "card"]
 _SHARED = [rule for name in _MODULES for rule in rules_in(vars(import_module(f"{__package__}.families.{name}")))]
 
 

@@ -65,7 +65,7 @@ class Options:
     """The engines that the caller named, such as "vllm@0.11.0"."""
     tp: int | None = None
     report_verdicts: bool = True
-    """Whether the rule engine-verdict runs. A command that acts on the verdicts itself turns this off."""
+    """Whether engine-verdict and the rules about the model card run. Only `validate` needs them."""
     draft_tokens: int = DRAFT_TOKENS
     command: Command | None = None
     """The user's own serving command. Its engine must also be in `engines`."""

@@ -33,6 +33,9 @@ class Problem:
     expected: object = None
     actual: object = None
     engine: str | None = None
+    file: str | None = None
+    """The file that is wrong, with `line`, if that is neither the config nor a weights file."""
+    line: int | None = None
     hint_after_fix: str | None = None
     """The text that follows a recommendation to run `fix`. By default, `hint` is offered as the alternative."""
     # Set any of these three to override the value that the rule declares. effect="none" removes the rule's effect.

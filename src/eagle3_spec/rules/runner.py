@@ -1,10 +1,12 @@
 """Check a draft: run the rules, get each engine's verdict, run the rules that need those, and build the report."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
+from eagle3_spec.checkpoint.model_names import is_hub_id
 from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import Effect, Issue
@@ -15,6 +17,7 @@ from eagle3_spec.io.locate import Location, unchanged
 from eagle3_spec.report.validation import SEVERITIES, Finding, Report, Skip, reaches, severity_counts
 from eagle3_spec.rules.catalog import rules_for
 from eagle3_spec.rules.context import Options, RecordedFinding, Run, Skipped
+from eagle3_spec.rules.families.card import FAMILY as CARD_FAMILY
 from eagle3_spec.rules.families.engines import engine_verdict
 from eagle3_spec.rules.registry import Problem, Rule
 from eagle3_spec.rules.selection import exclusion, is_ignored, is_unselected
@@ -69,7 +72,7 @@ def check(location: Location, options: Options) -> CheckResult:
         run = Run(draft, options)
         rules = list(rules_for(draft.algorithm).values())
         if not options.report_verdicts:
-            rules = [rule for rule in rules if rule is not engine_verdict]
+            rules = [rule for rule in rules if rule is not engine_verdict and rule.family is not CARD_FAMILY]
         outcomes = {rule.slug: _run_rule(rule, run) for rule in rules if not rule.family.needs_verdicts}
         read_failure = _check_engines(run)
         outcomes |= {rule.slug: _run_rule(rule, run) for rule in rules if rule.family.needs_verdicts}
@@ -157,6 +160,8 @@ def _finding_fields(problem: Problem, draft: Checkpoint) -> dict[str, Any]:
     """Return the fields of a finding that say where the problem is, and which values are involved."""
     values = {key: str(value) for key in ("expected", "actual") if (value := getattr(problem, key)) is not None}
     fields = values | {"engine": problem.engine, "file": draft.location.config_name}
+    if problem.file:
+        return fields | {"file": problem.file, "line": problem.line}
     if problem.path is not None and draft.document:
         return fields | {"line": draft.document.line(problem.path), "pointer": pointer(problem.path)}
     if draft.weights and draft.weights.files and problem.tensors:
@@ -221,8 +226,19 @@ def _build_report(run: Run, outcomes: dict[str, _Outcome], read_failure: str | N
         head_evidence=run.head_evidence,
         training_state=draft.location.is_training_state,
         target=options.target.location.label if options.target else None,
+        suggested_target=_suggested_target(run),
         engines={key: engine_result.verdict() for key, engine_result in run.engine_results.items()},
     )
+
+
+def _suggested_target(run: Run) -> str | None:
+    """Return the model card's base_model, if the user gave no target."""
+    if run.options.target or not run.options.report_verdicts:
+        return None
+    with suppress(CannotCheckError):  # the rules about the card have reported that it could not be fetched
+        card = run.draft.card
+        return next(filter(is_hub_id, card.base_models if card else ()), None)
+    return None
 
 
 def _why_incomplete(run: Run, outcomes: dict[str, _Outcome], failed: bool) -> str | None:

@@ -10,11 +10,12 @@ from dataclasses import replace
 from eagle3_spec.checkpoint.sidefiles import side_quantisation
 from eagle3_spec.checkpoint.target import Target, open_target
 from eagle3_spec.commands.arguments import as_list, check_choice, check_positive, check_range
-from eagle3_spec.commands.estimate.acceptance import Drafting, given_drafting, probed_drafting, read_probe_report
+from eagle3_spec.commands.estimate.acceptance import Drafting, given_drafting, probed_drafting
 from eagle3_spec.commands.estimate.limits import fits_in_memory
 from eagle3_spec.commands.estimate.rows import Estimator
 from eagle3_spec.commands.estimate.target_sizes import QUANTISATIONS, target_sizes
 from eagle3_spec.commands.estimate.timing import Setup
+from eagle3_spec.commands.probe_reports import read_probe_reports, report_for_path
 from eagle3_spec.engines import engine_key, engine_title, without_version
 from eagle3_spec.errors import CannotCheckError, UsageError
 from eagle3_spec.facts.speedups import Gpu, known_gpus, published_fit
@@ -102,7 +103,7 @@ def estimate_speedup(
     if probe is None:
         drafting = given_drafting(accept_length, draft_tokens, topk, tree_tokens)
     else:
-        report = probe if isinstance(probe, ProbeReport) else read_probe_report(probe, label)
+        report = probe if isinstance(probe, ProbeReport) else report_for_path(read_probe_reports(probe), label)
         drafting = probed_drafting(report, draft_tokens, topk, tree_tokens)
         prompt_tokens = prompt_tokens or max(report.mean_prompt_tokens or 0, PROMPT_TOKENS)
         if not report.server and (report.source, report.target) != (label, opened_target.location.label):

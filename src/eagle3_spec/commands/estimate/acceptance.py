@@ -1,18 +1,12 @@
 """Take a draft's accept length from the user or from a probe, and predict it for other numbers of draft tokens."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-from pydantic import ValidationError
 
 from eagle3_spec.commands.arguments import check_range
 from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.errors import UsageError
-from eagle3_spec.io.locate import SourceLike
 from eagle3_spec.report.probe import ProbeReport
-from eagle3_spec.wording import listing, printable
 
-_MAX_REPORT_BYTES = 16 * 2**20
 _BISECTIONS = 40
 
 
@@ -84,26 +78,3 @@ def accept_length_at(draft_tokens: int, measured: dict[int, float]) -> float:
 
 def _chain_accept_length(chance: float, draft_tokens: int) -> float:
     return sum(chance**step for step in range(draft_tokens + 1))
-
-
-def read_probe_report(source: SourceLike, draft: str) -> ProbeReport:
-    """Read the output of `probe --format json`. If it ranks several drafts, return the report of this draft."""
-    try:
-        with Path(source).expanduser().open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_REPORT_BYTES).strip()
-        # A file has one report on each line, unless a tool such as jq has spread one report over several lines.
-        documents = [text] if text.startswith("{\n") else filter(str.strip, text.split("\n"))
-        reports = [ProbeReport.model_validate_json(document) for document in documents]
-    except OSError as error:
-        raise UsageError(printable(f"The probe report {source} cannot be read: {error.strerror}.")) from None
-    except (ValidationError, ValueError, TypeError, RuntimeError):
-        reports = []
-    if not reports:
-        raise UsageError(
-            printable(f"{source} is not a probe report. Save the output of `probe --format json` as UTF-8.")
-        )
-    matching = [report for report in reports if Path(report.source).absolute() == Path(draft).absolute()]
-    if len(reports) > 1 and not matching:
-        drafts = listing(report.source for report in reports)
-        raise UsageError(printable(f"{source} has the reports of {drafts}. Give one of those as DRAFT."))
-    return (matching or reports)[0]

@@ -12,6 +12,7 @@ from eagle3_spec.commands.probe.score import Score, Scorer
 from eagle3_spec.commands.probe.settings import variant_in_config, variant_in_engine
 from eagle3_spec.commands.probe.statistics import pooled_mean
 from eagle3_spec.commands.probe.trace import TraceStore
+from eagle3_spec.commands.probe_reports import weights_id
 from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError, UsageError
 from eagle3_spec.report.probe import MIN_AGREEMENT, ProbeReport, Step
@@ -37,6 +38,7 @@ class DraftProbe:
         self.settings = self._variant.settings
         self.config_taps = in_config.settings.taps
         self.parameters = sum(tensor.elements for tensor in self._variant.layout.tensors.values())
+        self._weights_id = weights_id(validated.draft)
         self._device = ""
         self._dtype = ""
 
@@ -88,6 +90,7 @@ class DraftProbe:
         return ProbeReport(
             source=self.location.label,
             target=request.target.location.label,
+            weights_id=self._weights_id,
             engine=engine_for(request.engine).label if request.engine else None,
             ok=accept_length.mean >= (request.min_accept_length or 0) and steps[0].top1 >= MIN_AGREEMENT,
             min_accept_length=request.min_accept_length,

@@ -33,6 +33,8 @@ class Files:
     """The content of each file that an earlier command writes, by path. None if that content is unknown."""
     mounts: Mapping[str, str] = field(default_factory=dict)
     """The host path for each path that is mounted in the container."""
+    may_read_disk: bool = True
+    """False for a command that the user did not write. Only the files in `written` can then be read."""
 
     def host_path(self, path: str) -> str:
         """Return the path on this machine, after applying the mounts and the working directory."""
@@ -61,6 +63,8 @@ class Files:
             return text
         if is_unresolved(path):
             raise UnreadableFile("has a variable in its path, whose value is not known")
+        if not self.may_read_disk:
+            raise UnreadableFile("is not part of the command")
         try:
             if not Path(path).is_file():
                 raise UnreadableFile("does not exist on this machine")

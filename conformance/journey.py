@@ -1,0 +1,165 @@
+"""Go from a target to a release with each real trainer, by running the commands that `init` prints.
+
+    python -m conformance.journey PATH_OF_EAGLE3_SPEC [specforge] [speculators]
+
+The target is SmolLM2-135M-Instruct. transformers replaces the engines that capture its hidden states, and each train
+command gets the options for a short run on a CPU. Every other command runs as it is printed.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+from specforge.algorithms.model_providers import resolve_eagle_capture_layers
+from specforge.modeling.auto import AutoDraftModelConfig
+
+from conformance.capture import Target
+
+ROOT = Path(__file__).parent.parent
+BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REPO_ID = "example/SmolLM2-135M-Instruct-eagle3"
+DRAFT_VOCAB_SIZE = "768"
+HELD_OUT = 8
+CPU_OPTIONS = {
+    "specforge": "training.attention_backend=sdpa training.fsdp_sharding=NO_SHARD data.dataloader_num_workers=0 "
+    "training.num_epochs=2 training.save_interval=40 training.ttt_length=2 training.learning_rate=0.001",
+    "speculators": "--draft-attn-impl sdpa --loss-implementation eager --num-workers 0 --epochs 2 --ttt-steps 2 "
+    "--total-seq-len 256 --lr 0.001",
+}
+
+
+class Journey:
+    def __init__(self, program: Path, trainer: str, target: Target, folder: Path) -> None:
+        self.program = program
+        self.trainer = trainer
+        self.target = target
+        self.folder = folder
+        self.taps: list[int] = []
+
+    def run(self, *words, statuses=(0,)) -> subprocess.CompletedProcess:
+        """Run a command in the journey's folder, and stop the journey unless it exits with one of these statuses."""
+        words = list(map(str, words))
+        print(f"{self.trainer}: {shlex.join(words)}", flush=True)
+        if words[0] == "eagle3-spec":
+            words[0] = str(self.program)
+        elif words[0] in CPU_OPTIONS:
+            words = [sys.executable, "-m", "conformance.cpu_trainer", *words]
+        variables = os.environ | {"PYTHONPATH": str(ROOT), "TORCHDYNAMO_DISABLE": "1"}
+        done = subprocess.run(words, cwd=self.folder, env=variables, capture_output=True, text=True, check=False)
+        if done.returncode not in statuses:
+            sys.exit(f"The command exited with {done.returncode}:\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
+        return done
+
+    def run_printed(self, line: str) -> None:
+        """Run one of the commands that `init` printed."""
+        words = shlex.split(line)
+
+        def value(flag: str) -> Path:
+            return self.folder / words[words.index(flag) + 1]
+
+        if "scripts/prepare_hidden_states.py" in words:
+            config = AutoDraftModelConfig.from_file(value("--draft-model-config"))
+            settings = SimpleNamespace(model=SimpleNamespace(aux_hidden_state_layer_ids=None))
+            ids = resolve_eagle_capture_layers(settings, config, self.target.model.config)
+            self.taps = [index + 1 for index in ids]  # SGLang adds one for a Llama target
+            self.target.capture_for_specforge(value("--data-path"), self.taps, value("--output-path"))
+        elif "scripts/launch_vllm.py" in words:
+            self.taps = list(map(int, words[words.index("--target-layer-ids") + 1 :]))
+        elif "generate-offline-data" in words:
+            self.target.capture_for_speculators(value("--preprocessed-data"), self.taps)
+        elif words[1] == "train":
+            self.run(*words, *CPU_OPTIONS[self.trainer].split())
+        elif words[0] in ("eagle3-spec", *CPU_OPTIONS):
+            self.run(*words)
+        else:
+            self.run("sh", "-c", line)
+
+    def train(self) -> tuple[list[str], int]:
+        """Run every step up to the validation of the run. Return init's `fix` command and its parameter count."""
+        sizes = ("--size", f"512,{DRAFT_VOCAB_SIZE}")
+        self.run("eagle3-spec", "vocab", "--target", "target", "--text", "train.jsonl", *sizes)
+        options = ("--trainer", self.trainer, "--draft-vocab-size", DRAFT_VOCAB_SIZE, "--output", "draft/config.json")
+        printed = self.run("eagle3-spec", "init", "--target", "target", *options).stderr
+        *commands, fix = re.findall(r"(?m)^   (\S.*)", printed)
+        for command in commands:
+            self.run_printed(command)
+        return shlex.split(fix), int(re.search(r"([\d,]+) parameters", printed)[1].replace(",", ""))
+
+    def publish(self, fix: list[str], parameters: int) -> None:
+        draft_config = ["--draft-config", "draft/config.json"] if "--draft-config" in fix else []
+        self.target.capture_for_specforge(self.folder / "held-out.jsonl", self.taps, self.folder / "held-out")
+        states = ("--hidden-states", "held-out", "--captured-taps", ",".join(map(str, self.taps)))
+        probe = ("eagle3-spec", "probe", "run", *draft_config, "--target", "target", *states, "--format", "json")
+        ranking = self.run(*probe, statuses=(0, 1)).stdout  # an early checkpoint may predict almost nothing
+        (self.folder / "ranking.json").write_text(ranking)
+        best, *others = map(json.loads, ranking.splitlines())
+        assert best["ok"], best
+        assert others
+
+        self.run(*fix[:2], best["source"], *fix[3:])
+        released = load_file(self.folder / "release/model.safetensors")
+        assert sum(tensor.numel() for tensor in released.values()) == parameters
+        if self.trainer == "specforge":
+            self.compare_with_specforge_export(best["source"], released)
+
+        names = ("--base-model", BASE_MODEL, "--repo-id", REPO_ID, "--probe", "ranking.json")
+        card = self.run("eagle3-spec", "inspect", "release", "--target", "target", "--format", "card", *names).stdout
+        (self.folder / "release/README.md").write_text(card)
+        assert ModelCard(card).data.base_model == BASE_MODEL
+        assert f"The accept length is {best['accept_length']:.2f}." in card
+        assert self.folder.name not in card
+        gate = ("eagle3-spec", "validate", "release", "--target", "target", "--depth", "forward", "--format", "json")
+        report = json.loads(self.run(*gate, "--engine", "sglang,vllm").stdout)
+        assert {"card-syntax", "card-command"} <= set(report["passed"])
+        assert [verdict["taps"] for verdict in report["engines"].values()] == [self.taps] * 2
+        for engine in ("sglang", "vllm"):
+            command = self.run("eagle3-spec", "launch", "release", "--target", "target", "--engine", engine).stdout
+            self.run("eagle3-spec", "validate", "--command", command.strip())
+        findings = ", ".join(f"{finding['severity']} {finding['rule']}" for finding in report["findings"])
+        print(f"{self.trainer}: released {best['source']}, accept length {best['accept_length']:.2f}. {findings}")
+
+    def compare_with_specforge_export(self, checkpoint: str, released: dict) -> None:
+        export = ("specforge", "export", "--to", "sglang", "--checkpoint", checkpoint)
+        self.run(*export, "--draft-config", "draft/config.json", "--output-dir", "export")
+        exported = load_file(self.folder / "export/model.safetensors")
+        torch.testing.assert_close(released, exported, rtol=0, atol=0)
+        assert json.loads(self.run("eagle3-spec", "diff", "export", "release", "--format", "json").stdout)["same"]
+
+        # SpecForge exports with other taps without complaint. Only the training state shows the mistake.
+        config = json.loads((self.folder / "draft/config.json").read_text())
+        key = "eagle_aux_hidden_state_layer_ids"
+        config[key][1] += 1
+        config["eagle_config"][key][1] += 1
+        (self.folder / "other-taps.json").write_text(json.dumps(config, indent=2) + "\n")
+        self.run(*export, "--draft-config", "other-taps.json", "--output-dir", "wrong")
+        self.run("eagle3-spec", "diff", checkpoint, "wrong", "--draft-config", "draft/config.json", statuses=(1,))
+        refused = self.run("eagle3-spec", "fix", checkpoint, "x", "--draft-config", "other-taps.json", statuses=(1,))
+        assert "not the config that the draft was trained with" in refused.stderr
+
+
+def main(program: str, trainers: list[str]) -> None:
+    prompts = (ROOT / "src/eagle3_spec/commands/probe/prompts.txt").read_text().splitlines()
+    with tempfile.TemporaryDirectory(prefix="eagle3-spec-journey-") as scratch:
+        target = Target(BASE_MODEL, Path(scratch, "target"))
+        chats = [json.dumps(chat) + "\n" for chat in target.chats(prompts)]
+        held_out = chats[:: len(chats) // HELD_OUT]
+        for trainer in trainers or CPU_OPTIONS:
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            (folder / "target").symlink_to(Path(scratch, "target"))
+            (folder / "held-out.jsonl").write_text("".join(held_out))
+            (folder / "train.jsonl").write_text("".join(chat for chat in chats if chat not in held_out))
+            journey = Journey(Path(program).absolute(), trainer, target, folder)
+            journey.publish(*journey.train())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])
