@@ -64,6 +64,26 @@ def _write_checkpoint(folder: Path, config: dict, tensors: dict) -> None:
     save_file(tensors, folder / WEIGHTS)
 
 
+def training_state(path: Path) -> None:
+    """Write the full-size draft as a SpecForge run. The optimiser's 14 GB are holes in the file, and take no space."""
+    import torch
+
+    from eagle3_spec.io.containers.torchzip import read_torch_file
+    from eagle3_spec.io.sources.local import LocalSource
+    from testkit.training_states import state_of
+
+    export = _input("draft", path)
+    tensors = _read_tensors(export)
+    (step := path / "run-step10").mkdir(parents=True)
+    config = shutil.copy(export / "config.json", path)
+    with torch.serialization.skip_data():
+        torch.save(state_of(tensors, Path(config)), step / "training_state.pt")
+    with (step / "training_state.pt").open("r+b") as file:
+        for stored in read_torch_file(LocalSource(step), "training_state.pt").tensors:
+            file.seek(stored.offset)
+            file.write(tensors[stored.name].view(torch.uint8).numpy())
+
+
 def tenth_size_draft(path: Path) -> None:
     config_file = path.with_suffix(".json")
     config_file.write_text(json.dumps(_read_config(_input("draft", path)) | TENTH_SIZE))
@@ -265,6 +285,7 @@ def oversized_draft(path: Path) -> None:
 BUILDERS = {
     "draft": partial(synth, arguments=FULL_SIZE),
     "other-weights": partial(synth, arguments=[*FULL_SIZE, "--seed", "1"]),
+    "training-state": training_state,
     "tenth-size": tenth_size_draft,
     "tiny": partial(synth, arguments=["--config", ROOT / "tests/data/golden/specforge-gqa/config.json"]),
     "10,000 tensors": partial(draft_with_many_tensors, total=10_000),

@@ -121,6 +121,7 @@ CHECK_FINITE = python(CHECK_FINITE_SCRIPT, DRAFT)
 STRUCTURE = validate("draft", "--depth", "structure")
 VALUES = validate("draft", "--depth", "values")
 FORWARD = validate("draft", "--depth", "forward", "--device", "cpu")
+STATE_STRUCTURE = validate("training-state", "--depth", "structure", must_report="training_state")
 TENTH_STRUCTURE = validate("tenth-size", "--depth", "structure")
 TENTH_VALUES = validate("tenth-size", "--depth", "values")
 FEWER_TENSORS = validate("10,000 tensors")
@@ -163,7 +164,7 @@ class Group(NamedTuple):
 # A process that has freed gigabytes slows the next one down for a moment. So the shortest commands have their own
 # group, and TENTH_VALUES, whose time no table shows, runs after FIX and before VALUES.
 GROUPS = [
-    Group([LIST_SHAPES, STRUCTURE, TENTH_STRUCTURE], rounds=9),
+    Group([LIST_SHAPES, STRUCTURE, STATE_STRUCTURE, TENTH_STRUCTURE], rounds=9),
     Group([TENTH_VALUES, VALUES, *PACKED.values(), DIFF, CHECK_FINITE, FORWARD, COPY, FIX]),
     Group([VALUES_IN_MEMORY, FORWARD_IN_MEMORY], rounds=1, warm_up_rounds=0),
     Group([NO_TARGET, LOCAL_TARGET, HUB_TARGET], uses_mock_hub=True),
@@ -244,6 +245,11 @@ BENCHMARKS = {
         row("a script that calls `load_file` and `torch.isfinite`", CHECK_FINITE),
         row("depth `values`", VALUES, [CHECK_FINITE], max_ratio=0.15, max_mib=150),
         ["depth `forward`", seconds(FORWARD), ratio(FORWARD, CHECK_FINITE).at_most(0.8), FORWARD_MEMORY],
+    ],
+    "states": [
+        ["Depth `structure` on", "Time", "Time against the export", "Peak memory"],
+        row("the export, 2.4 GB", STRUCTURE),
+        row("SpecForge's training state, 16.7 GB", STATE_STRUCTURE, [STRUCTURE], max_ratio=1.5, max_mib=150),
     ],
     "heads": [
         ["Check of lm_head against a target", "Added time", "Added memory", "Downloaded"],

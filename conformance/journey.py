@@ -85,7 +85,7 @@ class Journey:
 
     def train(self) -> tuple[list[str], int]:
         """Run every step up to the validation of the run. Return init's `fix` command and its parameter count."""
-        sizes = ("--size", f"512,{DRAFT_VOCAB_SIZE}")
+        sizes = ("--size", "512", "--size", DRAFT_VOCAB_SIZE)
         self.run("eagle3-spec", "vocab", "--target", "target", "--text", "train.jsonl", *sizes)
         options = ("--trainer", self.trainer, "--draft-vocab-size", DRAFT_VOCAB_SIZE, "--output", "draft/config.json")
         printed = self.run("eagle3-spec", "init", "--target", "target", *options).stderr

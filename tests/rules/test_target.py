@@ -93,7 +93,9 @@ def test_fewer_key_value_heads_than_gpus_are_fine(draft, tp, ok):
 
 
 def test_a_cast_copy_of_the_targets_embedding_passes(draft, target):
-    assert found(targets_embedding(draft).change(EMBEDDING, torch.Tensor.half).validate(target=target)) == []
+    assert found(targets_embedding(draft).change(EMBEDDING, torch.Tensor.half).validate(target=target)) == [
+        "embedding-copy"
+    ]
 
 
 def test_the_embedding_check_is_skipped_without_the_targets_weights(draft, target):
@@ -132,9 +134,37 @@ def test_a_draft_without_ids_gets_a_note(draft):
     assert (finding.rule, finding.severity) == ("taps-ambiguous", "note")
 
 
-@pytest.mark.parametrize(("change", "rules"), [(0.003, []), (0.03, ["target-embedding"])])
+@pytest.mark.parametrize(("change", "rules"), [(0.003, ["embedding-copy"]), (0.03, ["target-embedding"])])
 def test_an_embedding_may_differ_from_the_targets_only_by_rounding(draft, target, change, rules):
     assert (
         found(targets_embedding(draft).change(EMBEDDING, lambda t: t.float() * (1 + change)).validate(target=target))
         == rules
     )
+
+
+def test_the_drafts_cache_is_compared_with_the_targets(cli, draft, tmp_path):
+    """The draft caches 2 × 4 heads × 16 values of 2 bytes. The target caches 12 layers × 2 × 1 head × 16 values."""
+    target = write_target(tmp_path / "target", num_key_value_heads=1)
+    config = draft.set(num_key_value_heads=4).save() / "config.json"
+    (note,) = (finding for finding in validate(config, target=target).findings if finding.rule == "target-cache")
+    assert (note.severity, "256 bytes for each token, which is 33% of the target's 768" in note.message) == (
+        "note",
+        True,
+    )
+    assert "256 bytes/token, 33% of the target's 768" in cli("inspect", config, "--target", target)[1]
+    assert "target-cache" not in found(validate(draft.set(num_key_value_heads=2).save() / "config.json", target=target))
+
+
+def test_a_copy_of_the_targets_embedding_gets_a_note(cli, draft, target, tmp_path):
+    folder = targets_embedding(draft).save()
+    (note,) = (finding for finding in validate(folder, target=target).findings if finding.rule == "embedding-copy")
+    assert (note.severity, "--drop-embedding" in note.hint, "32.77 kB" in note.message) == ("note", True, True)
+    assert (
+        "a copy of the target's, which `eagle3-spec fix --drop-embedding` removes"
+        in cli("inspect", folder, "--target", target)[1]
+    )
+    assert cli("fix", folder, tmp_path / "small", "--target", target, "--drop-embedding")[0] == 0
+    assert "embedding-copy" in validate(tmp_path / "small", target=target).passed
+    assert "embedding-copy" not in found(draft.put("embed_tokens.weight", 256, 64).validate(target=target))
+    trained = targets_embedding(draft).speculators(norm_before_residual=False).set(embed_requires_grad=True)
+    assert "embedding-copy" not in found(trained.validate(target=target))

@@ -99,6 +99,10 @@ class Algorithm(ABC):
         """Return the changes that make the config describe what SpecForge trained, for a training state."""
         return []
 
+    def recorded_taps(self, record: TrainingRecord, target: TargetSpec | None) -> Taps | None:
+        """Return the taps that a SpecForge run captured, or None if its training state does not show them."""
+        return None
+
     def contract(self, draft: Checkpoint) -> Contract | None:
         """Return the lowest schema version (`--contract`) that the draft meets. The draft's config must be valid."""
         return None

@@ -75,8 +75,8 @@ def check_headers(location: Location, target: SourceLike | None, tp: int | None)
     opened_target = None if target is None else open_target(target)
     engines = tuple(key for key in ENGINES if opened_target and ENGINES[key].can_serve(location.config_container))
     result = check(location, Options(location.header_depth, opened_target, engines, tp, report_verdicts=False))
-    # Errors are allowed, unless they prevent counting the parameters or show that the config is another draft's.
-    if result.draft.parameters is None or result.errors_from("trained-config"):
+    # Errors are allowed, unless they prevent counting the parameters, or the config may not be a training state's own.
+    if result.draft.parameters is None or (location.is_training_state and result.errors_from("files", "training")):
         result.report.raise_for_errors()
     if opened_target:
         result.raise_if_undecided()

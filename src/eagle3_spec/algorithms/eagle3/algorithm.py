@@ -74,6 +74,9 @@ class Eagle3(Algorithm):
         parsed = parse.read_config(config)
         return list(specforge.trained_values(parsed, parse.build_spec(self, parsed, None), record, is_trained_config))
 
+    def recorded_taps(self, record: TrainingRecord, target: TargetSpec | None) -> Taps | None:
+        return specforge.recorded_taps(record.layer_ids, target) if record.layer_ids else None
+
     def contract(self, draft: Checkpoint) -> Contract:
         parsed = draft.parsed
         if parsed.trainer_format.is_speculators or features_beyond_v1(draft) or violations_of(ConfigV1, parsed.data):

@@ -58,9 +58,8 @@ def contract_version(run: Run) -> Iterator[Problem]:
     training.FAMILY,
     "error",
     "config",
-    after=("trained-config",),
     effect="degrades",
-    fixable="with --taps",
+    fixable=True,
 )
 def trained_taps(run: Run) -> Iterator[Problem]:
     """Checks that the config gives the taps that a SpecForge run captured.
@@ -69,7 +68,7 @@ def trained_taps(run: Run) -> Iterator[Problem]:
 
     Why: SpecForge's option model.aux_hidden_state_layer_ids overrides the config during training, but the engines
     read only the config.
-    Fix: Export the draft with `eagle3-spec fix --taps`, and give the taps that the finding names.
+    Fix: Export the draft with `eagle3-spec fix`, which writes the captured taps into the config.
     """
     layer_ids = training.training_record(run).layer_ids
     if layer_ids is None:
@@ -83,8 +82,10 @@ def trained_taps(run: Run) -> Iterator[Problem]:
         captured = f"the taps {show(taps)}" if taps else f"SGLang's layer ids {show(layer_ids)}"
         configured = f"the taps {show(spec.taps)}" if spec.taps else "other layers"
         message = f"The run captured {captured}, but the config gives {configured}."
-        hint = "Export the draft with `eagle3-spec fix --taps`, and give the taps that the run captured."
-        yield Problem(message, hint, spec.taps_path, expected=captured, actual=configured, hint_after_fix="")
+        hint = "Export the draft with `eagle3-spec fix --target TARGET`, which writes the captured taps."
+        yield Problem(
+            message, hint, spec.taps_path, expected=captured, actual=configured, hint_after_fix="", fixable=bool(taps)
+        )
 
 
 @fields.near_miss_key.extend

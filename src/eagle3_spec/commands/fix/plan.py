@@ -1,6 +1,6 @@
 """Plan the fixed copy of a draft in memory, and validate it before anything is written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, fix_config, taps_to_write
 from eagle3_spec.commands.fix.files import PlannedFiles, plan_files
@@ -16,7 +16,7 @@ from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.draft import ComputeSettings, Taps, ascending, differences
 from eagle3_spec.spec.tensors.table import EMBEDDING
-from eagle3_spec.wording import listing, printable
+from eagle3_spec.wording import listing, printable, show
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ def plan_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides
     """Plan a copy that these engines serve correctly, or raise `Refusal`. `label` names the copy in its report."""
     draft = result.draft
     is_config_only = draft.location.is_config_only
+    overrides = _with_recorded_taps(result, overrides)
     _require_fixable(result, overrides)
     unsorted_taps = taps_in_fc_order(draft, overrides) if overrides.reorder_fc else None
     rewrite = _start_rewrite(result, engines, ascending(unsorted_taps) if unsorted_taps else overrides.taps)
@@ -75,6 +76,18 @@ def try_fix(result: CheckResult, engines: tuple[str, ...], overrides: Overrides)
         return plan_fix(result, engines, overrides, result.draft.location.label)
     except (Refusal, FileFault, CannotCheckError):
         return None
+
+
+def _with_recorded_taps(result: CheckResult, overrides: Overrides) -> Overrides:
+    """Use the taps that a training state records, and refuse any other taps from the user."""
+    draft = result.draft
+    record = draft.training_record if draft.has_config else None
+    taps = draft.algorithm.recorded_taps(record, draft.target) if record else None
+    if taps is None or {"trained-taps", "training"} & set(result.options.ignore):
+        return overrides
+    if overrides.taps and ascending(overrides.taps) != taps:
+        raise Refusal(f"--taps is {show(overrides.taps)}, but the run captured the taps {show(taps)}. Remove --taps.")
+    return replace(overrides, taps=overrides.taps or taps)
 
 
 def _require_fixable(result: CheckResult, overrides: Overrides) -> None:

@@ -137,7 +137,7 @@ def propose(
     _require_valid(result, bool(requested))
     assert result.report.parameters is not None
     spec = result.draft.from_weights
-    outlook = engine_outlook(result)
+    outlook = engine_outlook(config, spec, opened_target)
     embedding_parameters = spec.vocab_size * spec.hidden_size if chosen_trainer.saves_embedding else 0
     return Proposal(
         config=config,

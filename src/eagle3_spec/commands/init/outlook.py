@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from eagle3_spec.algorithms.training import Config, Trainer
+from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.commands.fix.overrides import Overrides
 from eagle3_spec.commands.fix.plan import plan_fix
 from eagle3_spec.commands.fix.rewrite import Refusal
 from eagle3_spec.commands.init.attention import gpus_per_node
+from eagle3_spec.commands.init.placeholder import placeholder_checkpoint
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.engines.checks import uneven_sizes
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.facts.releases import load_release
-from eagle3_spec.rules.runner import CheckResult
+from eagle3_spec.rules.context import Options
+from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.target import TargetSpec, first_positive_int
 from eagle3_spec.wording import clip, listing, show
@@ -32,8 +35,9 @@ class EngineOutlook:
     """What every other engine needs, or why it cannot serve the draft."""
 
 
-def engine_outlook(result: CheckResult) -> EngineOutlook:
-    """Combine each engine's verdict from `validate` with a trial run of `fix` on the config."""
+def engine_outlook(config: Config, spec: DraftSpec, target: Target) -> EngineOutlook:
+    """Run `validate` and `fix`, in memory, on a checkpoint with the tensors that the trainer will save."""
+    result = check(placeholder_checkpoint(config, spec), Options("structure", target, report_verdicts=False))
     outlook = EngineOutlook()
     for key in DEFAULT_ENGINES:
         label = engine_for(key).label

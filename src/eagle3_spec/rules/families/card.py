@@ -1,5 +1,6 @@
 """Rules about the draft's model card, README.md. Nothing that the card names is fetched, opened or run."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from eagle3_spec.wording import count, listing, show
 
 FAMILY = Family("card", needs_verdicts=True)
 _MAX_COMMANDS = 50
+_METHODS_WITHOUT_DRAFT = re.compile(r"(?i)ngram|mtp|nextn|suffix")
 
 
 def _card(run: Run) -> Card:
@@ -149,7 +151,7 @@ def _uses_speculation(command: Command) -> bool:
     if command.serving.draft or invocation.verifier:
         return True
     words = [*invocation.words, *(invocation.broken_line.lost_words if invocation.broken_line else ())]
-    return any("eagle" in word.lower() for word in words) and any("spec" in word.lower() for word in words)
+    return any(word.startswith("--spec") for word in words) and not any(map(_METHODS_WITHOUT_DRAFT.search, words))
 
 
 def _is_for_another_target(command: Command, draft: Checkpoint, card: Card) -> bool:

@@ -56,7 +56,7 @@ def trained_config(run: Run) -> Iterator[Problem]:
         yield Problem(message, hint, expected=f"SHA-256 {clip(recorded.sha256)}", actual="another file")
 
 
-@Rule("trained-settings", FAMILY, "warning", "config", after=("trained-config",), fixable=True)
+@Rule("trained-settings", FAMILY, "warning", "config", fixable=True)
 def trained_settings(run: Run) -> Iterator[Problem]:
     """Checks that the config of a training state has no setting that SpecForge ignores.
 
