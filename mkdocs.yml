@@ -36,6 +36,7 @@ nav:
   - Quick start: index.md
   - Guides:
       - training.md
+      - configs.md
       - gate.md
       - serving.md
       - acceptance.md

@@ -26,7 +26,6 @@ def prepare_speculators() -> None:
     from speculators.train import trainer
 
     trainer.get_local_rank = lambda: "cpu"
-    trainer.Trainer.device_type = property(lambda _: "cpu", lambda *_: None)  # its constructor would set "cuda"
     torch.accelerator.synchronize = lambda *_: None
 
 

@@ -33,7 +33,7 @@ CPU_OPTIONS = {
     "specforge": "training.attention_backend=sdpa training.fsdp_sharding=NO_SHARD data.dataloader_num_workers=0 "
     "training.num_epochs=2 training.save_interval=40 training.ttt_length=2 training.learning_rate=0.001",
     "speculators": "--draft-attn-impl sdpa --loss-implementation eager --num-workers 0 --epochs 2 --ttt-steps 2 "
-    "--total-seq-len 256 --lr 0.001",
+    "--total-seq-len 128 --lr 0.001 --optimizer adamw --hidden-states-dtype float32",
 }
 
 
@@ -105,6 +105,7 @@ class Journey:
         assert best["ok"], best
         assert others
 
+        self.run(*fix, "--dry-run")  # the printed command exports the checkpoint that the trainer marks
         self.run(*fix[:2], best["source"], *fix[3:])
         released = load_file(self.folder / "release/model.safetensors")
         assert sum(tensor.numel() for tensor in released.values()) == parameters

@@ -6,6 +6,7 @@ python -m conformance.trainers [specforge] [speculators]
 import json
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -51,6 +52,16 @@ CASES = {
     "qwen3, experts": Case("qwen3_moe", EXPERTS | {"head_dim": 16, "num_hidden_layers": 16}, [2, 8, 13]),
 }
 DRAFT_VOCAB_SIZE = 300
+# The values for `init --set` that change a tensor. The drafts in tests/data/golden cover the other settings.
+_SIZES_TO_SET = [{"intermediate_size": 80}, {"num_attention_heads": 8, "num_key_value_heads": 1}, {"head_dim": 32}]
+SETTINGS = {
+    "specforge": [*_SIZES_TO_SET, {"fc_norm": True}],
+    "speculators": [
+        *_SIZES_TO_SET,
+        {"num_hidden_layers": 2, "sliding_window": 16},
+        *({flag: True} for flag in ("fc_norm", "norm_before_fc", "qk_norm", "attention_bias", "mlp_bias")),
+    ],
+}
 # The tokens of the text that `vocab` chooses a map from. With the 256 bytes, they fill the draft vocabulary.
 WORDS = {f"word{token}": token for token in range(300, 476, 4)}
 
@@ -123,7 +134,20 @@ def check(trainer: str, target: Path, case: Case, folder: Path) -> None:
     torch.testing.assert_close(cosines.float().squeeze(), angles.cos() * amplitude(spec.rope), atol=0.01, rtol=0)
 
 
+def check_setting(trainer: str, target: Path, setting: dict, folder: Path) -> None:
+    """Check that the trainer builds the tensors that a config with this `--set` value describes."""
+    config = folder / "config.json"
+    folder.mkdir()
+    config.write_text(json.dumps(draft_config(target, trainer=trainer, draft_vocab_size=512, settings=setting)))
+    if trainer == "specforge":
+        module = AutoDraftModel.from_config(AutoDraftModelConfig.from_file(str(config)))
+    else:
+        module = _build_from_config_only(Eagle3DraftModel, str(folder), None, None, str(target))
+    validate_checkpoint(config, weights=module, depth="structure").raise_for_errors()
+
+
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", category=UserWarning, module="__main__")  # the cautions of draft_config
     torch.manual_seed(0)
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory() as scratch:
@@ -133,3 +157,7 @@ if __name__ == "__main__":
             for trainer in sys.argv[1:] or TRAINERS:
                 check(trainer, target, case, Path(scratch, trainer))
                 print(f"{name}: {trainer} agrees", flush=True)
+                if name == "llama":
+                    for number, setting in enumerate(SETTINGS[trainer]):
+                        check_setting(trainer, target, setting, Path(scratch, f"{trainer}-{number}"))
+                    print(f"{trainer} builds each of {len(SETTINGS[trainer])} settings", flush=True)

@@ -13,8 +13,9 @@ from testkit import ROOT
 from testkit.drafts import Draft
 from testkit.engine_cases import write_target
 from testkit.kimi import KIMI, KIMI_K25, KIMI_TARGET, write_sparse_kimi
+from testkit.training_states import write_step
 
-PAGES = ["README.md", "docs/index.md", "docs/training.md", "docs/serving.md", "docs/speedup.md"]
+PAGES = ["README.md", "docs/index.md", "docs/training.md", "docs/configs.md", "docs/serving.md", "docs/speedup.md"]
 
 
 def blocks(page, language):
@@ -34,15 +35,17 @@ def shell(command):
 
 def prepare(page, folder):
     shutil.copytree(ROOT / "examples", folder / "examples")
-    if page in ("README.md", "docs/training.md", "docs/speedup.md"):
+    if page in ("README.md", "docs/training.md", "docs/configs.md", "docs/speedup.md"):
         for name, config in (("Kimi-K2-Instruct", KIMI_TARGET), ("Kimi-K2.5", KIMI_K25)):
             (target := folder / "moonshotai" / name).mkdir(parents=True)
             (target / "config.json").write_text(json.dumps(config))
         write_target(folder / "my-target")
     if page == "docs/training.md":
-        Draft(folder / "run" / "epoch_1").save()
-        Draft(folder / "run" / "epoch_2").trained(but=["fc.weight"]).save()
-        Draft(folder / "run" / "epoch_10").poke("fc.weight", (0, 0), math.nan).save()
+        draft = Draft(folder / "small-draft")
+        write_step(draft, folder / "run", 1000)
+        write_step(draft.trained(but=["fc.weight"]), folder / "run", 2000)
+        write_step(draft.poke("fc.weight", (0, 0), math.nan), folder / "run", 10000)
+        (folder / "draft.json").rename(folder / "run" / "config.json")
     if page == "README.md":
         Draft(folder / "my-draft").save()
         write_sparse_kimi(folder / "kimi-draft", {key: value for key, value in KIMI.items() if key != "head_dim"})

@@ -53,6 +53,7 @@ KIMI_K25 = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 2048,
         "num_attention_heads": 64,
+        "num_key_value_heads": 64,
         "q_lora_rank": 1536,
         "kv_lora_rank": 512,
         "qk_nope_head_dim": 128,

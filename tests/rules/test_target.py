@@ -47,7 +47,7 @@ TARGET_CASES = [
     ("target-embedding", "warning", "randomly initialised", Draft.embedding, {}, {}),
     ("target-quantised", "note", "is quantised", unchanged, {"quantization_config": {"quant_method": "fp8"}}, {}),
     ("target-quantised", "warning", "rotated", unchanged, {"quantization_config": {"method": "QuaRot"}}, {}),
-    ("target-attention", "note", "MLA", unchanged, {"kv_lora_rank": 16}, {}),
+    ("target-attention", "note", "MLA", unchanged, {"kv_lora_rank": 64}, {}),
     ("target-attention", "note", "the target's is 32", unchanged, {"head_dim": 32}, {}),
     (
         "target-vision",
