@@ -1,4 +1,4 @@
-"""Run a trainer's own command on a CPU. Only the parts that need a GPU are replaced.
+"""Run a trainer's own command on a CPU. Only the parts that need a GPU, or are very slow without one, are replaced.
 
 python -m conformance.cpu_trainer specforge train -c run.yaml ...
 python -m conformance.cpu_trainer speculators train ...
@@ -16,8 +16,15 @@ def _cross_entropy(logits, target_probabilities, mask):
     return -(logits.float().log_softmax(-1) * target_probabilities * mask).sum(-1).mean()
 
 
+def _linear_in_float32(inputs, weight, bias=None):
+    """Multiply in float32, because bfloat16 is many times slower on most CPUs. SpecForge's layers have no bias."""
+    assert bias is None
+    return (inputs.float() @ weight.float().T).to(inputs.dtype)
+
+
 def prepare_specforge() -> None:
     """Replace SpecForge's loss, which is a Triton kernel."""
+    torch.nn.functional.linear = _linear_in_float32
     sys.modules["specforge.core.loss"] = SimpleNamespace(LogSoftmaxLoss=SimpleNamespace(apply=_cross_entropy))
 
 

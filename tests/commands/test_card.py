@@ -42,7 +42,7 @@ def test_the_card_has_the_front_matter_and_the_facts(draft, cached_target, tmp_p
     facts = [
         COMMIT,
         hashlib.sha256(TOKENIZER).hexdigest(),
-        "after 2, 6 and 9 of its 12 layers",
+        "after layers 2, 6 and 9 (of 12)",
         "64 of the target's 256",
     ]
     facts += [
@@ -103,9 +103,9 @@ def test_local_names_and_users_text_stay_out_of_the_card(draft, tmp_path):
     assert ModelCard(text).data.base_model is None
 
 
-def test_a_speculators_config_gives_the_base_model(draft):
+def test_the_name_in_a_speculators_config_is_not_published_because_it_may_be_a_relative_path(draft):
     data = ModelCard(model_card(draft.speculators(norm_before_residual=False).save())).data
-    assert (data.base_model, data.library_name) == ("org/target", "speculators")
+    assert (data.base_model, data.library_name) == (None, "speculators")
 
 
 def test_the_command_says_what_the_card_lacks_and_writes_utf8_to_any_console(draft, target):
@@ -117,10 +117,14 @@ def test_the_command_says_what_the_card_lacks_and_writes_utf8_to_any_console(dra
 
 def test_wrong_inputs_are_refused(cli, draft, cached_target, tmp_path):
     folder = draft.save()
-    with pytest.raises(UsageError, match=r"measured with the taps \[2, 5, 9\]"):
+    with pytest.raises(UsageError, match=r"measured with taps \[2, 5, 9\]"):
         model_card(folder, cached_target, probe=probe_report(taps=[2, 5, 9]))
     with pytest.raises(UsageError, match="measured with the target org/other"):
         model_card(folder, cached_target, probe=probe_report(target="hf://org/other"))
+    with pytest.raises(UsageError, match=r"measured with rope_theta 500\.0, but this draft has 1000000"):
+        model_card(folder, cached_target, probe=probe_report(settings={"rope_theta": 500.0}))
+    with pytest.raises(InvalidCheckpointError, match="because of --tp"):
+        model_card(folder, cached_target, tp=3)
     with pytest.raises(UsageError, match="must be a Hub id"):
         model_card(folder, base_model="/data/big")
     with pytest.raises(UsageError, match="but --target is org/Big-8B"):

@@ -90,7 +90,7 @@ def test_settings_replace_the_choices_at_the_level_that_the_trainer_reads(cli, t
     assert (config["norm_before_residual"], layer["num_key_value_heads"], layer["sliding_window"]) == (True, 4, 512)
     assert layer["layer_types"] == ["sliding_attention"] * 2
     assert "num_key_value_heads 2" not in err
-    assert "defaults of speculators: norm_before_fc is off instead of true and norm_output is off" in err
+    assert "defaults of speculators: norm_before_fc is false (default: true) and norm_output is false" in err
     assert draft_config(target, settings={"norm_before_residual": False}) == draft_config(target)
     with pytest.raises(UsageError, match="must be a mapping"):
         draft_config(target, settings="fc_norm")
@@ -133,20 +133,20 @@ def test_init_promises_exactly_what_fix_does_with_the_trained_draft(cli, draft, 
     fix = [words for words in printed_commands(err) if words[:2] == ["eagle3-spec", "fix"]]
     for key, title in (("sglang", "SGLang"), ("vllm", "vLLM")):
         is_promised = any("--engine" not in words or key in words for words in fix)
-        assert is_promised == (f"will refuse to write a copy for {title}" not in err)
+        assert is_promised == (not re.search(f"{title} [0-9.]+ will not serve", err))
         if is_promised:
             assert key in fix_checkpoint(folder, tmp_path / key, target, [key]).report.passed_for or "Caution" in err
         else:
             with pytest.raises(InvalidCheckpointError):
                 fix_checkpoint(folder, tmp_path / key, target, [key])
-        is_unchanged = re.search(rf"(?m)^[^:]*{title}[^:]* will serve the trained draft\.$", err)
+        is_unchanged = re.search(rf"(?m)^[^:]*{title}[^:]* will serve the trained draft", err)
         assert bool(is_unchanged) == (validate(folder, target=target).engines[key].verdict == "ok")
 
 
 def test_like_a_default_speculators_draft_does_not_promise_sglang(cli, draft, target):
     reference = draft.speculators(norm_before_residual=True).save()
     _, _, err = cli("init", "--target", target, "--trainer", "speculators", "--like", reference)
-    assert "will refuse to write a copy for SGLang" in err
+    assert re.search("SGLang [0-9.]+ will not serve this draft", err)
     assert printed_commands(err)[-1][-2:] == ["--engine", "vllm"]
     with pytest.warns(UserWarning, match="ignores norm_before_residual") as caught:
         draft_config(target, reference, "speculators")

@@ -109,7 +109,7 @@ def test_every_command_refuses_another_config_than_was_trained(cli, draft, run, 
         ("probe", step, "--target", target),
     ):
         status, _, err = cli(*arguments, "--draft-config", other)
-        assert (bool(status), "not the config that the draft was trained with" in err) == (True, True)
+        assert (status, "not the config that the draft was trained with" in err) == (1, True)
     assert not (tmp_path / "out").exists()
     assert fix_checkpoint(step, tmp_path / "out", target, draft_config=other, ignore=["trained-config"]).written
 

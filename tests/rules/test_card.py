@@ -81,7 +81,6 @@ def test_the_base_model_is_compared_with_the_target(check, tmp_path, folder, bas
         f"{SGLANG} ...",
         "llama-server -m big.gguf -md draft.gguf",
         f"{SGLANG.replace('Big-8B', 'Big-8B-FP8')} --tp 7",
-        "vllm serve 'unclosed",
     ],
 )
 def test_a_command_that_is_not_known_to_fail_gets_no_warning(check, target, command):
@@ -94,7 +93,9 @@ def test_a_command_that_is_not_known_to_fail_gets_no_warning(check, target, comm
         (SGLANG.replace("EAGLE3", "EAGLE"), "EAGLE"),
         (f"{SGLANG} --tp 3", "3"),
         (f"{SGLANG} --no-such-flag", "--no-such-flag"),
-        (SGLANG.replace(" --speculative-draft", "\n  --speculative-draft"), "backslash"),
+        (SGLANG.replace(" --speculative-draft", "\n  --speculative-draft"), "line 16 does not end with a backslash"),
+        (VLLM.removesuffix("'"), "unclosed quote"),
+        ("vllm serve me/Big-8B-eagle3", "draft"),
         (VLLM.replace('"eagle3"', '"eagle"'), "eagle"),
         (VLLM.replace("}'", "'"), "JSON"),
         ("vllm serve org/Big-8B --speculative-model me/draft-eagle3 --num-speculative-tokens 3", "--speculative-model"),
@@ -106,6 +107,18 @@ def test_a_command_that_would_fail_is_a_warning(check, target, command, words):
     assert (report.ok, finding.rule, finding.severity, finding.line) == (True, "card-command", "warning", 15)
     assert words in finding.message + finding.hint
     assert not validate(report.folder, target=target, fail_on="warning").ok
+
+
+def test_a_card_with_commands_only_for_an_unrelated_target_is_a_warning(check):
+    other = VLLM.replace("org/Big-8B", "Qwen/Qwen3-32B")
+    assert "serves Qwen/Qwen3-32B, but the draft is for org/Big-8B" in check(card("org/Big-8B", other))[1][0].message
+    assert check(card("org/Big-8B", other, VLLM))[1] == []
+
+
+def test_a_speculators_draft_may_be_the_only_model_in_a_vllm_command(check, draft, target):
+    draft.speculators(norm_before_residual=False)
+    report, findings = check(card("org/target", "vllm serve me/target-speculator.eagle3"), target=target)
+    assert (findings, "card-command" in report.passed) == ([], True)
 
 
 def test_a_missing_flag_that_this_draft_needs_is_a_warning(check, tmp_path):

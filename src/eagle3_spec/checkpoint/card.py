@@ -16,6 +16,7 @@ _BASE_MODEL_KEY = re.compile(r"^base_model[ \t]*:", re.MULTILINE)
 @dataclass(frozen=True)
 class CodeBlock:
     line: int
+    lines_before_code: int
     language: str
     code: str
 
@@ -31,7 +32,7 @@ class Card:
 
 
 def read_card(location: Location) -> Card | None:
-    """Return the draft's card, or None if it has none. A folder's card may describe more than one file's draft."""
+    """Return the draft's card, or None. A single file has none, because README.md may describe other files."""
     if location.is_one_file or location.is_training_state:
         return None
     source = location.source
@@ -78,9 +79,10 @@ def _base_models(front_matter: str) -> tuple[list[str], str | None]:
 def _code_blocks(text: str) -> list[CodeBlock]:
     from markdown_it import MarkdownIt  # markdown-it-py is slow to import
 
-    tokens = MarkdownIt("commonmark").disable("inline").parse(text)
-    blocks = (token for token in tokens if token.type in ("fence", "code_block") and token.map)
-    return [
-        CodeBlock((block.map or [0])[0] + 1, next(iter(block.info.lower().split()), ""), block.content)
-        for block in blocks
-    ]
+    blocks = []
+    for token in MarkdownIt("commonmark").disable("inline").parse(text):
+        if token.type in ("fence", "code_block") and token.map:
+            language = next(iter(token.info.lower().split()), "")
+            lines_before_code = token.map[0] + (token.type == "fence")
+            blocks.append(CodeBlock(token.map[0] + 1, lines_before_code, language, token.content))
+    return blocks

@@ -111,7 +111,7 @@ class Checkpoint:
         if not (self.training_record and self.document):
             return False
         stored = self.stored_config
-        return self.training_record.has_config(stored, parse_json(self.location.config_name, stored).data)
+        return self.training_record.matches_config(stored, parse_json(self.location.config_name, stored).data)
 
     @cached_property
     def trained_values(self) -> list[TrainedValue]:
@@ -396,6 +396,9 @@ def _missing_config(location: Location) -> FileFault:
     elif STATE_FILE not in training_files and any(name.startswith("training_state_rank") for name in training_files):
         listed = f" There is no {STATE_FILE} either, so SpecForge did not finish saving this checkpoint."
         hint = "Use another checkpoint of the run."
+    elif location.folder and not any(location.folder.iterdir()):
+        listed = " The folder is empty."
+        hint = "Give a folder that holds a draft. If a trainer created this one, it did not finish saving."
     return FileFault("config-missing", name, f"There is no {name}.{listed}", hint)
 
 

@@ -41,7 +41,7 @@ def target_names(target: Target) -> list[str]:
     return [*names, str(saved_from)] if is_hub_id(saved_from) else names
 
 
-def names_target(name: str, target: Target) -> bool | None:
+def matches_target(name: str, target: Target) -> bool | None:
     """Return whether the name means this target, or None if the target's files do not show that."""
     if origin := hub_origin(target):
         return origin.repo.lower() in (name.lower(), f"{origin.repo.partition('/')[0]}/{name}".lower())
@@ -51,9 +51,13 @@ def names_target(name: str, target: Target) -> bool | None:
     hints = [_words(hint) for hint in target_names(target)]
     if words in hints:
         return True
-    # A folder's name may leave out a part of the model's name, or add a suffix of its own.
-    is_related = any(set(hint) <= set(words) or set(words) <= set(hint) for hint in hints)
-    return None if is_related or not hints else False
+    return None if not hints or any(are_related(name, hint) for hint in target_names(target)) else False
+
+
+def are_related(first: str, second: str) -> bool:
+    """Return whether one name is the other with words added, such as Qwen3-8B and Qwen3-8B-FP8."""
+    words = set(_words(first)), set(_words(second))
+    return words[0] <= words[1] or words[1] <= words[0]
 
 
 def _words(name: str) -> list[str]:

@@ -110,7 +110,7 @@ def run_inspect(arguments: argparse.Namespace) -> int:
 
 def _write_card(arguments: argparse.Namespace) -> int:
     from eagle3_spec.commands.card import card_facts
-    from eagle3_spec.render.card import card_markdown, missing_facts
+    from eagle3_spec.render.card import card_markdown, card_notices
 
     options = shared.as_keywords(arguments)
     source, *others = options.pop("sources")
@@ -118,7 +118,7 @@ def _write_card(arguments: argparse.Namespace) -> int:
         raise UsageError("A model card describes one draft. Give only one SOURCE.")
     facts = card_facts(source, **options)
     console.write_as_utf8(card_markdown(facts))
-    for sentence in missing_facts(facts):
+    for sentence in card_notices(facts):
         console.write_stderr(sentence)
     return EXIT_PASSED
 

@@ -72,13 +72,14 @@ def _describe(proposal: Proposal, output: Path | None) -> Iterator[str]:
     if proposal.changed_defaults:
         yield proposal.changed_defaults
     if engines := proposal.serving_engines:
-        yield f"{listing(engine_for(key).label for key in engines)} will serve the trained draft."
+        labels = listing(engine_for(key).label for key in engines)
+        yield f"{labels} will serve the trained draft, with the command that `eagle3-spec launch` prints."
     yield from (f"Caution: {caution}" for caution in proposal.cautions)
 
 
 def _describe_steps(steps: list[Step], output: Path | None) -> Iterator[str]:
-    config = "" if output else f"the config in {_USUAL_CONFIG_PATH} and "
-    yield f"Next steps, with {config}your chats in {TRAINING_DATA}:"
+    save_config = "" if output else f"Save this config as {_USUAL_CONFIG_PATH}, or name its file with --output. "
+    yield f"{save_config}The next steps assume that your chats are in {TRAINING_DATA}."
     for number, step in enumerate(steps, 1):
         yield f"{number}. {step.text}"
         yield from (f"   {command}" for command in step.commands)

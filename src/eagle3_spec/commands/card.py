@@ -1,15 +1,14 @@
 """`inspect --format card`: collect the facts for a draft's model card."""
 
-import os
 from hashlib import sha256
 
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.checkpoint.model_names import hub_origin, is_hub_id, names_target
+from eagle3_spec.checkpoint.model_names import HubOrigin, hub_origin, is_hub_id, matches_target
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.commands.inspect import check_headers, describe_draft
 from eagle3_spec.commands.launch import ModelArgument, plan_launch
 from eagle3_spec.commands.probe_reports import read_probe_reports, report_for_path, weights_id
-from eagle3_spec.engines import engine_for
+from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.verdicts import CheckInputs, serving_releases
 from eagle3_spec.errors import CannotCheckError, InvalidCheckpointError, UsageError
@@ -19,8 +18,6 @@ from eagle3_spec.io.sources.hubname import parse_hub_name
 from eagle3_spec.render.card import CardFacts, EngineFacts, card_markdown
 from eagle3_spec.report.probe import ProbeReport
 from eagle3_spec.rules.runner import CheckResult
-from eagle3_spec.spec.config.formats import VERIFIER_NAME
-from eagle3_spec.spec.paths import lookup
 from eagle3_spec.texts.tokenizer import tokenizer_file
 from eagle3_spec.wording import clip, listing, printable, show
 
@@ -81,12 +78,10 @@ def card_facts(
             raise UsageError(f"{name} must be a Hub id such as org/name, not {clip(repr(value))}.")
     location = locate(source, draft_config=draft_config)
     result = check_headers(location, target, tp)
-    if errors := result.draft_errors:
-        problem = f"No card was written, because the draft has an error. {errors[0].finding.message}"
-        raise InvalidCheckpointError(printable(f"{problem} {errors[0].finding.hint}"), result.report)
+    _require_publishable(result)
     draft = result.draft
-    base_model = _base_model(draft, base_model)
     origin = hub_origin(draft.target_files) if draft.target_files else None
+    base_model = _base_model(origin, base_model)
     hub = location.hub
     repo_id = repo_id or (hub.repo if hub and not hub.file else None)
     with unchanged(location):
@@ -97,6 +92,10 @@ def card_facts(
             repo_id=repo_id,
             base_model=base_model,
             target=draft.target,
+            is_other_base_model=bool(
+                base_model and draft.target_files and matches_target(base_model, draft.target_files) is False
+            ),
+            is_training_state=location.is_training_state,
             target_commit=origin.commit if origin else None,
             tokenizer=_tokenizer_hash(draft.target_files) if draft.target_files else None,
             taps_ambiguity=draft.from_weights.taps_ambiguity,
@@ -105,19 +104,26 @@ def card_facts(
         )
 
 
-def _base_model(draft: Checkpoint, requested: str | None) -> str | None:
-    """Return the target's Hub id, if the user, the target's location or a speculators config gives it."""
-    target = draft.target_files
-    if origin := hub_origin(target) if target else None:
-        if requested and requested.lower() != origin.repo.lower():
-            raise UsageError(f"--base-model is {requested}, but --target is {origin.repo}. Remove --base-model.")
-        return origin.repo
-    verifier = lookup(draft.parsed.data, VERIFIER_NAME)
-    # speculators stores the target as it was given, and a relative path such as models/target looks like a Hub id.
-    is_usable = is_hub_id(verifier) and not os.path.lexists(verifier)
-    if requested or not is_usable or (target and names_target(verifier, target) is False):
-        return requested
-    return str(verifier)
+def _base_model(origin: HubOrigin | None, requested: str | None) -> str | None:
+    """Return the target's Hub id. The name in a speculators config is not used, because it may be a relative path."""
+    if origin and requested and requested.lower() != origin.repo.lower():
+        raise UsageError(f"--base-model is {requested}, but --target is {origin.repo}. Remove --base-model.")
+    return origin.repo if origin else requested
+
+
+def _require_publishable(result: CheckResult) -> None:
+    """Refuse a draft with an error, and a --tp with which the card would have no command for vLLM or SGLang."""
+    errors = result.draft_errors
+    problem = "the draft has an error"
+    if not errors and all(
+        result.engine_results[key].blocking_issues for key in DEFAULT_ENGINES if key in result.engine_results
+    ):
+        errors = [error for error in result.errors if error.engine_topic == "split"]
+        problem = "of --tp"
+    if errors:
+        finding = errors[0].finding
+        message = f"No card was written, because {problem}. {finding.message} {finding.hint}"
+        raise InvalidCheckpointError(printable(message), result.report)
 
 
 def _tokenizer_hash(target: Target) -> tuple[str, str] | None:
@@ -147,11 +153,15 @@ def _engine_facts(result: CheckResult, key: str, repo_id: str | None, base_model
     draft_argument = _named_on_hub(result.draft.location, repo_id)
     target_argument = _named_on_hub(result.draft.target_files.location, base_model)
     launch = plan_launch(result, key, True, draft_argument, target_argument)
+    if engine.native_container and launch.command and (draft_argument or target_argument):
+        download = "These commands read local files. Download the models, and replace their Hub ids with the folders."
+        other_notes = [note for note in launch.notes if not note.startswith(download.partition(".")[0])]
+        launch = launch.model_copy(update={"notes": [*other_notes, download]})
     return EngineFacts(launch, engine.known_versions(), releases)
 
 
 def _named_on_hub(location: Location, repo_id: str | None) -> ModelArgument | None:
-    """Return the Hub id for a command. Return None to keep a GGUF's file name, or the revision of a Hub model."""
+    """Return the Hub id for a command. For a GGUF, or a model that was read from that Hub id, return None."""
     is_named_already = location.hub is not None and location.hub.repo == repo_id
     return ModelArgument(repo_id) if repo_id and not (is_named_already or location.config_container) else None
 
@@ -168,12 +178,21 @@ def _probe_report(probe: SourceLike | ProbeReport, draft: Checkpoint) -> ProbeRe
             raise UsageError(printable(f"{problem} Run `eagle3-spec probe` on this draft."))
     else:
         report = report_for_path(reports, draft.location.label)
-    taps = draft.from_weights.taps
-    if taps and report.taps and sorted(report.taps) != sorted(taps):
-        problem = f"--probe was measured with the taps {show(report.taps)}, but this draft has {show(taps)}."
-        raise UsageError(f"{problem} Run `eagle3-spec probe` on this draft.")
+    _check_same_setup(report, draft)
+    return report
+
+
+def _check_same_setup(report: ProbeReport, draft: Checkpoint) -> None:
+    """Refuse a report that was measured with other settings or another target."""
+    spec = draft.from_weights
+    own = {"taps": sorted(spec.taps or ()), "rope_theta": spec.rope.theta}
+    own |= {row.name: getattr(spec, row.name) for row in spec.field_settings()}
+    measured = dict(report.settings) | ({"taps": sorted(report.taps)} if report.taps and spec.taps else {})
+    for name, value in measured.items():
+        if own.get(name, value) != value:
+            problem = f"--probe was measured with {name} {show(value)}, but this draft has {show(own[name])}."
+            raise UsageError(f"{problem} Run `eagle3-spec probe` on this draft.")
     if draft.target_files and hub_origin(draft.target_files) and report.target.startswith("hf://"):
         measured_on = parse_hub_name(report.target)
-        if measured_on and not names_target(measured_on.repo, draft.target_files):
+        if measured_on and not matches_target(measured_on.repo, draft.target_files):
             raise UsageError(f"--probe was measured with the target {measured_on.repo}. Give that model as --target.")
-    return report

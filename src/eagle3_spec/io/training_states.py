@@ -41,7 +41,7 @@ def step_folders(run: Path) -> list[Path]:
 def config_near(checkpoint: Path) -> Path | None:
     """Return the config.json in the checkpoint's folder or else in the run's folder.
 
-    An export's config does not count. The exporter has rewritten it, so it is never the file that was trained.
+    An export's config does not count. The exporter has rewritten it, so it is never the file used for training.
     """
     folders = (checkpoint, checkpoint.absolute().parent, checkpoint.resolve().parent)
     configs = (folder / "config.json" for folder in folders)

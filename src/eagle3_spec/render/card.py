@@ -36,6 +36,9 @@ class CardFacts:
     algorithm_title: str
     repo_id: str | None
     base_model: str | None
+    is_other_base_model: bool
+    """Whether the name of a local target suggests that it is not `base_model`."""
+    is_training_state: bool
     target: TargetSpec | None
     target_commit: str | None
     tokenizer: tuple[str, str] | None
@@ -60,8 +63,14 @@ def card_markdown(facts: CardFacts) -> str:
     return str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n{body}\n"))
 
 
-def missing_facts(facts: CardFacts) -> Iterator[str]:
-    """Yield a sentence for each fact that the card lacks, with the flag that would add it."""
+def card_notices(facts: CardFacts) -> Iterator[str]:
+    """Yield what the author should know before publishing the card, such as a fact that it lacks."""
+    if facts.is_training_state:
+        yield "No engine can load a training state. Publish this card with the export that `eagle3-spec fix` writes."
+    if facts.is_other_base_model:
+        yield "The target's folder seems to be named after another model than --base-model. Check both."
+    if facts.probe and not facts.probe.ok:
+        yield "The draft did not pass the probe, and the card says so."
     if facts.target is None:
         yield "The card has no launch commands, because no --target was given."
     elif facts.target_commit is None:
@@ -95,8 +104,8 @@ def _target(facts: CardFacts) -> Iterator[str]:
     file, digest = facts.tokenizer or ("the tokenizer", _NOT_KNOWN)
     rows.append([f"SHA-256 of {file}", digest])
     if taps := facts.sheet.taps:
-        layers = f"of its {facts.target.layers} layers" if facts.target else "layers"
-        rows.append(["taps", f"the draft reads the target after {listing(taps, len(taps))} {layers}"])
+        total = f" (of {facts.target.layers})" if facts.target else ""
+        rows.append(["taps", f"the draft reads the hidden states after layers {listing(taps, len(taps))}{total}"])
     yield markdown_table([["Target", ""], *rows])
     if facts.taps_ambiguity:
         yield escape(facts.taps_ambiguity)
@@ -167,7 +176,9 @@ def _acceptance(facts: CardFacts) -> Iterator[str]:
     yield markdown_table([["Prompts", "Sequences", "Accept length (95% interval)", "Vocabulary coverage"], *rows])
     if report.steps:
         steps = [[str(number), _percentage(step.top1)] for number, step in enumerate(report.steps, 1)]
-        yield markdown_table([["Draft token", "Equal to the target's choice"], *steps])
+        earlier = "were accepted" if report.server else "are the right ones"
+        yield f"This is how often each draft token equals the target's choice, if the tokens before it {earlier}:"
+        yield markdown_table([["Position in the round", "Top-1 agreement"], *steps])
 
 
 def _method(report: ProbeReport) -> str:
@@ -192,10 +203,12 @@ def _vocabulary(facts: CardFacts) -> Iterator[str]:
         text += f" They cover {facts.probe.coverage:.1%} of the tokens in the measured answers."
     else:
         text += " Their coverage of real text has not been measured."
-    yield f"{text} The draft speeds up other languages and kinds of text only as far as it has their tokens."
+    yield f"{text} Expect less speed-up on text that needs other tokens, such as text in another language."
 
 
 def _spec_sheet(facts: CardFacts) -> Iterator[str]:
     yield "## Spec sheet"
+    if len(facts.sheet.aux_ids) > 1 and not facts.taps_ambiguity:
+        yield "The lists of layer ids below select the same taps. The engines number the layers differently."
     yield from sheet_tables([facts.sheet], without=("Checkpoint", "Files"))
     yield f"Written by eagle3-spec {__version__}."

@@ -168,6 +168,9 @@ class ProbeReport(Result):
     taps: list[int] = Field(
         description="The taps that were used. Tap t is the target's hidden state after t layers. Empty for a server."
     )
+    settings: dict[Text, bool | float] = Field(
+        default={}, description="The RoPE base and the config flags that were used. Empty for a server."
+    )
     sequences: int = Field(description="The number of sequences that were scored.")
     steps: list[Step] = Field(description="The results for each draft step, in order.")
     accept_length: float = Field(

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+_MAX_REWRITTEN_BYTES = 100_000  # real configs have about 1 kB, and rewriting a huge one would take seconds
+
 
 @dataclass(frozen=True)
 class RecordedFile:
@@ -25,20 +27,22 @@ class TrainingRecord:
     """The aux layer ids that SpecForge gave to SGLang. Only a run that captures while it trains records them."""
     dtype: str | None = None
 
-    def has_config(self, raw: bytes, config: dict[str, Any]) -> bool:
+    def matches_config(self, raw: bytes, config: dict[str, Any]) -> bool:
         """Return whether the run was started with this file. `raw` is its content, and `config` is its parsed JSON."""
         from hashlib import sha256  # hashlib loads OpenSSL, which would slow down start-up
 
         recorded = self.config
         if recorded is None:
             return False
-        candidates = (content for content in _same_json(raw, config) if len(content) == recorded.size)
+        candidates = (content for content in _formatting_variants(raw, config) if len(content) == recorded.size)
         return any(sha256(content).hexdigest() == recorded.sha256 for content in candidates)
 
 
-def _same_json(raw: bytes, config: dict[str, Any]) -> Iterator[bytes]:
+def _formatting_variants(raw: bytes, config: dict[str, Any]) -> Iterator[bytes]:
     """Yield the file as it is, and then as it may have been before git or an editor changed its layout."""
     yield raw
+    if len(raw) > _MAX_REWRITTEN_BYTES:
+        return
     layouts = product((2, 4, 1, "\t", None), (False, True))
     texts = [raw, *(json.dumps(config, indent=indent, sort_keys=sort).encode() for indent, sort in layouts)]
     for text, newline in product(texts, (b"\n", b"\r\n")):

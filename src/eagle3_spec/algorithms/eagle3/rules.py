@@ -7,7 +7,7 @@ from eagle3_spec.algorithms.eagle3.config_v1 import ConfigV1, features_beyond_v1
 from eagle3_spec.algorithms.eagle3.formats import format_of, trainer_id_offsets
 from eagle3_spec.algorithms.eagle3.parse import aux_counts, id_lists
 from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY, as_eagle3
-from eagle3_spec.algorithms.eagle3.specforge import contradicts, recorded_taps
+from eagle3_spec.algorithms.eagle3.specforge import recorded_taps, taps_differ_from_run
 from eagle3_spec.algorithms.eagle3.tensors import is_numbered_midlayer
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.families import config, fields, target, tensors, training
@@ -74,7 +74,7 @@ def trained_taps(run: Run) -> Iterator[Problem]:
     if layer_ids is None:
         raise Skipped("unavailable", "a run that trains on captured files does not record their layers")
     spec = as_eagle3(run.spec_from_config(IDS_KEY))
-    is_wrong = contradicts(spec, layer_ids, run.draft.target)
+    is_wrong = taps_differ_from_run(spec, layer_ids, run.draft.target)
     if is_wrong is None:
         raise Skipped("target", "no target was given")
     if is_wrong:

@@ -50,7 +50,7 @@ def recorded_taps(layer_ids: Taps, target: TargetSpec | None) -> Taps | None:
     return eagle_config_taps(layer_ids, target, sglang if target.architecture in sglang.targets else None)
 
 
-def contradicts(spec: Eagle3Spec, layer_ids: Taps, target: TargetSpec | None) -> bool | None:
+def taps_differ_from_run(spec: Eagle3Spec, layer_ids: Taps, target: TargetSpec | None) -> bool | None:
     """Return whether the config gives other taps than a run captured. Return None if only the target can show that."""
     taps = recorded_taps(layer_ids, target)
     if taps and spec.taps:

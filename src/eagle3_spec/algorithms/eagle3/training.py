@@ -156,7 +156,7 @@ def _eagle_config_ids(taps: Taps, target: TargetSpec, reference: Reference | Non
         ids = reference_ids
     else:
         ids = min(valid_ids, key=lambda candidate: len(versions_that_misread(candidate)))
-    reason = f"the list from which {trainer.title} and SGLang get the same taps for this target"
+    reason = f"for this target, {trainer.title} and SGLang both turn these ids into those taps"
     if misreading := versions_that_misread(ids):
         reason += f". SGLang {misreading[-1]} and earlier may read different layers"
     values = {"eagle_config": {IDS_KEY: list(ids), "use_aux_hidden_state": True}}

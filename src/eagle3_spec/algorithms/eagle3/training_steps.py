@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
 
+from eagle3_spec.algorithms.eagle3.spec import as_eagle3
 from eagle3_spec.algorithms.training import RUN_FOLDER, TRAINING_DATA, VOCABULARY_MAP, NewDraft, Step, TrainingSteps
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.spec.draft import DraftSpec, shifted
+from eagle3_spec.spec.settings import DEFAULT_THETA
 from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD
 from eagle3_spec.wording import flag, shell_join
 
@@ -23,7 +25,8 @@ _TENSOR_OPTIONS = {
 def _vocabulary_steps(draft: NewDraft) -> Iterator[Step]:
     if draft.spec.has_reduced_vocab:
         words = ["eagle3-spec", "vocab", draft.config_path, "--target", draft.target_name, "--text", TRAINING_DATA]
-        yield Step("Choose the draft's tokens.", [shell_join([*words, "--output", f"{VOCABULARY_MAP}.pt"])])
+        text = f"Choose the draft's tokens. This writes {VOCABULARY_MAP}.pt, and the same map as two .npy files."
+        yield Step(text, [shell_join([*words, "--output", f"{VOCABULARY_MAP}.pt"])])
 
 
 def _trust_flag(draft: NewDraft, word: str = "--trust-remote-code") -> list[str]:
@@ -57,7 +60,7 @@ def specforge_steps(draft: NewDraft) -> TrainingSteps:
         "Capture the hidden states with the script in SpecForge's repository, which reads the taps from the config. "
         "Replace TEMPLATE with SpecForge's name for the target's chat template."
     )
-    # SpecForge checks its settings file before it applies the options, so these two cannot be options.
+    # SpecForge validates run.yaml before it applies the command's options, so these two paths must be in that file.
     settings = {"model": {"target_model_path": draft.target_name}, "data": {"hidden_states_path": _HIDDEN_STATES}}
     write_settings = f"test -e {_RUN_SETTINGS} || {shell_join(['echo', json.dumps(settings)])} > {_RUN_SETTINGS}"
     target_options, advice = _target_options(draft)
@@ -69,7 +72,10 @@ def specforge_steps(draft: NewDraft) -> TrainingSteps:
         f"model.aux_hidden_state_layer_ids, because it overrides the taps, and do not edit the config later.{advice}"
     )
     if draft.target.weight_files == ["model.safetensors"]:
-        train_text += " SpecForge 0.2.0 reads lm_head through a shard index, so first save the target in two shards."
+        train_text += (
+            " SpecForge 0.2.0 needs model.safetensors.index.json, which this target lacks. First save the target again "
+            "with a smaller max_shard_size."
+        )
     steps = [Step(capture_text, [shell_join(capture)]), Step(train_text, [write_settings, shell_join(train)])]
     return TrainingSteps(
         [*_vocabulary_steps(draft), *steps], RUN_FOLDER, RUN_FOLDER, flags=["--draft-config", draft.config_path]
@@ -124,7 +130,7 @@ def torchspec_steps(draft: NewDraft) -> TrainingSteps:
     convert += ["--config", draft.config_path, "--output-dir", "converted"]
     convert_text = (
         "Convert a checkpoint. Replace ITERATION with the name of its folder, such as iter_0005000. Do not add --vllm, "
-        "which can shift the layer ids."
+        "which shifts the layer ids of an MLA draft."
     )
     steps = [Step(train_text, [shell_join(train)]), Step(convert_text, [shell_join(convert)])]
     # TorchSpec does not train the embedding table, and some versions of its converter write a random one.
@@ -134,10 +140,15 @@ def torchspec_steps(draft: NewDraft) -> TrainingSteps:
 def torchspec_cautions(spec: DraftSpec) -> Iterator[str]:
     if spec.has_reduced_vocab:
         yield (
-            "TorchSpec's converter may drop the vocabulary map of a draft that was trained with a reduced vocabulary. "
-            "Its own recipes train with the full vocabulary, as init does by default."
+            "At commit 6f21829, TorchSpec's converter drops the vocabulary map of a draft that was trained with a "
+            "reduced vocabulary. Its own recipes train with the full vocabulary, as init does by default."
         )
-    yield (
-        "Use a recent TorchSpec. At commit 6f21829 (April 2026), it ignores norm_output, and often trains with the "
-        "RoPE base 10000 instead of rope_theta. `eagle3-spec probe --diagnose` finds the settings that were trained."
-    )
+    old_version = "At commit 6f21829 (April 2026), TorchSpec"
+    if spec.rope.theta != DEFAULT_THETA:
+        yield (
+            f"{old_version} trains with the RoPE base 10000 instead of rope_theta if an MLA draft has YaRN, if a draft "
+            "has linear scaling, or if transformers 5 is installed. Use a later version, or add --set "
+            "rope_theta=10000. After training, `eagle3-spec probe --diagnose` finds the base that was used."
+        )
+    if as_eagle3(spec).norm_output:
+        yield f"{old_version} ignores norm_output. Use a later version."

@@ -43,9 +43,10 @@ def _open(location: Location) -> CheckResult:
         draft.complete_layout and all(map(draft.is_intact, draft.stored_tensors.values()))
     )
     # With the wrong config, the comparison would describe settings that the training state does not have.
-    wrong_config = [error for error in result.draft_errors if error.family is TRAINING_FAMILY]
-    if draft.parameters is None or not is_intact or wrong_config:
-        errors = (f"{error.finding.message} {error.finding.hint}" for error in wrong_config or result.draft_errors)
+    if any(error.family is TRAINING_FAMILY for error in result.draft_errors):
+        result.report.raise_for_errors()
+    if draft.parameters is None or not is_intact:
+        errors = (f"{error.finding.message} {error.finding.hint}" for error in result.draft_errors)
         cause = draft.unsupported or next(errors, result.report.incomplete)
         raise CannotCheckError(printable(f"{location.label} cannot be compared. {cause}"), result.report)
     return result

@@ -117,9 +117,13 @@ def fix_checkpoint(
     )
 
 
+def _is_newest_of_run(location: Location) -> bool:
+    return location.is_training_state and bool(location.other_models)
+
+
 def _chosen_checkpoint(location: Location) -> list[str]:
     """Say which checkpoint of a run is exported, if the user named the whole run."""
-    if location.is_training_state and location.other_models:
+    if _is_newest_of_run(location):
         return [f"note: the copy is made from {Path(location.label).name}, the run's newest checkpoint"]
     return []
 
@@ -127,6 +131,10 @@ def _chosen_checkpoint(location: Location) -> list[str]:
 def _refusal_message(refusal: Refusal | FileFault, result: CheckResult, overrides: Overrides) -> str:
     """Return the reasons why nothing was written, and name any single engine for which `fix` would succeed."""
     reasons = [f"{refusal.message} {refusal.hint}"] if isinstance(refusal, FileFault) else list(refusal.args)
+    if _is_newest_of_run(location := result.draft.location):
+        reasons.append(
+            f"fix chose {location.label}, the run's newest checkpoint. To export another one, give its folder."
+        )
     if len(result.options.engines) > 1:
         reasons += [
             f"With --engine {key} alone, fix can write a copy."

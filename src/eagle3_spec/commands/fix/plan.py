@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from eagle3_spec.commands.fix.config import ASK_FOR_TAPS, fix_config, taps_to_write
 from eagle3_spec.commands.fix.files import PlannedFiles, plan_files
 from eagle3_spec.commands.fix.overrides import Overrides, drop_embedding, reorder_fc, taps_in_fc_order
-from eagle3_spec.commands.fix.rewrite import OutputTensor, Refusal, Rewrite
+from eagle3_spec.commands.fix.rewrite import EngineRefusal, OutputTensor, Refusal, Rewrite
 from eagle3_spec.commands.fix.tensors import fix_tensors
 from eagle3_spec.engines import default_engines, engine_for
 from eagle3_spec.errors import CannotCheckError
@@ -142,15 +142,15 @@ def validate_copy(copy: Location, options: Options, computation: ComputeSettings
     """Return the copy's report. Refuse if the copy has an error, fails in an engine, or computes something else."""
     result = check(copy, options)
     result.raise_if_undecided()
-    reasons = [f"{error.finding.message} {error.finding.hint}" for error in result.draft_errors]
-    if not reasons:
-        reasons = [
-            f"{engine_for(key).label} would still not serve the copy as it was trained: it {issue.reason}."
-            for key in options.engines
-            for issue in result.engine_results[key].blocking_issues
-        ]
-    if reasons:
+    if reasons := [f"{error.finding.message} {error.finding.hint}" for error in result.draft_errors]:
         raise Refusal(*reasons)
+    issues = [
+        (engine_for(key).label, issue.reason)
+        for key in options.engines
+        for issue in result.engine_results[key].blocking_issues
+    ]
+    if issues:
+        raise EngineRefusal(issues)
     if changed := differences(computation, result.draft.from_weights.computation()):
         raise Refusal(f"The copy would differ from the original in {listing(changed)}. Please report this as a bug.")
     return result.report

@@ -16,6 +16,15 @@ class Refusal(Exception):
     """Raised if `fix` cannot write a correct copy, or would have to guess. Each argument is one reason."""
 
 
+class EngineRefusal(Refusal):
+    """Raised if the copy is valid, but an engine would not serve it. Each issue is (the engine's label, a reason)."""
+
+    def __init__(self, issues: list[tuple[str, str]]) -> None:
+        problem = "would still not serve the copy as it was trained"
+        super().__init__(*(f"{label} {problem}: it {reason}." for label, reason in issues))
+        self.issues = issues
+
+
 @dataclass(frozen=True)
 class OutputTensor:
     """A tensor of the copy."""

@@ -9,8 +9,8 @@ from eagle3_spec.algorithms import DEFAULT_ALGORITHM
 from eagle3_spec.algorithms.training import Reference, Trainer
 from eagle3_spec.checkpoint.target import Target, open_target
 from eagle3_spec.commands.arguments import check_choice, check_positive, checked_taps
+from eagle3_spec.commands.init.cautions import changed_defaults, config_cautions, engine_support
 from eagle3_spec.commands.init.choices import choose_settings, requested_scaling
-from eagle3_spec.commands.init.outlook import changed_defaults, config_cautions, engine_outlook
 from eagle3_spec.commands.init.requested import checked_settings, with_requested
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.locate import SourceLike, config_in_memory, locate
@@ -137,7 +137,7 @@ def propose(
     _require_valid(result, bool(requested))
     assert result.report.parameters is not None
     spec = result.draft.from_weights
-    outlook = engine_outlook(config, spec, opened_target)
+    support = engine_support(config, spec, opened_target)
     embedding_parameters = spec.vocab_size * spec.hidden_size if chosen_trainer.saves_embedding else 0
     return Proposal(
         config=config,
@@ -146,9 +146,9 @@ def propose(
         target=opened_target,
         reasons=list(map(str, choices)),
         changed_defaults=changed_defaults(values, requested, target_config, chosen_trainer),
-        serving_engines=outlook.unchanged,
-        fixable_engines=outlook.fixable,
-        cautions=[*config_cautions(result, target_spec, chosen_trainer), *outlook.cautions],
+        serving_engines=support.serving,
+        fixable_engines=support.fixable,
+        cautions=[*config_cautions(result, target_spec, chosen_trainer), *support.cautions],
         parameters=result.report.parameters.total + embedding_parameters,
         embedding_parameters=embedding_parameters,
     )

@@ -19,12 +19,12 @@ _MAX_MAP_ENTRIES = 2**21  # `validate` does not read a longer map
 
 class _Placeholder(Source):
     def __init__(self, config: dict[str, Any], spec: DraftSpec) -> None:
-        # d2t has the widest dtype, so it comes first. With every offset at 1, it is a valid map without t2d.
+        # d2t is stored first, so its bytes follow the header. A d2t of all ones is valid, and t2d is optional.
         tensors = aligned_order([tensor for tensor in usual_tensors(spec) if tensor.name != "t2d"])
         header = header_bytes(tensors, {})
         offsets = struct.pack("<q", 1) * min(spec.draft_vocab_size, _MAX_MAP_ENTRIES) if spec.has_reduced_vocab else b""
-        self._starts = {CONFIG: json.dumps(config, indent=2).encode(), WEIGHTS: header + offsets}
-        self._sizes = {CONFIG: len(self._starts[CONFIG]), WEIGHTS: len(header) + sum(t.nbytes for t in tensors)}
+        self._leading_bytes = {CONFIG: json.dumps(config, indent=2).encode(), WEIGHTS: header + offsets}
+        self._sizes = {CONFIG: len(self._leading_bytes[CONFIG]), WEIGHTS: len(header) + sum(t.nbytes for t in tensors)}
 
     @property
     def names(self) -> list[str]:
@@ -34,7 +34,7 @@ class _Placeholder(Source):
         return self._sizes[name]
 
     def read(self, name: str, start: int, length: int) -> bytes:
-        return self._starts[name][start : start + length].ljust(length, b"\0")
+        return self._leading_bytes[name][start : start + length].ljust(length, b"\0")
 
 
 def placeholder_checkpoint(config: dict[str, Any], spec: DraftSpec) -> Location:

@@ -21,13 +21,13 @@ _NOT_SETTABLE = {
     **dict.fromkeys(("mla", "architectures", "model_type"), "follows from the kind of attention. Use --attention"),
     "rope_parameters": "is written as rope_theta and rope_scaling. Set those instead",
 }
-# The values that a plain draft has anyway. Requesting one of them changes nothing, whatever the trainer.
-_PLAIN_VALUES = {name: setting.default for name, setting in DEFAULT_ALGORITHM.settings.items()}
-_PLAIN_VALUES |= {"num_hidden_layers": 1}
+# The default values of the settings. Requesting one of them changes nothing, whatever the trainer.
+_DEFAULT_VALUES = {name: setting.default for name, setting in DEFAULT_ALGORITHM.settings.items()}
+_DEFAULT_VALUES |= {"num_hidden_layers": 1}
 
 
 def checked_settings(settings: object, trainer: Trainer, is_mla: bool) -> Config:
-    """Return the settings to write. Refuse any that the trainer would not train as the engines will read it."""
+    """Return the settings to write. Refuse any that the trainer ignores, or interprets differently from the engines."""
     if not isinstance(settings, Mapping):
         raise UsageError(f"settings must be a mapping, such as {{'rope_theta': 10000}}, not {clip(repr(settings))}.")
     accepted = (*_SHARED_KEYS, *(MLA_SIZES if is_mla else STANDARD_ATTENTION_SIZES), *_options(trainer))
@@ -35,7 +35,7 @@ def checked_settings(settings: object, trainer: Trainer, is_mla: bool) -> Config
     for key, value in as_json(settings).items():
         if key in accepted:
             values[key] = value
-        elif key in trainer.misread_settings or key in _NOT_SETTABLE or not _is_plain_value(key, value):
+        elif key in trainer.misread_settings or key in _NOT_SETTABLE or not _is_default_value(key, value):
             raise UsageError(printable(_refusal(key, trainer, accepted)))
     if len(conflicting := [key for key in trainer.exclusive_options if values.get(key)]) > 1:
         raise UsageError(f"{trainer.title} cannot combine {listing(conflicting)}. Set only one of them.")
@@ -46,8 +46,8 @@ def _options(trainer: Trainer) -> tuple[str, ...]:
     return *trainer.options, *trainer.options_on_request
 
 
-def _is_plain_value(key: str, value: object) -> bool:
-    return key in _PLAIN_VALUES and value == _PLAIN_VALUES[key]
+def _is_default_value(key: str, value: object) -> bool:
+    return key in _DEFAULT_VALUES and value == _DEFAULT_VALUES[key]
 
 
 def _refusal(key: str, trainer: Trainer, accepted: tuple[str, ...]) -> str:
@@ -60,10 +60,10 @@ def _refusal(key: str, trainer: Trainer, accepted: tuple[str, ...]) -> str:
     if key in STANDARD_ATTENTION_SIZES:
         return f"MLA ignores {key}. Its sizes are {listing(MLA_SIZES, 5)}."
     others = [name for name, other in DEFAULT_ALGORITHM.trainers.items() if key in _options(other)]
-    if not others and key not in _PLAIN_VALUES:
+    if not others and key not in _DEFAULT_VALUES:
         known = listing(accepted, len(accepted))
         return f"init cannot set {clip(repr(key))}.{suggestion(key, accepted)} For {trainer.title}, it sets {known}."
-    ignores = f"{trainer.title} ignores {key}, so the config would describe a draft that was not trained"
+    ignores = f"{trainer.title} ignores {key}, so the config would not match the trained weights"
     alternative = f"Remove it, or use --trainer {' or '.join(others)}" if others else "No trainer here supports it"
     return f"{trainer.misread_settings.get(key, ignores)}. {alternative}."
 

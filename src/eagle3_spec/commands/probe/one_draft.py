@@ -97,6 +97,7 @@ class DraftProbe:
             device=self._device,
             dtype=self._dtype,
             taps=list(self.settings.taps),
+            settings={"rope_theta": self.settings.rope_theta} | self.settings.flags,
             sequences=len(scores),
             steps=steps,
             accept_length=accept_length.mean,

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Literal
 from eagle3_spec.caching import cached_property
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
+from eagle3_spec.errors import UsageError
 from eagle3_spec.wording import show
 
 if TYPE_CHECKING:
@@ -39,6 +40,10 @@ HAS_UNKNOWN_VARIABLES = UNRESOLVED
 """A sentinel key in an environment. It means that a file, such as docker's --env-file, may set more variables."""
 
 _FLAG_INSIDE_VALUE = re.compile(r"(?s)\s+[-–—]+[A-Za-z].*")
+
+
+class UnclosedQuote(UsageError):
+    """A command that ends inside a quoted string, and so cannot run in any shell."""
 
 
 def is_unresolved(value: object) -> bool:

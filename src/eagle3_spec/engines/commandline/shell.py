@@ -9,10 +9,15 @@ import tree_sitter
 import tree_sitter_bash
 from tree_sitter import Node
 
-from eagle3_spec.engines.commandline import HAS_UNKNOWN_VARIABLES, UNRESOLVED, UNRESOLVED_OUTPUT, UNRESOLVED_WORDS
+from eagle3_spec.engines.commandline import (
+    HAS_UNKNOWN_VARIABLES,
+    UNRESOLVED,
+    UNRESOLVED_OUTPUT,
+    UNRESOLVED_WORDS,
+    UnclosedQuote,
+)
 from eagle3_spec.engines.commandline.files import Files
 from eagle3_spec.engines.commandline.words import cannot_follow, expand_here_document, expand_word, split_words
-from eagle3_spec.errors import UsageError
 
 _LANGUAGE = tree_sitter.Language(tree_sitter_bash.language())
 # The node types of tree-sitter's bash grammar.
@@ -70,7 +75,7 @@ def _rewrite_for_tree_sitter(text: str) -> str:
 
 def _syntax_error(source: bytes, node: Node) -> Exception:
     if not _BALANCED_QUOTES.fullmatch(source.decode()) and b"<<" not in source:
-        return UsageError("The command ends inside a quoted string. Close the quote, or pass the complete command.")
+        return UnclosedQuote("The command ends inside a quoted string. Close the quote, or pass the complete command.")
     while invalid_child := next((child for child in node.children if child.has_error), None):
         node = invalid_child
     line = source.count(b"\n", 0, node.start_byte) + 1

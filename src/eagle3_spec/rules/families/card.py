@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 
 from eagle3_spec.checkpoint.card import Card
 from eagle3_spec.checkpoint.draft import Checkpoint
-from eagle3_spec.checkpoint.model_names import is_hub_id, names_target, target_names
+from eagle3_spec.checkpoint.model_names import are_related, is_hub_id, matches_target, target_names
 from eagle3_spec.engines import engine_for, engine_key, without_version
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.commandline import Command
+from eagle3_spec.engines.commandline import Command, UnclosedQuote
 from eagle3_spec.engines.flags import Flags
-from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.verdicts import CheckInputs, check_engine
 from eagle3_spec.errors import UsageError
 from eagle3_spec.rules.context import Run, Skipped
@@ -20,7 +20,7 @@ from eagle3_spec.rules.families.fields import is_local_path
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.formats import VERIFIER_NAME
 from eagle3_spec.spec.paths import lookup
-from eagle3_spec.wording import count, listing, show
+from eagle3_spec.wording import listing, show
 
 FAMILY = Family("card", needs_verdicts=True)
 _MAX_COMMANDS = 50
@@ -67,7 +67,7 @@ def card_base_model(run: Run) -> Iterator[Problem]:
         raise Skipped("explained", "the model card has no base_model")
     if (target := run.draft.target_files) is None:
         raise Skipped("target", "no target was given")
-    matches = [names_target(name, target) for name in card.base_models]
+    matches = [matches_target(name, target) for name in card.base_models]
     if any(matches):
         return
     if None in matches:
@@ -89,7 +89,8 @@ def card_command(run: Run) -> Iterator[Problem]:
     """Checks that each launch command in the model card serves the draft as it was trained.
 
     A command is checked like the one in `--command`: against the release that `--engine` or its docker image names,
-    or else against the newest. A command without a draft, or for another target, is not checked.
+    or else against the newest. A command without a draft is not checked. A command for another target is a warning
+    only if the card has none for this target.
 
     Why: Users copy these commands. A flag that an engine has renamed makes it crash, and a missing flag can silently
     lower the acceptance.
@@ -98,31 +99,45 @@ def card_command(run: Run) -> Iterator[Problem]:
     card = _card(run)
     if not card.code_blocks:
         return
-    if not run.draft.has_config or run.draft.unsupported:
-        raise Skipped("explained", "the draft itself could not be checked")
-    if any(not error.family.needs_verdicts for error in run.errors):
-        raise Skipped("explained", "the draft has errors, so no command can work")
+    if (
+        not run.draft.has_config
+        or run.draft.unsupported
+        or any(not error.family.needs_verdicts for error in run.errors)
+    ):
+        raise Skipped("explained", "the draft itself has errors, or could not be checked")
     from eagle3_spec.engines.card_commands import commands_in_card  # tree-sitter is slow to import
 
-    commands, unchecked = commands_in_card(card.code_blocks)
-    for line, command in commands[:_MAX_COMMANDS]:
-        engine = _engine_of(command, run)
-        command = _with_speculators_target(replace(command, release=engine.release.version), run.draft)
-        if not _uses_speculation(command):
-            continue
-        if _is_for_another_target(command, run.draft, card):
-            unchecked += 1
-        elif issues := _issues(command, engine, run.draft):
-            reasons = f". {engine.title} also ".join(issue.reason for issue in issues)
-            fixes = " ".join(dict.fromkeys(issue.fix for issue in issues if issue.fix))
-            launch = f"`eagle3-spec launch --engine {engine.name}` prints a command that works, or says why none does."
-            message = f"With the model card's command, {engine.label} {reasons}."
-            yield Problem(message, f"{fixes} {launch}".strip(), file=card.file, line=line)
-        elif not command.flags.is_complete:
-            unchecked += 1
-    if unchecked := unchecked + len(commands[_MAX_COMMANDS:]):
-        reason = "use another target, a variable or a file, or cannot be parsed"
-        raise Skipped("unavailable", f"did not check {count(unchecked, 'command')} in the card that {reason}")
+    found = list(islice(commands_in_card(card.code_blocks), _MAX_COMMANDS + 1))
+    commands = [(line, _as_served(parsed, run)) for line, parsed in found if isinstance(parsed, Command)]
+    commands = [(line, command) for line, command in commands if _uses_speculation(command, run.draft)]
+    other_targets = {line: name for line, command in commands if (name := _other_target(command, run.draft, card))}
+    own_commands = [(line, command) for line, command in commands if not _other_target(command, run.draft, card)]
+
+    for line in (line for line, parsed in found if isinstance(parsed, UnclosedQuote)):
+        yield Problem("The model card's command has an unclosed quote.", "Close it.", file=card.file, line=line)
+    for line, command in own_commands:
+        if problem := _command_problem(command, _engine_of(command, run), run.draft):
+            yield replace(problem, file=card.file, line=line)
+    if other_targets and not own_commands:
+        yield from _wrong_target(other_targets, run.draft, card)
+
+    unchecked = {line for line, parsed in found if not isinstance(parsed, Command | UnclosedQuote)}
+    unchecked |= {line for line, command in own_commands if not command.flags.is_complete} | other_targets.keys()
+    if len(found) > _MAX_COMMANDS:
+        raise Skipped("cut-short", f"the card has more than {_MAX_COMMANDS} commands")
+    if unchecked:
+        cause = "names another target, depends on a variable or a file, or cannot be parsed"
+        raise Skipped("unavailable", f"did not check the code at line {listing(sorted(unchecked))}, which {cause}")
+
+
+def _wrong_target(served: dict[int, str], draft: Checkpoint, card: Card) -> Iterator[Problem]:
+    """Report a card whose commands are all for unrelated models. `served` has the target of each command by line."""
+    own_names = [*card.base_models, *(target_names(draft.target_files) if draft.target_files else ())]
+    # A command for the base_model is not the cause, even if the base_model is wrong. card-base-model reports that.
+    if not any(are_related(name, own) for name in served.values() for own in own_names):
+        line, name = next(iter(served.items()))
+        message = f"The model card's command serves {name}, but the draft is for {own_names[0]}."
+        yield Problem(message, "Put the draft's own target in the command.", file=card.file, line=line)
 
 
 def _engine_of(command: Command, run: Run) -> Engine:
@@ -134,39 +149,50 @@ def _engine_of(command: Command, run: Run) -> Engine:
     )
 
 
-def _with_speculators_target(command: Command, draft: Checkpoint) -> Command:
-    """Handle `vllm serve DRAFT`, which works for a speculators draft because its config names the target."""
+def _serves_draft_alone(command: Command, draft: Checkpoint) -> bool:
+    """Return whether the command's only model has the name of a draft, as in `vllm serve org/model-eagle3`."""
+    model = (command.serving.target or "").lower().rstrip("/").rpartition("/")[2]
+    return not command.serving.draft and (draft.algorithm.name in model or "speculator" in model)
+
+
+def _as_served(command: Command, run: Run) -> Command:
+    """Choose the release that parses the command. `vllm serve DRAFT` also gets the target from a speculators config."""
+    draft = run.draft
+    command = replace(command, release=_engine_of(command, run).release.version)
     verifier = lookup(draft.parsed.data, VERIFIER_NAME)
-    model = command.serving.target
-    if command.engine != "vllm" or command.serving.draft or not (model and isinstance(verifier, str)):
-        return command
-    if draft.algorithm.name not in model.lower() and "speculator" not in model.lower():
-        return command  # the command probably serves the target without a draft
-    return replace(command, invocation=replace(command.invocation, verifier=verifier))
+    if command.engine == "vllm" and isinstance(verifier, str) and _serves_draft_alone(command, draft):
+        return replace(command, invocation=replace(command.invocation, verifier=verifier))
+    return command
 
 
-def _uses_speculation(command: Command) -> bool:
+def _uses_speculation(command: Command, draft: Checkpoint) -> bool:
     """Return whether the command tries to use a draft model. A card may also show other commands, for comparison."""
     invocation = command.invocation
-    if command.serving.draft or invocation.verifier:
+    if command.serving.draft or invocation.verifier or _serves_draft_alone(command, draft):
         return True
     words = [*invocation.words, *(invocation.broken_line.lost_words if invocation.broken_line else ())]
     return any(word.startswith("--spec") for word in words) and not any(map(_METHODS_WITHOUT_DRAFT.search, words))
 
 
-def _is_for_another_target(command: Command, draft: Checkpoint, card: Card) -> bool:
-    """Return whether the command's target is a Hub model that is neither --target nor the card's base_model."""
+def _other_target(command: Command, draft: Checkpoint, card: Card) -> str | None:
+    """Return the command's target if it is a Hub model other than --target or, failing that, the base_model."""
     served = command.invocation.verifier or command.serving.target
-    if not (served and is_hub_id(served)):
-        return False
-    is_target = names_target(served, draft.target_files) if draft.target_files else None
-    if is_target is not None:
-        return not is_target
-    return bool(card.base_models) and served.lower() not in map(str.lower, card.base_models)
+    if not (served and is_hub_id(served)) or (_serves_draft_alone(command, draft) and not command.invocation.verifier):
+        return None
+    is_own = matches_target(served, draft.target_files) if draft.target_files else None
+    if is_own is None:
+        is_own = not card.base_models or served.lower() in map(str.lower, card.base_models)
+    return None if is_own else served
 
 
-def _issues(command: Command, engine: Engine, draft: Checkpoint) -> list[Issue]:
-    """Return what is certain to go wrong with this command."""
+def _command_problem(command: Command, engine: Engine, draft: Checkpoint) -> Problem | None:
+    """Describe what is certain to go wrong with this command."""
     flags = command.flags
     inputs = CheckInputs(draft, (), False, Flags(tp=None if flags.is_rejected else flags.tp), command)
-    return [issue for issue in check_engine(engine, inputs).issues if issue.is_certain]
+    issues = [issue for issue in check_engine(engine, inputs).issues if issue.is_certain]
+    if not issues:
+        return None
+    reasons = f". {engine.title} also ".join(issue.reason for issue in issues)
+    fixes = " ".join(dict.fromkeys(issue.fix for issue in issues if issue.fix))
+    launch = f"`eagle3-spec launch --engine {engine.name}` prints a command that works, or says why none does."
+    return Problem(f"With the model card's command, {engine.label} {reasons}.", f"{fixes} {launch}".strip())

@@ -275,7 +275,8 @@ def target_cache(run: Run) -> Iterator[Problem]:
     if share > max(_MAX_CACHE_SHARE, 2 * spec.num_hidden_layers / target.cache.layers):
         message = (
             f"The draft's KV cache takes {draft_bytes:,} bytes for each token, which is {share:.0%} of the target's "
-            f"{target_bytes:,}. In the same memory, the server holds {share / (1 + share):.0%} fewer tokens."
+            f"{target_bytes:,}. In the same memory, the server holds {share / (1 + share):.0%} fewer tokens than "
+            "without a draft."
         )
         key = "kv_lora_rank" if spec.mla else "num_key_value_heads"
         hint = f"Train with a smaller {key} than {getattr(spec, key)} if the server is short of KV cache."

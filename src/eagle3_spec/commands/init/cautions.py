@@ -7,7 +7,7 @@ from eagle3_spec.algorithms.training import Config, Trainer
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.commands.fix.overrides import Overrides
 from eagle3_spec.commands.fix.plan import plan_fix
-from eagle3_spec.commands.fix.rewrite import Refusal
+from eagle3_spec.commands.fix.rewrite import EngineRefusal, Refusal
 from eagle3_spec.commands.init.attention import gpus_per_node
 from eagle3_spec.commands.init.placeholder import placeholder_checkpoint
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
@@ -26,8 +26,8 @@ _SIZES_FROM_TARGET = ("num_attention_heads", "num_key_value_heads")
 
 
 @dataclass
-class EngineOutlook:
-    unchanged: list[str] = field(default_factory=list)
+class EngineSupport:
+    serving: list[str] = field(default_factory=list)
     """The engines that will serve the trained draft with this config and their default flags."""
     fixable: list[str] = field(default_factory=list)
     """The engines for which `fix` will write a copy."""
@@ -35,33 +35,40 @@ class EngineOutlook:
     """What every other engine needs, or why it cannot serve the draft."""
 
 
-def engine_outlook(config: Config, spec: DraftSpec, target: Target) -> EngineOutlook:
+def engine_support(config: Config, spec: DraftSpec, target: Target) -> EngineSupport:
     """Run `validate` and `fix`, in memory, on a checkpoint with the tensors that the trainer will save."""
     result = check(placeholder_checkpoint(config, spec), Options("structure", target, report_verdicts=False))
-    outlook = EngineOutlook()
+    support = EngineSupport()
     for key in DEFAULT_ENGINES:
         label = engine_for(key).label
         try:
             plan = plan_fix(result, (key,), Overrides(), result.draft.location.label)
         except (Refusal, CannotCheckError) as refusal:
-            reasons = " ".join(refusal.args if isinstance(refusal, Refusal) else [str(refusal)])
-            outlook.cautions.append(f"`eagle3-spec fix` will refuse to write a copy for {label}. {reasons}")
+            problem = f"{label} will not serve this draft, and `eagle3-spec fix` cannot change that."
+            support.cautions.append(f"{problem} {_reasons(refusal)}")
             continue
-        outlook.fixable.append(key)
+        support.fixable.append(key)
         engine_result = result.engine_results[key]
         copy = plan.report.engines[key]
         if not engine_result.issues:
-            outlook.unchanged.append(key)
+            support.serving.append(key)
         elif engine_result.serves_with_flags:
-            outlook.cautions.append(f"{label} needs extra flags for this draft. `eagle3-spec launch` prints them.")
+            support.cautions.append(f"{label} needs extra flags for this draft. `eagle3-spec launch` prints them.")
         elif key in (plan.report.passed_for or ()):
             flags = ", with the flags that `eagle3-spec launch` prints" if copy.verdict != "ok" else ""
-            outlook.cautions.append(
-                f"{label} serves only the copy that `eagle3-spec fix` writes after training{flags}."
+            support.cautions.append(
+                f"{label} cannot serve the checkpoint as it is saved. It serves the copy that `eagle3-spec fix` "
+                f"writes{flags}."
             )
         else:
-            outlook.cautions += [f"{reason}." for reason in copy.undecided or copy.reasons]
-    return outlook
+            support.cautions += [f"{reason}." for reason in copy.undecided or copy.reasons]
+    return support
+
+
+def _reasons(refusal: Refusal | CannotCheckError) -> str:
+    if isinstance(refusal, EngineRefusal):
+        return " ".join(f"The engine {reason}." for _, reason in refusal.issues)
+    return " ".join(refusal.args) if isinstance(refusal, Refusal) else str(refusal)
 
 
 def config_cautions(result: CheckResult, target: TargetSpec, trainer: Trainer) -> Iterator[str]:
@@ -108,11 +115,11 @@ def changed_defaults(values: Config, requested: Config, target_config: Config, t
     if not changed:
         return None
     changes = (
-        f"{key} is {show(values[key]) if values.get(key) else 'off'} instead of {show(default)}"
+        f"{key} is {show(values.get(key, False if default is True else None))} (default: {show(default)})"
         for key, default in changed.items()
     )
     example_key, example_value = next(iter(changed.items()))
     return (
-        f"This config changes the defaults of {trainer.title}: {listing(changes, len(changed))}. To restore a default, "
-        f"add a flag such as --set {example_key}={show(example_value)}. init then says which engines serve that draft."
+        f"This config differs from the defaults of {trainer.title}: {listing(changes, len(changed))}. To restore a "
+        f"default, add a flag such as --set {example_key}={show(example_value)}."
     )
