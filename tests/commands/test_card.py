@@ -89,7 +89,7 @@ def test_validate_accepts_the_card(draft, tmp_path, names):
     without_card = found(validate(folder, target=target))
     (folder / "README.md").write_text(model_card(folder, target, **names), "utf-8")
     report = validate(folder, target=target)
-    assert (found(report), "card-command" in report.passed) == (without_card, True)
+    assert (found(report), {"card-command", "card-syntax"} <= set(report.passed)) == (without_card, True)
 
 
 def test_local_names_and_users_text_stay_out_of_the_card(draft, tmp_path):

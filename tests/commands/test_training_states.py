@@ -51,7 +51,7 @@ def test_a_step_is_checked_like_its_export(draft, run, config, target):
         report = validate(source, draft_config=config, **options)
         assert (report.engines, report.parameters, found(report)) == (export.engines, export.parameters, found(export))
         assert report.training_state
-        assert "trained-config" in report.passed
+        assert {"trained-config", "trained-settings"} <= set(report.passed)
     assert "cannot load a training state" in str(validate(step, draft_config=config, target=target))
 
 

@@ -7,7 +7,7 @@ import pytest
 from testkit.drafts import Q, found, validate
 from testkit.engine_cases import write_target
 
-KIMI_LIKE = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "kv_lora_rank": 16}
+KIMI_LIKE = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "kv_lora_rank": 64}
 KIMI_LIKE |= {"quantization_config": {"quant_method": "fp8"}, "rope_theta": 50000.0}
 
 

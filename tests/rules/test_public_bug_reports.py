@@ -107,7 +107,7 @@ def unchanged(draft):
             quantization_config={"quant_method": "fp8"},
         ),
         bug("SpecForge 703: NaN", lambda d: d.poke("fc.weight", (0, 0), torch.nan), "non-finite", "error"),
-        bug("sglang 23490: MLA target", unchanged, "target-attention", "note", kv_lora_rank=16),
+        bug("sglang 23490: MLA target", unchanged, "target-attention", "note", kv_lora_rank=64),
     ],
 )
 def test_each_reported_bug_gets_a_finding(draft, tmp_path, change, target_change, engines, rule, severity):

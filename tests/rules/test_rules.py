@@ -301,8 +301,10 @@ def valid_report(tmp_path_factory):
     return draft.validate(depth="forward", target=write_target(folder / "target"), tp=2, **pins)
 
 
-# These rules need larger matrices, a serving command or a GGUF. The tests of those subjects show that they pass.
-NEED_OTHER_INPUTS = {"untrained", "head-mismatch", "serving-command", "gguf-tokenizer"}
+# These rules need larger matrices, a serving command, a GGUF, a model card or a training state. The tests of those
+# subjects show that they pass.
+CARD_AND_STATE_RULES = {name for name, rule in RULES.items() if rule.family.name in ("card", "training")}
+NEED_OTHER_INPUTS = {"untrained", "head-mismatch", "serving-command", "gguf-tokenizer", *CARD_AND_STATE_RULES}
 
 
 @pytest.mark.parametrize("rule", sorted({*RULES} - NEED_OTHER_INPUTS))
@@ -316,6 +318,9 @@ def test_every_rule_has_a_failing_case():
         "head-mismatch",
         "serving-command",
         "gguf-tokenizer",
+        "embedding-copy",
+        "target-cache",
+        *CARD_AND_STATE_RULES,
         *(rule for rule, *_ in TARGET_CASES),
     }
     assert {case.values[0] for case in CASES} | tested_elsewhere == set(RULES)

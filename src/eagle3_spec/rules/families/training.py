@@ -49,8 +49,8 @@ def trained_config(run: Run) -> Iterator[Problem]:
             "the taps or the RoPE settings differ, the draft loads without an error and predicts badly."
         )
         hint = (
-            "Give that file, unchanged, with --draft-config. The config of an export does not work, because the "
-            "exporter rewrites it. If the original is lost and you are sure of every setting, add "
+            "Give that file, unchanged, with --draft-config. Even another order of the keys changes the hash, so the "
+            "config of an export does not match. If the original is lost and you are sure of every setting, add "
             "--ignore trained-config to `validate`, `probe` and `fix`."
         )
         yield Problem(message, hint, expected=f"SHA-256 {clip(recorded.sha256)}", actual="another file")
