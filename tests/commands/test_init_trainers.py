@@ -135,7 +135,7 @@ def test_init_promises_exactly_what_fix_does_with_the_trained_draft(cli, draft, 
         is_promised = any("--engine" not in words or key in words for words in fix)
         assert is_promised == (not re.search(f"{title} [0-9.]+ will not serve", err))
         if is_promised:
-            assert key in fix_checkpoint(folder, tmp_path / key, target, [key]).report.passed_for or "Caution" in err
+            assert key in fix_checkpoint(folder, tmp_path / key, target, [key]).report.passed_for
         else:
             with pytest.raises(InvalidCheckpointError):
                 fix_checkpoint(folder, tmp_path / key, target, [key])

@@ -146,8 +146,7 @@ def _tokenizer_hash(target: Target) -> tuple[str, str] | None:
 
 def _engine_facts(result: CheckResult, key: str, repo_id: str | None, base_model: str | None) -> EngineFacts:
     engine = engine_for(key)
-    effects = tuple(record.effect for record in result.found if record.effect)
-    inputs = CheckInputs(result.draft, effects, False, Flags(tp=result.options.tp))
+    inputs = CheckInputs(result.draft, result.rule_issues, False, Flags(tp=result.options.tp))
     releases = serving_releases(engine, inputs)
     assert result.draft.target_files is not None
     draft_argument = _named_on_hub(result.draft.location, repo_id)

@@ -136,8 +136,13 @@ def check_engine(engine: Engine, inputs: CheckInputs) -> EngineResult:
 
 def serving_releases(engine: Engine, inputs: CheckInputs) -> list[str]:
     """Return the engine's known releases that certainly serve the draft, with the flags that `launch` prints."""
-    releases = (type(engine)(engine.load(version)) for version in engine.known_versions())
-    return [release.version for release in releases if _check_release(release, inputs, release).serves_with_flags]
+    return [version for version in engine.known_versions() if _check_version(engine, version, inputs).serves_with_flags]
+
+
+def _check_version(engine: Engine, version: str, inputs: CheckInputs) -> EngineResult:
+    """Check the draft against another known release of this engine."""
+    release = type(engine)(engine.load(version))
+    return _check_release(release, inputs, release)
 
 
 def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> EngineResult:
@@ -211,8 +216,7 @@ def _first_working_version(engine: Engine, inputs: CheckInputs) -> str | None:
     for version in engine.later_versions():
         key = (engine.name, version)
         if key not in inputs.works_cache:
-            later = type(engine)(engine.load(version))
-            issues = _check_release(later, inputs, later).issues_despite_flags
+            issues = _check_version(engine, version, inputs).issues_despite_flags
             if not inputs.draft.target:  # every release then has an uncertain issue, so only the certain ones count
                 issues = [issue for issue in issues if issue.is_certain]
             inputs.works_cache[key] = not issues

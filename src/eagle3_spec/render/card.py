@@ -8,10 +8,11 @@ from eagle3_spec.engines import DEFAULT_ENGINES, engine_title
 from eagle3_spec.render.blocks import markdown_table
 from eagle3_spec.render.inspection import sheet_tables
 from eagle3_spec.render.markup import escape, fenced
+from eagle3_spec.render.probe import with_interval
 from eagle3_spec.render.summary import engine_label
 from eagle3_spec.report.inspection import Inspection
 from eagle3_spec.report.launch import Launch
-from eagle3_spec.report.probe import Interval, ProbeReport
+from eagle3_spec.report.probe import Group, ProbeReport
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.version import __version__
 from eagle3_spec.wording import count, listing
@@ -144,14 +145,8 @@ def _span(versions: Sequence[str]) -> str:
     return versions[0] if len(versions) == 1 else f"{versions[0]} to {versions[-1]}"
 
 
-def _with_interval(value: float | None, interval: Interval | None) -> str:
-    if value is None:
-        return "–"
-    return f"{value:.2f} ({interval[0]:.2f} to {interval[1]:.2f})" if interval else f"{value:.2f}"
-
-
 def _percentage(fraction: float | None) -> str:
-    return "–" if fraction is None else f"{fraction:.1%}"
+    return with_interval(fraction, None, ".1%")
 
 
 def _acceptance(facts: CardFacts) -> Iterator[str]:
@@ -167,18 +162,21 @@ def _acceptance(facts: CardFacts) -> Iterator[str]:
     )
     if not report.ok:
         yield "**The draft did not pass this measurement: the target accepts too few of its tokens.**"
-    rows = [["all", f"{report.sequences:,}", _with_interval(report.accept_length, report.accept_length_interval)]]
-    rows[0].append(_percentage(report.coverage))
+    rows = [_acceptance_row("all", report)]
     for number, (name, group) in enumerate(report.groups.items(), 1):
         label = f"category {number}" if "/" in name or "\\" in name else name  # such a name may be a path
-        accept_length = _with_interval(group.accept_length, group.accept_length_interval)
-        rows.append([label, f"{group.sequences:,}", accept_length, _percentage(group.coverage)])
+        rows.append(_acceptance_row(label, group))
     yield markdown_table([["Prompts", "Sequences", "Accept length (95% interval)", "Vocabulary coverage"], *rows])
     if report.steps:
         steps = [[str(number), _percentage(step.top1)] for number, step in enumerate(report.steps, 1)]
         earlier = "were accepted" if report.server else "are the right ones"
         yield f"This is how often each draft token equals the target's choice, if the tokens before it {earlier}:"
         yield markdown_table([["Position in the round", "Top-1 agreement"], *steps])
+
+
+def _acceptance_row(label: str, figures: ProbeReport | Group) -> list[str]:
+    accept_length = with_interval(figures.accept_length, figures.accept_length_interval, ".2f")
+    return [label, f"{figures.sequences:,}", accept_length, _percentage(figures.coverage)]
 
 
 def _method(report: ProbeReport) -> str:

@@ -121,6 +121,11 @@ class Run:
         """The errors that the user has not chosen to ignore."""
         return [record for record in self.found if record.finding.severity == "error" and not record.ignored]
 
+    @property
+    def rule_issues(self) -> tuple[Issue, ...]:
+        """The effects of the findings so far, which apply to every engine."""
+        return tuple(record.effect for record in self.found if record.effect)
+
     def errors_from(self, *names: str) -> list[str]:
         """Return the slugs of the rules that have found an error, among the named rules and families.
 

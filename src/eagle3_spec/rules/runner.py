@@ -183,10 +183,9 @@ def _check_engines(run: Run) -> str | None:
     container = run.draft.location.config_container
     default_keys = (*default_engines(container), *default_engines(run.draft.target_container or container))
     engines = {key: engine_for(key) for key in (*default_keys, *run.options.engines)}
-    effects = tuple(record.effect for record in run.found if record.effect)
     has_errors = bool(run.errors)
     flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens)
-    inputs = CheckInputs(run.draft, effects, has_errors, flags, run.options.command)
+    inputs = CheckInputs(run.draft, run.rule_issues, has_errors, flags, run.options.command)
     try:
         for key, engine in engines.items():
             run.engine_results[key] = check_engine(engine, inputs)
