@@ -52,6 +52,7 @@ engines: $(READY) $(VENV)-conformance/.ready
 	$(WITH_SRC) $(VENV)-conformance/bin/python -m derive.flags $(ONLY)
 	$(WITH_SRC) $(VENV)-conformance/bin/python -m conformance.parser_answers
 	$(BIN)/python -m derive.run $(ONLY)
+	$(WITH_SRC) $(VENV)-conformance/bin/python -m conformance.block_facts
 
 # The engines require a newer torch and GPU kernels. We need neither, so pip installs them without their dependencies.
 $(VENV)-conformance/.ready: conformance/requirements.txt src/eagle3_spec/facts/releases.json

@@ -9,6 +9,12 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 _ANSWER_TOKENS = 64
+# SpecForge's names for the aux hidden states and for the last hidden state, which it does not capture for DFlash.
+_SPECFORGE_KEYS = {
+    "eagle3": ("aux_hidden_state", "hidden_state"),
+    "dflash": ("hidden_states",),
+    "dspark": ("hidden_states", "target_last_hidden_states"),
+}
 
 
 class Target:
@@ -45,13 +51,13 @@ class Target:
         states = [*output.hidden_states[:-1], *before_norm]
         return [state[0].bfloat16() for state in states], output.last_hidden_state[0].bfloat16()
 
-    def capture_for_specforge(self, chats: Path, taps: list[int], out: Path) -> None:
+    def capture_for_specforge(self, chats: Path, taps: list[int], out: Path, algorithm: str = "eagle3") -> None:
         out.mkdir()
         for index, line in enumerate(chats.read_text().splitlines()):
             record = {key: torch.tensor(json.loads(line)[key]) for key in ("input_ids", "loss_mask")}
             states, final_state = self.hidden_states(record["input_ids"])
             aux_states = torch.cat([states[tap] for tap in taps], -1)
-            tensors = {"aux_hidden_state": aux_states[None], "hidden_state": final_state[None]}
+            tensors = dict(zip(_SPECFORGE_KEYS[algorithm], (aux_states[None], final_state[None]), strict=False))
             torch.save(record | tensors, out / f"data_{index}.ckpt")
 
     def capture_for_speculators(self, dataset: Path, taps: list[int]) -> None:

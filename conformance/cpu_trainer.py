@@ -17,9 +17,8 @@ def _cross_entropy(logits, target_probabilities, mask):
 
 
 def _linear_in_float32(inputs, weight, bias=None):
-    """Multiply in float32, because bfloat16 is many times slower on most CPUs. SpecForge's layers have no bias."""
-    assert bias is None
-    return (inputs.float() @ weight.float().T).to(inputs.dtype)
+    """Multiply in float32, because bfloat16 is many times slower on most CPUs."""
+    return (inputs.float() @ weight.float().T + (0 if bias is None else bias)).to(inputs.dtype)
 
 
 def prepare_specforge() -> None:

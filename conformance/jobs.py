@@ -2,7 +2,7 @@
 
 A job is a JSON object with these keys:
 
-    kind            "drafts", "init", "families" or "commands"
+    kind            "drafts", "init", "families" or "commands", or one of the kinds in block_jobs.py
     case            a name to print
     draft, target   the folders of the two models
     command         the serving command, or None for the engine's default flags
@@ -75,14 +75,14 @@ def draft_jobs(name: str, scratch: Path):
     for engine in ENGINES:
         yield engine, job | {"predicted": verdicts[engine].verdict, "taps": verdicts[engine].taps}
         flags = ("--target", target, "--engine", engine)
-        if verdicts[engine].flags_mend and (command := _run_cli("launch", draft, *flags)):
+        if verdicts[engine].flags_mend and (command := run_cli("launch", draft, *flags)):
             yield engine, job | {"case": f"{name}, launched", "command": command, "predicted": "ok"}
-        if fixed := _fixed_copy(draft, target, engine, scratch / "fixed" / name):
+        if fixed := fixed_copy(draft, target, engine, scratch / "fixed" / name):
             verdict = validate(fixed, target=target, engines=[engine]).engines[engine].verdict
             changes = {
                 "case": f"{name}, fixed for {fixed.name}",
                 "draft": str(fixed),
-                "command": _run_cli("launch", fixed, *flags),
+                "command": run_cli("launch", fixed, *flags),
                 "predicted": "unknown" if verdict == "unknown" else "ok",
             }
             yield engine, job | changes
@@ -104,18 +104,18 @@ def write_reference(case, scratch: Path, name: str) -> Path:
     return path
 
 
-def _fixed_copy(draft: Path, target: Path, engine: str, parent: Path) -> Path | None:
+def fixed_copy(draft: Path, target: Path, engine: str, parent: Path) -> Path | None:
     """Run `fix` for both default engines if possible, or else for this engine alone. Return None if it refuses."""
     attempts = {"both": DEFAULT_ENGINES} if engine in DEFAULT_ENGINES else {}
     attempts[engine] = [engine]
     for label, engines in attempts.items():
         fixed = parent / label
-        if fixed.exists() or _run_cli("fix", draft, fixed, "--target", target, "--engine", ",".join(engines)):
+        if fixed.exists() or run_cli("fix", draft, fixed, "--target", target, "--engine", ",".join(engines)):
             return fixed
     return None
 
 
-def _run_cli(*arguments) -> str | None:
+def run_cli(*arguments) -> str | None:
     """Run eagle3-spec in this process. Return its output, or None if it fails."""
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(io.StringIO()):
         status = cli.main([*map(str, arguments)])
@@ -153,7 +153,7 @@ def init_jobs(name: str, scratch: Path):
 # These cover no ids, each way of numbering the layers, and the first and last layer.
 _AUX_LAYER_IDS = (None, [1, 5, 8], [3, 7, 10], [0, 4, 11], [2, 6, 12])
 # An error counts only if it is about the capture hook, an id past the last layer, or a missing residual.
-_CAPTURE_ERRORS = r"eagle3|index \d+ is out of range|NoneType"
+CAPTURE_ERRORS = r"eagle3|index \d+ is out of range|NoneType"
 
 
 def family_jobs(name: str, scratch: Path):
@@ -165,7 +165,7 @@ def family_jobs(name: str, scratch: Path):
         draft = Draft(scratch / "families" / f"{name}-{index}").ids(ids, ids).save()
         verdicts = validate(draft, target=target).engines
         job = {"case": f"{name}, ids {ids}", "draft": str(draft), "target": str(target), "command": None}
-        job["error_pattern"] = _CAPTURE_ERRORS
+        job["error_pattern"] = CAPTURE_ERRORS
         for engine in DEFAULT_ENGINES:
             taps = verdicts[engine].taps
             predicted = _predict_capture(engine, FAMILIES[name]["architectures"][0], taps)
@@ -189,7 +189,7 @@ _DRAFT_LAYERS = {
     "mla": MLA | {"architectures": ["Eagle3DeepseekV2ForCausalLM"], "model_type": "kimi_k2", "num_key_value_heads": 32},
 }
 # For each GPU, the compute capability and the platform checks of SGLang that are true. vLLM uses its CPU platform.
-_GPUS = {
+GPUS = {
     "Ampere": {"capability": (8, 0), "checks": "is_cuda has_flashinfer"},
     "Hopper": {"capability": (9, 0), "checks": "is_cuda has_flashinfer is_sm90 is_hopper_with_cuda_12_3"},
     "Blackwell": {"capability": (10, 0), "checks": "is_cuda has_flashinfer is_sm100 is_sm100_or_sm110 is_blackwell"},
@@ -225,8 +225,8 @@ def command_jobs(name: str, scratch: Path):
             if not command or verdicts[engine].undecided:  # we make no prediction for this target
                 continue
             job = {"draft": str(config_file.parent), "target": str(target), "command": command, "predicted": "ok"}
-            for device in _GPUS if engine == "sglang" else ["a CPU"]:
-                yield engine, job | {"case": f"{name}, {layer} draft, on {device}", "gpu": _GPUS.get(device)}
+            for device in GPUS if engine == "sglang" else ["a CPU"]:
+                yield engine, job | {"case": f"{name}, {layer} draft, on {device}", "gpu": GPUS.get(device)}
 
 
 def _copy_target(name: str, scratch: Path) -> Path:

@@ -1,25 +1,29 @@
 """Go from a target to a release with each real trainer, by running the commands that `init` prints.
 
-    python -m conformance.journey PATH_OF_EAGLE3_SPEC [specforge] [speculators]
+    python -m conformance.journey PATH_OF_EAGLE3_SPEC [TRAINER | ALGORITHM ...] [--keep FOLDER]
 
 The target is SmolLM2-135M-Instruct. transformers replaces the engines that capture its hidden states, and each train
 command gets the options for a short run on a CPU. Every other command runs as it is printed.
+With --keep, each release is copied to FOLDER/TRAINER-ALGORITHM, for `make served`.
 """
 
+import argparse
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
-from specforge.algorithms.model_providers import resolve_eagle_capture_layers
+from specforge.algorithms.model_providers import resolve_dflash_capture_layers, resolve_eagle_capture_layers
 from specforge.modeling.auto import AutoDraftModelConfig
 
 from conformance.capture import Target
@@ -31,16 +35,26 @@ DRAFT_VOCAB_SIZE = "768"
 HELD_OUT = 8
 CPU_OPTIONS = {
     "specforge": "training.attention_backend=sdpa training.fsdp_sharding=NO_SHARD data.dataloader_num_workers=0 "
-    "training.num_epochs=2 training.save_interval=40 training.ttt_length=2 training.learning_rate=0.001",
-    "speculators": "--draft-attn-impl sdpa --loss-implementation eager --num-workers 0 --epochs 2 --ttt-steps 2 "
+    "training.num_epochs=2 training.save_interval=40 training.learning_rate=0.001",
+    "speculators": "--draft-attn-impl sdpa --loss-implementation eager --num-workers 0 --epochs 2 "
     "--total-seq-len 128 --lr 0.001 --optimizer adamw --hidden-states-dtype float32",
+}
+ALGORITHMS = ("eagle3", "dflash", "dspark")
+EAGLE3_OPTIONS = {"specforge": "training.ttt_length=2", "speculators": "--ttt-steps 2"}
+# The run overrides the config's mask token and block size, as SpecForge's own examples do.
+RUN_SETTINGS = {"mask_token_id": 16, "block_size": 5}
+BLOCK_OPTIONS = {
+    "specforge": "training.num_epochs=8 training.save_interval=160 training.num_anchors=16 "
+    "model.mask_token_id={mask_token_id} model.draft_block_size={block_size}".format(**RUN_SETTINGS),
+    "speculators": "--epochs 8 --max-anchors 24",
 }
 
 
 class Journey:
-    def __init__(self, program: Path, trainer: str, target: Target, folder: Path) -> None:
+    def __init__(self, program: Path, trainer: str, algorithm: str, target: Target, folder: Path) -> None:
         self.program = program
         self.trainer = trainer
+        self.algorithm = algorithm
         self.target = target
         self.folder = folder
         self.taps: list[int] = []
@@ -48,7 +62,7 @@ class Journey:
     def run(self, *words, statuses=(0,)) -> subprocess.CompletedProcess:
         """Run a command in the journey's folder, and stop the journey unless it exits with one of these statuses."""
         words = list(map(str, words))
-        print(f"{self.trainer}: {shlex.join(words)}", flush=True)
+        print(f"{self.trainer}, {self.algorithm}: {shlex.join(words)}", flush=True)
         if words[0] == "eagle3-spec":
             words[0] = str(self.program)
         elif words[0] in CPU_OPTIONS:
@@ -69,15 +83,17 @@ class Journey:
         if "scripts/prepare_hidden_states.py" in words:
             config = AutoDraftModelConfig.from_file(value("--draft-model-config"))
             settings = SimpleNamespace(model=SimpleNamespace(aux_hidden_state_layer_ids=None))
-            ids = resolve_eagle_capture_layers(settings, config, self.target.model.config)
+            resolve = resolve_eagle_capture_layers if self.algorithm == "eagle3" else resolve_dflash_capture_layers
+            ids = resolve(settings, config, self.target.model.config)
             self.taps = [index + 1 for index in ids]  # SGLang adds one for a Llama target
-            self.target.capture_for_specforge(value("--data-path"), self.taps, value("--output-path"))
+            self.target.capture_for_specforge(value("--data-path"), self.taps, value("--output-path"), self.algorithm)
         elif "scripts/launch_vllm.py" in words:
             self.taps = list(map(int, words[words.index("--target-layer-ids") + 1 :]))
         elif "generate-offline-data" in words:
             self.target.capture_for_speculators(value("--preprocessed-data"), self.taps)
         elif words[1] == "train":
-            self.run(*words, *CPU_OPTIONS[self.trainer].split())
+            own_options = EAGLE3_OPTIONS if self.algorithm == "eagle3" else BLOCK_OPTIONS
+            self.run(*words, *CPU_OPTIONS[self.trainer].split(), *own_options[self.trainer].split())
         elif words[0] in ("eagle3-spec", *CPU_OPTIONS):
             self.run(*words)
         else:
@@ -87,7 +103,12 @@ class Journey:
         """Run every step up to the validation of the run. Return init's `fix` command and its parameter count."""
         sizes = ("--size", "512", "--size", DRAFT_VOCAB_SIZE)
         self.run("eagle3-spec", "vocab", "--target", "target", "--text", "train.jsonl", *sizes)
-        options = ("--trainer", self.trainer, "--draft-vocab-size", DRAFT_VOCAB_SIZE, "--output", "draft/config.json")
+        options = ["--algorithm", self.algorithm, "--trainer", self.trainer, "--output", "draft/config.json"]
+        if self.algorithm == "eagle3":
+            options += ["--draft-vocab-size", DRAFT_VOCAB_SIZE]
+        else:
+            options += ["--set", "num_hidden_layers=2", "--set", "block_size=4"]
+        options += ["--set", "markov_rank=32"] if self.algorithm == "dspark" else []
         printed = self.run("eagle3-spec", "init", "--target", "target", *options).stderr
         *commands, fix = re.findall(r"(?m)^   (\S.*)", printed)
         for command in commands:
@@ -96,7 +117,9 @@ class Journey:
 
     def publish(self, fix: list[str], parameters: int) -> None:
         draft_config = ["--draft-config", "draft/config.json"] if "--draft-config" in fix else []
-        self.target.capture_for_specforge(self.folder / "held-out.jsonl", self.taps, self.folder / "held-out")
+        self.target.capture_for_specforge(
+            self.folder / "held-out.jsonl", self.taps, self.folder / "held-out", self.algorithm
+        )
         states = ("--hidden-states", "held-out", "--captured-taps", ",".join(map(str, self.taps)))
         probe = ("eagle3-spec", "probe", "run", *draft_config, "--target", "target", *states, "--format", "json")
         ranking = self.run(*probe, statuses=(0, 1)).stdout  # an early checkpoint may predict almost nothing
@@ -110,7 +133,8 @@ class Journey:
         released = load_file(self.folder / "release/model.safetensors")
         assert sum(tensor.numel() for tensor in released.values()) == parameters
         if self.trainer == "specforge":
-            self.compare_with_specforge_export(best["source"], released)
+            compare = self.compare_with_specforge_export if self.algorithm == "eagle3" else self.compare_block_export
+            compare(best["source"], released)
 
         names = ("--base-model", BASE_MODEL, "--repo-id", REPO_ID, "--probe", "ranking.json")
         card = self.run("eagle3-spec", "inspect", "release", "--target", "target", "--format", "card", *names).stdout
@@ -126,7 +150,16 @@ class Journey:
             command = self.run("eagle3-spec", "launch", "release", "--target", "target", "--engine", engine).stdout
             self.run("eagle3-spec", "validate", "--command", command.strip())
         findings = ", ".join(f"{finding['severity']} {finding['rule']}" for finding in report["findings"])
-        print(f"{self.trainer}: released {best['source']}, accept length {best['accept_length']:.2f}. {findings}")
+        result = f"released {best['source']}, accept length {best['accept_length']:.2f}"
+        print(f"{self.trainer}, {self.algorithm}: {result}. {findings}")
+
+    def compare_block_export(self, checkpoint: str, released: dict) -> None:
+        """Check that SpecForge's export loses the run's mask token and block size, and that the release has them."""
+        export = ("specforge", "export", "--to", "hf", "--checkpoint", checkpoint)
+        self.run(*export, "--draft-config", "draft/config.json", "--output-dir", "export")
+        torch.testing.assert_close(released, load_file(self.folder / "export/model.safetensors"), rtol=0, atol=0)
+        comparison = json.loads(self.run("eagle3-spec", "diff", "export", "release", "--format", "json").stdout)
+        assert {change["setting"]: change["b"] for change in comparison["config"]} == RUN_SETTINGS
 
     def compare_with_specforge_export(self, checkpoint: str, released: dict) -> None:
         export = ("specforge", "export", "--to", "sglang", "--checkpoint", checkpoint)
@@ -147,20 +180,30 @@ class Journey:
         assert "not the config that the draft was trained with" in refused.stderr
 
 
-def main(program: str, trainers: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("program", type=Path)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--keep", type=Path)
+    arguments = parser.parse_args()
+    trainers, algorithms = (
+        [name for name in names if name in arguments.names] or names for names in (CPU_OPTIONS, ALGORITHMS)
+    )
     prompts = (ROOT / "src/eagle3_spec/commands/probe/prompts.txt").read_text().splitlines()
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-journey-") as scratch:
         target = Target(BASE_MODEL, Path(scratch, "target"))
         chats = [json.dumps(chat) + "\n" for chat in target.chats(prompts)]
         held_out = chats[:: len(chats) // HELD_OUT]
-        for trainer in trainers or CPU_OPTIONS:
+        for algorithm, trainer in product(algorithms, trainers):
             folder = Path(tempfile.mkdtemp(dir=scratch))
             (folder / "target").symlink_to(Path(scratch, "target"))
             (folder / "held-out.jsonl").write_text("".join(held_out))
             (folder / "train.jsonl").write_text("".join(chat for chat in chats if chat not in held_out))
-            journey = Journey(Path(program).absolute(), trainer, target, folder)
+            journey = Journey(arguments.program.absolute(), trainer, algorithm, target, folder)
             journey.publish(*journey.train())
+            if arguments.keep:
+                shutil.copytree(folder / "release", arguments.keep / f"{trainer}-{algorithm}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])
+    main()

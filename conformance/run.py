@@ -2,7 +2,8 @@
 
     python -m conformance.run [NAME ...]
 
-A name is an engine, a kind of job (drafts, init, families or commands), or a single case. The default is everything.
+A name is an engine, a kind of job (drafts, init, families, commands, blocks, block-commands or block-families), or a
+single case. The default is everything.
 """
 
 import sys
@@ -11,7 +12,10 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from conformance.block_jobs import BLOCK_JOB_KINDS
 from conformance.jobs import ENGINES, JOB_KINDS, REAL_TARGETS, run_jobs
+
+ALL_JOB_KINDS = JOB_KINDS | BLOCK_JOB_KINDS
 
 
 def print_disagreements(engine: str, kind: str, jobs: list[dict], results: list[dict]) -> int:
@@ -42,7 +46,7 @@ def main(names: list[str]) -> int:
         scratch = Path(folder)
         # Each engine gets one worker for each kind of job, because a worker prepares what its jobs share.
         batches = defaultdict(list)
-        for kind, (build_jobs, cases) in JOB_KINDS.items():
+        for kind, (build_jobs, cases) in ALL_JOB_KINDS.items():
             for case in cases:
                 if selected and not selected & {kind, case}:
                     continue
@@ -50,7 +54,7 @@ def main(names: list[str]) -> int:
                     if engine in engines:
                         batches[engine, kind].append(job | {"kind": kind})
         if not batches:
-            sys.exit(f"No job matches {' '.join(names)}. Name an engine, one of {', '.join(JOB_KINDS)}, or a case.")
+            sys.exit(f"No job matches {' '.join(names)}. Name an engine, one of {', '.join(ALL_JOB_KINDS)}, or a case.")
         with ThreadPoolExecutor(len(engines)) as pool:
             runs = {
                 (engine, kind): pool.submit(run_jobs, engine, None, jobs, scratch)

@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -247,16 +248,23 @@ def find_captured_taps(job: dict) -> dict:
     return worker.capture_verdict(captured)
 
 
+def pretend_gpu(gpu: dict) -> None:
+    """Make SGLang's checks of the platform answer as on this GPU."""
+    from sglang.srt import runtime_context
+
+    true_checks = gpu["checks"].split()
+    platform = dict.fromkeys(runtime_context._PLATFORM_PROBES, False) | dict.fromkeys(true_checks, True)
+    major, minor = gpu["capability"]
+    platform |= {"device_sm": 10 * major + minor, "device_capability": (major, minor)}
+    torch.cuda.get_device_capability = lambda *_: (major, minor)
+    runtime_context.override_platform(**platform).install()
+
+
 def resolve_command(job: dict) -> dict:
     """Check that SGLang accepts the job's command on the job's GPU, and picks a usable dtype and attention backend."""
     from sglang.srt import runtime_context
 
-    true_checks = job["gpu"]["checks"].split()
-    platform = dict.fromkeys(runtime_context._PLATFORM_PROBES, False) | dict.fromkeys(true_checks, True)
-    major, minor = job["gpu"]["capability"]
-    platform |= {"device_sm": 10 * major + minor, "device_capability": (major, minor)}
-    torch.cuda.get_device_capability = lambda *_: (major, minor)
-    runtime_context.override_platform(**platform).install()
+    pretend_gpu(job["gpu"])
     _, target_config, draft_config = configure(job, "--device=cuda", "--mem-fraction-static=0.8")
     draft_backend = runtime_context.get_spec().speculative_draft_attention_backend
     backends = {draft_backend} if draft_backend else set(runtime_context.attention_backends())
@@ -272,4 +280,11 @@ if __name__ == "__main__":
     if not IS_OLDER_RELEASE:
         replace_kernels_of_newest_release()
     tasks = {"drafts": run_draft_step, "families": find_captured_taps, "commands": resolve_command}
+    if not IS_OLDER_RELEASE:
+        from conformance import sglang_blocks
+
+        this_worker = sys.modules[__name__]
+        tasks["blocks"] = tasks["block-commands"] = partial(sglang_blocks.run_block, this_worker)
+        tasks["block-keys"] = worker.with_traced_keys(tasks["blocks"])
+        tasks["block-families"] = partial(sglang_blocks.find_captured_taps, this_worker)
     worker.main(tasks | {"init": run_draft_step})

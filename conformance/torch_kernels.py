@@ -7,16 +7,36 @@ from torch.nn import functional
 _FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
-def attend(q, k, v, scale: float | None = None, window: int | None = None):
-    """Compute causal attention on tensors of shape [tokens, heads, head_dim].
+def attend(q, k, v, scale: float | None = None, window: int | None = None, causal: bool = True):
+    """Compute attention on tensors of shape [tokens, heads, head_dim]. The queries are for the last positions.
 
-    With a window, each position sees that many positions, including itself.
+    With a window, each position sees that many positions, including itself. If it is not causal, it sees as far ahead.
     """
     distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-    mask = (distance >= 0) & (distance < (window or len(k)))
+    mask = ((distance >= 0) | (not causal)) & (distance.abs() < (window or len(k)))
     heads_first = (tensor.transpose(0, 1) for tensor in (q, k, v))
     output = functional.scaled_dot_product_attention(*heads_first, attn_mask=mask, scale=scale, enable_gqa=True)
     return output.transpose(0, 1).flatten(1)
+
+
+def replace_context_kernels(ops) -> None:
+    """Replace the two kernels with which vLLM turns the target's states into a block draft's keys."""
+
+    def rms_norm(output, inputs, weight, eps) -> None:
+        if weight.dim() == 2:  # one weight for each layer
+            weight = weight[:, None, None]
+        output.copy_(functional.rms_norm(inputs.float(), inputs.shape[-1:], eps=eps) * weight)
+
+    def rotary_embedding(positions, keys, _, head_size, cos_sin_cache, is_neox) -> None:
+        cos, sin = cos_sin_cache[positions][:, None].float().chunk(2, -1)
+        rotary = keys.view(len(keys), -1, head_size)[..., : cos_sin_cache.shape[-1]]
+        first, second = rotary.chunk(2, -1) if is_neox else (rotary[..., 0::2], rotary[..., 1::2])
+        rotated = first * cos - second * sin, second * cos + first * sin
+        first.copy_(rotated[0])
+        second.copy_(rotated[1])
+
+    ops.rms_norm = rms_norm
+    ops.rotary_embedding = rotary_embedding
 
 
 def split_heads(head_dim: int, *tensors):

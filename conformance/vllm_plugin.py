@@ -8,7 +8,7 @@ from functools import cache
 import torch
 
 from conformance import offline
-from conformance.torch_kernels import attend
+from conformance.torch_kernels import attend, replace_context_kernels
 
 _SAMPLER_BLOCK_SIZE = 2**16  # large enough for the whole vocabulary
 
@@ -20,7 +20,7 @@ def register() -> torch.library.Library:
     torch removes an operator when its library is deleted, so the library is returned and kept in the cache.
     """
     offline.stay_on_loopback()
-    from vllm import _cpu_ops
+    from vllm import _cpu_ops, _custom_ops
     from vllm.model_executor.layers import utils
     from vllm.model_executor.models import registry
 
@@ -29,6 +29,7 @@ def register() -> torch.library.Library:
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = write_to_cache
     _cpu_ops.cpu_attention_with_kv_cache = paged_attention
+    replace_context_kernels(_custom_ops)
     _sample_in_one_block()
     library = torch.library.Library("_C", "FRAGMENT")
     library.impl(library.define("init_cpu_memory_env(int[] nodes) -> ()"), lambda _: None, "CompositeExplicitAutograd")
@@ -50,7 +51,9 @@ def paged_attention(query, key_cache, value_cache, output, query_start_loc, seq_
         if start < stop and length:
             pages = table[: (length - 1) // key_cache.shape[2] + 1].long()
             k, v = (cached[pages].transpose(1, 2).flatten(0, 1)[:length] for cached in (key_cache, value_cache))
-            output[start:stop] = attend(query[start:stop], k, v, scale, window).view_as(output[start:stop])
+            output[start:stop] = attend(query[start:stop], k, v, scale, window, options["causal"]).view_as(
+                output[start:stop]
+            )
 
 
 def _sample_in_one_block() -> None:

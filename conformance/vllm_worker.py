@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -219,4 +220,10 @@ def resolve_command(job: dict) -> dict:
 if __name__ == "__main__":
     tasks = {"drafts": run_draft_step, "families": find_captured_taps, "commands": resolve_command}
     tasks["init"] = run_draft_step
+    if "OLDER_RELEASE" not in os.environ:
+        from conformance.vllm_blocks import run_block
+
+        tasks["blocks"] = tasks["block-commands"] = partial(run_block, configure, target_with_taps)
+        tasks["block-keys"] = worker.with_traced_keys(tasks["blocks"])
+        tasks["block-families"] = find_captured_taps
     worker.main(tasks, prepare=load_shared_targets, can_share=uses_shared_target)

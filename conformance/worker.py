@@ -23,12 +23,49 @@ import torch
 TOLERANCE = 0.03
 _SLOW_TO_IMPORT = ("torch.", "transformers.", "vllm.", "sglang.")
 
+_BLOCK_DRAFT_FILES = re.compile(r"/(vllm|sglang)/.*(dflash|dspark|eagle3_utils|spec_decode/utils)")
+
 TARGET_LAYERS = 12
 _HIDDEN_SIZE = 64
 _generator = torch.Generator().manual_seed(0)
 POSITIONS = torch.arange(128)
 TOKENS = torch.randint(256, POSITIONS.shape, generator=_generator)
 _STATES = (2 * torch.randn(TARGET_LAYERS + 1, len(TOKENS), _HIDDEN_SIZE, generator=_generator)).bfloat16()
+
+
+CONTEXT_LENGTH = 24
+"""The number of tokens before the anchor, in the jobs for DFlash and DSpark drafts."""
+
+
+def block_inputs(mask_token_id: int, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the tokens and the positions of a block with this many rows."""
+    tokens = torch.tensor([int(TOKENS[CONTEXT_LENGTH])] + [mask_token_id] * (rows - 1))
+    return tokens, POSITIONS[CONTEXT_LENGTH : CONTEXT_LENGTH + rows]
+
+
+def previous_tokens(count: int) -> torch.Tensor:
+    """Return the token before each draft token, which DSpark's Markov head reads. The first is the anchor."""
+    return TOKENS[CONTEXT_LENGTH : CONTEXT_LENGTH + count]
+
+
+def with_traced_keys(task):
+    """Return a task that runs this one, and also reports which config keys the code for DFlash and DSpark reads."""
+
+    def traced(job: dict) -> dict:
+        from transformers import PreTrainedConfig
+
+        keys = set()
+        original = PreTrainedConfig.__getattribute__
+
+        def record(config, name):
+            if _BLOCK_DRAFT_FILES.search(sys._getframe(1).f_code.co_filename):
+                keys.add(name)
+            return original(config, name)
+
+        PreTrainedConfig.__getattribute__ = record
+        return task(job) | {"keys": sorted(keys)}
+
+    return traced
 
 
 def aux_hidden_states(taps) -> torch.Tensor:
@@ -39,7 +76,9 @@ def aux_hidden_states(taps) -> torch.Tensor:
 def step_verdict(outputs: dict, job: dict) -> dict:
     """Compare the outputs of one draft step with the job's reference outputs."""
     reference = torch.load(job["reference"])
-    differences = {key: _relative_error(outputs[key], reference[key]) for key in ("logits", "next_hidden")}
+    differences = {
+        key: _relative_error(outputs[key], reference[key]) for key in ("logits", "next_hidden") if key in reference
+    }
     same_tokens = outputs["tokens"].dtype == torch.int64 and torch.equal(outputs["tokens"], reference["tokens"])
     differences["tokens"] = 0.0 if same_tokens else 1.0
     is_close = all(difference < TOLERANCE for difference in differences.values())

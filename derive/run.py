@@ -37,7 +37,7 @@ def llamacpp_facts(root: Path) -> dict:
     if '"rms_norm_eps"' in (root / "conversion/base.py").read_text():
         keys.append("rms_norm_eps")
     facts = {"features": [], "draft_classes": drafts, "draft_keys": {"llama": sorted(keys)}}
-    return facts | {"choices": llamacpp_choices(root), **_target_facts(targets)}
+    return facts | {"choices": llamacpp_choices(root), **target_facts(targets)}
 
 
 def sglang_facts(root: Path) -> dict:
@@ -56,7 +56,7 @@ def sglang_facts(root: Path) -> dict:
         **traced,
         "choices": {"attention-backend": features.attention_backends(root / "sglang")},
         "server_defaults": server_defaults(root, sorted(name for name in targets if isinstance(targets[name], dict))),
-        **_target_facts(targets),
+        **target_facts(targets),
     }
 
 
@@ -76,11 +76,11 @@ def vllm_facts(root: Path) -> dict:
         **traced,
         "loaders": {kind: features.loader_features(path) for kind, path in paths.items()},
         "model_types": features.allowed_model_types(package),
-        **_target_facts(vllm_targets(root)),
+        **target_facts(vllm_targets(root)),
     }
 
 
-def _target_facts(targets: dict) -> dict:
+def target_facts(targets: dict) -> dict:
     """Group the target classes that capture in the same way, and list the refused and the undetermined classes."""
     groups = defaultdict(list)
     for name in sorted(filter(targets.get, targets)):
@@ -102,12 +102,12 @@ def write_release(name: str) -> None:
     engine, version = name.split("@")
     root = source_of(engine, version)
     facts = _DERIVERS[engine](root)
-    _write(FACTS / engine / f"{version}.json", facts)
+    write_facts(FACTS / engine / f"{version}.json", facts)
     class_count = sum(len(group["classes"]) for group in facts["targets"])
     print(f"{name}: {class_count} target classes capture states", flush=True)
 
 
-def _write(path: Path, facts: dict) -> None:
+def write_facts(path: Path, facts: dict) -> None:
     """Write JSON with one line for each second-level entry, so that the diff between two releases is readable."""
 
     def block(value) -> str:
@@ -142,7 +142,7 @@ def main(names: list[str]) -> int:
                     print(message)
     newest = {engine: versions[-1] for engine, versions in releases.items()}
     defaults = config_defaults(source_of("sglang", newest["sglang"]), source_of("vllm", newest["vllm"]))
-    _write(FACTS / "transformers.json", defaults)
+    write_facts(FACTS / "transformers.json", defaults)
     if changed := list(changed_sources(newest)):
         print(*changed, "Then put the new hashes into derive/read_by_hand.json.", sep="\n")
     return int(bool(changed))

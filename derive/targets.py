@@ -22,15 +22,15 @@ Capture = dict[str, object] | str | None
 """How a class captures. "refused" if its states never reach the engine, and None if the analysis cannot decide."""
 
 
-def sglang_targets(root: Path) -> dict[str, Capture]:
-    """Return how each of SGLang's model classes captures, by class name."""
+def sglang_targets(root: Path, capture_of: Callable | None = None) -> dict[str, Capture]:
+    """Return how each of SGLang's model classes captures, by class name. By default, this is about EAGLE-3."""
     sandbox = Sandbox(root, r"sglang\.srt\.models\..*", Anything(_ATTRIBUTES))
     folder = root / "sglang/srt/models"
     modules = (sandbox.load(f"sglang.srt.models.{path.stem}") for path in sorted(folder.iterdir()))
     entries = (vars(module).get("EntryClass", []) for module in modules)
     classes = [model_class for entry in entries for model_class in (entry if isinstance(entry, list) else [entry])]
     return {
-        model_class.__name__: _sglang_capture(sandbox, model_class)
+        model_class.__name__: (capture_of or _sglang_capture)(sandbox, model_class)
         for model_class in classes
         if isinstance(model_class, type)
     }
@@ -40,6 +40,24 @@ def _sglang_capture(sandbox: Sandbox, target: type) -> Capture:
     if not hasattr(target, "set_eagle3_layers_to_capture"):
         return None if hasattr(target, "__getattr__") else "refused"
     return _capture(sandbox, target, "layers_to_capture", target.set_eagle3_layers_to_capture, reaches_logits_processor)
+
+
+def sglang_block_targets(root: Path) -> dict[str, Capture]:
+    """Return how each of SGLang's model classes captures for DFlash and DSpark, by class name."""
+    return sglang_targets(root, _sglang_block_capture)
+
+
+def _sglang_block_capture(sandbox: Sandbox, target: type) -> Capture:
+    if hasattr(target, "set_dspark_layers_to_capture") or hasattr(target, "__getattr__"):
+        return None  # the two algorithms may then capture in different ways
+    if not hasattr(target, "set_dflash_layers_to_capture"):
+        return "refused"
+    hook = target.set_dflash_layers_to_capture
+    trials = [_try_hook(_build(target, sandbox.anything), "layers_to_capture", hook, ids) for ids in _TRIAL_IDS]
+    taps = _available_taps(sandbox, trials[0], reaches_logits_processor)
+    if isinstance(taps, dict) and all(trial.shifts == {1} for trial in trials):
+        return {"numbering": "add-one", **taps}
+    return None
 
 
 def vllm_registry(root: Path, *tables: str) -> dict[str, tuple[str, str]]:

@@ -13,8 +13,9 @@ from eagle3_spec.render.rules import DOCUMENTED_RULES, rules_markdown
 from eagle3_spec.rules.profiles import Profile
 from eagle3_spec.spec.config.fields import MAX_SIZE
 from eagle3_spec.spec.tensors.table import Row, tensor_table, usual_rows
+from eagle3_spec.wording import listing
 from scripts.compatibility import compatibility_table
-from scripts.export import document
+from scripts.export import dflash, document
 from scripts.export.constraints import LIBRARY_ONLY
 
 KIMI = EAGLE3.parse(Profile("Kimi-K2", document("profiles/kimi-k2-instruct")).example())
@@ -92,6 +93,7 @@ def config_page() -> str:
 
     return page(
         "config.json",
+        "This page is about EAGLE-3. [DFlash and DSpark](dflash.md) have their own. "
         "A config meets one of two versions of the schema, which is also called the contract. **v1** is a plain Llama "
         "layer, with or without biases, that reads three aux hidden states. **v2** also allows extra norms, more "
         "layers, other numbers of states, and MLA. The tables describe v2, and mark where v1 allows less. Unknown keys "
@@ -158,6 +160,7 @@ def tensors_page() -> str:
     fused = ("layers.0.self_attn.qkv_proj.weight", "layers.0.mlp.gate_up_proj.weight")
     return page(
         "Tensors",
+        "These are the tensors of an EAGLE-3 draft. "
         "A matrix has the shape [outputs, inputs]. `layers.0.` may also be written `midlayer.`, and older SGLang "
         "releases need that name.",
         "`eagle3-spec schema tensors/v1` prints this table as JSON, for programs in any language: the names, "
@@ -181,6 +184,51 @@ def tensors_page() -> str:
         "## MLA",
         "These replace the usual attention. If `q_lora_rank` is null, one `q_proj` replaces the three query tensors.",
         table(header, added(KIMI.with_value("mla", True))),
+    )
+
+
+def dflash_page() -> str:
+    standard, nested = map(document, ("dflash/v1", "dflash-speculators/v1"))
+    shared = document("speculators/v1")["$defs"]["LayerConfig"]["properties"].keys() - {"model_type"}
+    own = {name: field for name, field in standard["properties"].items() if name not in shared}
+    options = standard["$defs"]["BlockOptions"]
+    nested_only = {name: field for name, field in options["properties"].items() if name not in own}
+    in_both = listing((f"`{name}`" for name in options["properties"] if name in own), len(own))
+
+    plain = tensor_table(replace(dflash.spec_with(set()), num_hidden_layers=1))
+    variants = ({"markov", head, "enable_confidence_head", "confidence_head_with_markov"} for head in ("gated", "rnn"))
+    heads = {
+        name: row for on in variants for name, row in tensor_table(dflash.spec_with(on)).items() if row.kind == "extra"
+    }
+    header = ("Tensor", "Shape", "Type", "When")
+    return page(
+        "DFlash and DSpark",
+        "`eagle3-spec schema` prints `dflash/v1` for a standard config, `dflash-speculators/v1` for a speculators "
+        "config, "
+        "and `dflash-tensors/v1` for the tensors. Each covers both algorithms. The schemas check each field and the "
+        "constraints below. `validate` also compares keys with each other, and checks the sizes and RoPE.",
+        "## The standard config",
+        "SpecForge, DeepSpec and transformers write this format. It also has "
+        "[the Llama fields](config.md#the-llama-fields).",
+        fields(standard | {"properties": dict(sorted(own.items()))}),
+        "### BlockOptions",
+        f"This object is `dflash_config`. It can also hold {in_both}.",
+        fields(options | {"properties": nested_only}),
+        "## The speculators config",
+        "BlockLayerConfig holds the Llama fields. `speculators_config` is [the same as for EAGLE-3]"
+        "(config.md#speculatorssettings). For DSpark, `markov_rank` defaults to 256 and both confidence keys to true.",
+        fields(nested),
+        "## Constraints on several fields",
+        by_rule((entry["title"], entry["description"]) for entry in standard["allOf"]),
+        "## Tensors",
+        "Every layer has the tensors of `layers.0`, and `num_aux_hidden_states` is the number of taps. "
+        "`attention_bias` adds a bias to all four attention projections. "
+        "transformers calls `fc` `encoder.fc`, and `hidden_norm` "
+        "`encoder.output_norm_enc`.",
+        table(header, map(tensor_cells, plain.values())),
+        "### DSpark's heads",
+        "Without `confidence_head_with_markov`, the confidence head reads only `hidden_size` values.",
+        table(header, map(tensor_cells, sorted(heads.values(), key=lambda row: row.role == "confidence"))),
     )
 
 
@@ -219,7 +267,8 @@ def cli_page() -> str:
 def compatibility_page() -> str:
     return page(
         "Engine compatibility",
-        "Each row is a small draft for a 12-layer Llama. Each cell is [the verdict](../serving.md#verdicts) of one "
+        "Each row is a small EAGLE-3 draft for a 12-layer Llama. "
+        "Each cell is [the verdict](../serving.md#verdicts) of one "
         "engine with its default flags. *use launch* means that the flags from `eagle3-spec launch` solve the problem, "
         "and *use fix* means that `eagle3-spec fix` does.",
         compatibility_table(),
@@ -230,6 +279,7 @@ PAGES = {
     "compatibility": compatibility_page,
     "config": config_page,
     "tensors": tensors_page,
+    "dflash": dflash_page,
     "rules": rules_page,
     "cli": cli_page,
     "results": results_page,

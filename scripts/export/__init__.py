@@ -3,6 +3,7 @@
 import json
 from functools import cache
 
+from eagle3_spec.algorithms.dflash.config import BlockConfig, SpeculatorsBlockConfig
 from eagle3_spec.algorithms.eagle3.config import ConfigV2, SpeculatorsConfig
 from eagle3_spec.algorithms.eagle3.config_v1 import ConfigV1
 from eagle3_spec.report.diff import Comparison
@@ -14,7 +15,7 @@ from eagle3_spec.report.probe import ProbeReport, Ranking
 from eagle3_spec.report.validation import Report
 from eagle3_spec.report.vocab import VocabReport
 from eagle3_spec.spec.schemas import DRAFT_2020_12
-from scripts.export import constraints
+from scripts.export import constraints, dflash
 from scripts.export.kimi import KimiK2Instruct
 from scripts.export.tensors import exported_table
 
@@ -22,6 +23,8 @@ MODELS = {
     "config/v1": ConfigV1,
     "config/v2": ConfigV2,
     "speculators/v1": SpeculatorsConfig,
+    "dflash/v1": BlockConfig,
+    "dflash-speculators/v1": SpeculatorsBlockConfig,
     "profiles/kimi-k2-instruct": KimiK2Instruct,
     "report/v1": Report,
     "probe/v1": ProbeReport,
@@ -37,7 +40,10 @@ CONSTRAINTS = {
     "config/v1": constraints.config_v1,
     "config/v2": constraints.config_v2,
     "speculators/v1": constraints.speculators,
+    "dflash/v1": dflash.standard_constraints,
+    "dflash-speculators/v1": dflash.speculators_constraints,
 }
+TENSOR_TABLES = {"tensors/v1": exported_table, "dflash-tensors/v1": dflash.exported_table}
 LINE_LENGTH = 120
 
 
@@ -45,10 +51,13 @@ LINE_LENGTH = 120
 def document(name: str) -> dict:
     """Return the contents of schemas/NAME.json."""
     identity = {"$id": f"urn:eagle3-spec:{name.replace('/', ':')}"}
-    if name == "tensors/v1":
-        return identity | exported_table()
+    if name in TENSOR_TABLES:
+        return identity | TENSOR_TABLES[name]()
     cross_field = {"allOf": list(CONSTRAINTS[name]())} if name in CONSTRAINTS else {}
-    return {"$schema": DRAFT_2020_12} | identity | MODELS[name].model_json_schema() | cross_field
+    schema = MODELS[name].model_json_schema()
+    if name == "dflash/v1":  # a constraint requires this key, except in a config from transformers
+        schema["required"].remove("vocab_size")
+    return {"$schema": DRAFT_2020_12} | identity | schema | cross_field
 
 
 def json_text(value: object, indent: str = "", label: str = "") -> str:

@@ -6,7 +6,7 @@ tests/spec/test_schemas.py checks that the schemas and the rules agree.
 from collections.abc import Callable, Iterator
 
 from eagle3_spec.algorithms.eagle3.formats import AUTOMODEL_CLASS, FORMATS, STANDARD, Eagle3Format, id_paths
-from eagle3_spec.algorithms.eagle3.identity import EAGLE3_KEYS, OTHER_DRAFT_KEYS, OTHER_DRAFTS
+from eagle3_spec.algorithms.eagle3.identity import EAGLE3_KEYS, OTHER_DRAFTS
 from eagle3_spec.algorithms.eagle3.spec import EAGLE_CONFIG_IDS, IDS_KEY
 from eagle3_spec.facts.releases import load_release
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
@@ -58,6 +58,9 @@ LIBRARY_ONLY = {
 FORMATS_WITH_OWN_IDS = [row for row in FORMATS if not row.ids_key_is_unambiguous and isinstance(row.matches, AnyMark)]
 """The formats, such as DeepSpec's, whose key for the layer ids counts only in a config of that format."""
 
+# The library reads DFlash and DSpark drafts too, but they have their own schemas.
+_OTHER_DRAFTS = ["medusa", "dspark", "dflash", *list(OTHER_DRAFTS)[1:]]
+_OTHER_DRAFT_KEYS = ("medusa_num_heads", "markov_rank", "dflash_config")
 _DISTINCT = {"uniqueItems": True}
 _EVEN = {"multipleOf": 2}
 
@@ -65,7 +68,7 @@ _EVEN = {"multipleOf": 2}
 def config_v2() -> Iterator[dict]:
     yield _no_other_draft(
         has("speculators_model_type", enum("eagle")),
-        all_of(any_of(*(has(key, TRUTHY) for key in OTHER_DRAFT_KEYS)), none_of(_claims_eagle3())),
+        all_of(any_of(*(has(key, TRUTHY) for key in _OTHER_DRAFT_KEYS)), none_of(_claims_eagle3())),
     )
     yield named(
         "not-eagle3",
@@ -98,7 +101,7 @@ def config_v2() -> Iterator[dict]:
         "norm_before_fc must have the same value at the top level and in eagle_config.",
         any_of(*(all_of(*(where(path, enum(value, None)) for path in flag_paths)) for value in (True, False))),
     )
-    yield _dtypes_agree(where)
+    yield dtypes_agree(where)
     yield _even_rotary_channels(layer_prefix="")
     yield from _layer_constraints()
 
@@ -122,7 +125,7 @@ def speculators() -> Iterator[dict]:
 
     yield _no_other_draft()
     yield named("aux-ids", "The list of aux layer ids must not contain a duplicate.", where(IDS_KEY, _DISTINCT))
-    yield _dtypes_agree(where_in_effect)
+    yield dtypes_agree(where_in_effect)
     yield _even_rotary_channels(layer_prefix=f"{LAYER_KEY}.")
     for constraint in _layer_constraints():
         yield named(constraint.pop("title"), constraint.pop("description"), where(LAYER_KEY, constraint))
@@ -168,7 +171,7 @@ def _no_other_draft(*other_signs: dict) -> dict:
     return named(
         "not-eagle3",
         "The config must not describe another kind of draft model, such as Medusa, DFlash or MTP.",
-        none_of(_label_contains("|".join(OTHER_DRAFTS)), *other_signs),
+        none_of(_label_contains("|".join(_OTHER_DRAFTS)), *other_signs),
     )
 
 
@@ -202,7 +205,7 @@ def _aux_counts_agree(trainer_format: Eagle3Format) -> dict:
     return any_of(*cases)
 
 
-def _dtypes_agree(constrain_key: Callable[[str, dict], dict]) -> dict:
+def dtypes_agree(constrain_key: Callable[[str, dict], dict]) -> dict:
     cases = []
     for dtype in FLOATS.values():
         aliases = [alias for alias, name in DTYPE_ALIASES.items() if name == dtype]

@@ -16,7 +16,7 @@ RELEASES = {
 
 
 class Toy(Engine):
-    algorithm = "eagle3"
+    algorithms = ("eagle3",)
     name = "toy"
     title = "Toy"
     known_versions = staticmethod(lambda: list(RELEASES))

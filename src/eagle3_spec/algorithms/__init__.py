@@ -4,14 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from eagle3_spec.algorithms.base import Algorithm
+from eagle3_spec.algorithms.dflash.algorithm import DFLASH, DSPARK
 from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
 from eagle3_spec.algorithms.eagle3.identity import other_model_kind
 from eagle3_spec.spec.config.gguf import ARCHITECTURE, Architecture
 from eagle3_spec.spec.tensors.packed import Tensors
 
-ALGORITHMS: list[Algorithm] = [EAGLE3]
+ALGORITHMS: list[Algorithm] = [DSPARK, DFLASH, EAGLE3]
+"""The first algorithm that matches a draft is used. EAGLE-3 is last, because it accepts the most kinds of config."""
 DEFAULT_ALGORITHM: Algorithm = EAGLE3
-"""The algorithm that `init` writes configs for. Its rules also check files that match no algorithm."""
+"""The default of `init`. Its rules also check files that match no algorithm."""
+
+
+def algorithm_named(name: str | None) -> Algorithm:
+    """Return the algorithm with this name. A result that was stored without a name is about the default algorithm."""
+    return next((algorithm for algorithm in ALGORITHMS if algorithm.name == name), DEFAULT_ALGORITHM)
 
 
 def find_algorithm(config: dict[str, Any], tensors: Tensors) -> Algorithm | None:
@@ -36,7 +43,7 @@ def gguf_architecture(metadata: Mapping[str, Any]) -> Architecture | None:
 
 def format_label(name: str) -> str:
     """Return the display name of a trainer format, such as "TorchSpec config"."""
-    for algorithm in ALGORITHMS:
+    for algorithm in reversed(ALGORITHMS):
         for trainer_format in algorithm.formats:
             if trainer_format.name == name:
                 return f"{trainer_format.title} {trainer_format.config_noun}"

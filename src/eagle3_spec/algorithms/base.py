@@ -44,6 +44,9 @@ class Algorithm(ABC):
     """The algorithm's name in the engines' flags and in speculators' configs."""
     title: str
     """The algorithm's name in messages."""
+    article: str = "a"
+    schema: str
+    """The name of the newest JSON Schema for a standard config."""
     how_to_recognise: str
     """A sentence that tells a user what the files of such a draft look like."""
     spec_class: type[DraftSpec]
@@ -51,14 +54,23 @@ class Algorithm(ABC):
     names: TensorNames
     classes: Mapping[str, str]
     """For each kind of layer (`DraftSpec.layer_kind`), the class name that the most engines accept."""
+    model_types: Sequence[str]
+    """The values of model_type with which the engines are known to load a draft. The first is the usual one."""
     taps_key: ConfigPath
     """The config key in which `fix` lists the taps, unless an engine needs them in another key."""
     informational_keys: tuple[str, ...] = ()
     """The config keys that trainers write for information only. No engine reads them."""
-    explicit_settings: tuple[str, ...] = ()
-    """The settings whose default depends on the trainer format. `fix` sets them when it converts a config."""
+    has_default_taps: bool = False
+    """Whether the trainers and the engines agree on the taps of a config that lists none."""
+    has_speedup_measurements: bool = False
+    """Whether `estimate` was fitted to measurements of such drafts."""
     gguf: Architecture | None = None
     """The way in which llama.cpp stores such a draft. None if llama.cpp does not support the algorithm."""
+
+    @property
+    def a_draft(self) -> str:
+        """The words for one draft in a message, such as "an EAGLE-3 draft"."""
+        return f"{self.article} {self.title} draft"
 
     @property
     def settings(self) -> dict[str, Setting]:
@@ -77,6 +89,10 @@ class Algorithm(ABC):
     @abstractmethod
     def matches(self, config: dict[str, Any], tensors: Tensors) -> bool:
         """Return whether the files are a draft of this algorithm. `tensors` is empty if only the config is read."""
+
+    def unsupported_variant(self, config: dict[str, Any], tensors: Tensors, files: Collection[str]) -> str | None:
+        """Describe the draft, as in "a DFlash2 draft", if not even its config can be checked."""
+        return None
 
     def unsupported_structure(self, config: dict[str, Any], tensors: Tensors) -> str | None:
         """Describe a part of the draft that the tensor table has no rows for, if there is one."""
@@ -102,6 +118,10 @@ class Algorithm(ABC):
     def recorded_taps(self, record: TrainingRecord, target: TargetSpec | None) -> Taps | None:
         """Return the taps that a SpecForge run captured, or None if its training state does not show them."""
         return None
+
+    def explicit_keys(self, spec: DraftSpec, taps: Taps | None) -> Iterable[tuple[ConfigPath, Any]]:
+        """Return the keys that `fix` writes when it converts a speculators config, whose keys and defaults differ."""
+        return ()
 
     def contract(self, draft: Checkpoint) -> Contract | None:
         """Return the lowest schema version (`--contract`) that the draft meets. The draft's config must be valid."""

@@ -80,6 +80,22 @@ class TrainingSteps:
     fix_flags: list[str] = field(default_factory=list)
 
 
+def speculators_header(architecture: str, algorithm: str, draft_tokens: int, target: "Target") -> Config:
+    """Return the keys of a speculators config that name the algorithm and the target."""
+    hub = target.location.hub
+    target_name = hub.repo if hub and not hub.file else None  # a subfolder has no Hub id
+    return {
+        "architectures": [architecture],
+        "speculators_model_type": algorithm,
+        "speculators_config": {
+            "algorithm": algorithm,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_tokens}],
+            "verifier": {"architectures": [target.spec.architecture], "name_or_path": target_name},
+        },
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
     title: str
@@ -88,11 +104,17 @@ class Trainer:
     choose_taps: Callable[[TargetSpec, Taps | None, Reference | None, "Trainer"], list[Choice]]
     """A function that chooses the taps, or checks the user's, and returns them under the trainer's keys."""
     steps: Callable[[NewDraft], TrainingSteps]
+    choose_own_settings: Callable[[TargetSpec, Reference | None], list[Choice]] = lambda *_: []
+    """A function that chooses the settings that only this algorithm has."""
     options: tuple[str, ...]
     """The optional settings that the trainer supports, and that mean the same to it as to the engines.
 
     `--like` copies these, and `--set` accepts them.
     """
+    own_settings: tuple[str, ...] = ()
+    """The keys that `choose_own_settings` chooses. `--set` accepts them."""
+    fixed_flags: tuple[str, ...] = ()
+    """The flags whose value follows from the algorithm, so that `--like` does not copy them."""
     options_on_request: tuple[str, ...] = ()
     """More settings that the trainer supports. `--set` accepts them, but `--like` does not copy them."""
     exclusive_options: tuple[str, ...] = ()
@@ -110,5 +132,6 @@ class Trainer:
     trains_mla: bool = False
     saves_embedding: bool = False
     """Whether the trainer's checkpoints contain a copy of the target's embedding table."""
+    needs_full_vocabulary: bool = False
     full_vocabulary_reason: str | None = None
     """If set, the draft gets the target's full vocabulary by default, for this reason."""

@@ -31,6 +31,7 @@ from eagle3_spec.report.validation import Contract, Parameters
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.paths import replaced
+from eagle3_spec.spec.settings import DRAFT_TOKENS
 from eagle3_spec.spec.tensors.match import Layout, match_tensors
 from eagle3_spec.spec.tensors.packed import as_matrices
 from eagle3_spec.spec.tensors.sizes import count_parameters
@@ -145,7 +146,7 @@ class Checkpoint:
             faults = self._weights.faults
             return [replace(fault, kind="config-syntax") if fault.kind in damage else fault for fault in faults]
         faults = list(self._config.faults) if isinstance(self._config, JsonDocument) else [self._config]
-        weights = None if self.other_model_kind else self.weights
+        weights = None if self.other_model_kind or self.unsupported_variant else self.weights
         if weights:
             faults += weights.faults
         if self.location.other_models:
@@ -171,9 +172,15 @@ class Checkpoint:
         algorithm = find_algorithm(self.document.data, self.tensors) if self.document else None
         return algorithm or DEFAULT_ALGORITHM
 
+    @cached_property
+    def unsupported_variant(self) -> str | None:
+        """A description of the draft, if it is a variant of a known algorithm whose config cannot be checked either."""
+        files = () if self.location.is_config_only else self.source.names
+        return self.algorithm.unsupported_variant(self.document.data, self.tensors, files) if self.document else None
+
     @property
     def has_config(self) -> bool:
-        return self.document is not None and not self.other_model_kind
+        return self.document is not None and not (self.other_model_kind or self.unsupported_variant)
 
     @cached_property
     def unsupported_structure(self) -> str | None:
@@ -184,6 +191,8 @@ class Checkpoint:
         """The reason why this draft's tensors cannot be checked, although they may be valid."""
         if self._config is None and self.location.is_training_state and self._weights.complete:
             return _ask_for_config(self.location, self.training_record)
+        if self.unsupported_variant:
+            return f"This is {self.unsupported_variant}. eagle3-spec does not support it, and has not checked it."
         if not self.has_config:
             return self._weights.unsupported if self._config is None else None
         if self.tensors:
@@ -195,7 +204,8 @@ class Checkpoint:
         if not variant and self.tensors:
             variant = unknown_weights(self._unchecked_layout)
         if variant:
-            return f"This is an {self.algorithm.title} variant with {variant}. eagle3-spec cannot check its tensors."
+            kind = f"{self.algorithm.article} {self.algorithm.title} variant"
+            return f"This is {kind} with {variant}. eagle3-spec cannot check its tensors."
         return self.weights.unsupported if self.weights else None
 
     @property
@@ -211,14 +221,14 @@ class Checkpoint:
         if self.unsupported:
             return Blocked("this variant is unsupported")
         if not self.has_config:
-            return Blocked("this is not an EAGLE-3 draft" if self.other_model_kind else "the config could not be read")
+            return Blocked("this is not a supported draft" if self.other_model_kind else "the config could not be read")
         if self.location.is_config_only:
             return Blocked("only a config file was given, without weights")
         return Blocked("the weights could not be read")
 
     @cached_property
     def parsed(self) -> ParsedConfig:
-        if self.document is None or self.other_model_kind:
+        if self.document is None or not self.has_config:
             raise self.blocked()
         config = self.document.data
         for trained in self.trained_values:
@@ -299,7 +309,8 @@ class Checkpoint:
     def unsupported_settings(self) -> list[str]:
         """The settings that change the attention in only one engine, and that no contract describes."""
         keys = ("rope_interleave" if self.from_config.mla else "rope_is_neox_style", "is_causal")
-        return [f"{key} set to false" for key in keys if self.parsed.data.get(key) is False]
+        unknown_keys = (key for key in keys if key not in type(self.parsed.flat).model_fields)
+        return [f"{key} set to false" for key in unknown_keys if self.parsed.data.get(key) is False]
 
     @cached_property
     def parameters(self) -> Parameters | None:
@@ -313,6 +324,10 @@ class Checkpoint:
             for flag in spec.optional_flags:
                 spec = spec.with_value(flag, getattr(self.from_weights, flag))
         return count_parameters(spec, self.complete_layout)
+
+    @property
+    def default_draft_tokens(self) -> int:
+        return self.from_config.default_draft_tokens if self.has_config else DRAFT_TOKENS
 
     @property
     def target_container(self) -> Container | None:

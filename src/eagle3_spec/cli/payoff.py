@@ -6,8 +6,8 @@ from pathlib import Path
 
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console
-from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.errors import EXIT_FAILED, EXIT_PASSED
+from eagle3_spec.spec.settings import DRAFT_TOKENS
 
 
 def add_vocab_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,9 +53,8 @@ def add_vocab_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--draft-tokens",
         type=shared.positive_number,
-        default=DRAFT_TOKENS,
         metavar="N",
-        help=f"draft tokens per round, used for the upper bound on the accept length (default: {DRAFT_TOKENS})",
+        help=f"draft tokens per round, for the accept length's upper bound (default: {DRAFT_TOKENS}, or a whole block)",
     )
     add(
         "--min-coverage",

@@ -91,7 +91,7 @@ def _add_local_arguments(group: shared.ParserOrGroup) -> None:
         "--steps",
         type=shared.positive_number,
         metavar="N",
-        help=f"the number of tokens to draft in each round, up to {MAX_STEPS} (default: 3)",
+        help=f"the number of tokens to draft in each round, up to {MAX_STEPS} (default: 3, or a whole block)",
     )
     add("--diagnose", action="store_true", help="also try other taps and RoPE bases, to find those used in training")
     add("--device", metavar="DEV", help=shared.DEVICE_HELP)

@@ -5,11 +5,11 @@ import argparse
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console
 from eagle3_spec.commands.launch import launch_command
-from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.errors import EXIT_FAILED, EXIT_PASSED
 from eagle3_spec.render.jsonlines import render_json
 from eagle3_spec.render.markup import fenced
 from eagle3_spec.render.summary import launch_refusal
+from eagle3_spec.spec.settings import DRAFT_TOKENS
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +20,8 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft-tokens",
         type=shared.positive_number,
-        default=DRAFT_TOKENS,
         metavar="N",
-        help=f"the number of tokens to draft in each round (default: {DRAFT_TOKENS})",
+        help=f"the number of tokens to draft in each round (default: {DRAFT_TOKENS}, or a whole block)",
     )
     shared.add_ignore(parser)
     shared.add_format(parser)

@@ -8,7 +8,7 @@ from eagle3_spec.algorithms import DEFAULT_ALGORITHM
 from eagle3_spec.algorithms.training import TRAINING_DATA, Step
 from eagle3_spec.cli import arguments as shared
 from eagle3_spec.cli import console
-from eagle3_spec.commands.init import ATTENTION_KINDS, Proposal, propose
+from eagle3_spec.commands.init import ALGORITHM_NAMES, ATTENTION_KINDS, Proposal, propose
 from eagle3_spec.commands.init.next_steps import next_steps
 from eagle3_spec.engines import engine_for
 from eagle3_spec.errors import EXIT_PASSED
@@ -25,6 +25,9 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         help="copy the sizes of this draft or profile, and scale its taps to the target",
     )
     parser.add_argument(
+        "--algorithm", choices=ALGORITHM_NAMES, help="the drafting algorithm (default: eagle3, or that of --like)"
+    )
+    parser.add_argument(
         "--trainer",
         choices=tuple(DEFAULT_ALGORITHM.trainers),
         default="specforge",
@@ -34,7 +37,8 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         "--draft-vocab-size",
         type=shared.positive_number,
         metavar="N",
-        help="how many of the target's tokens the draft can propose (default: 32000, or all of them for TorchSpec)",
+        help="how many of the target's tokens the draft can propose (default: 32000, or all of them for TorchSpec, "
+        "DFlash and DSpark)",
     )
     parser.add_argument(
         "--attention",
@@ -42,7 +46,7 @@ def add_init_arguments(parser: argparse.ArgumentParser) -> None:
         help="mla is the multi-head latent attention of DeepSeek and Kimi, which needs --trainer torchspec (default: "
         "standard, or the attention of --like)",
     )
-    shared.add_taps(parser, "the taps to train on (default: an early, the middle and a late layer)")
+    shared.add_taps(parser, "the taps to train on (default: layers from early to late in the target)")
     shared.add_set(
         parser,
         "replace a chosen value, such as num_key_value_heads=4. A setting that the trainer would ignore is refused",
@@ -64,7 +68,7 @@ def run_init(arguments: argparse.Namespace) -> int:
 def _describe(proposal: Proposal, output: Path | None) -> Iterator[str]:
     title = proposal.trainer.title
     start = f"Wrote {output}, a" if output else "This is a"
-    summary = f"{start} {title} config for a draft of {proposal.parameters:,} parameters."
+    summary = f"{start} {title} config for {proposal.spec.algorithm.a_draft} of {proposal.parameters:,} parameters."
     if embedding := proposal.embedding_parameters:
         summary += f" Of those, {embedding:,} are the target's embedding table, which {title} saves with the draft."
     yield summary

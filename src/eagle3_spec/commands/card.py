@@ -145,7 +145,7 @@ def _tokenizer_hash(target: Target) -> tuple[str, str] | None:
 
 
 def _engine_facts(result: CheckResult, key: str, repo_id: str | None, base_model: str | None) -> EngineFacts:
-    engine = engine_for(key)
+    engine = engine_for(key, result.draft.algorithm)
     inputs = CheckInputs(result.draft, result.rule_issues, False, Flags(tp=result.options.tp))
     releases = serving_releases(engine, inputs)
     assert result.draft.target_files is not None

@@ -19,7 +19,7 @@ from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.families.vocab import FAMILY as VOCAB_FAMILY
 from eagle3_spec.rules.runner import CheckResult, check
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.paths import ConfigPath, pointer
+from eagle3_spec.spec.paths import ConfigPath, dotted, pointer
 from eagle3_spec.spec.tensors.sizes import (
     cache_bytes,
     count_parameters,
@@ -73,7 +73,9 @@ def check_headers(location: Location, target: SourceLike | None, tp: int | None)
     """Check the draft without its weights' values, against every engine that can load its file format."""
     check_positive("tp", tp)
     opened_target = None if target is None else open_target(target)
-    engines = tuple(key for key in ENGINES if opened_target and ENGINES[key].can_serve(location.config_container))
+    algorithm = Checkpoint(location, with_weights=False, target=None).algorithm
+    usable = (key for key, engine in ENGINES.items() if opened_target and engine.can_serve(location.config_container))
+    engines = tuple(key for key in usable if engine_for(key, algorithm).can_check(algorithm))
     result = check(location, Options(location.header_depth, opened_target, engines, tp, report_verdicts=False))
     # Errors are allowed, unless they prevent counting the parameters, or the config may not be a training state's own.
     if result.draft.parameters is None or (location.is_training_state and result.errors_from("files", "training")):
@@ -126,6 +128,7 @@ def _describe(result: CheckResult, launches: dict[str, Launch], memory: Memory |
         components={label: size for label, size in by_component.items() if size},
         kv_cache_bytes_per_token=cache_bytes(spec),
         launch=launches,
+        algorithm=spec.algorithm.name,
         embedding_origin=embedding,
         head_origin=head,
         rope=RopeSettings(
@@ -164,6 +167,8 @@ def _scripts(result: CheckResult) -> dict[str, Script] | None:
 
 def _id_list_labels(spec: DraftSpec) -> dict[ConfigPath, str]:
     """Label each list of aux layer ids by its place in the config, or by its trainer if no engine reads the list."""
+    if not spec.algorithm.has_default_taps:  # several trainers and engines then share each key
+        return {path: dotted(path) for path in spec.ids}
     labels = {trainer_format.ids_path: trainer_format.title for trainer_format in spec.algorithm.formats}
     for key in DEFAULT_ENGINES:
         if path := engine_for(key).ids_path:
@@ -197,6 +202,7 @@ def _architecture(
         "partial_rotary_factor": rope.rotary_fraction if rope.rotary_fraction < 1 else None,
         "sliding_window": next(iter(spec.windows.values()), None),
         "rms_norm_eps": spec.rms_norm_eps,
+        **spec.displayed_settings(),
         "options": ", ".join(options) or None,
         "quantised as": ", ".join(quantised_types) or None,
     }

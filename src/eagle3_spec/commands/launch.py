@@ -9,7 +9,7 @@ from eagle3_spec.checkpoint.target import open_target
 from eagle3_spec.commands.arguments import check_positive
 from eagle3_spec.engines import engine_for, engine_key
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.flags import DRAFT_TOKENS, Serving
+from eagle3_spec.engines.flags import Serving
 from eagle3_spec.engines.verdicts import EngineResult
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
 from eagle3_spec.report.launch import Launch
@@ -34,7 +34,7 @@ def launch_command(
     target: SourceLike,
     engine: str,
     tp: int | None = None,
-    draft_tokens: int = DRAFT_TOKENS,
+    draft_tokens: int | None = None,
     *,
     ignore: Iterable[str] = (),
 ) -> Launch:
@@ -45,7 +45,8 @@ def launch_command(
         target: The model that the draft was trained for: a folder, a Hub repository or a config file.
         engine: One engine, such as `sglang`, `vllm@0.26.0` or `vllm@installed`.
         tp: The tensor-parallel size.
-        draft_tokens: The number of tokens to draft in each round.
+        draft_tokens: The number of tokens to draft in each round. The default is 3 for EAGLE-3, and a whole block for
+            DFlash and DSpark.
         ignore: The rules or rule families whose findings are ignored, as in `validate_checkpoint`.
 
     Raises:
@@ -69,7 +70,7 @@ def launch_command(
         (key,),
         tp,
         report_verdicts=False,
-        draft_tokens=draft_tokens or DRAFT_TOKENS,
+        draft_tokens=draft_tokens,
         ignore=ignored_rules(ignore),
     )
     result = check(location, options)
@@ -126,8 +127,11 @@ def _general_notes(result: CheckResult, engine_result: EngineResult) -> Iterator
         yield "The target needs its custom code to load, so this command trusts remote code. Read that code first."
     elif draft.target and draft.target.remote_code and engine.native_container is None:
         yield "The target has custom code. If the engine asks to run that code and you trust it, allow remote code."
-    if flags.draft_tokens != result.options.draft_tokens:
-        yield f"This command drafts {flags.draft_tokens} tokens, because {engine.title} rejects the requested number."
+    if flags.draft_tokens != (result.options.draft_tokens or draft.default_draft_tokens):
+        cause = f"{engine.title} rejects the requested number"
+        if not draft.from_config.can_draft(result.options.draft_tokens or 1):
+            cause = "the draft was not trained to predict more"
+        yield f"This command drafts {flags.draft_tokens} tokens, because {cause}."
     yield from (f"{caveat}." for caveat in engine_result.caveats())
     if engine.evidence == "source":
         yield f"This command is based on the source code of {engine.title} {engine.release.version}, and is untested."

@@ -5,6 +5,7 @@ An engine key is the engine's name for its newest known release, and name@versio
 
 from collections.abc import Iterable
 
+from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.engines.base import Engine
 from eagle3_spec.engines.llamacpp.eagle3 import LlamaCpp
 from eagle3_spec.engines.sglang.eagle3 import SGLang
@@ -25,10 +26,24 @@ def default_engines(container: Container | None) -> tuple[str, ...]:
     return native or DEFAULT_ENGINES
 
 
-def engine_for(key: str) -> Engine:
-    """Return the engine for a key. An unknown version uses the facts of the known releases before and after it."""
+def _loader_class(name: str, algorithm: Algorithm | None) -> type[Engine]:
+    """Return the class that describes how an engine loads this algorithm's drafts, or else its class for EAGLE-3."""
+    if algorithm is None or algorithm.name in ENGINES[name].algorithms:
+        return ENGINES[name]
+    from eagle3_spec.engines.sglang.dflash import SGLangBlockDrafts  # an EAGLE-3 draft does not need these imports
+    from eagle3_spec.engines.vllm.dflash import VLLMBlockDrafts
+
+    others = (engine for engine in (SGLangBlockDrafts, VLLMBlockDrafts) if algorithm.name in engine.algorithms)
+    return next((engine for engine in others if engine.name == name), ENGINES[name])
+
+
+def engine_for(key: str, algorithm: Algorithm | None = None) -> Engine:
+    """Return the engine for a key. An unknown version uses the facts of the known releases before and after it.
+
+    Pass `algorithm` to check a draft with the engine. The engine's name and its server's defaults do not depend on it.
+    """
     name, _, version = key.partition("@")
-    engine = ENGINES[name]
+    engine = _loader_class(name, algorithm)
     known = engine.known_versions()
     if not version or version in known:
         return engine(engine.load(version or known[-1]))

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
+from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.config import needs_remote_code, parameter_table, required_setting_edits
-from eagle3_spec.engines.flags import DRAFT_TOKENS, Flags, Serving
+from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Effect, EngineFailure, Issue
 from eagle3_spec.engines.rope import transformers_4_edits
 from eagle3_spec.facts.releases import Feature, Release, known_versions, load_release
@@ -36,8 +37,8 @@ class Engine(ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]
-    algorithm: ClassVar[str]
-    """The name of the drafting algorithm whose drafts this class can check."""
+    algorithms: ClassVar[tuple[str, ...]]
+    """The names of the drafting algorithms whose drafts this class can check."""
     handled_keys: ClassVar[tuple[str, ...]] = ("intermediate_size_mlp",)
     """Config keys that are not in the schemas, but whose effect on this engine the class predicts."""
     aliases: ClassVar[tuple[str, ...]] = ()
@@ -47,6 +48,8 @@ class Engine(ABC):
     """The file format that a checkpoint must be converted to for this engine. None if it loads checkpoints."""
     sorts_taps: ClassVar[bool] = True
     """Whether the engine concatenates the aux hidden states in layer order, whatever order the config lists."""
+    prefers_standard_config: ClassVar[bool] = False
+    """Whether `fix` converts a speculators config for this engine, even if this release can load it."""
     missing_weight_effect: ClassVar[Effect] = "degrades"
     """What happens if the checkpoint lacks a weight that the engine needs."""
 
@@ -107,6 +110,14 @@ class Engine(ABC):
         """The config key from which the engine reads the aux layer ids. None if it reads no such key."""
         return None
 
+    def can_check(self, algorithm: Algorithm) -> bool:
+        """Return whether eagle3-spec knows how this release handles the algorithm's drafts."""
+        return algorithm.name in self.algorithms
+
+    def method(self, draft: Checkpoint) -> str:
+        """Return the name of the algorithm that the engine must run this draft with."""
+        return draft.algorithm.name
+
     def has(self, feature: Feature) -> bool:
         return feature in self.release.features
 
@@ -161,6 +172,14 @@ class Engine(ABC):
 
     def other_issues(self, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterable[Issue]:
         """Return this engine's problems with the draft that the methods above do not reveal."""
+        return ()
+
+    def describe_difference(self, name: str, trained: DraftSpec, in_engine: DraftSpec) -> str | None:
+        """Describe how the engine gets one setting wrong, or return None if the general description is enough."""
+        return None
+
+    def remarks(self, draft: Checkpoint, flags: Flags) -> Iterable[str]:
+        """Return the limits of this engine's verdict, as sentences without a full stop."""
         return ()
 
     def effect_of(self, finding: Issue, draft: Checkpoint) -> Issue:
@@ -218,7 +237,8 @@ class Engine(ABC):
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         """Return the flags that `launch` prints. Only `tp` and `draft_tokens` are kept from `asked`."""
         remote_code = needs_remote_code(self.release, draft)
-        return Flags(tp=asked.tp, draft_tokens=asked.draft_tokens or DRAFT_TOKENS, remote_code=remote_code)
+        draft_tokens = asked.draft_tokens or draft.default_draft_tokens
+        return Flags(self.method(draft), asked.tp, draft_tokens=draft_tokens, remote_code=remote_code)
 
     @abstractmethod
     def command(self, serving: Serving, flags: Flags) -> str:

@@ -139,7 +139,9 @@ def setting_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flag
         )
         yield Issue("degrades", reason, path=spec.path_of("rope_theta"))
     for name in changed:
-        if name not in (*changed_rope, "attention_scale"):
+        if description := engine.describe_difference(name, spec, in_engine):
+            yield Issue("degrades", description, path=spec.path_of(name))
+        elif name not in (*changed_rope, "attention_scale"):
             yield _changed_setting_issue(engine, draft, flags, name, on_in_training=bool(trained[name]))
     if draft.unsupported_settings:
         reason = f"cannot be checked, because eagle3-spec does not support {draft.unsupported_settings[0]}"
@@ -225,6 +227,8 @@ def _tap_issues_without_target(engine: Engine, spec: DraftSpec, flags: Flags) ->
 
 def _why_no_ids(engine: Engine, spec: DraftSpec) -> str | None:
     """Return why the engine finds no aux layer ids, as words to follow its name. Return None if it finds them."""
+    if not spec.algorithm.has_default_taps:
+        return None
     if (path := engine.ids_path) is None:
         return "never reads layer ids from the config"
     level = "the top-level " if len(path) == 1 else ""

@@ -1,6 +1,6 @@
 """Work out which config settings an engine applies to a draft.
 
-A setting counts as off unless the release is known to read its key. `layer_kind` is llama, qwen3 or mla.
+A setting counts as off unless the release is known to read its key. `layer_kind` is a `DraftSpec.layer_kind`.
 """
 
 from collections.abc import Collection, Iterator

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.spec.draft import Taps
-
-DRAFT_TOKENS = 3
+from eagle3_spec.spec.settings import DRAFT_TOKENS
 
 
 @dataclass(frozen=True)
@@ -15,11 +14,15 @@ class Flags:
     The defaults describe the simplest command, which drafts a single chain of tokens.
     """
 
+    method: str | None = None
+    """For the flags that `launch` prints, the drafting algorithm that the engine must run."""
     tp: int | None = None
     """The tensor-parallel size."""
     stages: int = 1
     """The pipeline-parallel size."""
     draft_tokens: int | None = DRAFT_TOKENS
+    verified_tokens: int | None = None
+    """SGLang's --speculative-num-draft-tokens, which also counts the token that the target generates itself."""
     branches: int | None = 1
     """The number of candidate tokens kept at each step (top-k). Above 1, the engine drafts a tree."""
     context: int | None = None

@@ -29,7 +29,8 @@ def weight_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec) -> It
     yield from _shape_issues(engine, loaded, parameters)
     if unused := _unused_tensors(draft, loaded, parameters):
         yield Issue("degrades", f"ignores the checkpoint's {listing(unused, 1)}", "tensors")
-    if missing := [name for name, row in parameters.items() if row.required and name not in {*loaded, *_SHAREABLE}]:
+    needed = (name for name, row in parameters.items() if row.required and row.role != "confidence")
+    if missing := [name for name in needed if name not in {*loaded, *_SHAREABLE}]:
         names = listing(map(draft.layout_or_assumed.proper_name, missing), 1)
         if engine.missing_weight_effect == "fails":
             reason = f"rejects a draft without {names}"
@@ -87,7 +88,9 @@ def _unused_tensors(draft: Checkpoint, loaded: Loaded, parameters: dict[str, Row
     unused = []
     for name, tensor in layout.tensors.items():
         row = layout.table[name]
-        if name in (*_SHAREABLE, "t2d") or not row.used or (name == "d2t" and not layout.spec.has_reduced_vocab):
+        is_idle_map = name == "t2d" or (name == "d2t" and not layout.spec.has_reduced_vocab)
+        # A confidence head does not change which tokens are drafted.
+        if name in _SHAREABLE or is_idle_map or not row.used or row.role == "confidence":
             continue
         # A norm may be stored under two names. The engine needs only one of them if both hold the same values.
         in_use = next((loaded[key] for key in (name, row.other_name) if key in loaded and parameters[key].used), None)
@@ -126,6 +129,7 @@ def _replacement_issues(draft: Checkpoint, name: str) -> Iterator[Issue]:
     if name == HEAD and draft.from_weights.has_reduced_vocab:
         yield Issue("degrades", reason, "tensors")
     elif (similarity := draft.similarity(name)) is None:
-        yield Issue("unknown", f"{reason}, and eagle3-spec could not compare the two")
+        if not draft.from_weights.has_frozen_shared_tensors:
+            yield Issue("unknown", f"{reason}, and eagle3-spec could not compare the two")
     elif not similarity.same:
         yield Issue("degrades", f"{reason}, which has different values", "embedding" if name == EMBEDDING else None)

@@ -33,7 +33,9 @@ class CheckInputs:
         """Return the flags as the known release `engine` parses them. `requested` is the version the user named."""
         if self.command is None or self.command.engine != engine.name:
             return self.flags
-        flags = self.command.flags_in(engine.release.version)
+        flags = self.command.flags_in(
+            engine.release.version, engine.method(self.draft) if self.draft.has_config else None
+        )
         rejected = list(_rejected_flags(self.command, requested) if requested.unknown_version else flags.unsupported)
         return replace(
             flags,
@@ -152,17 +154,19 @@ def _check_release(engine: Engine, inputs: CheckInputs, requested: Engine) -> En
     rule_issues = [engine.effect_of(issue, draft) for issue in inputs.rule_issues]
     # A finding that stops every engine hides all other issues. `fatal` holds at most one, preferably a certain one.
     fatal = [issue for effect in ("fails", "unreadable") for issue in rule_issues if issue.effect == effect][:1]
-    if draft.other_model_kind:  # the engine may serve this model with another method, which we do not check
+    if (
+        draft.other_model_kind or draft.unsupported_variant
+    ):  # the engine may serve this model with another method, which we do not check
         fatal = []
-    if not draft.has_config or draft.unsupported or (draft.weights and not draft.has_layout):
-        issues = fatal or [Issue("unknown", f"cannot be checked, because {draft.blocked()}")]
+    is_blocked = not draft.has_config or draft.unsupported or (draft.weights and not draft.has_layout)
+    if is_blocked or not engine.can_check(draft.algorithm):
+        untested = f"this release has not been tested with {draft.algorithm.title} drafts"
+        issues = (is_blocked and fatal) or [
+            Issue("unknown", f"cannot be checked, because {draft.blocked() if is_blocked else untested}")
+        ]
         # A command that the engine's parser rejects fails with any draft.
         parse_errors = [issue for issue in flags.command_issues if issue.effect == "fails" and flags.is_rejected]
         return EngineResult(engine, [*parse_errors, *issues], issues, draft_has_errors=inputs.has_errors)
-    if engine.algorithm != draft.algorithm.name:
-        reason = f"cannot be checked, because eagle3-spec does not know how it handles {draft.algorithm.title} drafts"
-        issues = [Issue("unknown", reason)]
-        return EngineResult(engine, issues, issues, draft_has_errors=inputs.has_errors)
     needed_flags = engine.needed_flags(draft, flags)
     issues = fatal or [*find_issues(engine, draft, flags), *rule_issues]
     has_readable_taps = draft.algorithm.taps_key[-1] not in draft.parsed.invalid_keys
@@ -193,7 +197,7 @@ def _remarks(engine: Engine, draft: Checkpoint, flags: Flags) -> Iterator[str]:
     cap = engine.context_cap(draft)
     if cap and (flags.context is None or flags.context > cap):
         yield f"{engine.title} limits the server to {cap:,} positions, the longest context the draft's RoPE supports"
-    yield from flags.remarks
+    yield from (*engine.remarks(draft, flags), *flags.remarks)
     if draft.target and draft.target.rotated:
         yield "The target is quantised in a rotated basis, so a draft works only if it was trained on this same target"
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -64,7 +64,7 @@ class Capture:
 
 @dataclass(frozen=True, kw_only=True)
 class Release:
-    """One known release of an engine. Several fields are keyed by layer kind: llama, qwen3 or mla."""
+    """One known release of an engine. Several fields are keyed by layer kind, such as llama, mla or dflash."""
 
     version: str
     evidence: Evidence
@@ -131,10 +131,31 @@ def load_release(engine: str, version: str | None = None) -> Release:
     """Return a known release, by default the newest."""
     version = version or known_versions(engine)[-1]
     facts = read_facts(f"{engine}/{version}")
-    targets: dict[str, Capture] = {}
-    for group in facts["targets"]:
-        capture = Capture(**{key: value for key, value in group.items() if key != "classes"})
-        targets |= dict.fromkeys(group["classes"], capture)
+    targets = _targets(facts["targets"])
     evidence: Evidence = "run" if version in read_facts("releases")[engine]["run"] else "source"
     converted = {"version": version, "evidence": evidence, "targets": targets, "features": {*facts["features"]}}
     return Release(**facts | converted)
+
+
+def has_block_facts(engine: str, version: str) -> bool:
+    """Return whether this release was run with DFlash and DSpark drafts."""
+    return version in read_facts("releases")[engine].get("run_with_block_drafts", ())
+
+
+@cache
+def load_block_release(engine: str, version: str) -> Release:
+    """Return a known release with the facts about its DFlash and DSpark classes, in place of those about EAGLE-3's."""
+    release = load_release(engine, version)
+    if not has_block_facts(engine, version):
+        return replace(release, evidence="source", draft_classes={})
+    facts = read_facts(f"{engine}/{version}-dflash")
+    targets = _targets(facts["targets"]) if "targets" in facts else release.targets
+    return replace(release, **facts | {"targets": targets})
+
+
+def _targets(groups: list[dict[str, Any]]) -> dict[str, Capture]:
+    targets: dict[str, Capture] = {}
+    for group in groups:
+        capture = Capture(**{key: value for key, value in group.items() if key != "classes"})
+        targets |= dict.fromkeys(group["classes"], capture)
+    return targets

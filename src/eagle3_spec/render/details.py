@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from eagle3_spec.algorithms import format_label
+from eagle3_spec.algorithms import DEFAULT_ALGORITHM, algorithm_named, format_label
 from eagle3_spec.engines import engine_title
 from eagle3_spec.engines.checks import NEEDS_TARGET
 from eagle3_spec.render.summary import has_unselected_rules
@@ -96,11 +96,14 @@ def _parameters(counted: Parameters, verbose: bool) -> str:
 
 def _verbose_rows(report: Report) -> Iterator[LabelledRow]:
     if forward := report.forward:
-        yield "", f"a module of {forward.weights:,} weights ran a prefill and {forward.steps} draft steps"
+        work = f"a prefill and {forward.steps} draft steps" if forward.steps else "one block"
+        yield "", f"a module of {forward.weights:,} weights ran {work}"
         if forward.stand_ins:
             yield "", f"random values replaced the target's {listing(forward.stand_ins)}"
     if report.dialect:
+        algorithm = algorithm_named(report.algorithm)
         schema = f"schema {report.contract}" if report.contract else "invalid under every schema"
+        schema = schema if algorithm is DEFAULT_ALGORITHM else algorithm.title
         yield "config", f"{format_label(report.dialect)} ({schema})"
     if report.head_evidence is not None:
         matches = "matches" if "head-mismatch" in report.passed else "was compared with"

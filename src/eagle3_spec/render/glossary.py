@@ -41,7 +41,7 @@ def all_entries() -> dict[str, str]:
 def _schema_keys() -> Iterator[tuple[str, str]]:
     # The newest config schema comes first, because the older one describes the same keys with more limits.
     for name in sorted(schemas.NAMES, key=lambda name: name != "config/v2"):
-        is_config = name.startswith(("config/", "speculators/", "profiles/"))
+        is_config = name.startswith(("config/", "speculators/", "profiles/", "dflash"))
         where = "config.json" if is_config else f"the JSON format {name}"
         schema = schemas.schema(name)
         keys = dict(_described_keys(schema, schema, ()))

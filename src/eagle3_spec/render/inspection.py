@@ -3,7 +3,7 @@
 import io
 from collections.abc import Collection, Iterator
 
-from eagle3_spec.algorithms import format_label
+from eagle3_spec.algorithms import DEFAULT_ALGORITHM, algorithm_named, format_label
 from eagle3_spec.io.containers import container_of
 from eagle3_spec.render.markup import escape, fenced, table
 from eagle3_spec.render.summary import draft_names, engine_label
@@ -62,12 +62,15 @@ def _sections(sheet: Inspection, largest: int, bar_width: int) -> dict[str, dict
     vocabulary = f"{sheet.draft_vocab_size:,} of {sheet.vocab_size:,} ({sheet.draft_vocab_size / sheet.vocab_size:.0%})"
     assumed = "  (assumed)" if sheet.parameters.assumed else ""
     ids = {f"layer ids, {place}": str(values) for place, values in sheet.aux_ids.items()}
+    algorithm = algorithm_named(sheet.algorithm)
     if not ids and sheet.aux_states:
-        ids = {"layer ids in the config": "none, so the engines use their default"}
+        fallback = "use their default" if algorithm.has_default_taps else "guess"
+        ids = {"layer ids in the config": f"none, so the engines {fallback}"}
     summary = {
         "commit": sheet.revision,
+        "algorithm": None if algorithm is DEFAULT_ALGORITHM else algorithm.title,
         "trainer format": format_label(sheet.dialect),
-        "config schema": sheet.contract or "none",
+        "config schema": (sheet.contract or "none") if algorithm is DEFAULT_ALGORITHM else None,
     }
     is_config_only = len(sheet.files) == 1 and not container_of(next(iter(sheet.files)))
     if sheet.errors:

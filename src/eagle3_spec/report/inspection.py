@@ -19,6 +19,8 @@ COMPONENTS = {
     "MLP": ("mlp",),
     "norms": ("norm",),
     "head": ("head",),
+    "Markov head": ("markov",),
+    "confidence head": ("confidence",),
     "vocabulary maps": ("map",),
 }
 
@@ -68,6 +70,7 @@ class Inspection(Result):
     kv_cache_bytes_per_token: int = Field(description="The draft's own key/value cache, for one token.")
     launch: dict[str, Launch] = Field(description="With a target, the command for each engine.")
     # These keys have defaults so that a sheet which was stored without them still opens.
+    algorithm: str | None = Field(default=None, description="The drafting algorithm: eagle3, dflash or dspark.")
     embedding_origin: Origin | None = Field(default=None, description="Whose embedding table the draft uses.")
     head_origin: Origin | None = Field(
         default=None, description="Whose lm_head the draft uses. tied means the embedding table."

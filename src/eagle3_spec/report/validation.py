@@ -93,7 +93,7 @@ class Forward(Record):
 
     device: str = Field(description="The device that it ran on.")
     dtype: str = Field(description="The dtype that it computed in.")
-    steps: int = Field(description="The number of draft steps after the prefill.")
+    steps: int = Field(description="The number of draft steps after the prefill. 0 for a block, which needs none.")
     weights: int = Field(description="The torch module's own count of its parameters.")
     stand_ins: list[str] = Field(default=[], description="The target's tensors that were replaced by random values.")
 
@@ -126,7 +126,7 @@ class Verdict(Record):
 
 
 class Report(Result):
-    """The result of validating one EAGLE-3 draft checkpoint."""
+    """The result of validating one draft checkpoint."""
 
     report_version: Literal[1] = Field(default=1, description="The version of this format.")
     tool_version: str = Field(default=__version__, description="The release of eagle3-spec that wrote it.")
@@ -142,7 +142,13 @@ class Report(Result):
     depth: Depth = Field(description="The depth that was asked for, or the source's default.")
     fail_on: FailOn = Field(default="error", description="The lowest severity that fails the run.")
     incomplete: Text | None = Field(default=None, description="Why a check could not be completed.")
-    contract: Contract | None = Field(default=None, description="The lowest schema version that the config meets.")
+    algorithm: str | None = Field(
+        default=None,
+        description="The drafting algorithm: eagle3, dflash or dspark. Null for other models and in older reports.",
+    )
+    contract: Contract | None = Field(
+        default=None, description="The lowest schema version that the config meets. Null unless the draft is EAGLE-3."
+    )
     dialect: str | None = Field(default=None, description="The trainer format of the config.")
     parameters: Parameters | None = Field(
         default=None, description="The parameter count. Null if the config is too broken."

@@ -12,7 +12,6 @@ from eagle3_spec.caching import cached_property
 from eagle3_spec.checkpoint.draft import Blocked, Checkpoint
 from eagle3_spec.checkpoint.target import Target
 from eagle3_spec.engines.commandline import Command
-from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.engines.issues import Issue, Topic
 from eagle3_spec.engines.verdicts import EngineResult
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
@@ -66,7 +65,8 @@ class Options:
     tp: int | None = None
     report_verdicts: bool = True
     """Whether engine-verdict and the rules about the model card run. Only `validate` needs them."""
-    draft_tokens: int = DRAFT_TOKENS
+    draft_tokens: int | None = None
+    """The number of tokens to draft in each round. None means the draft's default."""
     command: Command | None = None
     """The user's own serving command. Its engine must also be in `engines`."""
     contract: Contract | None = None
@@ -178,9 +178,13 @@ class Run:
         self.require_all_files()
         return self.draft.layout
 
+    @property
+    def _is_other_model(self) -> bool:
+        return bool(self.draft.other_model_kind or self.draft.unsupported_variant)
+
     def require_all_files(self) -> None:
         """Block the rule unless the header of every weights file was read."""
-        if self.draft.weights is None or not self.draft.weights.complete or self.draft.other_model_kind:
+        if self.draft.weights is None or not self.draft.weights.complete or self._is_other_model:
             raise self.draft.blocked()
 
     def require_intact_files(self) -> None:
@@ -206,7 +210,7 @@ class Run:
         """The statistics of all the values of each intact floating-point or packed tensor, by stored name."""
         from eagle3_spec.io.scan import scan_tensors  # numpy is slow to import
 
-        if self.draft.weights is None or self.draft.other_model_kind:
+        if self.draft.weights is None or self._is_other_model:
             raise self.draft.blocked()
         return scan_tensors(self.draft.source, self._intact_tensors, self.options.progress)
 

@@ -19,6 +19,7 @@ from eagle3_spec.rules.catalog import rules_for
 from eagle3_spec.rules.context import Options, RecordedFinding, Run, Skipped
 from eagle3_spec.rules.families.card import FAMILY as CARD_FAMILY
 from eagle3_spec.rules.families.engines import engine_verdict
+from eagle3_spec.rules.families.training import FAMILY as TRAINING_FAMILY
 from eagle3_spec.rules.registry import Problem, Rule
 from eagle3_spec.rules.selection import exclusion, is_ignored, is_unselected
 from eagle3_spec.spec.paths import dotted, pointer
@@ -146,7 +147,8 @@ def _record(rule: Rule, problem: Problem | FileFault, run: Run) -> RecordedFindi
     ignored = is_ignored(rule, run.options)
     issue = None
     # An ignored problem is intended, so it counts against an engine only if the draft cannot be loaded or read.
-    if effect and not (ignored and effect in ("degrades", "unknown")):
+    can_be_read = effect in ("degrades", "unknown") or rule.family is TRAINING_FAMILY
+    if effect and not (ignored and can_be_read):
         reason = f"{_EFFECT_REASONS[effect].format(clip(subject))} (see {rule.slug})"
         issue = Issue(effect, reason, None, getattr(problem, "path", None), from_finding=True)
     unselected = is_unselected(rule, finding, run.options)
@@ -182,9 +184,9 @@ def _check_engines(run: Run) -> str | None:
     """Store each engine's verdict in `run.engine_results`. Return an error message if a file could not be read."""
     container = run.draft.location.config_container
     default_keys = (*default_engines(container), *default_engines(run.draft.target_container or container))
-    engines = {key: engine_for(key) for key in (*default_keys, *run.options.engines)}
+    engines = {key: engine_for(key, run.draft.algorithm) for key in (*default_keys, *run.options.engines)}
     has_errors = bool(run.errors)
-    flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens)
+    flags = Flags(tp=run.options.tp, draft_tokens=run.options.draft_tokens or run.draft.default_draft_tokens)
     inputs = CheckInputs(run.draft, run.rule_issues, has_errors, flags, run.options.command)
     try:
         for key, engine in engines.items():
@@ -215,6 +217,7 @@ def _build_report(run: Run, outcomes: dict[str, _Outcome], read_failure: str | N
         depth=options.depth,
         fail_on=options.fail_on,
         incomplete=incomplete,
+        algorithm=draft.algorithm.name if draft.has_config else None,
         contract=draft.contract,
         dialect=draft.parsed.trainer_format.name if draft.has_config else None,
         parameters=draft.parameters,

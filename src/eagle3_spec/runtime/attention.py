@@ -14,20 +14,22 @@ from eagle3_spec.spec.rope import Rope, amplitude, frequencies
 class Rotation:
     """RoPE for the given positions. Each forward pass builds a new one, so the model needs no buffer for RoPE."""
 
-    def __init__(self, rope: Rope, width: int, positions: Tensor, length: int) -> None:
+    def __init__(self, rope: Rope, width: int, positions: Tensor, length: int, adjacent: bool = False) -> None:
         inv_freq = torch.tensor(frequencies(rope, width, length), dtype=torch.float32, device=positions.device)
         angles = positions[:, None].float() * inv_freq
         self.width = width
+        self.length = length
+        self.adjacent = adjacent
         self.cos = angles.cos() * amplitude(rope)
         self.sin = angles.sin() * amplitude(rope)
 
     def __call__(self, x: Tensor, adjacent: bool = False) -> Tensor:
         """Rotate the first `width` channels of x, which has the shape [batch, heads, tokens, head_dim].
 
-        Channel k is paired with channel k + width/2, as in Llama, or with channel k + 1 if `adjacent` is true.
+        Channel k is paired with channel k + width/2, as in Llama, or with channel k + 1 if either `adjacent` is true.
         """
         rotary, rest = x[..., : self.width], x[..., self.width :]
-        a, b = (rotary[..., 0::2], rotary[..., 1::2]) if adjacent else rotary.chunk(2, -1)
+        a, b = (rotary[..., 0::2], rotary[..., 1::2]) if adjacent or self.adjacent else rotary.chunk(2, -1)
         rotated = torch.cat([a * self.cos - b * self.sin, b * self.cos + a * self.sin], -1)
         return torch.cat([rotated.to(x.dtype), rest], -1)
 
@@ -76,12 +78,16 @@ class Context:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
         """Cache the new keys and values, and return the attention output of all heads, concatenated."""
-        keys, values = self.cache.add(self.layer, keys, values)
-        group = queries.shape[1] // keys.shape[1]
-        keys = keys.repeat_interleave(group, 1)
-        values = values.repeat_interleave(group, 1)
-        attended = functional.scaled_dot_product_attention(queries, keys, values, self.visible, scale=scale)
-        return attended.transpose(1, 2).flatten(2)
+        return attend(queries, *self.cache.add(self.layer, keys, values), self.visible, scale)
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """Return the attention output of all heads, concatenated. Consecutive query heads share a key/value head."""
+    group = queries.shape[1] // keys.shape[1]
+    keys = keys.repeat_interleave(group, 1)
+    values = values.repeat_interleave(group, 1)
+    attended = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
+    return attended.transpose(1, 2).flatten(2)
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -105,10 +111,16 @@ class GroupedAttention(nn.Module):
         self.q_norm = RMSNorm(head_dim, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(head_dim, spec.rms_norm_eps) if spec.qk_norm else nn.Identity()
 
+    def queries(self, x: Tensor, rotate: Rotation) -> Tensor:
+        return rotate(self.q_norm(_split_heads(self.q_proj(x), self.heads)))
+
+    def keys_and_values(self, x: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor]:
+        keys = rotate(self.k_norm(_split_heads(self.k_proj(x), self.kv_heads)))
+        return keys, _split_heads(self.v_proj(x), self.kv_heads)
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        queries = context.rotate(self.q_norm(_split_heads(self.q_proj(x), self.heads)))
-        keys = context.rotate(self.k_norm(_split_heads(self.k_proj(x), self.kv_heads)))
-        values = _split_heads(self.v_proj(x), self.kv_heads)
+        queries = self.queries(x, context.rotate)
+        keys, values = self.keys_and_values(x, context.rotate)
         output: Tensor = self.o_proj(context.attend(queries, keys, values, self.scale))
         return output
 

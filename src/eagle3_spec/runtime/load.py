@@ -25,6 +25,12 @@ def load_draft(
     that start at 0. It returns the logits [batch, tokens, draft_vocab_size] and the hidden states for the next step
     [batch, tokens, hidden_size].
 
+    For a DFlash or DSpark draft, call it with `context_states` [batch, tokens, number of taps × the target's hidden
+    size], `block_embeddings` [batch, rows, hidden_size] and `position_ids` [batch, tokens + rows]. It returns the
+    block's hidden states after the final norm. Pass those to `logits(hidden, head)`, `markov_logits(hidden,
+    previous_ids, head)` or `confidence_logits(hidden, previous_ids)`. `head` is the weight of the target's lm_head,
+    and `previous_ids` [batch, rows] has the token before each predicted token.
+
     Args:
         source: A checkpoint folder, a weights file in such a folder, or a Hub repository.
         device: A torch device, or `"auto"` for the first available of CUDA, MPS and the CPU.

@@ -42,6 +42,8 @@ class Proposer(nn.Module, ABC):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Read a prompt and the target's hidden states for that prompt, and then draft `steps` tokens greedily.
 
+        A draft that predicts a whole block in one forward pass drafts one block of its trained size instead.
+
         Yield the logits [rows, vocabulary] and the hidden states of each forward pass.
         """
 

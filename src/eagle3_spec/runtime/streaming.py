@@ -30,7 +30,7 @@ def streamable(source: Source, layout: Layout) -> list[str]:
 
     names = []
     for name, tensor in layout.tensors.items():
-        is_large_matrix = len(tensor.shape) == 2 and name != EMBEDDING and tensor.nbytes > BAND_BYTES
+        is_large_matrix = layout.table[name].kind == "matrix" and name != EMBEDDING and tensor.nbytes > BAND_BYTES
         if is_large_matrix and source.path(tensor.file) and layout.table[name].used and is_used_as_stored(name, tensor):
             names.append(name)
     return names

@@ -1,14 +1,14 @@
 """`DraftSpec`, the description of a draft that the rest of the code works with, whatever format its config has."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from eagle3_spec.spec.config.formats import TrainerFormat
 from eagle3_spec.spec.paths import ConfigPath
 from eagle3_spec.spec.rope import Rope, amplitude, frequencies, yarn_mscale
-from eagle3_spec.spec.settings import DecoderSettings
+from eagle3_spec.spec.settings import DRAFT_TOKENS, DecoderSettings
 from eagle3_spec.spec.tensor_names import TensorNames
 
 if TYPE_CHECKING:
@@ -137,6 +137,41 @@ class DraftSpec(DecoderSettings):
     @property
     def target_dependent_ids(self) -> Taps:
         """The layer ids that can be converted to taps only if the target's class is known. Empty if there are none."""
+        return ()
+
+    @property
+    def default_draft_tokens(self) -> int:
+        """The number of tokens to draft in each round, unless the user asks for another number."""
+        return DRAFT_TOKENS
+
+    def can_draft(self, tokens: int) -> bool:
+        """Return whether the draft was made to propose this many tokens in one round."""
+        return True
+
+    @property
+    def fixed_input_tokens(self) -> tuple[int, ...]:
+        """The tokens that the draft embeds whatever the text is, such as a mask token."""
+        return ()
+
+    @property
+    def usual_shared_tensors(self) -> tuple[str, ...]:
+        """Which of lm_head and the embedding table the trainer stores, even if the draft could use the target's."""
+        return ("lm_head.weight",)
+
+    @property
+    def has_frozen_shared_tensors(self) -> bool:
+        """Whether the trainer is known to store those two tensors only as untrained copies of the target's."""
+        return False
+
+    def displayed_settings(self) -> dict[str, int | str | None]:
+        """Return the algorithm's own settings that `inspect` shows, apart from the flags that are on."""
+        return {}
+
+    def implied_options(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterable[tuple[str, Any, str]]:
+        """Return (field, value, tensor) for each option that a stored tensor shows to have another value.
+
+        The shared code already infers the sizes, and the boolean flags that add tensors.
+        """
         return ()
 
     @property

@@ -78,7 +78,7 @@ def _value_at(parsed: ParsedConfig, row: Setting, key: ConfigPath) -> Any:
         value = lookup(parsed.data, parsed.path_of(*key))  # the config model has no field for this key
         if type(value) is int and type(row.default) is float and abs(value) < 2**53:
             value = float(value)
-    return value if type(value) is type(row.default) else None
+    return value if type(value) is row.value_type else None
 
 
 def _configured_sizes(parsed: ParsedConfig, mla: bool) -> dict[str, Any]:

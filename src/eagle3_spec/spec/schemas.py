@@ -11,6 +11,7 @@ DRAFT_2020_12 = "https://json-schema.org/draft/2020-12/schema"
 PROFILES = ("kimi-k2-instruct",)
 NAMES = (
     *("config/v1", "config/v2", "speculators/v1", "tensors/v1"),
+    *("dflash/v1", "dflash-speculators/v1", "dflash-tensors/v1"),
     *(f"profiles/{name}" for name in PROFILES),
     *("report/v1", "probe/v1", "inspect/v1", "launch/v1", "fix/v1", "diff/v1"),
     *("ranking/v1", "vocab/v1", "estimate/v1"),

@@ -15,6 +15,7 @@ from eagle3_spec.spec.paths import ConfigPath
 Affects = Literal["tensors", "inputs", "computation"]
 DEFAULT_THETA = 10000.0
 DEFAULT_CONTEXT = 2048
+DRAFT_TOKENS = 3
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Setting:
     """A module to which this setting adds a bias. A release supports the setting if its facts list that bias."""
     first_key_decides: bool = False
     """Whether the first key that is present wins, even if its value is the default."""
+    is_token_id: bool = False
+    """Whether the value is a token id. Such a setting can be 0, and its default is None."""
+
+    @property
+    def value_type(self) -> type:
+        return int if self.is_token_id else type(self.default)
 
 
 def setting(default: Any, *keys: str, **columns: Any) -> Any:
@@ -82,7 +89,7 @@ class DecoderSettings:
 
     @classmethod
     def tensor_flags(cls) -> list[str]:
-        return [row.name for row in cls.field_settings() if row.affects == "tensors"]
+        return [row.name for row in cls.field_settings() if row.affects == "tensors" and row.value_type is bool]
 
     @classmethod
     def layer_flags(cls) -> list[str]:

@@ -84,6 +84,7 @@ class TargetSpec:
     rope_scaling: str | None
     """The scaling type, such as yarn. None if RoPE is not scaled."""
     token_ids: dict[str, frozenset[int]]
+    padding_ids: frozenset[int]
     output: OutputStage
     tied: bool
     """Whether tie_word_embeddings is true."""
@@ -140,6 +141,7 @@ def target_spec(config: dict[str, Any], side_settings: dict[str, Any] | None = N
         rope_theta=_positive_number(rope_settings(text).get("rope_theta")) or _positive_number(text.get("rope_theta")),
         rope_scaling=None if scaling_type in ("default", "mrope") else scaling_type,
         token_ids={key: token_set(text.get(key)) for key in ("bos_token_id", "eos_token_id")},
+        padding_ids=token_set(text.get("pad_token_id")),
         output=_output_stage(text, hidden_size),
         tied=bool(text.get("tie_word_embeddings")),
         may_be_tied=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings", not quantisation)),

@@ -1,8 +1,8 @@
 """What a SpecForge training state records about its run, and how to compare a config file with that record."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
@@ -26,6 +26,8 @@ class TrainingRecord:
     layer_ids: tuple[int, ...] | None = None
     """The aux layer ids that SpecForge gave to SGLang. Only a run that captures while it trains records them."""
     dtype: str | None = None
+    settings: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)
+    """The numbers and lists of numbers at the top level of the state, such as dflash_mask_token_id."""
 
     def matches_config(self, raw: bytes, config: dict[str, Any]) -> bool:
         """Return whether the run was started with this file. `raw` is its content, and `config` is its parsed JSON."""

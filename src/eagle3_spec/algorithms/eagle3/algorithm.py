@@ -14,6 +14,7 @@ from eagle3_spec.algorithms.eagle3.spec import TOP_LEVEL_IDS, Eagle3Spec, as_eag
 from eagle3_spec.algorithms.eagle3.taps import could_be_default, default_taps, ids_for_taps
 from eagle3_spec.algorithms.eagle3.tensors import NAMES, tensor_rows
 from eagle3_spec.report.validation import Contract
+from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
 from eagle3_spec.spec.config.parse import ParsedConfig, violations_of
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.paths import ConfigPath
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 class Eagle3(Algorithm):
     name = "eagle3"
     title = "EAGLE-3"
+    article = "an"
+    schema = "config/v2"
     how_to_recognise = (
         "An EAGLE-3 draft has LlamaForCausalLMEagle3 or draft_vocab_size in its config, and hidden_norm in its weights."
     )
@@ -41,7 +44,9 @@ class Eagle3(Algorithm):
     classes = PORTABLE_CLASSES
     taps_key = TOP_LEVEL_IDS
     informational_keys = ("step_num", "target_model_type")
-    explicit_settings = ("norm_before_residual",)
+    model_types = DRAFT_MODEL_TYPES
+    has_default_taps = True
+    has_speedup_measurements = True
     gguf = GGUF_ARCHITECTURE
 
     unsupported_structure = staticmethod(identity.unsupported_structure)
@@ -76,6 +81,9 @@ class Eagle3(Algorithm):
 
     def recorded_taps(self, record: TrainingRecord, target: TargetSpec | None) -> Taps | None:
         return specforge.recorded_taps(record.layer_ids, target) if record.layer_ids else None
+
+    def explicit_keys(self, spec: DraftSpec, taps: Taps | None) -> Iterable[tuple[ConfigPath, Any]]:
+        return [(("norm_before_residual",), as_eagle3(spec).norm_before_residual)]
 
     def contract(self, draft: Checkpoint) -> Contract:
         parsed = draft.parsed

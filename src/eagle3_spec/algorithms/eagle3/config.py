@@ -1,14 +1,13 @@
 """The models of an EAGLE-3 config: the standard config (schema v2), and the nested config that speculators writes."""
 
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any, Literal
 
 from eagle3_spec.algorithms.eagle3.spec import Eagle3Settings
 from eagle3_spec.spec.config import fields as f
 from eagle3_spec.spec.config.fields import ConfigModel, description_of, optional, required
 from eagle3_spec.spec.config.models import DraftConfig, DraftFields, LayerConfig
 from eagle3_spec.spec.config.parse import ParsedConfig
+from eagle3_spec.spec.config.speculators import SpeculatorsSettings
 
 PORTABLE_CLASSES = {
     "llama": "LlamaForCausalLMEagle3",
@@ -90,35 +89,6 @@ class ConfigV2(Eagle3Fields, DraftConfig):
 
 TOP_LEVEL_KEYS = (*Eagle3Fields.model_fields, "architectures", "dtype", "torch_dtype")
 """The keys that a speculators config has at its top level, instead of in transformer_layer_config."""
-
-
-class Verifier(ConfigModel):
-    """The target that the draft was trained for."""
-
-    name_or_path: str | None = optional(
-        "The target's id on the Hugging Face Hub. A local path works only on the machine that has it."
-    )
-    architectures: Annotated[list[str], Field(max_length=16)] | None = optional("The target's model classes.")
-
-
-class ProposalMethod(ConfigModel):
-    """One method of proposing draft tokens."""
-
-    proposal_type: str = optional("The method's name.", "greedy")
-    speculative_tokens: f.Size = required(
-        "The number of tokens that the draft proposes before the target verifies them."
-    )
-
-
-class SpeculatorsSettings(ConfigModel):
-    """The `speculators_config` object."""
-
-    algorithm: str = optional("The drafting algorithm.", "eagle3")
-    proposal_methods: Annotated[list[ProposalMethod], Field(max_length=64)] = required(
-        "The methods of proposing draft tokens. vLLM uses the first one."
-    )
-    default_proposal_method: str = optional("The proposal_type to use by default.", "greedy")
-    verifier: Verifier = required("The target model.")
 
 
 class SpeculatorsConfig(Eagle3Fields):

@@ -8,7 +8,7 @@ from eagle3_spec.algorithms.eagle3.formats import GGUF_ARCHITECTURE, format_of
 from eagle3_spec.algorithms.eagle3.tensors import NAMES
 from eagle3_spec.facts.releases import load_release
 from eagle3_spec.spec.config import gguf
-from eagle3_spec.spec.config.formats import class_name, is_speculators
+from eagle3_spec.spec.config.formats import class_name, is_speculators, type_labels
 from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
 from eagle3_spec.spec.paths import lookup
 from eagle3_spec.spec.tensor_names import layer_of
@@ -19,15 +19,11 @@ _FULL_MODEL = "a full model, such as the target"
 _EAGLE_1 = "an EAGLE-1 or EAGLE-2 draft"
 OTHER_DRAFTS = {
     "medusa": "a set of Medusa heads",
-    "dspark": "a DSpark draft",
-    "dflash": "a DFlash draft",
     "mtp|nextn": "a multi-token prediction (MTP) head",
     "eagle[4-9]": "a draft of a later EAGLE generation",
     "mlp_?speculator|^mlp$": "an MLP speculator",
 }
 """The other kinds of draft model. Each has a regular expression for its class or model_type, and a description."""
-OTHER_DRAFT_KEYS = {"medusa_num_heads": "medusa", "markov_rank": "dspark", "dflash_config": "dflash"}
-"""The config keys that only another kind of draft model has, each with that kind's key in `OTHER_DRAFTS`."""
 EAGLE3_KEYS = ("draft_vocab_size", "eagle_config", "eagle_aux_hidden_state_layer_ids")
 
 # Older releases of SpecForge, TorchSpec and AngelSlim wrote these names for the Llama layer and the MLA layer.
@@ -43,29 +39,20 @@ def other_model_kind(config: dict[str, Any], tensors: Tensors) -> str | None:
     """Describe the kind of model that the files seem to be, or return None if they are an EAGLE-3 draft."""
     if (architecture := config.get(gguf.ARCHITECTURE)) is not None:
         return _kind_from_gguf(str(architecture))
-    labels = _type_labels(config)
-    if not _claims_eagle3(labels):
-        labels += [label for key, label in OTHER_DRAFT_KEYS.items() if config.get(key)]
+    labels = type_labels(config)
+    if config.get("medusa_num_heads") and not _claims_eagle3(labels):
+        labels.append("medusa")
     if kind := _other_draft_kind(labels):
         return kind
     if config.get("speculators_model_type") == "eagle":
         return _EAGLE_1
     names = {NAMES.split(name).canonical for name in tensors}
-    # DFlash has its hidden_norm outside the layers, and EAGLE-3 has it inside.
-    if "hidden_norm.weight" in tensors and "block_size" in config:
-        return OTHER_DRAFTS["dflash"]
     if any(name.endswith("hidden_norm.weight") or name in ("d2t", "t2d") for name in names):
         return None
     if description := _kind_from_tensors(names, tensors):
         return description
     claims_eagle3 = _claims_eagle3(labels) or is_speculators(config) or any(key in config for key in EAGLE3_KEYS)
     return None if claims_eagle3 else _kind_from_layer_count(config)
-
-
-def _type_labels(config: dict[str, Any]) -> list[str]:
-    """Return the config's class name, model_type and speculators_model_type, in lower case."""
-    labels = [class_name(config), config.get("model_type"), config.get("speculators_model_type")]
-    return [label.lower() for label in labels if isinstance(label, str)]
 
 
 def _kind_from_gguf(name: str) -> str | None:
@@ -111,7 +98,7 @@ def unsupported_structure(config: dict[str, Any], tensors: Tensors) -> str | Non
 
     The text completes the sentence "This is an EAGLE-3 variant with ...".
     """
-    labels = " ".join(_type_labels(config))
+    labels = " ".join(type_labels(config))
     steps = lookup(config, ("eagle_config", "parallel_draft_step"))
     has_parallel_steps = isinstance(steps, int) and steps > 1
     has_parallel_tensors = any("mask_hidden" in name or "parallel_draft_heads" in name for name in tensors)

@@ -13,23 +13,23 @@ from eagle3_spec.algorithms.eagle3.taps import (
     with_taps,
 )
 from eagle3_spec.algorithms.eagle3.training_steps import (
-    specforge_steps,
-    speculators_steps,
     torchspec_cautions,
     torchspec_steps,
 )
-from eagle3_spec.algorithms.training import Choice, Config, Reference, Trainer
+from eagle3_spec.algorithms.training import Choice, Config, Reference, Trainer, speculators_header
+from eagle3_spec.algorithms.training_steps import specforge_steps, speculators_steps
+from eagle3_spec.algorithms.training_taps import check_taps, lowest_tap, nearest_valid_taps, scaled_taps, taps_choice
 from eagle3_spec.errors import UsageError
 from eagle3_spec.facts.releases import known_versions, load_release
 from eagle3_spec.spec.config.formats import LAYER_KEY
 from eagle3_spec.spec.draft import Taps, ascending, shifted
+from eagle3_spec.spec.settings import DRAFT_TOKENS
 from eagle3_spec.spec.target import TargetSpec
-from eagle3_spec.wording import count, listing, show
+from eagle3_spec.wording import count, show
 
 if TYPE_CHECKING:
     from eagle3_spec.checkpoint.target import Target
 
-_LAYERS_AFTER_LAST_TAP = 3  # the last default tap is N − 3
 _SPECULATORS_KEYS = (*TOP_LEVEL_KEYS, "embed_requires_grad")
 _MAX_LAYERS = 1000
 
@@ -44,42 +44,20 @@ def _choose_taps(
         taps, reason = _taps_like(reference, target, trainer)
     else:
         taps, reason = _usual_taps(target)
-    _check_taps(taps, target, trainer)
-    explanation = f"the draft reads the target after {listing(taps, len(taps))} of its {target.layers} layers"
-    taps_choice = Choice({IDS_KEY: list(taps)}, reason, f"taps {show(taps)} ({explanation})")
+    check_taps(taps, target, trainer)
+    choice = taps_choice(IDS_KEY, taps, reason, target)
     if trainer.sglang_version:
-        return [taps_choice, _eagle_config_ids(taps, target, reference, trainer)]
-    return [taps_choice]
-
-
-def _lowest_tap(target: TargetSpec) -> int:
-    """Return the first tap after the layers in which a vision model adds image features."""
-    return target.early_vision_layers + 1
-
-
-def _nearest_valid_taps(preferred: Taps, target: TargetSpec) -> Taps:
-    """Return the closest taps that are distinct, and that lie after any image features and before the last layer."""
-    lowest = _lowest_tap(target)
-    if target.layers - lowest < len(preferred):
-        raise UsageError(
-            f"The target has {count(target.layers, 'layer')}, but {len(preferred)} taps need at least "
-            f"{lowest + len(preferred)}. Give fewer taps with --taps, and add --trainer speculators."
-        )
-    taps: list[int] = []
-    for index, tap in enumerate(preferred):
-        highest = target.layers - (len(preferred) - index)  # leave room for the remaining taps
-        taps.append(min(max(tap, lowest), highest))
-        lowest = taps[-1] + 1
-    return tuple(taps)
+        return [choice, _eagle_config_ids(taps, target, reference, trainer)]
+    return [choice]
 
 
 def _usual_taps(target: TargetSpec) -> tuple[Taps, str]:
     """Return the engines' default taps, adjusted to this target if necessary, and the reason to show."""
     default = default_taps(target)
-    taps = _nearest_valid_taps(default, target)
+    taps = nearest_valid_taps(default, target)
     if taps == default:
         return taps, "the engines' default"
-    if taps[0] == _lowest_tap(target) > default[0]:
+    if taps[0] == lowest_tap(target) > default[0]:
         return taps, "the engines' default, but starting after the layers that add image features"
     return taps, "as close to the engines' default as a target with so few layers allows"
 
@@ -103,29 +81,7 @@ def _taps_like(reference: Reference, target: TargetSpec, trainer: Trainer) -> tu
     if why_default:
         taps, reason = _usual_taps(target)
         return taps, f"{reason}, because {why_default}"
-
-    has_same_sizes = (spec.target_hidden_size, spec.vocab_size) == (target.hidden_size, target.vocab_size)
-    fits_target = reference_taps[0] >= _lowest_tap(target) and target.layers // 2 < reference_taps[-1] < target.layers
-    if has_same_sizes and fits_target:
-        return reference_taps, f"copied from {name}, whose target has the same hidden size and vocabulary size"
-    # A draft's config does not record its target's number of layers, so estimate that from the last tap.
-    assumed_layers = reference_taps[-1] + _LAYERS_AFTER_LAST_TAP
-    scaled = tuple(round(tap * target.layers / assumed_layers) for tap in reference_taps)
-    reason = f"scaled from {show(reference_taps)} in {name}, assuming that its target has {assumed_layers} layers"
-    return _nearest_valid_taps(scaled, target), reason
-
-
-def _check_taps(taps: Taps, target: TargetSpec, trainer: Trainer) -> None:
-    # A tap after the last layer is not allowed: trainers and engines disagree on whether it includes the final norm.
-    if taps[0] < 1 or taps[-1] >= target.layers:
-        raise UsageError(
-            f"The taps must be between 1 and {target.layers - 1} for a target with {target.layers} layers, but they "
-            f"are {show(taps)}. Choose other taps with --taps."
-        )
-    if trainer.tap_count not in (None, len(taps)):
-        raise UsageError(
-            f"{trainer.title} needs exactly {trainer.tap_count} taps. Give that many, or use --trainer speculators."
-        )
+    return scaled_taps(reference_taps, reference, target)
 
 
 def _eagle_config_ids(taps: Taps, target: TargetSpec, reference: Reference | None, trainer: Trainer) -> Choice:
@@ -190,17 +146,8 @@ def _speculators_layer(values: Config) -> Config:
 
 
 def _speculators_config(values: Config, target: "Target") -> Config:
-    hub = target.location.hub
-    target_name = hub.repo if hub and not hub.file else None  # a subfolder has no Hub id
     return {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
-            "verifier": {"architectures": [target.spec.architecture], "name_or_path": target_name},
-        },
+        **speculators_header("Eagle3DraftModel", "eagle3", DRAFT_TOKENS, target),
         "norm_before_residual": False,  # always written, because vLLM and speculators have different defaults
         **{key: value for key, value in values.items() if key in _SPECULATORS_KEYS},
         "tie_word_embeddings": False,

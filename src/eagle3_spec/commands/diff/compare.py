@@ -55,6 +55,9 @@ def _open(location: Location) -> CheckResult:
 def _compare(result_a: CheckResult, result_b: CheckResult, fail_on: FailOn, progress: Progress) -> Comparison:
     a = result_a.draft
     b = result_b.draft
+    if a.algorithm.spec_class is not b.algorithm.spec_class:
+        kinds = f"{a.location.label} is {a.algorithm.a_draft}, and {b.location.label} is {b.algorithm.a_draft}"
+        raise CannotCheckError(printable(f"{kinds}. diff cannot compare them. Use `eagle3-spec inspect A B` instead."))
     has_weights = not (a.location.is_config_only or b.location.is_config_only)
     pair = _measure_weights(a, b, progress) if has_weights else Pair(a, b)
     settings = setting_changes(a.from_weights, b.from_weights)

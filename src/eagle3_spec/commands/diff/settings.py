@@ -55,7 +55,8 @@ def _changed_computation(a: DraftSpec, b: DraftSpec) -> dict[str, tuple[Any, Any
     in_a = a.computation(a.rope.max_length)
     in_b = b.computation(b.rope.max_length)
     changed = differences(in_a, in_b)
-    values = {name: (in_a[name], in_b[name]) for name in changed if name not in {*_DERIVED_FROM_ROPE, "taps"}}
+    names = [name for name in changed if name not in {*_DERIVED_FROM_ROPE, "taps"}]
+    values = {name: (_as_json(in_a[name]), _as_json(in_b[name])) for name in names}
     if "sliding_window" in values:
         values["sliding_window"] = next(iter(a.windows.values()), None), next(iter(b.windows.values()), None)
         if a.windows and b.windows and a.num_hidden_layers == b.num_hidden_layers:
@@ -64,6 +65,10 @@ def _changed_computation(a: DraftSpec, b: DraftSpec) -> dict[str, tuple[Any, Any
         # If only rope_theta changed, A's and B's rope_scaling are equal, and the caller drops this entry.
         values["rope_scaling"] = _rope_scaling(a), _rope_scaling(b)
     return values
+
+
+def _as_json(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _layer_types(spec: DraftSpec) -> list[str]:
@@ -193,7 +198,7 @@ def _lost_id_lists(a: DraftSpec, b: DraftSpec) -> Iterator[Finding]:
     """Yield a finding for each engine whose list of aux layer ids B has lost, although another list remains."""
     if b.trainer_format.is_speculators or not b.ids.keys() < a.ids.keys():
         return
-    for engine in map(engine_for, DEFAULT_ENGINES):
+    for engine in (engine_for(key, a.algorithm) for key in DEFAULT_ENGINES):
         path = engine.ids_path
         if path and path in a.ids and path not in b.ids:
             yield TAPS_LOST.finding(

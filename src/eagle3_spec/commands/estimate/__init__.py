@@ -193,6 +193,13 @@ def _read_draft(source: SourceLike, target: Target) -> tuple[str, DraftSpec, lis
     if result.draft.parameters is None:
         cause = next((error.finding.message for error in result.errors), result.report.incomplete or "")
         raise CannotCheckError(printable(f"The sizes of {label} cannot be read. {cause} Run `eagle3-spec validate`."))
+    if not (algorithm := result.draft.algorithm).has_speedup_measurements:
+        raise CannotCheckError(
+            printable(
+                f"{label} is {algorithm.a_draft}. estimate was fitted only to measurements of EAGLE-3 drafts, so it "
+                "cannot predict this speed-up. Measure it on your server. `eagle3-spec probe` gives the accept length."
+            )
+        )
     rules = dict.fromkeys(error.finding.rule for error in result.draft_errors)
     note = f"The draft's config has errors ({listing(rules)}), so it may not run at all. Run `eagle3-spec validate`."
     return label, result.draft.from_config, [note] if rules else []

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from eagle3_spec.commands.arguments import check_range
-from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.errors import UsageError
 from eagle3_spec.report.probe import ProbeReport
+from eagle3_spec.spec.settings import DRAFT_TOKENS
 
 _BISECTIONS = 40
 

@@ -46,6 +46,8 @@ def taps_to_write(rewrite: Rewrite) -> Taps | None:
         if len(requested) != (needed := tap_count_in_weights(draft)):
             raise Refusal(f"--taps lists {len(requested)} layers, but the draft reads {needed} aux hidden states.")
         return requested
+    if spec.uses_default_taps and not spec.algorithm.has_default_taps:
+        raise Refusal(f"The config does not say which target layers the draft reads. {ASK_FOR_TAPS}")
     if not spec.uses_taps or all(_reads_correct_taps(engine, draft) for engine in rewrite.engines):
         return spec.taps
     if spec.taps_ambiguity:
@@ -81,8 +83,8 @@ def fix_config(rewrite: Rewrite, taps: Taps | None) -> None:
         rewrite.changes.append("config.json rewritten as plain UTF-8 JSON (a repeated key keeps its last value)")
     _fix_errors(rewrite)
     is_speculators_config = draft.from_weights.trainer_format.is_speculators
-    if is_speculators_config and not all(_builds_correct_model(engine, draft, taps) for engine in rewrite.engines):
-        _convert_to_standard_config(rewrite)
+    if is_speculators_config and not all(_can_keep_format(engine, draft, taps) for engine in rewrite.engines):
+        _convert_to_standard_config(rewrite, taps)
     if rewrite.requested_taps:
         _write_requested_taps(rewrite, rewrite.requested_taps)
     for engine in rewrite.engines:
@@ -126,8 +128,10 @@ def _remove_sliding_window(rewrite: Rewrite, reason: str) -> None:
         rewrite.set(("use_sliding_window",), False, reason)
 
 
-def _builds_correct_model(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
+def _can_keep_format(engine: Engine, draft: Checkpoint, taps: Taps | None) -> bool:
     """Return whether the engine builds the trained model from the config in its present format."""
+    if engine.prefers_standard_config:
+        return False
     flags = engine.needed_flags(draft, Flags())
     try:
         in_engine = engine.build(draft, flags)
@@ -137,7 +141,7 @@ def _builds_correct_model(engine: Engine, draft: Checkpoint, taps: Taps | None) 
     return in_engine.tap_count == tap_count and not any(setting_issues(engine, draft, in_engine, flags))
 
 
-def _convert_to_standard_config(rewrite: Rewrite) -> None:
+def _convert_to_standard_config(rewrite: Rewrite, taps: Taps | None) -> None:
     """Convert a speculators config to a standard config, which has the layer's settings at the top level.
 
     The keys that speculators ignores are dropped, because they would take effect in a standard config.
@@ -157,8 +161,8 @@ def _convert_to_standard_config(rewrite: Rewrite) -> None:
     }
     rewrite.changes.append(f"speculators config → standard config (the keys in {LAYER_KEY} move to the top level)")
     rewrite.set(("architectures",), [spec.portable_class], _CLASS_REASON)
-    for name in spec.algorithm.explicit_settings:
-        rewrite.set((name,), getattr(spec, name), "so that every engine uses the trained value")
+    for path, value in spec.algorithm.explicit_keys(spec, taps):
+        rewrite.set(path, value, "so that every engine uses the trained value")
 
 
 def _write_requested_taps(rewrite: Rewrite, taps: Taps) -> None:
@@ -181,7 +185,9 @@ def _write_implied_settings(rewrite: Rewrite, taps: Taps | None) -> None:
     if theta_was_implied and "rope_theta" in new.defaulted:
         rewrite.set(("rope_theta",), old.rope.theta, f"{old.trainer_format.title} always trains with this value")
     if taps and new.taps != taps:
-        rewrite.set(old.algorithm.taps_key, list(taps), "so that the config still gives the trained taps")
+        path = old.algorithm.taps_key
+        ids = old.algorithm.ids_for_taps(new, rewrite.draft.target, path, taps)
+        rewrite.set(path, list(ids or ()), "so that the config still gives the trained taps")
 
 
 def _remove_local_paths(rewrite: Rewrite) -> None:

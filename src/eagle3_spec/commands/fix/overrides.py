@@ -42,8 +42,11 @@ def check_settings(settings: SettingValues) -> None:
         if key not in SETTABLE:
             did_you_mean = suggestion(str(key), SETTABLE)
             raise UsageError(f"fix cannot set {clip(repr(key))}.{did_you_mean} It sets only {listing(SETTABLE, 10)}.")
-        value_type = type(_SETTINGS[key].default)
-        if value_type is int:
+        value_type = _SETTINGS[key].value_type
+        if _SETTINGS[key].is_token_id:
+            if type(value) is not int or value < 0:
+                raise UsageError(f"{key} must be a token id, which is an integer from 0, not {clip(repr(value))}.")
+        elif value_type is int:
             check_positive(key, value)
         elif value_type is bool and type(value) is not bool:
             raise UsageError(f"{key} must be true or false, not {clip(repr(value))}.")
@@ -66,7 +69,11 @@ def with_settings(location: Location, settings: SettingValues) -> tuple[Location
         for trained in draft.trained_values
     ]
     for key, requested in settings.items():
-        value = type(_SETTINGS[key].default)(requested)  # for example, rope_theta 10000 becomes a float
+        if key not in draft.algorithm.settings:
+            raise UsageError(
+                f"{location.label} is {draft.algorithm.a_draft}, which has no setting {key}. Remove it from --set."
+            )
+        value = _SETTINGS[key].value_type(requested)  # for example, rope_theta 10000 becomes a float
         for path in _paths_of_setting(draft, key):
             if (old := lookup(config, path)) != value:
                 config = replaced(config, path, value)

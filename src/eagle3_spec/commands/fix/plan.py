@@ -124,10 +124,10 @@ def _start_rewrite(result: CheckResult, engines: tuple[str, ...], requested_taps
     """Return a `Rewrite` that still has the source's config and tensors."""
     draft = result.draft
     # For a version that is not known, the copy must work in the known releases before and after it.
-    releases = [release for key in engines for release in engine_for(key).neighbours]
+    releases = [release for key in engines for release in engine_for(key, draft.algorithm).neighbours]
     for release in releases:
-        if release.algorithm != draft.algorithm.name:
-            raise Refusal(f"eagle3-spec does not know how {release.title} loads {draft.algorithm.title} drafts.")
+        if not release.can_check(draft.algorithm):
+            raise Refusal(f"eagle3-spec does not know how {release.label} loads {draft.algorithm.title} drafts.")
     return Rewrite(
         draft=draft,
         engines=releases,

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from eagle3_spec.algorithms import DEFAULT_ALGORITHM
+from eagle3_spec.algorithms import ALGORITHMS, DEFAULT_ALGORITHM, algorithm_named
+from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.algorithms.training import Reference, Trainer
 from eagle3_spec.checkpoint.target import Target, open_target
 from eagle3_spec.commands.arguments import check_choice, check_positive, checked_taps
@@ -24,6 +25,7 @@ from eagle3_spec.wording import printable, suggestion
 
 # The settings of a plain one-layer Llama draft. Every new config starts from these.
 _PLAIN_DRAFT = {"num_hidden_layers": 1, "hidden_act": "silu", "attention_bias": False, "tie_word_embeddings": False}
+ALGORITHM_NAMES = tuple(algorithm.name for algorithm in reversed(ALGORITHMS))
 ATTENTION_KINDS = ("standard", "mla")
 
 
@@ -60,11 +62,12 @@ def draft_config(
     *,
     attention: str | None = None,
     settings: Mapping[str, Any] | None = None,
+    algorithm: str | None = None,
 ) -> dict[str, Any]:
     """Create the config for training a new draft for a target.
 
     The config is written so that the trainer and the engines interpret it in the same way, and it is validated against
-    the target. By default it describes a one-layer Llama draft whose sizes follow the target's. The command
+    the target. By default it describes a one-layer EAGLE-3 draft whose sizes follow the target's. The command
     `eagle3-spec init` creates the same config, and also explains each choice and prints the next commands.
 
     Each caution that the command prints, such as an engine that will not serve the draft, is a `UserWarning` here.
@@ -82,6 +85,8 @@ def draft_config(
             trains. The default is `standard`, unless `like` has MLA and the trainer supports it.
         settings: Config values that replace the chosen ones, such as `{"num_key_value_heads": 4}`. A setting that the
             trainer would ignore is refused.
+        algorithm: `eagle3`, `dflash` or `dspark`. The default is the algorithm of `like`, or else `eagle3`. A DFlash or
+            DSpark draft gets five layers, five taps and the full vocabulary by default.
 
     Returns:
         The contents of `config.json`.
@@ -90,7 +95,8 @@ def draft_config(
         UsageError: An argument is invalid, `target` or `like` does not exist, or no valid config can be made from them.
         CannotCheckError: The Hub could not be reached.
     """
-    proposal = propose(target, like, trainer, draft_vocab_size, taps, attention, {} if settings is None else settings)
+    settings = {} if settings is None else settings
+    proposal = propose(target, like, trainer, draft_vocab_size, taps, attention, settings, algorithm)
     for caution in proposal.cautions:
         warnings.warn(printable(caution), stacklevel=2)
     return proposal.config
@@ -104,15 +110,18 @@ def propose(
     taps: Sequence[int] | None,
     attention: str | None,
     settings: Mapping[str, Any],
+    algorithm: str | None = None,
 ) -> Proposal:
     """Return the config that `draft_config` describes, together with its explanations."""
     check_choice("trainer", trainer, tuple(DEFAULT_ALGORITHM.trainers))
+    check_choice("algorithm", algorithm, (None, *ALGORITHM_NAMES))
     check_choice("attention", attention, (None, *ATTENTION_KINDS))
     requested_taps = checked_taps(taps)
-    chosen_trainer = DEFAULT_ALGORITHM.trainers[trainer]
     reference = None if like is None else _open_reference(like)
-    is_mla = _uses_mla(attention, reference, chosen_trainer)
-    requested = checked_settings(settings, chosen_trainer, is_mla)
+    chosen_algorithm = _choose_algorithm(algorithm, trainer, reference)
+    chosen_trainer = chosen_algorithm.trainers[trainer]
+    is_mla = _uses_mla(attention, reference, chosen_trainer, chosen_algorithm)
+    requested = checked_settings(settings, chosen_trainer, chosen_algorithm, is_mla)
     if draft_vocab_size is not None and requested.get("draft_vocab_size", draft_vocab_size) != draft_vocab_size:
         raise UsageError("--draft-vocab-size and --set draft_vocab_size give different sizes. Remove one of them.")
     draft_vocab_size = requested.pop("draft_vocab_size", draft_vocab_size)
@@ -128,6 +137,7 @@ def propose(
         requested["rope_scaling"] = requested_scaling(requested["rope_scaling"], target_spec, is_mla)
 
     choices = choose_settings(target_spec, target_config, reference, chosen_trainer, draft_vocab_size, is_mla)
+    choices += chosen_trainer.choose_own_settings(target_spec, reference)
     choices = with_requested(choices, requested, chosen_trainer)
     choices += chosen_trainer.choose_taps(target_spec, requested_taps, reference, chosen_trainer)
     values = _PLAIN_DRAFT | {key: value for choice in choices for key, value in choice.values.items()}
@@ -154,9 +164,24 @@ def propose(
     )
 
 
-def _uses_mla(attention: str | None, reference: Reference | None, trainer: Trainer) -> bool:
+def _choose_algorithm(name: str | None, trainer: str, reference: Reference | None) -> Algorithm:
+    algorithm = reference.spec.algorithm if reference and name is None else algorithm_named(name)
+    if reference and not isinstance(reference.spec, algorithm.spec_class):
+        kind = reference.spec.algorithm.a_draft
+        raise UsageError(
+            printable(f"{reference.name} is {kind}, so {algorithm.a_draft} cannot copy it. Remove --like.")
+        )
+    if trainer not in algorithm.trainers:
+        trainers = " or ".join(algorithm.trainers)
+        raise UsageError(f"init cannot write {algorithm.a_draft}'s config for {trainer}. Use --trainer {trainers}.")
+    return algorithm
+
+
+def _uses_mla(attention: str | None, reference: Reference | None, trainer: Trainer, algorithm: Algorithm) -> bool:
     if attention == "mla" and not trainer.trains_mla:
-        others = " or ".join(name for name, other in DEFAULT_ALGORITHM.trainers.items() if other.trains_mla)
+        others = " or ".join(name for name, other in algorithm.trainers.items() if other.trains_mla)
+        if not others:
+            raise UsageError(f"eagle3-spec does not support {algorithm.a_draft} with MLA. Remove --attention.")
         raise UsageError(f"{trainer.title} cannot train a draft with MLA. Add --trainer {others}.")
     if attention is None:
         return trainer.trains_mla and reference is not None and reference.spec.mla

@@ -85,6 +85,12 @@ def _draft_vocab_size(
 ) -> Choice:
     if requested and requested > target.vocab_size:
         raise UsageError(f"The target has only {target.vocab_size:,} tokens. Choose a smaller draft vocabulary.")
+    if trainer.needs_full_vocabulary:
+        if requested not in (None, target.vocab_size):
+            raise UsageError(
+                f"{trainer.title} trains this kind of draft only with the full vocabulary. Use --trainer speculators."
+            )
+        return Choice({"draft_vocab_size": target.vocab_size}, str(trainer.full_vocabulary_reason))
     if requested:
         size = requested
         reason = "as requested"
@@ -133,6 +139,7 @@ def _reference_options(reference: Reference, trainer: Trainer, is_mla: bool) -> 
         options.pop("mla", None)
     if spec.num_hidden_layers > 1:
         options["num_hidden_layers"] = spec.num_hidden_layers
+    options = {key: value for key, value in options.items() if key not in (*trainer.own_settings, *trainer.fixed_flags)}
     kept = {key: value for key, value in options.items() if key in trainer.options}
     conflicting = [key for key in trainer.exclusive_options if key in kept]
     for key in conflicting[1:]:  # the trainer supports only one of these at a time

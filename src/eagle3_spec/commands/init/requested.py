@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from eagle3_spec.algorithms import DEFAULT_ALGORITHM
+from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.algorithms.training import Choice, Config, Trainer
 from eagle3_spec.commands.inmemory import as_json
 from eagle3_spec.errors import UsageError
 from eagle3_spec.spec.draft import MLA_SIZES, STANDARD_ATTENTION_SIZES
+from eagle3_spec.spec.paths import ABSENT
 from eagle3_spec.wording import clip, listing, printable, suggestion
 
 # Every trainer obeys these keys.
@@ -21,12 +22,9 @@ _NOT_SETTABLE = {
     **dict.fromkeys(("mla", "architectures", "model_type"), "follows from the kind of attention. Use --attention"),
     "rope_parameters": "is written as rope_theta and rope_scaling. Set those instead",
 }
-# The default values of the settings. Requesting one of them changes nothing, whatever the trainer.
-_DEFAULT_VALUES = {name: setting.default for name, setting in DEFAULT_ALGORITHM.settings.items()}
-_DEFAULT_VALUES |= {"num_hidden_layers": 1}
 
 
-def checked_settings(settings: object, trainer: Trainer, is_mla: bool) -> Config:
+def checked_settings(settings: object, trainer: Trainer, algorithm: Algorithm, is_mla: bool) -> Config:
     """Return the settings to write. Refuse any that the trainer ignores, or interprets differently from the engines."""
     if not isinstance(settings, Mapping):
         raise UsageError(f"settings must be a mapping, such as {{'rope_theta': 10000}}, not {clip(repr(settings))}.")
@@ -35,22 +33,27 @@ def checked_settings(settings: object, trainer: Trainer, is_mla: bool) -> Config
     for key, value in as_json(settings).items():
         if key in accepted:
             values[key] = value
-        elif key in trainer.misread_settings or key in _NOT_SETTABLE or not _is_default_value(key, value):
-            raise UsageError(printable(_refusal(key, trainer, accepted)))
+        elif (
+            key in trainer.misread_settings
+            or key in _NOT_SETTABLE
+            or _default_values(algorithm).get(key, ABSENT) != value
+        ):
+            raise UsageError(printable(_refusal(key, trainer, algorithm, accepted)))
     if len(conflicting := [key for key in trainer.exclusive_options if values.get(key)]) > 1:
         raise UsageError(f"{trainer.title} cannot combine {listing(conflicting)}. Set only one of them.")
     return values
 
 
 def _options(trainer: Trainer) -> tuple[str, ...]:
-    return *trainer.options, *trainer.options_on_request
+    return *trainer.options, *trainer.options_on_request, *trainer.own_settings
 
 
-def _is_default_value(key: str, value: object) -> bool:
-    return key in _DEFAULT_VALUES and value == _DEFAULT_VALUES[key]
+def _default_values(algorithm: Algorithm) -> Config:
+    """Return the default values of the settings. Requesting one of them changes nothing, whatever the trainer."""
+    return {name: setting.default for name, setting in algorithm.settings.items()} | {"num_hidden_layers": 1}
 
 
-def _refusal(key: str, trainer: Trainer, accepted: tuple[str, ...]) -> str:
+def _refusal(key: str, trainer: Trainer, algorithm: Algorithm, accepted: tuple[str, ...]) -> str:
     if key in _NOT_SETTABLE:
         return f"{key} {_NOT_SETTABLE[key]}."
     if "layer_ids" in key or "aux" in key or key == "taps":
@@ -59,8 +62,8 @@ def _refusal(key: str, trainer: Trainer, accepted: tuple[str, ...]) -> str:
         return f"{key} applies only to MLA. Add --attention mla and --trainer torchspec."
     if key in STANDARD_ATTENTION_SIZES:
         return f"MLA ignores {key}. Its sizes are {listing(MLA_SIZES, 5)}."
-    others = [name for name, other in DEFAULT_ALGORITHM.trainers.items() if key in _options(other)]
-    if not others and key not in _DEFAULT_VALUES:
+    others = [name for name, other in algorithm.trainers.items() if key in _options(other)]
+    if not others and key not in _default_values(algorithm):
         known = listing(accepted, len(accepted))
         return f"init cannot set {clip(repr(key))}.{suggestion(key, accepted)} For {trainer.title}, it sets {known}."
     ignores = f"{trainer.title} ignores {key}, so the config would not match the trained weights"

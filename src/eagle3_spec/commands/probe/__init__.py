@@ -15,6 +15,7 @@ The package `server` measures a running server instead.
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ from eagle3_spec.spec.draft import Taps
 from eagle3_spec.wording import listing, show
 
 DTYPES = ("float32", "bfloat16", "float16")
-MAX_STEPS = 16
+MAX_STEPS = 32
 _NEEDS_WEIGHTS = "The probe needs weights. Pass the folders or Hub repositories of the draft and its target."
 
 
@@ -47,7 +48,7 @@ def probe_checkpoint(
     draft_config: SourceLike | None = None,
     prompts: SourceLike | None = None,
     hidden_states: SourceLike | None = None,
-    steps: int = 3,
+    steps: int | None = None,
     diagnose: bool = False,
     min_accept_length: float | None = None,
     device: str = "auto",
@@ -71,7 +72,8 @@ def probe_checkpoint(
         prompts: A UTF-8 text file with one prompt per line, or a chat log or dataset in JSON. The default is a
             built-in set.
         hidden_states: A folder of hidden states that SpecForge or vLLM captured. The target is then not run.
-        steps: The number of tokens to draft in each round.
+        steps: The number of tokens to draft in each round. The default is 3 for EAGLE-3, and a whole block for DFlash
+            and DSpark.
         diagnose: Also search for the taps and the RoPE base that fit the weights best.
         min_accept_length: The report's `ok` is false if the accept length is below this value. It is always false if
             the draft predicts almost nothing. With `hidden_states`, this argument also needs `captured_taps`.
@@ -118,7 +120,7 @@ def probe_checkpoint(
     _require_torch()
     from eagle3_spec.commands.probe.measure import probe_one
 
-    return probe_one(validated, request)
+    return probe_one(validated, _with_steps(request, steps, [validated]))
 
 
 def rank_checkpoints(
@@ -163,7 +165,7 @@ def rank_checkpoints(
     _require_torch()
     from eagle3_spec.commands.probe.measure import probe_several
 
-    reports = probe_several(drafts, request, skip_on_error)
+    reports = probe_several(drafts, _with_steps(request, options.get("steps"), drafts), skip_on_error)
     return Ranking(ok=not unmeasured and all(report.ok for report in reports), reports=reports, unmeasured=unmeasured)
 
 
@@ -182,7 +184,7 @@ def _request(
     diagnose: bool,
     prompts: SourceLike | None = None,
     hidden_states: SourceLike | None = None,
-    steps: int = 3,
+    steps: int | None = None,
     min_accept_length: float | None = None,
     device: str = "auto",
     dtype: str | None = None,
@@ -196,6 +198,7 @@ def _request(
 ) -> Request:
     """Check the arguments, open the target and read the prompts."""
     check_device(device)
+    steps = MAX_STEPS if steps is None else steps  # `_with_steps` sets the default, which depends on the drafts
     _check_numbers(steps, min_accept_length)
     check_choice("dtype", dtype, (None, *DTYPES))
     runs_target = hidden_states is None
@@ -226,6 +229,13 @@ def _request(
         engine=None if engine is None else engine_key(engine),
         progress=progress or no_progress,
     )
+
+
+def _with_steps(request: Request, steps: int | None, drafts: list[CheckResult]) -> Request:
+    """Return the request with the user's number of steps, or else with the smallest default of these drafts."""
+    steps = steps or min([MAX_STEPS, *(validated.draft.default_draft_tokens for validated in drafts)])
+    _check_numbers(steps, request.min_accept_length)
+    return replace(request, steps=steps)
 
 
 def _validate(location: Location, request: Request, ignore: Iterable[str]) -> CheckResult:

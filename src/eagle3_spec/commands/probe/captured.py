@@ -3,7 +3,8 @@
 Below, N is the number of tokens and H is the target's hidden size.
 
 - SpecForge 0.2.0 saves `.ckpt` or `.ckpt.gz` files. They contain input_ids [N], loss_mask [N], aux_hidden_state
-  [1, N, taps × H], and hidden_state [1, N, H], which is the last layer's state after the final norm.
+  [1, N, taps × H], and hidden_state [1, N, H], which is the last layer's state after the final norm. For DFlash
+  and DSpark, the last two are named hidden_states and target_last_hidden_states, and DFlash has no last state.
 - vLLM saves `.safetensors` files. They contain token_ids [N] and hidden_states [N, layers, H].
 - speculators 0.9.0 captures with vLLM, and adds the last layer's state, before the final norm, after the aux hidden
   states. Its loss masks are in a folder of Arrow files that the `datasets` package wrote, with the columns input_ids
@@ -38,6 +39,7 @@ _MAX_FILES = 256
 _MAX_TOKENS = 32_768
 _SUFFIXES = (".ckpt", ".ckpt.gz", ".safetensors")
 _SPECFORGE_KEYS = ("input_ids", "loss_mask", "aux_hidden_state", "hidden_state")
+_SPECFORGE_BLOCK_KEYS = ("input_ids", "loss_mask", "hidden_states", "target_last_hidden_states")
 _VLLM_KEYS = ("token_ids", "hidden_states")
 _SPECULATORS_FILE = re.compile(r"hs_([0-9]{1,12})\.safetensors")
 _DATASET_INDEX = "state.json"
@@ -91,7 +93,9 @@ class CapturedTarget:
     def _read(self, path: Path, taps: Taps) -> _Capture:
         tensors = _load_tensors(path)
         if all(key in tensors for key in _SPECFORGE_KEYS):
-            return self._read_specforge(path, tensors, taps)
+            return self._read_specforge(path, tensors, _SPECFORGE_KEYS, taps)
+        if all(key in tensors for key in _SPECFORGE_BLOCK_KEYS[:-1]):
+            return self._read_specforge(path, tensors, _SPECFORGE_BLOCK_KEYS, taps)
         if all(key in tensors for key in _VLLM_KEYS):
             return self._read_vllm(path, tensors, taps)
         raise UsageError(
@@ -99,14 +103,17 @@ class CapturedTarget:
             f"{listing(_SPECFORGE_KEYS)}, or vLLM's {listing(_VLLM_KEYS)}."
         )
 
-    def _read_specforge(self, path: Path, tensors: dict[str, Tensor], taps: Taps) -> _Capture:
-        all_tokens, loss_mask, aux_states, final_state = (tensors[key] for key in _SPECFORGE_KEYS)
+    def _read_specforge(self, path: Path, tensors: dict[str, Tensor], keys: tuple[str, ...], taps: Taps) -> _Capture:
+        all_tokens, loss_mask, aux_states = (tensors[key] for key in keys[:-1])
+        final_state = tensors.get(keys[-1])
         tokens, states = self._check_and_truncate(path, all_tokens, aux_states, (len(taps),))
         length = all_tokens.numel()
-        if loss_mask.numel() != length or final_state.numel() != length * self._spec.hidden_size:
-            raise UsageError(f"In {path}, loss_mask or hidden_state does not have one entry for each token.")
-        final_state = final_state.reshape(length, -1)[: len(tokens)]
-        _require_finite(path, final_state)
+        has_whole_state = final_state is None or final_state.numel() == length * self._spec.hidden_size
+        if loss_mask.numel() != length or not has_whole_state:
+            raise UsageError(f"In {path}, loss_mask or {keys[-1]} does not have one entry for each token.")
+        if final_state is not None:
+            final_state = final_state.reshape(length, -1)[: len(tokens)]
+            _require_finite(path, final_state)
         return _Capture(tokens, loss_mask.flatten()[: len(tokens)] != 0, states, final_state)
 
     def _read_vllm(self, path: Path, tensors: dict[str, Tensor], taps: Taps) -> _Capture:

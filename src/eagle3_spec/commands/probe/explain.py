@@ -53,7 +53,7 @@ class Explainer:
         target = self.request.target.spec
         values["rope_theta"] = sorted({current.rope_theta, target.rope_theta or DEFAULT_THETA, *_COMMON_THETAS})
         known_taps = [self.validated.draft.algorithm.default_taps(target), self.in_config.taps]
-        known_taps += [settings.taps for settings in self.in_engines.values()]
+        known_taps = [taps for taps in (*known_taps, *(settings.taps for settings in self.in_engines.values())) if taps]
         return SearchSpace(target.layers if self.request.hidden_states is None else None, known_taps, values)
 
     def diagnosis(self) -> Diagnosis:

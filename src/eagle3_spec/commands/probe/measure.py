@@ -136,7 +136,16 @@ class _Run:
             self._dtype = self.live.model.dtype
 
     def load(self, probe: DraftProbe) -> Scorer:
-        return probe.load(self.device, self._dtype, self._target_table)
+        return probe.load(self.device, self._dtype, self._target_table, self._target_embedding)
+
+    def _target_embedding(self, token: int) -> Tensor | None:
+        """Return the target's embedding of one token, or None if the target has no weights."""
+        if self.live:
+            model = self.live.model
+            return torch.as_tensor(model.get_input_embeddings()(torch.tensor(token, device=model.device)))
+        tables = TargetTables(self._request.target, self.scratch, self.device, self._request.progress)
+        rows = tables.embed(torch.tensor([token]))
+        return None if rows is None else rows[0]
 
     def _target_table(self, name: str) -> Tensor:
         """Return the target's embedding table or lm_head."""

@@ -42,14 +42,22 @@ class DraftProbe:
         self._device = ""
         self._dtype = ""
 
-    def load(self, device: torch.device, dtype: torch.dtype | None, target_table: Callable[[str], Tensor]) -> Scorer:
-        """Load the draft. `target_table` returns the target's embedding table or lm_head, if the draft uses one."""
+    def load(
+        self,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        target_table: Callable[[str], Tensor],
+        target_embedding: Callable[[int], Tensor | None],
+    ) -> Scorer:
+        """Load the draft. The functions return the target's embedding table or lm_head, and one token's embedding."""
         draft = build_draft(self.validated.draft.source, self._variant.layout, device, dtype)
         head = target_table(self._variant.head_from_target) if self._variant.head_from_target else draft.head
         assert head is not None
         self._device = str(device)
         self._dtype = dtype_name(draft.norm.weight.dtype)
-        return Scorer(draft, head.to(draft.norm.weight))
+        embeddings = {token: target_embedding(token) for token in draft.spec.fixed_input_tokens}
+        available = {token: embedding for token, embedding in embeddings.items() if embedding is not None}
+        return Scorer(draft, head.to(draft.norm.weight), available)
 
     def check_captured_taps(self, assumed: Taps) -> None:
         """Check that the captured files have the draft's taps. Without --captured-taps, they contain `assumed`."""

@@ -1,8 +1,8 @@
 """Score a draft on one sequence."""
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -52,6 +52,8 @@ class Scorer:
     draft: Proposer
     head: Tensor
     """The weight of lm_head, which may come from the target."""
+    fixed_embeddings: Mapping[int, Tensor] = field(default_factory=dict)
+    """The target's embeddings of the tokens that the draft reads even if the text does not have them."""
 
     @cached_property
     def draft_vocab(self) -> Tensor:
@@ -130,6 +132,8 @@ class Scorer:
         """Return the tokens' embeddings. Of the target's table, only the rows for the trace's tokens are available."""
         if self.draft.embed_tokens is not None and settings.own_embedding:
             return self.draft.embed_tokens.weight[tokens][None]
+        if all(token in self.fixed_embeddings for token in tokens):
+            return torch.stack([self.fixed_embeddings[token] for token in tokens])[None].to(self.head)
         if trace.embeds is None:
             raise CannotCheckError("The draft uses the target's embedding table. Pass a --target that has its weights.")
         positions = {token: position for position, token in enumerate(trace.tokens.tolist())}

@@ -12,7 +12,6 @@ from eagle3_spec.commands.arguments import as_list, check_positive, check_range
 from eagle3_spec.commands.vocab.choice import Integers, coverage_by_size, ranked_tokens, total_occurrences
 from eagle3_spec.commands.vocab.counting import Counts, Mask, TokenCounter
 from eagle3_spec.commands.vocab.map_files import map_paths, write_map
-from eagle3_spec.engines.flags import DRAFT_TOKENS
 from eagle3_spec.errors import UsageError
 from eagle3_spec.io.locate import CONFIG, Location, SourceLike, locate
 from eagle3_spec.io.sources.base import Progress, no_progress
@@ -20,6 +19,7 @@ from eagle3_spec.report.vocab import MissingToken, SizeCoverage, TextCoverage, V
 from eagle3_spec.rules.context import Options
 from eagle3_spec.rules.runner import check
 from eagle3_spec.rules.selection import ignored_rules
+from eagle3_spec.spec.settings import DRAFT_TOKENS
 from eagle3_spec.texts.files import TextFile
 from eagle3_spec.texts.scripts import count_scripts
 from eagle3_spec.texts.tokenizer import TargetTokenizer
@@ -36,7 +36,7 @@ def vocab_coverage(
     texts: SourceLike | Iterable[SourceLike] = (),
     sizes: int | Iterable[int] = (),
     output: SourceLike | None = None,
-    draft_tokens: int = DRAFT_TOKENS,
+    draft_tokens: int | None = None,
     min_coverage: float | None = None,
     ignore: Iterable[str] = (),
     progress: Progress | None = None,
@@ -83,6 +83,7 @@ def vocab_coverage(
     if own_tokens is None or sizes or paths:
         _check_sizes(sizes or [usual_size], len(always_kept), vocab_size)
 
+    draft_tokens = draft_tokens or (draft.default_draft_tokens if draft else DRAFT_TOKENS)
     in_draft = None if own_tokens is None else np.isin(np.arange(vocab_size), own_tokens)
     counter = TokenCounter(tokenizer, vocab_size, in_draft, draft_tokens, may_pool=min_coverage is None)
     files = [TextFile(text, vocab_size) for text in dict.fromkeys(texts)]

@@ -15,9 +15,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Literal
 
+from eagle3_spec.algorithms import algorithm_named
+from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.caching import cached_property
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
@@ -98,6 +100,12 @@ class ServerInvocation:
     """For `vllm serve DRAFT` with a speculators draft, the target that the draft's config names."""
     assumes_draft: bool = False
     """True if the model in `vllm serve MODEL` could not be read, so it is assumed to be the draft being checked."""
+    method: str | None = None
+    """The drafting algorithm that the engine must run for the draft being checked. None if no draft is known yet."""
+
+    def required_algorithm(self, in_command: object) -> Algorithm:
+        """Return the algorithm that the command must select. Without a draft, any supported algorithm is right."""
+        return algorithm_named(self.method or str(in_command).lower())
 
 
 @dataclass(frozen=True)
@@ -114,12 +122,12 @@ class Command:
     """One issue for each model in the command that differs from the model that is being checked."""
 
     @cached_property
-    def _read_for_release(self) -> Callable[[str], tuple[Serving, Flags]]:
+    def _read_for_release(self) -> Callable[[str, str | None], tuple[Serving, Flags]]:
         """The reader with a cache, so that the command and its --config file are parsed once for each release."""
-        return cache(partial(self.reader, self.invocation))
+        return cache(lambda release, method: self.reader(replace(self.invocation, method=method), release))
 
-    def flags_in(self, release: str) -> Flags:
-        _, flags = self._read_for_release(release)
+    def flags_in(self, release: str, method: str | None = None) -> Flags:
+        _, flags = self._read_for_release(release, method)
         return replace(flags, warnings=(*flags.warnings, *self.warnings))
 
     @property
@@ -131,6 +139,6 @@ class Command:
         """The draft and the target that the command names, even if a broken continuation has cut off their flags."""
         invocation = self.invocation
         if not (invocation.broken_line and invocation.would_start):
-            return self._read_for_release(self.release)[0]
+            return self._read_for_release(self.release, None)[0]
         all_words = [word for word in (*invocation.words, *invocation.broken_line.lost_words) if word.strip()]
         return self.reader(replace(invocation, words=all_words), self.release)[0]

@@ -35,7 +35,7 @@ _ROPE_OPTIONS = {"factor", "low_freq_factor", "high_freq_factor"}
 
 
 class LlamaCpp(LlamaCppServer):
-    algorithm = "eagle3"
+    algorithms = ("eagle3",)
     ids_path = TOP_LEVEL_IDS
     sorts_taps = False
     missing_weight_effect = "fails"

@@ -9,5 +9,6 @@ DRAFT_QUANTISATION = "--speculative-draft-model-quantization"
 STEPS = "--speculative-num-steps"
 TOPK = "--speculative-eagle-topk"
 TOKENS = "--speculative-num-draft-tokens"
+BLOCK_SIZE_FLAGS = {"dflash": "--speculative-dflash-block-size", "dspark": "--speculative-dspark-block-size"}
 WINDOW = "--speculative-draft-window-size"
 LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"

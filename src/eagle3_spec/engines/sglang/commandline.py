@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.engines.commandline import UNRESOLVED_WORDS, ServerInvocation, is_unresolved, show_safely
 from eagle3_spec.engines.commandline.options import CONFIG_FILE, LORA_UNTESTED, NO_DRAFT, NO_TARGET, Options
 from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.sglang import (
     ALGORITHM,
+    BLOCK_SIZE_FLAGS,
     DRAFT,
     DRAFT_BACKEND,
     DRAFT_CACHE_TYPE,
@@ -51,17 +54,22 @@ def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     options.check_path("target", serving.target)
     options.check_load_format("--load-format")
     options.check_load_format("--speculative-draft-load-format")
-    _check_algorithm(options)
-    _check_lora(options, facts)
+    algorithm = invocation.required_algorithm(options.text(ALGORITHM))
+    _check_algorithm(options, algorithm)
+    _check_lora(options, facts, algorithm)
+    flags = _flags(options)
+    if algorithm.name in BLOCK_SIZE_FLAGS:
+        flags = _with_block_size(options, flags, algorithm)
     if options.is_complete:
-        _check_tree_size(options)
+        if algorithm.name not in BLOCK_SIZE_FLAGS:
+            _check_tree_size(options)
         if not serving.target:
             options.add_failure(NO_TARGET, f"Set {_MODEL} to the path of the target.")
         if not serving.draft:
             # Without an algorithm, the server still starts and serves the target alone.
             report = options.add_failure if options.has(ALGORITHM) else options.add_degradation
             report(NO_DRAFT, f"Set {DRAFT} to the path of the draft.")
-    return serving, options.finish(_flags(options))
+    return serving, options.finish(flags)
 
 
 def _preprocess_serve(options: Options, facts: ParserFacts) -> list[str]:
@@ -143,27 +151,51 @@ def _draft_tp_size(options: Options) -> int | None:
     return max(tp // (groups or tp), 1) if tp else None
 
 
-def _check_algorithm(options: Options) -> None:
-    fix = f"Set {ALGORITHM} EAGLE3."
+def _with_block_size(options: Options, flags: Flags, algorithm: Algorithm) -> Flags:
+    """Read the number of draft tokens for DFlash or DSpark, which SGLang drafts as one chain in one step."""
+    size_flag = BLOCK_SIZE_FLAGS[algorithm.name]
+    size = options.number(size_flag)
+    verified = options.number(TOKENS)
+    is_dflash = algorithm.name == "dflash"  # only DFlash's flag counts the anchor
+    if options.number(STEPS) not in (None, 1):
+        options.add_failure(f"runs {algorithm.a_draft} only with {STEPS} 1", f"Remove {STEPS}, and use {size_flag}.")
+    if size and verified not in (None, size if is_dflash else size + 1):
+        options.add_failure(f"rejects a {TOKENS} that does not fit {size_flag}", f"Remove {TOKENS}.")
+    if verified == 1 or (is_dflash and size == 1):
+        report = options.add_degradation if is_dflash else options.add_failure
+        report("has no room for a draft token in a block of one token", f"Remove {TOKENS}, or raise {size_flag}.")
+    draft_tokens = (size or verified or 1) - 1 if is_dflash else size
+    return replace(flags, draft_tokens=draft_tokens or None, verified_tokens=verified, branches=1)
+
+
+def _check_algorithm(options: Options, required: Algorithm) -> None:
+    name = required.name.upper()
+    fix = f"Set {ALGORITHM} {name}."
     if not options.has(ALGORITHM):
         if options.is_complete:
             options.add_degradation(f"does not use speculative decoding, because {ALGORITHM} is not set", fix)
         return
-    algorithm = (options.text(ALGORITHM) or "EAGLE3").upper()
-    if algorithm in _SIMILAR_ALGORITHMS:
+    algorithm = (options.text(ALGORITHM) or name).upper()
+    if algorithm in _SIMILAR_ALGORITHMS and name == "EAGLE3":
         reason = f"does not pass the target's aux hidden states to the draft, because the algorithm is {algorithm}"
         options.add_degradation(reason, fix)
-    elif algorithm != "EAGLE3":
-        options.add_failure(f"cannot run an EAGLE-3 draft with the algorithm {show_safely(algorithm)}", fix)
+    elif (algorithm, name) == ("DFLASH", "DSPARK"):
+        options.add_degradation("does not use a DSpark draft's Markov head with the algorithm DFLASH", fix)
+    elif algorithm != name:
+        options.add_failure(f"cannot run {required.a_draft} with the algorithm {show_safely(algorithm)}", fix)
 
 
-def _check_lora(options: Options, facts: ParserFacts) -> None:
+def _check_lora(options: Options, facts: ParserFacts, algorithm: Algorithm) -> None:
     is_enabled = options.has("--enable-lora")
     adapters = options.lookup("--lora-paths")
     if not (is_enabled or adapters) or not options.has(ALGORITHM):
         return
     fix = "Use a later release, or merge the adapter into the target."
-    if "refuses-lora" in facts.behaviours:
+    if algorithm.name in BLOCK_SIZE_FLAGS:
+        options.add_unknown(
+            f"LoRA adapters have not been tested with {algorithm.a_draft}", "Merge the adapter into the target."
+        )
+    elif "refuses-lora" in facts.behaviours:
         options.add_failure("rejects LoRA adapters together with an EAGLE-3 draft", fix)
     elif "lora" not in facts.behaviours:
         options.add_unknown(LORA_UNTESTED, fix)

@@ -13,17 +13,19 @@ from eagle3_spec.engines.flags import Flags
 from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.quantised import matrices_if_quantised, omits_layers, quantisation_issues
 from eagle3_spec.engines.rope import llama_rope, mla_rope, parsed_rope
+from eagle3_spec.engines.sglang import ALGORITHM, DRAFT, STEPS, TOKENS, TOPK
 from eagle3_spec.engines.sglang.server import SGLangServer
 from eagle3_spec.spec.draft import DraftSpec, Taps
 from eagle3_spec.spec.paths import ABSENT
+from eagle3_spec.spec.settings import DRAFT_TOKENS
 from eagle3_spec.spec.tensors.packed import is_nvfp4
 from eagle3_spec.spec.tensors.stored import INTEGERS, StoredTensor
 from eagle3_spec.spec.tensors.table import EMBEDDING, FC, HEAD, Row
-from eagle3_spec.wording import clip, show
+from eagle3_spec.wording import clip, flag, show
 
 
 class SGLang(SGLangServer):
-    algorithm = "eagle3"
+    algorithms = ("eagle3",)
     later_layers_norm_name = "hidden_norm"
     ids_path = EAGLE_CONFIG_IDS
 
@@ -121,9 +123,9 @@ class SGLang(SGLangServer):
         modules = {FC: "model.fc" if in_engine.mla else None, HEAD: "lm_head"}
         yield from quantisation_issues(draft, modules, is_strict=False)
 
-    def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
-        # SGLang pads a vocabulary until it splits evenly, so the vocabulary sizes never fail.
-        return {name: is_even for name, is_even in super().splits(spec, tp).items() if "vocab" not in name}
+    def speculative_flags(self, draft_path: str | None, flags: Flags) -> list[str]:
+        steps = flags.draft_tokens or DRAFT_TOKENS
+        return [ALGORITHM, "EAGLE3", *flag(DRAFT, draft_path), STEPS, str(steps), TOPK, "1", TOKENS, str(steps + 1)]
 
     def required_config_edits(self, draft: Checkpoint, taps: Taps | None) -> Iterator[ConfigEdit]:
         yield from super().required_config_edits(draft, taps)

@@ -1,23 +1,21 @@
 """The SGLang server flags that a draft needs, and what goes wrong without them. Based on srt/arg_groups/."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import Engine
-from eagle3_spec.engines.flags import DRAFT_TOKENS, Flags, Serving
+from eagle3_spec.engines.flags import Flags, Serving
 from eagle3_spec.engines.issues import Issue
 from eagle3_spec.engines.sglang import (
-    ALGORITHM,
-    DRAFT,
     DRAFT_BACKEND,
     DRAFT_CACHE_TYPE,
     DRAFT_QUANTISATION,
     DRAFT_REVISION,
     LONGER_CONTEXT,
     STEPS,
-    TOKENS,
     TOPK,
     WINDOW,
 )
@@ -78,7 +76,7 @@ class SGLangServer(Engine):
             defaults = {}
         return {**defaults, **self._class_defaults(draft.target).get("backends", {})}
 
-    def _crashing_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
+    def crashing_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
         """Return the draft's attention backend on each kind of GPU where that backend does not support the draft."""
         if flags.draft_backend:
             backends = dict.fromkeys(_GPUS, flags.draft_backend)
@@ -90,7 +88,7 @@ class SGLangServer(Engine):
 
     def _backend_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[tuple[Issue, bool]]:
         """Yield (issue, affects_all_gpus) for each problem with an attention backend."""
-        if crashing := self._crashing_backends(draft, flags):
+        if crashing := self.crashing_backends(draft, flags):
             backend_flag = DRAFT_BACKEND if self.has("draft-backend-flag") else "--attention-backend"
             problem = "crashes on an MLA draft" if draft.from_weights.mla else "crashes on a Llama-style draft"
             yield _issue_for_backends(crashing, problem, f"Set {backend_flag} {_PORTABLE_BACKEND}.")
@@ -146,12 +144,16 @@ class SGLangServer(Engine):
             reason = f"gives the draft the KV cache dtype {clip(str(cache_type))}, which its attention may not support"
             yield Issue("unknown", reason, fix=f"Set {cache_flag} auto.")
 
+    def splits(self, spec: DraftSpec, tp: int) -> dict[str, bool]:
+        # SGLang pads a vocabulary until it splits evenly, so the vocabulary sizes never fail.
+        return {name: is_even for name, is_even in super().splits(spec, tp).items() if "vocab" not in name}
+
     def window_fix(self, draft: Checkpoint) -> str | None:
-        if window := self._window(draft):
+        if window := self.window_for_flag(draft):
             return f"Set {WINDOW} {window}."
         return None if draft.from_weights.windows else f"Remove {WINDOW}."
 
-    def _window(self, draft: Checkpoint) -> int | None:
+    def window_for_flag(self, draft: Checkpoint) -> int | None:
         """Return the value for the window flag, which applies to every layer and excludes the current position."""
         spec = draft.from_weights
         flag_applies = self.has("window-flag") and not spec.mla and len(spec.windows) == spec.num_hidden_layers
@@ -160,7 +162,7 @@ class SGLangServer(Engine):
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         flags = super().needed_flags(draft, asked)
         target = draft.target
-        crashing = self._crashing_backends(draft, flags)
+        crashing = self.crashing_backends(draft, flags)
         if crashing and self.has("draft-backend-flag"):
             flags = replace(flags, draft_backend=_PORTABLE_BACKEND)
         elif 0 < len(crashing) < len(_GPUS):  # the target runs with other backends on some GPUs, so switch it too
@@ -169,18 +171,19 @@ class SGLangServer(Engine):
             flags = replace(flags, draft_quantisation="unquant")
         draft_context = context_length(draft.parsed.data)
         context = draft_context if target and draft_context < target.context else None
-        return replace(flags, context=context, dtype=self._needed_dtype(draft), window=self._window(draft))
+        return replace(flags, context=context, dtype=self._needed_dtype(draft), window=self.window_for_flag(draft))
+
+    @abstractmethod
+    def speculative_flags(self, draft_path: str | None, flags: Flags) -> list[str]:
+        """Return the words that select the algorithm, the draft and the number of draft tokens."""
 
     def command(self, serving: Serving, flags: Flags) -> str:
-        steps = flags.draft_tokens or DRAFT_TOKENS
         words = [
             *(["sglang", "serve"] if self.has("serve-command") else ["python", "-m", "sglang.launch_server"]),
             *flag("--model-path", serving.target),
             *flag("--revision", serving.target_revision),
             *flag("--tp-size", flags.tp),
-            *(ALGORITHM, "EAGLE3"),
-            *flag(DRAFT, serving.draft),
-            *(STEPS, str(steps), TOPK, "1", TOKENS, str(steps + 1)),
+            *self.speculative_flags(serving.draft, flags),
             *flag(DRAFT_REVISION, serving.draft_revision),
             *flag(DRAFT_QUANTISATION, flags.draft_quantisation),
             *flag(WINDOW, flags.window),

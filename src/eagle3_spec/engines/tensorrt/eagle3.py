@@ -26,7 +26,7 @@ _NEVER_NULL = ("target_hidden_size", "eagle_config")
 
 
 class TensorRTLLM(Engine):
-    algorithm = "eagle3"
+    algorithms = ("eagle3",)
     name = "tensorrt-llm"
     title = "TensorRT-LLM"
     later_layers_norm_name = "hidden_norm"

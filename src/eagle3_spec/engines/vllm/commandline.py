@@ -25,7 +25,6 @@ _CHECKED_KEYS |= {"tensor_parallel_size", "draft_tensor_parallel_size", "paralle
 _EXAMPLE = f"""{CONFIG} '{{"method": "eagle3", "model": "DRAFT", "num_speculative_tokens": 3}}'"""
 _REPLACEMENTS = {"--tp": TP, "--tp-size": TP, "--context-length": "--max-model-len", "--model-path": "--model"}
 _REPLACEMENTS |= dict.fromkeys(("--speculative-model", "--num-speculative-tokens", "--speculative-algorithm"), _EXAMPLE)
-_METHOD_HINT = f'Set "method": "eagle3" in {CONFIG}.'
 _DRAFT_TP_HINT = "Remove that key. The draft then uses the target's tensor-parallel size."
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _JSON_STRING_OR_VARIABLE = re.compile(rf'(?P<string>"(?:[^"\\]|\\.)*")|{UNRESOLVED}[^\s,}}]*')
@@ -134,28 +133,30 @@ def _find_draft_in_subfolder(options: Options, speculative: dict[str, Any], targ
 
 
 def _check_draft(options: Options, speculative: dict[str, Any], target: str | None) -> None:
-    """Check that the settings name a draft, and make vLLM run that draft as EAGLE-3."""
+    """Check that the settings name a draft, and make vLLM run that draft with its own method."""
     path = speculative.get("model")
     method = options.resolved("the method", speculative.get("method"))
+    required = options.invocation.required_algorithm(method)
+    hint = f'Set "method": "{required.name}" in {CONFIG}.'
     if "tensor_parallel_size" in speculative:
         options.add_failure(f'rejects "tensor_parallel_size" in {CONFIG}', _DRAFT_TP_HINT)
-    if speculative.get("parallel_drafting"):
+    if speculative.get("parallel_drafting") and required.name == "eagle3":  # the other methods ignore it
         cause = "parallel drafting needs a draft that was trained for it"
         options.add_unknown(cause, f'Remove "parallel_drafting" from {CONFIG}.')
-    if method not in (None, "eagle3"):
-        options.add_failure(f"cannot run an EAGLE-3 draft with the method {show_safely(str(method))}", _METHOD_HINT)
+    if method not in (None, required.name):
+        options.add_failure(f"cannot run {required.a_draft} with the method {show_safely(str(method))}", hint)
     if not isinstance(path, str) or not path:
         if options.is_complete:
             _report_missing_draft(options, speculative, target)
         return
     options.check_path("draft", path)
-    if "method" in speculative:
+    if "method" in speculative or required.name != "eagle3":  # vLLM recognises the other drafts by their class
         return
     if is_unresolved(path):
-        options.add_unknown("vLLM guesses the method from the draft's path, and that path is not known", _METHOD_HINT)
+        options.add_unknown("vLLM guesses the method from the draft's path, and that path is not known", hint)
     elif "eagle-" in path.lower() or "eagle3" not in path.lower():
         guess = "eagle" if "eagle-" in path.lower() else "draft_model"
-        options.add_failure(f"guesses from the draft's path that the method is {guess}, not eagle3", _METHOD_HINT)
+        options.add_failure(f"guesses from the draft's path that the method is {guess}, not eagle3", hint)
 
 
 def _report_missing_draft(options: Options, speculative: Mapping[str, Any], target: str | None) -> None:

@@ -39,7 +39,7 @@ _STACKED_PROJECTION = re.compile(r"(gate|up|q_a)_proj|kv_a_proj_with_mqa")
 
 
 class VLLM(VLLMServer):
-    algorithm = "eagle3"
+    algorithms = ("eagle3",)
     handled_keys = (*VLLMServer.handled_keys, "num_aux_layers", "target_layer_count")
 
     @property

@@ -32,7 +32,11 @@ class VLLMServer(Engine):
             yield from attention_issues(self.release.version, draft, flags)
         yield from self._quantisation_issues(draft, flags)
         yield from context_issues(self.release, draft, flags.context)
-        yield from _draft_token_issues(draft, flags)
+        yield from _draft_token_issues(draft, flags, self.has_default_draft_tokens(draft))
+
+    def has_default_draft_tokens(self, draft: Checkpoint) -> bool:
+        """Return whether vLLM takes the number of draft tokens from the config if the command does not set it."""
+        return draft.parsed.has_key("n_predict") or draft.from_weights.trainer_format.is_speculators
 
     def _quantisation_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
         """Check the quantisation method that the command applies to the draft."""
@@ -62,7 +66,7 @@ class VLLMServer(Engine):
 
     def command(self, serving: Serving, flags: Flags) -> str:
         # Without "method", vLLM guesses the algorithm from the draft's path.
-        settings = {"method": "eagle3", "model": serving.draft, "num_speculative_tokens": flags.draft_tokens}
+        settings = {"method": flags.method, "model": serving.draft, "num_speculative_tokens": flags.draft_tokens}
         if serving.draft_revision:
             settings["revision"] = serving.draft_revision
         words = [
@@ -91,15 +95,14 @@ def _target_issues(target: TargetSpec, flags: Flags) -> Iterator[Issue]:
         yield Issue("fails", "runs an MXFP4 target only in bfloat16", fix="Remove --dtype.")
 
 
-def _draft_token_issues(draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
-    """Check num_speculative_tokens, which may be left out if the config has n_predict or is a speculators config."""
+def _draft_token_issues(draft: Checkpoint, flags: Flags, has_default: bool) -> Iterator[Issue]:
+    """Check num_speculative_tokens, which may be left out if the config has a default for it."""
     if flags.draft_tokens:
         allowed = _allowed_draft_tokens(draft, flags.draft_tokens)
         if allowed != flags.draft_tokens:
             reason = f"rejects {flags.draft_tokens} draft tokens, which is not a multiple of the config's n_predict"
             yield Issue("fails", reason, path=("n_predict",), fix=f"Set num_speculative_tokens to {allowed}.")
         return
-    has_default = draft.parsed.has_key("n_predict") or draft.from_weights.trainer_format.is_speculators
     if not has_default and not flags.command_issues:  # another mistake in the command may have hidden the number
         yield Issue("fails", "needs the number of draft tokens", fix=f'Set "num_speculative_tokens" in {CONFIG}.')
 

@@ -25,14 +25,22 @@ def split_state(state: Any) -> tuple[Any, TrainingRecord]:
     if not isinstance(state, dict) or _WEIGHTS_KEY not in state:
         return state, TrainingRecord()
     fields = _as_dict(state.get(_RECORD_KEY))
-    layer_ids = fields.get("capture_layers")
-    is_short_list = isinstance(layer_ids, tuple | list) and 0 < len(layer_ids) <= _MAX_LAYER_IDS
-    has_layer_ids = is_short_list and all(type(index) is int and 0 <= index < 2**31 for index in layer_ids or ())
+    values = {key: value if _is_count(value) else _as_layer_ids(value) for key, value in state.items()}
     return state[_WEIGHTS_KEY], TrainingRecord(
         config=_recorded_config(fields.get("draft_config")),
-        layer_ids=tuple(layer_ids or ()) if has_layer_ids else None,
+        layer_ids=_as_layer_ids(fields.get("capture_layers")),
         dtype=next((dtype for dtype in _DTYPES if dtype == fields.get("torch_dtype")), None),
+        settings={key: value for key, value in values.items() if isinstance(key, str) and value is not None},
     )
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**31
+
+
+def _as_layer_ids(value: Any) -> tuple[int, ...] | None:
+    is_short_list = isinstance(value, tuple | list) and 0 < len(value) <= _MAX_LAYER_IDS
+    return tuple(value) if is_short_list and all(map(_is_count, value)) else None
 
 
 def _as_dict(record: Any) -> dict[Any, Any]:

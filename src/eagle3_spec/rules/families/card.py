@@ -143,10 +143,9 @@ def _wrong_target(served: dict[int, str], draft: Checkpoint, card: Card) -> Iter
 def _engine_of(command: Command, run: Run) -> Engine:
     if version := command.invocation.image_version:
         with suppress(UsageError):
-            return engine_for(engine_key(f"{command.engine}@{version}"))
-    return engine_for(
-        next((key for key in run.options.engines if without_version(key) == command.engine), command.engine)
-    )
+            return engine_for(engine_key(f"{command.engine}@{version}"), run.draft.algorithm)
+    key = next((key for key in run.options.engines if without_version(key) == command.engine), command.engine)
+    return engine_for(key, run.draft.algorithm)
 
 
 def _serves_draft_alone(command: Command, draft: Checkpoint) -> bool:

@@ -7,7 +7,6 @@ from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Fixable, Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
 from eagle3_spec.spec.config.fields import DTYPE_ALIASES
-from eagle3_spec.spec.config.models import DRAFT_MODEL_TYPES
 from eagle3_spec.spec.normalise import configured_windows
 from eagle3_spec.spec.paths import ConfigPath, dotted, first_conflict
 from eagle3_spec.spec.tensors.table import HEAD
@@ -27,19 +26,19 @@ def architecture(run: Run) -> Iterator[Problem]:
     Fix: Set `architectures` to the class that matches the draft's tensors. The finding names that class.
     """
     spec = run.spec_from_config("architectures")
-    engines = {name: engine for name, engine in ENGINES.items() if engine.algorithm == spec.algorithm.name}
+    engines = (engine_for(name, spec.algorithm) for name in ENGINES)
     # An engine with its own file format, such as llama.cpp with GGUF, does not read config.json.
-    json_engines = [name for name, engine in engines.items() if engine.native_container is None]
+    json_engines = [engine for engine in engines if engine.can_check(spec.algorithm) and not engine.native_container]
     if not json_engines:
         raise Skipped("unavailable", f"the engines' classes for {spec.algorithm.title} are not known")
-    is_known = any(engine_for(name).layer_kind(spec.architecture) for name in json_engines)
+    is_known = any(engine.layer_kind(spec.architecture) for engine in json_engines)
     if spec.trainer_format.class_key != "architectures" or is_known:
         return
     if run.draft.unsupported:  # renaming the class would make an engine build a different layer than was trained
         raise run.draft.blocked()
     actual = clip(spec.architecture)
     expected = run.draft.from_weights.portable_class
-    message = f"The class {actual} in architectures is not an EAGLE-3 draft class in any known engine."
+    message = f"The class {actual} in architectures is not {spec.algorithm.a_draft} class in any known engine."
     hint = f'Set architectures to ["{expected}"], unless your engine registers the current name.'
     names_the_algorithm = spec.algorithm.name in spec.architecture.lower()
     severity: Severity | None = "warning" if names_the_algorithm else None
@@ -52,13 +51,14 @@ def model_type(run: Run) -> Iterator[Problem]:
 
     Why: transformers rejects a model_type that it does not know, and another model's type changes the config's
     defaults.
-    Fix: If the draft's layer is a Llama layer, set model_type to `llama`.
+    Fix: Set model_type to `llama` for an EAGLE-3 draft with a Llama layer, and to `qwen3` for DFlash and DSpark.
     """
     spec = run.spec_from_config("model_type")
-    if spec.model_type not in DRAFT_MODEL_TYPES and not run.draft.unsupported:
+    if spec.model_type not in spec.algorithm.model_types and not run.draft.unsupported:
         message = f"model_type is {show(spec.model_type)}, and no draft is known to load with that type."
-        hint = 'Set model_type to "llama" if the draft\'s layer is a Llama layer, and set every size in the config.'
-        yield Problem(message, hint, spec.path_of("model_type"), expected="llama", actual=clip(spec.model_type))
+        usual = spec.algorithm.model_types[0]
+        hint = f'Set model_type to "{usual}" if the draft has {usual.title()} layers, and set every size in the config.'
+        yield Problem(message, hint, spec.path_of("model_type"), expected=usual, actual=clip(spec.model_type))
 
 
 @Rule("activation", FAMILY, "warning", "config", engine_topic="activation")
@@ -178,7 +178,9 @@ def layer_settings(run: Run) -> Iterator[Problem]:
         message = f"layer_types has {entries} entries, but num_hidden_layers is {config.num_hidden_layers}."
         hint = "List only the draft's own layers in layer_types."
         yield Problem(message, hint, path, expected=config.num_hidden_layers, actual=entries)
-    elif "sliding_attention" in config.layer_types and not configured_windows(config):
+    elif "sliding_attention" in config.layer_types and not (
+        configured_windows(config) or run.draft.from_config.windows
+    ):
         if config.sliding_window:
             cause = "transformers ignores sliding_window unless use_sliding_window is true"
         else:

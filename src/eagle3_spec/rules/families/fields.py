@@ -86,7 +86,8 @@ def _invalid_field(run: Run, violation: Violation) -> Problem:
     elif is_string and key in _FUNCTION_KEYS:
         hint = f"Set {name} to the value that was used in training. If that was {actual}, no known engine can serve it."
     else:
-        hint = f"Set {name} to the value that was used in training. `eagle3-spec schema config/v2` describes the field."
+        schema = f"`eagle3-spec schema {run.draft.algorithm.schema}`"
+        hint = f"Set {name} to the value that was used in training. {schema} describes the field."
     range_checked_keys = (*run.draft.algorithm.spec_class.size_fields(), "max_position_embeddings", "initializer_range")
     effect = _effect(run, violation.path, is_rejected=violation.wrong_type or key in range_checked_keys)
     return Problem(message, hint, violation.path, expected=expected, actual=actual, effect=effect, fixable=fixable)

@@ -128,11 +128,11 @@ def gguf_tokenizer(run: Run) -> list[FileFault]:
 
 @Rule("not-eagle3", FAMILY, "error", "config", also_in=("config",))
 def not_eagle3(run: Run) -> Iterator[Problem]:
-    """Checks that the files are an EAGLE-3 draft, and not a full model or another kind of draft.
+    """Checks that the files are an EAGLE-3, DFlash or DSpark draft, and not some other model.
 
-    Why: EAGLE-1, EAGLE-2, Medusa, DFlash and MTP drafts look similar. Served as EAGLE-3, they crash late or silently
+    Why: EAGLE-1, EAGLE-2, Medusa and MTP drafts look similar. Served as EAGLE-3, they crash late or silently
     run incorrectly.
-    Fix: Give the path of the EAGLE-3 draft, or serve this model with its own speculative method.
+    Fix: Give the path of the draft, or serve this model with its own speculative method.
     """
     if run.draft.document is None:
         raise Blocked("the config could not be read")
@@ -141,10 +141,10 @@ def not_eagle3(run: Run) -> Iterator[Problem]:
             how_to_recognise = f"Its {container.title} has the architecture {run.draft.algorithm.name}."
         else:
             how_to_recognise = run.draft.algorithm.how_to_recognise
-        message = f"This seems to be {model_kind}, not an EAGLE-3 draft."
-        hint = f"Give the path of the EAGLE-3 draft instead. {how_to_recognise}"
+        message = f"This seems to be {model_kind}, not an EAGLE-3, DFlash or DSpark draft."
+        hint = f"Give the path of the draft instead. {how_to_recognise}"
         path = None if container else ("architectures",)
-        yield Problem(message, hint, path, expected="an EAGLE-3 draft", actual=model_kind)
+        yield Problem(message, hint, path, expected="an EAGLE-3, DFlash or DSpark draft", actual=model_kind)
 
 
 @Rule("weights-missing", FAMILY, "error", "structure", effect="fails")

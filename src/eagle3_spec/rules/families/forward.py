@@ -18,8 +18,8 @@ RULES_NEEDED_TO_LOAD = (
 def forward_pass(run: Run) -> Iterator[Problem]:
     """Checks that the draft runs in torch and produces usable logits.
 
-    The rule loads the weights strictly, and runs a prefill and three draft steps. It also compares the torch model's
-    parameter count with the count derived from the config.
+    The rule loads the weights strictly, and runs a prefill and three draft steps, or one block. It also compares
+    the torch model's parameter count with the count derived from the config.
 
     Why: Even if every weight is finite, the activations can overflow or cancel out.
     Fix: Export an earlier checkpoint. If the activations overflow, export in a dtype with a larger range.
@@ -30,7 +30,7 @@ def forward_pass(run: Run) -> Iterator[Problem]:
     run.forward = forward
     hint = "Check the training run, and export a checkpoint from before it went wrong."
     index, fault = next(((index, fault) for index, fault in enumerate(step_faults) if fault), (0, None))
-    step = f"draft step {index}" if index else "the prefill"
+    step = f"draft step {index}" if index else "the prefill" if forward.steps else "the block"
     if fault == "not finite":
         message = f"The logits or hidden states of {step} are not finite in {forward.dtype}."
         yield Problem(message, hint, expected="finite logits", actual="NaN or infinity")

@@ -35,7 +35,7 @@ def weights_imply(run: Run) -> Iterator[Problem]:
         if implied.field in run.draft.parsed.invalid_keys:  # config-field reports it
             continue
         field = implied.field
-        actual = getattr(spec, field)
+        actual = show(getattr(spec, field))
         path = spec.path_of(field)
         candidates = (implied, *implied.alternatives)
         is_absent = lookup(run.draft.parsed.data, path) in (ABSENT, None)
@@ -46,7 +46,9 @@ def weights_imply(run: Run) -> Iterator[Problem]:
             hint = f"Rename {dotted(typo)} to {field}, and set it to {implied.value}."
         else:
             hint = f"In the config, {_config_edit(spec, candidates)}."
-        is_derivable = is_absent and field in _DERIVABLE_FIELDS and not implied.alternatives
+        is_derivable = (
+            is_absent and (field in _DERIVABLE_FIELDS or field in spec.all_settings()) and not implied.alternatives
+        )
         fixable = is_derivable or _fixable_with_taps(spec, candidates)
         tensors = layout.stored_names(implied.tensors)
         yield Problem(message, hint, path, tensors=tensors, expected=implied.value, actual=actual, fixable=fixable)
@@ -76,7 +78,7 @@ def _wrong_shape(tensor: StoredTensor, row: Row) -> str:
 
 
 def _describe_values(candidates: Sequence[ImpliedValue]) -> str:
-    return " or ".join(f"{candidate.field} {candidate.value}" for candidate in candidates)
+    return " or ".join(f"{candidate.field} {show(candidate.value)}" for candidate in candidates)
 
 
 def _config_edit(spec: DraftSpec, candidates: Sequence[ImpliedValue]) -> str:
@@ -85,7 +87,7 @@ def _config_edit(spec: DraftSpec, candidates: Sequence[ImpliedValue]) -> str:
     for candidate in candidates:
         path = spec.path_of(candidate.field)
         if candidate.field != spec.tap_count_field:
-            edits.append(f"set {candidate.field} to {candidate.value}")
+            edits.append(f"set {candidate.field} to {show(candidate.value)}")
         elif path[-1] == candidate.field:
             edits.append(f"set {dotted(path)} to {candidate.value}")
         else:  # the number of taps comes from a list of layer ids

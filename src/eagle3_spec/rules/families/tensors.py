@@ -165,6 +165,6 @@ def tensor_unexpected(run: Run) -> Iterator[Problem]:
         )
         yield Problem(message, hint, tensors=weights, severity="error", effect="degrades")
     if leftovers := [tensor.name for tensor in unknown if is_training_only(tensor)]:
-        title = run.draft.algorithm.title
-        message = f"{names_are(leftovers)} not part of an {title} draft. vLLM crashes on most unexpected tensors."
+        a_draft = run.draft.algorithm.a_draft
+        message = f"{names_are(leftovers)} not part of {a_draft}. vLLM crashes on most unexpected tensors."
         yield Problem(message, "Export the draft without the extra tensors.", tensors=leftovers)

@@ -23,7 +23,8 @@ def training_record(run: Run) -> TrainingRecord:
     return run.draft.training_record
 
 
-@Rule("trained-config", FAMILY, "error", "config", effect="unknown")
+# The engines' own problems with another config say nothing about the draft. The effect "unreadable" hides them.
+@Rule("trained-config", FAMILY, "error", "config", effect="unreadable")
 def trained_config(run: Run) -> Iterator[Problem]:
     """Checks that the config is the file that the training run was started with.
 

@@ -54,7 +54,7 @@ def all_zero(run: Run) -> Iterator[Problem]:
     Fix: Export the draft again with the full weights.
     """
     layout = run.draft.layout
-    rows = [row for row in layout.table.values() if row.used and row.kind in ("matrix", "norm")]
+    rows = [row for row in layout.table.values() if row.used and row.name.endswith(".weight")]
     weights = [layout.tensors[row.name] for row in rows if row.name in layout.tensors]
     scale_suffixes = (*WEIGHT_SCALES, "scale_2", "input_scale")
     scales = [scale for scale in layout.scales.values() if scale.name.endswith(scale_suffixes)]

@@ -32,16 +32,16 @@ def _exactly(expected: bool) -> AfterValidator:
     return AfterValidator(check)
 
 
-_WHOLE_FLOATS = BeforeValidator(_whole_float_as_int)
+WHOLE_FLOATS = BeforeValidator(_whole_float_as_int)
 
-Integer = Annotated[int, Field(ge=-MAX_SIZE, le=MAX_SIZE), _WHOLE_FLOATS]
-Count = Annotated[int, Field(ge=0, le=MAX_SIZE), _WHOLE_FLOATS]
-Size = Annotated[int, Field(ge=1, le=MAX_SIZE), _WHOLE_FLOATS]
-LayerCount = Annotated[int, Field(ge=1, le=MAX_LAYERS), _WHOLE_FLOATS]
-AuxCount = Annotated[int, Field(ge=1, le=MAX_AUX_STATES), _WHOLE_FLOATS]
-One = Annotated[int, Field(ge=1, le=1), _WHOLE_FLOATS]
-AtMostOne = Annotated[int, Field(ge=0, le=1), _WHOLE_FLOATS]
-Three = Annotated[int, Field(ge=3, le=3), _WHOLE_FLOATS]
+Integer = Annotated[int, Field(ge=-MAX_SIZE, le=MAX_SIZE), WHOLE_FLOATS]
+Count = Annotated[int, Field(ge=0, le=MAX_SIZE), WHOLE_FLOATS]
+Size = Annotated[int, Field(ge=1, le=MAX_SIZE), WHOLE_FLOATS]
+LayerCount = Annotated[int, Field(ge=1, le=MAX_LAYERS), WHOLE_FLOATS]
+AuxCount = Annotated[int, Field(ge=1, le=MAX_AUX_STATES), WHOLE_FLOATS]
+One = Annotated[int, Field(ge=1, le=1), WHOLE_FLOATS]
+AtMostOne = Annotated[int, Field(ge=0, le=1), WHOLE_FLOATS]
+Three = Annotated[int, Field(ge=3, le=3), WHOLE_FLOATS]
 
 Positive = Annotated[float, Field(gt=0, le=1e15)]
 NonNegative = Annotated[float, Field(ge=0, le=1e15)]

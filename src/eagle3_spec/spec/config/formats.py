@@ -59,6 +59,12 @@ def class_name(config: dict[str, Any]) -> str:
     return str(names[0] if isinstance(names, list) and names else names or "")
 
 
+def type_labels(config: dict[str, Any]) -> list[str]:
+    """Return the config's class name, model_type and speculators_model_type, in lower case."""
+    labels = [class_name(config), config.get("model_type"), config.get("speculators_model_type")]
+    return [label.lower() for label in labels if isinstance(label, str)]
+
+
 def is_speculators(config: dict[str, Any]) -> bool:
     has_speculators_key = any(key in config for key in (LAYER_KEY, "speculators_config", "speculators_model_type"))
     # A config that was converted to the standard format may still have speculators_config, for information.

@@ -20,7 +20,7 @@ class ImpliedValue:
     """A value for a config field that the tensors point to."""
 
     field: str
-    value: int
+    value: Any
     tensors: tuple[str, ...]
     """The tensors whose shapes imply the value."""
     alternatives: tuple["ImpliedValue", ...] = ()

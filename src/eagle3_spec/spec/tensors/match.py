@@ -80,6 +80,9 @@ def match_tensors(
         _infer_layer_count(layout, invalid_keys)
     for flag in spec.tensor_flags():
         _infer_flag(layout, flag, complete)
+    for option, value, tensor in layout.spec.implied_options(layout.shapes):
+        layout.spec = layout.spec.with_value(option, value)
+        layout.implied.append(ImpliedValue(option, value, (tensor,)))
     layout.spec, sizes = infer_sizes(layout.spec, layout.shapes, invalid_keys)
     layout.implied += sizes
     layout.weakly_implied = implied_sizes(layout.spec, layout.shapes)

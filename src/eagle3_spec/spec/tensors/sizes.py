@@ -7,7 +7,7 @@ from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.target import TargetSpec
 from eagle3_spec.spec.tensors.match import Layout
 from eagle3_spec.spec.tensors.stored import BITS, float_code
-from eagle3_spec.spec.tensors.table import EMBEDDING, MAPS, Row, tensor_table, usual_rows
+from eagle3_spec.spec.tensors.table import EMBEDDING, HEAD, MAPS, Row, tensor_table, usual_rows
 from eagle3_spec.wording import listing
 
 # Tensor parallelism does not split the projections into MLA's latents. Every GPU has a full copy.
@@ -38,10 +38,15 @@ def count_parameters(spec: DraftSpec, layout: Layout | None) -> Parameters:
 def _assumed_tensors(rows: list[Row]) -> str:
     """Describe the optional tensors that a count from the config alone includes."""
     names = {row.name for row in rows}
-    optional = {"lm_head": True, "d2t": "d2t" in names, "t2d": "d2t" in names, "embed_tokens": EMBEDDING in names}
+    optional = {
+        "lm_head": HEAD in names,
+        "d2t": "d2t" in names,
+        "t2d": "d2t" in names,
+        "embed_tokens": EMBEDDING in names,
+    }
     present = listing(name for name, is_counted in optional.items() if is_counted)
     absent = listing(name for name, is_counted in optional.items() if not is_counted)
-    return f"{present}, and leaves out {absent}" if absent else present
+    return f"{present or 'the required tensors'}, and leaves out {absent}" if absent else present
 
 
 def cache_bytes(spec: DraftSpec, tp: int = 1) -> int:
@@ -72,7 +77,11 @@ def _fraction_per_gpu(row: Row, spec: DraftSpec, tp: int) -> float:
     """Return the fraction of a tensor that each GPU holds under tensor parallelism."""
     # The outputs of o_proj and down_proj are summed over the GPUs, so their biases are not split.
     is_summed_bias = row.kind == "bias" and (row.role == "output" or ".down_proj." in row.name)
-    if row.role in ("fc", "norm", "map") or is_summed_bias or any(name in row.name for name in _UNSPLIT_MODULES):
+    if (
+        row.role in ("fc", "norm", "map", "markov", "confidence")
+        or is_summed_bias
+        or any(name in row.name for name in _UNSPLIT_MODULES)
+    ):
         return 1
     heads = spec.num_attention_heads
     kv_heads = spec.num_key_value_heads

@@ -14,8 +14,11 @@ from typing import Literal
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.tensors.stored import StoredTensor, float_code
 
-Kind = Literal["matrix", "norm", "bias", "offsets", "mask"]
-Role = Literal["embedding", "fc", "query", "key_value", "fused_qkv", "output", "mlp", "norm", "head", "map"]
+Kind = Literal["matrix", "norm", "bias", "offsets", "mask", "extra"]
+"""What a tensor holds. "extra" is a weight of an extra head, which the statistical rules leave out."""
+Role = Literal[
+    "embedding", "fc", "query", "key_value", "fused_qkv", "output", "mlp", "norm", "head", "map", "markov", "confidence"
+]
 
 HEAD = "lm_head.weight"
 EMBEDDING = "embed_tokens.weight"
@@ -97,7 +100,7 @@ def tensor_table(spec: DraftSpec, stored: Collection[str] = ()) -> dict[str, Row
 
 def usual_rows(spec: DraftSpec) -> list[Row]:
     """Return the rows of the tensors that a draft is assumed to have if only its config is available."""
-    usual = {HEAD, *(MAPS if spec.has_reduced_vocab else ())}
+    usual = {*spec.usual_shared_tensors, *(MAPS if spec.has_reduced_vocab else ())}
     return [row for row in tensor_table(spec).values() if row.required or row.name in usual]
 
 

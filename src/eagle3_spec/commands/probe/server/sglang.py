@@ -11,6 +11,7 @@ from typing import Any
 from eagle3_spec.commands.probe.prompts import Prompt
 from eagle3_spec.commands.probe.server.base import CHAT_PATH, Answer, EngineServer, by_step
 from eagle3_spec.commands.probe.server.client import Client, Rejected
+from eagle3_spec.engines.sglang import BLOCK_SIZE_FLAGS
 from eagle3_spec.errors import CannotCheckError
 from eagle3_spec.texts.records import Conversation
 from eagle3_spec.wording import show
@@ -45,11 +46,13 @@ class SGLangServer(EngineServer):
         with client.reading_reply("/server_info"):
             if not (algorithm := info["speculative_algorithm"]):
                 raise self.speculation_is_off("its speculative_algorithm is not set")
-            if not algorithm.upper().startswith("EAGLE3"):
-                self.notes.append(
-                    f"The server's speculative_algorithm is {client.redact(show(algorithm))}, not EAGLE3."
-                )
+            is_block = algorithm.lower() in BLOCK_SIZE_FLAGS
+            if not (is_block or algorithm.upper().startswith("EAGLE3")):
+                shown = client.redact(show(algorithm))
+                self.notes.append(f"The server's speculative_algorithm is {shown}, not EAGLE3, DFLASH or DSPARK.")
             self.draft_steps = int(info.get("speculative_num_steps") or 0) or None
+            if is_block:  # one step drafts the whole block
+                self.draft_steps = int(info.get("speculative_num_draft_tokens") or 1) - 1 or None
             self.topk = int(info.get("speculative_eagle_topk") or 1)
             if self.topk > 1:
                 self.tree_tokens = int(info["speculative_num_draft_tokens"])
