@@ -16,7 +16,7 @@ from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.io.locate import locate
 from eagle3_spec.runtime import load_draft
-from testkit.block_cases import BLOCK_CASES
+from testkit.block_cases import ANSWERS, BLOCK_CASES
 from testkit.block_commands import BLOCK_COMMANDS, command_with, simplest_command
 from testkit.block_drafts import HEADS, BlockDraft
 from testkit.drafts import validate
@@ -111,6 +111,15 @@ def _predict_capture(engine: str, draft: Path, architecture: str, taps: list[int
     return "ok" if release.capture(architecture).whole_state else "degrades"
 
 
+def store_answers(engine: str, kind: str, jobs: list[dict], results: list[dict]) -> None:
+    """Store the engine's verdict on each unchanged case, for tests/engines/test_block_drafts.py."""
+    pairs = zip(jobs, results, strict=True)
+    answers = {job["case"]: result["verdict"] for job, result in pairs if job["case"] in BLOCK_JOB_KINDS[kind][1]}
+    ANSWERS.mkdir(exist_ok=True)
+    (ANSWERS / f"{engine}-{kind}.json").write_text(json.dumps(answers, indent=0) + "\n")
+
+
+STORED_KINDS = ("blocks", "block-commands")
 BLOCK_JOB_KINDS = {
     "blocks": (block_jobs, list(BLOCK_CASES)),
     "block-commands": (command_jobs, list(BLOCK_COMMANDS)),

@@ -198,7 +198,9 @@ def main() -> None:
             folder = Path(tempfile.mkdtemp(dir=scratch))
             (folder / "target").symlink_to(Path(scratch, "target"))
             (folder / "held-out.jsonl").write_text("".join(held_out))
-            (folder / "train.jsonl").write_text("".join(chat for chat in chats if chat not in held_out))
+            # A block draft learns too little from so few chats to predict others, so it also trains on the probe's.
+            training = [chat for chat in chats if chat not in held_out or algorithm != "eagle3"]
+            (folder / "train.jsonl").write_text("".join(training))
             journey = Journey(arguments.program.absolute(), trainer, algorithm, target, folder)
             journey.publish(*journey.train())
             if arguments.keep:

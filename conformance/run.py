@@ -3,7 +3,7 @@
     python -m conformance.run [NAME ...]
 
 A name is an engine, a kind of job (drafts, init, families, commands, blocks, block-commands or block-families), or a
-single case. The default is everything.
+single case. The default is everything. The engines' answers for DFlash and DSpark are also stored for the tests.
 """
 
 import sys
@@ -12,7 +12,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from conformance.block_jobs import BLOCK_JOB_KINDS
+from conformance.block_jobs import BLOCK_JOB_KINDS, STORED_KINDS, store_answers
 from conformance.jobs import ENGINES, JOB_KINDS, REAL_TARGETS, run_jobs
 
 ALL_JOB_KINDS = JOB_KINDS | BLOCK_JOB_KINDS
@@ -60,6 +60,9 @@ def main(names: list[str]) -> int:
                 (engine, kind): pool.submit(run_jobs, engine, None, jobs, scratch)
                 for (engine, kind), jobs in batches.items()
             }
+        for (engine, kind), run in runs.items():
+            if kind in STORED_KINDS and (not selected or kind in selected):
+                store_answers(engine, kind, batches[engine, kind], run.result())
         disagreements = sum(print_disagreements(*key, batches[key], run.result()) for key, run in runs.items())
     return 1 if disagreements else 0
 

@@ -7,7 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from eagle3_spec.spec.paths import ABSENT
+from testkit import ROOT
 from testkit.block_drafts import CONFIGS, HEADS, MASK_TOKEN, BlockDraft, sliding_window
+
+ANSWERS = ROOT / "tests/data/block-answers"
+"""The folder in which `make conformance` stores what the real engines did with each case."""
 
 
 @dataclass(frozen=True)

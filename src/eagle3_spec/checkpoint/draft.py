@@ -32,6 +32,7 @@ from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec
 from eagle3_spec.spec.paths import replaced
 from eagle3_spec.spec.settings import DRAFT_TOKENS
+from eagle3_spec.spec.target import context_length
 from eagle3_spec.spec.tensors.match import Layout, match_tensors
 from eagle3_spec.spec.tensors.packed import as_matrices
 from eagle3_spec.spec.tensors.sizes import count_parameters
@@ -324,6 +325,11 @@ class Checkpoint:
             for flag in spec.optional_flags:
                 spec = spec.with_value(flag, getattr(self.from_weights, flag))
         return count_parameters(spec, self.complete_layout)
+
+    @property
+    def context_length(self) -> int:
+        """The context length that SGLang derives from the draft's config."""
+        return context_length(self.parsed.flat.model_dump(exclude_unset=True) | self.parsed.data)
 
     @property
     def default_draft_tokens(self) -> int:

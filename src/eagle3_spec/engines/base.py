@@ -48,6 +48,8 @@ class Engine(ABC):
     """The file format that a checkpoint must be converted to for this engine. None if it loads checkpoints."""
     sorts_taps: ClassVar[bool] = True
     """Whether the engine concatenates the aux hidden states in layer order, whatever order the config lists."""
+    uses_target_backend: ClassVar[bool] = True
+    """Whether the draft may get the target's attention backend even if it cannot use that backend."""
     prefers_standard_config: ClassVar[bool] = False
     """Whether `fix` converts a speculators config for this engine, even if this release can load it."""
     missing_weight_effect: ClassVar[Effect] = "degrades"

@@ -51,6 +51,7 @@ class BlockEngine(Engine):
     """An engine's loader for DFlash and DSpark drafts. Its `layer_kind` is the engine's method, dflash or dspark."""
 
     algorithms = ("dflash", "dspark")
+    uses_target_backend = False
 
     @classmethod
     def load(cls, version: str) -> Release:

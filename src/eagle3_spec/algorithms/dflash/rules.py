@@ -145,7 +145,7 @@ def layer_ids(run: Run) -> Iterator[Problem]:
             f"The config has no {dotted(spec.taps_path)}, so it does not say which target layers the draft reads. "
             f"SGLang silently guesses {guess}, and the draft predicts badly if it was trained on others."
         )
-        hint = "State the trained layers with `eagle3-spec fix --taps`. The id i is the tap i + 1."
+        hint = f"List the layers that the draft was trained on in {dotted(spec.taps_path)}."
         yield Problem(message, hint, spec.taps_path, actual="absent", severity="warning", effect="unknown")
 
 

@@ -160,9 +160,6 @@ class SGLangBlockDrafts(BlockEngine, SGLangServer):
         block_size = self._block_size_flag(flags.method, flags.draft_tokens)
         return [ALGORITHM, flags.method.upper(), *flag(DRAFT, draft_path), *block_size]
 
-    def crashing_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
-        return {}  # SGLang itself replaces an attention backend that such a draft cannot use
-
     def window_for_flag(self, draft: Checkpoint) -> int | None:
         return None  # SGLang reads the window from the config
 

@@ -20,7 +20,7 @@ from eagle3_spec.engines.sglang import (
     WINDOW,
 )
 from eagle3_spec.spec.draft import DraftSpec
-from eagle3_spec.spec.target import TargetSpec, auto_dtype, context_length
+from eagle3_spec.spec.target import TargetSpec, auto_dtype
 from eagle3_spec.wording import clip, flag, listing, shell_join
 
 if TYPE_CHECKING:
@@ -76,8 +76,10 @@ class SGLangServer(Engine):
             defaults = {}
         return {**defaults, **self._class_defaults(draft.target).get("backends", {})}
 
-    def crashing_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
+    def _crashing_backends(self, draft: Checkpoint, flags: Flags) -> dict[str, str]:
         """Return the draft's attention backend on each kind of GPU where that backend does not support the draft."""
+        if not self.uses_target_backend:  # SGLang then replaces any backend that the draft cannot use
+            return {}
         if flags.draft_backend:
             backends = dict.fromkeys(_GPUS, flags.draft_backend)
         elif flags.prefill_backend and not _supports(flags.prefill_backend, draft):
@@ -88,7 +90,7 @@ class SGLangServer(Engine):
 
     def _backend_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[tuple[Issue, bool]]:
         """Yield (issue, affects_all_gpus) for each problem with an attention backend."""
-        if crashing := self.crashing_backends(draft, flags):
+        if crashing := self._crashing_backends(draft, flags):
             backend_flag = DRAFT_BACKEND if self.has("draft-backend-flag") else "--attention-backend"
             problem = "crashes on an MLA draft" if draft.from_weights.mla else "crashes on a Llama-style draft"
             yield _issue_for_backends(crashing, problem, f"Set {backend_flag} {_PORTABLE_BACKEND}.")
@@ -162,14 +164,14 @@ class SGLangServer(Engine):
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
         flags = super().needed_flags(draft, asked)
         target = draft.target
-        crashing = self.crashing_backends(draft, flags)
+        crashing = self._crashing_backends(draft, flags)
         if crashing and self.has("draft-backend-flag"):
             flags = replace(flags, draft_backend=_PORTABLE_BACKEND)
         elif 0 < len(crashing) < len(_GPUS):  # the target runs with other backends on some GPUs, so switch it too
             flags = replace(flags, backend=_PORTABLE_BACKEND)
         if target and target.quantised and not draft.from_weights.quantised and self.has("draft-quantisation"):
             flags = replace(flags, draft_quantisation="unquant")
-        draft_context = context_length(draft.parsed.data)
+        draft_context = draft.context_length
         context = draft_context if target and draft_context < target.context else None
         return replace(flags, context=context, dtype=self._needed_dtype(draft), window=self.window_for_flag(draft))
 
@@ -207,7 +209,7 @@ class SGLangServer(Engine):
 
 def _context_issues(draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
     """Check the server's context length, which SGLang rejects if it is longer than the target's or the draft's."""
-    draft_context = context_length(draft.parsed.data)
+    draft_context = draft.context_length
     target_context = draft.target.context if draft.target else draft_context
     context = flags.context or target_context
     longest = min(draft_context, target_context)

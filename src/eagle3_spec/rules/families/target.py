@@ -6,7 +6,7 @@ from eagle3_spec.engines import DEFAULT_ENGINES, engine_for
 from eagle3_spec.rules.context import Run, Skipped
 from eagle3_spec.rules.families.rope import SET_ROPE_THETA
 from eagle3_spec.rules.registry import Family, Problem, Rule
-from eagle3_spec.spec.target import auto_dtype, context_length, token_set
+from eagle3_spec.spec.target import auto_dtype, token_set
 from eagle3_spec.spec.tensors.sizes import cache_bytes, target_cache_bytes
 from eagle3_spec.spec.tensors.table import EMBEDDING
 from eagle3_spec.wording import clip, show, size
@@ -32,6 +32,10 @@ def _skip_if_command_given(run: Run) -> None:
     """Skip a rule that recommends an SGLang flag, if the user's own serving command is being checked."""
     if run.options.command:
         raise Skipped("explained", "the rule serving-command checks the flags instead")
+
+
+def _inherits_backend(run: Run) -> bool:
+    return engine_for("sglang", run.draft.algorithm).uses_target_backend
 
 
 @Rule("target-hidden-size", FAMILY, "error", "config")
@@ -123,7 +127,7 @@ def target_context(run: Run) -> Iterator[Problem]:
     spec = run.spec_from_config("max_position_embeddings")
     _require_json_configs(run)
     command = run.options.command
-    draft_context = context_length(run.draft.parsed.flat.model_dump(exclude_unset=True) | run.draft.parsed.data)
+    draft_context = run.draft.context_length
     engine_keys = run.options.engines if command and run.options.engines else DEFAULT_ENGINES
     # The context length to which each engine lowers the server's, because the draft's RoPE scaling ends there.
     rope_limits = {key: limit for key in engine_keys if (limit := engine_for(key).context_cap(run.draft))}
@@ -302,7 +306,7 @@ def target_quantised(run: Run) -> Iterator[Problem]:
         _skip_if_command_given(run)
         hint = "Launch SGLang with --speculative-draft-model-quantization unquant"
         # Every Kimi and DeepSeek target is both quantised and MLA, so one note also covers target-attention.
-        if run.target.mla and not run.draft.from_weights.mla:
+        if run.target.mla and not run.draft.from_weights.mla and _inherits_backend(run):
             message = (
                 "The target is quantised and uses MLA attention. "
                 "SGLang may apply both settings to the draft, which uses neither."
@@ -323,6 +327,8 @@ def target_attention(run: Run) -> Iterator[Problem]:
     target = run.target
     spec = run.spec_from_weights("head_dim")
     _require_json_configs(run)
+    if not _inherits_backend(run):
+        raise Skipped("explained", f"the engines choose a separate attention backend for {spec.algorithm.a_draft}")
     if target.mla != spec.mla:
         _skip_if_command_given(run)
         notes = (record.finding for record in run.found if record.finding.severity == "note" and not record.unselected)
