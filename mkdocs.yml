@@ -43,12 +43,14 @@ nav:
       - vocabulary.md
       - speedup.md
       - how-it-works.md
+      - dflash.md
   - Reference:
       - limits.md
       - reference/compatibility.md
       - reference/glossary.md
       - reference/config.md
       - reference/tensors.md
+      - reference/dflash.md
       - reference/rules.md
       - reference/cli.md
       - reference/results.md

@@ -270,6 +270,18 @@ def ten_checkpoints(path: Path) -> None:
         _write_checkpoint(path / f"epoch_{epoch}", _read_config(trained), tensors | {"fc.weight": noisy})
 
 
+def block_draft(path: Path) -> None:
+    """Write a DFlash draft of the usual size for Qwen3-8B, which has 2.1 GB."""
+    from testkit.block_drafts import BlockDraft
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 5, "vocab_size": 151936}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "block_size": 16}
+    sizes |= {"layer_types": ["full_attention"] * 5, "num_target_layers": 36}
+    config = BlockDraft.of("specforge-dflash").edited(sizes | {"dflash_config.target_layer_ids": [1, 9, 17, 25, 33]})
+    path.with_suffix(".json").write_text(json.dumps(config.config))
+    synth(path, ["--config", path.with_suffix(".json")])
+
+
 def kimi_config(path: Path) -> None:
     from testkit.kimi import KIMI_K25
 
@@ -285,6 +297,7 @@ def oversized_draft(path: Path) -> None:
 BUILDERS = {
     "draft": partial(synth, arguments=FULL_SIZE),
     "other-weights": partial(synth, arguments=[*FULL_SIZE, "--seed", "1"]),
+    "block-draft": block_draft,
     "training-state": training_state,
     "tenth-size": tenth_size_draft,
     "tiny": partial(synth, arguments=["--config", ROOT / "tests/data/golden/specforge-gqa/config.json"]),

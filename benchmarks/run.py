@@ -114,13 +114,22 @@ def validate(name: str, *flags: str | Path, **options) -> Command:
     return Command([*CLI, "validate", Path(name), *flags], **options)
 
 
+def depth_commands(name: str) -> list[Command]:
+    """Return the checks of one draft at each depth, each after the script that it is compared with."""
+    return [
+        python(LIST_SHAPES_SCRIPT, Path(name)),
+        validate(name, "--depth", "structure"),
+        python(CHECK_FINITE_SCRIPT, Path(name)),
+        validate(name, "--depth", "values"),
+        validate(name, "--depth", "forward", "--device", "cpu"),
+    ]
+
+
 DRAFT = Path("draft")
 OUTPUT = Path("output")
-LIST_SHAPES = python(LIST_SHAPES_SCRIPT, DRAFT)
-CHECK_FINITE = python(CHECK_FINITE_SCRIPT, DRAFT)
-STRUCTURE = validate("draft", "--depth", "structure")
-VALUES = validate("draft", "--depth", "values")
-FORWARD = validate("draft", "--depth", "forward", "--device", "cpu")
+DEPTH_COMMANDS = depth_commands("draft")
+LIST_SHAPES, STRUCTURE, CHECK_FINITE, VALUES, FORWARD = DEPTH_COMMANDS
+BLOCK_DEPTH_COMMANDS = depth_commands("block-draft")
 STATE_STRUCTURE = validate("training-state", "--depth", "structure", must_report="training_state")
 TENTH_STRUCTURE = validate("tenth-size", "--depth", "structure")
 TENTH_VALUES = validate("tenth-size", "--depth", "values")
@@ -166,6 +175,8 @@ class Group(NamedTuple):
 GROUPS = [
     Group([LIST_SHAPES, STRUCTURE, STATE_STRUCTURE, TENTH_STRUCTURE], rounds=9),
     Group([TENTH_VALUES, VALUES, *PACKED.values(), DIFF, CHECK_FINITE, FORWARD, COPY, FIX]),
+    Group(BLOCK_DEPTH_COMMANDS[:2], rounds=9),
+    Group(BLOCK_DEPTH_COMMANDS[2:]),
     Group([VALUES_IN_MEMORY, FORWARD_IN_MEMORY], rounds=1, warm_up_rounds=0),
     Group([NO_TARGET, LOCAL_TARGET, HUB_TARGET], uses_mock_hub=True),
     Group([FEWER_TENSORS, MORE_TENSORS], rounds=3),
@@ -184,7 +195,7 @@ class Cost(NamedTuple):
     peak_mib: float
     downloaded_mb: float
     draft_mib: float
-    """The size of the full-size draft's weights, or 0 if this run does not use that draft."""
+    """The size of the weights in the command's first input, or 0 if that input has none."""
 
 
 @dataclass(frozen=True)
@@ -233,19 +244,25 @@ def memory_growth(large: Command, small: Command, limit: float) -> Figure:
     return Figure([large, small], lambda large, small: large.peak_mib / small.peak_mib, "{:.2f} ×", limit)
 
 
-FORWARD_MEMORY = Figure([FORWARD], lambda cost: cost.peak_mib / cost.draft_mib, "{:.2f} × the file", 1.3)
+def depths_table(title: str, commands: list[Command]) -> list[list]:
+    list_shapes, structure, check_finite, values, forward = commands
+    forward_memory = Figure([forward], lambda cost: cost.peak_mib / cost.draft_mib, "{:.2f} × the file", 1.3)
+    return [
+        [title, "Time", "Time against the script above", "Peak memory"],
+        row("a script that imports torch and lists the shapes", list_shapes),
+        row("depth `structure`", structure, [list_shapes], max_ratio=0.2, max_mib=100),
+        row("a script that calls `load_file` and `torch.isfinite`", check_finite),
+        row("depth `values`", values, [check_finite], max_ratio=0.15, max_mib=150),
+        ["depth `forward`", seconds(forward), ratio(forward, check_finite).at_most(0.8), forward_memory],
+    ]
+
+
 DOWNLOADED = Figure([HUB_TARGET], lambda cost: cost.downloaded_mb, "{:.1f} MB", 40)
 
 # The first row of each table is its header.
 BENCHMARKS = {
-    "depths": [
-        ["Check of the full-size draft", "Time", "Time against the script above", "Peak memory"],
-        row("a script that imports torch and lists the shapes", LIST_SHAPES),
-        row("depth `structure`", STRUCTURE, [LIST_SHAPES], max_ratio=0.2, max_mib=100),
-        row("a script that calls `load_file` and `torch.isfinite`", CHECK_FINITE),
-        row("depth `values`", VALUES, [CHECK_FINITE], max_ratio=0.15, max_mib=150),
-        ["depth `forward`", seconds(FORWARD), ratio(FORWARD, CHECK_FINITE).at_most(0.8), FORWARD_MEMORY],
-    ],
+    "depths": depths_table("Check of the full-size draft", DEPTH_COMMANDS),
+    "dflash": depths_table("Check of a full-size DFlash draft", BLOCK_DEPTH_COMMANDS),
     "states": [
         ["Depth `structure` on", "Time", "Time against the export", "Peak memory"],
         row("the export, 2.4 GB", STRUCTURE),
@@ -345,7 +362,7 @@ def run_once(command: Command, scratch: Path, hub: Hub | None, *flags: str) -> t
         sys.exit(f"{output.decode()[-2000:]}\n{words} exited with {process.returncode}, not {command.status}.")
     shutil.rmtree(scratch / OUTPUT, ignore_errors=True)
     elapsed, peak = map(float, output.split()) if command.prints_own_cost else (elapsed, usage.ru_maxrss)
-    weights = scratch / DRAFT / WEIGHTS
+    weights = scratch / next((word for word in command.words if isinstance(word, Path)), DRAFT) / WEIGHTS
     draft_mib = weights.stat().st_size / 2**20 if weights.exists() else 0
     return Cost(elapsed, peak / RSS_UNITS_PER_MIB, hub.sent / 1e6 if hub else 0, draft_mib), output
 

@@ -3,7 +3,8 @@
     python -m conformance.served ENGINE PROGRAMS DRAFT [CASE ...]
 
 ENGINE is sglang, vllm or llama.cpp. PROGRAMS is the bin folder of the environment that has the engine.
-DRAFT is a valid draft for SmolLM2-135M-Instruct that sets none of the norm options.
+DRAFT is a valid draft for SmolLM2-135M-Instruct: an EAGLE-3 draft that sets none of the norm options, or a DFlash or
+DSpark draft with a standard config. Only vLLM serves the last two on a CPU.
 Each CASE serves a copy of the draft that is unchanged, damaged, or damaged and then fixed. The default is all cases.
 """
 
@@ -36,6 +37,10 @@ class Case:
     config: dict = field(default_factory=dict)
     change_d2t: Callable | None = None
     run_fix: bool = False
+    settings: dict | None = None
+    """Values for `fix --set`. Like `taps`, they are written under every key that the config has for them."""
+    taps: tuple[int, ...] | None = None
+    draft_tokens: int | None = None
     quantised: bool = False
     """Whether to convert the draft to Q8_0. Only llama.cpp runs such a case."""
 
@@ -65,6 +70,13 @@ CASES = {
     "`d2t` absolute": Case(change_d2t=absolute_ids),
     "`d2t` absolute, after `fix`": Case(change_d2t=absolute_ids, run_fix=True),
 }
+BLOCK_CASES = {
+    "as trained": Case(),
+    "2 draft tokens": Case(draft_tokens=2),
+    "another mask token": Case(settings={"mask_token_id": 1000}),
+    "other taps": Case(taps=(3, 8, 12, 18, 25)),
+    "`rope_theta` 100": Case(OTHER_ROPE),
+}
 
 
 def write_copy(draft: Path, target: str, folder: Path, case: Case) -> Path:
@@ -76,25 +88,27 @@ def write_copy(draft: Path, target: str, folder: Path, case: Case) -> Path:
     if case.change_d2t:
         tensors["d2t"] = case.change_d2t(tensors["d2t"])
     save_file(tensors, folder / "model.safetensors")
-    if not case.run_fix:
+    if not (case.run_fix or case.settings or case.taps):
         return folder
     fixed = folder.with_suffix(".fixed")
-    fix_checkpoint(folder, fixed, target)
+    fix_checkpoint(folder, fixed, target, taps=case.taps, settings=case.settings)
     return fixed
 
 
-def probe_on_answers(engine: str, draft: Path, target: str, answers: list[Answer]):
+def probe_on_answers(engine: str, draft: Path, target: str, answers: list[Answer], steps: int | None):
     """Run the probe on the server's answers. Return None if the probe rejects the draft because of an error."""
     records = ({"token_ids": answer.prompt + answer.output, "prompt_length": len(answer.prompt)} for answer in answers)
     prompts = draft.with_suffix(".jsonl")
     prompts.write_text("".join(f"{json.dumps(record)}\n" for record in records))
     try:
-        return probe_checkpoint(draft, target, prompts=prompts, engine=engine, device="cpu")
+        return probe_checkpoint(draft, target, prompts=prompts, steps=steps, engine=engine, device="cpu")
     except InvalidCheckpointError:
         return None
 
 
-def compare(engine: str, draft: Path, target: str, command: str, programs: Path) -> tuple[list[str], bool]:
+def compare(
+    engine: str, draft: Path, target: str, command: str, programs: Path, steps: int | None
+) -> tuple[list[str], bool]:
     """Return the table cells for our verdict, the server and the probe, and whether the three agree."""
     options = {"engines": [engine]} if engine == "llama.cpp" else {"command": command}
     verdict = validate_checkpoint(draft, target=target, **options).engines[engine].verdict
@@ -111,7 +125,7 @@ def compare(engine: str, draft: Path, target: str, command: str, programs: Path)
     served = f"{accept_length:.2f} ({accepted} / {rounds})"
     # For llama.cpp, probe the GGUF that the server ran.
     served_file = next(draft.parent.glob(f"{draft.name}-eagle3.gguf"), draft)
-    report = probe_on_answers(engine, served_file, target, answers)
+    report = probe_on_answers(engine, served_file, target, answers, steps)
     if report is None:
         return [verdict, served, "refuses"], verdict == "degrades"
     if engine == "llama.cpp":
@@ -130,7 +144,8 @@ def main(engine: str, programs: str, draft: str, *names: str) -> int:
     if not Path(draft, "model.safetensors").exists():
         sys.exit(f"There is no draft in {draft}. Train one with scripts/train_draft.py, and pass it as DRAFT=folder.")
     target = download_target()
-    names = names or [name for name, case in CASES.items() if engine == "llama.cpp" or not case.quantised]
+    cases = CASES if validate_checkpoint(draft, depth="structure").algorithm == "eagle3" else BLOCK_CASES
+    names = names or [name for name, case in cases.items() if engine == "llama.cpp" or not case.quantised]
     all_agree = True
     print(f"| Draft | Verdict | Served | `probe --engine {engine}` |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(prefix="eagle3-spec-served-") as scratch:
@@ -138,11 +153,12 @@ def main(engine: str, programs: str, draft: str, *names: str) -> int:
             folder = Path(scratch, f"draft-{index}")
             # If `launch` refuses a damaged copy, serve it as a user would: with the command for the valid draft.
             usual_command = launch_command(write_copy(Path(draft), target, folder, Case()), target, engine).command
-            copy = write_copy(Path(draft), target, folder, CASES[name])
-            command = launch_command(copy, target, engine).command or usual_command
-            if CASES[name].quantised:
+            case = cases[name]
+            copy = write_copy(Path(draft), target, folder, case)
+            command = launch_command(copy, target, engine, draft_tokens=case.draft_tokens).command or usual_command
+            if case.quantised:
                 command = command.replace("--outtype bf16", "--outtype q8_0")
-            cells, agrees = compare(engine, copy, target, command, Path(programs).resolve())
+            cells, agrees = compare(engine, copy, target, command, Path(programs).resolve(), case.draft_tokens)
             print(f"| {' | '.join([name, *cells])} |{'' if agrees else ' DISAGREES'}", flush=True)
             all_agree &= agrees
     return 0 if all_agree else 1

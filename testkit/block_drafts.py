@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from eagle3_spec.runtime import load_draft
 from eagle3_spec.spec.paths import ABSENT, replaced
+from testkit import ROOT
 from testkit.engine_cases import EMBEDDING, HEAD, TARGET, TARGET_TABLES
 
+GOLDEN_BLOCKS = ROOT / "tests/data/golden-blocks"
 TAPS = [2, 6, 10]
 MASK_TOKEN = 255
 LAYER = {
@@ -128,6 +131,10 @@ class BlockDraft:
         config = cls(CONFIGS[trainer_format], {}).edited(changes or {}).config
         return cls(config, tensors_for(config))
 
+    @classmethod
+    def load(cls, folder: Path) -> "BlockDraft":
+        return cls(json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors"))
+
     def edited(self, changes: dict) -> "BlockDraft":
         """Change only the config. A dot separates the parts of a key, and the value ABSENT removes the key."""
         config = self.config
@@ -154,3 +161,15 @@ class BlockDraft:
         tensors = {name: value.contiguous().clone() for name, value in self.tensors.items()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return folder
+
+
+def golden_outputs(name: str, folder: Path | None = None, device: str = "cpu") -> dict[str, torch.Tensor]:
+    """Run a golden draft, or a copy of it in `folder`, on its recorded inputs. The keys are those of the recording."""
+    recorded = load_file(GOLDEN_BLOCKS / f"{name}.io.safetensors", device=device)
+    model = load_draft(folder or GOLDEN_BLOCKS / name, device=device)
+    hidden = model(recorded["context_states"], recorded["embedding"][recorded["block_ids"]], recorded["position_ids"])
+    outputs = {"hidden": hidden, "logits": model.logits(hidden, recorded["head"])}
+    if "prev_ids" in recorded:
+        outputs["markov_logits"] = model.markov_logits(hidden, recorded["prev_ids"], recorded["head"])
+        outputs["confidence_logits"] = model.confidence_logits(hidden, recorded["prev_ids"])
+    return {key: tensor.cpu() for key, tensor in outputs.items()}

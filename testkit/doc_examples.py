@@ -9,13 +9,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+from eagle3_spec.spec.paths import ABSENT
 from testkit import ROOT
+from testkit.block_drafts import BlockDraft
 from testkit.drafts import Draft
 from testkit.engine_cases import write_target
 from testkit.kimi import KIMI, KIMI_K25, KIMI_TARGET, write_sparse_kimi
 from testkit.training_states import write_step
 
-PAGES = ["README.md", "docs/index.md", "docs/training.md", "docs/configs.md", "docs/serving.md", "docs/speedup.md"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("index", "training", "configs", "serving", "speedup", "dflash"))]
 
 
 def blocks(page, language):
@@ -46,6 +48,11 @@ def prepare(page, folder):
         write_step(draft.trained(but=["fc.weight"]), folder / "run", 2000)
         write_step(draft.poke("fc.weight", (0, 0), math.nan), folder / "run", 10000)
         (folder / "draft.json").rename(folder / "run" / "config.json")
+    if page == "docs/dflash.md":
+        write_target(folder / "my-target")
+        settings = {"dflash_config.target_layer_ids": [3, 8], "rope_parameters.rope_theta": 1e6}
+        draft = BlockDraft.of("specforge-dflash", settings)
+        draft.edited({"dflash_config.target_layer_ids": ABSENT}).save(folder / "no-ids")
     if page == "README.md":
         Draft(folder / "my-draft").save()
         write_sparse_kimi(folder / "kimi-draft", {key: value for key, value in KIMI.items() if key != "head_dim"})

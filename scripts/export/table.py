@@ -98,7 +98,7 @@ def _with_index(name: str) -> str:
 
 
 def _relevant_switches(spec_with: SpecWith, switches: list[str], in_layer: bool) -> list[str]:
-    """Return the switches that change these tensors if the other switches are all off or all on.
+    """Return the switches that change these tensors if all the others are off, or at most one of them is.
 
     Trying every combination of all the switches would take too long.
     """
@@ -107,7 +107,7 @@ def _relevant_switches(spec_with: SpecWith, switches: list[str], in_layer: bool)
         for switch in switches
         if any(
             _tensors(spec_with, on, in_layer) != _tensors(spec_with, on ^ {switch}, in_layer)
-            for on in (set(), set(switches))
+            for on in (set(), set(switches), *(set(switches) - {other} for other in switches))
         )
     ]
 

@@ -74,7 +74,7 @@ def test_a_target_that_no_engine_is_known_to_serve_gives_no_pass(draft, tmp_path
     assert (report.ok, "verdicts did not count" in last_line(str(report))) == (True, True)
 
 
-@pytest.mark.parametrize("name", ["DFlashDraftModel", "Qwen3DSparkModel", "MedusaModel"])
+@pytest.mark.parametrize("name", ["DeepseekV3ForCausalLMNextN", "MedusaModel"])
 def test_another_kind_of_draft_gets_no_verdict(draft, target, name):
     report = draft.set(architectures=[name]).validate(target=target)
     assert (found(report), {item.verdict for item in report.engines.values()}) == (["not-eagle3"], {"unknown"})

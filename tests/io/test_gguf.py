@@ -129,12 +129,14 @@ def test_the_taps_keep_their_listed_order(tensors, path, target):
     assert (verdict.verdict, verdict.taps) == ("ok", [9, 2, 6])
 
 
-@pytest.mark.parametrize(
-    ("architecture", "words"), [("qwen3", 'the architecture "qwen3"'), ("dflash", "a DFlash draft")]
-)
-def test_another_kind_of_gguf_gets_one_error(tensors, path, architecture, words):
-    finding = only(validate(write_gguf(path, tensors, architecture=architecture)))
-    assert (finding.rule, words in finding.message) == ("not-eagle3", True)
+def test_another_kind_of_gguf_gets_one_error(tensors, path):
+    finding = only(validate(write_gguf(path, tensors, architecture="qwen3")))
+    assert (finding.rule, 'the architecture "qwen3"' in finding.message) == ("not-eagle3", True)
+
+
+def test_a_dflash_gguf_cannot_be_checked(tensors, path):
+    report = validate(write_gguf(path, tensors, architecture="dflash"))
+    assert (report.ok, "a DFlash or DSpark draft in a GGUF file" in report.incomplete) == (False, True)
 
 
 @pytest.mark.parametrize(

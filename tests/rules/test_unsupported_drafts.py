@@ -54,7 +54,6 @@ def as_full_model(draft):
         ("full model", lambda d: with_plain_llama_config(as_full_model(d))),
         ("full model", as_full_model),
         ("Medusa", lambda d: setattr(d, "config", {"medusa_num_heads": 5})),
-        ("DFlash", lambda d: d.set(architectures=["DFlashDraftModel"], dflash_config={"block_size": 16})),
         ("MTP", lambda d: d.set(architectures=["DeepseekV3ForCausalLMNextN"])),
     ],
 )

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from eagle3_spec import probe_checkpoint
 from eagle3_spec.runtime import load_draft
+from testkit.block_drafts import GOLDEN_BLOCKS, golden_outputs
 from testkit.drafts import GOLDEN, Q, validate
 from testkit.tiny_target import probe
 from tests.rules.test_valid_drafts import UNUSUAL_DRAFTS
@@ -22,6 +23,13 @@ def test_the_trainers_drafts_give_the_same_outputs(gpu, name):
     on_gpu = load_draft(GOLDEN / name, device=gpu)(*(tensor.to(gpu) for tensor in inputs))
     on_cpu = load_draft(GOLDEN / name)(*inputs)
     torch.testing.assert_close([tensor.cpu() for tensor in on_gpu], list(on_cpu), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in GOLDEN_BLOCKS.iterdir() if path.is_dir()))
+def test_the_trainers_block_drafts_give_the_same_outputs_and_pass(gpu, name):
+    torch.testing.assert_close(golden_outputs(name, device=gpu), golden_outputs(name), atol=1e-4, rtol=0)
+    report = validate(GOLDEN_BLOCKS / name, depth="forward", device=gpu)
+    assert (report.ok, report.forward.device) == (True, gpu)
 
 
 @pytest.mark.parametrize("name", UNUSUAL_DRAFTS)

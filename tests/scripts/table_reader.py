@@ -1,28 +1,30 @@
-"""A reader of schemas/tensors/v1.json that follows the file's own `format` section, and imports nothing from src/."""
+"""A reader of the exported tensor tables that follows their own `format` section, and imports nothing from src/."""
 
 import json
 import operator
 import re
+from itertools import chain
 from pathlib import Path
 
-TABLE = json.loads((Path(__file__).parents[2] / "schemas/tensors/v1.json").read_text("utf-8"))
+EAGLE3_TABLE, DFLASH_TABLE = (
+    json.loads((Path(__file__).parents[2] / "schemas" / name / "v1.json").read_text("utf-8"))
+    for name in ("tensors", "dflash-tensors")
+)
 OPERATORS = {
     **{"+": operator.add, "*": operator.mul, "//": operator.floordiv, "==": operator.eq, "<": operator.lt},
     "not": operator.not_,
-    "and": lambda *values: next((value for value in values if not value), values[-1]),
-    "or": lambda *values: next((value for value in values if value), values[-1]),
     "length": lambda value: len(value or ()),
 }
 
 
-def shapes(config, condition, stored=()):
+def shapes(config, condition, stored=(), table=EAGLE3_TABLE):
     """Return the shape of each tensor for which the condition ("allowed", "required" or "usual") is true."""
-    config = TABLE["defaults"] | TABLE["defaults_by_model_type"].get(config["model_type"], {}) | config
+    config = table["defaults"] | table["defaults_by_model_type"].get(config["model_type"], {}) | config
 
     def value(expression):
         match expression:
             case str():
-                return value(TABLE["variables"][expression])
+                return value(table["variables"][expression])
             case ["key", *path]:
                 node = config
                 for step in path:
@@ -34,19 +36,22 @@ def shapes(config, condition, stored=()):
                 return bool(re.search(pattern, value(text), re.IGNORECASE))
             case ["stored", ending]:
                 return any(name.endswith(ending) for name in stored)
+            case ["and" | "or" as name, *others, last]:
+                deciding = (result for result in map(value, others) if bool(result) == (name == "or"))
+                return next(chain(deciding, map(value, [last])))
             case [name, *arguments]:
                 return OPERATORS[name](*map(value, arguments))
         return expression
 
     return {
         row["name"].format(i=index): tuple(map(value, row["shape"]))
-        for row in TABLE["tensors"]
+        for row in table["tensors"]
         if value(row[condition])
         for index in range(*map(value, row.get("index", [1])))
     }
 
 
-def canonical(name):
+def canonical(name, table=EAGLE3_TABLE):
     """Translate a stored tensor name into its name in the table."""
-    name = name.removeprefix(TABLE["optional_prefix"])
-    return next((new + name[len(old) :] for old, new in TABLE["aliases"].items() if name.startswith(old)), name)
+    name = name.removeprefix(table["optional_prefix"])
+    return next((new + name[len(old) :] for old, new in table["aliases"].items() if name.startswith(old)), name)

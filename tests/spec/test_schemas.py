@@ -19,7 +19,7 @@ from tests.rules.test_rules import CASES
 from tests.strategies import JSON, SCALARS, edited, speculators_edits, standard_edits
 
 FILES = {name: (ROOT / "schemas" / f"{name}.json").read_text("utf-8") for name in schemas.NAMES}
-VALIDATORS = {name: Draft202012Validator(json.loads(text)) for name, text in FILES.items() if name != "tensors/v1"}
+VALIDATORS = {name: Draft202012Validator(json.loads(text)) for name, text in FILES.items() if "tensors/" not in name}
 SPECULATORS = Draft("unused").speculators().config
 STANDARD_PATHS = [
     *((key,) for key in ConfigV2.model_fields),
