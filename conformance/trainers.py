@@ -154,7 +154,7 @@ if __name__ == "__main__":
             model = AutoModelForCausalLM.from_config(AutoConfig.for_model(case.model_type, **SIZES | case.settings))
             target = Path(scratch, "target")
             model.save_pretrained(target)
-            for trainer in sys.argv[1:] or TRAINERS:
+            for trainer in [name for name in TRAINERS if name in sys.argv] or TRAINERS:
                 check(trainer, target, case, Path(scratch, trainer))
                 print(f"{name}: {trainer} agrees", flush=True)
                 if name == "llama":

@@ -101,7 +101,9 @@ def test_every_command_refuses_another_config_than_was_trained(cli, draft, run, 
     step = write_step(draft, run)
     other = tmp_path / "other.json"
     other.write_text(json.dumps(draft.config | change, indent=2) + "\n")
-    assert found(validate(step, draft_config=other, target=target, depth="config"), "error") == ["trained-config"]
+    report = validate(step, draft_config=other, target=target, depth="config")
+    assert found(report, "error") == ["trained-config"]
+    assert {verdict.verdict for verdict in report.engines.values()} == {"unknown"}
     for arguments in (
         ("inspect", step),
         ("diff", step, draft.save()),

@@ -195,7 +195,7 @@ def _tap_issues(engine: Engine, draft: Checkpoint, in_engine: DraftSpec, flags: 
         reason = f"{reads}, but builds fc for the hidden states of {in_engine.tap_count} layers"
         if skipped := {*(engine.taps(draft, flags) or ())} - {*taps}:
             reason += f" (it cannot read this target after layer {min(skipped)})"
-        yield Issue("fails", reason, path=spec.taps_path)
+        yield Issue("fails", reason, None if spec.ids else "missing ids", spec.taps_path)
     elif spec.taps and taps != spec.taps and spec.uses_default_taps:
         reason = f"{reads} by default, and the config does not say which layers the draft was trained on"
         yield Issue("unknown", reason, path=spec.taps_path)

@@ -9,7 +9,7 @@ from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.algorithms.dflash.config import standard_config
 from eagle3_spec.algorithms.dflash.formats import TRANSFORMERS
 from eagle3_spec.algorithms.dflash.parse import first_value
-from eagle3_spec.algorithms.dflash.spec import BlockSpec, as_block
+from eagle3_spec.algorithms.dflash.spec import OPTIONS_KEY, BlockSpec, as_block
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import ConfigEdit, Engine
 from eagle3_spec.engines.config import spec_through_transformers
@@ -18,6 +18,7 @@ from eagle3_spec.engines.issues import EngineFailure, Issue
 from eagle3_spec.engines.rope import llama_rope, parsed_rope
 from eagle3_spec.facts.releases import Release, has_block_facts, load_block_release
 from eagle3_spec.spec.draft import DraftSpec, Taps, shifted
+from eagle3_spec.spec.paths import lookup
 from eagle3_spec.wording import clip, count, show
 
 # The engines count a sliding window back from each row, which hides a few of the oldest positions that the trainers
@@ -136,6 +137,9 @@ class BlockEngine(Engine):
         if self.layer_kind(spec.architecture) != spec.layer_kind:
             yield ("architectures",), [spec.portable_class], f"{self.title} needs the new class to load this draft"
         settings = self.block_settings(draft)
+        nested_mask = (OPTIONS_KEY, "mask_token_id")
+        if lookup(draft.parsed.data, nested_mask) is None and spec.mask_token_id is not None:
+            yield nested_mask, spec.mask_token_id, "a null in this key hides the top-level one"
         for name in _EDITED_SETTINGS:
             if settings[name] != getattr(spec, name):
                 for path, value in spec.portable_keys(name).items():

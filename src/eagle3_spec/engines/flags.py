@@ -51,6 +51,8 @@ class Flags:
     """False if the command replaces the engine's own implementation of the target, as --model-impl does."""
     is_complete: bool = True
     """False if an unread file or variable may set more flags, so that a flag which seems missing may be set."""
+    serves_draft_alone: bool = False
+    """Whether the command is `vllm serve DRAFT`, for which vLLM takes its settings from the draft's config."""
     is_rejected: bool = False
     """Whether the engine's parser rejects the command. The other fields may then differ from what the user meant."""
     command_issues: tuple[Issue, ...] = ()

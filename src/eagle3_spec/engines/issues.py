@@ -22,6 +22,7 @@ Topic = Literal[
     "dtype",
     "embedding",
     "heads",
+    "missing ids",
     "mrope",
     "split",
     "target",

@@ -1,5 +1,7 @@
 """`validate --command`: finding the draft and the target that a command serves."""
 
+import json
+
 import pytest
 
 from eagle3_spec import CannotCheckError
@@ -67,3 +69,9 @@ def test_a_command_that_serves_a_different_model_than_the_checked_one_is_a_warni
     assert found(validate(draft.folder, target=target, command=line.replace("TARGET", str(target)))) == []
     report = validate(draft.folder, target=target, command=line.replace("TARGET", str(other)))
     assert found(report, "warning") == ["serving-command"]
+
+
+def test_a_speculators_draft_in_the_speculative_config_needs_the_number_of_tokens(draft, target):
+    settings = json.dumps({"method": "eagle3", "model": str(draft.speculators(norm_before_residual=False).save())})
+    verdict = validate(None, command=f"vllm serve {target} --speculative-config '{settings}'").engines["vllm"]
+    assert verdict.verdict == "fails"

@@ -122,7 +122,15 @@ def block_size(run: Run) -> Iterator[Problem]:
             yield Problem(message, hint, path, expected=f"at most {limit}", actual=tokens, severity="warning")
 
 
-@Rule("layer-ids", config.FAMILY, "error", "config", before="config-conflict", fixable="with --taps")
+@Rule(
+    "layer-ids",
+    config.FAMILY,
+    "error",
+    "config",
+    before="config-conflict",
+    fixable="with --taps",
+    engine_topic="missing ids",
+)
 def layer_ids(run: Run) -> Iterator[Problem]:
     """Checks that a DFlash or DSpark config lists its target layers, each of them once.
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from eagle3_spec.algorithms import algorithm_named
 from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.engines.commandline import UNRESOLVED_WORDS, ServerInvocation, is_unresolved, show_safely
 from eagle3_spec.engines.commandline.options import CONFIG_FILE, LORA_UNTESTED, NO_DRAFT, NO_TARGET, Options
@@ -59,7 +60,8 @@ def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     _check_lora(options, facts, algorithm)
     flags = _flags(options)
     if algorithm.name in BLOCK_SIZE_FLAGS:
-        flags = _with_block_size(options, flags, algorithm)
+        is_dflash = (options.text(ALGORITHM) or "").upper() == "DFLASH"  # SGLang also starts a DSpark draft this way
+        flags = _with_block_size(options, flags, algorithm_named("dflash") if is_dflash else algorithm)
     if options.is_complete:
         if algorithm.name not in BLOCK_SIZE_FLAGS:
             _check_tree_size(options)

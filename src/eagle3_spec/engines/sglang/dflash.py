@@ -12,7 +12,14 @@ from eagle3_spec.algorithms.dflash.config import standard_config
 from eagle3_spec.algorithms.dflash.formats import TRANSFORMERS
 from eagle3_spec.algorithms.dflash.identity import DSPARK_CLASS
 from eagle3_spec.algorithms.dflash.parse import guessed_taps
-from eagle3_spec.algorithms.dflash.spec import DSPARK_IDS, NESTED_IDS, SPECULATORS_IDS, TOP_LEVEL_IDS, as_block
+from eagle3_spec.algorithms.dflash.spec import (
+    DSPARK_IDS,
+    NESTED_IDS,
+    OPTIONS_KEY,
+    SPECULATORS_IDS,
+    TOP_LEVEL_IDS,
+    as_block,
+)
 from eagle3_spec.algorithms.dflash.tensors import TRANSFORMERS_ALIASES
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.engines.base import ConfigEdit, WrongShapeAction
@@ -24,6 +31,7 @@ from eagle3_spec.engines.sglang import ALGORITHM, BLOCK_SIZE_FLAGS, DRAFT, TOKEN
 from eagle3_spec.engines.sglang.server import SGLangServer
 from eagle3_spec.spec.draft import DraftSpec, Taps, ascending, shifted
 from eagle3_spec.spec.normalise import QWEN_TYPES, configured_windows
+from eagle3_spec.spec.paths import lookup
 from eagle3_spec.spec.tensors.stored import StoredTensor
 from eagle3_spec.spec.tensors.table import HEAD, Row
 from eagle3_spec.wording import clip, flag, show
@@ -80,7 +88,9 @@ class SGLangBlockDrafts(BlockEngine, SGLangServer):
         has_layer_types = value("layer_types") or spec.model_type in QWEN_TYPES
         causal = value("is_causal", default=False if spec.trainer_format is TRANSFORMERS else None)
         causal_layers = tuple(windows) if causal is None else tuple(range(spec.num_hidden_layers) if causal else ())
-        mask_keys = ("dflash_config.mask_token_id", "mask_token_id")
+        # A null in dflash_config hides the top-level key from SGLang.
+        is_hidden = lookup(draft.parsed.data, (OPTIONS_KEY, "mask_token_id")) is None
+        mask_keys = () if is_hidden else ("dflash_config.mask_token_id", "mask_token_id")
         return {
             "windows": windows,
             "causal_layers": causal_layers if has_layer_types else (),

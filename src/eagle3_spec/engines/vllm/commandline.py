@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from eagle3_spec.engines.commandline import UNRESOLVED, ServerInvocation, is_unresolved, show_safely
@@ -58,7 +59,8 @@ def read(invocation: ServerInvocation, release: str) -> tuple[Serving, Flags]:
     speculative = speculative or {}
     strings = {key: value for key, value in speculative.items() if isinstance(value, str)}
     serving = Serving(strings.get("model"), strings.get("revision"), target, options.raw("--revision"))
-    return serving, options.finish(_flags(options, facts, speculative))
+    flags = replace(_flags(options, facts, speculative), serves_draft_alone=bool(invocation.verifier))
+    return serving, options.finish(flags)
 
 
 def _target(options: Options) -> str | None:

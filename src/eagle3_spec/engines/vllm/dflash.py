@@ -78,9 +78,8 @@ class VLLMBlockDrafts(BlockEngine, VLLMServer):
         causal = value(
             "is_causal", "dflash_config.causal", default=False if spec.trainer_format is TRANSFORMERS else None
         )
-        if (
-            causal is None and is_speculators and not is_dspark
-        ):  # vLLM applies this key to the full-attention layers too
+        if causal is None and is_speculators and not is_dspark:
+            # vLLM applies this key to the full-attention layers too.
             causal = not value("sliding_window_non_causal", default=True)
         layer_types = enumerate(standard_config(draft.parsed).layer_types or ())
         sliding = tuple(index for index, name in layer_types if name == "sliding_attention")
@@ -136,22 +135,22 @@ class VLLMBlockDrafts(BlockEngine, VLLMServer):
     def other_issues(self, draft: Checkpoint, in_engine: DraftSpec, flags: Flags) -> Iterator[Issue]:
         yield from super().other_issues(draft, in_engine, flags)
         spec = as_block(draft.from_config)
-        tokens = flags.draft_tokens or self._tokens_from_config(draft)
+        tokens = flags.draft_tokens or self._tokens_from_config(draft, flags)
         yield from self.block_issues(
             draft, tokens, f'"num_speculative_tokens" in {CONFIG} to {spec.default_draft_tokens}'
         )
         if len(as_block(in_engine).causal_layers) < spec.num_hidden_layers:
             yield from _non_causal_issues(flags)
 
-    def _tokens_from_config(self, draft: Checkpoint) -> int | None:
+    def _tokens_from_config(self, draft: Checkpoint, flags: Flags) -> int | None:
         """Return the number of tokens that vLLM drafts if the command does not set it."""
         tokens = lookup(draft.parsed.data, ("speculators_config", "proposal_methods", 0, "speculative_tokens"))
-        if type(tokens) is int and draft.from_config.trainer_format.is_speculators:
+        if type(tokens) is int and flags.serves_draft_alone:
             return tokens
         return config_value(draft, "block_size", "dspark_block_size") if self.method(draft) == "dspark" else None
 
-    def has_default_draft_tokens(self, draft: Checkpoint) -> bool:
-        return super().has_default_draft_tokens(draft) or self._tokens_from_config(draft) is not None
+    def has_default_draft_tokens(self, draft: Checkpoint, flags: Flags) -> bool:
+        return super().has_default_draft_tokens(draft, flags) or self._tokens_from_config(draft, flags) is not None
 
     def required_config_edits(self, draft: Checkpoint, taps: Taps | None) -> Iterator[ConfigEdit]:
         spec = as_block(draft.from_weights)

@@ -32,11 +32,11 @@ class VLLMServer(Engine):
             yield from attention_issues(self.release.version, draft, flags)
         yield from self._quantisation_issues(draft, flags)
         yield from context_issues(self.release, draft, flags.context)
-        yield from _draft_token_issues(draft, flags, self.has_default_draft_tokens(draft))
+        yield from _draft_token_issues(draft, flags, self.has_default_draft_tokens(draft, flags))
 
-    def has_default_draft_tokens(self, draft: Checkpoint) -> bool:
+    def has_default_draft_tokens(self, draft: Checkpoint, flags: Flags) -> bool:
         """Return whether vLLM takes the number of draft tokens from the config if the command does not set it."""
-        return draft.parsed.has_key("n_predict") or draft.from_weights.trainer_format.is_speculators
+        return draft.parsed.has_key("n_predict") or flags.serves_draft_alone
 
     def _quantisation_issues(self, draft: Checkpoint, flags: Flags) -> Iterator[Issue]:
         """Check the quantisation method that the command applies to the draft."""
