@@ -215,15 +215,16 @@ def dflash_page() -> str:
         f"This object is `dflash_config`. It can also hold {in_both}.",
         fields(options | {"properties": nested_only}),
         "## The speculators config",
-        "BlockLayerConfig holds the Llama fields. `speculators_config` is [the same as for EAGLE-3]"
-        "(config.md#speculatorssettings). For DSpark, `markov_rank` defaults to 256 and both confidence keys to true.",
+        "`transformer_layer_config` has the Llama fields. `speculators_config` is [the same as for EAGLE-3]"
+        "(config.md#speculatorssettings). For DSpark, `markov_rank` defaults to 256 and the two keys of "
+        "the confidence head default to true.",
         fields(nested),
         "## Constraints on several fields",
         by_rule((entry["title"], entry["description"]) for entry in standard["allOf"]),
         "## Tensors",
         "Every layer has the tensors of `layers.0`, and `num_aux_hidden_states` is the number of taps. "
         "`attention_bias` adds a bias to all four attention projections. "
-        "transformers calls `fc` `encoder.fc`, and `hidden_norm` "
+        "In a file from transformers, `fc` is named `encoder.fc`, and `hidden_norm` is named "
         "`encoder.output_norm_enc`.",
         table(header, map(tensor_cells, plain.values())),
         "### DSpark's heads",

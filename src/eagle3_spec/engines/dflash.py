@@ -23,7 +23,7 @@ from eagle3_spec.wording import clip, count, show
 
 # The engines count a sliding window back from each row, which hides a few of the oldest positions that the trainers
 # show to the draft. That counts as a problem only if those positions are over this share of the window.
-_MAX_HIDDEN_SHARE = 1 / 8
+_MAX_MASKED_SHARE = 1 / 8
 _EDITED_SETTINGS = (
     *("mask_token_id", "sample_from_anchor", "causal_layers", "is_neox_style"),
     *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
@@ -35,7 +35,7 @@ def config_value(draft: Checkpoint, *keys: str, default: Any = None) -> Any:
     return first_value(standard_config(draft.parsed), *(tuple(key.split(".")) for key in keys), default=default)
 
 
-def hidden_positions(trained: BlockSpec, windows: dict[int, int]) -> int | None:
+def masked_positions(trained: BlockSpec, windows: dict[int, int]) -> int | None:
     """Return how many positions of the trained window the engine hides from the last row of the block.
 
     Return None if the engine has other windows than the config sets.
@@ -75,8 +75,8 @@ class BlockEngine(Engine):
         rope = llama_rope(self.release, parsed_rope(self.release, draft, method), trained.rotary_width)
         spec = as_block(spec_through_transformers(self.release, draft, method, rope))
         settings: dict[str, Any] = {"window_kind": "row"} | self.block_settings(draft)
-        hidden = hidden_positions(trained, settings["windows"])
-        if hidden is not None and all(hidden <= _MAX_HIDDEN_SHARE * size for size in trained.windows.values()):
+        masked = masked_positions(trained, settings["windows"])
+        if masked is not None and all(masked <= _MAX_MASKED_SHARE * size for size in trained.windows.values()):
             settings |= {"windows": trained.windows, "window_kind": trained.window_kind}
         # The command sets the block size, and `other_issues` checks it.
         return replace(spec, qk_norm=True, tie_word_embeddings=False, block_size=trained.block_size, **settings)
@@ -100,11 +100,11 @@ class BlockEngine(Engine):
         if name == "causal_layers":
             layers = [spec.describe_causal_layers() for spec in (served, trained)]
             return f"makes the block's attention causal in {layers[0]}, but in training it was causal in {layers[1]}"
-        if name == "sliding_window" and (hidden := hidden_positions(trained, dict(served.windows))):
+        if name == "sliding_window" and (masked := masked_positions(trained, dict(served.windows))):
             size = next(iter(served.windows.values()))
             return (
                 f"counts the sliding window of {size} differently from the trainer, and so hides up to "
-                f"{count(hidden, 'position')} that the draft saw in training"
+                f"{count(masked, 'position')} that the draft saw in training"
             )
         return None
 
@@ -122,8 +122,8 @@ class BlockEngine(Engine):
         is_shorter = flags.draft_tokens and flags.draft_tokens < spec.default_draft_tokens
         if flags.draft_tokens and is_shorter and len(spec.causal_layers) < spec.num_hidden_layers:
             yield (
-                f"With {count(flags.draft_tokens, 'draft token')}, the block is shorter than in training, where it "
-                f"drafted {spec.default_draft_tokens}. `eagle3-spec probe --steps {flags.draft_tokens}` measures that"
+                f"The draft was trained with {spec.default_draft_tokens} draft tokens, but this command uses "
+                f"{flags.draft_tokens}. `eagle3-spec probe --steps {flags.draft_tokens}` measures the effect"
             )
 
     def needed_flags(self, draft: Checkpoint, asked: Flags) -> Flags:
@@ -135,11 +135,11 @@ class BlockEngine(Engine):
         if spec.trainer_format.is_speculators:  # `fix` converts such a config if an engine misreads it
             return
         if self.layer_kind(spec.architecture) != spec.layer_kind:
-            yield ("architectures",), [spec.portable_class], f"{self.title} needs the new class to load this draft"
+            yield ("architectures",), [spec.portable_class], f"{self.title} loads this draft only under this class name"
         settings = self.block_settings(draft)
         nested_mask = (OPTIONS_KEY, "mask_token_id")
         if lookup(draft.parsed.data, nested_mask) is None and spec.mask_token_id is not None:
-            yield nested_mask, spec.mask_token_id, "a null in this key hides the top-level one"
+            yield nested_mask, spec.mask_token_id, "if this key is null, the engines ignore the top-level key"
         for name in _EDITED_SETTINGS:
             if settings[name] != getattr(spec, name):
                 for path, value in spec.portable_keys(name).items():

@@ -59,7 +59,7 @@ class BlockOptions(StandardKeys):
     layer_ids: f.LayerIds | None = optional("The taps. Only vLLM reads this key, and only if there is no other list.")
     causal: bool | None = optional("The same setting as the top-level is_causal. Only vLLM reads it.")
     causal_head: bool | None = optional("JetSpec's name for is_causal. No engine reads it.")
-    use_swa: bool | None = optional("Whether every layer has a sliding window, if layer_types marks none.")
+    use_swa: bool | None = optional("Whether every layer has a sliding window, if layer_types has no sliding layer.")
     swa_window_size: f.Size | None = optional("The size of the sliding window. It overrides sliding_window.")
     backbone_rotary_base: f.RopeBase | None = optional("MiMo's name for rope_theta. No engine reads it.")
     projector_type: str | None = optional("The kind of head after the layers. SpecForge writes dspark for DSpark.")
@@ -76,7 +76,7 @@ class BlockFields(BlockKeys, DraftFields):
         "The taps, as speculators lists them. The engines read this key only in a speculators config."
     )
     sliding_window_non_causal: bool | None = optional(
-        "Whether speculators let the rows of a sliding-window layer attend to later rows of the block.", False
+        "Whether the sliding-window layers were trained to attend to the whole block in both directions.", False
     )
 
 
@@ -84,11 +84,11 @@ class BlockLayerConfig(LayerConfig):
     """The fields that describe the draft's decoder layers."""
 
     is_causal: bool | None = optional(
-        "Whether a row attends only to itself and to earlier rows, in every layer. By default, that is so in exactly "
-        "the sliding-window layers."
+        "Whether a row attends only to itself and to earlier rows, in every layer. If it is not set, only the "
+        "sliding-window layers are causal."
     )
     is_neox_style: bool | None = optional(
-        "Whether RoPE pairs each channel with the one half a head further, and not with its neighbour.", True
+        "If true, RoPE pairs channel i with channel i + head_dim / 2. If false, it pairs adjacent channels.", True
     )
     rope_is_neox_style: bool | None = optional("Another name for is_neox_style. Only SGLang reads it.")
 

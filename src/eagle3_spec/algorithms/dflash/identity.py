@@ -112,7 +112,7 @@ def _other_options(keys: dict[str, Any], tensors: Tensors) -> str | None:
 
 
 def _other_class(config: dict[str, Any]) -> str | None:
-    """Describe a class that could compute anything. A rule reports a missing class, or a copy of the target's."""
+    """Describe an unknown model class. Return None for a missing class or a target's class, which a rule reports."""
     name = class_name(config)
     if not name or name.lower() in map(str.lower, _CLASSES) or (is_speculators(config) and "Speculator" in name):
         return None

@@ -1,6 +1,6 @@
 """The DFlash and DSpark draft as a torch module.
 
-The model does not use the table of tensors in tensors.py. A mistake in either file therefore makes loading fail.
+Its parameters are defined independently of the table in tensors.py, so that loading fails if the two disagree.
 """
 
 from collections.abc import Collection, Iterator

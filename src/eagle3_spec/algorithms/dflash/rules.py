@@ -148,12 +148,13 @@ def layer_ids(run: Run) -> Iterator[Problem]:
         elif len(set(ids)) < len(ids):
             yield Problem(f"{dotted(path)} lists a layer twice: {show(ids)}.", hint, path, actual=show(ids))
     if not id_lists(run.draft.parsed):
-        guess = f"the ids {show(shifted(spec.taps, -1))}" if spec.taps else "one layer for each of the draft's layers"
+        guess = f"the ids {show(shifted(spec.taps, -1))}" if spec.taps else "as many layers as the draft has"
         message = (
             f"The config has no {dotted(spec.taps_path)}, so it does not say which target layers the draft reads. "
-            f"SGLang silently guesses {guess}, and the draft predicts badly if it was trained on others."
+            f"SGLang silently guesses {guess}, and the draft predicts badly if it was trained on other layers."
         )
         hint = f"List the layers that the draft was trained on in {dotted(spec.taps_path)}."
+        hint += " Each id there is one less than its tap." * ID_OFFSETS[spec.taps_path]
         yield Problem(message, hint, spec.taps_path, actual="absent", severity="warning", effect="unknown")
 
 
@@ -178,8 +179,8 @@ def conflicting_block_keys(run: Run) -> Iterator[Problem]:
 def block_options_known(run: Run) -> Iterator[Problem]:
     """Checks that eagle3-spec knows every option that is turned on in dflash_config.
 
-    Why: Trainers use this object for changes to the model that add no tensor. An engine that does not know such a
-    change silently computes something else.
+    Why: Some options change the forward pass without adding a tensor. An engine that ignores such an option gives
+    other outputs than in training, and no error.
     Fix: Check that your engine supports the key. If it affects only the training, remove it or ignore this rule.
     """
     parsed = run.draft.parsed
@@ -197,7 +198,7 @@ def block_options_known(run: Run) -> Iterator[Problem]:
 def dspark_heads(run: Run) -> Iterator[Problem]:
     """Checks that a confidence head reads the Markov embedding only if the draft has a Markov head.
 
-    Why: No trainer can build such a draft, so the config has lost its markov_rank.
+    Why: Such a confidence head needs a Markov head, so markov_rank is probably missing from the config.
     Fix: Set markov_rank to the value that was used in training.
     """
     spec = as_block(run.spec_from_weights("markov_rank", "confidence_head_with_markov"))
@@ -211,9 +212,7 @@ def old_head_names(run: Run) -> Iterator[Problem]:
     """Report the prefix that early SpecForge releases put on DSpark's heads."""
     stored = (tensor.name for tensor in run.complete_layout.tensors.values())
     if names := [name for name in stored if name.removeprefix(NAMES.split(name).prefix).startswith("logit_head.")]:
-        message = (
-            f"The names of {listing(names, 2)} start with logit_head. SGLang silently skips them, and vLLM crashes."
-        )
+        message = f'The prefix "logit_head." is on {listing(names, 2)}. SGLang skips such tensors, and vLLM crashes.'
         yield Problem(message, 'Remove "logit_head." from the tensor names.', tensors=names, fixable=True)
 
 

@@ -16,8 +16,8 @@ TOP_LEVEL_IDS: ConfigPath = ("target_layer_ids",)
 SPECULATORS_IDS: ConfigPath = ("aux_hidden_state_layer_ids",)
 DSPARK_IDS: ConfigPath = ("dspark_target_layer_ids",)
 EAGLE_IDS: ConfigPath = ("eagle_aux_hidden_state_layer_ids",)
-PLAIN_IDS: ConfigPath = (OPTIONS_KEY, "layer_ids")
-ID_OFFSETS = {NESTED_IDS: 1, TOP_LEVEL_IDS: 1, SPECULATORS_IDS: 0, DSPARK_IDS: 1, EAGLE_IDS: 0, PLAIN_IDS: 0}
+NESTED_TAPS: ConfigPath = (OPTIONS_KEY, "layer_ids")
+ID_OFFSETS = {NESTED_IDS: 1, TOP_LEVEL_IDS: 1, SPECULATORS_IDS: 0, DSPARK_IDS: 1, EAGLE_IDS: 0, NESTED_TAPS: 0}
 """Every key that can list the target layers, with the number that turns one of its ids into a tap."""
 
 WindowKind = Literal["row", "context", "anchor"]
@@ -41,7 +41,7 @@ def _block_setting(default: Any, name: str, *other_keys: str, **columns: Any) ->
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSettings(DecoderSettings):
-    """The rows that DFlash and DSpark add to the table of settings. `config.py` describes each key."""
+    """The settings that only DFlash and DSpark have. `config.py` describes each key."""
 
     block_size: int = _block_setting(16, "block_size", "dspark_block_size", settable_by_fix=True)
     mask_token_id: int | None = _block_setting(
@@ -111,7 +111,7 @@ class BlockSpec(DraftSpec, BlockSettings):
             "block_size": self.block_size,
             "draft tokens": self.default_draft_tokens,
             "mask_token_id": self.mask_token_id,
-            "causal in": self.describe_causal_layers(),
+            "causal attention": f"in {self.describe_causal_layers()}",
             "Markov head": f"{self.markov_head_type}, rank {self.markov_rank}" if self.markov_rank else None,
         }
 

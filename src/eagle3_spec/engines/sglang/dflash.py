@@ -72,9 +72,7 @@ class SGLangBlockDrafts(BlockEngine, SGLangServer):
         stated = config_value(draft, "dflash_config.num_target_layers", "num_target_layers")
         limits = [layers for layers in (stated, draft.target.layers if draft.target else None) if layers]
         if outside := [index for index in ids if index < 0 or index >= min(limits, default=index + 1)]:
-            reason = (
-                f"rejects the layer id {outside[0]}, which is not from 0 to the target's number of layers minus one"
-            )
+            reason = f"rejects the layer id {outside[0]}, which is not the index of one of the target's layers"
             raise EngineFailure(reason, path=spec.taps_path)
         if not ids and spec.num_hidden_layers > 1 and min([stated or spec.num_hidden_layers, *limits]) < 4:
             raise EngineFailure("finds no target_layer_ids, and cannot guess them for this draft", path=spec.taps_path)
@@ -126,7 +124,9 @@ class SGLangBlockDrafts(BlockEngine, SGLangServer):
         if name != HEAD or not config_value(draft, "has_own_lm_head"):
             return name
         if not is_stored or self.method(draft) == "dspark" or draft.from_weights.has_reduced_vocab:
-            raise EngineFailure("cannot load the lm_head that has_own_lm_head promises", path=("has_own_lm_head",))
+            raise EngineFailure(
+                "cannot load this draft's lm_head, although has_own_lm_head is true", path=("has_own_lm_head",)
+            )
         return None
 
     def taps(self, draft: Checkpoint, flags: Flags) -> Taps | None:
@@ -202,7 +202,7 @@ class SGLangBlockDrafts(BlockEngine, SGLangServer):
 
 
 def _listed_ids(draft: Checkpoint, with_dspark_key: bool) -> Taps:
-    """Return the layer ids that SGLang reads. It sizes fc without the key that only DSpark has."""
+    """Return the layer ids that SGLang reads. It ignores dspark_target_layer_ids when it computes fc's size."""
     ids = draft.from_config.ids
     if draft.from_config.trainer_format.is_speculators:
         return shifted(ids.get(SPECULATORS_IDS, ()), -1)
@@ -221,7 +221,7 @@ def _windows(draft: Checkpoint) -> dict[int, int]:
 
 def _check_markov_keys(draft: Checkpoint) -> None:
     if not config_value(draft, "markov_rank"):
-        raise EngineFailure("runs a DSpark class only with a top-level markov_rank above 0", path=("markov_rank",))
+        raise EngineFailure("needs a top-level markov_rank above 0 for a DSpark class", path=("markov_rank",))
     has_type = config_value(draft, "markov_head_type", "dflash_config.markov_head_type")
     if not (
         has_type
@@ -235,11 +235,12 @@ def _check_speculators_config(draft: Checkpoint) -> None:
     spec = draft.from_config
     if draft.parsed.data.get("speculators_model_type") != "dspark":
         reject_speculators_config(draft)
+    if spec.has_reduced_vocab:
+        raise EngineFailure("does not support a reduced draft vocabulary", path=("draft_vocab_size",))
     ids = spec.ids.get(SPECULATORS_IDS, ())
     requirements = {
         f"architectures is {show([DSPARK_CLASS])}": draft.parsed.data.get("architectures") == [DSPARK_CLASS],
         "its model_type is qwen3": draft.parsed.has_key("model_type") and spec.model_type == "qwen3",
-        "the draft has the full vocabulary": not spec.has_reduced_vocab,
         "its layer ids are above 0 and in ascending order": bool(ids) and ids == ascending(ids) and ids[0] > 0,
         **{f"it sets {key}": config_value(draft, key) is not None for key in ("block_size", "mask_token_id")},
     }

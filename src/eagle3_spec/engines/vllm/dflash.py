@@ -17,8 +17,8 @@ from eagle3_spec.algorithms.dflash.spec import (
     EAGLE_IDS,
     ID_OFFSETS,
     NESTED_IDS,
+    NESTED_TAPS,
     OPTIONS_KEY,
-    PLAIN_IDS,
     SPECULATORS_IDS,
     TOP_LEVEL_IDS,
     as_block,
@@ -39,7 +39,7 @@ from eagle3_spec.spec.tensor_names import is_rotary_cache, is_scale
 from eagle3_spec.spec.tensors.table import Row
 from eagle3_spec.wording import clip
 
-_ID_PRIORITY = (EAGLE_IDS, NESTED_IDS, DSPARK_IDS, TOP_LEVEL_IDS, PLAIN_IDS)
+_ID_PRIORITY = (EAGLE_IDS, NESTED_IDS, DSPARK_IDS, TOP_LEVEL_IDS, NESTED_TAPS)
 _NON_CAUSAL_BACKENDS = ("FLASH_ATTN", "FLASHINFER", "TRITON_ATTN", "FLEX_ATTENTION", "ROCM_ATTN", "ROCM_AITER_FA")
 
 
@@ -63,9 +63,7 @@ class VLLMBlockDrafts(BlockEngine, VLLMServer):
         if spec.mask_token_id is None:
             raise EngineFailure("crashes because the config has no mask_token_id", path=spec.path_of("mask_token_id"))
         if "vocab_size" in spec.defaulted and spec.vocab_size != MUSE_VOCAB_SIZE:
-            reason = (
-                f"assumes Muse Glimmer's {MUSE_VOCAB_SIZE:,} tokens and crashes, because the config has no vocab_size"
-            )
+            reason = f"crashes because the config has no vocab_size, and the default of {MUSE_VOCAB_SIZE:,} is wrong"
             raise EngineFailure(reason, path=("vocab_size",))
         return spec.with_tap_count(len(_listed_taps(draft)) or spec.num_hidden_layers)
 
@@ -160,9 +158,9 @@ class VLLMBlockDrafts(BlockEngine, VLLMServer):
             )
         yield from super().required_config_edits(draft, taps)
         if _is_taken_for_deepseek(draft):
-            yield ("architectures",), [DEEPSPEC_CLASS], "vLLM takes the old class for DeepSeek-V4's draft"
+            yield ("architectures",), [DEEPSPEC_CLASS], f"vLLM treats {DSPARK_CLASS} as a DeepSeek-V4 draft"
         if "vocab_size" in spec.defaulted and spec.vocab_size != MUSE_VOCAB_SIZE:
-            yield ("vocab_size",), spec.vocab_size, "the target's, because vLLM would assume Muse Glimmer's"
+            yield ("vocab_size",), spec.vocab_size, f"from the target, because vLLM's default is {MUSE_VOCAB_SIZE:,}"
 
 
 def _listed_taps(draft: Checkpoint) -> Taps:
@@ -181,7 +179,7 @@ def _check_standard_config(draft: Checkpoint) -> None:
     if lookup(draft.parsed.data, (OPTIONS_KEY, "mask_token_id")) is None:
         raise EngineFailure(f"crashes because {OPTIONS_KEY}.mask_token_id is null", path=(OPTIONS_KEY, "mask_token_id"))
     if _is_taken_for_deepseek(draft):
-        reason = f"takes a {DSPARK_CLASS} for DeepSeek-V4's draft, unless its model_type is qwen3"
+        reason = f"treats {DSPARK_CLASS} as a DeepSeek-V4 draft, unless its model_type is qwen3"
         raise EngineFailure(reason, path=("architectures",))
 
 
