@@ -108,12 +108,12 @@ class BlockEngine(Engine):
             )
         return None
 
-    def block_issues(self, draft: Checkpoint, draft_tokens: int | None, token_flag: str) -> Iterator[Issue]:
-        """Yield the issues that both engines have. `token_flag` is the flag or key that sets the block's length."""
+    def block_issues(self, draft: Checkpoint, draft_tokens: int | None, fix: str) -> Iterator[Issue]:
+        """Yield the issues that both engines have. `fix` says how to draft the trained number of tokens."""
         spec = as_block(draft.from_config)
         if draft_tokens and draft_tokens > (limit := spec.default_draft_tokens):
             reason = f"drafts {draft_tokens} tokens in each round, but the draft was trained to predict only {limit}"
-            yield Issue("degrades", reason, path=spec.path_of("block_size"), fix=f"Set {token_flag}.")
+            yield Issue("degrades", reason, path=spec.path_of("block_size"), fix=fix)
         if spec.quantised:
             yield Issue("unknown", f"has not been tested with a quantised {spec.algorithm.title} draft")
 
@@ -136,6 +136,8 @@ class BlockEngine(Engine):
             return
         if self.layer_kind(spec.architecture) != spec.layer_kind:
             yield ("architectures",), [spec.portable_class], f"{self.title} loads this draft only under this class name"
+            if "sample_from_anchor" in spec.defaulted and spec.algorithm.name != spec.layer_kind:
+                yield ("sample_from_anchor",), spec.sample_from_anchor, "the default of the original class"
         settings = self.block_settings(draft)
         nested_mask = (OPTIONS_KEY, "mask_token_id")
         if lookup(draft.parsed.data, nested_mask) is None and spec.mask_token_id is not None:

@@ -62,7 +62,7 @@ def _limits_of_pass(report: Report) -> Iterator[str]:
     if report.target is None:
         yield "No target was given, so this does not show that an engine will serve the draft."
     elif report.passed_for == []:  # None would mean a report from an older release
-        yield "The engines' verdicts did not count, because the rule engine-verdict is ignored or not selected."
+        yield "The engines' verdicts did not count towards this result, because the rule engine-verdict did not run."
 
 
 def has_unselected_rules(report: Report) -> bool:

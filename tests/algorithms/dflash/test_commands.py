@@ -64,6 +64,15 @@ def test_init_writes_a_valid_config_with_the_requested_taps(target, algorithm, t
     assert (report.algorithm, found(report, "error"), report.engines["vllm"].verdict) == (algorithm, [], "ok")
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "settings", "words"),
+    [("dspark", {"sample_from_anchor": False}, "true for DSpark"), ("dflash", {"markov_rank": 64}, "only to DSpark")],
+)
+def test_init_refuses_a_setting_that_it_would_not_write(target, algorithm, settings, words):
+    with pytest.raises(UsageError, match=words):
+        draft_config(target, algorithm=algorithm, settings=settings)
+
+
 def test_init_refuses_a_reduced_vocabulary_for_specforge(target):
     with pytest.raises(UsageError, match="vocabulary"):
         draft_config(target, algorithm="dflash", draft_vocab_size=64)

@@ -52,6 +52,7 @@ def test_specforges_nested_markov_keys_are_copied_to_the_top_level(tmp_path, tar
     assert verdicts(draft, target) == {"sglang": "fails", "vllm": "fails"}
     fix_checkpoint(draft, tmp_path / "fixed", target)
     assert config_in(tmp_path / "fixed")["markov_rank"] == 16
+    assert compare_checkpoints(draft, tmp_path / "fixed").findings == []
     assert verdicts(tmp_path / "fixed", target) == {"sglang": "ok", "vllm": "ok"}
 
 
@@ -76,3 +77,15 @@ def test_the_training_state_gives_the_mask_token_and_the_block_size(tmp_path, ta
     assert (config["dflash_config"]["mask_token_id"], config["block_size"]) == (200, 8)
     assert inspect_checkpoint(tmp_path / "fixed").taps == TAPS
     torch.testing.assert_close(load_file(tmp_path / "fixed/model.safetensors"), draft.tensors, atol=0, rtol=0)
+
+
+def test_the_true_taps_settle_a_conflict_between_two_lists(tmp_path, target):
+    draft = DFLASH.edited({"aux_hidden_state_layer_ids": [1, 5, 9]}).save(tmp_path / "draft")
+    fix_checkpoint(draft, tmp_path / "fixed", target, taps=TAPS)
+    assert config_in(tmp_path / "fixed")["aux_hidden_state_layer_ids"] == TAPS
+
+
+def test_a_new_class_name_does_not_change_which_rows_predict(tmp_path, target):
+    draft = DFLASH.edited({"architectures": ["DSparkDraftModel"]}).save(tmp_path / "draft")
+    fix_checkpoint(draft, tmp_path / "fixed", target, engines=["vllm"])
+    assert config_in(tmp_path / "fixed")["sample_from_anchor"] is True

@@ -16,6 +16,13 @@ MASK = "dflash_config.mask_token_id"
 DOWN = "layers.1.mlp.down_proj.weight"
 CONFIDENCE = ("confidence_head.proj.weight", "confidence_head.proj.bias")
 
+
+def with_zero_rows(draft, name):
+    """Zero the second half of a matrix, as if one of two shards had not been gathered."""
+    first, second = draft.tensors[name].chunk(2)
+    return draft.with_tensors({name: torch.cat([first, 0 * second])})
+
+
 ERRORS = [
     ("mask-token", DFLASH.edited({MASK: ABSENT})),
     ("mask-token", DFLASH.edited({MASK: 256})),
@@ -41,6 +48,11 @@ ERRORS = [
     ("weights-imply", DFLASH.edited({"intermediate_size": 128})),
     ("map-missing", BlockDraft.of("speculators-dspark", {"draft_vocab_size": 64}).with_tensors({"d2t": ABSENT})),
     ("non-finite", DFLASH.with_tensors({DOWN: torch.full((64, 96), torch.nan).bfloat16()})),
+    ("zero-stretch", with_zero_rows(DSPARK, "markov_head.markov_w1.weight")),
+    ("zero-stretch", with_zero_rows(DSPARK, "markov_head.markov_w2.weight")),
+    ("zero-stretch", with_zero_rows(DFLASH, "fc.weight")),
+    ("block-size", SPECULATORS.edited({"block_size": ABSENT})),
+    ("architecture", DFLASH.edited({"architectures": ["LlamaForCausalLMEagle3"]})),
     ("rope-conflict", DFLASH.edited({"rope_theta": 1e6})),
 ]
 WARNINGS = [

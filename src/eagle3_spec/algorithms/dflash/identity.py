@@ -53,9 +53,9 @@ def _all_keys(config: dict[str, Any]) -> dict[str, Any]:
 def algorithm_name(config: dict[str, Any], tensors: Tensors) -> str | None:
     """Return dflash or dspark if the files are such a draft or a variant of one, and otherwise None."""
     labels = " ".join([*type_labels(config), str(config.get(gguf.ARCHITECTURE, ""))])
-    if "eagle" in labels:
-        return None
     has_block_tensors = "hidden_norm.weight" in tensors and "block_size" in config  # EAGLE-3's is inside its layer
+    if "eagle" in labels and not has_block_tensors:
+        return None
     if not (_FAMILY_LABEL.search(labels) or config.get(OPTIONS_KEY) or config.get("markov_rank") or has_block_tensors):
         return None
     keys = _all_keys(config)
@@ -112,9 +112,9 @@ def _other_options(keys: dict[str, Any], tensors: Tensors) -> str | None:
 
 
 def _other_class(config: dict[str, Any]) -> str | None:
-    """Describe an unknown model class. Return None for a missing class or a target's class, which a rule reports."""
+    """Describe an unknown model class. A rule reports a missing class, and that of a target or of EAGLE-3."""
     name = class_name(config)
     if not name or name.lower() in map(str.lower, _CLASSES) or (is_speculators(config) and "Speculator" in name):
         return None
     release = load_release("vllm")
-    return None if name in (*release.targets, *release.refused) else f"the class {clip(name)}"
+    return None if name in (*release.targets, *release.refused, *release.draft_classes) else f"the class {clip(name)}"

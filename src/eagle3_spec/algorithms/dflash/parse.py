@@ -84,6 +84,8 @@ def build_spec(algorithm: "Algorithm", parsed: ParsedConfig, target: TargetSpec 
     if not ids:
         return replace(spec, taps=guessed_taps(target.layers, spec.num_hidden_layers) if target else None)
     taps = shifted(ids[ids_path], ID_OFFSETS[ids_path])
+    if len({ascending(shifted(layer_ids, ID_OFFSETS[path])) for path, layer_ids in ids.items()}) > 1:
+        spec = replace(spec, taps_ambiguity="The config's lists of layer ids name different layers.")
     # speculators gets the hidden states from vLLM, in layer order. The other trainers keep the order of the list.
     return replace(spec, taps=ascending(taps) if spec.is_from_speculators else taps)
 

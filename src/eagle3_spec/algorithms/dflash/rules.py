@@ -102,7 +102,10 @@ def block_size(run: Run) -> Iterator[Problem]:
     path = spec.path_of("block_size")
     hint = f"Set the trained size with `eagle3-spec fix --set block_size=N`. {_FROM_STATE}"
     model = run.draft.parsed.model
-    if "block_size" in spec.defaulted and not spec.trainer_format.is_speculators:
+    methods = model.speculators_config.proposal_methods if isinstance(model, SpeculatorsBlockConfig) else []
+    tokens = methods[0].speculative_tokens if methods else None
+    # speculators has a default block size, but that is trusted only if speculative_tokens confirms it.
+    if "block_size" in spec.defaulted and tokens != spec.default_draft_tokens:
         message = "The config has no block_size, so it does not say how many tokens the draft was trained to predict."
         yield Problem(message, hint, path, actual="absent")
     elif spec.block_size <= spec.first_predicting_row:
@@ -110,16 +113,14 @@ def block_size(run: Run) -> Iterator[Problem]:
             "block_size is 1 and sample_from_anchor is false, so the block has only the anchor and drafts nothing."
         )
         yield Problem(message, hint, path, expected="at least 2", actual=1)
-    elif isinstance(model, SpeculatorsBlockConfig) and (methods := model.speculators_config.proposal_methods):
-        tokens = methods[0].speculative_tokens
-        if tokens > (limit := spec.default_draft_tokens):
-            message = (
-                f"speculative_tokens is {tokens}, but with block_size {spec.block_size} and sample_from_anchor "
-                f"{show(spec.sample_from_anchor)}, the draft was trained to predict {count(limit, 'token')}."
-            )
-            hint = f"Check block_size and sample_from_anchor. If they are right, set speculative_tokens to {limit}."
-            path = ("speculators_config", "proposal_methods", 0, "speculative_tokens")
-            yield Problem(message, hint, path, expected=f"at most {limit}", actual=tokens, severity="warning")
+    elif tokens and tokens > (limit := spec.default_draft_tokens):
+        message = (
+            f"speculative_tokens is {tokens}, but with block_size {spec.block_size} and sample_from_anchor "
+            f"{show(spec.sample_from_anchor)}, the draft was trained to predict {count(limit, 'token')}."
+        )
+        hint = f"Check block_size and sample_from_anchor. If they are right, set speculative_tokens to {limit}."
+        path = ("speculators_config", "proposal_methods", 0, "speculative_tokens")
+        yield Problem(message, hint, path, expected=f"at most {limit}", actual=tokens, severity="warning")
 
 
 @Rule(
@@ -149,10 +150,9 @@ def layer_ids(run: Run) -> Iterator[Problem]:
             yield Problem(f"{dotted(path)} lists a layer twice: {show(ids)}.", hint, path, actual=show(ids))
     if not id_lists(run.draft.parsed):
         guess = f"the ids {show(shifted(spec.taps, -1))}" if spec.taps else "as many layers as the draft has"
-        message = (
-            f"The config has no {dotted(spec.taps_path)}, so it does not say which target layers the draft reads. "
-            f"SGLang silently guesses {guess}, and the draft predicts badly if it was trained on other layers."
-        )
+        message = f"The config has no {dotted(spec.taps_path)}, so it does not say which target layers the draft reads."
+        if not spec.trainer_format.is_speculators:  # the engines reject such a config
+            message += f" SGLang silently guesses {guess}, and the draft predicts badly if it was trained on others."
         hint = f"List the layers that the draft was trained on in {dotted(spec.taps_path)}."
         hint += " Each id there is one less than its tap." * ID_OFFSETS[spec.taps_path]
         yield Problem(message, hint, spec.taps_path, actual="absent", severity="warning", effect="unknown")

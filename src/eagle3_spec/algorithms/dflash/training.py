@@ -117,6 +117,9 @@ def trainers_for(algorithm: str) -> dict[str, Trainer]:
             *(_USUAL_HEADS if algorithm == "dspark" else ()),
         ),
         fixed_flags=("qk_norm", "sample_from_anchor"),
+        misread_settings={
+            "sample_from_anchor": "init sets sample_from_anchor to true for DSpark, and to false for DFlash"
+        },
         options=("attention_bias", "sliding_window"),
         options_on_request=("initializer_range",),
     )

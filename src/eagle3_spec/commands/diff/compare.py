@@ -163,7 +163,7 @@ def _could_be_later_checkpoint(pair: Pair) -> bool:
 
     def saved_format(draft: Checkpoint) -> object:
         tensors = {tensor.name: (tensor.dtype, tensor.shape, tensor.file) for tensor in draft.stored_tensors.values()}
-        return tensors, draft.from_weights.trainer_format, draft.from_weights.ids
+        return tensors, draft.from_weights.trainer_format, draft.from_weights.ids, set(draft.parsed.data)
 
     a = pair.a.location
     b = pair.b.location

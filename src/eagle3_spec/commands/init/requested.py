@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from eagle3_spec.algorithms import ALGORITHMS
 from eagle3_spec.algorithms.base import Algorithm
 from eagle3_spec.algorithms.training import Choice, Config, Trainer
 from eagle3_spec.commands.inmemory import as_json
@@ -48,6 +49,11 @@ def _options(trainer: Trainer) -> tuple[str, ...]:
     return *trainer.options, *trainer.options_on_request, *trainer.own_settings
 
 
+def _own_settings(algorithm: Algorithm) -> set[str]:
+    """Return the settings that `init` chooses for this algorithm, apart from the number of layers."""
+    return {key for trainer in algorithm.trainers.values() for key in trainer.own_settings} - {"num_hidden_layers"}
+
+
 def _default_values(algorithm: Algorithm) -> Config:
     """Return the default values of the settings. Requesting one of them changes nothing, whatever the trainer."""
     return {name: setting.default for name, setting in algorithm.settings.items()} | {"num_hidden_layers": 1}
@@ -63,11 +69,13 @@ def _refusal(key: str, trainer: Trainer, algorithm: Algorithm, accepted: tuple[s
     if key in STANDARD_ATTENTION_SIZES:
         return f"MLA ignores {key}. Its sizes are {listing(MLA_SIZES, 5)}."
     others = [name for name, other in algorithm.trainers.items() if key in _options(other)]
+    if not others and (titles := [other.title for other in ALGORITHMS if key in _own_settings(other)]):
+        return f"{key} applies only to {listing(titles[::-1])} drafts. Remove it, or change --algorithm."
     if not others and key not in _default_values(algorithm):
         known = listing(accepted, len(accepted))
         return f"init cannot set {clip(repr(key))}.{suggestion(key, accepted)} For {trainer.title}, it sets {known}."
     ignores = f"{trainer.title} ignores {key}, so the config would not match the trained weights"
-    alternative = f"Remove it, or use --trainer {' or '.join(others)}" if others else "No trainer here supports it"
+    alternative = f"Remove it, or use --trainer {' or '.join(others)}" if others else "Remove it"
     return f"{trainer.misread_settings.get(key, ignores)}. {alternative}."
 
 

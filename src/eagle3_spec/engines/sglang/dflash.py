@@ -145,12 +145,13 @@ class SGLangBlockDrafts(BlockEngine, SGLangServer):
         block_size = config_value(draft, *keys)
         tokens = flags.draft_tokens or (block_size or _DEFAULT_BLOCK_SIZES[method]) - (method == "dflash")
         right_flag = " to ".join(self._block_size_flag(method, draft.from_config.default_draft_tokens))
+        fix = f"Remove {TOKENS}, and set {right_flag}." if flags.verified_tokens else f"Set {right_flag}."
         if method == "dspark" and flags.verified_tokens and not flags.draft_tokens:
             if block_size not in (None, flags.verified_tokens - 1):
                 reason = f"rejects a {TOKENS} that is not the config's block_size plus one"
-                yield Issue("fails", reason, fix=f"Remove {TOKENS}, and set {right_flag}.")
+                yield Issue("fails", reason, fix=fix)
             tokens = flags.verified_tokens - 1
-        yield from self.block_issues(draft, tokens, right_flag)
+        yield from self.block_issues(draft, tokens, fix)
         if self.block_settings(draft)["mask_token_id"] is None:
             reason = (
                 "finds no mask_token_id, and uses the tokenizer's <|MASK|> or a new token, which may be the wrong one"

@@ -135,7 +135,7 @@ class VLLMBlockDrafts(BlockEngine, VLLMServer):
         spec = as_block(draft.from_config)
         tokens = flags.draft_tokens or self._tokens_from_config(draft, flags)
         yield from self.block_issues(
-            draft, tokens, f'"num_speculative_tokens" in {CONFIG} to {spec.default_draft_tokens}'
+            draft, tokens, f'Set "num_speculative_tokens" in {CONFIG} to {spec.default_draft_tokens}.'
         )
         if len(as_block(in_engine).causal_layers) < spec.num_hidden_layers:
             yield from _non_causal_issues(flags)

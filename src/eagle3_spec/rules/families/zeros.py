@@ -87,7 +87,9 @@ def _find_zeros_in_weights(run: Run) -> dict[str, _TensorZeros]:
     layout = run.draft.layout
     canonical_names = {tensor.name: name for name, tensor in layout.tensors.items()}
     by_weight = {}
-    for weight in run.weights_of_kind("matrix", "norm"):
+    # In a bias or in a matrix of one row, a single zero would be a whole column.
+    extra_matrices = [weight for weight in run.weights_of_kind("extra") if 1 < weight.shape[0] < weight.elements]
+    for weight in [*run.weights_of_kind("matrix", "norm"), *extra_matrices]:
         name = canonical_names[weight.name]
         scale = scale_of(layout, name) if weight.dtype in FP8 else next(iter(weight.scales), None)
         tensors = [weight, scale] if scale and len(scale.shape) == 2 and scale.name in run.scans else [weight]
