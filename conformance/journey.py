@@ -41,11 +41,11 @@ CPU_OPTIONS = {
 }
 ALGORITHMS = ("eagle3", "dflash", "dspark")
 EAGLE3_OPTIONS = {"specforge": "training.ttt_length=2", "speculators": "--ttt-steps 2"}
-# The run overrides the config's mask token and block size, as SpecForge's own examples do.
-RUN_SETTINGS = {"mask_token_id": 16, "block_size": 5}
+# SpecForge's run overrides these settings of the config, as its own examples do. It refuses a block size for DSpark.
+RUN_SETTINGS = {"dflash": {"mask_token_id": 16, "block_size": 5}, "dspark": {"mask_token_id": 16}}
+RUN_OPTIONS = {"mask_token_id": "model.mask_token_id", "block_size": "model.draft_block_size"}
 BLOCK_OPTIONS = {
-    "specforge": "training.num_epochs=8 training.save_interval=160 training.num_anchors=16 "
-    "model.mask_token_id={mask_token_id} model.draft_block_size={block_size}".format(**RUN_SETTINGS),
+    "specforge": "training.num_epochs=8 training.save_interval=160 training.num_anchors=16",
     "speculators": "--epochs 8 --max-anchors 24",
 }
 
@@ -93,6 +93,8 @@ class Journey:
             self.target.capture_for_speculators(value("--preprocessed-data"), self.taps)
         elif words[1] == "train":
             own_options = EAGLE3_OPTIONS if self.algorithm == "eagle3" else BLOCK_OPTIONS
+            if self.trainer == "specforge":
+                words += [f"{RUN_OPTIONS[key]}={value}" for key, value in RUN_SETTINGS.get(self.algorithm, {}).items()]
             self.run(*words, *CPU_OPTIONS[self.trainer].split(), *own_options[self.trainer].split())
         elif words[0] in ("eagle3-spec", *CPU_OPTIONS):
             self.run(*words)
@@ -154,12 +156,12 @@ class Journey:
         print(f"{self.trainer}, {self.algorithm}: {result}. {findings}")
 
     def compare_block_export(self, checkpoint: str, released: dict) -> None:
-        """Check that SpecForge's export loses the run's mask token and block size, and that the release has them."""
+        """Check that SpecForge's export loses the run's own settings, and that the release has them."""
         export = ("specforge", "export", "--to", "hf", "--checkpoint", checkpoint)
         self.run(*export, "--draft-config", "draft/config.json", "--output-dir", "export")
         torch.testing.assert_close(released, load_file(self.folder / "export/model.safetensors"), rtol=0, atol=0)
         comparison = json.loads(self.run("eagle3-spec", "diff", "export", "release", "--format", "json").stdout)
-        assert {change["setting"]: change["b"] for change in comparison["config"]} == RUN_SETTINGS
+        assert {change["setting"]: change["b"] for change in comparison["config"]} == RUN_SETTINGS[self.algorithm]
 
     def compare_with_specforge_export(self, checkpoint: str, released: dict) -> None:
         export = ("specforge", "export", "--to", "sglang", "--checkpoint", checkpoint)
