@@ -109,7 +109,7 @@ def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     density = float(np.count_nonzero(values != 0) / values.size)
     # Pruning removes the evidence of a short training run, so a sparse matrix is not measured.
     non_randomness = _non_randomness(values) if is_large and density > MIN_DENSITY else None
-    evenness = float(np.abs(values).mean()) / (rms or 1.0)
+    evenness = float(np.abs(values, out=values).mean()) / (rms or 1.0)
     return Sample(
         rms * peak, evenness, not_positive, non_randomness, rounding, density, has_equal_rows, true_dtype, grid
     )
@@ -168,16 +168,27 @@ def _non_randomness(values: Values) -> float:
     strongest of the three signals. The top singular value is not enough, because in many trained value projections
     it is the same as in a random matrix.
     """
+    # An orthogonal initialisation would give a large negative number.
+    return max(*_norm_variation(values), _row_correlation(values), 0.0)
+
+
+def _norm_variation(values: Values) -> list[float]:
+    """Return how much more the norms of the columns and of the rows vary than by chance, in standard errors."""
     squares = np.square(values)
     fourth_moment = float(np.einsum("ij,ij->i", squares, squares).sum()) / squares.size
     variance_of_squares = fourth_moment - float(squares.mean()) ** 2 or 1.0
     signals = []
     for axis, length in enumerate(values.shape):
         means = squares.mean(axis)
-        signals.append((float(means.var(ddof=1)) * length / variance_of_squares - 1) / np.sqrt(2 / len(means)))
+        signals.append((float(means.var(ddof=1)) * length / variance_of_squares - 1) / math.sqrt(2 / len(means)))
+    return signals
+
+
+def _row_correlation(values: Values) -> float:
+    """Return how far the mean squared cosine between the rows exceeds chance, in standard errors."""
     rows, columns = values.shape
     gram = (values @ values.T).astype(np.float64)
-    squared_norms = np.maximum(gram.diagonal(), 1e-30)
-    mean_square_cosine = (float((gram**2 / np.outer(squared_norms, squared_norms)).sum()) - rows) / (rows * (rows - 1))
-    signals.append((mean_square_cosine * columns - 1) * rows / 2)
-    return max(float(max(signals)), 0.0)  # an orthogonal initialisation would give a large negative number
+    inverse_squared_norms = 1 / np.maximum(gram.diagonal(), 1e-30)
+    squared_cosines = float(np.square(gram, out=gram) @ inverse_squared_norms @ inverse_squared_norms)
+    mean_square_cosine = (squared_cosines - rows) / (rows * (rows - 1))
+    return (mean_square_cosine * columns - 1) * rows / 2

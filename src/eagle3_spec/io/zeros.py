@@ -44,12 +44,14 @@ def find_zeros(source: Source, tensor: StoredTensor, scan: Scan, is_scale: bool 
     rows = np.zeros(height, bool)
     runs = []
     for first_row, is_zero in _zero_masks(source, tensor, _suspect_rows(scan, width, height)):
-        is_zero_row: NDArray[np.bool_] = np.asarray(is_zero.all(1) & (is_scale or width >= _MIN_LENGTH))
+        is_zero_row: NDArray[np.bool_] = np.asarray(is_zero.all(1))
         rows[first_row : first_row + len(is_zero)] = is_zero_row
         outside_zero_columns = is_zero & (~columns | is_zero_row[:, None])
         spans = _spans(outside_zero_columns.ravel(), min(width, MIN_ZERO_RUN), keep_ends=True)
         runs += [(first_row * width + start, first_row * width + stop) for start, stop in spans]
-    return Zeros(_spans(rows), _spans(columns), [run for run in _merge_spans(runs) if _is_damage(source, tensor, run)])
+    # Very short rows, such as those of a low-rank matrix, count only if together they make a long run.
+    zero_rows = _spans(rows, 1 if is_scale or width >= _MIN_LENGTH else -(-MIN_ZERO_RUN // width))
+    return Zeros(zero_rows, _spans(columns), [run for run in _merge_spans(runs) if _is_damage(source, tensor, run)])
 
 
 def zero_shares(source: Source, tensor: StoredTensor, zeros: Zeros) -> NDArray[np.float64]:

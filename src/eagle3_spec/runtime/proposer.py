@@ -42,7 +42,7 @@ class Proposer(nn.Module, ABC):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Read a prompt and the target's hidden states for that prompt, and then draft `steps` tokens greedily.
 
-        A draft that predicts a whole block in one forward pass drafts one block of its trained size instead.
+        A draft that predicts a whole block in one forward pass drafts no more tokens than it was trained to.
 
         Yield the logits [rows, vocabulary] and the hidden states of each forward pass.
         """

@@ -197,7 +197,7 @@ class BlockDraft(Proposer):
     def propose(
         self, embed: Embed, tokens: list[int], target_states: Tensor, head: Tensor, steps: int
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        steps = self.spec.default_draft_tokens
+        steps = min(steps, self.spec.default_draft_tokens)
         context = self._encode_from_start(target_states, steps)
         hidden = self._draft_blocks(embed, context, tokens[-1:], target_states.shape[1], steps)
         logits = self.logits(hidden, head)[0]
