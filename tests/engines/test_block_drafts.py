@@ -50,5 +50,5 @@ def test_each_command_gets_the_engines_verdict(tmp_path_factory, target, engine)
 @pytest.mark.parametrize("engine", ["llama.cpp", "tensorrt-llm", "sglang@0.5.4", "vllm@0.35.0"])
 def test_an_engine_that_was_not_run_with_block_drafts_is_unknown(tmp_path, target, engine):
     report = validate(BlockDraft.of("specforge-dflash").save(tmp_path), target=target, engines=[engine])
-    assert [verdict.verdict for verdict in report.engines.values()] == ["unknown"]
+    assert report.engines[engine].verdict == "unknown"
     assert not report.ok

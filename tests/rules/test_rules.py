@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from eagle3_spec.rules.catalog import RULES
+from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
+from eagle3_spec.rules.catalog import RULES, rules_for
 from testkit.drafts import ATTENTION, DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, Trap, V, found, only
 from testkit.engine_cases import write_target
 from tests.rules.test_target import TARGET_CASES
@@ -303,11 +304,12 @@ def valid_report(tmp_path_factory):
 
 # These rules need larger matrices, a serving command, a GGUF, a model card or a training state. The tests of those
 # subjects show that they pass.
-CARD_AND_STATE_RULES = {name for name, rule in RULES.items() if rule.family.name in ("card", "training")}
+EAGLE3_RULES = rules_for(EAGLE3)
+CARD_AND_STATE_RULES = {name for name, rule in EAGLE3_RULES.items() if rule.family.name in ("card", "training")}
 NEED_OTHER_INPUTS = {"untrained", "head-mismatch", "serving-command", "gguf-tokenizer", *CARD_AND_STATE_RULES}
 
 
-@pytest.mark.parametrize("rule", sorted({*RULES} - NEED_OTHER_INPUTS))
+@pytest.mark.parametrize("rule", sorted({*EAGLE3_RULES} - NEED_OTHER_INPUTS))
 def test_rule_passes_on_a_valid_draft(valid_report, rule):
     assert rule in valid_report.passed
 
@@ -323,7 +325,7 @@ def test_every_rule_has_a_failing_case():
         *CARD_AND_STATE_RULES,
         *(rule for rule, *_ in TARGET_CASES),
     }
-    assert {case.values[0] for case in CASES} | tested_elsewhere == set(RULES)
+    assert {case.values[0] for case in CASES} | tested_elsewhere == set(EAGLE3_RULES)
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from eagle3_spec import Report
+from eagle3_spec.algorithms import find_algorithm
+from eagle3_spec.algorithms.dflash.algorithm import DFLASH, DSPARK
 from eagle3_spec.algorithms.eagle3.config import ConfigV2, EagleConfig, SpeculatorsConfig
 from eagle3_spec.spec import schemas
 from eagle3_spec.spec.config.models import LayerConfig, RopeConfig
@@ -160,6 +162,8 @@ def test_the_valid_drafts_in_the_corpus_pass_and_the_targets_do_not(reference_da
     for entry in json.loads((reference_data / "corpus/index.json").read_text()):
         if entry["file"].startswith(("drafts/", "targets/", "not-eagle3/")):
             config = json.loads((reference_data / "corpus" / entry["file"]).read_bytes())
+            if find_algorithm(config, {}) in (DFLASH, DSPARK):
+                continue  # a DFlash or DSpark draft, which has its own schemas
             name = "speculators/v1" if "transformer_layer_config" in config else "config/v2"
             verdicts.setdefault(entry.get("verdict") or entry["file"].partition("/")[0], set()).add(
                 accepts(name, config)

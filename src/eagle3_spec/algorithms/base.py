@@ -64,6 +64,8 @@ class Algorithm(ABC):
     """Whether the trainers and the engines agree on the taps of a config that lists none."""
     has_speedup_measurements: bool = False
     """Whether `estimate` was fitted to measurements of such drafts."""
+    needs_attention: bool = False
+    """Whether the newest token enters the layer only through the attention, so that no draft can do without it."""
     gguf: Architecture | None = None
     """The way in which llama.cpp stores such a draft. None if llama.cpp does not support the algorithm."""
 

@@ -37,6 +37,11 @@ def _loader_class(name: str, algorithm: Algorithm | None) -> type[Engine]:
     return next((engine for engine in others if engine.name == name), ENGINES[name])
 
 
+def engines_that_load(algorithm: Algorithm) -> list[str]:
+    """Return the names of the engines for which eagle3-spec knows how they load this algorithm's drafts."""
+    return [name for name in ENGINES if algorithm.name in _loader_class(name, algorithm).algorithms]
+
+
 def engine_for(key: str, algorithm: Algorithm | None = None) -> Engine:
     """Return the engine for a key. An unknown version uses the facts of the known releases before and after it.
 

@@ -74,8 +74,10 @@ def test_the_counts_equal_those_of_a_serving_loop(tiny, trained):
     assert (len(report.steps), report.rounds, report.accepted) == (steps, len(rounds), sum(rounds))
 
 
+# DFlash is left out, because this target is so simple that even an untrained anchor row predicts its next token.
+@pytest.mark.parametrize("trained", ["dspark"], indirect=True)
 def test_the_diagnosis_finds_the_rows_that_were_trained(tiny, trained, tmp_path):
     sample_from_anchor = load_draft(trained).spec.sample_from_anchor
     wrong = BlockDraft.load(trained).edited({"sample_from_anchor": not sample_from_anchor}).save(tmp_path)
     report = probe(tiny, wrong, diagnose=True)
-    assert f"--set sample_from_anchor={str(sample_from_anchor).lower()}" in report.diagnosis.commands[0]
+    assert f"--set sample_from_anchor={str(sample_from_anchor).lower()}" in report.diagnosis.mends[0]

@@ -43,6 +43,7 @@ class Eagle3(Algorithm):
     names = NAMES
     classes = PORTABLE_CLASSES
     taps_key = TOP_LEVEL_IDS
+    needs_attention = True
     informational_keys = ("step_num", "target_model_type")
     model_types = DRAFT_MODEL_TYPES
     has_default_taps = True

@@ -39,7 +39,7 @@ class Explainer:
         self.in_engines = {title: settings for title, settings in in_engines if _can_run(settings, current, traces[0])}
         self.space = self._search_space(current, _has_two_embedding_tables(validated, scorer, traces[0]))
         self.trials = Trials(scorer, traces, request.steps, validated.options.progress)
-        self.recommendation = recommend(self.trials, current, self.space)
+        self.recommendation = recommend(self.trials, current, self.space, validated.draft.algorithm.needs_attention)
         self.advice = None
         if self.recommendation.is_worth_applying:
             self.advice = advise_fix(validated, self.in_config, self.recommendation, request.engine)

@@ -22,8 +22,8 @@ MIN_HELD_OUT = 4
 TOO_FEW_SEQUENCES = (
     f"There are too few sequences to try other settings. Provide at least {2 * MIN_HELD_OUT} different sequences."
 )
-# In every correct draft that was measured, removing the attention lowers the fit by much more than this fraction.
-# The fit is the chance that a sampled draft token is accepted (see `Scorer.fit`).
+# In every correct EAGLE-3 draft that was measured, removing the attention lowers the fit by much more than this
+# fraction. The fit is the chance that a sampled draft token is accepted (see `Scorer.fit`).
 _MIN_FIT_DROP_WITHOUT_ATTENTION = 0.1
 
 
@@ -45,7 +45,7 @@ class Recommendation:
     """The part ("MLP" or "attention") that can be removed with little or no loss, which suggests damaged weights."""
 
 
-def recommend(trials: Trials, current: Settings, space: SearchSpace) -> Recommendation:
+def recommend(trials: Trials, current: Settings, space: SearchSpace, needs_attention: bool) -> Recommendation:
     if len(trials.held_out) < MIN_HELD_OUT:
         return Recommendation(current, current, current)
     best_fit = find_best_fit(trials, current, space)
@@ -53,7 +53,7 @@ def recommend(trials: Trials, current: Settings, space: SearchSpace) -> Recommen
     if first_step_agreement < MIN_AGREEMENT:
         return Recommendation(current, best_fit, current, predicts_nothing=True)
     # Other settings can partly make up for damaged weights, but recommending them would hide the real cause.
-    if useless_part := _find_useless_part(trials, best_fit):
+    if useless_part := _find_useless_part(trials, best_fit, needs_attention):
         return Recommendation(current, best_fit, current, useless_part=useless_part)
 
     recommended = _keep_confirmed_changes(trials, current, best_fit, space)
@@ -70,11 +70,12 @@ def recommend(trials: Trials, current: Settings, space: SearchSpace) -> Recommen
     return Recommendation(current, best_fit, recommended, gain, is_worth_applying)
 
 
-def _find_useless_part(trials: Trials, settings: Settings) -> str | None:
+def _find_useless_part(trials: Trials, settings: Settings, needs_attention: bool) -> str | None:
     """Run the draft without its MLP and without its attention, and return the part that does not help, if any."""
     if trials.confirms(settings.with_value("removed_part", "mlp"), settings):
         return "MLP"
-    # The newest token enters the layer only through the attention, so removing a working attention must hurt.
+    if not needs_attention:
+        return None
     fit_drop = trials.gain(settings, settings.with_value("removed_part", "self_attn"), trials.held_out)
     min_fit_drop = _MIN_FIT_DROP_WITHOUT_ATTENTION * trials.fit(settings, trials.held_out)
     return "attention" if fit_drop.mean + (fit_drop.margin or 0) < min_fit_drop else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from eagle3_spec.engines import ENGINES, engine_for
+from eagle3_spec.engines import ENGINES, engine_for, engines_that_load
 from eagle3_spec.report.validation import Severity
 from eagle3_spec.rules.context import Fixable, Run, Skipped
 from eagle3_spec.rules.registry import Family, Problem, Rule
@@ -26,12 +26,11 @@ def architecture(run: Run) -> Iterator[Problem]:
     Fix: Set `architectures` to the class that matches the draft's tensors. The finding names that class.
     """
     spec = run.spec_from_config("architectures")
-    engines = (engine_for(name, spec.algorithm) for name in ENGINES)
     # An engine with its own file format, such as llama.cpp with GGUF, does not read config.json.
-    json_engines = [engine for engine in engines if engine.can_check(spec.algorithm) and not engine.native_container]
-    if not json_engines:
+    names = [name for name in engines_that_load(spec.algorithm) if not ENGINES[name].native_container]
+    if not names:
         raise Skipped("unavailable", f"the engines' classes for {spec.algorithm.title} are not known")
-    is_known = any(engine.layer_kind(spec.architecture) for engine in json_engines)
+    is_known = any(engine_for(name, spec.algorithm).layer_kind(spec.architecture) for name in names)
     if spec.trainer_format.class_key != "architectures" or is_known:
         return
     if run.draft.unsupported:  # renaming the class would make an engine build a different layer than was trained
