@@ -191,4 +191,4 @@ def _row_correlation(values: Values) -> float:
     inverse_squared_norms = 1 / np.maximum(gram.diagonal(), 1e-30)
     squared_cosines = float(np.square(gram, out=gram) @ inverse_squared_norms @ inverse_squared_norms)
     mean_square_cosine = (squared_cosines - rows) / (rows * (rows - 1))
-    return (mean_square_cosine * columns - 1) * rows / 2
+    return float((mean_square_cosine * columns - 1) * rows / 2)

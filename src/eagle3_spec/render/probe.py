@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from eagle3_spec.algorithms import algorithm_named
 from eagle3_spec.render.blocks import Rows, aligned, markdown_table
 from eagle3_spec.render.markdown import public_name, shorten_paths
 from eagle3_spec.render.markup import escape, fenced
@@ -45,8 +46,9 @@ def probe_text(report: ProbeReport, terminal: Terminal) -> str:
         blocks.append([terminal.paint(_RANKING_TITLE, "bold"), *aligned(_ranking(diagnosis))])
     if diagnosis and (chart := _chart(diagnosis)):
         blocks.append([terminal.paint(_CHART_TITLE, "bold"), *chart])
-    advice, command = payoff_advice(report)
-    blocks.append([terminal.paragraph(advice), f"  {safe_line(command)}"])
+    if payoff := payoff_advice(report):
+        advice, command = payoff
+        blocks.append([terminal.paragraph(advice), f"  {safe_line(command)}"])
     return "\n\n".join("\n".join(block) for block in blocks) + "\n"
 
 
@@ -97,8 +99,13 @@ def _accept_length_meaning(report: ProbeReport) -> str:
     return f"Each forward pass of the target yields this many tokens: 1 without a draft{maximum}."
 
 
-def payoff_advice(report: ProbeReport) -> tuple[str, str]:
-    """Return a sentence on whether the accept length is enough, and the command that estimates the speed-up."""
+def payoff_advice(report: ProbeReport) -> tuple[str, str] | None:
+    """Return a sentence on whether the accept length is enough, and the command that estimates the speed-up.
+
+    Return None for a draft that `estimate` declines.
+    """
+    if not algorithm_named(report.algorithm).has_speedup_measurements:
+        return None
     advice = "To estimate the speed-up on your GPUs, run:"
     if report.accept_length < _LOW_ACCEPT_LENGTH:
         advice = f"An accept length below {_LOW_ACCEPT_LENGTH} may be too low to speed up a large target. {advice}"

@@ -15,8 +15,8 @@ _MAX_COLUMNS = 8
 
 def ranking_text(ranking: Ranking, terminal: Terminal) -> str:
     blocks = list(_blocks(ranking, str))
-    if ranking.reports:
-        advice, command = payoff_advice(ranking.reports[0])
+    if ranking.reports and (payoff := payoff_advice(ranking.reports[0])):
+        advice, command = payoff
         blocks += [advice, Command(command)]
     return blocks_text(blocks, terminal)
 

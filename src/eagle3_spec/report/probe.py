@@ -148,6 +148,11 @@ class ProbeReport(Result):
     tool_version: str = Field(default=__version__, description="The release of eagle3-spec that wrote the report.")
     source: Text = Field(description="The path or Hub repository of the draft, or the URL of the server.")
     target: Text = Field(description="The path or Hub repository of the target, or the server's name for it.")
+    algorithm: str | None = Field(
+        default=None,
+        description="The drafting algorithm: eagle3, dflash or dspark. Null in older reports, and if a server does "
+        "not report it.",
+    )
     weights_id: str | None = Field(
         default=None,
         description="A hash of a part of the draft's weights, by which a model card recognises the draft's report. "

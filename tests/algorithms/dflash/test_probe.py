@@ -81,3 +81,9 @@ def test_the_diagnosis_finds_the_rows_that_were_trained(tiny, trained, tmp_path)
     wrong = BlockDraft.load(trained).edited({"sample_from_anchor": not sample_from_anchor}).save(tmp_path)
     report = probe(tiny, wrong, diagnose=True)
     assert f"--set sample_from_anchor={str(sample_from_anchor).lower()}" in report.diagnosis.mends[0]
+
+
+def test_the_probe_does_not_suggest_estimate_which_declines_the_draft(tiny, trained, cli):
+    _, out, _ = cli("probe", trained, "--target", tiny.target, "--prompts", tiny.prompts, "--device", "cpu")
+    assert "Accept length" in out
+    assert "eagle3-spec estimate" not in out

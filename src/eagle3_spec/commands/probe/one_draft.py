@@ -98,6 +98,7 @@ class DraftProbe:
         return ProbeReport(
             source=self.location.label,
             target=request.target.location.label,
+            algorithm=self.validated.draft.algorithm.name,
             weights_id=self._weights_id,
             engine=engine_for(request.engine).label if request.engine else None,
             ok=accept_length.mean >= (request.min_accept_length or 0) and steps[0].top1 >= MIN_AGREEMENT,

@@ -170,6 +170,7 @@ def _report(
     return ProbeReport(
         source=server.client.url,
         target=server.client.redact(server.model),
+        algorithm=server.algorithm,
         engine=server.title,
         ok=accept_length.mean >= (min_accept_length or 0) and agreement >= MIN_AGREEMENT,
         min_accept_length=min_accept_length,

@@ -40,6 +40,7 @@ class EngineServer(ABC):
         self.temperature = temperature
         self.notes: list[str] = []
         self.counted_from: Literal["replies", "metrics"] = "replies"
+        self.algorithm: str | None = None
         self.draft_steps: int | None = None
         self.topk = 1
         self.tree_tokens: int | None = None

@@ -47,7 +47,11 @@ class SGLangServer(EngineServer):
             if not (algorithm := info["speculative_algorithm"]):
                 raise self.speculation_is_off("its speculative_algorithm is not set")
             is_block = algorithm.lower() in BLOCK_SIZE_FLAGS
-            if not (is_block or algorithm.upper().startswith("EAGLE3")):
+            if is_block:
+                self.algorithm = algorithm.lower()
+            elif algorithm.upper().startswith("EAGLE3"):
+                self.algorithm = "eagle3"
+            else:
                 shown = client.redact(show(algorithm))
                 self.notes.append(f"The server's speculative_algorithm is {shown}, not EAGLE3, DFLASH or DSPARK.")
             self.draft_steps = int(info.get("speculative_num_steps") or 0) or None
