@@ -1,6 +1,7 @@
 """Parse the command line, load only the command that it names, and turn its errors into an exit status."""
 
 import argparse
+import atexit
 import gc
 import os
 import signal
@@ -102,6 +103,8 @@ def _tuned_process() -> Iterator[None]:
         # SIGTERM then raises KeyboardInterrupt, so that the clean-up code deletes half-written files.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # the search for plugins reads every package's metadata
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's own threads would compete with our thread pool
+    atexit.register(gc.freeze)  # otherwise the collector scans every object once more at exit
     gc.disable()  # otherwise the collector scans every imported module many times
     try:
         yield

@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +23,8 @@ def refuse_existing(out: Path, allow_empty: bool = False) -> None:
 @contextmanager
 def _remove_at_exit(folder: str) -> Iterator[None]:
     """Start a process that deletes the folder when its stdin closes, which happens even if this process is killed."""
+    import subprocess  # slow to import, and `validate` does not need it
+
     script = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-I", "-S", "-c", script, folder]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from eagle3_spec.io.arrays import spread, tensor_ranges
 from eagle3_spec.io.packed import Values, unpack_rows
 from eagle3_spec.io.sources.base import Source
+from eagle3_spec.io.threads import map_large, thread_pool
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 # A sample has up to this many rows and columns. The rows are read in blocks of consecutive rows.
@@ -82,6 +84,13 @@ def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns
     if tensor.dtype == "BF16":  # a bfloat16 is the upper half of a float32
         stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
     return stored.astype(np.float32, copy=False)
+
+
+def sample_tensors(source: Source, tensors: list[StoredTensor]) -> dict[str, Sample]:
+    """Return the statistics of a sample of each tensor, by stored name."""
+    with thread_pool() as pool:
+        samples = map_large(pool, partial(sample_of, source), tensors, lambda tensor: tensor.nbytes)
+        return {tensor.name: sample for tensor, sample in zip(tensors, samples, strict=True)}
 
 
 def sample_of(source: Source, tensor: StoredTensor) -> Sample:

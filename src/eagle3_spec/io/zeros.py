@@ -15,6 +15,8 @@ from eagle3_spec.spec.tensors.stored import BITS, StoredTensor
 
 # With fewer values than this, a row or a column of a sparse matrix can be all zeros by chance.
 _MIN_LENGTH = 32
+# So many rows are enough to show that an intact matrix has no zero column. This is below _MIN_LENGTH.
+_FIRST_ROWS = 8
 # In a matrix with at least _SPARSE_SHARE zeros, it takes _MIN_SPARSE_COLUMNS adjacent zero columns to count as damage.
 _SPARSE_SHARE = 0.4
 _MIN_SPARSE_COLUMNS = 8
@@ -87,7 +89,7 @@ def _zero_columns(source: Source, tensor: StoredTensor, height: int) -> NDArray[
     """Return a mask of the zero columns. For an intact matrix, this stops after the first few rows."""
     columns = np.ones(tensor.shape[-1], bool)
     zeros = 0
-    for _, is_zero in _zero_masks(source, tensor, [(0, height)]):
+    for _, is_zero in _zero_masks(source, tensor, [(0, _FIRST_ROWS), (_FIRST_ROWS, height)]):
         columns &= is_zero.all(0)
         zeros += int(np.count_nonzero(is_zero))
         if not columns.any():

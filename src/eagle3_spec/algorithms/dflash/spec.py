@@ -59,6 +59,8 @@ class BlockSettings(DecoderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSpec(DraftSpec, BlockSettings):
+    """The sizes and settings of a DFlash or DSpark draft."""
+
     tap_count_field = "num_aux_hidden_states"
 
     num_aux_hidden_states: int

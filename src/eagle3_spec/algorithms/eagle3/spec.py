@@ -36,6 +36,8 @@ class Eagle3Settings(DecoderSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Eagle3Spec(DraftSpec, Eagle3Settings):
+    """The sizes and settings of an EAGLE-3 draft."""
+
     tap_count_field = "num_aux_hidden_states"
 
     trainer_format: "Eagle3Format"
