@@ -80,10 +80,11 @@ def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns
     for raw in tensor_ranges(source, tensor, [(run[0] * row_size, (run[-1] + 1) * row_size) for run in runs]):
         block = np.frombuffer(raw, dtype).reshape(-1, width)
         blocks.append(block if columns is None else block.take(columns, 1))
-    stored = np.concatenate(blocks)
-    if tensor.dtype == "BF16":  # a bfloat16 is the upper half of a float32
-        stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-    return stored.astype(np.float32, copy=False)
+    if tensor.dtype != "BF16":
+        return np.concatenate(blocks, dtype=np.float32)
+    bits = np.concatenate(blocks, dtype=np.uint32)
+    bits <<= 16  # a bfloat16 is the upper half of a float32
+    return bits.view(np.float32)
 
 
 def sample_tensors(source: Source, tensors: list[StoredTensor]) -> dict[str, Sample]:
@@ -132,7 +133,7 @@ def _true_dtype(values: Values) -> str | None:
     ratio = _quartile_ratio(values)
     reinterpreted: NDArray[np.floating]
     with np.errstate(all="ignore"):
-        if ratio > _WIDE_RATIO and np.median(np.abs(values)) < _TINY_MEDIAN:
+        if ratio > _WIDE_RATIO and _median_magnitude(values) < _TINY_MEDIAN:
             dtype = "float16"
             reinterpreted = (values.view(np.uint32) >> 16).astype(np.uint16).view(np.float16)
         elif ratio < _NARROW_RATIO:
@@ -142,13 +143,21 @@ def _true_dtype(values: Values) -> str | None:
             return None
         magnitudes = np.abs(reinterpreted.astype(np.float32))
         has_usual_spread = _USUAL_RATIOS[0] < _quartile_ratio(magnitudes) < _USUAL_RATIOS[1]
-        return dtype if has_usual_spread and _USUAL_MEDIANS[0] < np.median(magnitudes) < _USUAL_MEDIANS[1] else None
+        return (
+            dtype
+            if has_usual_spread and _USUAL_MEDIANS[0] < _median_magnitude(magnitudes) < _USUAL_MEDIANS[1]
+            else None
+        )
 
 
 def _quartile_ratio(values: Values) -> float:
     """Divide the upper quartile of the magnitudes by the lower one. Normal values give 3.6, and uniform ones 3."""
     magnitudes = np.sort(np.abs(values))
     return float(magnitudes[3 * len(values) // 4]) / max(float(magnitudes[len(values) // 4]), 1e-300)
+
+
+def _median_magnitude(values: Values) -> float:
+    return float(np.sort(np.abs(values))[len(values) // 2])  # np.median imports numpy.ma, which is slow
 
 
 def _grid(values: Values) -> str | None:
