@@ -8,8 +8,9 @@ from pathlib import Path
 
 from eagle3_spec.caching import cached_property
 
-# A chunk is small enough to stay in the CPU cache between being read and being processed.
-CHUNK_BYTES = 512 * 1024
+# A chunk is small enough to stay in the CPU cache between being read and being processed. With smaller
+# chunks, the threads spend more time waiting for the GIL.
+CHUNK_BYTES = 2 * 2**20
 _SHARED_BUFFERS = 4
 
 Range = tuple[int, int]
