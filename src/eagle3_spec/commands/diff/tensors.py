@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from eagle3_spec.checkpoint.draft import Checkpoint
 from eagle3_spec.io.arrays import tensor_bytes, tensor_chunks
 from eagle3_spec.io.packed import Values, as_floats, unpack_rows
-from eagle3_spec.io.sources.base import CHUNK_BYTES, Progress, Source
+from eagle3_spec.io.sources.base import Progress, Source
 from eagle3_spec.io.threads import map_large, thread_pool
 from eagle3_spec.report.diff import Status, TensorChange
 from eagle3_spec.spec.tensors.match import Layout
@@ -26,6 +26,8 @@ from eagle3_spec.spec.tensors.table import MAPS, unfused
 _Band = tuple[int, int]
 _BAND_VALUES = 2**17
 _BANDS_PER_TASK = 256
+# The number of bfloat16 values that are converted at one time. More would not fit the CPU cache as float32.
+_CHUNK_VALUES = 2**18
 # A float32 sum of squares below this may have lost its precision to underflow.
 _MIN_EXACT_SUM = 1e-30
 
@@ -90,10 +92,11 @@ class Matrix:
     def bfloat16_chunks(self, start: int, stop: int) -> Iterator[Values]:
         """Yield these rows in flat chunks, twice as fast as `rows`. Each chunk overwrites the previous one."""
         first_byte, last_byte = (2 * (self.first_row + row) * self.width for row in (start, stop))
-        buffer = np.empty(CHUNK_BYTES // 2, np.uint32)
+        buffer = np.empty(_CHUNK_VALUES, np.uint32)
         for chunk in tensor_chunks(self.source, self.tensor, first_byte, last_byte):
-            bits = np.frombuffer(chunk, "<u2")
-            yield np.left_shift(bits, 16, dtype=np.uint32, out=buffer[: len(bits)]).view(np.float32)
+            for first in range(0, len(chunk) // 2, _CHUNK_VALUES):
+                bits = np.frombuffer(chunk, "<u2")[first : first + _CHUNK_VALUES]
+                yield np.left_shift(bits, 16, dtype=np.uint32, out=buffer[: len(bits)]).view(np.float32)
 
     def _scale_factors(self, scale: Fp8Scale, first: int, last: int) -> Values:
         """Return the scale of each value in these rows of the stored tensor."""
