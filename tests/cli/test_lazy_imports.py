@@ -27,6 +27,7 @@ def test_the_gate_loads_no_other_command_no_other_result_and_no_other_release(dr
     assert [name for name in modules if name.startswith("eagle3_spec.") and name.split(".")[-1] in others] == []
     assert modules & {"numpy", "torch", "huggingface_hub", "jsonschema", "rich", "gguf", "packaging"} == set()
     assert modules & {"tree_sitter", "yaml", "eagle3_spec.facts.parsers"} == set()
+    assert modules & {"eagle3_spec.algorithms.dflash.config", "eagle3_spec.algorithms.dflash.rules"} == set()
     assert sorted(name.partition("/")[0] for name in facts if "/" in name) == ["sglang", "vllm"]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from eagle3_spec.algorithms.eagle3.algorithm import EAGLE3
-from eagle3_spec.rules.catalog import RULES, rules_for
+from eagle3_spec.rules.catalog import all_rules, rules_for
 from testkit.drafts import ATTENTION, DOWN, GATE, IDS, KEPT, OUT, UP, Draft, K, Q, Trap, V, found, only
 from testkit.engine_cases import write_target
 from tests.rules.test_target import TARGET_CASES
@@ -304,6 +304,7 @@ def valid_report(tmp_path_factory):
 
 # These rules need larger matrices, a serving command, a GGUF, a model card or a training state. The tests of those
 # subjects show that they pass.
+RULES = all_rules()
 EAGLE3_RULES = rules_for(EAGLE3)
 CARD_AND_STATE_RULES = {name for name, rule in EAGLE3_RULES.items() if rule.family.name in ("card", "training")}
 NEED_OTHER_INPUTS = {"untrained", "head-mismatch", "serving-command", "gguf-tokenizer", *CARD_AND_STATE_RULES}

@@ -50,7 +50,6 @@ class Algorithm(ABC):
     how_to_recognise: str
     """A sentence that tells a user what the files of such a draft look like."""
     spec_class: type[DraftSpec]
-    formats: Sequence[TrainerFormat]
     names: TensorNames
     classes: Mapping[str, str]
     """For each kind of layer (`DraftSpec.layer_kind`), the class name that the most engines accept."""
@@ -73,6 +72,11 @@ class Algorithm(ABC):
     def a_draft(self) -> str:
         """The words for one draft in a message, such as "an EAGLE-3 draft"."""
         return f"{self.article} {self.title} draft"
+
+    @property
+    @abstractmethod
+    def formats(self) -> Sequence[TrainerFormat]:
+        """The formats in which trainers write the config."""
 
     @property
     def settings(self) -> dict[str, Setting]:

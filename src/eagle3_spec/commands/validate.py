@@ -13,7 +13,7 @@ from eagle3_spec.errors import SourceError
 from eagle3_spec.io.locate import CONFIG, SourceLike, unchanged
 from eagle3_spec.io.sources.base import Progress, Source, no_progress
 from eagle3_spec.report.validation import DEPTHS, Contract, Depth, FailOn, Report
-from eagle3_spec.rules.catalog import RULES
+from eagle3_spec.rules.catalog import all_rules
 from eagle3_spec.rules.context import ForwardResult, Options
 from eagle3_spec.rules.profiles import load_profile
 from eagle3_spec.rules.runner import check
@@ -112,7 +112,7 @@ def validate_checkpoint(
         "contract-version": contract,
         "serving-command": command,
     }
-    in_ignored_family = {name for name, rule in RULES.items() if rule.family.name in ignored}
+    in_ignored_family = {name for name in argument_for if ignored and all_rules()[name].family.name in ignored}
     selected_by_flags = tuple(name for name, value in argument_for.items() if value and name not in in_ignored_family)
 
     loaded_profile = None if profile is None else load_profile(profile)

@@ -14,7 +14,7 @@ from eagle3_spec.render.details import detail_rows
 from eagle3_spec.render.jsonlines import dump_json
 from eagle3_spec.render.terminal import safe_line
 from eagle3_spec.report.validation import SEVERITIES, Finding, Report
-from eagle3_spec.rules.catalog import RULES
+from eagle3_spec.rules.catalog import all_rules
 from eagle3_spec.rules.registry import Rule
 from eagle3_spec.version import __version__
 from eagle3_spec.wording import printable
@@ -114,7 +114,7 @@ def _junit_details(findings: list[Finding]) -> str:
 
 
 def render_sarif(reports: list[Report], root: Path) -> str:
-    driver = {"name": "eagle3-spec", "version": __version__, "rules": list(map(_sarif_rule, RULES.values()))}
+    driver = {"name": "eagle3-spec", "version": __version__, "rules": list(map(_sarif_rule, all_rules().values()))}
     invocation = {
         "executionSuccessful": not any(report.incomplete for report in reports),
         "toolExecutionNotifications": [entry for report in reports for entry in _sarif_notifications(report)],
@@ -157,7 +157,7 @@ def _sarif_result(report: Report, finding: Finding, root: Path) -> dict[str, Any
         location["logicalLocations"] = [{"name": name, "kind": "member"} for name in names]
     return {
         "ruleId": finding.rule,
-        "ruleIndex": list(RULES).index(finding.rule),
+        "ruleIndex": list(all_rules()).index(finding.rule),
         "level": finding.severity,
         "message": _sarif_message(f"{finding.message} {finding.hint}"),
         "locations": [location],

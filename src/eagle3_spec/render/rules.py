@@ -7,12 +7,12 @@ from eagle3_spec.render.jsonlines import dump_json
 from eagle3_spec.render.markup import escape
 from eagle3_spec.render.terminal import Terminal
 from eagle3_spec.render.text import SEVERITY_STYLES
-from eagle3_spec.rules.catalog import RULES
+from eagle3_spec.rules.catalog import all_rules
 from eagle3_spec.rules.diff import DIFF_RULES
 from eagle3_spec.rules.registry import Rule
 from eagle3_spec.wording import listing
 
-DOCUMENTED_RULES = [*RULES.values(), *DIFF_RULES.values()]
+DOCUMENTED_RULES = [*all_rules().values(), *DIFF_RULES.values()]
 
 
 def _first_sentence(rule: Rule) -> str:

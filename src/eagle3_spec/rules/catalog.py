@@ -1,5 +1,6 @@
 """All the rules, in the order in which they run."""
 
+from functools import cache
 from importlib import import_module
 from itertools import chain
 
@@ -26,4 +27,7 @@ def rules_for(*algorithms: Algorithm) -> dict[str, Rule]:
     return {rule.slug: rule for rule in rules}
 
 
-RULES = rules_for(*ALGORITHMS)
+@cache
+def all_rules() -> dict[str, Rule]:
+    """Return the rules of every algorithm, by slug. This imports them all, which a plain check does not need."""
+    return rules_for(*ALGORITHMS)

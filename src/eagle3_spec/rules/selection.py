@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from eagle3_spec.errors import UsageError
 from eagle3_spec.report.validation import Finding
-from eagle3_spec.rules.catalog import RULES
+from eagle3_spec.rules.catalog import all_rules
 from eagle3_spec.rules.context import Options, Skipped
 from eagle3_spec.rules.registry import Rule
 from eagle3_spec.wording import suggestion
@@ -42,7 +42,9 @@ def is_unselected(rule: Rule, finding: Finding, options: Options) -> bool:
     if excluded is None or excluded.kind != "unselected":
         return False
     selected = _selected(options) - set(options.ignore)
-    selected_keys = {key for other in RULES.values() if other.family.name in selected for key in other.family.keys}
+    selected_keys = {
+        key for other in all_rules().values() if other.family.name in selected for key in other.family.keys
+    }
     return selected_keys.isdisjoint(str(finding.pointer).split("/"))
 
 
@@ -52,7 +54,9 @@ def rule_names(given: str | Iterable[str], option: str) -> tuple[str, ...]:
     if not all(isinstance(value, str) for value in values):
         raise UsageError(f"{option} accepts the names of rules or families, not {given!r}.")
     names = tuple(name.strip() for value in values for name in str(value).split(",") if name.strip())
-    known = {*RULES, *(rule.family.name for rule in RULES.values())}
+    if not names:
+        return names
+    known = {*all_rules(), *(rule.family.name for rule in all_rules().values())}
     for name in names:
         if name not in known:
             advice = "Run `eagle3-spec rules` to list them."

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from eagle3_spec import UsageError, validate_checkpoint
-from eagle3_spec.rules.catalog import RULES
+from eagle3_spec.rules.catalog import all_rules
 from eagle3_spec.rules.diff import DIFF_RULES
 
 
@@ -22,7 +22,7 @@ def test_each_rule_is_documented(name):
 
 @pytest.mark.parametrize("name", ["diff", "diff-stale-head"])
 def test_validate_neither_runs_nor_selects_them(draft, name):
-    assert RULES.keys().isdisjoint(DIFF_RULES)
+    assert all_rules().keys().isdisjoint(DIFF_RULES)
     with pytest.raises(UsageError):
         validate_checkpoint(draft.save(), select=[name])
 

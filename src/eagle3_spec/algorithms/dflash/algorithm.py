@@ -1,4 +1,7 @@
-"""The implementation of the `Algorithm` interface for DFlash and DSpark. The other modules here do the work."""
+"""The implementation of the `Algorithm` interface for DFlash and DSpark. The other modules here do the work.
+
+Every run imports this module. The config models are slow to import, so the methods import the modules that need them.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from eagle3_spec.algorithms.base import Algorithm, TrainedValue
-from eagle3_spec.algorithms.dflash import identity, parse, specforge
-from eagle3_spec.algorithms.dflash.formats import FORMATS
+from eagle3_spec.algorithms.dflash import identity
 from eagle3_spec.algorithms.dflash.spec import ID_OFFSETS, NESTED_IDS, TOP_LEVEL_IDS, BlockSpec, as_block
 from eagle3_spec.algorithms.dflash.tensors import NAMES, tensor_rows
+from eagle3_spec.spec.config.formats import TrainerFormat
 from eagle3_spec.spec.config.parse import ParsedConfig
 from eagle3_spec.spec.draft import DraftSpec, Taps, shifted
 from eagle3_spec.spec.paths import ConfigPath
@@ -32,14 +35,16 @@ class DFlash(Algorithm):
     how_to_recognise = "A DFlash or DSpark draft has block_size and mask_token_id in its config."
     schema = "dflash/v1"
     spec_class = BlockSpec
-    formats = FORMATS
     names = NAMES
     classes = {"dflash": identity.DFLASH_CLASS, "dspark": identity.DEEPSPEC_CLASS}  # noqa: RUF012
     model_types = ("qwen3", "llama", identity.TRANSFORMERS_TYPE)
     taps_key = NESTED_IDS
 
-    read_config = staticmethod(parse.read_config)
-    id_lists = staticmethod(parse.id_lists)
+    @property
+    def formats(self) -> Sequence[TrainerFormat]:
+        from eagle3_spec.algorithms.dflash.formats import FORMATS
+
+        return FORMATS
 
     @property
     def rules(self) -> Sequence[Rule]:
@@ -59,12 +64,26 @@ class DFlash(Algorithm):
     def unsupported_variant(self, config: dict[str, Any], tensors: Tensors, files: Collection[str]) -> str | None:
         return identity.unsupported_variant(self.title, config, tensors, files)
 
+    def read_config(self, config: dict[str, Any]) -> ParsedConfig:
+        from eagle3_spec.algorithms.dflash import parse
+
+        return parse.read_config(config)
+
+    def id_lists(self, parsed: ParsedConfig) -> Mapping[ConfigPath, Sequence[int]]:
+        from eagle3_spec.algorithms.dflash import parse
+
+        return parse.id_lists(parsed)
+
     def build_spec(self, parsed: ParsedConfig, target: TargetSpec | None) -> DraftSpec:
+        from eagle3_spec.algorithms.dflash import parse
+
         return parse.build_spec(self, parsed, target)
 
     def trained_values(
         self, config: dict[str, Any], record: TrainingRecord, is_trained_config: bool
     ) -> list[TrainedValue]:
+        from eagle3_spec.algorithms.dflash import parse, specforge
+
         parsed = parse.read_config(config)
         return list(specforge.trained_values(parsed, parse.build_spec(self, parsed, None), record))
 
