@@ -112,7 +112,8 @@ def validate_checkpoint(
         "contract-version": contract,
         "serving-command": command,
     }
-    in_ignored_family = {name for name in argument_for if ignored and all_rules()[name].family.name in ignored}
+    rules = all_rules() if ignored else {}
+    in_ignored_family = {name for name, rule in rules.items() if rule.family.name in ignored}
     selected_by_flags = tuple(name for name, value in argument_for.items() if value and name not in in_ignored_family)
 
     loaded_profile = None if profile is None else load_profile(profile)
