@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 
 import numpy as np
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 from eagle3_spec.io.arrays import spread, tensor_ranges
 from eagle3_spec.io.packed import Values, unpack_rows
 from eagle3_spec.io.sources.base import Source
-from eagle3_spec.io.threads import map_large, thread_pool
 from eagle3_spec.spec.tensors.stored import StoredTensor
 
 # A sample has up to this many rows and columns. The rows are read in blocks of consecutive rows.
@@ -87,13 +85,6 @@ def read_rows(source: Source, tensor: StoredTensor, rows: Iterable[int], columns
     return bits.view(np.float32)
 
 
-def sample_tensors(source: Source, tensors: list[StoredTensor]) -> dict[str, Sample]:
-    """Return the statistics of a sample of each tensor, by stored name."""
-    with thread_pool() as pool:
-        samples = map_large(pool, partial(sample_of, source), tensors, lambda tensor: tensor.nbytes)
-        return {tensor.name: sample for tensor, sample in zip(tensors, samples, strict=True)}
-
-
 def sample_of(source: Source, tensor: StoredTensor) -> Sample:
     """Read evenly spaced rows and columns of the tensor, and return their statistics."""
     width = tensor.shape[-1]
@@ -130,10 +121,10 @@ def _true_dtype(values: Values) -> str | None:
 
     float16 bits that are read as bfloat16 give tiny values that vary hugely. In the opposite case, they hardly vary.
     """
-    ratio = _quartile_ratio(values)
+    ratio, median = _quartile_ratio_and_median(values)
     reinterpreted: NDArray[np.floating]
     with np.errstate(all="ignore"):
-        if ratio > _WIDE_RATIO and _median_magnitude(values) < _TINY_MEDIAN:
+        if ratio > _WIDE_RATIO and median < _TINY_MEDIAN:
             dtype = "float16"
             reinterpreted = (values.view(np.uint32) >> 16).astype(np.uint16).view(np.float16)
         elif ratio < _NARROW_RATIO:
@@ -141,23 +132,19 @@ def _true_dtype(values: Values) -> str | None:
             reinterpreted = (values.astype(np.float16).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         else:
             return None
-        magnitudes = np.abs(reinterpreted.astype(np.float32))
-        has_usual_spread = _USUAL_RATIOS[0] < _quartile_ratio(magnitudes) < _USUAL_RATIOS[1]
-        return (
-            dtype
-            if has_usual_spread and _USUAL_MEDIANS[0] < _median_magnitude(magnitudes) < _USUAL_MEDIANS[1]
-            else None
-        )
+        ratio, median = _quartile_ratio_and_median(reinterpreted.astype(np.float32))
+    is_usual = _USUAL_RATIOS[0] < ratio < _USUAL_RATIOS[1] and _USUAL_MEDIANS[0] < median < _USUAL_MEDIANS[1]
+    return dtype if is_usual else None
 
 
-def _quartile_ratio(values: Values) -> float:
-    """Divide the upper quartile of the magnitudes by the lower one. Normal values give 3.6, and uniform ones 3."""
+def _quartile_ratio_and_median(values: Values) -> tuple[float, float]:
+    """Return the upper quartile of the magnitudes divided by the lower one, and their median.
+
+    The ratio is 3.6 for normal values, and 3 for uniform ones.
+    """
     magnitudes = np.sort(np.abs(values))
-    return float(magnitudes[3 * len(values) // 4]) / max(float(magnitudes[len(values) // 4]), 1e-300)
-
-
-def _median_magnitude(values: Values) -> float:
-    return float(np.sort(np.abs(values))[len(values) // 2])  # np.median imports numpy.ma, which is slow
+    lower, median, upper = (float(magnitudes[quarter * len(values) // 4]) for quarter in (1, 2, 3))
+    return upper / max(lower, 1e-300), median
 
 
 def _grid(values: Values) -> str | None:

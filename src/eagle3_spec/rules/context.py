@@ -223,9 +223,10 @@ class Run:
     @cached_property
     def samples(self) -> dict[str, "Sample"]:
         """The statistics of a sample of each matrix and norm that `_can_sample` accepts, by stored name."""
-        from eagle3_spec.io.samples import sample_tensors  # numpy is slow to import
+        from eagle3_spec.io.samples import sample_of  # numpy is slow to import
 
-        return sample_tensors(self.draft.source, list(filter(self._can_sample, self.weights_of_kind("matrix", "norm"))))
+        tensors = filter(self._can_sample, self.weights_of_kind("matrix", "norm"))
+        return {tensor.name: sample_of(self.draft.source, tensor) for tensor in tensors}
 
     def _can_sample(self, tensor: StoredTensor) -> bool:
         """Return whether the values are finite and can be decoded. FP8 is never decoded."""
